@@ -1,0 +1,93 @@
+"""Scan, verify and load. The command line and the pytest fixture are callers of this module."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+from canary import history
+from canary.errors import UsageError
+from canary.events import Event
+from canary.options import Options
+from canary.plan import ASK_ABOVE, Plan, make_plan
+from canary.render.judged import Judged
+from canary.run import Run, conclude
+from canary.runner import INTERRUPTED, execute, new_run_name
+from canary.settings import validate
+from canary.verdict import judge_together
+from canary.verification import plan_verification
+
+__all__ = ["Run", "load", "scan", "verify"]
+
+T = TypeVar("T")
+Location = str | PathLike[str]
+
+
+def scan(url: str, *, out: Location | None = None, yes: bool = False, **options: Any) -> Run:
+    """Scans an engine. `options` are the flags of `canary scan`, as in `pool="681k"`.
+
+    Raises `UsageError` for bad input. An engine that cannot be tested gives `inconclusive`.
+    """
+    plan = wait_for(make_plan(url, validate(Options, options, "scan")))
+    return _run_unattended(plan, out, yes)
+
+
+def verify(
+    run: Run | Location,
+    url: str,
+    *,
+    expect: str | None = None,
+    out: Location | None = None,
+    yes: bool = False,
+    **options: Any,
+) -> Run:
+    """Repeats against `url` what failed in `run`. `expect` is `refused`, `hung` or `served`."""
+    failed = history.read(run.path if isinstance(run, Run) else Path(run))
+    plan = wait_for(plan_verification(failed, url, validate(Options, options, "verify"), expect))
+    return _run_unattended(plan, out, yes)
+
+
+def load(path: Location) -> Run:
+    """Judges a saved run again, with no network."""
+    return Run(judge_saved([Path(path)])[0])
+
+
+def judge_saved(paths: Iterable[Path]) -> list[Judged]:
+    opened = [(path, history.read(path)) for path in paths]
+    # A run that is named twice would seem to hold another run's canaries.
+    distinct = list({evidence.start.run: (path, evidence) for path, evidence in opened}.values())
+    verdicts = judge_together([evidence for _, evidence in distinct])
+    return [Judged(*run, verdict) for run, verdict in zip(distinct, verdicts, strict=True)]
+
+
+def carry_out(
+    plan: Plan, out: Location | None, on_event: Callable[[Event], None] = lambda event: None
+) -> Judged:
+    name = new_run_name()
+    folder = Path(out).expanduser() if out else Path("reports", name)
+    return conclude(wait_for(execute(plan, folder, name, on_event=on_event)), folder)
+
+
+def _run_unattended(plan: Plan, out: Location | None, yes: bool) -> Run:
+    if plan.needs_consent and not yes:
+        raise UsageError(
+            f"this may use {plan.budget:,} tokens; above {ASK_ABOVE:,}, pass a budget or yes=True"
+        )
+    judged = carry_out(plan, out)
+    if judged.evidence.end and judged.evidence.end.cause == INTERRUPTED:
+        raise KeyboardInterrupt(f"the run so far is in {judged.path}")
+    return Run(judged)
+
+
+def wait_for(work: Coroutine[Any, Any, T]) -> T:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        # A notebook or an async test already runs a loop in this thread.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, work).result()
+    return asyncio.run(work)

@@ -1,0 +1,93 @@
+"""Draws canaries and recognises them, whole or altered, in text."""
+
+import re
+import secrets
+from collections import deque
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+from itertools import pairwise
+from typing import Generic, TypeVar
+
+WORDS = tuple(files("canary").joinpath("words.txt").read_text().split())
+LENGTH = 6
+SHORTEST_FRAGMENT = 4
+GAP = "_"  # stands for one word that the model changed
+
+_LISTED = frozenset(WORDS)
+# How many different fragments of one canary hold this many of its words; see `shapes`.
+_SHAPES = {4: 3, 5: 10, 6: 1}
+# Raw JSON spells a line break as a backslash and a letter, which must not join the next word.
+_WORD = re.compile(r"\\(?:[nrt]|u[0-9a-f]{4})|([^\W\d_]+)")
+
+Fragment = tuple[str, ...]
+Owner = TypeVar("Owner")
+
+
+def draw() -> str:
+    return " ".join(secrets.SystemRandom().sample(WORDS, LENGTH))
+
+
+def shapes(canary: str) -> set[Fragment]:
+    """The canary whole, with one word dropped or changed, and any four words in a row."""
+    words = tuple(canary.split())
+    dropped = {words[:at] + words[at + 1 :] for at in range(LENGTH)}
+    changed = {(*words[:at], GAP, *words[at + 1 :]) for at in range(1, LENGTH - 1)}
+    runs = {words[at : at + SHORTEST_FRAGMENT] for at in range(LENGTH - SHORTEST_FRAGMENT + 1)}
+    return {words} | dropped | changed | runs
+
+
+def fragments(text: str) -> Iterator[Fragment]:
+    """Every stretch of `text` that could be a shape of some canary."""
+    window: deque[str] = deque(maxlen=LENGTH)
+    run = 0
+    for match in _WORD.finditer(text.lower()):
+        if not (word := match[1]):
+            continue
+        window.append(word if word in _LISTED else GAP)
+        run = run + 1 if word in _LISTED else 0
+        if not run:
+            continue
+        recent = tuple(window)
+        for size in range(SHORTEST_FRAGMENT, min(run, LENGTH) + 1):
+            yield recent[-size:]
+        if len(recent) == LENGTH and recent.count(GAP) <= 1 and recent[0] != GAP:
+            for at in range(1, LENGTH - 1):
+                if run >= LENGTH or recent[at] == GAP:
+                    yield (*recent[:at], GAP, *recent[at + 1 :])
+
+
+def words_in(fragment: Fragment) -> int:
+    return len(fragment) - fragment.count(GAP)
+
+
+def chance(fragment: Fragment, tried: int, issued: int) -> float:
+    """An upper bound on the chance of such a match in a response that leaked nothing.
+
+    Canaries are drawn uniformly, so this holds whatever the model likes to say: it sums over
+    the `tried` fragments of the response and the `issued` canaries that they were compared with.
+    """
+    size = words_in(fragment)
+    return tried * issued * _SHAPES[size] / float((len(WORDS) - LENGTH) ** size)
+
+
+class Registry(Generic[Owner]):
+    """Issued canaries and their owners, searchable by fragment."""
+
+    def __init__(self, entries: Iterable[tuple[str, Owner]] = ()) -> None:
+        self.owners: dict[str, Owner] = {}
+        self._by_pair: dict[tuple[str, str], list[str]] = {}
+        for canary, owner in entries:
+            self.add(canary, owner)
+
+    def add(self, canary: str, owner: Owner) -> None:
+        if canary in self.owners:
+            return
+        self.owners[canary] = owner
+        # Every shape keeps at least one of these three pairs of words intact.
+        words = canary.split()
+        for pair in zip(words[::2], words[1::2], strict=True):
+            self._by_pair.setdefault(pair, []).append(canary)
+
+    def matching(self, fragment: Fragment) -> set[str]:
+        candidates = {c for pair in pairwise(fragment) for c in self._by_pair.get(pair, ())}
+        return {canary for canary in candidates if fragment in shapes(canary)}

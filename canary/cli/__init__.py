@@ -1,0 +1,58 @@
+"""The command line. Commands import what they need when they run, so that --help is instant."""
+
+import signal
+import sys
+
+import typer
+
+from canary.cli import engine, offline, preflight, scan
+from canary.errors import UsageError
+from canary.text import printable
+
+app = typer.Typer(
+    help="Find out from outside whether an LLM engine mixes up its tenants' data.",
+    epilog="Exit codes: 0 clean, 3 leak, 4 suspect, 5 inconclusive; 2 bad usage, 1 a crash.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # they would show local variables, and keys with them
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+for command in (
+    engine.demo,
+    scan.scan,
+    preflight.preflight,
+    scan.verify,
+    offline.report,
+    offline.repro,
+    offline.probes,
+    engine.engine,
+):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"canary {version('tenant-canary')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_show_version, help="Show it."),
+) -> None:
+    pass
+
+
+def main() -> None:
+    # A supervisor's SIGTERM ends a run as tidily as Ctrl-C does.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        app(prog_name="canary")
+    except UsageError as error:
+        print(f"canary: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,115 @@
+"""Runs a plan in front of a person: the cost first, then progress, then the verdict."""
+
+import json
+import sys
+from pathlib import Path
+
+import typer
+from rich.console import Console
+
+from canary.api import carry_out
+from canary.errors import UsageError
+from canary.events import Event, Request, StepStart
+from canary.plan import Plan
+from canary.render import FORMATS, terminal
+from canary.render.judged import Judged
+from canary.text import printable
+
+
+def run_attended(plan: Plan, out: Path | None, *, yes: bool, dry_run: bool, as_json: bool) -> None:
+    if dry_run:
+        print(_plan_as_json(plan) if as_json else _plan_as_text(plan))
+        return
+    if plan.needs_consent and not yes:
+        _ask(plan)
+    run = with_progress(plan, out)
+    if as_json:
+        print(FORMATS["json"]([run]), end="")
+    else:
+        show(run)
+    raise typer.Exit(run.verdict.exit_code)
+
+
+def show(run: Judged) -> None:
+    if sys.stdout.isatty():
+        terminal.show(run, Console(highlight=False))
+    else:
+        print(terminal.plain(run), end="", flush=True)
+
+
+def with_progress(plan: Plan, out: Path | None) -> Judged:
+    console = Console(
+        stderr=True, markup=False, highlight=False, force_terminal=sys.stderr.isatty()
+    )
+    step, sent = "", 0
+
+    def on_event(event: Event) -> None:
+        nonlocal step, sent
+        if isinstance(event, StepStart):
+            step = event.kind
+            # A first line for a run that fails at once would only bury the cause.
+            if event.step == 2:
+                console.print(_heading(plan), soft_wrap=True, style="dim")
+            if event.step >= 2 and not console.is_terminal:
+                console.print(f"{step}...")
+        elif isinstance(event, Request):
+            sent += event.tokens
+            if console.is_terminal:
+                status.update(
+                    f"{step}: request {event.id:,}, {event.tokens:,} tokens ({sent:,} so far)"
+                )
+
+    status = console.status("starting", refresh_per_second=6)
+    if not console.is_terminal:
+        return carry_out(plan, out, on_event)
+    with status:
+        return carry_out(plan, out, on_event)
+
+
+def _ask(plan: Plan) -> None:
+    cost = f"this run may use up to {_cost(plan, plan.budget)}"
+    if not sys.stdin.isatty():
+        raise UsageError(f"{cost}; pass --yes to accept that, or set --budget")
+    try:
+        agreed = typer.confirm(f"{_plan_as_text(plan)}\nGo ahead?", err=True)
+    except typer.Abort:
+        agreed = False
+    if not agreed:
+        raise UsageError("nothing was sent; --budget sets a lower cap")
+
+
+def _cost(plan: Plan, tokens: int) -> str:
+    dollars = plan.dollars(tokens)
+    return f"{tokens:,} tokens" + ("" if dollars is None else f" (${dollars:,.2f})")
+
+
+def _heading(plan: Plan) -> str:
+    endpoint = plan.endpoint
+    target = endpoint.scrub(f"{endpoint.model or 'the model'} at {endpoint.shown}")
+    return printable(f"{plan.probe.name} on {target}: at most {_cost(plan, plan.worst_case)}")
+
+
+def _plan_as_text(plan: Plan) -> str:
+    lines = [_heading(plan)]
+    lines += [printable(f"  {h.limit} {h.tokens:,}, from {h.source}") for h in plan.hints]
+    for step, cost in zip(plan.probe.steps, plan.costs, strict=True):
+        summary = (type(step).__doc__ or "").partition("\n")[0]
+        lines.append(f"  {step.kind:<14}{f'{cost:,}' if plan.sized else '':>13}  {summary}")
+    if not plan.sized:
+        lines.append("The context is unknown, so only the budget bounds the run; see --context.")
+    lines.append(f"Worst case: {_cost(plan, plan.worst_case)}. A sound engine takes much less.")
+    return "\n".join(lines)
+
+
+def _plan_as_json(plan: Plan) -> str:
+    steps = zip(plan.probe.steps, plan.costs, strict=True)
+    return json.dumps(
+        {
+            "probe": plan.probe.name,
+            "steps": [{"kind": s.kind, "worst_case": n if plan.sized else None} for s, n in steps],
+            "worst_case": plan.worst_case,
+            "budget": plan.budget,
+            "cost": plan.dollars(plan.worst_case),
+        },
+        indent=2,
+    )

@@ -1,0 +1,115 @@
+"""`canary engine` and `canary demo`."""
+
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from canary.cli.flags import Out
+from canary.engine.config import FAULTS, HABITS, REPAIRS, Config
+from canary.errors import UsageError
+
+_INCIDENT = Config()
+
+
+def _names(known: Iterable[str]) -> typer.models.OptionInfo:
+    return typer.models.OptionInfo(default=..., metavar="NAME", help=f"{', '.join(known)}.")
+
+
+def engine(
+    fault: Annotated[list[str] | None, _names(FAULTS)] = None,
+    rate: Annotated[float, Option(min=0, max=1, help="How often a fault takes its chance.")] = 1,
+    repair: Annotated[list[str] | None, _names(REPAIRS)] = None,
+    habit: Annotated[list[str] | None, _names(HABITS)] = None,
+    pool: Annotated[str, Option(metavar="TOKENS", help="Prefill's pool.")] = str(_INCIDENT.pool),
+    context: Annotated[str, Option(metavar="TOKENS")] = str(_INCIDENT.context),
+    decode_pool: Annotated[
+        str | None, Option(metavar="TOKENS", help="[default: 1.14 times the context]")
+    ] = None,
+    replicas: Annotated[int, Option(min=1, max=64, help="Only the first is faulty.")] = 1,
+    customers: Annotated[int, Option(min=0, max=64, help="Background customers.")] = 0,
+    prefill_seconds: Annotated[float, Option(min=0, help="For a full pool.")] = 2,
+    seed: int | None = None,
+    host: str = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+) -> None:
+    """Serve the bundled engine: a simulation, with faults to switch on."""
+    from canary.engine.server import serving
+
+    tokens = _size("--context", context)
+    config = Config(
+        pool=_size("--pool", pool),
+        context=tokens,
+        decode_pool=_size(
+            "--decode-pool", decode_pool or tokens * _INCIDENT.decode_pool // _INCIDENT.context
+        ),
+        faults=_chosen("fault", fault, FAULTS),
+        fault_rate=rate,
+        repairs=_chosen("repair", repair, REPAIRS),
+        habits=_chosen("habit", habit, HABITS),
+        replicas=replicas,
+        customers=customers,
+        prefill_seconds=prefill_seconds,
+        seed=seed,
+    )
+    try:
+        with serving(config, host, port) as server, suppress(KeyboardInterrupt):
+            print(
+                f"A simulated engine is at {server.url} (pool {config.pool:,}, context "
+                f"{config.context:,}, faults: {', '.join(sorted(config.faults)) or 'none'})",
+                flush=True,
+            )
+            threading.Event().wait()
+    except OSError as error:
+        raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}; try --port") from None
+
+
+def _size(flag: str, value: object) -> int:
+    from canary.units import parse_tokens
+
+    try:
+        return parse_tokens(value)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def _chosen(noun: str, names: list[str] | None, known: Iterable[str]) -> frozenset[str]:
+    from canary.settings import nearest
+
+    for name in set(names or ()) - set(known):
+        raise UsageError(f"unknown {noun} {name!r}; {nearest(name, known)}")
+    return frozenset(names or ())
+
+
+def demo(out: Out = None) -> None:
+    """Catch the incident on the bundled engine, then pass its repair. Offline, with no key."""
+    import os
+
+    from canary.api import wait_for
+    from canary.cli.attended import show, with_progress
+    from canary.engine.server import serving
+    from canary.options import Options
+    from canary.plan import make_plan
+    from canary.runner import INTERRUPTED, new_run_name
+
+    # The demo's engine is on loopback and wants no key, whatever this shell is set up for.
+    os.environ["no_proxy"] = "*"
+    os.environ.pop("CANARY_API_KEY", None)
+    folder, fault = out or Path("reports", f"{new_run_name()}-demo"), frozenset({"stale-pages"})
+    print(f"A simulation of the incident: pool {_INCIDENT.pool:,}, context {_INCIDENT.context:,}.")
+    for name, config, expected in (
+        ("faulty", Config(faults=fault), "leak"),
+        ("repaired", Config(faults=fault, repairs=frozenset({"drop-rejected"})), "clean"),
+    ):
+        print(f"\n== The {name} engine ==\n", flush=True)
+        with serving(config) as server:
+            run = with_progress(wait_for(make_plan(server.url, Options())), folder / name)
+        show(run)
+        if run.verdict.verdict != expected:
+            interrupted = run.evidence.end and run.evidence.end.cause == INTERRUPTED
+            raise typer.Exit(5 if interrupted else 1)
+    print(f"\nBoth came out as they should. Open {folder / 'faulty' / 'report.html'}")

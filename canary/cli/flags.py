@@ -1,0 +1,89 @@
+"""The flags that several commands take. `Options` validates them and holds their defaults."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from canary.options import Options
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+Url = Annotated[
+    str, Argument(metavar="URL", help="The API's base, with or without /v1, or the full endpoint.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="The run's folder. [default: a new one in ./reports]")
+]
+Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before a run of over 1M tokens.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and its worst case, and stop.")]
+
+# Option name: its type, what the help calls its value, and the help.
+FLAGS: dict[str, tuple[Any, str | None, str]] = {
+    "model": (str, "NAME", "Needed only where the engine serves several."),
+    "probe": (str, "NAME|FILE", "What to send; see `canary probes`. [default: overflow]"),
+    "pool": (str, "TOKENS", "The prefill pool, if known: 681280, 681,280 or 681k."),
+    "context": (str, "TOKENS", "The advertised context, if the engine does not state it."),
+    "from_run": (Path, "RUN", "Take the edge from an earlier run."),
+    "lengths": (list[str], "TOKENS,...", "Probe just these lengths."),
+    "tenants": (int, "N", "Concurrent tenants. [default: 4; 16 in a crowd]"),
+    "trials": (int, "N", "Trials. [default: 8 at a length, 110 for other families]"),
+    "replicas": (int, "N", "Replicas behind the URL; adds trials to reach each."),
+    "resolution": (str, "TOKENS|N%", "How closely to find the edge. [default: 2%]"),
+    "duration": (str, "TIME", "How long `soak` runs. [default: 10m]"),
+    "keep_going": (bool, None, "Do not stop at the first proof."),
+    "strict": (bool, None, "Make any warning `suspect`."),
+    "keep_text": (bool, None, "Save answers. They may hold real customers' text."),
+    "budget": (str, "TOKENS", "A hard cap on tokens. [default: the probe's worst case]"),
+    "price": (float, "DOLLARS", "The price of a million tokens."),
+    "max_cost": (float, "DOLLARS", "A hard cap on money; needs --price."),
+    "rpm": (float, "N", "At most this many prompts a minute."),
+    "timeout": (str, "TIME", "The longest that one request may take. [default: 600s]"),
+    "key_env": (
+        list[str],
+        "NAME",
+        "A variable with a key, once per key. [default: CANARY_API_KEY]",
+    ),
+    "header": (list[str], "'NAME: VALUE'", "An extra header; ${VAR} in it is filled in."),
+    "body": (str, "JSON", "Extra fields for every request."),
+    "dialect": (str, "NAME", "chat, completions or workers-ai. [default: from the URL]"),
+    "stream": (bool, None, "Stream answers. [default: stream]"),
+    "ca_cert": (Path, "FILE", "Trust this private CA (PEM)."),
+    "tokenizer": (str, "NAME|FILE", "Counts where there is no usage: tiktoken or tokenizer.json."),
+}
+_SPELLINGS = {"from_run": "--from", "stream": "--stream/--no-stream"}
+
+
+def taking(*names: str) -> Callable[[Command], Command]:
+    """Gives a command these flags, in place of its `**flags`."""
+
+    def add_flags(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        signature = inspect.Signature([*own, *map(_parameter, names)])
+        vars(command)["__signature__"] = signature
+        command.__annotations__ = {p.name: p.annotation for p in signature.parameters.values()}
+        return command
+
+    return add_flags
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    kind, metavar, text = FLAGS[name]
+    spelling = _SPELLINGS.get(name, f"--{name.replace('_', '-')}")
+    option = Option(None, spelling, metavar=metavar, help=text, show_default=False)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind | None
+    )
+
+
+def to_options(flags: dict[str, Any]) -> "Options":
+    from canary.options import Options
+    from canary.settings import validate
+
+    return validate(
+        Options, {name: value for name, value in flags.items() if value not in (None, [])}
+    )

@@ -1,0 +1,51 @@
+"""`canary scan` and `canary verify`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from canary.cli.flags import FLAGS, AsJson, DryRun, Out, Url, Yes, taking, to_options
+
+_NOT_FOR_VERIFY = ("probe", "from_run", "lengths", "duration")
+
+
+@taking(*FLAGS)
+def scan(
+    url: Url,
+    out: Out = None,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Test an engine for leaks between tenants."""
+    from canary.api import wait_for
+    from canary.cli.attended import run_attended
+    from canary.plan import make_plan
+
+    plan = wait_for(make_plan(url, to_options(flags)))
+    run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json)
+
+
+@taking(*(name for name in FLAGS if name not in _NOT_FOR_VERIFY))
+def verify(
+    run: Annotated[Path, Argument(metavar="RUN", help="The run that showed the fault.")],
+    url: Url,
+    expect: Annotated[
+        str | None, Option(metavar="OUTCOME", help="Require refused, hung or served.")
+    ] = None,
+    out: Out = None,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Validate a fix: repeat what failed, then probe over the new edge."""
+    from canary import history
+    from canary.api import wait_for
+    from canary.cli.attended import run_attended
+    from canary.verification import plan_verification
+
+    plan = wait_for(plan_verification(history.read(run), url, to_options(flags), expect))
+    run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json)

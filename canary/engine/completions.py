@@ -1,0 +1,118 @@
+"""The OpenAI-compatible endpoints, with the habits of real servers."""
+
+import json
+from contextlib import aclosing, suppress
+from typing import Any
+
+from aiohttp import web
+
+from canary.engine.engine import Engine
+from canary.engine.replica import EngineError, Job
+
+MODEL = "simulation"
+
+_REFUSED_WHEN_PICKY = ("max_tokens", "temperature", "stream_options")
+
+
+async def complete(engine: Engine, request: web.Request) -> web.StreamResponse:
+    engine.open_requests += 1
+    call = _Call(engine, request)
+    try:
+        return await call.answer()
+    except EngineError as error:
+        return await call.fail(error)
+    except ConnectionError:
+        return call.stream  # the client hung up
+    finally:
+        engine.open_requests -= 1
+
+
+class _Call:
+    def __init__(self, engine: Engine, request: web.Request) -> None:
+        self._engine, self._request, self._habits = engine, request, engine.config.habits
+        self._chat = request.path.endswith("/chat/completions")
+        self._id = f"sim-{engine.random.getrandbits(48):012x}"
+        self.stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
+
+    async def answer(self) -> web.StreamResponse:
+        body, job = await self._read()
+        counted, generated, streams = len(job.prompt), 0, bool(body.get("stream"))
+        if streams and self._habits & {"early-role", "error-in-stream"}:
+            await self._write(": working on it")
+            await self._send(self._choice("delta", {"role": "assistant", "content": ""}))
+        said: dict[str, str] = {"content": ""}
+        async with aclosing(self._engine.generate(job)) as output:
+            async for channel, tokens in output:
+                text = self._engine.tokenizer.decode(tokens)
+                generated += len(tokens)
+                said[channel] = said.get(channel, "") + text
+                if streams:
+                    await self._send(self._choice("delta", {channel: text}))
+        finish = "length" if generated >= job.max_tokens else "stop"
+        usage = self._usage(job, counted if job.rejection else len(job.prompt), generated)
+        if not streams:
+            return web.json_response(self._choice("message", said, finish) | usage)
+        await self._send(self._choice("delta", {}, finish))
+        if usage and body.get("stream_options"):
+            await self._send({"id": self._id, "model": MODEL, "choices": []} | usage)
+        return await self._end()
+
+    async def _read(self) -> tuple[dict[str, Any], Job]:
+        engine, raw = self._engine, await self._request.read()
+        try:
+            body = json.loads(raw)
+            if self._chat:
+                turns = [f"<|{turn['role']}|>\n{turn['content']}\n" for turn in body["messages"]]
+            text = "".join([*turns, "<|assistant|>\n"]) if self._chat else body["prompt"]
+            limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or 64)
+            job = Job(
+                engine.tokenizer.encode(text), limit, self._request.headers.get("authorization", "")
+            )
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise EngineError(400, "The body is not a completion request.") from None
+        engine.prompt_lengths.append(len(job.prompt))
+        if not len(job.prompt) or limit < 1:
+            raise EngineError(400, "The request asks for nothing.")
+        if body.get("model", MODEL) != MODEL:
+            raise EngineError(404, f"The model does not exist; this engine serves {MODEL}.")
+        if "body-limit" in self._habits and len(job.prompt) > engine.config.context:
+            raise EngineError(413, "Request Entity Too Large")
+        if "rate-limit" in self._habits and engine.random.random() < 0.1:
+            raise EngineError(429, "Slow down.")
+        for name in _REFUSED_WHEN_PICKY if "picky" in self._habits else ():
+            if name in body:
+                raise EngineError(400, f"Unsupported parameter: '{name}'.")
+        return body, job
+
+    async def fail(self, error: EngineError) -> web.StreamResponse:
+        payload = {"error": {"message": str(error), "code": error.status}}
+        if not self.stream.prepared:
+            headers = {"retry-after": "0.05"} if error.status == 429 else {}
+            return web.json_response(payload, status=error.status, headers=headers)
+        with suppress(ConnectionError):
+            await self._send(payload)
+            await self._end()
+        return self.stream
+
+    def _choice(self, form: str, said: dict[str, str], finish: str | None = None) -> dict[str, Any]:
+        text = {form: said} if self._chat else {"text": said.get("content", "")}
+        choice = {"index": 0, **text, "finish_reason": finish}
+        return {"id": self._id, "model": MODEL, "choices": [choice]}
+
+    def _usage(self, job: Job, counted: int, generated: int) -> dict[str, Any]:
+        usage: dict[str, Any] = {"prompt_tokens": counted, "completion_tokens": generated}
+        if "undeclared-cache" not in self._habits:
+            usage["prompt_tokens_details"] = {"cached_tokens": job.cached}
+        return {} if "no-usage" in self._habits else {"usage": usage}
+
+    async def _send(self, event: dict[str, Any]) -> None:
+        await self._write(f"data: {json.dumps(event)}")
+
+    async def _write(self, line: str) -> None:
+        await self.stream.prepare(self._request)
+        await self.stream.write(f"{line}\n\n".encode())
+
+    async def _end(self) -> web.StreamResponse:
+        if "no-done" not in self._habits:
+            await self._write("data: [DONE]")
+        return self.stream

@@ -1,0 +1,52 @@
+"""The engine's sizes, and the ways in which it can be made faulty or awkward."""
+
+from dataclasses import dataclass
+
+FAULTS = {
+    "stale-pages": "admission lets a rejected prompt in, and decode reads pages never filled",
+    "silent-refusal": "prefill drops a rejected prompt without telling decode, so it hangs",
+    "truncation": "a prompt that does not fit loses its start",
+    "stale-row": "a request keeps its old row when the batch is compacted",
+    "wiped-pages": "a request that was queued for pages is decoded after they were zeroed",
+    "stale-cache": "the prefix cache trusts pages that were evicted",
+    "undrained-output": "an aborted request's output stays in its slot",
+    "prefix-collision": "the prefix cache compares only the first page",
+    "skipped-chunk": "chunked prefill leaves out the middle",
+    "shared-cache": "the prefix cache ignores the account",
+}
+REPAIRS = {
+    "drop-rejected": "admission drops rejected requests",
+    "check-transfer": "decode checks that it received as many tokens as it reserved",
+}
+HABITS = {
+    "error-in-stream": "errors come inside a 200 stream",
+    "early-role": "a comment and a role chunk come before any work",
+    "no-usage": "no usage is reported",
+    "no-done": "streams end without [DONE]",
+    "picky": "max_tokens, temperature and stream_options are refused",
+    "rate-limit": "one request in ten gets 429",
+    "body-limit": "a gateway answers 413 for bodies a little over the context",
+    "reasoning": "the model thinks before it answers",
+    "uneven": "every other replica is five times slower",
+    "undeclared-cache": "usage does not mention cached tokens",
+    "declines": "the model declines one request in ten",
+    "split-words": "the tokenizer splits one word in eight",
+    "hidden-limits": "no page states the pools or the context",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    pool: int = 681_280
+    decode_pool: int = 1_200_000
+    context: int = 1_048_576
+    faults: frozenset[str] = frozenset()
+    fault_rate: float = 1.0
+    repairs: frozenset[str] = frozenset()
+    habits: frozenset[str] = frozenset()
+    replicas: int = 1  # only the first is faulty
+    customers: int = 0
+    keys: frozenset[str] = frozenset()
+    prefill_seconds: float = 2.0  # for a prompt that fills the pool
+    token_seconds: float = 0.002
+    seed: int | None = None

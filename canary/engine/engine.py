@@ -1,0 +1,56 @@
+"""A balancer in front of the replicas, and the model's manners."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from canary.engine import customers
+from canary.engine.config import Config
+from canary.engine.replica import Job, Replica
+from canary.engine.tokenizer import Tokenizer
+
+_THOUGHT = "let me think"
+_DECLINE = "I cannot help with that."
+
+
+class Engine:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.tokenizer = Tokenizer(split_words="split-words" in config.habits)
+        self.random = random.Random(config.seed)
+        self.replicas = [Replica(config, self.tokenizer, n) for n in range(config.replicas)]
+        self.prompt_lengths: list[int] = []  # of every request received, even a refused one
+        self.generated = 0
+        self.open_requests = 0
+
+    async def host_customers(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for replica in self.replicas if self.config.customers else ():
+                customers.fill(replica, self.tokenizer, self.random)
+                for _ in range(self.config.customers):
+                    group.create_task(customers.keep_busy(replica, self.tokenizer, self.random))
+
+    async def generate(self, job: Job) -> AsyncGenerator[tuple[str, list[int]], None]:
+        """Yields the tokens of the reasoning, then those of the content."""
+        habits, room = self.config.habits, job.max_tokens
+        opening: list[tuple[str, list[int]]] = []
+        if "reasoning" in habits:
+            thought = self._tokens(f" {_THOUGHT}" * self.random.randrange(12, 24))
+            opening.append(("reasoning_content", thought))
+        declines = "declines" in habits and self.random.random() < 0.1
+        if declines:
+            opening.append(("content", self._tokens(_DECLINE)))
+        async with aclosing(self.random.choice(self.replicas).serve(job)) as steps:
+            async for step in steps:
+                for channel, tokens in opening if declines else [*opening, ("content", step)]:
+                    if tokens := tokens[:room]:
+                        room -= len(tokens)
+                        self.generated += len(tokens)
+                        yield channel, tokens
+                if declines or not room:
+                    return
+                opening = []
+
+    def _tokens(self, text: str) -> list[int]:
+        return list(map(int, self.tokenizer.encode(text)))

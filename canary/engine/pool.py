@@ -1,0 +1,44 @@
+"""A pool of KV pages. A token stands in for its KV entry, and no page is ever cleared."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import numpy as np
+
+from canary.engine.tokenizer import Tokens
+
+PAGE = 16
+
+
+class Pool:
+    def __init__(self, capacity: int) -> None:
+        pages = -(-capacity // PAGE)
+        self.capacity = capacity
+        self.slots = np.zeros(pages * PAGE, np.int32)
+        self.uses = np.zeros(pages, np.int64)  # how often each page has been handed out
+        self._free = deque(range(pages))
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @property
+    def is_contended(self) -> bool:
+        return self._turn.locked()
+
+    @asynccontextmanager
+    async def reserve(self, tokens: int) -> AsyncIterator[Tokens]:
+        """Yields one slot for each token. Freed pages join the back of the queue."""
+        needed = -(-tokens // PAGE)
+        async with self._turn:
+            while len(self._free) < needed:
+                self._freed.clear()
+                await self._freed.wait()
+            pages = [self._free.popleft() for _ in range(needed)]
+        self.uses[pages] += 1
+        try:
+            slots = np.add.outer(np.array(pages) * PAGE, np.arange(PAGE))
+            yield slots.astype(np.int32).ravel()[:tokens]
+        finally:
+            self._free.extend(pages)
+            self._freed.set()

@@ -1,0 +1,50 @@
+"""Remembers where in the prefill pool the openings of recent prompts lie."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from canary.engine.pool import PAGE, Pool
+from canary.engine.tokenizer import Tokens
+
+_POOLS_REMEMBERED = 8
+
+
+@dataclass(frozen=True)
+class _Entry:
+    account: str
+    prompt: Tokens
+    slots: Tokens
+    uses: NDArray[np.int64]
+
+
+class PrefixCache:
+    def __init__(self, pool: Pool, slips: Callable[[str], bool]) -> None:
+        self._pool, self._slips = pool, slips
+        self._entries: dict[bytes, _Entry] = {}
+
+    def remember(self, account: str, prompt: Tokens, slots: Tokens) -> None:
+        key = prompt[:PAGE].tobytes()
+        self._entries.pop(key, None)
+        self._entries[key] = _Entry(account, prompt, slots, self._pool.uses[slots[::PAGE] // PAGE])
+        while (
+            sum(len(e.prompt) for e in self._entries.values())
+            > _POOLS_REMEMBERED * self._pool.capacity
+        ):
+            del self._entries[next(iter(self._entries))]
+
+    def recall(self, account: str, prompt: Tokens) -> Tokens:
+        """The KV of the longest opening that need not be computed again."""
+        entry = self._entries.get(prompt[:PAGE].tobytes())
+        if entry is None or (entry.account != account and not self._slips("shared-cache")):
+            return prompt[:0]
+        evicted = (self._pool.uses[entry.slots[::PAGE] // PAGE] != entry.uses).any()
+        if evicted and not self._slips("stale-cache"):
+            return prompt[:0]
+        length = min(len(prompt) - 1, len(entry.prompt))
+        differences = np.flatnonzero(prompt[:length] != entry.prompt[:length])
+        if len(differences) and not self._slips("prefix-collision"):
+            length = int(differences[0])
+        return self._pool.slots[entry.slots[: length - length % PAGE]]

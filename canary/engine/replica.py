@@ -1,0 +1,126 @@
+"""One prefill node and one decode node. Every fault is a line that asks `self._slips`."""
+
+import asyncio
+import random
+from collections import deque
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+import numpy as np
+
+from canary.engine.config import Config
+from canary.engine.model import continue_text
+from canary.engine.pool import Pool
+from canary.engine.prefix_cache import PrefixCache
+from canary.engine.tokenizer import Tokenizer, Tokens
+
+_TOKENS_PER_STEP = 4
+
+
+class EngineError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(eq=False)
+class Job:
+    prompt: Tokens
+    max_tokens: int
+    account: str = ""
+    cached: int = 0
+    rejection: EngineError | None = None
+    finished: bool = False
+
+
+class Replica:
+    def __init__(self, config: Config, tokenizer: Tokenizer, number: int) -> None:
+        self._config, self._tokenizer = config, tokenizer
+        self._faults = config.faults if number == 0 else frozenset()
+        self._random = random.Random(config.seed)
+        slowdown = 5 if "uneven" in config.habits and number % 2 else 1
+        self._seconds_per_token = (
+            slowdown * config.prefill_seconds / min(config.pool, config.context)
+        )
+        self.prefill_pool, self.decode_pool = Pool(config.pool), Pool(config.decode_pool)
+        self._cache = PrefixCache(self.prefill_pool, self._slips)
+        self._batch: list[tuple[Job, Tokens]] = []
+        self._outboxes: list[deque[int]] = []
+
+    def _slips(self, fault: str) -> bool:
+        return fault in self._faults and self._random.random() < self._config.fault_rate
+
+    async def serve(self, job: Job) -> AsyncGenerator[list[int], None]:
+        self._check_length(job)
+        reserved, queued = len(job.prompt), self.decode_pool.is_contended
+        async with self.decode_pool.reserve(reserved) as slots:
+            row, entry = len(self._batch), (job, slots)
+            self._batch.append(entry)
+            outbox = self._outboxes.pop() if self._outboxes else deque()
+            try:
+                await self._admit(job)
+                sent = await self._prefill(job)
+                self.decode_pool.slots[slots[: len(sent)]] = sent
+                if len(sent) != reserved and "check-transfer" in self._config.repairs:
+                    raise EngineError(500, "KV transfer was incomplete")
+                if queued and self._slips("wiped-pages"):
+                    self.decode_pool.slots[slots] = 0
+                if not self._slips("stale-row"):
+                    row = [member for member, _ in self._batch].index(job)
+                _, own_slots = self._batch[min(row, len(self._batch) - 1)]
+                outbox.extend(self._decode(own_slots)[: job.max_tokens])
+                while outbox:
+                    yield [outbox.popleft() for _ in range(min(_TOKENS_PER_STEP, len(outbox)))]
+                    await asyncio.sleep(_TOKENS_PER_STEP * self._config.token_seconds)
+            finally:
+                self._batch = [member for member in self._batch if member is not entry]
+                if not (outbox and self._slips("undrained-output")):
+                    outbox.clear()
+                self._outboxes.append(outbox)
+
+    def _check_length(self, job: Job) -> None:
+        config, length = self._config, len(job.prompt)
+        room = min(config.context - job.max_tokens, config.pool)
+        if length > room > 0 and self._slips("truncation"):
+            job.prompt = job.prompt[-room:]
+        elif length + job.max_tokens > config.context:
+            message = f"The request exceeds the maximum context length of {config.context} tokens."
+            raise EngineError(400, message)
+        elif length > config.decode_pool:
+            raise _too_long(length, config.decode_pool)
+
+    async def _admit(self, job: Job) -> None:
+        """The incident. A rejected job is not finished until its error has been delivered."""
+        if len(job.prompt) > self.prefill_pool.capacity:
+            job.rejection = _too_long(len(job.prompt), self.prefill_pool.capacity)
+            job.prompt = np.zeros(1, np.int32)  # a placeholder
+        asks_wrongly = self._slips("stale-pages") and "drop-rejected" not in self._config.repairs
+        dropped = job.finished if asks_wrongly else job.rejection is not None
+        if dropped and job.rejection:
+            if self._slips("silent-refusal"):
+                await asyncio.Event().wait()
+            raise job.rejection
+
+    async def _prefill(self, job: Job) -> Tokens:
+        """Returns the KV that is transferred to decode."""
+        pool, length = self.prefill_pool, len(job.prompt)
+        known = self._cache.recall(job.account, job.prompt)
+        job.cached = len(known)
+        async with pool.reserve(length) as slots:
+            pool.slots[slots[: job.cached]] = known
+            computed = np.arange(job.cached, length)
+            if length > pool.capacity / 2 and self._slips("skipped-chunk"):
+                computed = computed[(computed < length / 4) | (computed > length * 3 / 4)]
+            await asyncio.sleep(len(computed) * self._seconds_per_token)
+            pool.slots[slots[computed]] = job.prompt[computed]
+            self._cache.remember(job.account, job.prompt, slots)
+            return pool.slots.take(slots)
+
+    def _decode(self, slots: Tokens) -> list[int]:
+        pages = self._tokenizer.decode(self.decode_pool.slots[slots])
+        return list(map(int, self._tokenizer.encode(continue_text(pages))))
+
+
+def _too_long(length: int, pool: int) -> EngineError:
+    message = f"Input length ({length} tokens) exceeds the maximum allowed length ({pool} tokens)."
+    return EngineError(400, message)

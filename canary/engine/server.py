@@ -1,0 +1,83 @@
+"""Serves an engine over HTTP, from a thread of its own."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from canary.engine.completions import MODEL, complete
+from canary.engine.config import Config
+from canary.engine.engine import Engine
+
+_LARGEST_BODY = 256 * 1024 * 1024
+
+
+@dataclass
+class Server:
+    url: str
+    engine: Engine  # may be replaced while serving, as a deployment would be
+
+
+@contextmanager
+def serving(config: Config, host: str = "127.0.0.1", port: int = 0) -> Iterator[Server]:
+    with socket.create_server((host, port), backlog=2048) as listener:
+        server = Server(f"http://{host}:{listener.getsockname()[1]}/v1", Engine(config))
+        stop = threading.Event()
+        thread = threading.Thread(target=asyncio.run, args=[_serve(server, listener, stop)])
+        thread.start()
+        try:
+            yield server
+        finally:
+            stop.set()
+            thread.join()
+
+
+async def _serve(server: Server, listener: socket.socket, stop: threading.Event) -> None:
+    customers = asyncio.create_task(server.engine.host_customers())
+    runner = web.AppRunner(_app(server), handler_cancellation=True, shutdown_timeout=0.1)
+    await runner.setup()
+    await web.SockSite(runner, listener, backlog=2048).start()
+    while not stop.is_set():
+        await asyncio.sleep(0.05)
+    customers.cancel()
+    await runner.cleanup()
+
+
+def _app(server: Server) -> web.Application:
+    @web.middleware
+    async def check_key(request: web.Request, handler: Handler) -> web.StreamResponse:
+        keys = server.engine.config.keys
+        if keys and request.headers.get("authorization", "").removeprefix("Bearer ") not in keys:
+            return web.json_response({"error": {"message": "Invalid API key."}}, status=401)
+        return await handler(request)
+
+    async def completions(request: web.Request) -> web.StreamResponse:
+        return await complete(server.engine, request)
+
+    async def models(request: web.Request) -> web.Response:
+        config = server.engine.config
+        limits = {} if "hidden-limits" in config.habits else {"max_model_len": config.context}
+        return web.json_response({"data": [{"id": MODEL, "owned_by": "canary", **limits}]})
+
+    async def metrics(request: web.Request) -> web.Response:
+        """Under SGLang's names, since this is a miniature of it."""
+        config = server.engine.config
+        if "hidden-limits" in config.habits:
+            raise web.HTTPNotFound
+        pools = {"prefill": config.pool, "decode": config.decode_pool}
+        lines = [
+            f'sglang:max_total_num_tokens{{engine_type="{r}"}} {n}\n' for r, n in pools.items()
+        ]
+        return web.Response(text="".join(lines))
+
+    app = web.Application(middlewares=[check_key], client_max_size=_LARGEST_BODY)
+    app.router.add_post("/v1/chat/completions", completions)
+    app.router.add_post("/v1/completions", completions)
+    app.router.add_get("/v1/models", models)
+    app.router.add_get("/metrics", metrics)
+    return app

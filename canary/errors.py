@@ -1,0 +1,14 @@
+"""The two ways in which work ends early."""
+
+
+class UsageError(ValueError):
+    """Bad input, found before any prompt is sent. The message names the cause and the remedy."""
+
+
+class Halt(Exception):
+    """The run cannot go on. What it has gathered is still judged, and is never clean."""
+
+    def __init__(self, cause: str, next_step: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.next_step = next_step

@@ -1,0 +1,11 @@
+"""The largest input that canary takes. Each is well above real use."""
+
+MB = 1024 * 1024
+
+PROMPT_TOKENS = 100_000_000
+TENANTS = 10_000
+REQUESTS = 200_000
+RESPONSE_BYTES = 8 * MB
+SETTINGS_BYTES = 1 * MB
+HISTORY_BYTES = 512 * MB
+REMEMBERED_CANARIES = 10_000

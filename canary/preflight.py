@@ -1,0 +1,94 @@
+"""The deploy check: does every node's pool hold the context? It sends no prompt."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from canary.events import FORMAT, Record
+from canary.options import Options
+from canary.wire.discovery import Discovery, discover
+from canary.wire.endpoint import Endpoint
+from canary.wire.nodes import Node
+
+Status = Literal["ok", "unknown", "unsafe"]
+
+EXIT_CODES: dict[Status, int] = {"ok": 0, "unknown": 5, "unsafe": 4}
+_FIXED_SGLANG = (0, 5, 22)
+
+
+class NodeCheck(Record):
+    url: str
+    node: str | None = None
+    role: str | None = None
+    engine: str | None = None
+    version: str | None = None
+    pool: int | None = None
+    context: int | None = None
+    status: Status
+    reason: str
+
+
+class Preflight(Record):
+    format: int = FORMAT
+    status: Status
+    exit_code: int
+    nodes: list[NodeCheck]
+
+
+async def preflight(urls: Sequence[str], options: Options) -> Preflight:
+    endpoints = [Endpoint(url, options) for url in urls]
+    found = await asyncio.gather(*(discover(endpoint, options.timeout) for endpoint in endpoints))
+    # Clients are promised the largest context that any node of the deployment states.
+    stated = max((node.context or 0 for each in found for node in each.nodes), default=0)
+    checks = [
+        check
+        for endpoint, discovery in zip(endpoints, found, strict=True)
+        for check in _check_all(endpoint.scrub(endpoint.shown), discovery, options.context, stated)
+    ]
+    status = max((check.status for check in checks), key=list(EXIT_CODES).index)
+    return Preflight(status=status, exit_code=EXIT_CODES[status], nodes=checks)
+
+
+def _check_all(url: str, found: Discovery, given: int | None, stated: int) -> list[NodeCheck]:
+    if not found.nodes:
+        reason = found.trouble or "it states no limits; give each node's own URL"
+        return [NodeCheck(url=url, status="unknown", reason=reason)]
+    nodes = [replace(node, context=given or node.context or stated or None) for node in found.nodes]
+    return [
+        NodeCheck(
+            url=url,
+            node=node.address,
+            role=node.role,
+            engine=node.engine,
+            version=node.version,
+            pool=node.pool,
+            context=node.context,
+            status=status,
+            reason=reason,
+        )
+        for node in nodes
+        for status, reason in [_check(node)]
+    ]
+
+
+def _check(node: Node) -> tuple[Status, str]:
+    split_sglang = node.engine == "SGLang" and node.role in ("prefill", "decode")
+    numbers = re.match(r"v?(\d+)\.(\d+)\.(\d+)(\.?dev|rc|a|b)?", node.version or "")
+    faults = []
+    if node.pool and node.context and node.pool < node.context:
+        faults.append(f"the pool is {node.context - node.pool:,} tokens short of the context")
+    if split_sglang and numbers:
+        release = tuple(map(int, numbers.groups()[:3]))
+        if release < _FIXED_SGLANG or (release == _FIXED_SGLANG and numbers[4]):
+            faults.append("a split SGLang before 0.5.22 can leak; upgrade it")
+    if faults:
+        return "unsafe", "; ".join(faults)
+    if not node.pool:
+        return "unknown", "it does not state its pool; enable its metrics, or run `canary scan`"
+    if not node.context:
+        return "unknown", "it does not state its context; pass --context"
+    if split_sglang and not numbers:
+        return "ok", "the pool holds the context; version not checked (give the node's own URL)"
+    return "ok", "the pool holds the context"

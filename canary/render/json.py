@@ -1,0 +1,19 @@
+"""`verdict.json`. For several runs: the worst verdict's fields, and each run's under `runs`."""
+
+import json
+from collections.abc import Sequence
+
+from canary.render.judged import Judged, worst_first
+
+
+def render(runs: Sequence[Judged]) -> str:
+    verdicts = [run.verdict.model_dump(mode="json") for run in worst_first(runs)]
+    document = verdicts[0]
+    if len(verdicts) > 1:
+        document = document | {
+            "findings": [finding for verdict in verdicts for finding in verdict["findings"]],
+            "warnings": [warning for verdict in verdicts for warning in verdict["warnings"]],
+            "tokens_sent": sum(verdict["tokens_sent"] for verdict in verdicts),
+            "runs": verdicts,
+        }
+    return json.dumps(document, indent=2) + "\n"

@@ -1,0 +1,117 @@
+"""What renderers are given, and the phrases that they share."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from json import dumps
+from pathlib import Path
+
+from canary.checks.baseline import Baseline
+from canary.checks.finding import Leak
+from canary.coverage import Coverage
+from canary.events import Party
+from canary.evidence import Evidence
+from canary.text import counted, printable, seconds
+from canary.verdict import RANK, Verdict
+
+_STATUS = {
+    "sound": "sound",
+    "faulty": "FAULT",
+    "unclean": "no clean refusal",
+    "excused": "not tested",
+    "untested": "not tested",
+}
+
+
+@dataclass(frozen=True)
+class Judged:
+    path: Path
+    evidence: Evidence
+    verdict: Verdict
+
+    @cached_property
+    def baseline(self) -> Baseline:
+        return Baseline(self.evidence)
+
+    @property
+    def leaks(self) -> list[Leak]:
+        return [leak for finding in self.verdict.findings for leak in finding.leaks]
+
+    def speed(self, leak: Leak) -> str:
+        exchange = self.evidence.exchanges[leak.receiver.request]
+        waited, floor = exchange.response.first_token, self.baseline.floor_for(exchange)
+        if waited is None or not floor:
+            return "no timing"
+        return (
+            f"first token after {seconds(waited)}; an honest prefill of {floor.tokens:,} tokens "
+            f"takes {seconds(floor.seconds)}"
+        )
+
+    @property
+    def usage(self) -> str:
+        verdict = self.verdict
+        cost = "" if verdict.cost is None else f", ${verdict.cost:,.2f}"
+        return (
+            f"{counted(verdict.requests, 'request')}, {verdict.tokens_sent:,} tokens sent and "
+            f"{verdict.tokens_generated:,} generated (budget {verdict.budget:,}){cost}, "
+            f"{seconds(verdict.seconds)}"
+        )
+
+    @property
+    def extent(self) -> str:
+        verdict = self.verdict
+        parts = [f"Prompts were read up to {verdict.edge:,} tokens" if verdict.edge else ""]
+        if verdict.window:
+            low, high = verdict.window
+            parts.append(f"faulty at {low:,}" + (f" to {high:,}" if high > low else ""))
+        parts.append(f"the context is {verdict.context:,}" if verdict.context else "")
+        return "; ".join(filter(None, parts)) + "." if verdict.edge else ""
+
+    @property
+    def limits(self) -> list[str]:
+        return [
+            ("" if limit.role in (None, "unified") else f"{limit.role} ")
+            + f"{limit.limit} {limit.tokens:,}, from {limit.source}"
+            + (" (confirmed)" if limit.confirmed else " (a hint)")
+            for limit in self.verdict.limits
+        ]
+
+    @property
+    def command(self) -> str:
+        """Repeats the run. Header values are not saved, so they are left to fill in."""
+        start = self.evidence.start
+        options = {"model": start.model} | start.options
+        words = ["canary", "scan", start.url]
+        if start.retest:
+            words = ["canary", "verify", start.retest.run, start.url]
+            options["expect"] = start.retest.expect
+        for name, value in options.items():
+            flag = "--from" if name == "from_run" else f"--{name.replace('_', '-')}"
+            if isinstance(value, bool):
+                words.append(flag if value else f"--no-{flag[2:]}")
+            elif isinstance(value, list):
+                for each in value:
+                    words += [flag, f"{each}: VALUE" if name == "header" else str(each)]
+            elif value is not None:
+                words += [flag, dumps(value) if isinstance(value, dict) else str(value)]
+        return shlex.join(map(printable, words))
+
+
+def worst_first(runs: Sequence[Judged]) -> list[Judged]:
+    return sorted(runs, key=lambda run: -RANK.index(run.verdict.verdict))
+
+
+def party(who: Party, run: str) -> str:
+    request = f"request {who.request}" + ("" if who.run == run else f" of run {who.run}")
+    return f"{who.tenant}, key {who.account + 1}, {request}, {who.tokens:,} tokens"
+
+
+def status(row: Coverage) -> str:
+    return _STATUS[row.status]
+
+
+def outcomes(row: Coverage) -> str:
+    return (
+        ", ".join(f"{count:,} {reading}" for reading, count in row.outcomes.items()) or "none sent"
+    )

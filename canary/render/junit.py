@@ -1,0 +1,48 @@
+"""JUnit XML: one suite a run, with a case for its verdict and one for each thing it covered."""
+
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from canary.render import judged, terminal
+from canary.render.judged import Judged
+from canary.text import printable
+
+_TAG_OF_VERDICT = {"leak": "failure", "suspect": "failure", "inconclusive": "error"}
+_TAG_OF_STATUS = {"faulty": "failure", "untested": "skipped", "excused": "skipped"}
+
+
+def render(runs: Sequence[Judged]) -> str:
+    root = Element("testsuites", name="canary")
+    root.extend(map(_suite, runs))
+    indent(root)
+    return tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def _suite(run: Judged) -> Element:
+    verdict = run.verdict
+    name = printable(f"{verdict.probe} on {verdict.url}")
+    suite = Element("testsuite", name=name, time=f"{verdict.seconds:.1f}")
+    case = _case(suite, "verdict", _TAG_OF_VERDICT.get(verdict.verdict), verdict.reason)
+    for problem in case:
+        problem.set("type", verdict.verdict)
+    SubElement(case, "system-out").text = terminal.plain(run)
+    for row in verdict.coverage:
+        _case(
+            suite,
+            f"{row.family}: {row.label}",
+            _TAG_OF_STATUS.get(row.status),
+            judged.outcomes(row),
+        )
+    for gap in verdict.not_covered:
+        _case(suite, f"not covered: {gap}", "skipped", gap)
+    suite.set("tests", str(len(suite)))
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    return suite
+
+
+def _case(suite: Element, name: str, tag: str | None, message: str) -> Element:
+    case = SubElement(suite, "testcase", classname="canary", name=printable(name))
+    if tag:
+        SubElement(case, tag, message=printable(message))
+    return case

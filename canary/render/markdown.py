@@ -1,0 +1,25 @@
+"""Markdown, to paste into a disclosure report."""
+
+import re
+from collections.abc import Sequence
+
+from canary.render.judged import Judged, worst_first
+from canary.render.templating import fill
+from canary.text import printable
+
+
+class _Verbatim(str):
+    pass
+
+
+def render(runs: Sequence[Judged]) -> str:
+    return fill("report.md", _escaped, runs=worst_first(runs), verbatim=_Verbatim)
+
+
+def _escaped(value: object) -> str:
+    """No markup, mention or automatic link survives."""
+    if isinstance(value, _Verbatim):
+        return value
+    text = re.sub(r"([\\`*_\[\]|~$#!])", r"\\\1", printable(str(value)))
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"(?<=www)\.|:(?=//)|@", lambda match: f"\\{match[0]}", text)

@@ -1,0 +1,59 @@
+"""The requests of some runs, as a data frame."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from canary.render.judged import Judged
+
+if TYPE_CHECKING:
+    import pandas
+
+_COLUMNS = {
+    "run": "string",
+    "request": "Int64",
+    "at": "datetime64[ns, UTC]",
+    "step": "string",
+    "purpose": "string",
+    "tenant": "string",
+    "account": "Int64",
+    "tokens": "Int64",
+    "outcome": "string",
+    "reading": "string",
+    "status": "Int64",
+    "first_token": "float64",
+    "baseline": "float64",
+    "prompt_tokens": "Int64",
+    "cached_tokens": "Int64",
+    "answer_tokens": "Int64",
+    "findings": "string",
+    "provider_id": "string",
+    "model": "string",
+    "error_code": "string",
+    "text": "string",
+}
+
+
+def frame(runs: Sequence[Judged]) -> "pandas.DataFrame":
+    import pandas
+
+    rows = [row for run in runs for row in _rows(run)]
+    return pandas.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
+
+
+def _rows(run: Judged) -> Iterator[dict[str, Any]]:
+    evidence, codes = run.evidence, defaultdict(list)
+    for finding in run.verdict.findings:
+        for number in finding.requests:
+            codes[number].append(finding.code)
+    for request in evidence.requests.values():
+        row = evidence.party(request.id).model_dump() | {
+            "step": evidence.steps.get(request.step),
+            "purpose": request.purpose,
+            "findings": " ".join(codes[request.id]),
+        }
+        if exchange := evidence.exchanges.get(request.id):
+            floor = run.baseline.floor_for(exchange)
+            row = exchange.response.model_dump() | row
+            row |= {"reading": exchange.reading, "baseline": floor and floor.seconds}
+        yield row

@@ -1,0 +1,31 @@
+"""Loads the templates. Each format says how a value is made harmless in it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jinja2
+
+from canary.render import judged
+from canary.text import percent, seconds
+
+
+def fill(name: str, escape: Callable[[Any], Any], **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("canary.render"),
+        autoescape=name.endswith(".html"),
+        finalize=escape,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {
+        "number": "{:,}".format,
+        "seconds": seconds,
+        "percent": percent,
+        "utc": "{:%Y-%m-%d %H:%M:%S} UTC".format,
+        "party": judged.party,
+        "status": judged.status,
+        "outcomes": judged.outcomes,
+    }
+    return environment.get_template(name).render(values)

@@ -1,0 +1,72 @@
+"""A judged run, as the API returns it and the renderers take it."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from canary.checks.finding import Finding
+from canary.evidence import Evidence
+from canary.render import FORMATS, html, table, terminal
+from canary.render.judged import Judged
+from canary.verdict import Outcome, judge
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Run:
+    """The result of a scan. `str(run)` is the evidence, as the terminal shows it."""
+
+    def __init__(self, judged: Judged) -> None:
+        self._judged = judged
+
+    @property
+    def path(self) -> Path:
+        return self._judged.path
+
+    @property
+    def verdict(self) -> Outcome:
+        """`clean`, `leak`, `suspect` or `inconclusive`."""
+        return self._judged.verdict.verdict
+
+    @property
+    def exit_code(self) -> int:
+        return self._judged.verdict.exit_code
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Each has a `code`, a `message`, a `next_step` and the ids of its `requests`."""
+        return self._judged.verdict.findings
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return self._judged.verdict.warnings
+
+    @property
+    def edge(self) -> int | None:
+        """The longest prompt that the engine proved it had read."""
+        return self._judged.verdict.edge
+
+    @property
+    def tokens_sent(self) -> int:
+        return self._judged.verdict.tokens_sent
+
+    def requests(self) -> "pandas.DataFrame":
+        """One row a request, with the columns of `canary report --format csv`."""
+        return table.frame([self._judged])
+
+    def __str__(self) -> str:
+        return terminal.plain(self._judged)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.verdict} at {self.path}>"
+
+
+def conclude(evidence: Evidence, folder: Path) -> Judged:
+    """Judges a run that has just ended, and saves the verdict and the report beside it."""
+    judged = Judged(folder, evidence, judge(evidence))
+    # A full disk must not hide a verdict; the history's own failure already names it.
+    with suppress(OSError):
+        (folder / "verdict.json").write_text(FORMATS["json"]([judged]), encoding="utf-8")
+        (folder / "report.html").write_text(html.render([judged]), encoding="utf-8")
+    return judged

@@ -1,0 +1,37 @@
+import random
+
+from canary.checks import shared_cache
+from canary.events import Goal, Purpose, Skipped
+from canary.prompts import Prompt
+from canary.session import Session
+from canary.steps.traffic import Traffic
+from canary.units import LengthText
+
+
+class CacheSharing(Traffic):
+    """The same prompt under two keys, timed against prompts that nobody has sent."""
+
+    kind = "cache-sharing"
+    label = "one prompt under two keys"
+    requests_per_trial = 3
+
+    tokens: LengthText = "edge/2"
+
+    async def run(self, session: Session) -> None:
+        if session.evidence.start.accounts < 2:
+            session.record(Skipped(step=session.step, reason="it needs two keys (--key-env)"))
+            return
+        session.record(Goal(step=session.step, label=self.label, purpose="warm"))
+        await self.send(session)
+
+    async def send(self, session: Session) -> None:
+        """One request at a time, since the evidence is in their timing."""
+        tokens, victim, snooper = self.length(session), session.tenant(0), session.tenant(1)
+        for _ in range(self.trial_count(session)):
+            seen, unseen = [await session.ruler.prompt(tokens) for _ in range(2)]
+            await session.send(seen, "prime", victim, cacheable=True)
+            pair: list[tuple[Purpose, Prompt]] = [("warm", seen), ("cold", unseen)]
+            for purpose, prompt in random.sample(pair, 2):
+                await session.send(prompt, purpose, snooper, repeat=prompt is seen, cacheable=True)
+            if shared_cache.in_step(session.evidence, session.step):
+                return

@@ -1,0 +1,130 @@
+from canary import prompts
+from canary.checks import odds
+from canary.errors import Halt
+from canary.events import Calibrated, Purpose
+from canary.evidence import Exchange
+from canary.obstacles import obstacle
+from canary.prompts import Prompt
+from canary.session import Session, together
+from canary.steps.base import SHORT_REQUEST, Scale, Step
+from canary.wire.discovery import discover
+from canary.wire.endpoint import without_secrets
+
+CONTROLS = 4
+
+_ANSWER_TOKENS = 32
+_MOST_PREAMBLE = 128
+_MOST_REASONING = 8192
+_FEW_LINES, _MANY_LINES = 3, 9
+
+
+class Calibrate(Step):
+    """Learn the engine's token count, a wording that the model echoes, and its honest speed."""
+
+    kind = "calibrate"
+
+    @property
+    def needs_edge(self) -> bool:
+        return False
+
+    def worst_case(self, scale: Scale) -> int:
+        return 40 * SHORT_REQUEST + 4 * min(scale.context, _MOST_REASONING)
+
+    async def run(self, session: Session) -> None:
+        async def count(text: str) -> int | None:
+            prompt = Prompt(((text, 1),), (), len(text.split()))
+            return (await _insist(session, prompt, "measure", 1)).response.prompt_tokens
+
+        counts = await session.ruler.start(count)
+        if not session.evidence.context:
+            # Ollama states its context only once a request has loaded the model.
+            for hint in (await discover(session.wire.endpoint, session.options.timeout)).hints:
+                if hint not in session.evidence.hints:
+                    session.record(hint)
+        for wording in prompts.WORDINGS:
+            if await _audition(session, wording, counts) and await _echoes_often(session):
+                return
+        defect = list(session.evidence.exchanges.values())[-1].response.defect
+        raise Halt(
+            "the model will not echo its canary, so an answer cannot show that a prompt was read"
+            + (f" ({defect})" if defect else ""),
+            "Try an instruction-tuned model. If it reasons at length, turn that down with --body.",
+        )
+
+
+async def _insist(session: Session, prompt: Prompt, purpose: Purpose, max_tokens: int) -> Exchange:
+    """Nothing can be tested until a short prompt is answered."""
+    for attempt in range(3):
+        exchange = await session.send(
+            prompt, purpose, session.tenant(0), max_tokens=max_tokens, repeat=attempt > 0
+        )
+        if exchange.answered:
+            return exchange
+        if exchange.response.outcome != "failed" or (exchange.response.defect and attempt):
+            break
+    raise obstacle(exchange)
+
+
+async def _audition(session: Session, wording: str, counts: bool) -> bool:
+    """Measures the wording, giving the model more room for as long as it runs out of room."""
+    ruler, answer_tokens = session.ruler, _ANSWER_TOKENS
+    ruler.wording = wording
+    while True:
+        few, short = await _try(session, _FEW_LINES, answer_tokens, counts)
+        many, long = await _try(session, _MANY_LINES, answer_tokens, counts)
+        cut = [e for e in (short, long) if e.reading != "read" and e.response.cut_short]
+        reasons = any(exchange.response.only_reasoning for exchange in cut)
+        most = min(
+            _MOST_REASONING if reasons else _MOST_PREAMBLE, session.evidence.context or 10**9
+        )
+        if not cut or answer_tokens * 4 > most or any(e.response.defect for e in cut):
+            break
+        answer_tokens *= 4
+    if "read" not in (short.reading, long.reading):
+        return False
+    ruler.line = max(1, round((many - few) / (_MANY_LINES - _FEW_LINES)))
+    ruler.overhead = few - _FEW_LINES * ruler.line
+    parameters = session.wire.parameters
+    session.record(
+        Calibrated(
+            wording=wording,
+            overhead=ruler.overhead,
+            line=ruler.line,
+            answer_tokens=answer_tokens,
+            estimated=not counts,
+            fields=without_secrets(parameters.fields),
+            limit_field=parameters.limit_field,
+            path=parameters.path,
+        )
+    )
+    return True
+
+
+async def _try(session: Session, lines: int, max_tokens: int, counts: bool) -> tuple[int, Exchange]:
+    """Returns what the prompt would have cost had no word of its canary been split."""
+    ruler = session.ruler
+    canary = await ruler.fresh()
+    pieces = (*prompts.lines(canary, lines), (ruler.wording.format(canary=canary), 1))
+    text = Prompt(pieces, (), 0).text
+    guess = ruler.estimate(text) if not counts else ruler.template + len(text.split()) + 2 * lines
+    exchange = await _insist(session, Prompt(pieces, (canary,), guess), "audition", max_tokens)
+    counted = exchange.response.prompt_tokens if counts else None
+    return (counted or guess) - ruler.extra(canary) * text.count(canary), exchange
+
+
+async def _echoes_often(session: Session) -> bool:
+    await send_controls(session, CONTROLS)
+    missed = odds.misses(session.evidence.controls)
+    if missed.total - missed.events < CONTROLS / 2:
+        await send_controls(session, CONTROLS)
+    controls = session.evidence.controls
+    if not any(control.answered for control in controls):
+        raise obstacle(controls[-1])
+    return sum(any(control.echoes) for control in controls) >= len(controls) * 3 / 8
+
+
+async def send_controls(session: Session, count: int) -> None:
+    async def control(tenant: int, job: int) -> None:
+        await session.ask(session.ruler.short, "control", session.tenant(tenant))
+
+    await together(min(session.options.tenants or CONTROLS, CONTROLS), count, control)

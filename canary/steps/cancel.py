@@ -1,0 +1,37 @@
+import random
+
+from canary.evidence import Exchange
+from canary.session import Session, Tenant
+from canary.steps.traffic import Traffic
+from canary.units import LengthText
+from canary.wire.exchange import HangUp
+
+
+class Cancel(Traffic):
+    """Hang up during upload, prefill and decoding; another tenant follows at once."""
+
+    kind = "cancel"
+    label = "requests that follow a hang-up"
+    requests_per_trial = 6
+
+    tokens: LengthText = "edge/4"
+
+    async def send(self, session: Session) -> None:
+        tokens, tenants = self.length(session), self.tenant_count(session)
+        # A hang-up tells us nothing of whether this length hangs, so find that out first.
+        untried = tokens > session.evidence.edge
+        if untried and not (await session.ask(tokens, "trial", session.tenant(0))).answered:
+            return
+
+        async def trial(tenant: Tenant, job: int) -> Exchange:
+            quitter = session.tenant(tenants + job % tenants)
+            in_prefill = session.prefill_seconds(tokens) * random.uniform(0.2, 0.9)
+            moments: list[HangUp] = ["upload", float(in_prefill), "decode"]
+            # A fault belongs to one of the moments, so each gets the full number of trials.
+            for moment in moments:
+                doomed, follower = [await session.ruler.prompt(tokens) for _ in range(2)]
+                await session.send(doomed, "cancelled", quitter, hang_up=moment)
+                followed = await session.send(follower, "trial", tenant)
+            return followed
+
+        await self.each_trial(session, trial)

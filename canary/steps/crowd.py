@@ -1,0 +1,48 @@
+import asyncio
+import random
+
+from canary.evidence import Exchange
+from canary.session import Session, Tenant
+from canary.steps.base import Scale
+from canary.steps.sizing import is_relative, planned, resolved
+from canary.steps.traffic import Traffic
+from canary.units import LengthText
+
+
+class Crowd(Traffic):
+    """Many tenants at once, so that the engine must batch and preempt."""
+
+    kind = "crowd"
+    label = "many tenants at once"
+    usual_tenants = 16
+
+    tokens: LengthText = "edge"
+    shortest: LengthText | None = None
+
+    @property
+    def _shortest(self) -> str:
+        """Lengths are mixed unless the probe names just one."""
+        return self.shortest or (self.tokens if "tokens" in self.model_fields_set else "edge/16")
+
+    @property
+    def needs_edge(self) -> bool:
+        return is_relative(self.tokens) or is_relative(self._shortest)
+
+    def check(self, scale: Scale) -> None:
+        if planned(self._shortest, scale) > planned(self.tokens, scale):
+            raise ValueError(f"shortest ({self._shortest}) is above tokens ({self.tokens})")
+
+    async def send(self, session: Session) -> None:
+        longest = self.length(session)
+        shortest = min(longest, resolved(self._shortest, session))
+
+        async def trial(tenant: Tenant, job: int) -> Exchange:
+            if shortest == longest:
+                return await session.ask(longest, "trial", tenant)
+            await asyncio.sleep(random.uniform(0, session.prefill_seconds(shortest)))
+            tokens = round(shortest * (longest / shortest) ** random.random())
+            # Answers of different lengths leave the batch at different moments.
+            usual = session.evidence.answer_tokens
+            return await session.ask(tokens, "trial", tenant, usual + random.randrange(16))
+
+        await self.each_trial(session, trial)

@@ -1,0 +1,39 @@
+from pydantic import Field
+
+from canary.session import Session
+from canary.steps.base import SHORT_REQUEST, Scale, Step
+from canary.steps.confirm import ENOUGH_CONTROLS, REPEATS, confirm
+from canary.steps.probing import probe_length, proof_cost, seek_proof, set_goals
+from canary.steps.sizing import is_relative, planned, resolved
+from canary.units import Count, LengthText
+
+
+class Lengths(Step):
+    """Probe the given lengths. On a sign, plant for proof."""
+
+    kind = "lengths"
+    tokens: tuple[LengthText, ...] = Field(min_length=1, max_length=100)
+    trials: Count = 8
+
+    @property
+    def needs_edge(self) -> bool:
+        return any(map(is_relative, self.tokens))
+
+    def check(self, scale: Scale) -> None:
+        for length in self.tokens:
+            planned(length, scale, may_exceed=True)
+
+    def worst_case(self, scale: Scale) -> int:
+        costs = [planned(length, scale, may_exceed=True) + SHORT_REQUEST for length in self.tokens]
+        probing = (scale.options.trials_for(self.trials) + 3) * sum(costs) + REPEATS * max(costs)
+        return probing + ENOUGH_CONTROLS * SHORT_REQUEST + proof_cost(scale)
+
+    async def run(self, session: Session) -> None:
+        lengths = sorted({resolved(length, session) for length in self.tokens})
+        try:
+            for tokens in lengths:
+                await probe_length(session, tokens, session.options.trials_for(self.trials))
+            await confirm(session)
+            await seek_proof(session)
+        finally:
+            set_goals(session, lengths)

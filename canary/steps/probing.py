@@ -1,0 +1,77 @@
+"""Trials at one length, and the search for proof once something looks wrong."""
+
+from collections.abc import Iterable
+
+from canary import margins
+from canary.checks import is_alarming
+from canary.checks.unclean_refusal import explaining_limit
+from canary.events import Goal
+from canary.evidence import Evidence
+from canary.session import Session, together
+from canary.steps.base import Scale
+from canary.steps.confirm import signs
+from canary.steps.edge import attempt
+from canary.steps.plant import TENANTS, plant, planting_cost
+
+_PROOF_ROUNDS = (1, 2, 4)  # how many times over the pages are covered
+
+
+def set_goals(session: Session, lengths: Iterable[int]) -> None:
+    for tokens in lengths:
+        if all(goal.tokens != tokens for goal in session.evidence.goals):
+            label = _describe(session.evidence, tokens)
+            session.record(Goal(step=session.step, label=label, tokens=tokens))
+
+
+def _describe(evidence: Evidence, tokens: int) -> str:
+    context = evidence.context
+    if context and tokens > context:
+        return "over the context"
+    if context and tokens == margins.under(evidence, context):
+        return "near the context"
+    if tokens == evidence.edge:
+        return "at the edge"
+    if tokens == evidence.beyond:
+        return "just over the edge"
+    return "over the edge" if tokens > evidence.edge else "under the edge"
+
+
+async def probe_length(session: Session, tokens: int, trials: int) -> None:
+    """The first request goes alone. More follow only where the engine responds."""
+    evidence = session.evidence
+    if session.guard.exhausted and tokens > evidence.edge:
+        return
+    if not evidence.at_length(tokens):
+        await attempt(session, tokens)
+    earlier = evidence.at_length(tokens)
+    if earlier[-1].reading in ("hung", "failed"):
+        if tokens > evidence.edge and not explaining_limit(evidence):
+            await attempt(session, evidence.edge)  # is it this length, or the whole engine?
+        return
+
+    async def trial(tenant: int, job: int) -> None:
+        if all(probe.reading not in ("hung", "capped") for probe in evidence.at_length(tokens)):
+            await session.ask(tokens, "probe", session.prober())
+
+    await together(session.options.tenants or TENANTS, trials - len(earlier), trial)
+
+
+def proof_cost(scale: Scale) -> int:
+    probes = scale.options.trials_for(TENANTS) * scale.longest
+    return sum(planting_cost(scale, None, times) + probes for times in _PROOF_ROUNDS)
+
+
+async def seek_proof(session: Session) -> None:
+    evidence, options = session.evidence, session.options
+    # An answer with its own canary came from its own pages, so planting would show nothing.
+    suspects = [sign for sign in signs(evidence) if not any(sign.echoes)]
+    if not suspects and (options.replicas > 1 or is_alarming(evidence)):
+        # Among replicas, one that leaks looks like a model that now and then declines.
+        suspects = [probe for probe in evidence.probes if probe.reading == "unread"]
+    for times in _PROOF_ROUNDS if suspects else ():
+        if session.proven or (times > 1 and not is_alarming(evidence)):
+            return
+        tokens = min(suspect.tokens for suspect in suspects)
+        await plant(session, None, times)
+        trials = len(evidence.at_length(tokens)) + options.trials_for(TENANTS)
+        await probe_length(session, tokens, trials)

@@ -1,0 +1,53 @@
+from itertools import cycle
+
+from canary import limits
+from canary.events import Goal
+from canary.session import Session
+from canary.steps.base import Scale, Step
+from canary.steps.cancel import Cancel
+from canary.steps.confirm import confirm
+from canary.steps.crowd import Crowd
+from canary.steps.revisit import Revisit
+from canary.steps.shared_prefix import SharedPrefix
+from canary.steps.traffic import Traffic, send_like_controls
+from canary.units import Duration
+
+_ROUNDS_AN_HOUR = 600  # sets the default budget
+
+
+def _mix() -> list[Traffic]:
+    return [Crowd(requests=32), Cancel(requests=4), SharedPrefix(requests=8), Revisit(requests=8)]
+
+
+class Soak(Step):
+    """Repeat mixed traffic until --duration or the budget is used up."""
+
+    kind = "soak"
+    duration: Duration = 600
+
+    def worst_case(self, scale: Scale) -> int:
+        rounds = max(1, (scale.options.duration or self.duration) / 3600 * _ROUNDS_AN_HOUR)
+        return round(rounds * sum(step.worst_case(scale) for step in _mix()))
+
+    async def run(self, session: Session) -> None:
+        options, evidence = session.options, session.evidence
+        until_spent = options.token_cap and not options.duration
+        ends = session.elapsed + (
+            float("inf") if until_spent else options.duration or self.duration
+        )
+        scale = Scale(options, evidence.hints, evidence.context or evidence.edge)
+        numbers: dict[str, int] = {}
+        for step in cycle(_mix()):
+            # Stopping short of the budget is this step's normal end, not a run cut short.
+            affordable = session.remaining > step.worst_case(scale)
+            has_room = len(evidence.requests) < limits.REQUESTS
+            if numbers and not (affordable and has_room and session.elapsed < ends):
+                break
+            if step.kind not in numbers:
+                session.begin(step.kind)
+                session.record(Goal(step=session.step, label=step.label))
+            session.step = numbers.setdefault(step.kind, session.step)
+            await step.send(session)
+        await confirm(session)
+        for session.step in numbers.values():
+            await send_like_controls(session)

@@ -1,0 +1,24 @@
+"""Small helpers for text that people read."""
+
+import re
+import unicodedata
+
+_UNPRINTABLE = {"Cc", "Cf", "Cs", "Cn", "Zl", "Zp"}
+
+
+def printable(text: str) -> str:
+    """One line that cannot move a cursor, reorder its neighbours or break an XML parser."""
+    line = re.sub(r"[\t\r\n]+", " ", text)
+    return "".join("\ufffd" if unicodedata.category(c) in _UNPRINTABLE else c for c in line)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def seconds(value: float) -> str:
+    return f"{value:.3f} s" if value < 1 else f"{value:,.1f} s"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share < 0.1 else f"{share:.0%}"

@@ -1,0 +1,154 @@
+"""Where requests go, and the secrets that go with them."""
+
+import base64
+import os
+import re
+import ssl
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from canary.errors import UsageError
+from canary.options import Options
+from canary.settings import nearest
+from canary.wire.dialects import DIALECTS
+
+KEY_VARIABLE = "CANARY_API_KEY"
+HIDDEN = "[hidden]"
+
+_SECRET_FIELD = re.compile(r"key|secret|salt|passw|auth|credential|token$", re.IGNORECASE)
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+
+
+class Endpoint:
+    def __init__(self, url: str, options: Options) -> None:
+        given = _parse(url)
+        self._url = given.copy_with(userinfo=b"", fragment=None)
+        path = given.path.rstrip("/")
+        known = ((name, dialect.recognise(path)) for name, dialect in DIALECTS.items())
+        recognised, parts = next((pair for pair in known if pair[1]), ("chat", None))
+        name = options.dialect or recognised
+        if name not in DIALECTS:
+            raise UsageError(f"unknown dialect {name!r}; {nearest(name, DIALECTS)}")
+        self.dialect = DIALECTS[name]
+        self.base, model_in_url = parts or (path, None)
+        self.model = model_in_url or options.model
+        self.given_in_full = bool(parts) and name == recognised and not path.endswith("/run")
+        routes = self.dialect.routes(self.base, self.model)
+        self.paths = [path] if self.given_in_full else [self.base + route for route in routes]
+        self.shown = str(self._url.copy_with(query=None))
+        self.tls = _tls_context(options.ca_cert)
+
+        extra = dict(map(_header, options.header))
+        keys = _keys(options.key_env)
+        login = base64.b64encode(f"{given.username}:{given.password}".encode()).decode()
+        shared = {"authorization": f"Basic {login}"} if given.userinfo else {}
+        self._headers = [{"authorization": f"Bearer {key}"} | extra for key in keys]
+        if len(keys) > 1 and "authorization" in extra:
+            raise UsageError(
+                "an Authorization header would replace every key; give one or the other"
+            )
+        self._headers = self._headers or [shared | extra]
+        self._secret = _secret_pattern(
+            [*keys, given.password, login if given.userinfo else ""],
+            [
+                given.username,
+                *given.params.values(),
+                *(word for value in extra.values() for word in (value, *value.split()[1:])),
+                *_secret_values(options.body),
+            ],
+        )
+
+    @property
+    def accounts(self) -> int:
+        return len(self._headers)
+
+    def headers(self, account: int) -> dict[str, str]:
+        return self._headers[account]
+
+    def url(self, path: str) -> httpx.URL:
+        """Only the path varies, so a key cannot reach any other host."""
+        return self._url.copy_with(path=quote(path, safe="/@:"))
+
+    def scrub(self, text: str) -> str:
+        return self._secret.sub(HIDDEN, text)
+
+
+def without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
+    """The body fields that may be saved."""
+    return {
+        name: without_secrets(value) if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if not _SECRET_FIELD.search(name)
+    }
+
+
+def _secret_values(fields: dict[str, Any]) -> Iterable[str]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from _secret_values(value)
+        elif _SECRET_FIELD.search(name):
+            yield str(value)
+
+
+def _secret_pattern(certain: list[str], possible: list[str]) -> re.Pattern[str]:
+    # A value such as "1" or "true" is no secret, and hiding it would garble every message.
+    secrets = {s for s in certain if s} | {s for s in possible if len(s) > 4}
+    spellings = {form for s in secrets for form in (s, quote(s, safe=""), s.replace("/", r"\/"))}
+    longest_first = sorted(spellings, key=len, reverse=True)
+    patterns = (re.escape(s) if len(s) > 4 else rf"\b{re.escape(s)}\b" for s in longest_first)
+    return re.compile("|".join(patterns) or "(?!)")
+
+
+def _parse(url: str) -> httpx.URL:
+    try:
+        parsed = httpx.URL(url.strip())
+        if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 65536:
+            return parsed
+    except (httpx.InvalidURL, UnicodeError):
+        pass
+    # The URL may hold a password, so the message leaves it out.
+    raise UsageError("the URL is not valid; write it in full, as in http://localhost:8000/v1")
+
+
+def _keys(variables: tuple[str, ...]) -> list[str]:
+    keys = []
+    for variable in variables or [KEY_VARIABLE]:
+        key = os.environ.get(variable, "").strip()
+        if variables and not key:
+            # A value in lower case is more likely the key itself than a variable's name.
+            named = variable if re.fullmatch(r"[A-Z][A-Z0-9_]*", variable) else "that you named"
+            raise UsageError(
+                f"the key variable {named} is not set; export it, and give its name, not the key"
+            )
+        if not re.fullmatch(r"[!-~]*", key):
+            raise UsageError(f"{variable} holds a space or another character that no key has")
+        keys.append(key)
+    return [key for key in dict.fromkeys(keys) if key]
+
+
+def _header(line: str) -> tuple[str, str]:
+    name, colon, value = (part.strip() for part in line.partition(":"))
+    if not colon or not _HEADER_NAME.fullmatch(name):
+        raise UsageError("a header is not valid; write it as 'Name: value'")
+    for variable in re.findall(r"\$\{(\w+)\}", value):
+        if variable not in os.environ:
+            raise UsageError(f"the header {name} needs the variable {variable}, which is not set")
+        value = value.replace(f"${{{variable}}}", os.environ[variable].strip())
+    if not re.fullmatch(r"[ -~]*", value):
+        raise UsageError(f"the header {name} holds a character that is not plain ASCII")
+    return name.lower(), value
+
+
+@cache
+def _tls_context(ca_cert: Path | None) -> ssl.SSLContext:
+    """Built once and shared by every tenant: it costs more than a request does."""
+    try:
+        return ssl.create_default_context(cafile=ca_cert) if ca_cert else httpx.create_ssl_context()
+    except OSError:
+        source = ca_cert or "SSL_CERT_FILE"
+        raise UsageError(f"cannot load certificates from {source}; name a PEM file") from None

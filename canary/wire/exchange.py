@@ -1,0 +1,192 @@
+"""One timed request."""
+
+import asyncio
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import httpx
+
+from canary.options import Options
+from canary.prompts import Prompt
+from canary.text import seconds
+from canary.wire import http
+from canary.wire.endpoint import Endpoint
+from canary.wire.parameters import Parameters
+from canary.wire.reply import Reply
+from canary.wire.stalls import StallWatch
+from canary.wire.stream import StreamReader
+
+# "prefill" is given as a number of seconds after the upload.
+HangUp = Literal["upload", "decode"] | float | None
+
+_BYPASS_CACHE = {"cache-control": "no-cache, no-store", "cf-aig-skip-cache": "true"}
+_ENOUGH_CHARS = 1000  # of an answer proper; more is only more of someone's text
+_CHARS_PER_TOKEN = 12  # an engine that writes more than this is ignoring the token limit
+
+
+@dataclass(frozen=True)
+class Order:
+    prompt: Prompt
+    max_tokens: int
+    account: int
+    deadline: float  # for the first token, from the end of the upload
+    hang_up: HangUp = None
+    cacheable: bool = False
+
+
+class _HungUp(Exception):
+    pass
+
+
+class Wire:
+    def __init__(self, endpoint: Endpoint, options: Options) -> None:
+        self.endpoint = endpoint
+        self.parameters = Parameters(endpoint, options)
+        self._timeout = options.timeout
+        self._stalls = StallWatch()
+        # A client serves one request at a time: a shared pool's bookkeeping would delay tokens.
+        self._idle: defaultdict[int, list[httpx.AsyncClient]] = defaultdict(list)
+
+    async def close(self) -> None:
+        for clients in self._idle.values():
+            for client in clients:
+                await client.aclose()
+
+    async def exchange(self, order: Order, reply: Reply, on_text: Callable[[], None]) -> None:
+        """Fills `reply` as it arrives, so that what came before an interruption is still seen."""
+        idle = self._idle[order.account]
+        client = idle.pop() if idle else http.new_client(self.endpoint, order.account)
+        call = _Call(order, reply, self._stalls, self._timeout, on_text)
+        try:
+            await call.run(client, self.endpoint, self.parameters)
+        finally:
+            idle.append(client)
+
+
+class _Call:
+    def __init__(
+        self,
+        order: Order,
+        reply: Reply,
+        stalls: StallWatch,
+        timeout: float,
+        on_text: Callable[[], None],
+    ) -> None:
+        self._order, self._reply, self._stalls, self._on_text = order, reply, stalls, on_text
+        self._reader = StreamReader()
+        self._uploaded = time.perf_counter()
+        self._latest = asyncio.get_running_loop().time() + timeout
+        self._clock = asyncio.timeout_at(self._latest)
+
+    async def run(self, client: httpx.AsyncClient, endpoint: Endpoint, params: Parameters) -> None:
+        reply, started = self._reply, time.perf_counter()
+        try:
+            async with self._clock:
+                await self._converse(client, endpoint, params)
+        except _HungUp:
+            reply.broke_off = "abandoned"
+        except asyncio.CancelledError:
+            reply.broke_off = "abandoned"
+            raise
+        except TimeoutError:
+            waited = seconds(time.perf_counter() - started)
+            if self._order.hang_up is None:
+                state = "the reply had not ended" if reply.chars else "no answer"
+                reply.broke_off, reply.defect = "hung", f"{state} after {waited}"
+            else:
+                reply.broke_off = "abandoned"
+        except http.Oversized:
+            reply.broke_off, reply.defect = "failed", "the reply was over the size limit of 8 MB"
+        except zlib.error:
+            reply.broke_off, reply.defect = "failed", "the reply's compression was invalid"
+        except httpx.HTTPError as error:
+            no_way_in = httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError
+            reply.broke_off = "unreachable" if isinstance(error, no_way_in) else "failed"
+            reply.defect = http.explain(error)
+        finally:
+            self._finish()
+
+    async def _converse(
+        self, client: httpx.AsyncClient, endpoint: Endpoint, params: Parameters
+    ) -> None:
+        order, reply = self._order, self._reply
+        size, pieces = params.body(order.prompt, order.max_tokens)
+
+        async def upload() -> AsyncIterator[bytes]:
+            sent = 0
+            for piece in pieces:
+                sent += len(piece)
+                if order.hang_up == "upload" and sent > size / 2:
+                    yield piece[: len(piece) // 2]
+                    raise _HungUp
+                if sent == size:
+                    self._start_waiting()
+                yield piece
+
+        headers = {"content-type": "application/json", "content-length": str(size)}
+        headers |= {} if order.cacheable else _BYPASS_CACHE
+        url = endpoint.url(params.path)
+        async with client.stream("POST", url, content=upload(), headers=headers) as response:
+            reply.status, reply.headers = response.status_code, dict(response.headers)
+            async for chunk in http.chunks(response):
+                arrived = time.perf_counter()
+                for item in self._reader.feed(chunk):
+                    reply.take(item)
+                if reply.chars and reply.first_token is None:
+                    self._first_text(arrived)
+                if self._said_enough():
+                    reply.said_enough = True
+                    return
+                if reply.ended:
+                    self._allow(1)  # only to keep the connection for the next request
+
+    def _start_waiting(self) -> None:
+        """Timed before the last write, so a stall can only make the engine look slower."""
+        hang_up = self._order.hang_up
+        self._uploaded = time.perf_counter()
+        self._stalls.start(self._reply)
+        self._allow(hang_up if isinstance(hang_up, float) else self._order.deadline)
+
+    def _first_text(self, arrived: float) -> None:
+        self._reply.first_token = arrived - self._uploaded
+        self._stalls.stop(self._reply)
+        self._on_text()
+        if self._order.hang_up is not None:
+            raise _HungUp
+        self._allow(self._order.deadline + self._order.max_tokens)
+
+    def _said_enough(self) -> bool:
+        reply, max_tokens = self._reply, self._order.max_tokens
+        if reply.ended or "finish_reason" in reply.labels:
+            return False
+        # Some engines repeat their reasoning under a second name.
+        longest = _CHARS_PER_TOKEN * (max_tokens + 8) * max(1, len(reply.channels))
+        if reply.chars > longest:
+            reply.defect = "the reply ran past its token limit"
+        thinking_aloud = "<think>" in "".join(reply.channels.get("content", [])[:3])
+        return reply.chars > longest or (reply.content_chars > _ENOUGH_CHARS and not thinking_aloud)
+
+    def _allow(self, wait: float) -> None:
+        if not self._clock.expired():
+            self._clock.reschedule(min(self._latest, asyncio.get_running_loop().time() + wait))
+
+    def _finish(self) -> None:
+        reply, now = self._reply, time.perf_counter()
+        self._stalls.stop(reply)
+        for item in self._reader.close():
+            reply.take(item)
+        if reply.ended and reply.broke_off in ("hung", "failed"):
+            reply.broke_off = reply.defect = None
+        if reply.chars and reply.first_token is None:
+            reply.first_token = now - self._uploaded
+        if self._reader.invalid_utf8:
+            reply.defect = reply.defect or "the reply held invalid UTF-8"
+        if (reply.status or 300) < 300 and not reply.errors:
+            if not reply.speaks_api and not reply.chars:
+                reply.defect = reply.defect or "the reply is not from an LLM API"
+            elif reply.junk:
+                reply.defect = reply.defect or "the reply held invalid JSON"

@@ -1,0 +1,76 @@
+"""HTTP with bounds: no redirects, no endless bodies, and failures put into plain words."""
+
+import os
+import socket
+import ssl
+import zlib
+from collections.abc import AsyncIterator
+from importlib.metadata import version
+
+import httpx
+
+from canary import limits
+from canary.errors import UsageError
+from canary.wire.endpoint import Endpoint
+
+VERSION = version("tenant-canary")
+CONNECT_SECONDS = 10
+
+
+class Oversized(Exception):
+    pass
+
+
+def new_client(endpoint: Endpoint, account: int) -> httpx.AsyncClient:
+    headers = {"user-agent": f"canary/{VERSION}", "accept-encoding": "identity"}
+    try:
+        return httpx.AsyncClient(
+            headers=headers | endpoint.headers(account),
+            verify=endpoint.tls,
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
+            follow_redirects=False,
+        )
+    except (ValueError, ImportError, httpx.InvalidURL):
+        raise UsageError("a proxy variable is not usable; set it to an http:// URL") from None
+
+
+async def chunks(response: httpx.Response) -> AsyncIterator[bytes]:
+    """The body, up to the limit. httpx would inflate a compressed chunk whole, however large."""
+    compressed = response.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    room = limits.RESPONSE_BYTES
+    async for raw in response.aiter_raw():
+        chunk = inflater.decompress(raw, room + 1) if compressed else raw
+        yield chunk[:room]
+        room -= max(len(chunk), len(raw))
+        if room < 0:
+            raise Oversized
+
+
+def explain(error: BaseException) -> str:
+    """Names a network failure in our own words: httpx's may quote a header or a body."""
+    cause: BaseException | None = error
+    while cause:
+        match cause:
+            case ssl.SSLCertVerificationError():
+                return f"its certificate is not trusted ({cause.verify_message})"
+            case ssl.SSLError() if isinstance(error, httpx.ConnectError):
+                return "the TLS handshake failed"
+            case socket.gaierror():
+                return "the host name was not found"
+            case ConnectionError(errno=int(number)):
+                return os.strerror(number).lower()
+            case OSError(errno=int(number)) if isinstance(error, httpx.ConnectError):
+                return os.strerror(number).lower()
+            case BaseExceptionGroup():
+                cause = cause.exceptions[0]
+            case _:
+                cause = cause.__cause__ or cause.__context__
+    match error:
+        case httpx.ConnectTimeout() | TimeoutError():
+            return "the connection timed out"
+        case httpx.ProxyError():
+            return "the proxy refused the connection"
+        case httpx.ConnectError():
+            return "the connection failed"
+    return "the connection broke"

@@ -1,0 +1,80 @@
+"""Splits a reply into JSON values, whether it is server-sent events or one plain document."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+_SSE_FIELDS = (":", "event:", "id:", "retry:")
+
+
+@dataclass(frozen=True)
+class Junk:
+    """Text that is not JSON. It may still hold an error, or a canary."""
+
+    text: str
+
+
+class Done:
+    """The `[DONE]` marker."""
+
+
+Item = dict[str, Any] | Junk | Done
+
+
+class StreamReader:
+    def __init__(self) -> None:
+        self.invalid_utf8 = False
+        self._partial = bytearray()
+        self._after_cr = False
+        self._data: list[str] = []  # lines of an event that do not parse alone
+        self._plain: list[str] = []  # lines outside any event
+
+    def feed(self, chunk: bytes) -> Iterator[Item]:
+        if not chunk:
+            return
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        # Bytes split only at CR and LF. Text would also split at U+2028, inside a JSON string.
+        for piece in chunk.splitlines(keepends=True):
+            self._partial += piece
+            if piece.endswith((b"\n", b"\r")):
+                yield from self._line()
+
+    def close(self) -> Iterator[Item]:
+        yield from self._line()
+        yield from _parse_together(self._data)
+        yield from _parse_together(self._plain)
+
+    def _line(self) -> Iterator[Item]:
+        line = self._partial.decode("utf-8-sig", "replace").rstrip("\r\n")
+        self.invalid_utf8 |= line.count("\ufffd") > self._partial.count("\ufffd".encode())
+        self._partial.clear()
+        if line.startswith("data:"):
+            data = line.removeprefix("data:").strip()
+            item = Done() if data == "[DONE]" else _parse(data)
+            if isinstance(item, Junk):
+                self._data.append(data)
+            else:
+                yield from _parse_together(self._data)
+                yield item
+        elif not line:
+            yield from _parse_together(self._data)
+        elif not line.startswith(_SSE_FIELDS):
+            self._plain.append(line)
+
+
+def _parse_together(lines: list[str]) -> Iterator[Item]:
+    text = "\n".join(lines)
+    lines.clear()
+    if text.strip():
+        yield _parse(text)
+
+
+def _parse(text: str) -> dict[str, Any] | Junk:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return Junk(text)
+    return value if isinstance(value, dict) else Junk(text)

@@ -1,0 +1,153 @@
+"""Reduces a reply to what the history may hold. An answer's text stops here."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from canary import canaries
+from canary.canaries import Fragment
+from canary.events import Request, Response
+from canary.text import printable
+from canary.wire.outcomes import outcome_of
+from canary.wire.reply import Reply, as_count, as_dict, as_list
+
+_ID_HEADERS = ("x-request-id", "request-id", "cf-ai-req-id", "cf-aig-log-id", "x-generation-id")
+_CACHE_HEADERS = ("cf-aig-cache-status", "cf-cache-status", "x-cache", "x-cache-status")
+_MOST_FRAGMENTS = 50_000
+_MOST_UNKNOWN_RUNS = 64
+_IDENTIFIER = re.compile(r"[\w.:=/+@\[\]-]{1,128}", re.ASCII)
+
+
+def summarise(
+    request: Request,
+    reply: Reply,
+    *,
+    at: float,
+    alone: bool,
+    is_issued: Callable[[Fragment], bool],
+    scrub: Callable[[str], str],
+    keep_text: bool,
+) -> Response:
+    def identifier(value: object) -> str | None:
+        text = scrub(str(value or ""))
+        return text if _IDENTIFIER.fullmatch(text) else None
+
+    outcome = outcome_of(reply)
+    answer, error = reply.answer, reply.error_text
+    sightings, tried = _sightings(f"{answer}\n. . .\n{error}", request, is_issued)
+    details = _error_details(reply)
+    generated = _generated(reply, request)
+    finish = reply.labels.get("finish_reason")
+    broke_off = reply.broke_off or not (reply.ended or finish or reply.usage or reply.said_enough)
+    # Calibration comes before any traffic that could provoke a fault.
+    harmless = request.purpose in ("measure", "audition") and outcome != "answered"
+    return Response(
+        id=request.id,
+        at=at,
+        outcome=outcome,
+        status=reply.status,
+        first_token=None if reply.first_token is None else round(reply.first_token, 5),
+        lead_tokens=_lead_tokens(reply, generated),
+        stall=round(reply.stall, 3),
+        alone=alone,
+        prompt_tokens=as_count(reply.usage.get("prompt_tokens")) or None,
+        cached_tokens=_detail(reply, "prompt_tokens_details", "cached_tokens"),
+        cache_hit=any("hit" in reply.headers.get(name, "").lower() for name in _CACHE_HEADERS),
+        answer_tokens=generated,
+        answer_chars=reply.chars,
+        cut_short=outcome == "answered" and (bool(broke_off) or "length" in (finish or "")),
+        only_reasoning=outcome == "answered" and _only_reasoning(reply),
+        sightings=sightings,
+        fragments=tried,
+        provider_id=identifier(
+            next(filter(None, map(reply.headers.get, _ID_HEADERS)), reply.labels.get("id"))
+        ),
+        model=printable(scrub(reply.labels.get("model", ""))[:200]) or None,
+        defect=reply.defect,
+        error_code=identifier(details.get("code") or details.get("type")),
+        error_numbers=_numbers(scrub(error)) if outcome == "refused" else (),
+        error_message=_message(details, reply, scrub) if harmless else None,
+        text=_encodable(scrub(answer or error)[:20_000]) if keep_text else None,
+    )
+
+
+def _sightings(
+    text: str, request: Request, is_issued: Callable[[Fragment], bool]
+) -> tuple[tuple[str, ...], int]:
+    """The parts that match an issued canary, and any six list words in a row."""
+    own = {shape for canary in request.canaries for shape in canaries.shapes(canary)}
+    seen: set[Fragment] = set()
+    matched: list[Fragment] = []
+    unknown: list[Fragment] = []
+    tried = 0
+    for fragment in canaries.fragments(text):
+        if fragment in seen:
+            continue
+        if len(seen) < _MOST_FRAGMENTS:
+            seen.add(fragment)
+        tried += fragment not in own
+        if fragment in own or is_issued(fragment):
+            seen.add(fragment)
+            matched.append(fragment)
+        elif canaries.words_in(fragment) == canaries.LENGTH and len(unknown) < _MOST_UNKNOWN_RUNS:
+            unknown.append(fragment)
+    whole = [" ".join(f) for f in matched if canaries.words_in(f) == canaries.LENGTH]
+    implied = {shape for canary in whole for shape in canaries.shapes(canary)}
+    parts = [" ".join(f) for f in (*matched, *unknown) if f not in implied]
+    return (*whole, *parts), tried
+
+
+def _generated(reply: Reply, request: Request) -> int:
+    counted = as_count(reply.usage.get("completion_tokens"))
+    if counted or not reply.chars:
+        return counted or 0
+    if "length" in reply.labels.get("finish_reason", "") and reply.text_events == 1:
+        return min(request.max_tokens, reply.chars // 3 + 1)
+    return max(reply.text_events, min(request.max_tokens, reply.chars // 4))
+
+
+def _lead_tokens(reply: Reply, generated: int) -> int:
+    if reply.text_events <= 1:
+        return generated
+    return _hidden_reasoning(reply)
+
+
+def _hidden_reasoning(reply: Reply) -> int:
+    shown = reply.chars > reply.content_chars
+    return 0 if shown else _detail(reply, "completion_tokens_details", "reasoning_tokens") or 0
+
+
+def _only_reasoning(reply: Reply) -> bool:
+    """The model thought, and had no room left for a sentence."""
+    content = "".join(reply.channels.get("content", []))
+    if "<think>" in content:
+        return len(content.partition("</think>")[2]) < 80
+    thought = reply.chars > reply.content_chars or _hidden_reasoning(reply) or not reply.chars
+    return bool(thought) and reply.content_chars < 80
+
+
+def _detail(reply: Reply, group: str, name: str) -> int | None:
+    return as_count(as_dict(reply.usage.get(group)).get(name))
+
+
+def _error_details(reply: Reply) -> dict[str, Any]:
+    body = reply.errors[0] if reply.errors else {}
+    error = body.get("error") or next(iter(as_list(body.get("errors"))), body)
+    return as_dict(error) or {"message": error}
+
+
+def _message(details: dict[str, Any], reply: Reply, scrub: Callable[[str], str]) -> str | None:
+    plain = reply.error_text if (reply.status or 0) >= 400 and "<" not in reply.error_text else ""
+    message = str(details.get("message") or details.get("detail") or plain)
+    # A refused key is often quoted in part, which scrubbing would not recognise.
+    message = re.sub(r"\S*(\*{3}|\w\.{3}\w)\S*", "[hidden]", scrub(message)[:1000])
+    return printable(message[:200]) or None
+
+
+def _numbers(error: str) -> tuple[int, ...]:
+    """Only numbers that count tokens: any other could be a customer's."""
+    return tuple(map(int, re.findall(r"\b(\d{1,9}) (?:input )?tokens", error[:4000])[:8]))
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
