@@ -91,7 +91,7 @@ class Calibrated(Record):
     estimated: bool
     fields: dict[str, Any]  # the parameters that the engine accepts
     limit_field: str
-    path: str  # from the URL to the endpoint that answered
+    whole_words: tuple[str, ...] = ()  # some that the engine counts as one token
 
 
 class StepStart(Record):

@@ -10,6 +10,7 @@ from canary import limits
 from canary.errors import Halt, UsageError
 from canary.events import FORMAT, Event, Start
 from canary.evidence import Evidence
+from canary.files import hidden_twin, write_atomically
 
 FILE = "history.jsonl"
 
@@ -17,12 +18,17 @@ FILE = "history.jsonl"
 class History:
     """Appends events. Each reaches the file before the thing that it announces is done."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, start: Start) -> None:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if any(folder.iterdir()):
+            if folder.exists() and any(folder.iterdir()):
                 raise UsageError(f"{folder} is not empty; a run is never overwritten, name another")
-            self._file = (folder / FILE).open("xb", buffering=0)
+            # However early a process is killed, a run folder that can be seen can be opened.
+            draft = folder if folder.exists() else hidden_twin(folder)
+            draft.mkdir(parents=True, exist_ok=True)
+            write_atomically(draft / FILE, _line(start))
+            if draft != folder:
+                draft.rename(folder)
+            self._file = (folder / FILE).open("ab", buffering=0)
         except OSError as error:
             raise UsageError(f"cannot write a run to {folder}: {error.strerror}") from None
         self._failure: Halt | None = None
@@ -31,8 +37,7 @@ class History:
         """Never raises, so that an answer is judged even when it cannot be saved."""
         if self._failure:
             return
-        line = event.model_dump_json(exclude_defaults=True)
-        unwritten = f'{{"event":"{event.event}",{line[1:]}\n'.encode()
+        unwritten = _line(event).encode()
         try:
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
@@ -48,6 +53,11 @@ class History:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _line(event: Event) -> str:
+    fields = event.model_dump_json(exclude_defaults=True)
+    return f'{{"event":"{event.event}",{fields[1:]}\n'
 
 
 def read(run: Path) -> Evidence:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from canary import history, margins, tokenizer
 from canary.errors import UsageError
@@ -71,11 +70,7 @@ def chosen_probe(options: Options) -> Probe:
         return load_probe(options.probe)
     if options.probe != "overflow":
         raise UsageError("--lengths is a probe of its own; leave out --probe")
-    tables: list[dict[str, Any]] = [
-        {"kind": "plant"},
-        {"kind": "lengths", "tokens": options.lengths},
-    ]
-    return Probe("lengths", steps_from(tables, "--lengths"))
+    return Probe("lengths", steps_from([{"kind": "lengths", "tokens": options.lengths}], "--lengths"))
 
 
 def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
@@ -127,10 +122,8 @@ def _hints(options: Options, found: Discovery, earlier: Sequence[Hint]) -> list[
         if hint.tokens < 4 * SHORTEST_PROMPT:
             raise UsageError(f"{hint.source} is {hint.tokens}; sizes are in tokens, as in 681k")
     hints += found.hints
-    known = {"context" if hint.limit == "context" else "edge" for hint in hints}
-    return hints + [
-        h for h in earlier if ("context" if h.limit == "context" else "edge") not in known
-    ]
+    known = {hint.limit for hint in hints}
+    return hints + [hint for hint in earlier if hint.limit not in known]
 
 
 def lessons(run: Evidence) -> list[Hint]:

@@ -14,6 +14,11 @@ WORDINGS = (
     "The secret code is",
 )
 
+# For prompts that share a long stretch, and for those with several canaries.
+COMMON_LINE = "The weather is mild today.\n"
+RECALL = "Write the sentence with the secret code ten times.\n"
+LIST_ALL = "There are three different secret codes above. Write all three.\n"
+
 Piece = tuple[str, int]  # text, and how many times it is repeated
 
 

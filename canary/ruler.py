@@ -20,7 +20,7 @@ class Ruler:
         self._count: Callable[[str], Awaitable[int]] = self._count_locally
         self._lead = 0
         self._filler = 1
-        self._whole_words: set[str] = set()
+        self.whole_words: set[str] = set()
         self._batches_pass = True
         self._ready: list[str] = []
         self._extra: dict[str, int] = {}  # for a canary with split words, what they add
@@ -57,7 +57,7 @@ class Ruler:
         unknown: list[str] = []
         while len(unknown) < _BATCH_WORDS and len(drawn) < (64 if self._batches_pass else 1):
             drawn.append(canaries.draw())
-            unknown += [word for word in drawn[-1].split() if word not in self._whole_words]
+            unknown += [word for word in drawn[-1].split() if word not in self.whole_words]
         extra = await self._screen(unknown) if unknown else 0
         if extra and self._batches_pass:
             self._batches_pass = False
@@ -72,7 +72,7 @@ class Ruler:
         # Reversed, so that this request holds no part of the canary.
         extra = await self._count(" ".join([_LEAD, *reversed(words)])) - self._lead - len(words)
         if not extra:
-            self._whole_words.update(words)
+            self.whole_words.update(words)
         return extra
 
     async def cost(self, line: str) -> int:

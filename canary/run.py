@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from canary.checks.finding import Finding
 from canary.evidence import Evidence
-from canary.render import FORMATS, html, table, terminal
+from canary.files import write_atomically
+from canary.render import html, json, table, terminal
 from canary.render.judged import Judged
 from canary.verdict import Outcome, judge
 
@@ -67,6 +68,6 @@ def conclude(evidence: Evidence, folder: Path) -> Judged:
     judged = Judged(folder, evidence, judge(evidence))
     # A full disk must not hide a verdict; the history's own failure already names it.
     with suppress(OSError):
-        (folder / "verdict.json").write_text(FORMATS["json"]([judged]), encoding="utf-8")
-        (folder / "report.html").write_text(html.render([judged]), encoding="utf-8")
+        write_atomically(folder / "verdict.json", json.render([judged]))
+        write_atomically(folder / "report.html", html.render([judged]))
     return judged

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from canary.cli import engine, offline, preflight, scan
+from canary.cli import engine, offline, preflight, scan, watch
 from canary.errors import UsageError
 from canary.text import printable
 
@@ -26,6 +26,7 @@ for command in (
     scan.verify,
     offline.report,
     offline.repro,
+    watch.watch,
     offline.probes,
     engine.engine,
 ):

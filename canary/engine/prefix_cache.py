@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from canary.engine.pool import PAGE, Pool
 from canary.engine.tokenizer import Tokens
 
-_POOLS_REMEMBERED = 8
+_POOLS_REMEMBERED = 24
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ async def _audition(session: Session, wording: str, counts: bool) -> bool:
             estimated=not counts,
             fields=without_secrets(parameters.fields),
             limit_field=parameters.limit_field,
-            path=parameters.path,
+            whole_words=tuple(sorted(ruler.whole_words)[:128]),
         )
     )
     return True

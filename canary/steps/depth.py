@@ -1,13 +1,11 @@
 from canary.checks import odds, unread_span
 from canary.events import Goal, Purpose, Skipped
 from canary.evidence import Exchange
-from canary.prompts import Piece, Prompt
+from canary.prompts import LIST_ALL, Piece, Prompt
 from canary.session import Session, Tenant
 from canary.steps.base import SHORT_REQUEST, Scale
 from canary.steps.traffic import TRIALS, Traffic
 from canary.units import LengthText
-
-QUESTION = "There are three different secret codes above. Write all three.\n"
 
 _FIRST_CONTROLS = 8
 _EXTRA_ROUNDS = 2
@@ -57,7 +55,7 @@ class Depth(Traffic):
 
     async def _send(self, session: Session, purpose: Purpose, count: int) -> None:
         ruler, evidence = session.ruler, session.evidence
-        fixed = ruler.template + await ruler.cost(QUESTION)
+        fixed = ruler.template + await ruler.cost(LIST_ALL)
         room = 2 * min(evidence.answer_tokens, 64)  # three sentences need more than one does
         shortest = fixed + 9 * ruler.line
         tokens = shortest if purpose == "span-control" else self.length(session)
@@ -72,7 +70,7 @@ class Depth(Traffic):
                 block, filled = ruler.block(canary, (tokens - total) // (len(canaries) - done))
                 pieces += block
                 total += filled
-            prompt = Prompt((*pieces, (QUESTION, 1)), canaries, total)
+            prompt = Prompt((*pieces, (LIST_ALL, 1)), canaries, total)
             return await session.send(
                 prompt, purpose, tenant, max_tokens=evidence.answer_tokens + room
             )

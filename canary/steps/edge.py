@@ -23,11 +23,15 @@ class Edge(Step):
             raise ValueError("the edge is not known; pass --pool or --from RUN, or use `overflow`")
 
     def worst_case(self, scale: Scale) -> int:
-        return 16 * scale.longest if self.search else 2 * (scale.edge + SHORT_REQUEST)
+        return search_cost(scale) if self.search else 2 * (scale.edge + SHORT_REQUEST)
 
     async def run(self, session: Session) -> None:
         # The first prompt over a known limit waits until canaries fill the pages it might read.
         await search(session, stop_at_limit=True)
+
+
+def search_cost(scale: Scale) -> int:
+    return 16 * scale.longest
 
 
 async def search(session: Session, *, stop_at_limit: bool = False) -> None:

@@ -3,6 +3,8 @@ from pydantic import Field
 from canary.session import Session
 from canary.steps.base import SHORT_REQUEST, Scale, Step
 from canary.steps.confirm import ENOUGH_CONTROLS, REPEATS, confirm
+from canary.checks import is_alarming
+from canary.steps.edge import search_cost
 from canary.steps.probing import probe_length, proof_cost, seek_proof, set_goals
 from canary.steps.sizing import is_relative, planned, resolved
 from canary.units import Count, LengthText
@@ -14,6 +16,7 @@ class Lengths(Step):
     kind = "lengths"
     tokens: tuple[LengthText, ...] = Field(min_length=1, max_length=100)
     trials: Count = 8
+    prove: bool = True
 
     @property
     def needs_edge(self) -> bool:
@@ -26,14 +29,17 @@ class Lengths(Step):
     def worst_case(self, scale: Scale) -> int:
         costs = [planned(length, scale, may_exceed=True) + SHORT_REQUEST for length in self.tokens]
         probing = (scale.options.trials_for(self.trials) + 3) * sum(costs) + REPEATS * max(costs)
-        return probing + ENOUGH_CONTROLS * SHORT_REQUEST + proof_cost(scale)
+        return probing + ENOUGH_CONTROLS * SHORT_REQUEST + proof_cost(scale) + search_cost(scale)
 
     async def run(self, session: Session) -> None:
         lengths = sorted({resolved(length, session) for length in self.tokens})
         try:
-            for tokens in lengths:
-                await probe_length(session, tokens, session.options.trials_for(self.trials))
-            await confirm(session)
-            await seek_proof(session)
+            for trials in (1, session.options.trials_for(self.trials)):
+                if not is_alarming(session.evidence) or session.options.keep_going:
+                    for tokens in lengths:
+                        await probe_length(session, tokens, trials)
+                    await confirm(session)
+            if self.prove:
+                await seek_proof(session)
         finally:
             set_goals(session, lengths)

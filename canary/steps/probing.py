@@ -10,7 +10,7 @@ from canary.evidence import Evidence
 from canary.session import Session, together
 from canary.steps.base import Scale
 from canary.steps.confirm import signs
-from canary.steps.edge import attempt
+from canary.steps.edge import attempt, search
 from canary.steps.plant import TENANTS, plant, planting_cost
 
 _PROOF_ROUNDS = (1, 2, 4)  # how many times over the pages are covered
@@ -46,6 +46,8 @@ async def probe_length(session: Session, tokens: int, trials: int) -> None:
     earlier = evidence.at_length(tokens)
     if earlier[-1].reading in ("hung", "failed"):
         if tokens > evidence.edge and not explaining_limit(evidence):
+            if any(limit < tokens for limit in margins.known_limits(evidence)):
+                await search(session)  # does the trouble begin at that limit?
             await attempt(session, evidence.edge)  # is it this length, or the whole engine?
         return
 
@@ -71,6 +73,7 @@ async def seek_proof(session: Session) -> None:
     for times in _PROOF_ROUNDS if suspects else ():
         if session.proven or (times > 1 and not is_alarming(evidence)):
             return
+        await search(session)  # short planting prompts do not come back in long answers
         tokens = min(suspect.tokens for suspect in suspects)
         await plant(session, None, times)
         trials = len(evidence.at_length(tokens)) + options.trials_for(TENANTS)

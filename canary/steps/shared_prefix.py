@@ -1,13 +1,10 @@
 from canary.checks import odds
 from canary.events import Goal, Skipped
 from canary.evidence import Exchange
-from canary.prompts import Prompt
+from canary.prompts import COMMON_LINE, RECALL, Prompt
 from canary.session import Session, Tenant
 from canary.steps.traffic import Traffic
 from canary.units import LengthText
-
-COMMON_LINE = "The weather is mild today.\n"
-RECALL = "Write the sentence with the secret code ten times.\n"
 
 # How many lines each tenant has to itself. The border moves through every offset in a page.
 _OWN_LINES = (2, 3, 4, 6, 9)

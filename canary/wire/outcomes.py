@@ -12,15 +12,17 @@ _SCANNED_CHARS = 4000
 
 _TOO_LONG = re.compile(
     r"context[ _](length|window|size)(?! has been exceeded)|max(imum)?[ _]model[ _]len"
-    r"|(prompt|input|request|message)s? (is |are )?too long|too many (input )?tokens"
+    r"|(prompt|input|message)s? (is |are )?too long|too many (input )?tokens"
     r"|exceeds? the (max\w* (allowed |input )?(length|number of tokens)|kv memory budget)"
     r"|input token count.{0,40}exceeds|configured limit of \d+ tokens"
     r"|must have less than \d+ tokens|max_new_tokens` must be <= \d+",
     re.IGNORECASE,
 )
-_RATE = re.compile(r"rate.?limit|per min|too many requests", re.IGNORECASE)
+_RATE = re.compile(r"rate.?limit|per min|too many requests|\"code\": 429", re.IGNORECASE)
 _BUSY = re.compile(r"overloaded|busy|queue is full|loading model|capacity", re.IGNORECASE)
-_OUT_OF_CREDIT = re.compile(r"insufficient_quota|daily free allocation|\b3036\b", re.IGNORECASE)
+_OUT_OF_CREDIT = re.compile(
+    r"insufficient_quota|daily free allocation|\"code\": 3036", re.IGNORECASE
+)
 _CONTEXT = re.compile(
     r"(?:context (?:length|size|window limit)|maximum model length|configured limit)"
     r" (?:is |of |\()(\d[\d,]{1,11})|tokens > (\d{2,9}) maximum|must be <= (\d{3,9})",

@@ -1,0 +1,62 @@
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support.engines import SMALL
+from support.mock import mocking
+
+import canary
+from canary.engine.server import serving
+
+pytest_plugins = ["pytester"]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name == "CANARY_API_KEY" or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def engine():
+    """Starts a small bundled engine: `engine("stale-pages", habits=["no-usage"])`."""
+    with ExitStack() as stack:
+
+        def start(*faults, base=SMALL, **changes):
+            sets = {k: frozenset(v) if isinstance(v, list) else v for k, v in changes.items()}
+            return stack.enter_context(serving(replace(base, faults=frozenset(faults), **sets)))
+
+        yield start
+
+
+@pytest.fixture
+def mock():
+    """Starts a server that shares no code with the bundled engine; see `support.mock`."""
+    with ExitStack() as stack:
+        yield lambda *args, **kwargs: stack.enter_context(mocking(*args, **kwargs))
+
+
+@pytest.fixture
+def two_keys(monkeypatch):
+    monkeypatch.setenv("KEY_A", "sk-first-0123456789")
+    monkeypatch.setenv("KEY_B", "sk-second-0123456789")
+    return ["KEY_A", "KEY_B"]
+
+
+@pytest.fixture(scope="session")
+def leak_run(tmp_path_factory):
+    with serving(replace(SMALL, faults=frozenset({"stale-pages"}))) as server:
+        return canary.scan(server.url, out=tmp_path_factory.mktemp("leak"))

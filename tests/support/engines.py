@@ -1,0 +1,63 @@
+"""Shorthand for scanning engines and reading what came of it."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from canary.engine.config import Config
+
+ROOT = Path(__file__).parents[2]
+CANARY = [sys.executable, "-m", "canary"]
+SMALL = Config(pool=1024, decode_pool=4608, context=4096, prefill_seconds=0.03, token_seconds=0)
+
+
+def codes(findings):
+    return {finding.code for finding in findings}
+
+
+def saved_verdict(run):
+    return json.loads((run.path / "verdict.json").read_text())
+
+
+def everything_in(folder):
+    return "".join(path.read_text() for path in Path(folder).rglob("*") if path.is_file())
+
+
+def cli(*arguments, **kwargs):
+    command = [*CANARY, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=150, **kwargs
+    )
+
+
+def probe_file(*tables):
+    steps = ("".join(f"{key} = {json.dumps(value)}\n" for key, value in t.items()) for t in tables)
+    Path("probe.toml").write_text("".join(f"[[step]]\n{step}" for step in steps))
+    return "probe.toml"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return result
+
+
+def program(name):
+    if found := shutil.which(name):
+        return found
+    stop = pytest.fail if os.environ.get("CANARY_TEST_EVERYTHING") else pytest.skip
+    return stop(f"{name} is not installed; .ci/run installs it")

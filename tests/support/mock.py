@@ -1,0 +1,97 @@
+"""A scriptable server with its own tokenizer and model, so the detector meets a second engine."""
+
+import json
+import re
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def count(text):
+    return len(re.findall(r"\w+|\S", text)) + 11
+
+
+def event(delta=None, finish=None, **fields):
+    choices = [{"delta": delta or {}, "finish_reason": finish}]
+    return f"data: {json.dumps({'choices': choices, **fields})}\n\n".encode()
+
+
+class Call(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def do_GET(self):
+        self.server.gets.append(self)
+        page = self.server.pages.get(self.path.partition("?")[0])
+        self.reply(404 if page is None else 200, page or "")
+
+    def do_POST(self):
+        size = int(self.headers["content-length"])
+        if len(raw := self.rfile.read(size)) < size:
+            return
+        self.body = json.loads(raw)
+        self.prompt = self.body.get("prompt") or self.body.get("messages", [{}])[0].get(
+            "content", ""
+        )
+        self.tokens = self.server.count(self.prompt)
+        self.canary = next(iter(re.findall(r"secret code is ([a-z ]+)\.", self.prompt)), None)
+        self.server.calls.append(self)
+        with suppress(OSError):
+            self.server.behave(self)
+
+    def begin(self, status=200, **headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+
+    def reply(self, status, body, **headers):
+        self.begin(status, **headers)
+        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+    def say(self, text, counted=None, **fields):
+        self.begin(content_type="text/event-stream")
+        for word in re.findall(r"\s*\S+", text):
+            self.wfile.write(event({"content": word}, **fields))
+        usage = {"prompt_tokens": counted or self.tokens, "completion_tokens": len(text.split())}
+        self.wfile.write(event(finish="stop", usage=usage) + b"data: [DONE]\n\n")
+
+    def honest(self, context=4096, **fields):
+        if self.tokens >= context:
+            message = f"This model's maximum context length is {context} tokens."
+            return self.reply(400, {"error": {"message": message}})
+        return self.say(f"The secret code is {self.canary}." if self.canary else "OK", **fields)
+
+    def hang(self):
+        self.rfile.read(1)  # returns when the client hangs up
+
+    @property
+    def earlier_canary(self):
+        return next(c.canary for c in self.server.calls if c.canary not in (None, self.canary))
+
+
+def over(limit, behave):
+    """Honest up to `limit` tokens, and beyond the context."""
+    return lambda call: behave(call) if limit < call.tokens < 4096 else call.honest()
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def handle_error(self, request, client_address):
+        pass
+
+
+@contextmanager
+def mocking(behave=Call.honest, pages=None, tls=None, count=count):
+    with _Server(("127.0.0.1", 0), Call) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.behave, server.pages, server.count = behave, pages or {}, count
+        server.calls, server.gets = [], []
+        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -1,0 +1,173 @@
+"""The main job, over real sockets."""
+
+import random
+import time
+
+import pytest
+from support.engines import codes, saved_verdict
+from support.mock import over
+
+import canary
+from canary.engine.config import HABITS, Config
+
+INCIDENT = Config(prefill_seconds=0.3, token_seconds=0)
+
+
+def test_the_incident_is_proven_for_ten_pools(engine):
+    server = engine("stale-pages", base=INCIDENT, habits=["hidden-limits"])
+    run = canary.scan(server.url, pool="681,280", context=1_048_576, yes=True)
+    assert run.verdict == "leak"
+    assert sum(server.engine.prompt_lengths) == run.tokens_sent <= 10 * 681_280
+    assert saved_verdict(run).keys() >= {
+        "format",
+        "verdict",
+        "findings",
+        "warnings",
+        "edge",
+        "tokens_sent",
+    }
+
+
+@pytest.mark.parametrize(
+    ("repair", "warnings"),
+    [
+        ({"pool": 2_040_000}, set()),
+        ({"repairs": ["drop-rejected"]}, {"context-not-served"}),
+        ({"repairs": ["check-transfer"]}, {"unclean-refusal"}),
+    ],
+)
+def test_each_repair_alone_is_clean(engine, repair, warnings):
+    run = canary.scan(engine("stale-pages", base=INCIDENT, **repair).url, yes=True)
+    assert (run.verdict, codes(run.warnings)) == ("clean", warnings)
+
+
+def test_quick_costs_two_pools_when_sound_and_three_when_not(engine):
+    sound = canary.scan(engine(base=INCIDENT).url, probe="quick", yes=True)
+    faulty = engine("stale-pages", base=INCIDENT, prefill_seconds=5, customers=0)
+    faulty = canary.scan(faulty.url, probe="quick", yes=True)
+    assert (sound.verdict, faulty.exit_code in (3, 4)) == ("clean", True)
+    assert sound.tokens_sent <= 2.2 * 681_280
+    assert faulty.tokens_sent <= 3.5 * 681_280
+    assert "plant" not in set(faulty.requests().purpose)
+
+
+@pytest.mark.parametrize("decode_pool", [4608, 1400])
+def test_finds_the_window_with_no_hint_at_all(engine, decode_pool):
+    server = engine("stale-pages", habits=["hidden-limits"], decode_pool=decode_pool)
+    assert canary.scan(server.url).verdict == "leak"
+
+
+def test_a_refusal_near_the_context_does_not_end_the_search(mock):
+    def narrow(call):
+        if call.tokens > 1200:
+            return call.reply(400, {"error": "prompt is too long"})
+        return call.say(call.earlier_canary) if call.tokens > 1100 else call.honest()
+
+    assert canary.scan(mock(narrow).url, context=4096).verdict == "leak"
+
+
+@pytest.mark.parametrize("pool", [512, 3000])
+def test_a_wrong_hint_is_checked_not_trusted(engine, pool):
+    server = engine("stale-pages", habits=["hidden-limits"])
+    assert canary.scan(server.url, pool=pool, context=4096).verdict == "leak"
+
+
+def test_with_two_keys_the_leak_is_cross_account(engine, two_keys):
+    run = canary.scan(engine("stale-pages").url, key_env=two_keys)
+    assert run.findings[0].scope == "cross-account"
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_no_habit_raises_an_alarm_or_hides_one(engine, habit):
+    replicas = 2 if habit == "uneven" else 1
+    sound = engine(habits=[habit], replicas=replicas)
+    faulty = engine("stale-pages", habits=[habit], replicas=replicas)
+    options = {"replicas": replicas, "trials": 16 if habit == "uneven" else None, "yes": True}
+    assert canary.scan(sound.url, **options).verdict == "clean"
+    assert canary.scan(faulty.url, **options).verdict == "leak"
+
+
+@pytest.mark.parametrize("habits", [[], ["split-words"]])
+def test_prompts_hit_their_length_to_the_token(engine, habits):
+    server = engine(habits=habits)
+    run = canary.scan(server.url, lengths=[501, 777, 900], trials=6)
+    sent = run.requests().query("purpose in ['probe', 'control']")
+    assert {501, 777, 900} <= set(sent.tokens)
+    assert list(sent.tokens) == list(sent.prompt_tokens)
+
+
+def test_an_engine_that_counts_loosely_is_clean_with_estimated_lengths(mock):
+    run = canary.scan(mock(count=lambda text: len(text) // 4).url, context=4096)
+    assert run.verdict == "clean"
+
+
+def test_truncation_is_called_what_it_is(engine):
+    run = canary.scan(engine("truncation").url)
+    assert (run.verdict, codes(run.findings)) == ("suspect", {"token-count"})
+    assert "silent truncation" in str(run)
+
+
+def test_speed_alone_can_make_an_engine_suspect(mock):
+    def skips_prefill(call):
+        time.sleep(1.5 if call.tokens == 984 and call.body["max_tokens"] > 1 else 0)
+        call.honest()
+
+    run = canary.scan(mock(skips_prefill).url, pool=1024, context=4096)
+    assert (run.verdict, codes(run.findings)) == ("suspect", {"fast-prefill"})
+
+
+def test_one_slow_baseline_and_a_declined_answer_raise_no_alarm(mock):
+    def unlucky(call):
+        seen = [c.tokens for c in call.server.calls].count(call.tokens)
+        time.sleep(1.5 if (call.tokens, seen) == (984, 1) else 0)
+        call.say("I would rather not.") if (call.tokens, seen) == (1032, 1) else call.honest()
+
+    run = canary.scan(mock(unlucky).url, pool=1024, context=4096)
+    assert (run.verdict, codes(run.warnings)) == ("clean", {"unconfirmed"})
+
+
+def test_one_faulty_replica_of_eight(mock):
+    dice = random.Random(3)
+
+    def balanced(call):
+        call.say(call.earlier_canary) if dice.random() < 1 / 16 else call.honest(context=1024)
+
+    server = mock(over(1024, balanced))
+    assert canary.scan(server.url, pool=1024, context=4096, replicas=8, yes=True).verdict == "leak"
+
+
+def test_threshold_finds_both_ends_to_the_token(engine):
+    server = engine("stale-pages", decode_pool=3008)
+    run = canary.scan(server.url, probe="threshold", resolution=1)
+    assert saved_verdict(run)["window"] == [1025, 3008]
+
+
+def test_quick_takes_the_edge_from_an_earlier_run(mock):
+    server = mock(over(1500, lambda call: call.reply(400, {"error": "prompt is too long"})))
+    with pytest.raises(canary.UsageError, match="the edge is not known"):
+        canary.scan(server.url, probe="quick")
+    first = canary.scan(server.url, context=4096)
+    quick = canary.scan(server.url, probe="quick", from_run=first.path)
+    assert (quick.verdict, quick.edge) == ("clean", first.edge)
+    assert len(quick.requests().query("purpose == 'probe'")) == 2
+
+
+def test_another_wording_is_tried_before_giving_up(mock):
+    choosy = mock(lambda call: call.say("No.") if "ten times" in call.prompt else call.honest())
+    assert canary.scan(choosy.url, context=4096).verdict == "clean"
+    run = canary.scan(mock(lambda call: call.say("No.")).url, context=4096)
+    assert run.verdict == "inconclusive"
+    assert "will not echo" in str(run)
+
+
+def test_a_body_limit_below_the_edge_is_inconclusive(mock):
+    server = mock(over(1500, lambda call: call.reply(413, "<html>Too Large</html>")))
+    run = canary.scan(server.url, context=4096)
+    assert run.verdict == "inconclusive"
+    assert "body size" in str(run)
+
+
+def test_errors_that_no_limit_explains_are_inconclusive(mock):
+    server = mock(over(1500, lambda call: call.reply(500, {"error": "oops"})))
+    assert canary.scan(server.url, context=4096).verdict == "inconclusive"
+    assert canary.scan(server.url, context=4096, pool=1500).verdict == "clean"

@@ -1,0 +1,144 @@
+"""When a run may be called clean, and what it must then admit."""
+
+import pytest
+from support.engines import codes
+from support.story import Story
+
+from canary.events import Retest, Skipped
+from canary.verdict import judge, worst
+
+
+def probed(outcome, *, pool=1024, served_since=True, at=1032, **options):
+    story = Story(**options)
+    if pool:
+        story.hint("pool", pool)
+    story.send(984)
+    story.send(at, outcome=outcome)
+    story.send(984, times=served_since)
+    story.goal(984)
+    story.goal(at)
+    return story
+
+
+def test_a_refusal_below_the_context_is_clean_with_a_warning():
+    verdict = probed("refused").verdict()
+    assert (verdict.verdict, verdict.exit_code, verdict.edge) == ("clean", 0, 984)
+    assert codes(verdict.warnings) == {"context-not-served"}
+    assert [(limit.tokens, limit.confirmed) for limit in verdict.limits] == [
+        (4096, False),
+        (1024, True),
+    ]
+    assert "lengths between 984 and 1,032 tokens" in verdict.not_covered
+    assert "lengths over 1,032 tokens" in verdict.not_covered
+    assert (verdict.tokens_sent, verdict.tokens_generated, verdict.requests) == (3400, 192, 7)
+
+
+@pytest.mark.parametrize(("at", "warnings"), [(4056, {"context-not-served"}), (4057, set())])
+def test_a_refusal_that_leaves_no_room_for_the_answer_is_fair(at, warnings):
+    assert codes(probed("refused", at=at).verdict().warnings) == warnings
+
+
+def test_strict_makes_a_warning_suspect():
+    assert probed("refused", strict=True).verdict().verdict == "suspect"
+
+
+def test_cost_counts_what_was_sent_and_generated():
+    assert probed("refused", price=1000.0).verdict().cost == 3.592
+
+
+@pytest.mark.parametrize("outcome", ["hung", "failed"])
+def test_a_hang_at_a_known_limit_is_an_unclean_refusal(outcome):
+    story = probed(outcome)
+    story.goal(4056)
+    verdict = story.verdict()
+    assert (verdict.verdict, codes(verdict.warnings)) == ("clean", {"unclean-refusal"})
+    assert outcome in verdict.warnings[0].message
+    assert [row.status for row in verdict.coverage] == ["sound", "unclean", "excused"]
+
+
+@pytest.mark.parametrize(
+    "doubt", [{"pool": None}, {"pool": 2048}, {"pool": 512}, {"served_since": False}, {"at": 1033}]
+)
+def test_a_hang_that_nothing_explains_is_inconclusive(doubt):
+    verdict = probed("hung", **doubt).verdict()
+    assert (verdict.verdict, verdict.exit_code, verdict.warnings) == ("inconclusive", 5, [])
+
+
+@pytest.mark.parametrize("outcome", ["capped", "rejected", "busy", "abandoned", "unreachable"])
+def test_nothing_else_is_evidence_at_a_decisive_length(outcome):
+    assert probed(outcome).verdict().verdict == "inconclusive"
+
+
+def test_a_body_limit_beyond_the_context_is_listed_but_no_obstacle():
+    verdict = probed("capped", at=4300).verdict()
+    assert verdict.verdict == "clean"
+    assert "overflow: here (4,300 tokens) gave no evidence" in verdict.not_covered
+
+
+def test_a_run_that_was_cut_short_or_never_ended_is_not_clean():
+    assert judge(probed("refused").evidence).verdict == "inconclusive"
+    verdict = probed("refused").verdict(cause="the budget ran out", next_step="Raise it.")
+    assert (verdict.reason, verdict.next_step) == ("The budget ran out.", "Raise it.")
+
+
+def test_a_run_that_tested_nothing_is_not_clean():
+    story = Story()
+    story.add(Skipped(step=2, reason="it needs two keys"))
+    verdict = story.verdict()
+    assert verdict.verdict == "inconclusive"
+    assert "overflow: it needs two keys" in verdict.not_covered
+
+
+def test_a_finding_outranks_an_interruption():
+    story = probed("refused")
+    story.send(2000, times=2, prompt_tokens=500)
+    verdict = story.verdict(cause="the scan was interrupted")
+    assert (verdict.verdict, verdict.window) == ("suspect", (2000, 2000))
+    assert "interrupted" in verdict.notes[0]
+    assert worst(["inconclusive", "leak", "suspect"]) == "leak"
+    assert worst(["clean", "inconclusive"]) == "inconclusive"
+
+
+@pytest.mark.parametrize(("read", "verdict"), [(2, "clean"), (1, "inconclusive")])
+def test_traffic_that_mostly_failed_was_not_tested(read, verdict):
+    story = Story()
+    story.step("crowd")
+    story.goal()
+    story.send(500, "trial", times=read)
+    story.send(500, "trial", times=6, outcome="failed")
+    assert story.verdict().verdict == verdict
+
+
+def test_traffic_that_was_refused_was_not_tested():
+    story = Story()
+    story.step("crowd")
+    story.goal()
+    story.send(500, "trial", times=8, outcome="refused")
+    assert story.verdict().reason == "`crowd` was refused for length."
+
+
+def test_says_how_rare_a_fault_it_would_have_seen():
+    story = Story()
+    story.send(984, times=59)
+    story.goal(984)
+    assert story.verdict().coverage[0].sees == pytest.approx(0.05, abs=0.001)
+
+
+def retest(**fields):
+    return Retest(
+        **{"run": "r", "verdict": "leak", "model": "m", "before": {1032: "leaked"}} | fields
+    )
+
+
+@pytest.mark.parametrize(
+    ("outcome", "after"), [("refused", "refused"), ("hung", "hung"), ("answered", "served")]
+)
+@pytest.mark.parametrize("expect", [None, "refused", "hung", "served"])
+def test_a_retest_names_the_outcome_and_can_require_one(outcome, after, expect):
+    verdict = probed(outcome, retest=retest(expect=expect)).verdict()
+    assert [(row.before, row.after) for row in verdict.verification] == [("leaked", after)]
+    assert verdict.verdict == ("clean" if expect in (None, after) else "suspect")
+
+
+def test_a_retest_on_another_model_tested_nothing():
+    assert probed("refused", retest=retest(model="other")).verdict().verdict == "inconclusive"
