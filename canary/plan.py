@@ -70,7 +70,9 @@ def chosen_probe(options: Options) -> Probe:
         return load_probe(options.probe)
     if options.probe != "overflow":
         raise UsageError("--lengths is a probe of its own; leave out --probe")
-    return Probe("lengths", steps_from([{"kind": "lengths", "tokens": options.lengths}], "--lengths"))
+    return Probe(
+        "lengths", steps_from([{"kind": "lengths", "tokens": options.lengths}], "--lengths")
+    )
 
 
 def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
@@ -112,7 +114,7 @@ def _model(endpoint: Endpoint, found: Discovery) -> str | None:
     return model or next(iter(served), None)
 
 
-def _hints(options: Options, found: Discovery, earlier: Sequence[Hint]) -> list[Hint]:
+def given_hints(options: Options) -> list[Hint]:
     hints = []
     if options.context:
         hints.append(Hint(limit="context", tokens=options.context, source="--context"))
@@ -120,8 +122,12 @@ def _hints(options: Options, found: Discovery, earlier: Sequence[Hint]) -> list[
         hints.append(Hint(limit="pool", tokens=options.pool, source="--pool"))
     for hint in hints:
         if hint.tokens < 4 * SHORTEST_PROMPT:
-            raise UsageError(f"{hint.source} is {hint.tokens}; sizes are in tokens, as in 681k")
-    hints += found.hints
+            raise UsageError(f"the {hint.limit} is {hint.tokens}; sizes are in tokens, as in 681k")
+    return hints
+
+
+def _hints(options: Options, found: Discovery, earlier: Sequence[Hint]) -> list[Hint]:
+    hints = given_hints(options) + found.hints
     known = {hint.limit for hint in hints}
     return hints + [hint for hint in earlier if hint.limit not in known]
 

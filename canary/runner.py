@@ -38,7 +38,11 @@ async def execute(
     """Cancelling this hangs up on every open request, and returns what was gathered."""
     earlier = earlier or Registry()
     start = _start(plan, name, len(earlier.owners))
-    history, evidence, wire = History(folder, start), Evidence(start), Wire(plan.endpoint, plan.options)
+    history, evidence, wire = (
+        History(folder, start),
+        Evidence(start),
+        Wire(plan.endpoint, plan.options),
+    )
     session = Session(
         plan.options, wire, Ruler(plan.estimate), history, evidence, earlier, on_event
     )

@@ -1,9 +1,9 @@
 from pydantic import Field
 
+from canary.checks import is_alarming
 from canary.session import Session
 from canary.steps.base import SHORT_REQUEST, Scale, Step
 from canary.steps.confirm import ENOUGH_CONTROLS, REPEATS, confirm
-from canary.checks import is_alarming
 from canary.steps.edge import search_cost
 from canary.steps.probing import probe_length, proof_cost, seek_proof, set_goals
 from canary.steps.sizing import is_relative, planned, resolved

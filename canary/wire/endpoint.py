@@ -26,7 +26,7 @@ _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 
 class Endpoint:
     def __init__(self, url: str, options: Options) -> None:
-        given = _parse(url)
+        given = parse_url(url)
         self._url = given.copy_with(userinfo=b"", fragment=None)
         path = given.path.rstrip("/")
         known = ((name, dialect.recognise(path)) for name, dialect in DIALECTS.items())
@@ -104,7 +104,7 @@ def _secret_pattern(certain: list[str], possible: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(patterns) or "(?!)")
 
 
-def _parse(url: str) -> httpx.URL:
+def parse_url(url: str) -> httpx.URL:
     try:
         parsed = httpx.URL(url.strip())
         if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 65536:

@@ -1,0 +1,85 @@
+"""`canary watch`."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from canary.errors import UsageError
+
+if TYPE_CHECKING:
+    from canary.watch.config import Config
+    from canary.watch.schedule import Schedule
+
+
+def watch(
+    config_file: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file of targets.")],
+    once: Annotated[bool, Option("--once", help="One pass; exit with the worst verdict.")] = False,
+    check: Annotated[bool, Option("--check", help="Validate, and print the daily cost.")] = False,
+    resume: Annotated[
+        str | None, Option(metavar="NAME", help="Clear a target's alert and probe it again.")
+    ] = None,
+) -> None:
+    """Probe targets on a schedule, within a daily budget."""
+    import asyncio
+
+    from canary.watch.budget import check_budgets
+    from canary.watch.config import load_config
+    from canary.watch.schedule import Schedule, locked
+
+    config = load_config(config_file)
+    if resume:
+        _resume(config, resume)
+        if not once:
+            return
+    costs = asyncio.run(check_budgets(config))
+    if check:
+        print("\n".join([f"{config_file} is valid.", *costs]))
+        return
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
+    logging.getLogger("canary").setLevel(logging.INFO)
+    with locked(config):
+        schedule, finished = Schedule(config), False
+        with suppress(KeyboardInterrupt):
+            asyncio.run(schedule.once() if once else schedule.forever())
+            finished = True
+    if once:
+        raise typer.Exit(_summarise(schedule, finished))
+
+
+def _resume(config: "Config", name: str) -> None:
+    from canary.settings import nearest
+    from canary.watch.watcher import resume_marker
+
+    names = [target.name for target in config.targets]
+    if name not in names:
+        raise UsageError(f"{config.path} has no target {name!r}; {nearest(name, names)}")
+    marker = resume_marker(config, name)
+    try:
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    except OSError as error:
+        raise UsageError(f"cannot write {marker}: {error.strerror}") from None
+    print(f"{name} is resumed: a running watch probes it now, any other on its next pass.")
+
+
+def _summarise(schedule: "Schedule", finished: bool) -> int:
+    from canary.text import printable
+    from canary.verdict import EXIT_CODES, Outcome, worst
+
+    outcomes: list[Outcome] = [] if finished else ["inconclusive"]
+    for watcher in schedule.watchers:
+        name, state = watcher.target.name, watcher.state
+        outcomes.append("inconclusive" if state.alert == "unknown" else state.alert)
+        hint = {"leak": f"(until --resume {name})", "suspect": "(until three clean runs)"}
+        parts = [
+            f"{name}: {state.alert.upper()}",
+            hint.get(state.alert),
+            state.reason,
+            state.evidence,
+        ]
+        print(printable("  ".join(filter(None, parts))))
+    return EXIT_CODES[worst(outcomes)]

@@ -1,0 +1,155 @@
+"""The watch's config file."""
+
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from canary import tokenizer
+from canary.errors import UsageError
+from canary.options import Options
+from canary.plan import chosen_probe, given_hints
+from canary.probe import Probe, built_in
+from canary.settings import Settings, read_toml, validate
+from canary.steps.edge import Edge
+from canary.units import Duration, Size
+from canary.wire.endpoint import Endpoint, parse_url
+
+_MOST_TARGETS = 500
+
+
+class Target(Options):
+    name: str
+    url: str = Field(repr=False)
+    daily_budget: Size
+    interval: Duration = 3600
+    preflight_interval: Duration = 60
+    escalate: bool = False
+    keep_runs: int = Field(48, ge=1, le=10_000, strict=True)
+    probe: str = "quick"
+
+    @field_validator("name")
+    @classmethod
+    def _usable_as_a_folder(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+            raise ValueError("use up to 64 letters, digits, dots, dashes and underscores")
+        return name
+
+    @property
+    def scan_options(self) -> Options:
+        """Without the watch's own keys, since a run saves its options and a URL may be secret."""
+        given = self.model_dump(include=self.model_fields_set & Options.model_fields.keys())
+        return Options.model_validate(given | {"keep_going": False})
+
+    def load_probe(self) -> Probe:
+        """Unattended, a probe may search for a lost edge, and seeks proof only if told to."""
+        options = self.scan_options
+        probe = chosen_probe(
+            options if self.lengths else options.model_copy(update={"probe": self.probe})
+        )
+        steps = [Edge() if isinstance(step, Edge) else step for step in probe.steps]
+        return replace(
+            probe,
+            keep_going=False,
+            steps=tuple(
+                step.model_copy(update={"prove": self.escalate}) if hasattr(step, "prove") else step
+                for step in steps
+            ),
+        )
+
+
+class _File(Settings):
+    state: str | None = None
+    listen: str | None = None
+    textfile: str | None = None
+    webhook: str | None = Field(None, repr=False)
+    webhook_env: str | None = None
+    target: tuple[dict[str, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    targets: list[Target]
+    state: Path
+    listen: tuple[str, int] | None
+    textfile: Path | None
+    webhook: str | None
+
+
+def load_config(path: Path) -> Config:
+    """Checks all that can be checked without a network. Paths are relative to the file."""
+    content = _underscored(read_toml(path))
+    if not isinstance(content.get("target", []), list):
+        raise UsageError(f"{path}: write each target as [[target]], with double brackets")
+    file = validate(_File, content, str(path))
+    if not 0 < len(file.target) <= _MOST_TARGETS:
+        raise UsageError(f"{path}: a config needs 1 to {_MOST_TARGETS} [[target]] tables")
+    targets = [_target(table, path, number) for number, table in enumerate(file.target, 1)]
+    # Names become folders, which some systems match without regard to case.
+    for name, times in Counter(target.name.lower() for target in targets).items():
+        if times > 1:
+            raise UsageError(f"{path}: name: {name!r} is a duplicate; give each target its own")
+    return Config(
+        path=path,
+        targets=targets,
+        state=_beside(path, file.state or f"{path.stem}-state"),
+        listen=_address(file.listen or ("off" if file.textfile else "127.0.0.1:9477"), path),
+        textfile=_beside(path, file.textfile) if file.textfile else None,
+        webhook=_webhook(file, path),
+    )
+
+
+def _underscored(table: dict[str, Any]) -> dict[str, Any]:
+    """Keys may be spelt as the flags are."""
+    return {"from_run" if key == "from" else key.replace("-", "_"): v for key, v in table.items()}
+
+
+def _beside(config: Path, name: object) -> Path:
+    return config.parent / Path(str(name)).expanduser()
+
+
+def _target(table: dict[str, Any], path: Path, number: int) -> Target:
+    table = _underscored(table)
+    where = f"{path}, target {table.get('name', number)!r:.70}"
+    for key in table.keys() & _File.model_fields.keys():
+        raise UsageError(f"{where}: {key} belongs above the first [[target]]")
+    for key in table.keys() & {"probe", "tokenizer", "ca_cert", "from_run"}:
+        is_a_name = table[key] in built_in() or (
+            key != "ca_cert" and not Path(str(table[key])).suffix
+        )
+        if key == "from_run" or not is_a_name:
+            table[key] = str(_beside(path, table[key]))
+    target = validate(Target, table, where)
+    try:
+        Endpoint(target.url, target)
+        given_hints(target)
+        tokenizer.counter(target.tokenizer)
+        target.load_probe()
+    except UsageError as error:
+        key = "key_env: " if "key variable" in str(error) else ""
+        raise UsageError(f"{where}: {key}{error}") from None
+    return target
+
+
+def _address(listen: str, path: Path) -> tuple[str, int] | None:
+    if listen == "off":
+        return None
+    host, _, port = listen.rpartition(":")
+    if not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65535:
+        raise UsageError(f'{path}: listen: write an address such as "127.0.0.1:9477", or "off"')
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _webhook(file: _File, path: Path) -> str | None:
+    url = os.environ.get(file.webhook_env, "") if file.webhook_env else file.webhook
+    if file.webhook_env and not url:
+        raise UsageError(f"{path}: webhook_env: that variable is not set; export it")
+    try:
+        return str(parse_url(url)) if url else None
+    except UsageError as error:
+        raise UsageError(f"{path}: webhook: {error}") from None

@@ -1,0 +1,78 @@
+"""The watch's state as Prometheus metrics."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from canary.preflight import Status
+from canary.verdict import RANK
+from canary.watch.state import Alert
+from canary.watch.watcher import Watcher
+
+_GAUGES: dict[str, tuple[str, Callable[[Watcher], float | None]]] = {
+    "last_conclusive_timestamp_seconds": (
+        "When a probe last reached a verdict other than inconclusive, or the watch began.",
+        lambda watcher: watcher.state.last_conclusive,
+    ),
+    "heartbeat_timestamp_seconds": ("When these metrics were made.", lambda watcher: time.time()),
+    "interval_seconds": ("The time between probes.", lambda watcher: watcher.target.interval),
+    "edge_tokens": ("The longest prompt that was read.", lambda watcher: watcher.state.edge),
+    "daily_spent_tokens": (
+        "Tokens used today (UTC), with those reserved for a probe under way.",
+        lambda watcher: watcher.state.spent_today,
+    ),
+    "daily_budget_tokens": ("The daily budget.", lambda watcher: watcher.target.daily_budget),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, watchers: Sequence[Watcher]) -> None:
+        self._watchers = watchers
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (text, read) in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"canary_{name}", text, labels=["target"])
+            for watcher in self._watchers:
+                if (value := read(watcher)) is not None:
+                    gauge.add_metric([watcher.target.name], value)
+            yield gauge
+        yield self._split(
+            GaugeMetricFamily(
+                "canary_state", "1 for the current state.", labels=["target", "state"]
+            ),
+            get_args(Alert),
+            lambda watcher: {watcher.state.alert: 1},
+        )
+        yield self._split(
+            GaugeMetricFamily(
+                "canary_preflight", "1 for the last result.", labels=["target", "status"]
+            ),
+            get_args(Status),
+            lambda watcher: {watcher.preflight_status: 1},
+        )
+        yield self._split(
+            CounterMetricFamily("canary_runs", "Probes, by verdict.", labels=["target", "verdict"]),
+            RANK,
+            lambda watcher: watcher.state.runs,
+        )
+        yield self._split(
+            CounterMetricFamily(
+                "canary_errors", "The watch's own troubles.", labels=["target", "kind"]
+            ),
+            ("disk", "webhook", "crash"),
+            lambda watcher: watcher.errors,
+        )
+
+    def _split(
+        self,
+        family: GaugeMetricFamily | CounterMetricFamily,
+        labels: Iterable[str],
+        read: Callable[[Watcher], Mapping[str, int]],
+    ) -> Metric:
+        for label in labels:
+            for watcher in self._watchers:
+                family.add_metric([watcher.target.name, label], read(watcher).get(label, 0))
+        return family

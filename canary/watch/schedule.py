@@ -1,0 +1,133 @@
+"""Runs the watchers side by side: once, or until stopped."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import filelock
+from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
+
+from canary.errors import UsageError
+from canary.watch import webhook
+from canary.watch.config import Config
+from canary.watch.metrics import Metrics
+from canary.watch.watcher import Watcher, log
+
+_TICK = 1.0
+_JITTER = 0.05
+_LONGEST_STAGGER = 30
+_LONGEST_BACKOFF = 300
+_TEXTFILE_SECONDS = 10
+
+
+@contextmanager
+def locked(config: Config) -> Iterator[None]:
+    try:
+        config.state.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(config.state / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(f"another watch is using {config.state}; stop it first") from None
+    except OSError as error:
+        raise UsageError(
+            f"{config.path}: state: cannot use {config.state}: {error.strerror}"
+        ) from None
+    with lock:
+        yield
+
+
+class Schedule:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.watchers = [Watcher(config, target) for target in config.targets]
+        self._registry = CollectorRegistry()
+        self._registry.register(Metrics(self.watchers))
+
+    async def once(self) -> None:
+        async def one_pass(watcher: Watcher) -> None:
+            await self._attend(watcher, look=True, probe_after=0)
+            for wait in (0, 1, 2):  # what is still unsent then waits for the next pass
+                await asyncio.sleep(wait)
+                if await self._deliver(watcher):
+                    return
+
+        await asyncio.gather(*map(one_pass, self.watchers))
+        self._write_textfile()
+
+    async def forever(self) -> None:
+        if address := self._config.listen:
+            try:
+                server, _ = start_http_server(address[1], address[0], self._registry)
+            except OSError as error:
+                raise UsageError(
+                    f"{self._config.path}: listen: cannot use port {address[1]}: {error.strerror}"
+                ) from None
+            log.info("metrics are at http://%s:%d/metrics", address[0], server.server_port)
+        async with asyncio.TaskGroup() as group:
+            for watcher in self.watchers:
+                group.create_task(self._keep_watching(watcher))
+                group.create_task(self._keep_delivering(watcher))
+            while self._config.textfile:
+                self._write_textfile()
+                await asyncio.sleep(
+                    min(_TEXTFILE_SECONDS, *(t.interval for t in self._config.targets))
+                )
+
+    async def _keep_watching(self, watcher: Watcher) -> None:
+        target, next_look = watcher.target, 0.0
+        await asyncio.sleep(random.uniform(0, min(target.interval * _JITTER, _LONGEST_STAGGER)))
+        while True:
+            # A little early, never late, so that a fault lasts one interval at most.
+            wait = target.interval * random.uniform(1 - _JITTER, 1)
+            if look := time.monotonic() >= next_look:
+                next_look = time.monotonic() + target.preflight_interval
+            await self._attend(watcher, look=look, probe_after=wait)
+            await asyncio.sleep(min(_TICK, target.interval * _JITTER))
+
+    async def _attend(self, watcher: Watcher, *, look: bool, probe_after: float) -> None:
+        state = watcher.state
+        try:
+            await watcher.recover()
+            watcher.resume_if_asked()
+            if look:
+                await watcher.preflight()
+            # A clock that was set back must not put off the next probe.
+            due = (
+                state.last_started is None
+                or not 0 <= time.time() - state.last_started < probe_after
+            )
+            if due and state.alert != "leak":
+                await watcher.probe()
+        except Exception as error:  # one target's trouble must not end the watch of the others
+            kind = "disk" if isinstance(error, OSError) else "crash"
+            cause = error.strerror if isinstance(error, OSError) else type(error).__name__
+            watcher.report_error(kind, f"the probe failed: {cause}")
+            watcher.conclude("inconclusive", f"The watch itself failed: {cause}.", None)
+            await asyncio.sleep(min(probe_after, _LONGEST_STAGGER))
+
+    async def _keep_delivering(self, watcher: Watcher) -> None:
+        wait = _TICK / 4
+        while True:
+            await asyncio.sleep(wait)
+            wait = _TICK / 4 if await self._deliver(watcher) else min(2 * wait, _LONGEST_BACKOFF)
+
+    async def _deliver(self, watcher: Watcher) -> bool:
+        """Sends what is unsent, in order. False if some of it still is."""
+        while self._config.webhook and watcher.state.unsent:
+            message = watcher.state.unsent[0]
+            if trouble := await webhook.post(self._config.webhook, message):
+                watcher.report_error(
+                    "webhook", f"the webhook failed ({trouble}); it will be retried"
+                )
+                return False
+            watcher.state.unsent = [each for each in watcher.state.unsent if each is not message]
+            watcher.save()
+        return True
+
+    def _write_textfile(self) -> None:
+        try:
+            if self._config.textfile:
+                write_to_textfile(str(self._config.textfile), self._registry)
+        except OSError as error:
+            log.error("cannot write %s: %s", self._config.textfile, error.strerror)

@@ -1,0 +1,168 @@
+"""Watches one target: probes it, keeps its state and its runs, and notes each change."""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from canary import history
+from canary.canaries import Registry
+from canary.errors import UsageError
+from canary.evidence import Evidence
+from canary.files import hidden_twin
+from canary.plan import Plan, lessons, make_plan
+from canary.preflight import Status, preflight
+from canary.run import conclude
+from canary.runner import INTERRUPTED, execute, new_run_name
+from canary.text import printable
+from canary.verdict import Outcome
+from canary.watch import webhook
+from canary.watch.budget import one_probe
+from canary.watch.config import Config, Target
+from canary.watch.state import Alert, Pending, load_state, save_state
+from canary.wire.endpoint import Endpoint
+
+log = logging.getLogger("canary.watch")
+
+
+def resume_marker(config: Config, name: str) -> Path:
+    """A running watch holds the lock, so `--resume` leaves it a note instead."""
+    return config.state / name / "resume"
+
+
+class Watcher:
+    def __init__(self, config: Config, target: Target) -> None:
+        self.target = target
+        self._notifies = config.webhook is not None
+        self._probe = target.load_probe()
+        self._marker = resume_marker(config, target.name)
+        self._runs = config.state / target.name / "runs"
+        self._state_file = config.state / target.name / "state.json"
+        self.state = load_state(self._state_file)
+        self.preflight_status: Status = "unknown"
+        self.errors: Counter[str] = Counter()
+        deployment = f"{Endpoint(target.url, target).shown} {target.model}"
+        if self.state.deployment != deployment:
+            self.state.deployment, self.state.hints, self.state.facts = deployment, [], {}
+
+    def save(self) -> bool:
+        try:
+            save_state(self._state_file, self.state)
+        except OSError as error:
+            self.report_error("disk", f"cannot save {self._state_file}: {error.strerror}")
+            return False
+        return True
+
+    def report_error(self, kind: str, message: str) -> None:
+        self.errors[kind] += 1
+        log.error("%s: %s", self.target.name, printable(message))
+
+    async def recover(self) -> None:
+        """Settles a run that a crash cut short. Its history says what was sent and what came."""
+        if not (pending := self.state.pending):
+            return
+        for leftover in self._runs.glob(".*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        folder = self._runs / pending.run
+        try:
+            await self._settle(history.read(folder), folder)
+        except UsageError:
+            self.state.settle(pending.reserved if folder.exists() else 0)
+            self.state.last_started = None
+
+    def resume_if_asked(self) -> None:
+        if self._marker.exists():
+            state, was = self.state, self.state.alert
+            if was in ("leak", "suspect"):
+                state.alert, state.reason, state.evidence = "unknown", "Resumed by hand.", None
+                state.last_started, state.last_conclusive, state.hints = None, time.time(), []
+                self._announce(was)
+            if self.save():
+                self._marker.unlink()
+
+    async def preflight(self) -> None:
+        """Costs no tokens. A change in the deployment makes the next probe due at once."""
+        result = await preflight([self.target.url], self.target)
+        if result.status == "unsafe" and self.preflight_status != "unsafe":
+            reason = next(node.reason for node in result.nodes if node.status == "unsafe")
+            log.warning("%s: preflight: %s", self.target.name, reason)
+        self.preflight_status = result.status
+        state, facts = self.state, dict(self.state.facts)
+        for name in ("version", "pool", "context"):
+            # A figure that is missing for a moment has not changed.
+            if seen := {str(value) for node in result.nodes if (value := getattr(node, name))}:
+                facts[name] = sorted(seen)
+        if changed := [name for name, was in state.facts.items() if facts[name] != was]:
+            log.info("%s: the %s changed", self.target.name, " and ".join(changed))
+            state.last_started, state.hints = None, []
+        if facts != state.facts:
+            state.facts = facts
+            self.save()
+
+    async def probe(self) -> None:
+        state, name = self.state, new_run_name()
+        state.last_started = time.time()
+        try:
+            plan = await self._plan()
+            state.pending = Pending(run=name, reserved=plan.budget)
+            if not self.save():
+                raise UsageError("the state cannot be saved, so the budget cannot be kept")
+            earlier = Registry(state.canaries.items())
+            evidence = await execute(plan, self._runs / name, name, earlier=earlier)
+        except UsageError as error:
+            state.settle(0)
+            self.conclude("inconclusive", f"No probe was sent: {error}.", None)
+            return
+        await self._settle(evidence, self._runs / name)
+        if evidence.end and evidence.end.cause == INTERRUPTED:
+            raise asyncio.CancelledError
+
+    async def _plan(self) -> Plan:
+        target = self.target
+        plan = await make_plan(target.url, target.scan_options, self._probe, self.state.hints)
+        left = target.daily_budget - self.state.spent_today
+        if left < one_probe(plan.hints):
+            raise UsageError(f"only {max(0, left):,} tokens of the daily budget are left")
+        unbounded = not plan.sized and target.token_cap is None
+        return replace(plan, budget=left if unbounded else min(left, plan.budget))
+
+    async def _settle(self, evidence: Evidence, folder: Path) -> None:
+        # In a thread, so that other targets' timings do not stall. If this is cancelled, the
+        # run stays pending, and the next start settles it.
+        verdict = (await asyncio.to_thread(conclude, evidence, folder)).verdict
+        state, outcome = self.state, verdict.verdict
+        state.settle(evidence.spent)
+        state.remember_canaries(evidence)
+        if outcome in ("clean", "inconclusive"):
+            state.prunable.append(folder.name)
+            self._prune()
+        if outcome == "inconclusive" and (not evidence.end or evidence.end.cause == INTERRUPTED):
+            state.last_started = None  # that says nothing of the engine, so try again
+            self.save()
+            return
+        if outcome != "inconclusive":
+            state.last_conclusive, state.edge = time.time(), verdict.edge
+            state.hints = lessons(evidence)
+        self.conclude(outcome, verdict.reason, str(folder))
+
+    def conclude(self, outcome: Outcome, reason: str, run: str | None) -> None:
+        state, was = self.state, self.state.alert
+        state.runs[outcome] = state.runs.get(outcome, 0) + 1
+        state.advance(outcome, reason, run)
+        log.info("%s: %s. %s", self.target.name, outcome, printable(f"{reason} {run or ''}"))
+        if state.alert != was and (was, state.alert) != ("unknown", "clean"):
+            self._announce(was)
+        self.save()
+
+    def _announce(self, was: Alert) -> None:
+        if self._notifies:
+            self.state.queue(webhook.message(self.target.name, was, self.state))
+
+    def _prune(self) -> None:
+        while len(self.state.prunable) > self.target.keep_runs:
+            folder = self._runs / Path(self.state.prunable.pop(0)).name
+            if folder.exists():
+                shutil.rmtree(folder.rename(hidden_twin(folder)), ignore_errors=True)

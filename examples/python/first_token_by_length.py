@@ -1,0 +1,11 @@
+"""Finds the faulty window and tabulates the cliff: python first_token_by_length.py URL"""
+
+import sys
+
+import canary
+
+run = canary.scan(sys.argv[1], probe="threshold", budget="50M")
+probes = run.requests().query("purpose == 'probe'")
+print(probes.groupby(["tokens", "reading"]).first_token.min().to_string())
+print(f"{run.verdict}; the report is {run.path / 'report.html'}")
+sys.exit(run.exit_code)
