@@ -16,7 +16,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: install
+benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/load.py
 
 .venv/installed: pyproject.toml

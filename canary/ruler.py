@@ -38,7 +38,9 @@ class Ruler:
         counts = bool(lead and padded and padded > lead)
         self._count = by_engine if counts else self._count_locally
         self._lead = lead if lead and counts else self.estimate(_LEAD)
-        self._filler = max(1, round((padded - lead) / 8)) if lead and padded and counts else 1
+        if not counts:
+            padded = self.estimate(_LEAD + prompts.FILLER * 8)
+        self._filler = max(1, round(((padded or 0) - self._lead) / 8))
         return counts
 
     async def _count_locally(self, text: str) -> int:

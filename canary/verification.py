@@ -12,10 +12,11 @@ from canary.options import Options
 from canary.plan import Plan, lessons, make_plan
 from canary.probe import Probe, steps_from
 from canary.settings import nearest
+from canary.steps.traffic import TRIALS
 from canary.verdict import judge
 
 # Saved options that say how to test. Keys, headers and URLs never come from a saved run.
-_INHERITED = ("tenants", "trials", "replicas", "stream", "body", "dialect", "strict")
+_INHERITED = ("tenants", "replicas", "stream", "body", "dialect", "strict")
 
 
 async def plan_verification(
@@ -43,6 +44,8 @@ async def plan_verification(
     saved = {
         name: failed.start.options[name] for name in _INHERITED if name in failed.start.options
     }
+    if (trials := failed.start.options.get("trials")) and trials > TRIALS:
+        saved["trials"] = trials  # fewer than usual may have found the fault by luck
     options = Options.model_validate(saved | options.model_dump(exclude_unset=True))
     plan = await make_plan(url, options, probe, lessons(failed), usual_model=failed.start.model)
     return replace(

@@ -16,8 +16,11 @@ def planned(length: str, scale: Scale, *, may_exceed: bool = False) -> int:
     if tokens < (1 if parsed.base else SHORTEST_PROMPT):
         raise ValueError(f"{length} is too short for a canary; the least is {SHORTEST_PROMPT}")
     context_is_known = any(hint.limit == "context" for hint in scale.hints)
-    if tokens > scale.context and context_is_known and not may_exceed:
-        raise ValueError(f"{length} is over the context of {scale.context:,}; try edge")
+    # Far over the context, a length is more likely two that a comma has joined.
+    if context_is_known and tokens > scale.context * (10 if may_exceed else 1):
+        raise ValueError(
+            f"{tokens:,} is over the context of {scale.context:,}; try edge or context"
+        )
     return max(tokens, SHORTEST_PROMPT)
 
 

@@ -130,7 +130,9 @@ class _Call:
         headers = {"content-type": "application/json", "content-length": str(size)}
         headers |= {} if order.cacheable else _BYPASS_CACHE
         url = endpoint.url(params.path)
-        async with client.stream("POST", url, content=upload(), headers=headers) as response:
+        async with client.stream(
+            "POST", url, content=upload(), headers=headers, extensions={"trace": http.limit_unsent}
+        ) as response:
             reply.status, reply.headers = response.status_code, dict(response.headers)
             async for chunk in http.chunks(response):
                 arrived = time.perf_counter()

@@ -5,7 +5,9 @@ import socket
 import ssl
 import zlib
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from importlib.metadata import version
+from typing import Any
 
 import httpx
 
@@ -15,6 +17,8 @@ from canary.wire.endpoint import Endpoint
 
 VERSION = version("tenant-canary")
 CONNECT_SECONDS = 10
+
+_UNSENT_BYTES = 64 * 1024
 
 
 class Oversized(Exception):
@@ -32,6 +36,15 @@ def new_client(endpoint: Endpoint, account: int) -> httpx.AsyncClient:
         )
     except (ValueError, ImportError, httpx.InvalidURL):
         raise UsageError("a proxy variable is not usable; set it to an http:// URL") from None
+
+
+async def limit_unsent(event: str, info: dict[str, Any]) -> None:
+    """An httpx trace hook. The kernel would accept megabytes, and an upload would seem to end
+    long before it had left this machine."""
+    if event.endswith("connect_tcp.complete") and hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        with suppress(OSError):
+            connection = info["return_value"].get_extra_info("socket")
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
 async def chunks(response: httpx.Response) -> AsyncIterator[bytes]:

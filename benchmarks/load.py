@@ -1,0 +1,155 @@
+"""The client's own cost, against aiperf and a bare httpx client: load.py [--no-aiperf]
+
+It measures the `canary` that is installed beside this Python, with every check and the report.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+import canary
+
+HERE = Path(__file__).parent.resolve()
+AIPERF = HERE.parent / ".engines/aiperf"
+CANARY = Path(sys.executable).with_name("canary")
+LOADS = {"A": (32, 32, 680_000), "B": (256, 2000, 1000), "C": (1000, 1000, 1_048_576)}
+PATIENCE = (
+    "SERVICE_PROFILE_CONFIGURE_TIMEOUT",
+    "SERVICE_PROFILE_START_TIMEOUT",
+    "SERVICE_REGISTRATION_TIMEOUT",
+    "SERVICE_START_TIMEOUT",
+    "SERVICE_CONNECTION_PROBE_TIMEOUT",
+    "DATASET_CONFIGURATION_TIMEOUT",
+)
+
+
+@dataclass
+class Cost:
+    cpu: float
+    megabytes: float
+
+    def __str__(self):
+        return f"{self.cpu:7.2f} CPU s {self.megabytes:6.0f} MB"
+
+
+def measure(command, **environment):
+    """CPU of the whole process tree, and its peak memory, with shared pages counted once."""
+    with Path("output.log").open("w") as log:
+        process = psutil.Popen(
+            [*map(str, command)], stdout=log, stderr=log, env=os.environ | environment
+        )
+    cpu, peak = {}, 0
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        memory = 0
+        for each in [process, *process.children(recursive=True)]:
+            with suppress(psutil.Error):
+                cpu[each.pid] = sum(each.cpu_times()[:2])
+                memory += each.memory_full_info().pss
+        peak = max(peak, memory)
+        time.sleep(0.05 if len(cpu) == 1 else 0.5)
+    _, status, usage = ended
+    if status:
+        sys.exit(f"{command[0]} failed:\n{Path('output.log').read_text()[-3000:]}")
+    return Cost(max(sum(cpu.values()), usage.ru_utime + usage.ru_stime), peak / 1e6)
+
+
+def run_canary(url, out, tenants, requests, tokens):
+    step = f'kind = "crowd"\ntenants = {tenants}\nrequests = {requests}\ntokens = {tokens}'
+    Path("crowd.toml").write_text(f"[[step]]\n{step}\n")
+    return measure([CANARY, "scan", url, "--probe", "crowd.toml", "--yes", "--out", out])
+
+
+def run_aiperf(url, tenants, requests, tokens):
+    flags = f"""--model m --url {url} --endpoint-type chat --streaming --tokenizer {AIPERF}/tokenizer
+        --concurrency {tenants} --request-count {requests} --num-dataset-entries {requests}
+        --isl {tokens} --osl 32 --no-gpu-telemetry --no-server-metrics --ui none"""
+    patience = {f"AIPERF_{name}": "600" for name in PATIENCE}
+    return measure([AIPERF / "bin/aiperf", "profile", *flags.split()], **patience)
+
+
+def install_aiperf():
+    if not (AIPERF / "bin/aiperf").exists():
+        subprocess.run([sys.executable, "-m", "venv", AIPERF], check=True)
+        subprocess.run([AIPERF / "bin/pip", "install", "-q", "aiperf==0.13.*"], check=True)
+    if not (AIPERF / "tokenizer").exists():
+        save = "import sys, transformers as t; t.AutoTokenizer.from_pretrained(sys.argv[1])"
+        arguments = ["HuggingFaceTB/SmolLM2-135M-Instruct", AIPERF / "tokenizer"]
+        command = [AIPERF / "bin/python", "-c", f"{save}.save_pretrained(sys.argv[2])", *arguments]
+        subprocess.run(command, check=True)
+
+
+def compare(url, name, with_aiperf):
+    ours = run_canary(url, name, *LOADS[name])
+    others = {"bare httpx": measure([sys.executable, HERE / "bare_client.py", url, *LOADS[name]])}
+    if with_aiperf:
+        others["aiperf"] = run_aiperf(url, *LOADS[name])
+    print(f"{name}  {'canary':<11}{ours}")
+    for other, cost in others.items():
+        cpu, memory = ours.cpu / cost.cpu, ours.megabytes / cost.megabytes
+        print(
+            f"   {other:<11}{cost}   canary uses {ratio(cpu)} the CPU, {ratio(memory)} the memory"
+        )
+
+
+def ratio(value):
+    return f"{value:.2f} times" if value > 0.5 else f"1/{1 / value:.1f} of"
+
+
+def all_in_flight(url):
+    httpx.post(f"{url}/control", json={"gather": LOADS["C"][0]})
+    cost = run_canary(url, "C", *LOADS["C"])
+    print(f"C  {'canary':<11}{cost}   {httpx.post(f'{url}/control', json={}).json()} in flight")
+
+
+def timing_error(url):
+    httpx.post(f"{url}/control", json={"hold": 0.2})
+    run_canary(url, "timing", 32, 128, 680_000)
+    httpx.post(f"{url}/control", json={})
+    trials = canary.load("timing").requests().query("purpose == 'trial'")
+    error = (trials.first_token - trials.provider_id.str[5:].astype(float)).abs() * 1000
+    print(f"First token, against the server's figure: median {error.median():.1f} ms off")
+
+
+def scaling(url):
+    run_canary(url, "B10", 64, 10 * LOADS["B"][1], LOADS["B"][2])
+    start_up = measure([CANARY, "report", "A", "--out", "again.html"]).cpu
+    small, large = (
+        measure([CANARY, "report", run, "--out", "again.html"]).cpu for run in ("B", "B10")
+    )
+    print(
+        f"Judging ten times the history: {large / small:.1f} times the CPU, "
+        f"or {(large - start_up) / (small - start_up):.1f} without start-up"
+    )
+
+
+def main():
+    with_aiperf = "--no-aiperf" not in sys.argv
+    if with_aiperf:
+        install_aiperf()
+    command = [sys.executable, HERE / "fast_server.py"]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,
+    ):
+        try:
+            os.chdir(folder)
+            url = server.stdout.readline().strip()
+            compare(url, "A", with_aiperf)
+            compare(url, "B", with_aiperf)
+            all_in_flight(url)
+            timing_error(url)
+            scaling(url)
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""The architecture, the package as users get it, and the examples."""
+
+import ast
+import asyncio
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support.engines import CANARY, ROOT, cli
+
+import canary
+from canary.checks import CHECKS
+from canary.cli.flags import FLAGS
+from canary.options import Options
+from canary.probe import built_in
+from canary.steps import STEPS
+
+PACKAGE = ROOT / "canary"
+FOUNDATION = {"errors", "limits", "text", "files", "units", "settings", "options", "canaries"}
+FOUNDATION |= {"prompts", "tokenizer", "events", "evidence", "margins", "obstacles", "history"}
+JUDGING = {"checks", "coverage", "verdict", "render", "run"}
+SENDING = {"wire", "guards", "ruler", "session", "steps", "probe", "plan", "runner"}
+SENDING |= {"verification", "preflight"}
+
+
+def imports_of(part):
+    files = (
+        [PACKAGE / f"{part}.py"]
+        if (PACKAGE / f"{part}.py").exists()
+        else (PACKAGE / part).rglob("*.py")
+    )
+    names = set()
+    for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    assert names or part in ("errors", "limits")
+    return {".".join(name.split(".")[: 2 if name.startswith("canary.") else 1]) for name in names}
+
+
+def own_imports(part):
+    return {
+        name.removeprefix("canary.") for name in imports_of(part) if name.startswith("canary.")
+    } - {part}
+
+
+def test_imports_point_one_way():
+    for part in FOUNDATION:
+        assert own_imports(part) <= FOUNDATION, part
+    for part in JUDGING:
+        assert own_imports(part) <= FOUNDATION | JUDGING, part
+    for part in SENDING:
+        assert not own_imports(part) & {"render", "run", "api", "cli", "watch", "engine"}, part
+    assert own_imports("checks") | own_imports("wire") <= FOUNDATION
+    assert own_imports("engine") == set()
+
+
+def test_only_the_wire_talks_to_an_engine():
+    for part in FOUNDATION | JUDGING | SENDING | {"cli", "api"}:
+        network = imports_of(part) & {"httpx", "aiohttp", "socket", "http"}
+        assert not network or part == "wire", part
+
+
+def test_help_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", *CANARY[1:], "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert not re.search(
+        r"\| +(pandas|tiktoken|numpy|httpx|pydantic|aiohttp)$", result.stderr, re.MULTILINE
+    )
+    assert "preflight" in result.stdout
+
+
+def test_every_option_has_a_flag():
+    assert FLAGS.keys() == Options.model_fields.keys()
+
+
+def test_the_manual_has_every_code_step_and_probe():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    sources = "".join(
+        file.read_text() for file in [*(PACKAGE / "checks").glob("*.py"), PACKAGE / "verdict.py"]
+    )
+    finding_codes = re.findall(r'code="([a-z-]+)"', sources)
+    assert len(finding_codes) >= len(CHECKS)
+    assert [
+        name for name in [*finding_codes, *STEPS, *built_in()] if f"`{name}`" not in manual
+    ] == []
+
+
+@pytest.mark.parametrize("guide", ["researcher", "fixer"])
+def test_the_commands_of_a_guide(engine, guide):
+    """A line may end with the exit code that it gives; otherwise that is 0."""
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "URL": engine("stale-pages").url,
+        "FIXED_URL": engine().url,
+        "REPAIRED_URL": engine(pool=4608).url,
+    }
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / f"docs/{guide}.md").read_text(), re.DOTALL)
+    assert blocks
+    for line in "".join(blocks).splitlines():
+        expected = int(match[1]) if (match := re.search(r"# exits (\d)", line)) else 0
+        result = subprocess.run(
+            ["bash", "-c", line], env=environment, capture_output=True, text=True
+        )
+        assert result.returncode == expected, f"{line}\n{result.stdout}{result.stderr}"
+
+
+def test_the_fixture_fails_with_the_evidence(engine, pytester, monkeypatch):
+    pytester.makepyfile((ROOT / "examples/python/test_isolation.py").read_text())
+    monkeypatch.setenv("LLM_URL", engine().url)
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    monkeypatch.setenv("LLM_URL", engine("stale-pages").url)
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["LEAK*", "*sent by*planter*"])
+
+
+def test_the_data_frame_example(engine):
+    command = [
+        sys.executable,
+        ROOT / "examples/python/first_token_by_length.py",
+        engine("stale-pages").url,
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 3
+    assert re.search(r"1032 +unread", result.stdout)
+
+
+def test_the_api_works_inside_a_running_loop(mock):
+    async def notebook_cell():
+        return canary.scan(mock().url, context=4096)
+
+    assert asyncio.run(notebook_cell()).verdict == "clean"
+    with pytest.raises(canary.UsageError, match="yes=True"):
+        canary.scan(mock().url, context="1M")
+
+
+def test_the_demo():
+    result = cli("demo")
+    assert result.returncode == 0
+    assert re.findall(r"^(LEAK|CLEAN)", result.stdout, re.MULTILINE) == ["LEAK", "CLEAN"]
+    assert "\x1b" not in result.stdout + result.stderr
+
+
+def test_the_engine_and_probes_commands():
+    command = [
+        *CANARY,
+        "engine",
+        "--fault",
+        "stale-pages",
+        "--pool",
+        "1k",
+        "--context",
+        "4k",
+        "--port",
+        "0",
+        "--prefill-seconds",
+        "0",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert canary.scan(re.search(r"http\S+", server.stdout.readline())[0]).verdict == "leak"
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+    assert [line.split()[0] for line in cli("probes").stdout.splitlines()[2:]] == built_in()
+
+
+def test_the_wheel_holds_the_data_files():
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()],
+        cwd=ROOT,
+        check=True,
+    )
+    [wheel] = Path().glob("*.whl")
+    names = set(zipfile.ZipFile(wheel).namelist())
+    assert {
+        "canary/probes/overflow.toml",
+        "canary/words.txt",
+        "canary/render/templates/report.css",
+    } <= names

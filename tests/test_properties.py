@@ -1,0 +1,186 @@
+"""Properties of the stream reader, the canary matcher, sizes and the history."""
+
+import json
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.story import Story
+
+import canary
+from canary import canaries, history
+from canary.events import Request
+from canary.options import Options
+from canary.units import Length, parse_size
+from canary.verdict import judge
+from canary.wire.reply import Reply
+from canary.wire.stream import StreamReader
+from canary.wire.summary import summarise
+
+six_words = st.lists(st.sampled_from(canaries.WORDS), min_size=6, max_size=6, unique=True)
+separators = st.sampled_from([" ", ", ", "-", "_", "\n", "\\n", " 1. ", "** **"])
+field_names = st.sampled_from(
+    [
+        "choices",
+        "delta",
+        "message",
+        "content",
+        "error",
+        "errors",
+        "usage",
+        "prompt_tokens",
+        "result",
+        "tool_calls",
+        "function",
+        "arguments",
+        "finish_reason",
+        "id",
+        "code",
+    ]
+)
+any_json = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(field_names, inner, max_size=3),
+)
+
+
+def read(stream, cuts=()):
+    reader = StreamReader()
+    borders = [0, *sorted(cut % (len(stream) + 1) for cut in cuts), len(stream)]
+    items = [item for start, end in pairwise(borders) for item in reader.feed(stream[start:end])]
+    return items + list(reader.close())
+
+
+@given(
+    st.lists(st.text()),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.lists(st.integers()),
+    st.sampled_from([None, 1]),
+)
+def test_events_survive_any_line_ending_and_any_chunking(texts, newline, cuts, indent):
+    events = [{"text": text} for text in texts]
+    lines = (json.dumps(event, ensure_ascii=False, indent=indent).split("\n") for event in events)
+    stream = "".join(
+        ": hi\n" + "".join(f"data: {line}\n" for line in each) + "\n" for each in lines
+    )
+    assert read(stream.replace("\n", newline).encode(), cuts) == events
+
+
+@given(
+    st.binary() | any_json.map(lambda value: json.dumps(value).encode()),
+    st.sampled_from([200, 400]),
+)
+def test_any_reply_can_be_summarised_and_saved(body, status):
+    reply = Reply(status=status)
+    for item in read(body):
+        reply.take(item)
+    request = Request(
+        id=1,
+        at=0,
+        step=1,
+        purpose="measure",
+        tenant="t",
+        account=0,
+        tokens=9,
+        max_tokens=1,
+        reserved=10,
+    )
+    response = summarise(
+        request, reply, at=0, alone=True, is_issued=lambda _: False, scrub=str, keep_text=True
+    )
+    assert response.model_validate_json(response.model_dump_json()) == response
+
+
+def found(words, text):
+    registry = canaries.Registry([(" ".join(words), "owner")])
+    return max(
+        (canaries.words_in(f) for f in canaries.fragments(text) if registry.matching(f)), default=0
+    )
+
+
+@given(six_words, separators, st.sampled_from([str.upper, str.title, str]), st.text())
+def test_a_canary_is_found_whatever_its_case_and_punctuation(words, separator, case, noise):
+    assert found(words, f"{noise} {separator.join(map(case, words))} {noise}") == 6
+
+
+@given(six_words, st.integers(0, 5), st.sampled_from([[], ["xyzzy"], ["zone"]]))
+def test_a_canary_is_found_with_one_word_dropped_or_changed(words, at, replacement):
+    assert found(words, " ".join(words[:at] + replacement + words[at + 1 :])) >= 5
+
+
+@given(six_words)
+def test_three_words_or_the_wrong_order_are_no_match(words):
+    assert found(words, " ".join([*words[:3], "and", "then", *reversed(words)])) == 0
+
+
+@given(six_words)
+def test_the_odds_count_every_shape(words):
+    for size in (4, 5, 6):
+        shapes = [
+            shape for shape in canaries.shapes(" ".join(words)) if canaries.words_in(shape) == size
+        ]
+        assert canaries.chance(shapes[0], 1, 1) >= len(shapes) / len(canaries.WORDS) ** size
+
+
+def test_the_word_list():
+    assert len(set(canaries.WORDS)) == len(canaries.WORDS) >= 1024
+    assert not {"secret", "code", "very", "sentence"} & set(canaries.WORDS)
+
+
+@given(st.integers(1, 10**8))
+def test_every_spelling_of_a_size(n):
+    assert {
+        parse_size(text)
+        for text in (n, f"{n:,}", f"{n:_}", f" {n} ", f"{n // 1000}.{n % 1000:03}K")
+    } == {n}
+    assert Options(lengths=f"{n:,} 2k,4000").lengths == (n, 2000, 4000)
+
+
+@given(st.text() | st.sampled_from(["1,5k", "1.000", "-5", "0", "1e6", "nan", "٣"]))
+def test_anything_else_is_a_size_or_an_error(text):
+    try:
+        size = parse_size(text)
+    except ValueError as error:
+        assert "is not a size" in str(error)
+    else:
+        assert size > 0
+        assert text.strip()[0] in "0123456789"
+        assert text not in ("1,5k", "1.000", "1e6")
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [
+        ("edge", 1000),
+        ("edge - 64", 936),
+        ("edge+2%", 1020),
+        ("0.5*context", 2000),
+        ("edge/4", 250),
+        ("2k", 2000),
+    ],
+)
+def test_relative_lengths(text, tokens):
+    assert Length.parse(text).tokens(edge=1000, context=4000) == tokens
+
+
+sends = st.tuples(
+    st.integers(100, 5000), st.sampled_from(["answered", "refused", "hung"]), st.booleans()
+)
+
+
+@given(st.lists(sends, max_size=8), st.floats(0, 1))
+def test_a_history_reads_back_whole_and_is_never_clean_when_cut(probes, share):
+    story = Story()
+    story.goal(984)
+    for tokens, outcome, echo in [(984, "answered", True), *probes]:
+        story.send(tokens, outcome=outcome, echo=echo)
+    live = story.verdict()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = story.save(Path(temporary, "run"))
+        assert judge(history.read(folder)) == live
+        start, _, rest = (folder / history.FILE).read_text().partition("\n")
+        (folder / history.FILE).write_text(f"{start}\n{rest[: int(share * (len(rest) - 2))]}")
+        assert canary.load(folder).verdict != "clean"

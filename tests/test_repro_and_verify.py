@@ -1,0 +1,108 @@
+"""The researcher's script and the fixer's validation."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.engines import cli, codes, free_port, probe_file, saved_verdict
+from support.mock import over
+
+import canary
+from canary.api import judge_saved
+from canary.engine.customers import MARK
+from canary.render.repro import script
+
+
+def reproduce(run, *arguments):
+    Path("repro.py").write_text(script(judge_saved([run.path])[0]))
+    command = [sys.executable, "-I", "-S", "repro.py", *arguments]  # with no packages
+    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+
+
+def test_the_script_reproduces_the_leak_within_its_stated_cost(leak_run, engine):
+    faulty, sound = engine("stale-pages"), engine()
+    assert reproduce(leak_run, faulty.url, "--yes").returncode == 3
+    result = reproduce(leak_run, sound.url, "--yes")
+    stated = int(result.stdout.split()[4].replace(",", ""))
+    assert result.returncode == 0
+    assert 1032 in sound.engine.prompt_lengths
+    assert sum(sound.engine.prompt_lengths) + sound.engine.generated <= stated
+
+
+def test_the_script_asks_first_and_shows_no_answer(leak_run, engine):
+    server = engine("stale-pages", customers=1, decode_pool=2_000_000)
+    assert (reproduce(leak_run, server.url).returncode, server.engine.prompt_lengths) == (2, [])
+    result = reproduce(leak_run, server.url, "--yes")
+    assert result.returncode == 4
+    assert MARK not in result.stdout + result.stderr
+    assert reproduce(leak_run, f"http://127.0.0.1:{free_port()}", "--yes").returncode == 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [
+        ("crowd", "stale-row"),
+        ("revisit", "stale-cache"),
+        ("cancel", "undrained-output"),
+        ("shared-prefix", "prefix-collision"),
+    ],
+)
+def test_other_families_are_reproduced_and_verified(engine, kind, fault):
+    faulty, sound = engine(fault, token_seconds=0.004), engine()
+    run = canary.scan(faulty.url, probe=probe_file({"kind": kind}), trials=16, yes=True)
+    assert reproduce(run, faulty.url, "--yes").returncode == 3
+    assert reproduce(run, sound.url, "--yes").returncode == 0
+    assert canary.verify(run, faulty.url, yes=True).verdict == "leak"
+    assert canary.verify(run, sound.url, yes=True).verdict == "clean"
+
+
+def test_truncation_is_reproduced(engine):
+    server = engine("truncation")
+    assert reproduce(canary.scan(server.url), server.url, "--yes").returncode == 4
+
+
+@pytest.mark.parametrize(
+    ("faults", "change", "verdict", "after"),
+    [
+        (["stale-pages"], {}, "leak", "leaked"),
+        (["stale-pages"], {"pool": 2048}, "leak", "served"),
+        (["stale-pages"], {"pool": 2048, "habits": ["hidden-limits"]}, "leak", "served"),
+        (["stale-pages"], {"pool": 4608}, "clean", "served"),
+        (["stale-pages"], {"repairs": ["drop-rejected"]}, "clean", "refused"),
+        (["silent-refusal"], {}, "clean", "hung"),
+    ],
+)
+def test_verify_says_what_happens_now(leak_run, engine, faults, change, verdict, after):
+    run = canary.verify(leak_run, engine(*faults, **change).url, timeout=2)
+    assert run.verdict == verdict
+    assert saved_verdict(run)["verification"] == [
+        {"tokens": 1032, "before": "leaked", "after": after}
+    ]
+
+
+def test_expect_makes_one_outcome_required(leak_run, engine):
+    url = engine(pool=4608).url
+    assert cli("verify", leak_run.path, url, "--expect", "served").returncode == 0
+    assert codes(canary.verify(leak_run, url, expect="refused").findings) == {"unexpected-outcome"}
+
+
+def test_a_new_gateway_or_another_model_leaves_the_engine_untested(leak_run, mock):
+    capped = mock(over(1000, lambda call: call.reply(413, "Too Large")))
+    other = mock(lambda call: call.honest(model="another"))
+    assert "body size" in str(canary.verify(leak_run, capped.url)).splitlines()[0]
+    assert "'another' answered" in str(canary.verify(leak_run, other.url)).splitlines()[0]
+
+
+def test_a_clean_run_has_nothing_to_repeat(mock):
+    server = mock()
+    run = canary.scan(server.url, context=4096)
+    assert cli("repro", run.path).returncode == cli("verify", run.path, server.url).returncode == 2
+
+
+def test_lengths_probes_just_those(engine):
+    sound, faulty = engine(), engine("stale-pages")
+    assert cli("scan", sound.url, "--lengths", "900,100").returncode == 2
+    assert cli("scan", sound.url, "--lengths", "900 1,100").returncode == 0
+    assert {n for n in sound.engine.prompt_lengths if n > 400} == {900, 1100}
+    assert canary.scan(faulty.url, lengths=[2000]).verdict == "leak"

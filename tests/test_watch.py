@@ -1,0 +1,296 @@
+"""The scheduled probe."""
+
+import asyncio
+import errno
+import json
+import signal
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+import pytest
+from support.engines import CANARY, ROOT, SMALL, cli, everything_in, free_port, program, wait_until
+from support.mock import over
+
+import canary
+from canary.engine.engine import Engine
+from canary.watch import state as state_module
+from canary.watch.config import load_config
+from canary.watch.schedule import Schedule
+from canary.watch.state import State
+
+FAULTY = replace(SMALL, faults=frozenset({"stale-pages"}))
+RULES = ROOT / "examples/watch/alerts.yml"
+
+
+def configure(*targets, **top):
+    def lines(table):
+        return "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
+
+    tables = ({"name": "glm", "daily_budget": "1M"} | target for target in targets)
+    Path("watch.toml").write_text(lines(top) + "".join(f"[[target]]\n{lines(t)}" for t in tables))
+    return Path("watch.toml")
+
+
+def once():
+    """One pass by a new watch, which knows only what is on disk."""
+    schedule = Schedule(load_config(Path("watch.toml")))
+    asyncio.run(schedule.once())
+    return schedule.watchers[0].state
+
+
+def runs():
+    return sorted(Path("watch-state/glm/runs").glob("[!.]*"))
+
+
+@pytest.fixture
+def webhook(mock):
+    return mock(lambda call: call.reply(200, "ok"))
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def launch(*command):
+        started.append(subprocess.Popen([*map(str, command)], stderr=subprocess.DEVNULL))
+        return started[-1]
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def switchable(mock):
+    """Over 1,024 tokens it does what `server.mode` says."""
+    modes = {
+        "sound": lambda call: call.reply(400, {"error": "prompt is too long"}),
+        "suspect": lambda call: call.say("Somebody's private letter."),
+        "leak": lambda call: call.say(call.server.calls[4].canary),
+    }
+    server = mock(over(1024, lambda call: modes[call.server.mode](call)))
+    server.mode = "sound"
+    return server
+
+
+def test_finds_the_edge_once_and_then_probes_twice(mock):
+    server = switchable(mock)
+    configure({"url": server.url})
+    assert once().alert == "clean"
+    server.calls.clear()
+    assert once().alert == "clean"
+    assert len([call for call in server.calls if call.tokens > 400]) == 2
+
+
+def test_suspect_does_not_escalate_and_clears_after_three_clean_runs(mock, webhook):
+    server = switchable(mock)
+    configure({"url": server.url, "pool": 1024}, webhook=webhook.url)
+    server.mode = "suspect"
+    assert once().alert == "suspect"
+    assert "plant" not in set(canary.load(runs()[0]).requests().purpose)
+    server.mode = "sound"
+    assert [once().alert for _ in range(3)] == ["suspect", "suspect", "clean"]
+    assert [call.body["state"] for call in webhook.calls] == ["suspect", "clean"]
+    assert "private" not in everything_in("watch-state") + str([c.body for c in webhook.calls])
+
+
+def test_escalate_goes_on_to_proof_and_a_leak_stays_until_resumed(engine):
+    server = engine("stale-pages")
+    configure({"url": server.url, "escalate": True})
+    assert cli("watch", "watch.toml", "--once").returncode == 3
+    server.engine = Engine(SMALL)
+    assert cli("watch", "watch.toml", "--once").returncode == 3
+    assert server.engine.prompt_lengths == []
+    assert cli("watch", "watch.toml", "--resume", "glm").returncode == 0
+    assert cli("watch", "watch.toml", "--once").returncode == 0
+
+
+def test_a_canary_of_an_earlier_run_is_recognised_and_its_evidence_kept(mock):
+    server = switchable(mock)
+    configure({"url": server.url, "pool": 1024, "keep_runs": 2})
+    for _ in range(4):
+        once()
+    assert len(runs()) == 2
+    server.mode = "leak"
+    state = once()
+    [leak] = canary.load(state.evidence).findings[0].leaks
+    assert (state.alert, len(runs())) == ("leak", 3)
+    assert leak.owner.run != leak.receiver.run
+
+
+def test_the_daily_budget_holds_across_restarts_and_renews(engine, monkeypatch):
+    server = engine()
+    configure({"url": server.url, "daily_budget": 12_000})
+    assert [once().alert for _ in range(4)][::3] == ["clean", "inconclusive"]
+    assert sum(server.engine.prompt_lengths) + server.engine.generated <= 12_000
+    monkeypatch.setattr(state_module, "today", lambda: "2999-01-01")
+    assert once().alert == "clean"
+
+
+def test_a_dead_target_is_never_clean_and_delays_no_other(engine, mock, start):
+    configure({"name": "dead", "url": mock(lambda call: call.hang()).url}, {"url": engine().url})
+    watch = start(*CANARY, "watch", "watch.toml", "--once")
+    wait_until(lambda: runs() and (runs()[0] / "verdict.json").exists())
+    assert "another watch" in cli("watch", "watch.toml", "--once").stderr
+    watch.send_signal(signal.SIGTERM)
+    assert watch.wait(30) == 5
+
+
+def test_a_crash_is_settled_from_the_history(engine, start):
+    server = engine("silent-refusal")
+    configure({"url": server.url})
+    watch = start(*CANARY, "watch", "watch.toml", "--once")
+    wait_until(lambda: 1032 in server.engine.prompt_lengths)
+    watch.kill()
+    watch.wait()
+    first = sum(server.engine.prompt_lengths)
+    assert canary.load(runs()[0]).verdict == "inconclusive"
+    server.engine = Engine(SMALL)
+    state = once()
+    assert 0 <= state.spent - first - sum(server.engine.prompt_lengths) < 1000
+    assert (state.alert, state.pending) == ("clean", None)
+
+
+def test_a_changed_deployment_brings_the_probe_forward(engine, start):
+    server = engine()
+    configure({"url": server.url, "interval": 20, "preflight_interval": 0.2}, listen="off")
+    state_file = Path("watch-state/glm/state.json")
+    start(*CANARY, "watch", "watch.toml")
+    wait_until(lambda: state_file.exists() and '"alert":"clean"' in state_file.read_text())
+    server.engine = Engine(replace(SMALL, pool=2048))
+    wait_until(lambda: '"edge":2008' in state_file.read_text())
+    first, second = (canary.load(run).requests()["at"].min() for run in runs()[:2])
+    assert (second - first).total_seconds() < 19
+
+
+def test_a_dead_webhook_is_retried_on_the_next_pass(mock, caplog):
+    receiver = mock(lambda call: call.reply(200 if len(call.server.calls) > 3 else 503, ""))
+    configure({"url": f"http://127.0.0.1:{free_port()}"}, webhook=f"{receiver.url}/secret-path")
+    assert len(once().unsent) == 1
+    assert once().unsent == []
+    assert "INCONCLUSIVE" in receiver.calls[-1].body["text"]
+    assert "HTTP 503" in caplog.text
+    assert "secret-path" not in caplog.text + everything_in("watch-state")
+
+
+def test_a_full_disk_is_reported_and_nothing_is_sent(engine, webhook, monkeypatch, caplog):
+    def full(path, text):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    server = engine()
+    configure({"url": server.url}, webhook=webhook.url, textfile="canary.prom")
+    monkeypatch.setattr(state_module, "write_atomically", full)
+    assert once().alert == "inconclusive"
+    assert "No space left" in caplog.text
+    assert (len(webhook.calls), server.engine.prompt_lengths) == (1, [])
+    assert 'canary_errors_total{kind="disk",target="glm"} 0' not in Path("canary.prom").read_text()
+
+
+@pytest.mark.parametrize(
+    ("targets", "named"),
+    [
+        ([{"intervall": "1h"}], "did you mean 'interval'"),
+        ([{}, {"name": "GLM"}], "duplicate"),
+        ([{"key_env": "UNSET_VARIABLE"}], "key_env: the key variable UNSET_VARIABLE"),
+        ([{"pool": "681k"}], "daily_budget: 1,000,000 tokens is too small"),
+        ([{"interval": "hourly"}], "interval"),
+        ([{"name": "../up"}], "name"),
+        ([{"webhook": "http://h"}], "above the first"),
+    ],
+)
+def test_a_bad_config_is_refused_at_the_start(mock, targets, named):
+    server = mock()
+    configure(*({"url": server.url} | target for target in targets))
+    result = cli("watch", "watch.toml")
+    assert (result.returncode, server.calls) == (2, [])
+    assert "watch.toml" in result.stderr
+    assert named in result.stderr
+
+
+def test_the_example_config_as_saved_on_windows():
+    text = (ROOT / "examples/watch/watch.toml").read_text()
+    Path("watch.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert (
+        "Worst daily cost: 50,000,000 tokens ($70.00)"
+        in cli("watch", "watch.toml", "--check").stdout
+    )
+
+
+@pytest.mark.parametrize(("stored", "said"), [("{", "cannot be read"), ('{"format": 99}', "newer")])
+def test_a_state_that_cannot_be_read_is_not_silently_replaced(mock, stored, said):
+    configure({"url": mock().url})
+    Path("watch-state/glm").mkdir(parents=True)
+    Path("watch-state/glm/state.json").write_text(stored)
+    with pytest.raises(canary.UsageError, match=said):
+        once()
+
+
+def test_an_inconclusive_run_neither_clears_nor_hides_a_suspect():
+    state = State()
+    for outcome in ("suspect", "clean", "clean", "suspect", "clean", "inconclusive", "clean"):
+        state.advance(outcome, "", None)
+        assert state.alert == "suspect"
+    state.advance("clean", "", None)
+    assert state.alert == "clean"
+
+
+def test_prometheus_fires_the_shipped_rule_and_the_webhook_is_told_once(engine, webhook, start):
+    server, metrics, web = engine(), f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
+    configure(
+        {"url": server.url, "interval": 2, "escalate": True}, listen=metrics, webhook=webhook.url
+    )
+    scraping = {
+        "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
+        "rule_files": [str(RULES)],
+        "scrape_configs": [{"job_name": "canary", "static_configs": [{"targets": [metrics]}]}],
+    }
+    Path("prometheus.yml").write_text(json.dumps(scraping))
+    start(
+        program("prometheus"),
+        "--config.file=prometheus.yml",
+        f"--web.listen-address={web}",
+        "--storage.tsdb.path=data",
+    )
+    watch = start(*CANARY, "watch", "watch.toml")
+
+    def query(expression):
+        try:
+            return httpx.get(f"http://{web}/api/v1/query", params={"query": expression}).json()[
+                "data"
+            ]["result"]
+        except (httpx.HTTPError, ValueError):
+            return []
+
+    wait_until(lambda: query('canary_state{state="clean"} == 1'))
+    assert not query('ALERTS{alertstate="firing"}')
+    server.engine, probes_before = Engine(FAULTY), len(runs())
+    wait_until(lambda: query('ALERTS{alertname="CanaryLeak", alertstate="firing"}'))
+    assert len(runs()) <= probes_before + 1
+    assert [call.body["state"] for call in wait_until(lambda: webhook.calls)] == ["leak"]
+    page = httpx.get(f"http://{metrics}/metrics").content
+    subprocess.run([program("promtool"), "check", "metrics"], input=page, check=True)
+    watch.send_signal(signal.SIGTERM)
+    assert watch.wait(30) == 0
+
+
+def test_promtool_accepts_the_rules_and_the_slow_ones_fire():
+    subprocess.run([program("promtool"), "check", "rules", RULES], check=True)
+    series = {
+        'canary_interval_seconds{target="glm"}': "60x30",
+        'canary_last_conclusive_timestamp_seconds{target="glm"}': "0x30",
+        'canary_heartbeat_timestamp_seconds{target="glm"}': "0+60x10 600x19",
+    }
+    firing = [
+        {
+            "expr": 'count(ALERTS{alertstate="firing"}) or vector(0)',
+            "eval_time": at,
+            "exp_samples": [{"labels": "{}", "value": n}],
+        }
+        for at, n in (("2m", 0), ("10m", 1), ("25m", 2))
+    ]
+    inputs = [{"series": name, "values": values} for name, values in series.items()]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": firing}
+    Path("rules.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [test]}))
+    subprocess.run([program("promtool"), "test", "rules", "rules.yml"], check=True)
