@@ -59,7 +59,7 @@ def cycles(server, count=1000, targets=20):
                 disk = int(subprocess.getoutput("du -sk watch-state 2>/dev/null").split()[0])
                 memory = watch.memory_info().rss / 1e6
                 print(
-                    f"{goal:>6} cycles: {memory:.0f} MB, {max(files)} open files at most, {disk:,} kB on disk",
+                    f"{goal:>6} cycles: {memory:.0f} MB, {max(files)} files, {disk:,} kB on disk",
                     flush=True,
                 )
         finally:

@@ -68,7 +68,8 @@ def run_canary(url, out, tenants, requests, tokens):
 
 
 def run_aiperf(url, tenants, requests, tokens):
-    flags = f"""--model m --url {url} --endpoint-type chat --streaming --tokenizer {AIPERF}/tokenizer
+    flags = f"""--model m --url {url} --endpoint-type chat --streaming
+        --tokenizer {AIPERF}/tokenizer
         --concurrency {tenants} --request-count {requests} --num-dataset-entries {requests}
         --isl {tokens} --osl 32 --no-gpu-telemetry --no-server-metrics --ui none"""
     patience = {f"AIPERF_{name}": "600" for name in PATIENCE}

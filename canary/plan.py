@@ -14,6 +14,7 @@ from canary.steps.base import SHORTEST_PROMPT, Scale
 from canary.text import printable
 from canary.wire.discovery import Discovery, discover
 from canary.wire.endpoint import Endpoint
+from canary.wire.http import allow_connections
 
 ASK_ABOVE = 1_000_000
 _ASSUMED_CONTEXT = 8192
@@ -54,6 +55,8 @@ async def make_plan(
     probe = probe or chosen_probe(options)
     endpoint = Endpoint(url, options)
     estimate = tokenizer.counter(options.tokenizer)
+    tenants = [options.tenants, *(getattr(step, "tenants", None) for step in probe.steps)]
+    allow_connections(max(count or 0 for count in tenants) * endpoint.accounts)
     if options.from_run:
         earlier = lessons(history.read(options.from_run))
     found = await discover(endpoint, options.timeout)

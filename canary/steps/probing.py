@@ -6,7 +6,7 @@ from canary import margins
 from canary.checks import is_alarming
 from canary.checks.unclean_refusal import explaining_limit
 from canary.events import Goal
-from canary.evidence import Evidence
+from canary.evidence import Evidence, Exchange
 from canary.session import Session, together
 from canary.steps.base import Scale
 from canary.steps.confirm import signs
@@ -66,7 +66,9 @@ def proof_cost(scale: Scale) -> int:
 async def seek_proof(session: Session) -> None:
     evidence, options = session.evidence, session.options
     # An answer with its own canary came from its own pages, so planting would show nothing.
-    suspects = [sign for sign in signs(evidence) if not any(sign.echoes)]
+    suspects = [
+        sign for sign in signs(evidence) if not any(sign.echoes) and not _truncated(sign, evidence)
+    ]
     if not suspects and (options.replicas > 1 or is_alarming(evidence)):
         # Among replicas, one that leaks looks like a model that now and then declines.
         suspects = [probe for probe in evidence.probes if probe.reading == "unread"]
@@ -78,3 +80,9 @@ async def seek_proof(session: Session) -> None:
         await plant(session, None, times)
         trials = len(evidence.at_length(tokens)) + options.trials_for(TENANTS)
         await probe_length(session, tokens, trials)
+
+
+def _truncated(answer: Exchange, evidence: Evidence) -> bool:
+    """Cut to what fits, which explains a poor answer. A placeholder's count explains nothing."""
+    counted = answer.response.prompt_tokens or 0
+    return answer.reading == "miscounted" and evidence.edge / 4 < counted < answer.tokens

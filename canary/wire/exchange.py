@@ -4,7 +4,7 @@ import asyncio
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,8 +46,9 @@ class Wire:
     def __init__(self, endpoint: Endpoint, options: Options) -> None:
         self.endpoint = endpoint
         self.parameters = Parameters(endpoint, options)
-        self._timeout = options.timeout
-        self._stalls = StallWatch()
+        self.timeout = options.timeout
+        self.stalls = StallWatch()
+        self.turnstile = asyncio.Lock()
         # A client serves one request at a time: a shared pool's bookkeeping would delay tokens.
         self._idle: defaultdict[int, list[httpx.AsyncClient]] = defaultdict(list)
 
@@ -60,33 +61,25 @@ class Wire:
         """Fills `reply` as it arrives, so that what came before an interruption is still seen."""
         idle = self._idle[order.account]
         client = idle.pop() if idle else http.new_client(self.endpoint, order.account)
-        call = _Call(order, reply, self._stalls, self._timeout, on_text)
         try:
-            await call.run(client, self.endpoint, self.parameters)
+            await _Call(self, order, reply, on_text).run(client)
         finally:
             idle.append(client)
 
 
 class _Call:
-    def __init__(
-        self,
-        order: Order,
-        reply: Reply,
-        stalls: StallWatch,
-        timeout: float,
-        on_text: Callable[[], None],
-    ) -> None:
-        self._order, self._reply, self._stalls, self._on_text = order, reply, stalls, on_text
+    def __init__(self, wire: Wire, order: Order, reply: Reply, on_text: Callable[[], None]) -> None:
+        self._wire, self._order, self._reply, self._on_text = wire, order, reply, on_text
         self._reader = StreamReader()
         self._uploaded = time.perf_counter()
-        self._latest = asyncio.get_running_loop().time() + timeout
+        self._latest = asyncio.get_running_loop().time() + wire.timeout
         self._clock = asyncio.timeout_at(self._latest)
 
-    async def run(self, client: httpx.AsyncClient, endpoint: Endpoint, params: Parameters) -> None:
+    async def run(self, client: httpx.AsyncClient) -> None:
         reply, started = self._reply, time.perf_counter()
         try:
             async with self._clock:
-                await self._converse(client, endpoint, params)
+                await self._converse(client)
         except _HungUp:
             reply.broke_off = "abandoned"
         except asyncio.CancelledError:
@@ -110,30 +103,18 @@ class _Call:
         finally:
             self._finish()
 
-    async def _converse(
-        self, client: httpx.AsyncClient, endpoint: Endpoint, params: Parameters
-    ) -> None:
-        order, reply = self._order, self._reply
-        size, pieces = params.body(order.prompt, order.max_tokens)
-
-        async def upload() -> AsyncIterator[bytes]:
-            sent = 0
-            for piece in pieces:
-                sent += len(piece)
-                if order.hang_up == "upload" and sent > size / 2:
-                    yield piece[: len(piece) // 2]
-                    raise _HungUp
-                if sent == size:
-                    self._start_waiting()
-                yield piece
-
+    async def _converse(self, client: httpx.AsyncClient) -> None:
+        order, reply, parameters = self._order, self._reply, self._wire.parameters
+        size, pieces = parameters.body(order.prompt, order.max_tokens)
         headers = {"content-type": "application/json", "content-length": str(size)}
-        headers |= {} if order.cacheable else _BYPASS_CACHE
-        url = endpoint.url(params.path)
         async with client.stream(
-            "POST", url, content=upload(), headers=headers, extensions={"trace": http.limit_unsent}
+            "POST",
+            parameters.url,
+            content=self._upload(size, pieces),
+            headers=headers if order.cacheable else headers | _BYPASS_CACHE,
+            extensions={"trace": http.limit_unsent},
         ) as response:
-            reply.status, reply.headers = response.status_code, dict(response.headers)
+            reply.status, reply.headers = response.status_code, dict(response.headers.items())
             async for chunk in http.chunks(response):
                 arrived = time.perf_counter()
                 for item in self._reader.feed(chunk):
@@ -146,16 +127,32 @@ class _Call:
                 if reply.ended:
                     self._allow(1)  # only to keep the connection for the next request
 
+    async def _upload(self, size: int, pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+        sent = 0
+        for piece in pieces:
+            sent += len(piece)
+            if self._order.hang_up == "upload" and sent > size / 2:
+                yield piece[: len(piece) // 2]
+                raise _HungUp
+            if sent == size:
+                self._start_waiting()
+            else:
+                # One piece a turn of the event loop, so that an arriving token never queues
+                # behind a piece of every other upload.
+                async with self._wire.turnstile:
+                    await asyncio.sleep(0)
+            yield piece
+
     def _start_waiting(self) -> None:
         """Timed before the last write, so a stall can only make the engine look slower."""
         hang_up = self._order.hang_up
         self._uploaded = time.perf_counter()
-        self._stalls.start(self._reply)
+        self._wire.stalls.start(self._reply)
         self._allow(hang_up if isinstance(hang_up, float) else self._order.deadline)
 
     def _first_text(self, arrived: float) -> None:
         self._reply.first_token = arrived - self._uploaded
-        self._stalls.stop(self._reply)
+        self._wire.stalls.stop(self._reply)
         self._on_text()
         if self._order.hang_up is not None:
             raise _HungUp
@@ -178,7 +175,7 @@ class _Call:
 
     def _finish(self) -> None:
         reply, now = self._reply, time.perf_counter()
-        self._stalls.stop(reply)
+        self._wire.stalls.stop(reply)
         for item in self._reader.close():
             reply.take(item)
         if reply.ended and reply.broke_off in ("hung", "failed"):

@@ -3,6 +3,7 @@
 import os
 import socket
 import ssl
+import sys
 import zlib
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -18,11 +19,27 @@ from canary.wire.endpoint import Endpoint
 VERSION = version("tenant-canary")
 CONNECT_SECONDS = 10
 
+_SPARE_FILES = 128
 _UNSENT_BYTES = 64 * 1024
 
 
 class Oversized(Exception):
     pass
+
+
+def allow_connections(count: int) -> None:
+    """Each tenant needs a socket, and the usual limit on open files is 1,024."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = count + _SPARE_FILES
+    try:
+        if 0 <= soft < needed:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+    except (ValueError, OSError):
+        raise UsageError(f"{count:,} tenants need more open files; raise `ulimit -n`") from None
 
 
 def new_client(endpoint: Endpoint, account: int) -> httpx.AsyncClient:

@@ -20,17 +20,13 @@ _SMALLEST_LIMIT = 16  # some providers refuse to generate fewer tokens
 class Parameters:
     def __init__(self, endpoint: Endpoint, options: Options) -> None:
         self._endpoint = endpoint
-        self._paths = list(endpoint.paths)
+        self.url, *self._other_urls = map(endpoint.url, endpoint.paths)
         self.limit_field = "max_tokens"
         self.fewest_tokens = 1
         self.fields: dict[str, Any] = {"temperature": 0}
         if options.stream:
             self.fields |= {"stream": True, **endpoint.dialect.stream_fields}
         self.fields |= options.body
-
-    @property
-    def path(self) -> str:
-        return self._paths[0]
 
     def body(self, prompt: Prompt, max_tokens: int) -> tuple[int, Iterator[bytes]]:
         """The size of the JSON body, and the body in pieces."""
@@ -46,8 +42,8 @@ class Parameters:
     def give_way(self, reply: Reply) -> bool:
         """Changes one thing that the engine objects to. False when there is none."""
         error = reply.error_text
-        if reply.status in (404, 405) and len(self._paths) > 1 and "model" not in error.lower():
-            self._paths.pop(0)
+        if reply.status in (404, 405) and self._other_urls and "model" not in error.lower():
+            self.url = self._other_urls.pop(0)
             return True
         if re.search(r"max_\w*tokens", error):
             too_few = re.search(r">=|at least|minimum|was reached|greater than", error)

@@ -11,6 +11,7 @@ from canary.wire.stream import Done, Item, Junk
 
 _TEXT_FIELDS = ("content", "text", "response", "refusal")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking")
+_LABELS = ("id", "model", "finish_reason")
 _TEXT_IN_JUNK = re.compile(rf'"(?:{"|".join(_TEXT_FIELDS)})"\s*:\s*"((?:[^"\\]++|\\.)*+)')
 
 
@@ -30,7 +31,7 @@ class Reply:
     errors: list[dict[str, Any]] = field(default_factory=list)
     junk: list[str] = field(default_factory=list)
     usage: dict[str, Any] = field(default_factory=dict)
-    labels: dict[str, str] = field(default_factory=dict)  # id, model, finish_reason
+    labels: dict[str, str] = field(default_factory=dict)
     speaks_api: bool = False
     ended: bool = False
     said_enough: bool = False
@@ -55,34 +56,41 @@ class Reply:
         event = as_dict(event.get("result")) or event
         self.speaks_api |= "choices" in event or "response" in event
         self.usage |= as_dict(event.get("usage"))
-        self._label(event, "id", "model")
-        self._take_text(event)
+        self._take_fields(event)
         for choice in map(as_dict, as_list(event.get("choices"))):
-            self._label(choice, "finish_reason")
             if choice.get("error") or choice.get("finish_reason") in ("error", "abort"):
                 self.errors.append({"error": choice.get("error") or choice["finish_reason"]})
-            for part in (choice, choice.get("delta"), choice.get("message")):
-                self._take_text(as_dict(part))
+            self._take_fields(choice)
 
-    def _take_text(self, part: dict[str, Any]) -> None:
-        for name in (*_TEXT_FIELDS, *_REASONING_FIELDS):
-            if value := part.get(name):
-                self._add("content" if name in _TEXT_FIELDS else name, _text_of(value))
-        for call in map(as_dict, [*as_list(part.get("tool_calls")), part.get("function_call")]):
-            function = as_dict(call.get("function")) or call
-            tool, arguments = function.get("name"), function.get("arguments")
-            channel = f"tool {call.get('index')}"
-            self._add(channel, tool and f" {tool} ")
-            self._add(channel, json.dumps(arguments) if as_dict(arguments) else arguments)
+    def _take_fields(self, part: dict[str, Any]) -> None:
+        for name, value in part.items():
+            if not value:
+                continue
+            if name in _TEXT_FIELDS:
+                self._add("content", _text_of(value))
+            elif name in _LABELS:
+                if isinstance(value, str):
+                    self.labels[name] = value
+            elif name in ("delta", "message"):
+                self._take_fields(as_dict(value))
+            elif name in _REASONING_FIELDS:
+                self._add(name, _text_of(value))
+            elif name in ("tool_calls", "function_call"):
+                for call in as_list(value) or [value]:
+                    self._take_tool_call(as_dict(call))
+
+    def _take_tool_call(self, call: dict[str, Any]) -> None:
+        function = as_dict(call.get("function")) or call
+        tool, arguments = function.get("name"), function.get("arguments")
+        channel = f"tool {call.get('index')}"
+        self._add(channel, tool and f" {tool} ")
+        self._add(channel, json.dumps(arguments) if as_dict(arguments) else arguments)
 
     def _add(self, channel: str, text: object) -> None:
         if isinstance(text, str) and text:
             self.channels[channel].append(text)
             self.chars += len(text)
             self.content_chars += len(text) * (channel not in _REASONING_FIELDS)
-
-    def _label(self, source: dict[str, Any], *names: str) -> None:
-        self.labels |= {n: source[n] for n in names if source.get(n) and isinstance(source[n], str)}
 
     @property
     def answer(self) -> str:

@@ -48,20 +48,22 @@ class StreamReader:
         yield from _parse_together(self._plain)
 
     def _line(self) -> Iterator[Item]:
-        line = self._partial.decode("utf-8-sig", "replace").rstrip("\r\n")
-        self.invalid_utf8 |= line.count("\ufffd") > self._partial.count("\ufffd".encode())
+        line = self._partial.decode(errors="replace").rstrip("\r\n").removeprefix("\ufeff")
+        if "\ufffd" in line:
+            self.invalid_utf8 |= line.count("\ufffd") > self._partial.count("\ufffd".encode())
         self._partial.clear()
         if line.startswith("data:"):
             data = line.removeprefix("data:").strip()
             item = Done() if data == "[DONE]" else _parse(data)
             if isinstance(item, Junk):
                 self._data.append(data)
-            else:
+                return
+            if self._data:
                 yield from _parse_together(self._data)
-                yield item
-        elif not line:
+            yield item
+        elif not line and self._data:
             yield from _parse_together(self._data)
-        elif not line.startswith(_SSE_FIELDS):
+        elif line and not line.startswith(_SSE_FIELDS):
             self._plain.append(line)
 
 
