@@ -135,9 +135,11 @@ def _decide(
         return "inconclusive", _sentence(blocked.message), blocked.next_step
     if halt := coverage.shortfall(evidence, covered):
         return "inconclusive", _sentence(halt.cause), halt.next_step
-    warning = next((finding for finding in found if finding.weight == "warning"), None)
-    next_step = warning.next_step if warning else "None. Scan again when the deployment changes."
-    return "clean", "No fault was found in what this probe covers.", next_step
+    reason = "No fault was found in what this probe covers"
+    if warnings := [finding for finding in found if finding.weight == "warning"]:
+        codes = ", ".join(warning.code for warning in warnings)
+        return "clean", f"{reason}, but note: {codes}.", warnings[0].next_step
+    return "clean", f"{reason}.", "None. Scan again when the deployment changes."
 
 
 def _sentence(cause: str) -> str:

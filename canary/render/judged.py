@@ -104,7 +104,7 @@ def worst_first(runs: Sequence[Judged]) -> list[Judged]:
 
 def party(who: Party, run: str) -> str:
     request = f"request {who.request}" + ("" if who.run == run else f" of run {who.run}")
-    return f"{who.tenant}, key {who.account + 1}, {request}, {who.tokens:,} tokens"
+    return f"{who.tenant}, key {who.account + 1}, {request} ({who.tokens:,} tokens)"
 
 
 def status(row: Coverage) -> str:

@@ -45,6 +45,7 @@ class Plot:
 def plot(run: Judged) -> Plot | None:
     verdict = run.verdict
     exchanges = [e for e in run.evidence.exchanges.values() if e.request.purpose in _PLOTTED]
+    exchanges = [e for e in exchanges if e.reading != "abandoned" or e.response.first_token]
     times = [e.response.first_token for e in exchanges if e.response.first_token]
     if not times:
         return None

@@ -36,7 +36,9 @@ def _describe(evidence: Evidence, tokens: int) -> str:
     return "over the edge" if tokens > evidence.edge else "under the edge"
 
 
-async def probe_length(session: Session, tokens: int, trials: int) -> None:
+async def probe_length(
+    session: Session, tokens: int, trials: int, at_once: int | None = None
+) -> None:
     """The first request goes alone. More follow only where the engine responds."""
     evidence = session.evidence
     if session.guard.exhausted and tokens > evidence.edge:
@@ -55,7 +57,7 @@ async def probe_length(session: Session, tokens: int, trials: int) -> None:
         if all(probe.reading not in ("hung", "capped") for probe in evidence.at_length(tokens)):
             await session.ask(tokens, "probe", session.prober())
 
-    await together(session.options.tenants or TENANTS, trials - len(earlier), trial)
+    await together(at_once or session.options.tenants or TENANTS, trials - len(earlier), trial)
 
 
 def proof_cost(scale: Scale) -> int:
@@ -79,7 +81,7 @@ async def seek_proof(session: Session) -> None:
         tokens = min(suspect.tokens for suspect in suspects)
         await plant(session, None, times)
         trials = len(evidence.at_length(tokens)) + options.trials_for(TENANTS)
-        await probe_length(session, tokens, trials)
+        await probe_length(session, tokens, trials, at_once=1)  # the first may be the last
 
 
 def _truncated(answer: Exchange, evidence: Evidence) -> bool:
