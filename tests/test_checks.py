@@ -302,3 +302,69 @@ def test_a_check_that_crashes_has_not_passed(monkeypatch):
     verdict = sound().verdict()
     assert verdict.verdict == "inconclusive"
     assert "ZeroDivisionError" in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("purpose", "cached"), [("plant", {}), ("control", {}), ("probe", {"first_token": None})]
+)
+def test_only_probes_and_trials_with_a_first_token_can_be_too_fast(purpose, cached):
+    story = sound()
+    story.send(1032, purpose, times=3, **{"first_token": 0.01} | cached)
+    assert warned(story) == set()
+
+
+def test_a_baseline_that_was_measured_once_after_the_sign_is_still_thin():
+    story = Story()
+    story.send(1032, echo=False, first_token=0.1)
+    story.send(984)
+    assert not fired(story)
+
+
+def test_planted_prompts_and_controls_over_the_edge_are_no_evidence():
+    story = sound(controls=24)
+    story.send(2000, "recall", times=8, echo=False)
+    story.send(2000, "control", times=24, echo=False)
+    assert warned(story) == set()
+    story.send(1032, times=4, echo=False)
+    assert fired(story) == {"unread-prompt"}
+
+
+def test_three_misses_can_be_enough():
+    story = sound(controls=60)
+    story.send(1032, times=3, echo=False)
+    assert checks.is_alarming(story.evidence)
+    assert not checks.is_alarming(sound().evidence)
+
+
+def test_a_lone_miss_stays_visible():
+    story = sound()
+    story.send(984, echo=False)
+    assert warned(story) == {"unconfirmed"}
+
+
+@pytest.mark.parametrize(("misses", "warnings"), [(1, set()), (5, {"unconfirmed"})])
+def test_a_few_missing_spans(misses, warnings):
+    story = sound()
+    story.step("depth")
+    story.send(150, "span-control", times=10, echo=(True, True, True))
+    story.send(900, "span", times=misses, echo=(True, False, True))
+    story.send(900, "span", times=10 - misses, echo=(True, True, True))
+    assert warned(story) == warnings
+
+
+def test_a_model_that_declines_as_often_alone_is_not_garbled():
+    story = sound()
+    story.step("crowd")
+    for purpose in ("trial", "control"):
+        story.send(900, purpose, times=2, echo=False)
+        story.send(900, purpose, times=8)
+    assert warned(story) == set()
+
+
+def test_failed_requests_say_nothing_of_a_cache():
+    story = sound()
+    story.step("cache-sharing")
+    story.send(500, "warm", times=10, outcome="failed")
+    story.send(500, "cold", times=10)
+    assert story.verdict().verdict == "clean"
+    assert warned(story) == set()

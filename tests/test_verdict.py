@@ -142,3 +142,78 @@ def test_a_retest_names_the_outcome_and_can_require_one(outcome, after, expect):
 
 def test_a_retest_on_another_model_tested_nothing():
     assert probed("refused", retest=retest(model="other")).verdict().verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("since", [{"tokens": 983}, {"tokens": 984, "outcome": "refused"}])
+def test_only_a_prompt_read_just_under_the_limit_explains_a_hang(since):
+    story = probed("hung", served_since=False)
+    story.send(**since)
+    assert story.verdict().verdict == "inconclusive"
+
+
+def test_a_passing_error_under_the_edge_is_no_unclean_refusal():
+    story = probed("refused")
+    story.send(984, outcome="failed")
+    story.send(984)
+    assert codes(story.verdict().warnings) == {"context-not-served"}
+
+
+@pytest.mark.parametrize(
+    "other", [{"tokens": 4056, "echo": False}, {"tokens": 500, "outcome": "hung"}]
+)
+def test_an_unclean_refusal_excuses_only_silence_over_the_edge(other):
+    story = probed("hung")
+    story.send(**other)
+    story.goal(other["tokens"])
+    assert story.verdict().verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("outcome", "at"), [("capped", 4096), ("rejected", 4300)])
+def test_only_a_body_limit_and_only_past_the_context_is_excused(outcome, at):
+    assert probed(outcome, at=at).verdict().verdict == "inconclusive"
+
+
+def test_a_goal_that_was_never_tried_or_a_torn_history_is_not_clean():
+    untried, torn = probed("refused"), probed("refused")
+    untried.goal(2000)
+    torn.evidence.torn_line = 99
+    assert untried.verdict().reason == "Nothing was sent here."
+    assert torn.verdict().verdict == "inconclusive"
+
+
+def test_what_was_not_covered():
+    story = probed("refused", at=985)
+    story.send(4056, outcome="refused", defect="the connection broke")
+    story.send(984, answer_chars=9, defect="the reply had not ended after 5 s")
+    verdict = story.verdict()
+    assert verdict.not_covered == [
+        "the rest of 1 answer: the reply had not ended",
+        "other families of fault: crowd, revisit, cancel, shared-prefix, depth, cache-sharing",
+    ]
+    assert verdict.notes == []
+    assert verdict.reason.endswith("but note: context-not-served.")
+
+
+@pytest.mark.parametrize(
+    ("answers", "after"),
+    [
+        ([{"echo": False}], "faulty"),
+        ([{"prompt_tokens": 9}], "faulty"),
+        ([{"first_token": 0.01}], "faulty"),
+        ([{"echo": False}, {}], "served"),
+        ([{"outcome": "capped"}], "not tested"),
+    ],
+)
+def test_a_retest_does_not_take_any_answer_for_a_fix(answers, after):
+    story = Story(retest=retest(expect="served"))
+    story.send(984)
+    for answer in answers:
+        story.send(1032, **answer)
+    story.goal(1032)
+    verdict = story.verdict()
+    assert verdict.verification[0].after == after
+    assert "unexpected-outcome" not in codes(verdict.findings)
+
+
+def test_a_retest_does_not_compare_a_model_that_was_never_named():
+    assert probed("refused", retest=retest(model=None)).verdict().verdict == "clean"
