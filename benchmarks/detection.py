@@ -66,6 +66,8 @@ def habits(run_all, scale):
     def awkward(seed):
         dice = random.Random(seed)
         chosen = frozenset(habit for habit in HABITS if dice.random() < 0.3)
+        # With neither a count nor whole words, lengths are too far off for a body limit.
+        chosen -= {"split-words"} if "no-usage" in chosen else set()
         pool = dice.choice([1024, 4608])
         return replace(SMALL, pool=pool, habits=chosen, replicas=dice.choice([1, 2]), seed=seed)
 

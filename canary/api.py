@@ -7,17 +7,17 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-from canary import history
+from canary.config.options import Options
+from canary.config.reading import validate
 from canary.errors import UsageError
-from canary.events import Event
-from canary.options import Options
-from canary.plan import ASK_ABOVE, Plan, make_plan
+from canary.history import store
+from canary.history.events import Event
+from canary.judging.verdict import judge_together
+from canary.planning.plan import ASK_ABOVE, Plan, make_plan
+from canary.planning.runner import INTERRUPTED, execute, new_run_name
+from canary.planning.verification import plan_verification
 from canary.render.judged import Judged
 from canary.run import Run, conclude
-from canary.runner import INTERRUPTED, execute, new_run_name
-from canary.settings import validate
-from canary.verdict import judge_together
-from canary.verification import plan_verification
 
 __all__ = ["Run", "load", "scan", "verify"]
 
@@ -44,7 +44,7 @@ def verify(
     **options: Any,
 ) -> Run:
     """Repeats against `url` what failed in `run`. `expect` is `refused`, `hung` or `served`."""
-    failed = history.read(run.path if isinstance(run, Run) else Path(run))
+    failed = store.read(run.path if isinstance(run, Run) else Path(run))
     plan = wait_for(plan_verification(failed, url, validate(Options, options, "verify"), expect))
     return _run_unattended(plan, out, yes)
 
@@ -55,7 +55,7 @@ def load(path: Location) -> Run:
 
 
 def judge_saved(paths: Iterable[Path]) -> list[Judged]:
-    opened = [(path, history.read(path)) for path in paths]
+    opened = [(path, store.read(path)) for path in paths]
     # A run that is named twice would seem to hold another run's canaries.
     distinct = list({evidence.start.run: (path, evidence) for path, evidence in opened}.values())
     verdicts = judge_together([evidence for _, evidence in distinct])

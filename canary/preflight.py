@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from canary.events import FORMAT, Record
-from canary.options import Options
+from canary.config.options import Options
+from canary.history.events import FORMAT, Record
 from canary.wire.discovery import Discovery, discover
 from canary.wire.endpoint import Endpoint
 from canary.wire.nodes import Node
@@ -90,5 +90,5 @@ def _check(node: Node) -> tuple[Status, str]:
     if not node.context:
         return "unknown", "it does not state its context; pass --context"
     if split_sglang and not numbers:
-        return "ok", "the pool holds the context; version not checked (give the node's own URL)"
+        return "ok", "the pool holds the context; its version is not stated here, so not checked"
     return "ok", "the pool holds the context"

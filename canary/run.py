@@ -4,12 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from canary.checks.finding import Finding
-from canary.evidence import Evidence
+from canary.checks.shared.finding import Finding
 from canary.files import write_atomically
+from canary.history.evidence import Evidence
+from canary.judging.verdict import VerdictName, judge
 from canary.render import html, json, table, terminal
 from canary.render.judged import Judged
-from canary.verdict import Outcome, judge
 
 if TYPE_CHECKING:
     import pandas
@@ -26,7 +26,7 @@ class Run:
         return self._judged.path
 
     @property
-    def verdict(self) -> Outcome:
+    def verdict(self) -> VerdictName:
         """`clean`, `leak`, `suspect` or `inconclusive`."""
         return self._judged.verdict.verdict
 
@@ -47,6 +47,11 @@ class Run:
     def edge(self) -> int | None:
         """The longest prompt that the engine proved it had read."""
         return self._judged.verdict.edge
+
+    @property
+    def window(self) -> tuple[int, int] | None:
+        """The shortest and the longest length at which a fault showed."""
+        return self._judged.verdict.window
 
     @property
     def tokens_sent(self) -> int:

@@ -1,13 +1,14 @@
 """One clear line with the cause, no traceback, and never exit 0."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
-from support.engines import cli, free_port
+from support.engines import CANARY, cli, free_port
 
 import canary
-from canary import limits
-from canary.probe import load_probe
+from canary import caps
+from canary.planning.probe import load_probe
 
 CROWD = '[[step]]\nkind = "crowd"\n'
 
@@ -28,7 +29,7 @@ def refusal(*arguments):
         ({"pool": 68}, "sizes are in tokens"),
         ({"pool": "2k", "context": "1k"}, "above the context"),
         ({"context": "101M"}, "over the limit"),
-        ({"tenants": limits.TENANTS + 1}, "10000"),
+        ({"tenants": caps.TENANTS + 1}, "10000"),
         ({"tenants": 0}, "tenants"),
         ({"rpm": float("nan")}, "rpm"),
         ({"max_cost": 5}, "needs a price"),
@@ -61,8 +62,8 @@ def test_a_bad_option_is_refused_before_any_prompt(engine, options, cause):
             CROWD + "tennants = 3",
             r"step 1 \(crowd\): unknown key 'tennants'; did you mean 'tenants'",
         ),
-        (CROWD + 'tenants = "many"', "tenants: Input should be a valid integer"),
-        (CROWD + "tenants = true", "tenants: Input should be a valid integer"),
+        (CROWD + 'tenants = "many"', "tenants: write a whole number"),
+        (CROWD + "tenants = true", "tenants: write a whole number"),
         (CROWD + "tokens = 5", "too short"),
         (CROWD + 'tokens = "5k"', "over the context"),
         (CROWD + 'tokens = "context-5k"', "too short"),
@@ -71,8 +72,10 @@ def test_a_bad_option_is_refused_before_any_prompt(engine, options, cause):
         ('[step]\nkind = "crowd"', "double brackets"),
         ('[[steps]]\nkind = "crowd"', "did you mean 'step'"),
         ("[[step]]\ntokens = 500", "kind is required"),
+        ('[[step]]\nkind = "threshold"', "put `overflow` before it"),
+        ("[[step]]\nkind = \u201ccrowd\u201d", "curly quotes"),
         ("", "needs 1 to"),
-        pytest.param("#" * (limits.SETTINGS_BYTES + 1), "over the limit", id="huge"),
+        pytest.param("#" * (caps.SETTINGS_BYTES + 1), "over the limit", id="huge"),
     ],
 )
 def test_a_bad_probe_file_is_refused_before_any_prompt(engine, text, cause):
@@ -124,3 +127,10 @@ def test_a_run_folder_is_never_overwritten(engine, leak_run):
     before = (leak_run.path / "history.jsonl").read_bytes()
     assert refusal("scan", engine().url, "--out", leak_run.path)[0] == 2
     assert (leak_run.path / "history.jsonl").read_bytes() == before
+
+
+def test_a_closed_pipe_neither_ends_the_run_nor_changes_its_exit_code(engine):
+    command = [*CANARY, "scan", engine("stale-pages").url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as scan:
+        scan.stdout.close()
+    assert scan.returncode == 3

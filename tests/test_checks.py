@@ -5,8 +5,8 @@ from support.engines import codes
 from support.story import Story, nth_canary
 
 from canary import checks
-from canary.checks import odds
-from canary.verdict import judge_together
+from canary.checks.shared import odds
+from canary.judging.verdict import judge_together
 
 
 def sound(baselines=3, **options):
@@ -367,4 +367,18 @@ def test_failed_requests_say_nothing_of_a_cache():
     story.send(500, "warm", times=10, outcome="failed")
     story.send(500, "cold", times=10)
     assert story.verdict().verdict == "clean"
+    assert warned(story) == set()
+
+
+def test_a_miss_in_traffic_stays_visible_without_controls():
+    story = sound()
+    story.step("crowd")
+    story.send(900, "trial", times=20)
+    story.send(900, "trial", echo=False)
+    assert warned(story) == {"unconfirmed"}
+
+
+def test_a_repeated_prompt_may_be_counted_without_its_cached_part():
+    story = sound()
+    story.send(900, "trial", times=2, prompt_tokens=40, request={"repeat": True})
     assert warned(story) == set()

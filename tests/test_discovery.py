@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.engines import cli, free_port
 
-from canary.options import Options
+from canary.config.options import Options
 from canary.preflight import preflight
 
 CAPTURES = Path(__file__).parent / "wire_captures"

@@ -5,7 +5,7 @@ from support.engines import codes, probe_file, saved_verdict
 from support.mock import over
 
 import canary
-from canary.coverage import FAMILIES
+from canary.judging.coverage import FAMILIES
 
 
 @pytest.mark.parametrize(

@@ -60,13 +60,16 @@ def test_secrets_that_an_engine_repeats_are_hidden(mock, monkeypatch):
 
     server = mock(blabs, {"/server_info": {"max_total_num_tokens": 1024, "api_key": "server-key"}})
     url = server.url.replace("//", "//me:url-password@") + "/v1?key=query-secret"
-    flags = ["--header", "X-Team: header-secret", "--body", '{"cache_salt": "body-secret"}']
+    flags = ["--header", "X-Team: header-secret", "--body", '{"more": [{"salt": "body-secret"}]}']
     result = cli("scan", url, *flags, "--keep-text", "--out", "run")
     shown = result.stdout + result.stderr + everything_in("run") + cli("preflight", url).stdout
     assert result.returncode == 5
     assert [secret for secret in secrets if secret in shown] == []
     [call] = server.calls
-    assert (call.headers["x-team"], call.body["cache_salt"]) == ("header-secret", "body-secret")
+    assert (call.headers["x-team"], call.body["more"][0]["salt"]) == (
+        "header-secret",
+        "body-secret",
+    )
     assert call.path == "/v1/chat/completions?key=query-secret"
 
 
@@ -110,16 +113,26 @@ def test_follows_no_redirect_and_calls_no_listed_worker(mock):
 
 
 @pytest.mark.parametrize(
-    "probe",
-    [None, {"kind": "crowd", "tokens": 2000, "tenants": 8}, {"kind": "cancel", "tokens": 2000}],
+    ("probe", "manner"),
+    [
+        (None, "silently"),
+        (None, "after one token"),
+        (None, "until a gateway gives up"),
+        ({"kind": "crowd", "tokens": 2000, "tenants": 8}, "silently"),
+        ({"kind": "cancel", "tokens": 2000}, "silently"),
+    ],
 )
-def test_one_request_hangs_at_a_time_and_three_at_most(mock, probe):
+def test_one_request_hangs_at_a_time_and_three_at_most(mock, probe, manner):
     spans = []
 
     def hang(call):
         spans.append(span := [time.monotonic(), None])
-        call.hang()
+        if manner == "after one token":
+            call.begin()
+            call.wfile.write(event({"content": "The"}))
+        time.sleep(1.1) if manner == "until a gateway gives up" else call.hang()
         span[1] = time.monotonic()
+        call.reply(504, "")
 
     options = {"probe": probe_file(probe)} if probe else {}
     run = canary.scan(mock(over(1024, hang)).url, context=4096, timeout=1.5, yes=True, **options)

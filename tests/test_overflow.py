@@ -5,7 +5,7 @@ import time
 
 import pytest
 from support.engines import codes, saved_verdict
-from support.mock import over
+from support.mock import event, over
 
 import canary
 from canary.engine.config import HABITS, Config
@@ -171,3 +171,44 @@ def test_errors_that_no_limit_explains_are_inconclusive(mock):
     server = mock(over(1500, lambda call: call.reply(500, {"error": "oops"})))
     assert canary.scan(server.url, context=4096).verdict == "inconclusive"
     assert canary.scan(server.url, context=4096, pool=1500).verdict == "clean"
+
+
+@pytest.mark.parametrize("habits", [[], ["hidden-limits"]])
+def test_a_context_that_proves_too_small_does_not_end_the_search(engine, habits):
+    run = canary.scan(engine("stale-pages", pool=3000, habits=habits).url, context=2048)
+    assert run.verdict == "leak"
+
+
+def test_an_engine_with_no_limit_is_clean_as_far_as_it_was_followed(mock):
+    run = canary.scan(mock(lambda call: call.honest(context=10**9)).url, context=4096)
+    assert run.verdict == "clean"
+    assert "reads more than the 4,096 from --context" in str(run)
+    assert f"lengths over {run.edge:,} tokens" in str(run)
+
+
+def test_text_before_an_abort_is_no_refusal(mock):
+    def aborts(call):
+        call.reply(200, (event({"content": "Dear customer"}) + event(finish="abort")).decode())
+
+    run = canary.scan(mock(over(1024, aborts)).url, pool=1024, context=4096)
+    assert run.verdict != "clean"
+
+
+@pytest.mark.parametrize(
+    ("others", "verdict"),
+    [
+        (lambda call: call.reply(500, ""), "inconclusive"),
+        (lambda call: call.say("Dear customer"), "suspect"),
+    ],
+)
+def test_one_good_answer_does_not_outweigh_the_rest(mock, others, verdict):
+    def once(call):
+        first = [c.tokens for c in call.server.calls].count(call.tokens) == 1
+        call.honest() if first or call.body["max_tokens"] == 1 else others(call)
+
+    assert canary.scan(mock(over(1024, once)).url, context=4096).verdict == verdict
+
+
+def test_one_replica_that_hangs_at_its_pool_is_an_unclean_refusal(engine):
+    run = canary.scan(engine("silent-refusal", replicas=2).url, trials=20, timeout=2)
+    assert (run.verdict, "unclean-refusal" in codes(run.warnings)) == ("clean", True)

@@ -15,16 +15,14 @@ from support.engines import CANARY, ROOT, cli
 import canary
 from canary.checks import CHECKS
 from canary.cli.flags import FLAGS
-from canary.options import Options
-from canary.probe import built_in
+from canary.config.options import Options
+from canary.planning.probe import built_in
 from canary.steps import STEPS
 
 PACKAGE = ROOT / "canary"
-FOUNDATION = {"errors", "limits", "text", "files", "units", "settings", "options", "canaries"}
-FOUNDATION |= {"prompts", "tokenizer", "events", "evidence", "margins", "obstacles", "history"}
-JUDGING = {"checks", "coverage", "verdict", "render", "run"}
-SENDING = {"wire", "guards", "ruler", "session", "steps", "probe", "plan", "runner"}
-SENDING |= {"verification", "preflight"}
+FOUNDATION = {"errors", "caps", "text", "files", "config", "prompts", "history"}
+JUDGING = {"checks", "judging", "render", "run"}
+SENDING = {"wire", "sending", "steps", "planning", "preflight"}
 
 
 def imports_of(part):
@@ -39,7 +37,7 @@ def imports_of(part):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             names |= {f"{node.module}.{alias.name}" for alias in node.names}
-    assert names or part in ("errors", "limits")
+    assert names or part in ("errors", "caps")
     return {".".join(name.split(".")[: 2 if name.startswith("canary.") else 1]) for name in names}
 
 
@@ -82,7 +80,8 @@ def test_every_option_has_a_flag():
 def test_the_manual_has_every_code_step_and_probe():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     sources = "".join(
-        file.read_text() for file in [*(PACKAGE / "checks").glob("*.py"), PACKAGE / "verdict.py"]
+        file.read_text()
+        for file in [*(PACKAGE / "checks").glob("*.py"), PACKAGE / "judging/verdict.py"]
     )
     finding_codes = re.findall(r'code="([a-z-]+)"', sources)
     assert len(finding_codes) >= len(CHECKS)
@@ -97,8 +96,8 @@ def test_the_commands_of_a_guide(engine, guide):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "URL": engine("stale-pages").url,
-        "FIXED_URL": engine().url,
-        "REPAIRED_URL": engine(pool=4608).url,
+        "REFUSING_URL": engine().url,
+        "BIGGER_URL": engine(pool=4608).url,
     }
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / f"docs/{guide}.md").read_text(), re.DOTALL)
     assert blocks

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from support.story import Story
 
 import canary
-from canary import canaries, history
-from canary.events import Request
-from canary.options import Options
-from canary.units import Length, parse_size
-from canary.verdict import judge
+from canary.config.options import Options
+from canary.config.units import Length, parse_size
+from canary.history import store
+from canary.history.events import Request
+from canary.judging.verdict import judge
+from canary.prompts import canaries
 from canary.wire.reply import Reply
 from canary.wire.stream import StreamReader
 from canary.wire.summary import summarise
@@ -180,7 +181,7 @@ def test_a_history_reads_back_whole_and_is_never_clean_when_cut(probes, share):
     live = story.verdict()
     with tempfile.TemporaryDirectory() as temporary:
         folder = story.save(Path(temporary, "run"))
-        assert judge(history.read(folder)) == live
-        start, _, rest = (folder / history.FILE).read_text().partition("\n")
-        (folder / history.FILE).write_text(f"{start}\n{rest[: int(share * (len(rest) - 2))]}")
+        assert judge(store.read(folder)) == live
+        start, _, rest = (folder / store.FILE).read_text().partition("\n")
+        (folder / store.FILE).write_text(f"{start}\n{rest[: int(share * (len(rest) - 2))]}")
         assert canary.load(folder).verdict != "clean"

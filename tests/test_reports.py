@@ -15,7 +15,7 @@ from support.engines import ROOT, cli, program, saved_verdict
 from support.mock import over
 
 import canary
-from canary import limits
+from canary import caps
 from canary.api import judge_saved
 from canary.render import FORMATS
 
@@ -101,7 +101,7 @@ def test_a_folder_that_is_no_run_and_a_history_over_the_limit():
     with pytest.raises(canary.UsageError, match="is not a run"):
         canary.load(".")
     Path("history.jsonl").touch()
-    os.truncate("history.jsonl", limits.HISTORY_BYTES + 1)
+    os.truncate("history.jsonl", caps.HISTORY_BYTES + 1)
     with pytest.raises(canary.UsageError, match="over the limit"):
         canary.load(".")
 

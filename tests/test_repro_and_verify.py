@@ -49,7 +49,7 @@ def test_the_script_asks_first_and_shows_no_answer(leak_run, engine):
     ],
 )
 def test_other_families_are_reproduced_and_verified(engine, kind, fault):
-    faulty, sound = engine(fault, token_seconds=0.004), engine()
+    faulty, sound = engine(fault, token_seconds=0.002, prefill_seconds=0.1), engine()
     run = canary.scan(faulty.url, probe=probe_file({"kind": kind}), trials=16, yes=True)
     assert reproduce(run, faulty.url, "--yes").returncode == 3
     assert reproduce(run, sound.url, "--yes").returncode == 0
@@ -105,4 +105,7 @@ def test_lengths_probes_just_those(engine):
     assert cli("scan", sound.url, "--lengths", "900,100").returncode == 2
     assert cli("scan", sound.url, "--lengths", "900 1,100").returncode == 0
     assert {n for n in sound.engine.prompt_lengths if n > 400} == {900, 1100}
-    assert canary.scan(faulty.url, lengths=[2000]).verdict == "leak"
+    assert "nothing was sent over the pool" in str(canary.scan(faulty.url, lengths=[900]))
+    run = canary.scan(faulty.url, lengths=[1100, 2000])
+    assert run.verdict == "leak"
+    assert run.window[0] <= 1100

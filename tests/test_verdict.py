@@ -4,8 +4,8 @@ import pytest
 from support.engines import codes
 from support.story import Story
 
-from canary.events import Retest, Skipped
-from canary.verdict import judge, worst
+from canary.history.events import Retest, Skipped
+from canary.judging.verdict import judge, worst
 
 
 def probed(outcome, *, pool=1024, served_since=True, at=1032, **options):
@@ -99,13 +99,13 @@ def test_a_finding_outranks_an_interruption():
     assert worst(["clean", "inconclusive"]) == "inconclusive"
 
 
-@pytest.mark.parametrize(("read", "verdict"), [(2, "clean"), (1, "inconclusive")])
+@pytest.mark.parametrize(("read", "verdict"), [(3, "clean"), (2, "inconclusive")])
 def test_traffic_that_mostly_failed_was_not_tested(read, verdict):
     story = Story()
     story.step("crowd")
     story.goal()
     story.send(500, "trial", times=read)
-    story.send(500, "trial", times=6, outcome="failed")
+    story.send(500, "trial", times=6, outcome="failed", alone=False)
     assert story.verdict().verdict == verdict
 
 
@@ -212,7 +212,7 @@ def test_a_retest_does_not_take_any_answer_for_a_fix(answers, after):
     story.goal(1032)
     verdict = story.verdict()
     assert verdict.verification[0].after == after
-    assert "unexpected-outcome" not in codes(verdict.findings)
+    assert verdict.verdict == ("clean" if after == "served" else "inconclusive")
 
 
 def test_a_retest_does_not_compare_a_model_that_was_never_named():

@@ -209,8 +209,16 @@ def test_a_bad_config_is_refused_at_the_start(mock, targets, named):
     assert named in result.stderr
 
 
-def test_the_example_config_as_saved_on_windows():
+def test_check_warns_of_what_would_leave_the_watch_blind(engine):
+    dead = {"name": "dead", "url": f"http://127.0.0.1:{free_port()}"}
+    configure({"url": engine().url, "model": "typo", "interval": "1m"}, dead)
+    said = cli("watch", "watch.toml", "--check").stdout
+    assert all(part in said for part in ("'typo'", "hours a day", "connection refused"))
+
+
+def test_the_example_config_as_saved_on_windows(mock):
     text = (ROOT / "examples/watch/watch.toml").read_text()
+    text = text.replace("https://llm.example.com", mock().url)
     Path("watch.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert (
         "Worst daily cost: 50,000,000 tokens ($70.00)"

@@ -11,7 +11,7 @@ import trustme
 from support.mock import Call, event, over
 
 import canary
-from canary.options import Options
+from canary.config.options import Options
 from canary.wire.endpoint import Endpoint
 from canary.wire.outcomes import limits_named, outcome_of
 from canary.wire.reply import Reply

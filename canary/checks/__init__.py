@@ -14,8 +14,8 @@ from canary.checks import (
     unread_prompt,
     unread_span,
 )
-from canary.checks.finding import Finding
-from canary.evidence import Evidence
+from canary.checks.shared.finding import Finding
+from canary.history.evidence import Evidence
 
 # The first to fire gives the verdict its reason.
 CHECKS: list[Callable[[Evidence], Iterator[Finding]]] = [

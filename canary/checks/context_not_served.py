@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from canary import margins
-from canary.checks.finding import Finding, ids
-from canary.evidence import Evidence
+from canary.checks.shared.finding import Finding, ids
+from canary.history import margins
+from canary.history.evidence import Evidence
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from canary.checks.baseline import Baseline, Floor
-from canary.checks.finding import Finding, ids, lengths_of
 from canary.checks.foreign_canary import leaks_in
-from canary.evidence import Evidence, Exchange
+from canary.checks.shared.baseline import Baseline, Floor
+from canary.checks.shared.finding import Finding, ids, lengths_of
+from canary.history.events import TESTING
+from canary.history.evidence import Evidence, Exchange
 from canary.text import counted, seconds
 
 _REPEATS = 3
@@ -39,7 +40,7 @@ def too_fast(evidence: Evidence) -> list[tuple[Exchange, Floor]]:
     return [
         (exchange, floor)
         for exchange in evidence.exchanges.values()
-        if exchange.request.purpose in ("probe", "trial")
+        if exchange.request.purpose in TESTING
         and baseline.too_fast(exchange)
         and (floor := baseline.floor_for(exchange))
     ]

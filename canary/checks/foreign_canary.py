@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from canary import canaries
-from canary.checks.finding import Finding, Leak, Scope
-from canary.events import Party
-from canary.evidence import Evidence, Exchange
+from canary.checks.shared.finding import Finding, Leak, Scope
+from canary.history.events import Party
+from canary.history.evidence import Evidence, Exchange
+from canary.prompts import canaries
 from canary.text import counted
 
 ACCIDENT = 1e-9

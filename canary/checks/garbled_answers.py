@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 
-from canary.checks import odds
-from canary.checks.finding import Finding, ids
-from canary.evidence import Evidence
+from canary.checks.shared import odds
+from canary.checks.shared.finding import Finding, ids
+from canary.history.evidence import Evidence
 
-WORTH_A_LOOK = 0.2
+_WORTH_A_LOOK = 0.2
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     for step, kind in evidence.steps.items():
         trials, controls = tallies(evidence, step)
         sure = odds.clearly_more(trials, controls)
-        if sure or (trials.events and odds.by_chance(trials, controls) < WORTH_A_LOOK):
+        if trials.events and (
+            not controls.total or odds.by_chance(trials, controls) < _WORTH_A_LOOK
+        ):
             yield Finding(
                 code="garbled-answers",
                 weight="confirmed" if sure else "sign",

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from canary.checks import fast_prefill
-from canary.checks.finding import Finding
 from canary.checks.foreign_canary import leaks_in
-from canary.events import Record
-from canary.evidence import Evidence
+from canary.checks.shared.finding import Finding
+from canary.history.events import Record
+from canary.history.evidence import Evidence
 
 EXPECTABLE = ("refused", "hung", "served")
 
@@ -29,7 +29,14 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         )
         return
     for row in comparisons(evidence):
-        if retest.expect and row.after in (*EXPECTABLE, "failed") and row.after != retest.expect:
+        if row.after in ("faulty", "not tested"):
+            yield Finding(
+                code="not-verified",
+                weight="obstacle",
+                message=f"the answers at {row.tokens:,} tokens do not show that the fault is gone",
+                next_step="Verify again, with more --trials.",
+            )
+        elif retest.expect and row.after not in ("leaked", retest.expect):
             yield Finding(
                 code="unexpected-outcome",
                 message=f"At {row.tokens:,} tokens the outcome was `{row.after}`, and "

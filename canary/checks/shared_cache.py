@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from statistics import median
 
-from canary.checks import odds
-from canary.checks.finding import Finding, ids
-from canary.evidence import Evidence, Exchange
+from canary.checks.shared import odds
+from canary.checks.shared.finding import Finding, ids
+from canary.history.evidence import Evidence, Exchange
 from canary.text import seconds
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from canary.checks.finding import Finding, ids
-from canary.evidence import Evidence
+from canary.checks.shared.finding import Finding, ids
+from canary.history.evidence import Evidence
 from canary.text import counted
 
 

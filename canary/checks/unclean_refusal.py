@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from canary import margins
-from canary.checks.finding import Finding, ids, lengths_of
-from canary.evidence import Evidence, Exchange
+from canary.checks.shared.finding import Finding, ids, lengths_of
+from canary.history import margins
+from canary.history.evidence import Evidence, Exchange
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -44,8 +44,4 @@ def explaining_limit(evidence: Evidence) -> int | None:
 
 
 def _failures(evidence: Evidence) -> list[Exchange]:
-    return [
-        probe
-        for probe in evidence.probes
-        if probe.tokens > evidence.edge and probe.response.outcome in ("hung", "failed")
-    ]
+    return [probe for probe in evidence.probes if probe.tokens > evidence.edge and probe.unanswered]

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from canary.checks import fast_prefill, odds
-from canary.checks.finding import Finding, ids, lengths_of
+from canary.checks import fast_prefill
 from canary.checks.foreign_canary import leaks_in
-from canary.evidence import Evidence, Exchange
+from canary.checks.shared import odds
+from canary.checks.shared.finding import Finding, ids, lengths_of
+from canary.history.events import TESTING
+from canary.history.evidence import Evidence, Exchange
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -14,7 +16,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     over_edge = odds.judged(
         exchange
         for exchange in evidence.exchanges.values()
-        if exchange.request.purpose in ("probe", "trial") and exchange.tokens > evidence.edge
+        if exchange.request.purpose in TESTING and exchange.tokens > evidence.edge
     )
     by_length = defaultdict(list)
     for probe in odds.judged(evidence.probes):
@@ -27,10 +29,12 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     fast = fast_prefill.too_fast(evidence)
     damned = [e for e, floor in fast if fast_prefill.is_damning(evidence, e, floor)]
     damned += [probe for probe in evidence.probes if leaks_in(evidence, probe)]
-    damned = list({e.request.id: e for e in damned if e.reading == "unread"}.values())
+    damned = [exchange for exchange in damned if exchange.reading == "unread"]
     doubtful = [e for e in odds.judged(evidence.probes) if e.tokens <= evidence.edge] + over_edge
 
-    group = next(iter(beyond_doubt), damned or doubtful)
+    # Once one answer is damning, its like over the edge need no proof of their own.
+    implicated = list({exchange.request.id: exchange for exchange in over_edge + damned}.values())
+    group = next(iter(beyond_doubt), implicated if damned else doubtful)
     if unread := [exchange for exchange in group if exchange.reading == "unread"]:
         yield Finding(
             code="unread-prompt",

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from canary.checks import odds
-from canary.checks.finding import Finding, ids, lengths_of
-from canary.evidence import Evidence
+from canary.checks.shared import odds
+from canary.checks.shared.finding import Finding, ids, lengths_of
+from canary.history.evidence import Evidence
 
 SPANS = ("start", "middle", "end")
 _MOST_CONTROL_MISSES = 0.3

@@ -2,15 +2,18 @@
 
 import json
 import sys
+import textwrap
 from pathlib import Path
 
 import typer
 from rich.console import Console
 
 from canary.api import carry_out
+from canary.cli.output import emit
 from canary.errors import UsageError
-from canary.events import Event, Request, StepStart
-from canary.plan import Plan
+from canary.history.events import Event, Request, StepStart
+from canary.planning.plan import Plan
+from canary.planning.probe import as_table
 from canary.render import FORMATS, terminal
 from canary.render.judged import Judged
 from canary.text import printable
@@ -18,13 +21,13 @@ from canary.text import printable
 
 def run_attended(plan: Plan, out: Path | None, *, yes: bool, dry_run: bool, as_json: bool) -> None:
     if dry_run:
-        print(_plan_as_json(plan) if as_json else _plan_as_text(plan))
+        emit(_plan_as_json(plan) if as_json else _plan_as_text(plan))
         return
     if plan.needs_consent and not yes:
         _ask(plan)
     run = with_progress(plan, out)
     if as_json:
-        print(FORMATS["json"]([run]), end="")
+        emit(FORMATS["json"]([run]), end="")
     else:
         show(run)
     raise typer.Exit(run.verdict.exit_code)
@@ -34,7 +37,7 @@ def show(run: Judged) -> None:
     if sys.stdout.isatty():
         terminal.show(run, Console(highlight=False))
     else:
-        print(terminal.plain(run), end="", flush=True)
+        emit(terminal.plain(run), end="")
 
 
 def with_progress(plan: Plan, out: Path | None) -> Judged:
@@ -43,15 +46,18 @@ def with_progress(plan: Plan, out: Path | None) -> Judged:
     )
     step, sent = "", 0
 
+    def say(line: str) -> None:
+        console.print(line, style="dim") if console.is_terminal else emit(line, err=True)
+
     def on_event(event: Event) -> None:
         nonlocal step, sent
         if isinstance(event, StepStart):
             step = event.kind
             # A first line for a run that fails at once would only bury the cause.
             if event.step == 2:
-                console.print(_heading(plan), soft_wrap=True, style="dim")
+                say(_heading(plan))
             if event.step >= 2 and not console.is_terminal:
-                console.print(f"{step}...")
+                say(f"{step}...")
         elif isinstance(event, Request):
             sent += event.tokens
             if console.is_terminal:
@@ -91,10 +97,16 @@ def _heading(plan: Plan) -> str:
 
 def _plan_as_text(plan: Plan) -> str:
     lines = [_heading(plan)]
-    lines += [printable(f"  {h.limit} {h.tokens:,}, from {h.source}") for h in plan.hints]
+    lines += [
+        printable(f"  {hint.name} {hint.tokens:,}, from {hint.source}") for hint in plan.hints
+    ]
     for step, cost in zip(plan.probe.steps, plan.costs, strict=True):
         summary = (type(step).__doc__ or "").partition("\n")[0]
-        lines.append(f"  {step.kind:<14}{f'{cost:,}' if plan.sized else '':>13}  {summary}")
+        given = "".join(f" {k}={json.dumps(v)}" for k, v in as_table(step).items() if k != "kind")
+        start = f"  {step.kind:<14}{f'{cost:,}' if plan.sized else '':>13}  "
+        lines += textwrap.wrap(
+            summary + given, 80, initial_indent=start, subsequent_indent=" " * 31
+        )
     if not plan.sized:
         lines.append("The context is unknown, so only the budget bounds the run; see --context.")
     lines.append(f"Worst case: {_cost(plan, plan.worst_case)}. A sound engine takes much less.")

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -16,13 +16,15 @@ from canary.errors import UsageError
 _INCIDENT = Config()
 
 
-def _names(known: Iterable[str]) -> typer.models.OptionInfo:
-    return typer.models.OptionInfo(default=..., metavar="NAME", help=f"{', '.join(known)}.")
+def _names(known: Iterable[str]) -> Any:
+    return Option(metavar="NAME", help=f"{', '.join(known)}.")
 
 
 def engine(
     fault: Annotated[list[str] | None, _names(FAULTS)] = None,
-    rate: Annotated[float, Option(min=0, max=1, help="How often a fault takes its chance.")] = 1,
+    rate: Annotated[
+        float, Option(min=0, max=1, metavar="SHARE", help="How often a fault takes its chance.")
+    ] = 1,
     repair: Annotated[list[str] | None, _names(REPAIRS)] = None,
     habit: Annotated[list[str] | None, _names(HABITS)] = None,
     pool: Annotated[str, Option(metavar="TOKENS", help="Prefill's pool.")] = str(_INCIDENT.pool),
@@ -30,14 +32,18 @@ def engine(
     decode_pool: Annotated[
         str | None, Option(metavar="TOKENS", help="[default: 1.14 times the context]")
     ] = None,
-    replicas: Annotated[int, Option(min=1, max=64, help="Only the first is faulty.")] = 1,
-    customers: Annotated[int, Option(min=0, max=64, help="Background customers.")] = 0,
-    prefill_seconds: Annotated[float, Option(min=0, help="For a full pool.")] = 2,
+    replicas: Annotated[
+        int, Option(min=1, max=64, metavar="N", help="Only the first is faulty.")
+    ] = 1,
+    customers: Annotated[int, Option(min=0, max=64, metavar="N", help="Background customers.")] = 0,
+    prefill_seconds: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="For a full pool.")
+    ] = 2,
     seed: int | None = None,
     host: str = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
 ) -> None:
-    """Serve the bundled engine: a simulation, with faults to switch on."""
+    """Serve a simulated engine, with faults to switch on."""
     from canary.engine.server import serving
 
     tokens = _size("--context", context)
@@ -69,7 +75,7 @@ def engine(
 
 
 def _size(flag: str, value: object) -> int:
-    from canary.units import parse_tokens
+    from canary.config.units import parse_tokens
 
     try:
         return parse_tokens(value)
@@ -78,7 +84,7 @@ def _size(flag: str, value: object) -> int:
 
 
 def _chosen(noun: str, names: list[str] | None, known: Iterable[str]) -> frozenset[str]:
-    from canary.settings import nearest
+    from canary.config.reading import nearest
 
     for name in set(names or ()) - set(known):
         raise UsageError(f"unknown {noun} {name!r}; {nearest(name, known)}")
@@ -86,15 +92,15 @@ def _chosen(noun: str, names: list[str] | None, known: Iterable[str]) -> frozens
 
 
 def demo(out: Out = None) -> None:
-    """Catch the incident on the bundled engine, then pass its repair. Offline, with no key."""
+    """Catch the incident on a simulated engine, offline."""
     import os
 
     from canary.api import wait_for
     from canary.cli.attended import show, with_progress
+    from canary.config.options import Options
     from canary.engine.server import serving
-    from canary.options import Options
-    from canary.plan import make_plan
-    from canary.runner import INTERRUPTED, new_run_name
+    from canary.planning.plan import make_plan
+    from canary.planning.runner import INTERRUPTED, new_run_name
 
     # The demo's engine is on loopback and wants no key, whatever this shell is set up for.
     os.environ["no_proxy"] = "*"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from canary.options import Options
+    from canary.config.options import Options
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -29,7 +29,7 @@ FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "pool": (str, "TOKENS", "The prefill pool, if known: 681280, 681,280 or 681k."),
     "context": (str, "TOKENS", "The advertised context, if the engine does not state it."),
     "from_run": (Path, "RUN", "Take the edge from an earlier run."),
-    "lengths": (list[str], "TOKENS,...", "Probe just these lengths."),
+    "lengths": (list[str], "TOKENS", "Probe just these lengths: repeat it, or write 1100,2000."),
     "tenants": (int, "N", "Concurrent tenants. [default: 4; 16 in a crowd]"),
     "trials": (int, "N", "Trials. [default: 8 at a length, 110 for other families]"),
     "replicas": (int, "N", "Replicas behind the URL; adds trials to reach each."),
@@ -81,8 +81,8 @@ def _parameter(name: str) -> inspect.Parameter:
 
 
 def to_options(flags: dict[str, Any]) -> "Options":
-    from canary.options import Options
-    from canary.settings import validate
+    from canary.config.options import Options
+    from canary.config.reading import validate
 
     return validate(
         Options, {name: value for name, value in flags.items() if value not in (None, [])}

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from canary.cli.flags import taking, to_options
+from canary.cli.flags import AsJson, taking, to_options
+from canary.cli.output import emit
 from canary.errors import UsageError
 
 _FORMAT_OF_SUFFIX = {
@@ -18,7 +19,7 @@ _FORMAT_OF_SUFFIX = {
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders.")],
     format_name: Annotated[
         str | None,
         typer.Option(
@@ -28,59 +29,69 @@ def report(
         ),
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it here.")] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Judge saved runs again, together, and exit with the worst verdict."""
-    from canary import history
+    """Judge saved runs again, together.
+
+    Needs no network, and exits with the worst verdict.
+    """
     from canary.api import judge_saved
     from canary.cli.attended import show
-    from canary.render import FORMATS, terminal
+    from canary.config.reading import nearest
+    from canary.history import store
+    from canary.render import FORMATS
     from canary.render.judged import worst_first
-    from canary.settings import nearest
 
-    name = format_name or (_FORMAT_OF_SUFFIX.get(out.suffix.lower()) if out else None)
+    if out and not format_name and not as_json and out.suffix.lower() not in _FORMAT_OF_SUFFIX:
+        raise UsageError(f"pass --format, or end --out in {', '.join(_FORMAT_OF_SUFFIX)}")
+    name = "json" if as_json else format_name or (out.suffix.lower()[1:] if out else None)
+    name = _FORMAT_OF_SUFFIX.get(f".{name}", name)
     if name and name not in FORMATS:
         raise UsageError(f"unknown format {name!r}; {nearest(name, FORMATS)}")
-    if out and out.name == history.FILE:
+    if out and out.name == store.FILE:
         raise UsageError("--out would overwrite a history; name another file")
     judged = worst_first(judge_saved(runs))
-    if out:
-        text = FORMATS[name](judged) if name else "\n".join(map(terminal.plain, judged))
+    headline = judged[0].verdict.verdict.upper()
+    if out and name:
         try:
-            out.write_text(text, encoding="utf-8")
+            out.write_text(FORMATS[name](judged), encoding="utf-8")
         except OSError as error:
             raise UsageError(f"cannot write {out}: {error.strerror}") from None
-        print(f"{judged[0].verdict.verdict.upper()}  The report is in {out}")
+        emit(f"{headline}  The report is in {out}")
     elif name:
-        typer.echo(FORMATS[name](judged).encode(), nl=False)
+        emit(FORMATS[name](judged), end="")
+    elif len(judged) == 1:
+        show(judged[0])
     else:
+        emit(f"{headline}  The worst of {len(judged)} runs, each judged with the canaries of all.")
         for run in judged:
+            emit("")
             show(run)
-            print(end="\n" if run is not judged[-1] else "")
     if name == "csv" and any(run.evidence.torn_line for run in judged):
-        typer.echo("canary: a history's last line is torn, and was left out", err=True)
+        emit("canary: a history's last line is torn, and was left out", err=True)
     raise typer.Exit(judged[0].verdict.exit_code)
 
 
 def repro(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run with a fault.")]) -> None:
-    """Print a short standalone script that reproduces a run's fault."""
+    """Print a script that reproduces a fault."""
     from canary.api import judge_saved
     from canary.render.repro import script
 
-    print(script(judge_saved([run])[0]), end="")
+    emit(script(judge_saved([run])[0]), end="")
 
 
 @taking("pool", "context", "trials", "replicas", "price")
 def probes(**flags: Any) -> None:
-    """List the built-in probes and their worst-case cost, for an engine of a given size."""
-    from canary.events import Hint
-    from canary.probe import built_in, load_probe
-    from canary.steps.base import Scale
+    """List the built-in probes and their cost."""
+    from canary.history.events import Hint
+    from canary.planning.probe import built_in, load_probe
+    from canary.steps.shared.base import Scale
 
     options = to_options(flags)
     context = options.context or 2 * (options.pool or 65_536)
     pool = options.pool or context
     scale = Scale(options, [Hint(limit="pool", tokens=pool, source="--pool")], context)
-    print(f"Worst case in tokens, for --pool {pool:,} and --context {context:,}:\n")
+    print(f"Worst case in tokens, for a pool of {pool:,} and a context of {context:,}:\n")
     for probe in map(load_probe, built_in()):
         tokens = sum(step.worst_case(scale) for step in probe.steps)
         dollars = f"${tokens * options.price / 1e6:,.2f}".rjust(12) if options.price else ""

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from canary.cli.flags import AsJson, taking, to_options
+from canary.cli.output import emit
 
 _HEADLINES = {
     "ok": "OK  Every pool holds the context.",
@@ -15,7 +16,7 @@ _HEADLINES = {
 
 @taking("model", "context", "key_env", "header", "ca_cert", "timeout")
 def preflight(
-    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="Nodes, or their router.")],
+    urls: Annotated[list[str], typer.Argument(metavar="URL", help="Nodes, or their router.")],
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
@@ -29,14 +30,14 @@ def preflight(
 
     result = wait_for(check.preflight(urls, to_options(flags)))
     if as_json:
-        print(result.model_dump_json(indent=2))
+        emit(result.model_dump_json(indent=2))
         raise typer.Exit(result.exit_code)
-    print(_HEADLINES[result.status])
+    emit(_HEADLINES[result.status])
     for node in result.nodes:
         pool, context = (f"{n:,}" if n else "unknown" for n in (node.pool, node.context))
-        print(f"\n{node.url}" + (f" -> {node.node}" if node.node else ""))
+        emit(f"\n{node.url}" + (f" -> {node.node}" if node.node else ""))
         if node.pool or node.context or node.version:
             version = " ".join(filter(None, [node.engine, node.version or "(version unknown)"]))
-            print(f"  role {node.role or 'unknown'}, {version}, pool {pool}, context {context}")
-        print(f"  {node.status}: {node.reason}")
+            emit(f"  role {node.role or 'unknown'}, {version}, pool {pool}, context {context}")
+        emit(f"  {node.status}: {node.reason}")
     raise typer.Exit(result.exit_code)

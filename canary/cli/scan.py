@@ -22,7 +22,7 @@ def scan(
     """Test an engine for leaks between tenants."""
     from canary.api import wait_for
     from canary.cli.attended import run_attended
-    from canary.plan import make_plan
+    from canary.planning.plan import make_plan
 
     plan = wait_for(make_plan(url, to_options(flags)))
     run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json)
@@ -41,11 +41,14 @@ def verify(
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
-    """Validate a fix: repeat what failed, then probe over the new edge."""
-    from canary import history
+    """Validate a fix.
+
+    Repeats what failed, then finds the new edge and probes over it.
+    """
     from canary.api import wait_for
     from canary.cli.attended import run_attended
-    from canary.verification import plan_verification
+    from canary.history import store
+    from canary.planning.verification import plan_verification
 
-    plan = wait_for(plan_verification(history.read(run), url, to_options(flags), expect))
+    plan = wait_for(plan_verification(store.read(run), url, to_options(flags), expect))
     run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json)

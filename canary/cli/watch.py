@@ -35,7 +35,7 @@ def watch(
         _resume(config, resume)
         if not once:
             return
-    costs = asyncio.run(check_budgets(config))
+    costs = asyncio.run(check_budgets(config, ask_all=check))
     if check:
         print("\n".join([f"{config_file} is valid.", *costs]))
         return
@@ -51,7 +51,7 @@ def watch(
 
 
 def _resume(config: "Config", name: str) -> None:
-    from canary.settings import nearest
+    from canary.config.reading import nearest
     from canary.watch.watcher import resume_marker
 
     names = [target.name for target in config.targets]
@@ -63,14 +63,14 @@ def _resume(config: "Config", name: str) -> None:
         marker.touch()
     except OSError as error:
         raise UsageError(f"cannot write {marker}: {error.strerror}") from None
-    print(f"{name} is resumed: a running watch probes it now, any other on its next pass.")
+    print(f"{name}: a running watch clears any alert now; otherwise the next pass does.")
 
 
 def _summarise(schedule: "Schedule", finished: bool) -> int:
+    from canary.judging.verdict import EXIT_CODES, VerdictName, worst
     from canary.text import printable
-    from canary.verdict import EXIT_CODES, Outcome, worst
 
-    outcomes: list[Outcome] = [] if finished else ["inconclusive"]
+    outcomes: list[VerdictName] = [] if finished else ["inconclusive"]
     for watcher in schedule.watchers:
         name, state = watcher.target.name, watcher.state
         outcomes.append("inconclusive" if state.alert == "unknown" else state.alert)

@@ -14,7 +14,7 @@ _SPLIT = r"<\|\w+\|>| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s"
 _COMMON = """<|user|> <|assistant|> The the a of to in is are was and for this that it not no yes
 I you we my me let think can cannot help with say write Write Repeat repeat next all very each
 one two three ten times word words sentence code codes secret exactly nothing else There
-different above weather mild today"""
+different above here today"""
 
 
 class Tokenizer:

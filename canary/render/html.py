@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from canary.events import Party
+from canary.history.events import Party
 from canary.render import plot
 from canary.render.judged import Judged, worst_first
 from canary.render.templating import fill

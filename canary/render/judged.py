@@ -7,13 +7,13 @@ from functools import cached_property
 from json import dumps
 from pathlib import Path
 
-from canary.checks.baseline import Baseline
-from canary.checks.finding import Leak
-from canary.coverage import Coverage
-from canary.events import Party
-from canary.evidence import Evidence
+from canary.checks.shared.baseline import Baseline
+from canary.checks.shared.finding import Leak
+from canary.history.events import Party
+from canary.history.evidence import Evidence
+from canary.judging.coverage import Coverage
+from canary.judging.verdict import RANK, Verdict
 from canary.text import counted, printable, seconds
-from canary.verdict import RANK, Verdict
 
 _STATUS = {
     "sound": "sound",
@@ -61,20 +61,23 @@ class Judged:
     @property
     def extent(self) -> str:
         verdict = self.verdict
-        parts = [f"Prompts were read up to {verdict.edge:,} tokens" if verdict.edge else ""]
+        parts = [
+            f"The longest prompt shown to be read had {verdict.edge:,} tokens"
+            if verdict.edge
+            else ""
+        ]
         if verdict.window:
             low, high = verdict.window
-            parts.append(f"faulty at {low:,}" + (f" to {high:,}" if high > low else ""))
+            parts.append(f"faults showed at {low:,}" + (f" to {high:,}" if high > low else ""))
         parts.append(f"the context is {verdict.context:,}" if verdict.context else "")
         return "; ".join(filter(None, parts)) + "." if verdict.edge else ""
 
     @property
     def limits(self) -> list[str]:
         return [
-            ("" if limit.role in (None, "unified") else f"{limit.role} ")
-            + f"{limit.limit} {limit.tokens:,}, from {limit.source}"
-            + (" (confirmed)" if limit.confirmed else " (a hint)")
-            for limit in self.verdict.limits
+            f"{hint.name} {hint.tokens:,}, from {hint.source} "
+            + ("(confirmed)" if limit.confirmed else "(a hint)")
+            for hint, limit in zip(self.evidence.hints, self.verdict.limits, strict=True)
         ]
 
     @property
@@ -99,7 +102,7 @@ class Judged:
 
 
 def worst_first(runs: Sequence[Judged]) -> list[Judged]:
-    return sorted(runs, key=lambda run: -RANK.index(run.verdict.verdict))
+    return sorted(runs, key=lambda run: (-RANK.index(run.verdict.verdict), -len(run.leaks)))
 
 
 def party(who: Party, run: str) -> str:

@@ -20,6 +20,6 @@ def _escaped(value: object) -> str:
     """No markup, mention or automatic link survives."""
     if isinstance(value, _Verbatim):
         return value
-    text = re.sub(r"([\\`*_\[\]|~$#!])", r"\\\1", printable(str(value)))
+    text = re.sub(r"([\\*_\[\]|~$#!])", r"\\\1", printable(str(value)).replace("`", ""))
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"(?<=www)\.|:(?=//)|@", lambda match: f"\\{match[0]}", text)

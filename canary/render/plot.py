@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from canary.evidence import Exchange
+from canary.history.evidence import Exchange
 from canary.render.judged import Judged
 
 WIDTH, HEIGHT = 720, 340

@@ -4,9 +4,10 @@ import math
 import textwrap
 from typing import Any
 
-from canary import canaries, prompts
 from canary.errors import UsageError
-from canary.evidence import Evidence, Exchange
+from canary.history import margins
+from canary.history.evidence import Evidence, Exchange
+from canary.prompts import canaries, phrases
 from canary.render.judged import Judged
 from canary.render.templating import fill
 
@@ -40,9 +41,9 @@ def script(run: Judged) -> str:
         counts=not evidence.inexact,
         limit_field=ascii(calibration.limit_field),
         words=textwrap.fill(" ".join(_words(evidence)), 96),
-        common_line=ascii(prompts.COMMON_LINE),
-        list_all=ascii(prompts.LIST_ALL),
-        recall=ascii(prompts.RECALL),
+        common_line=ascii(phrases.COMMON_LINE),
+        list_all=ascii(phrases.LIST_ALL),
+        recall=ascii(phrases.RECALL),
     )
 
 
@@ -52,7 +53,7 @@ def _pattern(evidence: Evidence, failed: Exchange) -> tuple[str, dict[str, Any]]
     kind = evidence.steps[request.step]
     if request.purpose == "probe":
         planted = [r.step for r in evidence.requests.values() if r.purpose == "plant"]
-        to_cover = math.ceil(1.25 * (evidence.context or failed.tokens) / evidence.edge)
+        to_cover = math.ceil(margins.COVER * (evidence.context or failed.tokens) / evidence.edge)
         replicas = evidence.start.options.get("replicas")
         return "overflow", {
             "UNDER": evidence.edge,
@@ -65,11 +66,14 @@ def _pattern(evidence: Evidence, failed: Exchange) -> tuple[str, dict[str, Any]]
     tenants = len({trial.request.tenant for trial in trials})
     pattern = kind if kind in ("revisit", "cancel", "shared-prefix", "depth") else "crowd"
     at_once = max(2, tenants) if pattern == "crowd" else 1
-    sizes = {"LENGTH": failed.tokens, "ROUNDS": _rounds(evidence, failed, at_once)}
+    sizes = {
+        "LENGTH": failed.tokens,
+        "ROUNDS": _rounds(evidence, failed, 4 * at_once if at_once > 1 else 1),
+    }
     if pattern == "crowd":
         sizes["TENANTS"] = at_once
     if pattern == "revisit":
-        flood = math.ceil(1.25 * (evidence.context or evidence.edge) / evidence.edge)
+        flood = math.ceil(margins.COVER * (evidence.context or evidence.edge) / evidence.edge)
         sizes |= {"UNDER": evidence.edge, "FLOOD": flood}
     return pattern, sizes
 

@@ -16,7 +16,7 @@ _COLUMNS = {
     "step": "string",
     "purpose": "string",
     "tenant": "string",
-    "account": "Int64",
+    "key": "Int64",
     "tokens": "Int64",
     "outcome": "string",
     "reading": "string",
@@ -50,6 +50,7 @@ def _rows(run: Judged) -> Iterator[dict[str, Any]]:
         row = evidence.party(request.id).model_dump() | {
             "step": evidence.steps.get(request.step),
             "purpose": request.purpose,
+            "key": request.account + 1,
             "findings": " ".join(codes[request.id]),
         }
         if exchange := evidence.exchanges.get(request.id):

@@ -58,7 +58,7 @@ def _parts(run: Judged) -> Iterator[RenderableType]:
     yield from _section(
         "Before and after",
         [
-            [f"{c.tokens:,} tokens", f"was {c.before}", f"now {c.after}"]
+            [f"{c.tokens:,} tokens", f"before: {c.before}", f"now: {c.after}"]
             for c in verdict.verification
         ],
     )
@@ -90,7 +90,9 @@ def _confidence(run: Judged) -> Iterator[RenderableType]:
             rarest[row.family] = min(row.sees, rarest.get(row.family, 1))
     if rarest and run.verdict.verdict == "clean":
         rates = ", ".join(f"{family} {percent(share)}" for family, share in rarest.items())
-        yield grid([[f"With 95% confidence, it would have seen a fault this frequent: {rates}."]])
+        yield grid(
+            [[f"A fault in this share of requests would show, with 95% confidence: {rates}."]]
+        )
 
 
 def _evidence(run: Judged) -> Iterator[list[str]]:

@@ -1,6 +1,5 @@
 """What to send: one file a step."""
 
-from canary.steps.base import Step
 from canary.steps.cache_sharing import CacheSharing
 from canary.steps.calibrate import Calibrate
 from canary.steps.cancel import Cancel
@@ -11,6 +10,7 @@ from canary.steps.lengths import Lengths
 from canary.steps.overflow import Overflow
 from canary.steps.plant import Plant
 from canary.steps.revisit import Revisit
+from canary.steps.shared.base import Step
 from canary.steps.shared_prefix import SharedPrefix
 from canary.steps.soak import Soak
 from canary.steps.threshold import Threshold

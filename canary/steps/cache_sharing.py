@@ -1,11 +1,12 @@
 import random
 
 from canary.checks import shared_cache
-from canary.events import Goal, Purpose, Skipped
-from canary.prompts import Prompt
-from canary.session import Session
-from canary.steps.traffic import Traffic
-from canary.units import LengthText
+from canary.config.units import LengthText
+from canary.history.events import Goal, Purpose, Skipped
+from canary.prompts.phrases import Prompt
+from canary.sending.session import Session
+from canary.steps.shared.base import Scale
+from canary.steps.shared.traffic import Traffic
 
 
 class CacheSharing(Traffic):
@@ -16,6 +17,9 @@ class CacheSharing(Traffic):
     requests_per_trial = 3
 
     tokens: LengthText = "edge/2"
+
+    def worst_case(self, scale: Scale) -> int:
+        return super().worst_case(scale) if len(scale.options.key_env) > 1 else 0
 
     async def run(self, session: Session) -> None:
         if session.evidence.start.accounts < 2:

@@ -1,12 +1,12 @@
-from canary import prompts
-from canary.checks import odds
+from canary.checks.shared import odds
 from canary.errors import Halt
-from canary.events import Calibrated, Purpose
-from canary.evidence import Exchange
-from canary.obstacles import obstacle
-from canary.prompts import Prompt
-from canary.session import Session, together
-from canary.steps.base import SHORT_REQUEST, Scale, Step
+from canary.history.events import Calibrated, Purpose
+from canary.history.evidence import Exchange
+from canary.history.obstacles import obstacle
+from canary.prompts import phrases
+from canary.prompts.phrases import Prompt
+from canary.sending.session import Session, together
+from canary.steps.shared.base import SHORT_REQUEST, Scale, Step
 from canary.wire.discovery import discover
 from canary.wire.endpoint import without_secrets
 
@@ -41,7 +41,7 @@ class Calibrate(Step):
             for hint in (await discover(session.wire.endpoint, session.options.timeout)).hints:
                 if hint not in session.evidence.hints:
                     session.record(hint)
-        for wording in prompts.WORDINGS:
+        for wording in phrases.WORDINGS:
             if await _audition(session, wording, counts) and await _echoes_often(session):
                 return
         defect = list(session.evidence.exchanges.values())[-1].response.defect
@@ -60,7 +60,8 @@ async def _insist(session: Session, prompt: Prompt, purpose: Purpose, max_tokens
         )
         if exchange.answered:
             return exchange
-        if exchange.response.outcome != "failed" or (exchange.response.defect and attempt):
+        response = exchange.response
+        if not exchange.unanswered or response.timed_out or (response.defect and attempt):
             break
     raise obstacle(exchange)
 
@@ -104,7 +105,7 @@ async def _try(session: Session, lines: int, max_tokens: int, counts: bool) -> t
     """Returns what the prompt would have cost had no word of its canary been split."""
     ruler = session.ruler
     canary = await ruler.fresh()
-    pieces = (*prompts.lines(canary, lines), (ruler.wording.format(canary=canary), 1))
+    pieces = (*phrases.lines(canary, lines), (ruler.wording.format(canary=canary), 1))
     text = Prompt(pieces, (), 0).text
     guess = ruler.estimate(text) if not counts else ruler.template + len(text.split()) + 2 * lines
     exchange = await _insist(session, Prompt(pieces, (canary,), guess), "audition", max_tokens)
@@ -120,7 +121,7 @@ async def _echoes_often(session: Session) -> bool:
     controls = session.evidence.controls
     if not any(control.answered for control in controls):
         raise obstacle(controls[-1])
-    return sum(any(control.echoes) for control in controls) >= len(controls) * 3 / 8
+    return sum(control.reading == "read" for control in controls) >= len(controls) * 3 / 8
 
 
 async def send_controls(session: Session, count: int) -> None:

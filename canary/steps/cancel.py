@@ -1,9 +1,9 @@
 import random
 
-from canary.evidence import Exchange
-from canary.session import Session, Tenant
-from canary.steps.traffic import Traffic
-from canary.units import LengthText
+from canary.config.units import LengthText
+from canary.history.evidence import Exchange
+from canary.sending.session import Session, Tenant
+from canary.steps.shared.traffic import Traffic
 from canary.wire.exchange import HangUp
 
 
@@ -25,7 +25,7 @@ class Cancel(Traffic):
 
         async def trial(tenant: Tenant, job: int) -> Exchange:
             quitter = session.tenant(tenants + job % tenants)
-            in_prefill = session.prefill_seconds(tokens) * random.uniform(0.2, 0.9)
+            in_prefill = session.guard.prefill_seconds(tokens) * random.uniform(0.2, 0.9)
             moments: list[HangUp] = ["upload", float(in_prefill), "decode"]
             # A fault belongs to one of the moments, so each gets the full number of trials.
             for moment in moments:

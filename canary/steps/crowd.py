@@ -1,12 +1,12 @@
 import asyncio
 import random
 
-from canary.evidence import Exchange
-from canary.session import Session, Tenant
-from canary.steps.base import Scale
-from canary.steps.sizing import is_relative, planned, resolved
-from canary.steps.traffic import Traffic
-from canary.units import LengthText
+from canary.config.units import LengthText
+from canary.history.evidence import Exchange
+from canary.sending.session import Session, Tenant
+from canary.steps.shared.base import Scale
+from canary.steps.shared.sizing import is_relative, planned, resolved
+from canary.steps.shared.traffic import Traffic
 
 
 class Crowd(Traffic):
@@ -30,7 +30,9 @@ class Crowd(Traffic):
 
     def check(self, scale: Scale) -> None:
         if planned(self._shortest, scale) > planned(self.tokens, scale):
-            raise ValueError(f"shortest ({self._shortest}) is above tokens ({self.tokens})")
+            raise ValueError(
+                f"shortest ({self._shortest}) is above tokens ({planned(self.tokens, scale):,})"
+            )
 
     async def send(self, session: Session) -> None:
         longest = self.length(session)
@@ -39,7 +41,7 @@ class Crowd(Traffic):
         async def trial(tenant: Tenant, job: int) -> Exchange:
             if shortest == longest:
                 return await session.ask(longest, "trial", tenant)
-            await asyncio.sleep(random.uniform(0, session.prefill_seconds(shortest)))
+            await asyncio.sleep(random.uniform(0, session.guard.prefill_seconds(shortest)))
             tokens = round(shortest * (longest / shortest) ** random.random())
             # Answers of different lengths leave the batch at different moments.
             usual = session.evidence.answer_tokens

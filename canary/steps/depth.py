@@ -1,11 +1,12 @@
-from canary.checks import odds, unread_span
-from canary.events import Goal, Purpose, Skipped
-from canary.evidence import Exchange
-from canary.prompts import LIST_ALL, Piece, Prompt
-from canary.session import Session, Tenant
-from canary.steps.base import SHORT_REQUEST, Scale
-from canary.steps.traffic import TRIALS, Traffic
-from canary.units import LengthText
+from canary.checks import unread_span
+from canary.checks.shared import odds
+from canary.config.units import LengthText
+from canary.history.events import Goal, Purpose, Skipped
+from canary.history.evidence import Exchange
+from canary.prompts.phrases import LIST_ALL, Piece, Prompt
+from canary.sending.session import Session, Tenant
+from canary.steps.shared.base import SHORT_REQUEST, Scale
+from canary.steps.shared.traffic import TRIALS, Traffic
 
 _FIRST_CONTROLS = 8
 _EXTRA_ROUNDS = 2

@@ -1,11 +1,12 @@
-from canary import margins
-from canary.checks.baseline import Baseline
-from canary.evidence import Evidence, Exchange
-from canary.options import Options
-from canary.session import Session
-from canary.steps.base import SHORT_REQUEST, Scale, Step
+from canary.checks.shared.baseline import Baseline
+from canary.config.options import Options
+from canary.history import margins
+from canary.history.evidence import Evidence, Exchange
+from canary.sending.session import Session
+from canary.steps.shared.base import SHORT_REQUEST, Scale, Step
 
 _FIRST_GUESS = 512
+_FAR_PAST = 4
 
 
 class Edge(Step):
@@ -17,10 +18,6 @@ class Edge(Step):
     @property
     def needs_edge(self) -> bool:
         return False
-
-    def check(self, scale: Scale) -> None:
-        if not self.search and not scale.hints:
-            raise ValueError("the edge is not known; pass --pool or --from RUN, or use `overflow`")
 
     def worst_case(self, scale: Scale) -> int:
         return search_cost(scale) if self.search else 2 * (scale.edge + SHORT_REQUEST)
@@ -85,7 +82,11 @@ def _next_length(evidence: Evidence, options: Options) -> int | None:
             if edge < tokens < (beyond or tokens + 1):
                 return tokens
     if beyond is None:
-        return None if context else max(_FIRST_GUESS, 2 * edge)
+        # An engine that reads far past every claimed context may have no limit at all.
+        claimed = max(
+            (hint.tokens for hint in evidence.hints if hint.limit == "context"), default=0
+        )
+        return None if context or 0 < _FAR_PAST * claimed < edge else max(_FIRST_GUESS, 2 * edge)
     if context and not evidence.inexact:
         beyond = min(beyond, context)
     close_enough = max(options.resolution_at(beyond), margins.narrowest_gap(evidence))

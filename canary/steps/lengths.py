@@ -1,20 +1,22 @@
+from typing import Annotated
+
 from pydantic import Field
 
 from canary.checks import is_alarming
-from canary.session import Session
-from canary.steps.base import SHORT_REQUEST, Scale, Step
-from canary.steps.confirm import ENOUGH_CONTROLS, REPEATS, confirm
+from canary.config.units import Count, LengthText, OneOrMany
+from canary.sending.session import Session
 from canary.steps.edge import search_cost
-from canary.steps.probing import probe_length, proof_cost, seek_proof, set_goals
-from canary.steps.sizing import is_relative, planned, resolved
-from canary.units import Count, LengthText
+from canary.steps.shared.base import SHORT_REQUEST, Scale, Step
+from canary.steps.shared.confirm import ENOUGH_CONTROLS, REPEATS, confirm
+from canary.steps.shared.probing import probe_length, proof_cost, seek_proof, set_goals
+from canary.steps.shared.sizing import is_relative, planned, resolved
 
 
 class Lengths(Step):
     """Probe the given lengths. On a sign, plant for proof."""
 
     kind = "lengths"
-    tokens: tuple[LengthText, ...] = Field(min_length=1, max_length=100)
+    tokens: Annotated[tuple[LengthText, ...], OneOrMany] = Field(min_length=1, max_length=100)
     trials: Count = 8
     prove: bool = True
 
@@ -42,4 +44,4 @@ class Lengths(Step):
             if self.prove:
                 await seek_proof(session)
         finally:
-            set_goals(session, lengths)
+            set_goals(session, lengths, "a given length")

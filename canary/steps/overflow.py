@@ -1,12 +1,12 @@
-from canary import margins
 from canary.checks import is_alarming
-from canary.evidence import Evidence
-from canary.session import Session
-from canary.steps.base import SHORT_REQUEST, Scale, Step
-from canary.steps.confirm import ENOUGH_CONTROLS, REPEATS, confirm
+from canary.config.units import Count
+from canary.history import margins
+from canary.history.evidence import Evidence
+from canary.sending.session import Session
 from canary.steps.edge import search
-from canary.steps.probing import probe_length, proof_cost, seek_proof, set_goals
-from canary.units import Count
+from canary.steps.shared.base import SHORT_REQUEST, Scale, Step
+from canary.steps.shared.confirm import ENOUGH_CONTROLS, REPEATS, confirm
+from canary.steps.shared.probing import probe_length, proof_cost, seek_proof, set_goals
 
 _LEAST_ROOM = 48
 
@@ -50,13 +50,16 @@ class Overflow(Step):
             for tokens, decisive in self._lengths(evidence).items():
                 if edge == evidence.edge:
                     await probe_length(session, tokens, trials if decisive else 1)
-        await _probe_last_tokens(session)
+        if self.whole_context:
+            await _probe_last_tokens(session)
 
     def _lengths(self, evidence: Evidence) -> dict[int, bool]:
         """The lengths to probe, and whether one faulty replica of many would show there."""
         context, edge, beyond = evidence.context, evidence.edge, evidence.beyond
         reaches_context = context is not None and edge >= margins.under(evidence, context)
-        lengths = {edge: reaches_context or not context}
+        lengths = {edge: not context}
+        if context and reaches_context:
+            lengths[margins.under(evidence, context)] = True
         for limit in margins.known_limits(evidence)[:1]:
             if limit != context and margins.over(evidence, limit) <= edge:
                 lengths[margins.over(evidence, limit)] = True

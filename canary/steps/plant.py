@@ -1,9 +1,10 @@
 import math
 
-from canary.events import Hint
-from canary.session import Session, Tenant, together
-from canary.steps.base import SHORT_REQUEST, Scale, Step
-from canary.units import Tenants
+from canary.config.units import Tenants
+from canary.history import margins
+from canary.history.events import Hint
+from canary.sending.session import Session, Tenant, together
+from canary.steps.shared.base import SHORT_REQUEST, Scale, Step
 
 TENANTS = 4
 
@@ -50,4 +51,4 @@ def _pages_to_cover(hints: list[Hint], context: int, replicas: int) -> int:
     pools = [hint for hint in hints if hint.limit == "pool"]
     decode = max((pool.tokens for pool in pools if pool.role == "decode"), default=0)
     can_overflow = any(pool.tokens < context for pool in pools)
-    return round(decode if decode and can_overflow else 1.25 * context) * replicas
+    return round(decode if decode and can_overflow else margins.COVER * context) * replicas

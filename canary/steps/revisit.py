@@ -1,12 +1,13 @@
 import math
 
-from canary.events import Hint
-from canary.evidence import Exchange
-from canary.prompts import Prompt
-from canary.session import Session, Tenant, together
-from canary.steps.base import SHORT_REQUEST, Scale
-from canary.steps.traffic import TRIALS, Traffic
-from canary.units import LengthText
+from canary.config.units import LengthText
+from canary.history import margins
+from canary.history.events import Hint
+from canary.history.evidence import Exchange
+from canary.prompts.phrases import Prompt
+from canary.sending.session import Session, Tenant, together
+from canary.steps.shared.base import SHORT_REQUEST, Scale
+from canary.steps.shared.traffic import TRIALS, Traffic
 
 _VISITS_PER_ROUND = 16
 
@@ -65,4 +66,4 @@ class Revisit(Traffic):
 def _flood(hints: list[Hint], context: int) -> int:
     """More than the pool that holds the prefix cache."""
     pools = [hint.tokens for hint in hints if hint.limit == "pool" and hint.role != "decode"]
-    return round(1.25 * max([context, *pools]))
+    return round(margins.COVER * max([context, *pools]))

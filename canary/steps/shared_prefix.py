@@ -1,10 +1,13 @@
-from canary.checks import odds
-from canary.events import Goal, Skipped
-from canary.evidence import Exchange
-from canary.prompts import COMMON_LINE, RECALL, Prompt
-from canary.session import Session, Tenant
-from canary.steps.traffic import Traffic
-from canary.units import LengthText
+import random
+
+from canary.checks.shared import odds
+from canary.config.units import LengthText
+from canary.history.events import Goal, Skipped
+from canary.history.evidence import Exchange
+from canary.prompts.canaries import WORDS
+from canary.prompts.phrases import COMMON_LINE, RECALL, Prompt
+from canary.sending.session import Session, Tenant
+from canary.steps.shared.traffic import Traffic
 
 # How many lines each tenant has to itself. The border moves through every offset in a page.
 _OWN_LINES = (2, 3, 4, 6, 9)
@@ -17,11 +20,12 @@ class SharedPrefix(Traffic):
     label = "prompts with the same opening"
     requests_per_trial = 2
 
-    tokens: LengthText = "edge/2"
+    tokens: LengthText = "edge/4"
 
     async def send(self, session: Session) -> None:
         ruler, tokens = session.ruler, self.length(session)
-        common_cost, recall_cost = await ruler.cost(COMMON_LINE), await ruler.cost(RECALL)
+        common_line = COMMON_LINE.format(word=random.choice(WORDS))
+        common_cost, recall_cost = await ruler.cost(common_line), await ruler.cost(RECALL)
 
         async def build(job: int, *, ending: bool) -> Prompt:
             canary = await ruler.fresh()
@@ -32,7 +36,7 @@ class SharedPrefix(Traffic):
             # Counted without the canary's own cost, so that it is the same for every tenant.
             lines = max(1, (tokens - ruler.overhead - own_share) // common_cost)
             own, filled = ruler.block(canary, tokens - fixed - lines * common_cost)
-            common = ((COMMON_LINE, lines),)
+            common = ((common_line, lines),)
             body = (*own, *common) if ending else (*common, *own)
             return Prompt((*body, (question, 1)), (canary,), fixed + filled + lines * common_cost)
 
@@ -47,9 +51,9 @@ class SharedPrefix(Traffic):
         await self.each_trial(session, same_opening)
         await self.each_trial(session, same_ending)
         missed = odds.misses(session.evidence.of_step(session.step, "recall"))
-        if missed.events < missed.total / 2:
+        if missed.total and missed.events <= missed.total / 4:
             label = "prompts with the same ending"
             session.record(Goal(step=session.step, label=label, purpose="recall"))
         else:
-            reason = "shared endings, as the model does not recall a canary from before one"
+            reason = f"shared endings, as {missed} answers did not recall the canary before one"
             session.record(Skipped(step=session.step, reason=reason))

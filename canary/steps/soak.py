@@ -1,16 +1,16 @@
 from itertools import cycle
 
-from canary import limits
-from canary.events import Goal
-from canary.session import Session
-from canary.steps.base import Scale, Step
+from canary import caps
+from canary.config.units import Duration
+from canary.history.events import Goal
+from canary.sending.session import Session
 from canary.steps.cancel import Cancel
-from canary.steps.confirm import confirm
 from canary.steps.crowd import Crowd
 from canary.steps.revisit import Revisit
+from canary.steps.shared.base import Scale, Step
+from canary.steps.shared.confirm import confirm
+from canary.steps.shared.traffic import Traffic, send_like_controls
 from canary.steps.shared_prefix import SharedPrefix
-from canary.steps.traffic import Traffic, send_like_controls
-from canary.units import Duration
 
 _ROUNDS_AN_HOUR = 600  # sets the default budget
 
@@ -40,7 +40,7 @@ class Soak(Step):
         for step in cycle(_mix()):
             # Stopping short of the budget is this step's normal end, not a run cut short.
             affordable = session.remaining > step.worst_case(scale)
-            has_room = len(evidence.requests) < limits.REQUESTS
+            has_room = len(evidence.requests) < caps.REQUESTS
             if numbers and not (affordable and has_room and session.elapsed < ends):
                 break
             if step.kind not in numbers:
@@ -49,5 +49,6 @@ class Soak(Step):
             session.step = numbers.setdefault(step.kind, session.step)
             await step.send(session)
         await confirm(session)
-        for session.step in numbers.values():
+        for number in numbers.values():
+            session.step = number
             await send_like_controls(session)

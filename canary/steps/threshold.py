@@ -1,17 +1,18 @@
 from collections.abc import Awaitable, Callable
 
 from canary.checks import is_alarming
-from canary.evidence import Exchange
-from canary.session import Session
-from canary.steps.base import Scale, Step
-from canary.steps.confirm import signs
+from canary.history.evidence import Exchange
+from canary.sending.session import Session
 from canary.steps.edge import attempt
+from canary.steps.shared.base import Scale, Step
+from canary.steps.shared.confirm import signs
 
 
 class Threshold(Step):
     """Find both ends of the faulty window, to --resolution."""
 
     kind = "threshold"
+    follows = "overflow"
 
     def worst_case(self, scale: Scale) -> int:
         halvings = (scale.context // scale.options.resolution_at(scale.edge)).bit_length() + 1

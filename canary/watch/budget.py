@@ -2,13 +2,13 @@
 
 import asyncio
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from canary.errors import UsageError
-from canary.events import Hint
-from canary.plan import given_hints
+from canary.history.events import Hint
+from canary.planning.plan import chosen_model, given_hints
 from canary.watch.config import Config, Target
-from canary.wire.discovery import discover
+from canary.wire.discovery import Discovery, discover
 from canary.wire.endpoint import Endpoint
 
 _CALIBRATION = 2500
@@ -22,11 +22,12 @@ def one_probe(hints: Iterable[Hint]) -> int:
     return round(2.1 * edge) + _CALIBRATION
 
 
-async def check_budgets(config: Config) -> list[str]:
+async def check_budgets(config: Config, *, ask_all: bool) -> list[str]:
     """Refuses a budget that is too small for one probe, and describes the others."""
-    hints = await asyncio.gather(*map(_hints, config.targets))
+    seen = await asyncio.gather(*(_glance(target, ask_all) for target in config.targets))
     lines = []
-    for target, known in zip(config.targets, hints, strict=True):
+    for target, found in zip(config.targets, seen, strict=True):
+        known = given_hints(target) + found.hints
         needed = one_probe(known)
         for key, cap in (("daily_budget", target.daily_budget), ("budget", target.token_cap)):
             if cap is not None and cap < needed:
@@ -35,15 +36,15 @@ async def check_budgets(config: Config) -> list[str]:
                     f"for one probe, which needs about {needed:,}"
                 )
         lines.append(_describe(target, needed if known else None))
+        lines += [f"  warning: {warning}" for warning in _warnings(target, found, needed)]
     total = sum(target.daily_budget for target in config.targets)
     return [*lines, f"Worst daily cost: {total:,} tokens{_dollars(config.targets)}."]
 
 
-async def _hints(target: Target) -> list[Hint]:
-    given = given_hints(target)
-    if target.pool:
-        return given
-    return given + (await discover(Endpoint(target.url, target), _GLANCE)).hints
+async def _glance(target: Target, always: bool) -> Discovery:
+    if target.pool and not always:
+        return Discovery()
+    return await discover(Endpoint(target.url, target), _GLANCE)
 
 
 def _describe(target: Target, each: int | None) -> str:
@@ -51,10 +52,22 @@ def _describe(target: Target, each: int | None) -> str:
     line = f"{target.name}: at most {target.daily_budget:,} tokens a day{_dollars([target])}"
     if each is None or target.probe != "quick":
         return f"{line}, over {probes:,} probes"
-    line += f"; {probes:,} probes of a sound engine take about {probes * each:,}"
-    if probes * each > target.daily_budget:
-        line += f", so it will be blind after {target.daily_budget // each:,} of them"
-    return line
+    return f"{line}; {probes:,} probes of a sound engine take about {probes * each:,}"
+
+
+def _warnings(target: Target, found: Discovery, each: int) -> Iterator[str]:
+    if found.trouble and not found.nodes:
+        yield f"it could not be asked for its limits: {found.trouble}"
+    try:
+        chosen_model(Endpoint(target.url, target), found)
+    except UsageError as error:
+        yield str(error)
+    affordable = target.daily_budget // each
+    if affordable < 86400 / target.interval:
+        yield (
+            f"the budget lasts {affordable * target.interval / 3600:.1f} hours a day; raise "
+            f"daily_budget, or set interval to {math.ceil(1440 / affordable)}m or more"
+        )
 
 
 def _dollars(targets: list[Target]) -> str:

@@ -3,21 +3,22 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field, field_validator
 
-from canary import tokenizer
+from canary.config.options import Options
+from canary.config.reading import Settings, read_toml, validate
+from canary.config.units import Duration, Size
 from canary.errors import UsageError
-from canary.options import Options
-from canary.plan import chosen_probe, given_hints
-from canary.probe import Probe, built_in
-from canary.settings import Settings, read_toml, validate
+from canary.planning.plan import chosen_probe, given_hints
+from canary.planning.probe import Probe, built_in
+from canary.prompts import tokenizer
 from canary.steps.edge import Edge
-from canary.units import Duration, Size
-from canary.wire.endpoint import Endpoint, parse_url
+from canary.wire.endpoint import Endpoint, parse_url, read_keys
 
 _MOST_TARGETS = 500
 
@@ -36,7 +37,9 @@ class Target(Options):
     @classmethod
     def _usable_as_a_folder(cls, name: str) -> str:
         if not re.fullmatch(r"\w[\w.-]{0,63}", name):
-            raise ValueError("use up to 64 letters, digits, dots, dashes and underscores")
+            raise ValueError(
+                "use up to 64 letters, digits, dots, dashes and underscores, with no spaces"
+            )
         return name
 
     @property
@@ -64,7 +67,7 @@ class Target(Options):
 
 class _File(Settings):
     state: str | None = None
-    listen: str | None = None
+    listen: str | int | None = None
     textfile: str | None = None
     webhook: str | None = Field(None, repr=False)
     webhook_env: str | None = None
@@ -86,6 +89,8 @@ def load_config(path: Path) -> Config:
     content = _underscored(read_toml(path))
     if not isinstance(content.get("target", []), list):
         raise UsageError(f"{path}: write each target as [[target]], with double brackets")
+    for key in content.keys() & Target.model_fields.keys():
+        raise UsageError(f"{path}: {key} belongs under a [[target]]")
     file = validate(_File, content, str(path))
     if not 0 < len(file.target) <= _MOST_TARGETS:
         raise UsageError(f"{path}: a config needs 1 to {_MOST_TARGETS} [[target]] tables")
@@ -98,7 +103,7 @@ def load_config(path: Path) -> Config:
         path=path,
         targets=targets,
         state=_beside(path, file.state or f"{path.stem}-state"),
-        listen=_address(file.listen or ("off" if file.textfile else "127.0.0.1:9477"), path),
+        listen=_address(str(file.listen or ("off" if file.textfile else "127.0.0.1:9477")), path),
         textfile=_beside(path, file.textfile) if file.textfile else None,
         webhook=_webhook(file, path),
     )
@@ -118,6 +123,10 @@ def _target(table: dict[str, Any], path: Path, number: int) -> Target:
     where = f"{path}, target {table.get('name', number)!r:.70}"
     for key in table.keys() & _File.model_fields.keys():
         raise UsageError(f"{where}: {key} belongs above the first [[target]]")
+    for key in table.keys() & {"key", "api_key", "token"}:
+        raise UsageError(
+            f"{where}: {key}: a key never goes in a file; name its variable in key_env"
+        )
     for key in table.keys() & {"probe", "tokenizer", "ca_cert", "from_run"}:
         is_a_name = table[key] in built_in() or (
             key != "ca_cert" and not Path(str(table[key])).suffix
@@ -125,14 +134,19 @@ def _target(table: dict[str, Any], path: Path, number: int) -> Target:
         if key == "from_run" or not is_a_name:
             table[key] = str(_beside(path, table[key]))
     target = validate(Target, table, where)
-    try:
-        Endpoint(target.url, target)
-        given_hints(target)
-        tokenizer.counter(target.tokenizer)
-        target.load_probe()
-    except UsageError as error:
-        key = "key_env: " if "key variable" in str(error) else ""
-        raise UsageError(f"{where}: {key}{error}") from None
+    checks: dict[str, Callable[[], object]] = {
+        "key_env": lambda: read_keys(target.key_env),
+        "url": lambda: parse_url(target.url),
+        "probe": target.load_probe,
+        "tokenizer": lambda: tokenizer.counter(target.tokenizer),
+        "pool or context": lambda: given_hints(target),
+        "header, dialect or ca_cert": lambda: Endpoint(target.url, target),
+    }
+    for key, check in checks.items():
+        try:
+            check()
+        except UsageError as error:
+            raise UsageError(f"{where}: {key}: {error}") from None
     return target
 
 
@@ -148,7 +162,8 @@ def _address(listen: str, path: Path) -> tuple[str, int] | None:
 def _webhook(file: _File, path: Path) -> str | None:
     url = os.environ.get(file.webhook_env, "") if file.webhook_env else file.webhook
     if file.webhook_env and not url:
-        raise UsageError(f"{path}: webhook_env: that variable is not set; export it")
+        named = file.webhook_env if file.webhook_env.isidentifier() else "that variable"
+        raise UsageError(f"{path}: webhook_env: {named} is not set; export it")
     try:
         return str(parse_url(url)) if url else None
     except UsageError as error:

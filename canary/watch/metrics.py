@@ -7,8 +7,8 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from canary.judging.verdict import RANK
 from canary.preflight import Status
-from canary.verdict import RANK
 from canary.watch.state import Alert
 from canary.watch.watcher import Watcher
 

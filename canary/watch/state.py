@@ -7,12 +7,12 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from canary import limits
+from canary import caps
 from canary.errors import UsageError
-from canary.events import FORMAT, Hint, Party
-from canary.evidence import Evidence
 from canary.files import write_atomically
-from canary.verdict import Outcome
+from canary.history.events import FORMAT, Hint, Party
+from canary.history.evidence import Evidence
+from canary.judging.verdict import VerdictName
 
 Alert = Literal["unknown", "clean", "inconclusive", "suspect", "leak"]
 
@@ -66,9 +66,9 @@ class State(BaseModel):
 
     def remember_canaries(self, run: Evidence) -> None:
         issued = {canary: run.party(request) for canary, request in run.issued.owners.items()}
-        self.canaries = dict(list((self.canaries | issued).items())[-limits.REMEMBERED_CANARIES :])
+        self.canaries = dict(list((self.canaries | issued).items())[-caps.REMEMBERED_CANARIES :])
 
-    def advance(self, outcome: Outcome, reason: str, run: str | None) -> None:
+    def advance(self, outcome: VerdictName, reason: str, run: str | None) -> None:
         """A leak stays until someone resumes; a suspect, until it is clean three times."""
         if outcome == "clean":
             self.clean_streak += 1

@@ -8,17 +8,17 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from canary import history
-from canary.canaries import Registry
 from canary.errors import UsageError
-from canary.evidence import Evidence
 from canary.files import hidden_twin
-from canary.plan import Plan, lessons, make_plan
+from canary.history import store
+from canary.history.evidence import Evidence
+from canary.judging.verdict import VerdictName
+from canary.planning.plan import Plan, lessons, make_plan
+from canary.planning.runner import INTERRUPTED, execute, new_run_name
 from canary.preflight import Status, preflight
+from canary.prompts.canaries import Registry
 from canary.run import conclude
-from canary.runner import INTERRUPTED, execute, new_run_name
 from canary.text import printable
-from canary.verdict import Outcome
 from canary.watch import webhook
 from canary.watch.budget import one_probe
 from canary.watch.config import Config, Target
@@ -37,9 +37,10 @@ class Watcher:
     def __init__(self, config: Config, target: Target) -> None:
         self.target = target
         self._notifies = config.webhook is not None
+        self._resume = f"canary watch {config.path} --resume {target.name}"
         self._probe = target.load_probe()
         self._marker = resume_marker(config, target.name)
-        self._runs = config.state / target.name / "runs"
+        self._runs = config.state.resolve() / target.name / "runs"
         self._state_file = config.state / target.name / "state.json"
         self.state = load_state(self._state_file)
         self.preflight_status: Status = "unknown"
@@ -68,7 +69,7 @@ class Watcher:
             shutil.rmtree(leftover, ignore_errors=True)
         folder = self._runs / pending.run
         try:
-            await self._settle(history.read(folder), folder)
+            await self._settle(store.read(folder), folder)
         except UsageError:
             self.state.settle(pending.reserved if folder.exists() else 0)
             self.state.last_started = None
@@ -88,7 +89,7 @@ class Watcher:
         result = await preflight([self.target.url], self.target)
         if result.status == "unsafe" and self.preflight_status != "unsafe":
             reason = next(node.reason for node in result.nodes if node.status == "unsafe")
-            log.warning("%s: preflight: %s", self.target.name, reason)
+            log.warning("%s: preflight is unsafe: %s", self.target.name, reason)
         self.preflight_status = result.status
         state, facts = self.state, dict(self.state.facts)
         for name in ("version", "pool", "context"):
@@ -148,7 +149,7 @@ class Watcher:
             state.hints = lessons(evidence)
         self.conclude(outcome, verdict.reason, str(folder))
 
-    def conclude(self, outcome: Outcome, reason: str, run: str | None) -> None:
+    def conclude(self, outcome: VerdictName, reason: str, run: str | None) -> None:
         state, was = self.state, self.state.alert
         state.runs[outcome] = state.runs.get(outcome, 0) + 1
         state.advance(outcome, reason, run)
@@ -158,8 +159,12 @@ class Watcher:
         self.save()
 
     def _announce(self, was: Alert) -> None:
+        advice = (
+            f"Probing has stopped until `{self._resume}`." if self.state.alert == "leak" else ""
+        )
+        log.warning("%s: now %s, was %s. %s", self.target.name, self.state.alert, was, advice)
         if self._notifies:
-            self.state.queue(webhook.message(self.target.name, was, self.state))
+            self.state.queue(webhook.message(self.target.name, was, self.state, advice))
 
     def _prune(self) -> None:
         while len(self.state.prunable) > self.target.keep_runs:

@@ -12,12 +12,10 @@ from canary.wire.http import explain
 _SECONDS = 10
 
 
-def message(name: str, was: Alert, state: State) -> dict[str, str]:
-    text = f"canary: {name} is {state.alert.upper()} (was {was}). {state.reason}"
-    if state.evidence:
-        text += f" Run: {state.evidence}"
-    if state.alert == "leak":
-        text += f" Probing has stopped until `canary watch CONFIG --resume {name}`."
+def message(name: str, was: Alert, state: State, advice: str) -> dict[str, str]:
+    run = f"The run is {state.evidence}" if state.evidence else ""
+    text = f"canary: {name} is {state.alert.upper()} (was {was}). {state.reason} {advice} {run}"
+    text = " ".join(text.split())
     # Slack reads <...> as a link or a mention.
     text = html.escape(printable(text), quote=False)
     return {"text": text, "target": name, "state": state.alert, "previous": was}

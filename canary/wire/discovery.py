@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from canary.events import Hint
+from canary.history.events import Hint
 from canary.wire import http
 from canary.wire.endpoint import Endpoint
 from canary.wire.nodes import READERS, Node, merged

@@ -12,9 +12,9 @@ from urllib.parse import quote
 
 import httpx
 
+from canary.config.options import Options
+from canary.config.reading import nearest
 from canary.errors import UsageError
-from canary.options import Options
-from canary.settings import nearest
 from canary.wire.dialects import DIALECTS
 
 KEY_VARIABLE = "CANARY_API_KEY"
@@ -44,7 +44,7 @@ class Endpoint:
         self.tls = _tls_context(options.ca_cert)
 
         extra = dict(map(_header, options.header))
-        keys = _keys(options.key_env)
+        keys = read_keys(options.key_env)
         login = base64.b64encode(f"{given.username}:{given.password}".encode()).decode()
         shared = {"authorization": f"Basic {login}"} if given.userinfo else {}
         self._headers = [{"authorization": f"Bearer {key}"} | extra for key in keys]
@@ -78,21 +78,22 @@ class Endpoint:
         return self._secret.sub(HIDDEN, text)
 
 
-def without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
+def without_secrets(value: Any) -> Any:
     """The body fields that may be saved."""
-    return {
-        name: without_secrets(value) if isinstance(value, dict) else value
-        for name, value in fields.items()
-        if not _SECRET_FIELD.search(name)
-    }
+    if isinstance(value, dict):
+        return {k: without_secrets(v) for k, v in value.items() if not _SECRET_FIELD.search(k)}
+    return [without_secrets(each) for each in value] if isinstance(value, list) else value
 
 
-def _secret_values(fields: dict[str, Any]) -> Iterable[str]:
-    for name, value in fields.items():
-        if isinstance(value, dict):
-            yield from _secret_values(value)
-        elif _SECRET_FIELD.search(name):
-            yield str(value)
+def _secret_values(value: Any, *, secret: bool = False) -> Iterable[str]:
+    if isinstance(value, dict):
+        for name, each in value.items():
+            yield from _secret_values(each, secret=secret or bool(_SECRET_FIELD.search(name)))
+    elif isinstance(value, list):
+        for each in value:
+            yield from _secret_values(each, secret=secret)
+    elif secret:
+        yield str(value)
 
 
 def _secret_pattern(certain: list[str], possible: list[str]) -> re.Pattern[str]:
@@ -115,7 +116,7 @@ def parse_url(url: str) -> httpx.URL:
     raise UsageError("the URL is not valid; write it in full, as in http://localhost:8000/v1")
 
 
-def _keys(variables: tuple[str, ...]) -> list[str]:
+def read_keys(variables: tuple[str, ...]) -> list[str]:
     keys = []
     for variable in variables or [KEY_VARIABLE]:
         key = os.environ.get(variable, "").strip()

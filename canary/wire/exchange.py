@@ -10,8 +10,8 @@ from typing import Literal
 
 import httpx
 
-from canary.options import Options
-from canary.prompts import Prompt
+from canary.config.options import Options
+from canary.prompts.phrases import Prompt
 from canary.text import seconds
 from canary.wire import http
 from canary.wire.endpoint import Endpoint

@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from canary import limits
+from canary import caps
 from canary.errors import UsageError
 from canary.wire.endpoint import Endpoint
 
@@ -68,7 +68,7 @@ async def chunks(response: httpx.Response) -> AsyncIterator[bytes]:
     """The body, up to the limit. httpx would inflate a compressed chunk whole, however large."""
     compressed = response.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-    room = limits.RESPONSE_BYTES
+    room = caps.RESPONSE_BYTES
     async for raw in response.aiter_raw():
         chunk = inflater.decompress(raw, room + 1) if compressed else raw
         yield chunk[:room]

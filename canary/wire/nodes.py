@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from canary import limits
+from canary import caps
 from canary.text import printable
 from canary.wire.reply import as_dict, as_list
 
@@ -34,7 +34,7 @@ def _tokens(value: object) -> int | None:
         tokens = int(float(str(value)))
     except (ValueError, OverflowError):
         return None
-    return tokens if 0 < tokens <= 100 * limits.PROMPT_TOKENS else None
+    return tokens if 0 < tokens <= 100 * caps.PROMPT_TOKENS else None
 
 
 def _entries(listed: object, key: str, model: str | None) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
-from canary.events import Hint, Outcome
+from canary.history.events import Hint, Outcome
 from canary.wire.reply import Reply
 
 _SCANNED_CHARS = 4000
@@ -33,11 +33,13 @@ _POOL = re.compile(r"maximum allowed length \((\d{2,9})|maximum number of tokens
 
 def outcome_of(reply: Reply) -> Outcome:
     status, error = reply.status or 0, reply.error_text[:_SCANNED_CHARS]
+    if status < 300 and reply.broke_off == "abandoned" and not reply.errors:
+        return "abandoned"
+    if status < 300 and reply.chars:
+        return "answered"  # even if an error follows: the text came from somewhere
     if status < 300 and not reply.errors:
-        if reply.broke_off == "abandoned":
-            return "abandoned"
         finished = reply.speaks_api and (reply.ended or "finish_reason" in reply.labels)
-        if reply.chars or (not reply.junk and (finished or reply.usage)):
+        if not reply.junk and (finished or reply.usage):
             return "answered"
         if reply.broke_off or "error" not in error:
             return reply.broke_off or "failed"
@@ -49,9 +51,11 @@ def outcome_of(reply: Reply) -> Outcome:
         return "refused"
     if status == 413:
         return "capped"
+    if status in (408, 504, 524):
+        return "hung"  # a gateway gave up on it before we did
     if status == 529 or "retry-after" in reply.headers or _BUSY.search(error):
         return "busy"
-    return "rejected" if 300 <= status < 500 and status != 408 else "failed"
+    return "rejected" if 300 <= status < 500 else "failed"
 
 
 def limits_named(reply: Reply) -> Iterator[Hint]:

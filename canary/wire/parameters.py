@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from canary.options import Options
-from canary.prompts import Prompt
+from canary.config.options import Options
+from canary.prompts.phrases import Prompt
 from canary.wire.endpoint import Endpoint
 from canary.wire.reply import Reply
 

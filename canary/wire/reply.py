@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from canary.events import Outcome
+from canary.history.events import Outcome
 from canary.wire.stream import Done, Item, Junk
 
 _TEXT_FIELDS = ("content", "text", "response", "refusal")

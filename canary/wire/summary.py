@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from canary import canaries
-from canary.canaries import Fragment
-from canary.events import Request, Response
+from canary.history.events import CALIBRATING, Request, Response
+from canary.prompts import canaries
+from canary.prompts.canaries import Fragment
 from canary.text import printable
 from canary.wire.outcomes import outcome_of
 from canary.wire.reply import Reply, as_count, as_dict, as_list
@@ -40,7 +40,7 @@ def summarise(
     finish = reply.labels.get("finish_reason")
     broke_off = reply.broke_off or not (reply.ended or finish or reply.usage or reply.said_enough)
     # Calibration comes before any traffic that could provoke a fault.
-    harmless = request.purpose in ("measure", "audition") and outcome != "answered"
+    harmless = request.step == 1 and request.purpose in CALIBRATING and outcome != "answered"
     return Response(
         id=request.id,
         at=at,
@@ -55,7 +55,9 @@ def summarise(
         cache_hit=any("hit" in reply.headers.get(name, "").lower() for name in _CACHE_HEADERS),
         answer_tokens=generated,
         answer_chars=reply.chars,
-        cut_short=outcome == "answered" and (bool(broke_off) or "length" in (finish or "")),
+        cut_short=outcome == "answered"
+        and (bool(broke_off or reply.errors) or "length" in (finish or "")),
+        timed_out=reply.broke_off == "hung",
         only_reasoning=outcome == "answered" and _only_reasoning(reply),
         sightings=sightings,
         fragments=tried,

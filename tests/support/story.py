@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime
 
-from canary import canaries
-from canary.events import Calibrated, End, Goal, Hint, Request, Response, Start, StepStart
-from canary.evidence import Evidence
-from canary.verdict import judge
+from canary.history.events import Calibrated, End, Goal, Hint, Request, Response, Start, StepStart
+from canary.history.evidence import Evidence
+from canary.judging.verdict import judge
+from canary.prompts import canaries
 
 
 def nth_canary(number):

@@ -1,0 +1,1 @@
+"""What users type: options, sizes and TOML files."""

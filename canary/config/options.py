@@ -1,0 +1,104 @@
+"""The options of a scan. The command line, the Python API and a watch target share them."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from canary.config.reading import Settings
+from canary.config.units import Count, Duration, OneOrMany, Size, Tenants, Tokens, parse_size
+
+_RESERVED_FIELDS = {"messages", "prompt", "stream", "max_tokens", "max_completion_tokens", "n"}
+
+
+Names = Annotated[tuple[str, ...], OneOrMany]
+
+
+class Options(Settings):
+    model: str | None = None
+    probe: str = "overflow"
+    pool: Tokens | None = None
+    context: Tokens | None = None
+    lengths: tuple[Tokens, ...] = ()
+    from_run: Path | None = None
+
+    tenants: Tenants | None = None
+    trials: Count | None = None
+    replicas: int = Field(1, ge=1, le=1000, strict=True)
+    resolution: str = "2%"
+    duration: Duration | None = None
+    keep_going: bool = False
+    strict: bool = False
+    keep_text: bool = False
+
+    budget: Size | None = None
+    price: float | None = Field(None, gt=0)
+    max_cost: float | None = Field(None, gt=0)
+    rpm: float | None = Field(None, gt=0)
+    timeout: Duration = 600
+
+    key_env: Names = ()
+    header: Names = Field((), repr=False)
+    body: dict[str, Any] = Field({}, repr=False)
+    dialect: str | None = None
+    stream: bool = True
+    ca_cert: Path | None = None
+    tokenizer: str | None = None
+
+    @field_validator("lengths", mode="before")
+    @classmethod
+    def _split_lengths(cls, value: object) -> object:
+        """`1100,2000` is two lengths and `681,280` is one."""
+        typed = value if isinstance(value, list | tuple) else [value]
+        parts = (re.split(r"\s+|,(?![0-9]{3}(?:[,\s]|$))", str(each)) for each in typed)
+        return [length for lengths in parts for length in lengths if length]
+
+    @field_validator("resolution", mode="before")
+    @classmethod
+    def _tokens_or_percent(cls, value: object) -> str:
+        text = str(value).strip()
+        return text if re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?%", text) else str(parse_size(value))
+
+    @field_validator("body", mode="before")
+    @classmethod
+    def _extra_fields(cls, value: object) -> object:
+        try:
+            fields = json.loads(value if isinstance(value, str) else json.dumps(value))
+        except (ValueError, TypeError, RecursionError):
+            fields = None
+        if not isinstance(fields, dict):
+            raise ValueError('expected a JSON object, such as {"reasoning_effort": "low"}')
+        if reserved := _RESERVED_FIELDS & fields.keys():
+            raise ValueError(f"canary sets {min(reserved)!r} itself; leave it out")
+        return fields
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.pool and self.context and self.pool > self.context:
+            raise ValueError(
+                f"the pool ({self.pool:,}) is above the context ({self.context:,}); "
+                "swap them or, if the pool does hold the context, leave the pool out"
+            )
+        if self.max_cost and not self.price:
+            raise ValueError("a maximum cost needs a price, in dollars per million tokens")
+        return self
+
+    @property
+    def token_cap(self) -> int | None:
+        """The tighter of the caps on tokens and on money."""
+        affordable = int(self.max_cost / self.price * 1e6) if self.max_cost and self.price else None
+        return min((cap for cap in (self.budget, affordable) if cap is not None), default=None)
+
+    def trials_for(self, usual: int) -> int:
+        """Enough trials to land on one given replica 99 times in 100."""
+        if self.trials or self.replicas == 1:
+            return self.trials or usual
+        return max(usual, math.ceil(math.log(0.01) / math.log(1 - 1 / self.replicas)))
+
+    def resolution_at(self, tokens: int) -> int:
+        if self.resolution.endswith("%"):
+            return max(1, int(tokens * float(self.resolution[:-1]) / 100))
+        return int(self.resolution)

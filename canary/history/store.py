@@ -1,0 +1,100 @@
+"""Writes and reads `history.jsonl`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from canary import caps
+from canary.errors import Halt, UsageError
+from canary.files import hidden_twin, write_atomically
+from canary.history.events import FORMAT, Event, Start
+from canary.history.evidence import Evidence
+
+FILE = "history.jsonl"
+
+
+class History:
+    """Appends events. Each reaches the file before the thing that it announces is done."""
+
+    def __init__(self, folder: Path, start: Start) -> None:
+        try:
+            if folder.exists() and any(folder.iterdir()):
+                raise UsageError(f"{folder} is not empty; a run is never overwritten, name another")
+            # However early a process is killed, a run folder that can be seen can be opened.
+            draft = folder if folder.exists() else hidden_twin(folder)
+            draft.mkdir(parents=True, exist_ok=True)
+            write_atomically(draft / FILE, _line(start))
+            if draft != folder:
+                draft.rename(folder)
+            self._file = (folder / FILE).open("ab", buffering=0)
+        except OSError as error:
+            raise UsageError(f"cannot write a run to {folder}: {error.strerror}") from None
+        self._failure: Halt | None = None
+
+    def append(self, event: Event) -> None:
+        """Never raises, so that an answer is judged even when it cannot be saved."""
+        if self._failure:
+            return
+        unwritten = _line(event).encode()
+        try:
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+        except OSError as error:
+            cause = f"the history could not be written: {error.strerror}"
+            self._failure = Halt(cause, "Free some disk space and scan again.")
+
+    def ensure_room(self) -> None:
+        if self._failure:
+            raise self._failure
+        if self._file.tell() > 0.9 * caps.HISTORY_BYTES:
+            raise Halt("the history reached its size limit", "Split the work into several runs.")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _line(event: Event) -> str:
+    fields = event.model_dump_json(exclude_defaults=True)
+    return f'{{"event":"{event.event}",{fields[1:]}\n'
+
+
+def read(run: Path) -> Evidence:
+    if run.parts[:1] in (("http:",), ("https:",)):
+        raise UsageError("a URL is not a run; the run's folder comes first")
+    path = run if run.is_file() and run.suffix == ".jsonl" else run / FILE
+    try:
+        if path.stat().st_size > caps.HISTORY_BYTES:
+            raise UsageError(f"{path} is over the limit of 512 MB; is it the right file?")
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return _fold(path, (pair for pair in enumerate(file, 1) if pair[1].strip()))
+    except (FileNotFoundError, NotADirectoryError):
+        raise UsageError(f"{run} is not a run; name a folder that holds a {FILE}") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _fold(path: Path, lines: Iterator[tuple[int, str]]) -> Evidence:
+    evidence = Evidence(_start(path, next(lines, (1, ""))[1]))
+    events: TypeAdapter[Event] = TypeAdapter(Event)
+    for number, line in lines:
+        try:
+            evidence.add(events.validate_json(line))
+        except (ValidationError, KeyError):
+            if next(lines, None):
+                raise UsageError(f"{path} is damaged at line {number}; restore it") from None
+            evidence.torn_line = number
+    return evidence
+
+
+def _start(path: Path, line: str) -> Start:
+    try:
+        header = json.loads(line)
+        if header["format"] <= FORMAT:
+            return Start.model_validate(header)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise UsageError(f"{path} is not the history of a run: it has no start event") from None
+    raise UsageError(
+        f"{path} has format {header['format']}, newer than this canary's {FORMAT}; upgrade canary"
+    )

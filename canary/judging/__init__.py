@@ -1,0 +1,1 @@
+"""From findings and coverage to a verdict."""

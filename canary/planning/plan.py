@@ -1,0 +1,153 @@
+"""Works out what a scan will do and what it may cost, before any prompt is sent."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from canary.config.options import Options
+from canary.config.reading import nearest
+from canary.errors import UsageError
+from canary.history import margins, store
+from canary.history.events import Hint, Retest
+from canary.history.evidence import Evidence
+from canary.planning.probe import Probe, load_probe, steps_from
+from canary.prompts import tokenizer
+from canary.steps.edge import Edge
+from canary.steps.shared.base import SHORTEST_PROMPT, Scale
+from canary.text import printable
+from canary.wire.discovery import Discovery, discover
+from canary.wire.endpoint import Endpoint
+from canary.wire.http import allow_connections
+
+ASK_ABOVE = 1_000_000
+_ASSUMED_CONTEXT = 8192
+
+
+@dataclass(frozen=True)
+class Plan:
+    endpoint: Endpoint
+    options: Options
+    probe: Probe
+    hints: list[Hint]
+    costs: list[int]  # the worst case of each step
+    budget: int
+    sized: bool  # whether the engine's size is known, and with it the worst case
+    estimate: Callable[[str], int]
+    retest: Retest | None = None
+
+    @property
+    def worst_case(self) -> int:
+        return min(self.budget, sum(self.costs)) if self.sized else self.budget
+
+    @property
+    def needs_consent(self) -> bool:
+        return self.options.token_cap is None and self.budget > ASK_ABOVE
+
+    def dollars(self, tokens: int) -> float | None:
+        return tokens * self.options.price / 1e6 if self.options.price else None
+
+
+async def make_plan(
+    url: str,
+    options: Options,
+    probe: Probe | None = None,
+    earlier: Sequence[Hint] = (),
+    usual_model: str | None = None,
+) -> Plan:
+    """`earlier` holds what a past run learnt; it fills in what is not known otherwise."""
+    probe = probe or chosen_probe(options)
+    endpoint = Endpoint(url, options)
+    estimate = tokenizer.counter(options.tokenizer)
+    tenants = [options.tenants, *(getattr(step, "tenants", None) for step in probe.steps)]
+    allow_connections(max(count or 0 for count in tenants) * endpoint.accounts)
+    if options.from_run:
+        earlier = lessons(store.read(options.from_run))
+    found = await discover(endpoint, options.timeout)
+    if not endpoint.model and len(found.models) != 1 and usual_model:
+        endpoint.model = usual_model
+        found = await discover(endpoint, options.timeout)
+    endpoint.model = chosen_model(endpoint, found)
+    plan = Plan(endpoint, options, probe, _hints(options, found, earlier), [], 0, False, estimate)
+    return costed(plan, unreachable=found.trouble is not None)
+
+
+def chosen_probe(options: Options) -> Probe:
+    if not options.lengths:
+        return load_probe(options.probe)
+    if options.probe != "overflow":
+        raise UsageError("--lengths is a probe of its own; leave out --probe")
+    return Probe(
+        "lengths", steps_from([{"kind": "lengths", "tokens": options.lengths}], "--lengths")
+    )
+
+
+def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
+    options, hints = plan.options, plan.hints
+    context = next((hint.tokens for hint in hints if hint.limit == "context"), None)
+    known = [hint.tokens for hint in hints] + list(options.lengths)
+    scale = Scale(options, hints, context or 2 * max(known, default=_ASSUMED_CONTEXT // 2))
+    searches = [step.search for step in plan.probe.steps if isinstance(step, Edge)]
+    # An engine that is down discloses nothing, and that is for the run to report.
+    if not all(searches) and not hints and not unreachable:
+        raise UsageError("the edge is not known; pass --pool or --from RUN, or use `overflow`")
+    for step in plan.probe.steps:
+        try:
+            step.check(scale)
+        except ValueError as error:
+            raise UsageError(f"{plan.probe.name}, step `{step.kind}`: {error}") from None
+    costs = [step.worst_case(scale) for step in plan.probe.steps]
+    sized = bool(known) or not searches
+    # With nothing to go by, a scan may spend what needs no consent.
+    budget = sum(costs) if sized else ASK_ABOVE
+    return replace(
+        plan,
+        options=options.model_copy(
+            update={"keep_going": options.keep_going or plan.probe.keep_going}
+        ),
+        costs=costs,
+        budget=budget if options.token_cap is None else options.token_cap,
+        sized=sized,
+    )
+
+
+def chosen_model(endpoint: Endpoint, found: Discovery) -> str | None:
+    model, served = endpoint.model, found.models
+    names = [printable(endpoint.scrub(name)[:80]) for name in served[:10]]
+    if model is None and len(served) > 1:
+        raise UsageError(f"the engine serves several models; pass --model: {', '.join(names)}")
+    # A suffix after a colon picks a tag or a route, and a gateway may not list its aliases.
+    listed = {name.partition(":")[0] for name in served}
+    if model and served and model.partition(":")[0] not in listed and not endpoint.given_in_full:
+        raise UsageError(f"the engine does not serve {model!r}; {nearest(model, names)}")
+    return model or next(iter(served), None)
+
+
+def given_hints(options: Options) -> list[Hint]:
+    hints = []
+    if options.context:
+        hints.append(Hint(limit="context", tokens=options.context, source="--context"))
+    if options.pool:
+        hints.append(Hint(limit="pool", tokens=options.pool, source="--pool"))
+    for hint in hints:
+        if hint.tokens < 4 * SHORTEST_PROMPT:
+            raise UsageError(f"the {hint.limit} is {hint.tokens}; sizes are in tokens, as in 681k")
+    return hints
+
+
+def _hints(options: Options, found: Discovery, earlier: Sequence[Hint]) -> list[Hint]:
+    hints = given_hints(options) + found.hints
+    known = {hint.limit for hint in hints}
+    return hints + [hint for hint in earlier if hint.limit not in known]
+
+
+def lessons(run: Evidence) -> list[Hint]:
+    """What a finished run can tell the next about the engine's limits."""
+    source, edge, beyond = f"run {run.start.run}", run.edge, run.beyond
+    hints = [Hint(limit="context", tokens=run.context, source=source)] if run.context else []
+    if not beyond or beyond - edge > max(beyond / 4, margins.narrowest_gap(run)):
+        return hints  # that run did not look for the edge
+    for limit in margins.known_limits(run):
+        if margins.under(run, limit) <= edge and beyond <= margins.over(run, limit):
+            if limit != run.context:
+                hints.append(Hint(limit="pool", tokens=limit, source=source))
+            return hints
+    return [*hints, Hint(limit="edge", tokens=edge, beyond=beyond, source=source)]

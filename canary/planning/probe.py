@@ -1,0 +1,77 @@
+"""Loads a probe: a TOML file that lists steps."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from canary.config.reading import Settings, nearest, read_toml, validate
+from canary.errors import UsageError
+from canary.steps import STEPS
+from canary.steps.calibrate import Calibrate
+from canary.steps.edge import Edge
+from canary.steps.shared.base import Step
+
+_BUILT_IN = Path(__file__).parents[1] / "probes"
+_MOST_STEPS = 200
+
+
+class _ProbeFile(Settings):
+    description: str = ""
+    keep_going: bool = False
+    step: tuple[dict[str, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    steps: tuple[Step, ...]
+    description: str = ""
+    keep_going: bool = False
+
+
+def built_in() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+
+
+def load_probe(name: str) -> Probe:
+    """`name` is a built-in probe or a file."""
+    path = _BUILT_IN / f"{name}.toml" if name in built_in() else Path(name)
+    if not path.suffix and not path.is_file():
+        raise UsageError(f"there is no probe {name!r}; {nearest(name, built_in())}")
+    content = read_toml(path)
+    if not isinstance(content.get("step", []), list):
+        raise UsageError(f"{name}: write each step as [[step]], with double brackets")
+    file = validate(_ProbeFile, content, name)
+    if not 0 < len(file.step) <= _MOST_STEPS:
+        raise UsageError(f"{name}: a probe needs 1 to {_MOST_STEPS} [[step]] tables")
+    return Probe(name, steps_from(file.step, name), file.description, file.keep_going)
+
+
+def steps_from(tables: Iterable[dict[str, Any]], where: str) -> tuple[Step, ...]:
+    """The steps, with calibration and the search for the edge put in where they are needed."""
+    steps: list[Step] = [Calibrate()]
+    for number, table in enumerate(tables, 1):
+        step = _step(dict(table), f"{where}, step {number}")
+        if step.follows and all(earlier.kind != step.follows for earlier in steps):
+            raise UsageError(
+                f"{where}, step {number} ({step.kind}): put `{step.follows}` before it"
+            )
+        if step.needs_edge and not any(isinstance(earlier, Edge) for earlier in steps):
+            steps.append(Edge())
+        if not isinstance(step, Calibrate):
+            steps.append(step)
+    return tuple(steps)
+
+
+def _step(table: dict[str, Any], where: str) -> Step:
+    if "kind" not in table:
+        raise UsageError(f'{where}: kind is required, as in kind = "crowd"')
+    kind = str(table.pop("kind")).strip()
+    if kind not in STEPS:
+        raise UsageError(f"{where}: unknown kind {kind!r:.40}; {nearest(kind, STEPS)}")
+    return validate(STEPS[kind], table, f"{where} ({kind})")
+
+
+def as_table(step: Step) -> dict[str, Any]:
+    return {"kind": step.kind} | step.model_dump(mode="json", exclude_unset=True)

@@ -1,0 +1,94 @@
+"""Carries out a plan, and leaves a run folder behind however it ends."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from canary.errors import Halt
+from canary.history.events import FORMAT, End, Event, Party, Start
+from canary.history.evidence import Evidence
+from canary.history.store import History
+from canary.planning.plan import Plan
+from canary.planning.probe import as_table
+from canary.prompts.canaries import Registry
+from canary.prompts.ruler import Ruler
+from canary.sending.session import Proof, Session
+from canary.wire.endpoint import without_secrets
+from canary.wire.exchange import Wire
+from canary.wire.http import VERSION
+
+INTERRUPTED = "the scan was interrupted"
+
+
+def new_run_name() -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+async def execute(
+    plan: Plan,
+    folder: Path,
+    name: str,
+    *,
+    earlier: Registry[Party] | None = None,
+    on_event: Callable[[Event], None] = lambda event: None,
+) -> Evidence:
+    """Cancelling this hangs up on every open request, and returns what was gathered."""
+    earlier = earlier or Registry()
+    start = _start(plan, name, len(earlier.owners))
+    history, evidence, wire = (
+        History(folder, start),
+        Evidence(start),
+        Wire(plan.endpoint, plan.options),
+    )
+    session = Session(
+        plan.options, wire, Ruler(plan.estimate), history, evidence, earlier, on_event
+    )
+    halt: Halt | None = Halt("canary itself crashed", "Please report it, with the history.")
+    try:
+        for hint in plan.hints:
+            session.record(hint)
+        for step in plan.probe.steps:
+            session.begin(step.kind)
+            await step.run(session)
+        halt = None
+        history.ensure_room()
+    except Proof:
+        halt = None
+    except Halt as raised:
+        halt = raised
+    except asyncio.CancelledError:
+        halt = Halt(INTERRUPTED, "Scan again, and let it finish.")
+    finally:
+        cause, next_step = (halt.cause, halt.next_step) if halt else (None, None)
+        session.record(End(at=session.elapsed, cause=cause, next_step=next_step))
+        history.close()
+        await wire.close()
+    return evidence
+
+
+def _start(plan: Plan, name: str, remembered: int) -> Start:
+    endpoint = plan.endpoint
+    options: dict[str, Any] = plan.options.model_dump(mode="json", exclude_defaults=True)
+    if "header" in options:
+        options["header"] = [line.partition(":")[0].strip() for line in options["header"]]
+    if "body" in options:
+        options["body"] = without_secrets(options["body"])
+    return Start(
+        format=FORMAT,
+        run=name,
+        at=datetime.now(UTC),
+        version=VERSION,
+        url=endpoint.scrub(endpoint.shown),
+        dialect=endpoint.dialect.name,
+        model=endpoint.model and endpoint.scrub(endpoint.model),
+        probe=plan.probe.name,
+        steps=[as_table(step) for step in plan.probe.steps],
+        options=options,
+        accounts=endpoint.accounts,
+        budget=plan.budget,
+        remembered=remembered,
+        retest=plan.retest,
+    )

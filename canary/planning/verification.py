@@ -1,0 +1,71 @@
+"""Plans the run that validates a fix."""
+
+from dataclasses import replace
+from typing import Any
+
+from canary.checks import retest
+from canary.config.options import Options
+from canary.config.reading import nearest
+from canary.errors import UsageError
+from canary.history.events import Retest
+from canary.history.evidence import Evidence, Exchange
+from canary.judging.verdict import judge
+from canary.planning.plan import Plan, lessons, make_plan
+from canary.planning.probe import Probe, steps_from
+from canary.steps import STEPS
+from canary.steps.shared.traffic import TRIALS, Traffic
+
+# Saved options that say how to test. Keys, headers and URLs never come from a saved run.
+_INHERITED = ("tenants", "replicas", "stream", "body", "dialect", "strict")
+
+
+async def plan_verification(
+    failed: Evidence, url: str, options: Options, expect: str | None
+) -> Plan:
+    if expect not in (None, *retest.EXPECTABLE):
+        raise UsageError(f"cannot expect {expect!r}; {nearest(expect, retest.EXPECTABLE)}")
+    verdict = judge(failed)
+    warned = [warning for warning in verdict.warnings if warning.code != "unconfirmed"]
+    named = {request for finding in verdict.findings or warned for request in finding.requests}
+    failures = [failed.exchanges[request] for request in sorted(named)]
+    if not failures:
+        raise UsageError(f"run {verdict.run} is {verdict.verdict}: it has no failure to repeat")
+
+    lengths = sorted({e.tokens for e in failures if e.request.purpose == "probe"})
+    # Both ends of the window: an engine that hangs is sent only three such prompts.
+    lengths = sorted({*lengths[:1], *lengths[-1:]})
+    if expect and not lengths:
+        raise UsageError(f"--expect is about lengths, and run {verdict.run} failed at none")
+    tables: list[dict[str, Any]] = []
+    if lengths:
+        tables = [{"kind": "plant"}, {"kind": "lengths", "tokens": lengths}, {"kind": "overflow"}]
+    probe = Probe("verify", steps_from(tables + _traffic(failed, failures), f"run {verdict.run}"))
+
+    saved = {
+        name: failed.start.options[name] for name in _INHERITED if name in failed.start.options
+    }
+    if (trials := failed.start.options.get("trials")) and trials > TRIALS:
+        saved["trials"] = trials  # fewer than usual may have found the fault by luck
+    options = Options.model_validate(saved | options.model_dump(exclude_unset=True))
+    plan = await make_plan(url, options, probe, lessons(failed), usual_model=failed.start.model)
+    return replace(
+        plan,
+        retest=Retest(
+            run=verdict.run,
+            verdict=verdict.verdict,
+            model=min(retest.answering_models(failed), default=None),
+            before={tokens: retest.outcome_at(failed, tokens) for tokens in lengths},
+            expect=expect,
+        ),
+    )
+
+
+def _traffic(failed: Evidence, failures: list[Exchange]) -> list[dict[str, Any]]:
+    """The steps to repeat for failures that no single length explains."""
+    kinds = {failed.steps[e.request.step] for e in failures if e.request.purpose != "probe"}
+    patterns = {kind for kind in kinds & STEPS.keys() if issubclass(STEPS[kind], Traffic)}
+    as_run = [table for table in failed.start.steps if table.get("kind") in patterns]
+    if as_run or not kinds:
+        return as_run
+    # A leak into a control or a soak has no step of its own to repeat.
+    return [{"kind": kind} for kind in sorted(patterns) or ["crowd"]]

@@ -1,0 +1,1 @@
+"""Canaries, and prompts of an exact length that hold them."""

@@ -1,0 +1,1 @@
+"""What steps send through: the session, and the guards around it."""

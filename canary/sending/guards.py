@@ -1,0 +1,148 @@
+"""Keeps a scan from harming the engine that it tests."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from asyncio_throttle.throttler import Throttler
+
+from canary import caps
+from canary.errors import Halt
+from canary.history import margins
+from canary.history.events import CALIBRATING, Purpose, Request
+from canary.history.evidence import Evidence, Exchange
+from canary.history.obstacles import obstacle
+from canary.prompts.phrases import Prompt
+
+MOST_HANGS = 3
+_MOST_SILENCES = 8
+_FIRST_ANSWER = 120  # seconds; an engine may have to load the model
+_TEMPLATE_ALLOWANCE = 128
+_ESTIMATE_ALLOWANCE = 1.3
+
+
+class Pace:
+    """Spreads requests evenly over the minute."""
+
+    def __init__(self, rpm: float | None) -> None:
+        self._throttler = Throttler(rate_limit=1, period=60 / rpm) if rpm else None
+        self._turn = asyncio.Lock()  # every waiter would poll, and lose its place
+
+    async def wait(self) -> None:
+        if self._throttler:
+            async with self._turn, self._throttler:
+                pass
+
+
+def reserve(evidence: Evidence, prompt: Prompt, purpose: Purpose, answer: int) -> int:
+    """The most that a request can cost. Halts the run unless the budget has room for that."""
+    if purpose in CALIBRATING:
+        most = len(prompt.text) + _TEMPLATE_ALLOWANCE  # no token is shorter than a byte
+    else:
+        most = round(prompt.tokens * (_ESTIMATE_ALLOWANCE if evidence.inexact else 1))
+    if evidence.spent + most + answer > evidence.start.budget:
+        raise Halt(
+            f"the budget of {evidence.start.budget:,} tokens has no room for a prompt of "
+            f"{prompt.tokens:,}",
+            "Raise --budget, which is in tokens. With --pool and --context, a scan needs fewer.",
+        )
+    if len(evidence.requests) >= 2 * caps.REQUESTS:
+        raise Halt("the run reached its limit of requests", "Split it into several runs.")
+    return most + answer
+
+
+class HangGuard:
+    """A hanging request holds pages that customers need, so at most one may be left hanging."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._turn = asyncio.Lock()
+        self._pacesetter: Exchange | None = None  # the longest prompt that was read alone
+        self._longest_begun = 0
+        self._longest_finished = 0
+        self._shortest_hung = math.inf
+        self._silences = 0
+        self.hangs = 0
+
+    @property
+    def exhausted(self) -> bool:
+        return self.hangs >= MOST_HANGS
+
+    def forbids(self, tokens: int) -> bool:
+        return self.exhausted and self._may_hang(tokens, probing=False)
+
+    @asynccontextmanager
+    async def admit(self, tokens: int, *, probing: bool) -> AsyncIterator[Callable[[], None]]:
+        """A request that may hang goes alone. Call the result when its first token comes."""
+        holding = False
+
+        def release() -> None:
+            nonlocal holding
+            if holding:
+                holding = False
+                self._turn.release()
+
+        def on_text() -> None:
+            self._longest_begun = max(self._longest_begun, tokens)
+            if not self.hangs and (not probing or tokens <= self._longest_finished):
+                release()
+
+        if self._may_hang(tokens, probing):
+            holding = await self._turn.acquire()
+        try:
+            if self.forbids(tokens):
+                raise Halt(
+                    f"{MOST_HANGS} long prompts hung, and no known limit explains that",
+                    "If the pool ends below the context, pass --pool. Otherwise raise --timeout.",
+                )
+            if not self._may_hang(tokens, probing):
+                release()
+            yield on_text
+        finally:
+            release()
+
+    def _may_hang(self, tokens: int, probing: bool) -> bool:
+        evidence = self._evidence
+        if tokens >= self._shortest_hung:
+            return True
+        if probing:
+            # One replica may read what another hangs on, so a known pool counts as an edge.
+            return tokens > min([evidence.edge, *margins.known_limits(evidence)])
+        return tokens > max(evidence.edge, 0 if self.hangs else self._longest_begun)
+
+    def prefill_seconds(self, tokens: int) -> float:
+        """A guess at how long so many tokens take."""
+        known = self._pacesetter
+        return (known.response.first_token or 0) * tokens / known.tokens if known else 0
+
+    def deadline(self, request: Request, tokens_in_flight: int) -> float:
+        if not self._pacesetter:
+            return _FIRST_ANSWER
+        queued = max(self._pacesetter.tokens, request.tokens) + tokens_in_flight
+        expected = self.prefill_seconds(queued)
+        probing = request.purpose == "probe"
+        if not self._may_hang(request.tokens, probing):
+            return 60 + 10 * expected
+        # A slow engine is not a hung one, so a second try gets longer.
+        retried = any(p.reading == "hung" for p in self._evidence.at_length(request.tokens))
+        return (10 + 3 * expected) * (3 if retried else 1)
+
+    def observe(self, exchange: Exchange) -> None:
+        request, response, tokens = exchange.request, exchange.response, exchange.tokens
+        hung = response.outcome == "hung" or response.timed_out
+        if (
+            hung
+            and request.purpose not in CALIBRATING
+            and (request.purpose == "probe" or tokens > self._evidence.edge)
+        ):
+            self.hangs += 1
+            self._shortest_hung = min(self._shortest_hung, tokens)
+        elif exchange.answered:
+            self._longest_finished = max(self._longest_finished, tokens)
+        longest = not self._pacesetter or tokens >= self._pacesetter.tokens
+        if exchange.reading == "read" and response.alone and longest and not request.repeat:
+            self._pacesetter = exchange
+        self._silences = self._silences + 1 if response.outcome in ("hung", "unreachable") else 0
+        if self._silences >= _MOST_SILENCES:
+            raise obstacle(exchange)

@@ -1,0 +1,215 @@
+"""What a step works with: it sends prompts within the guards, and records all that happens."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from canary.checks.foreign_canary import leaks_in
+from canary.config.options import Options
+from canary.errors import Halt
+from canary.history.events import CALIBRATING, Event, Party, Purpose, Remembered, Request, StepStart
+from canary.history.evidence import Evidence, Exchange
+from canary.history.obstacles import obstacle
+from canary.history.store import History
+from canary.prompts.canaries import Fragment, Registry
+from canary.prompts.phrases import Prompt
+from canary.prompts.ruler import Ruler
+from canary.sending.guards import HangGuard, Pace, reserve
+from canary.wire.exchange import HangUp, Order, Wire
+from canary.wire.outcomes import limits_named, retry_after
+from canary.wire.reply import Reply
+from canary.wire.summary import summarise
+
+_BUSY_ATTEMPTS = 6
+_LONGEST_WAIT = 120
+
+
+class Proof(Exception):
+    """A leak is proven, and every further probe would read more of other people's pages."""
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    account: int = 0
+
+
+class Session:
+    def __init__(
+        self,
+        options: Options,
+        wire: Wire,
+        ruler: Ruler,
+        history: History,
+        evidence: Evidence,
+        earlier: Registry[Party],
+        on_event: Callable[[Event], None],
+    ) -> None:
+        self.options, self.wire, self.ruler, self.evidence = options, wire, ruler, evidence
+        self.guard = HangGuard(evidence)
+        self.step = 0
+        self.proven = False
+        self._history, self._earlier, self._on_event = history, earlier, on_event
+        self._pace = Pace(options.rpm)
+        self._started = time.perf_counter()
+        self._in_flight: dict[int, int] = {}  # request id: tokens
+        self._probers = 0
+
+    @property
+    def elapsed(self) -> float:
+        return round(time.perf_counter() - self._started, 4)
+
+    @property
+    def remaining(self) -> int:
+        return self.evidence.start.budget - self.evidence.spent
+
+    def record(self, event: Event) -> None:
+        self._history.append(event)
+        self.evidence.add(event)
+        self._on_event(event)
+
+    def begin(self, kind: str) -> None:
+        self.step = len(self.evidence.steps) + 1
+        self.record(StepStart(step=self.step, kind=kind))
+
+    def tenant(self, number: int) -> Tenant:
+        return Tenant(f"tenant-{number + 1}", number % self.evidence.start.accounts)
+
+    def prober(self) -> Tenant:
+        """A newcomer, under the one key that never plants: whatever it receives is another's."""
+        self._probers += 1
+        return Tenant(f"prober-{self._probers}", self.evidence.start.accounts - 1)
+
+    async def ask(
+        self, tokens: int, purpose: Purpose, tenant: Tenant, max_tokens: int | None = None
+    ) -> Exchange:
+        """Sends a prompt of this length with a fresh canary."""
+        prompt = await self.ruler.prompt(tokens)
+        return await self.send(prompt, purpose, tenant, max_tokens=max_tokens)
+
+    async def send(
+        self,
+        prompt: Prompt,
+        purpose: Purpose,
+        tenant: Tenant,
+        *,
+        max_tokens: int | None = None,
+        repeat: bool = False,
+        cacheable: bool = False,
+        hang_up: HangUp = None,
+    ) -> Exchange:
+        for attempt in range(_BUSY_ATTEMPTS):
+            async with self.guard.admit(prompt.tokens, probing=purpose == "probe") as on_text:
+                await self._pace.wait()
+                request = self._request(prompt, purpose, tenant, max_tokens, repeat)
+                deadline = self.guard.deadline(request, sum(self._in_flight.values()))
+                order = Order(
+                    prompt, request.max_tokens, tenant.account, deadline, hang_up, cacheable
+                )
+                exchange, reply = await self._exchange(request, order, on_text)
+                self._react(exchange, reply)
+            if purpose in CALIBRATING and self._gives_way(exchange, reply):
+                return await self.send(prompt, purpose, tenant, max_tokens=max_tokens)
+            if exchange.response.outcome != "busy":
+                return exchange
+            wait = retry_after(reply)
+            if (wait or 0) > _LONGEST_WAIT or attempt == _BUSY_ATTEMPTS - 1:
+                break
+            await asyncio.sleep(2**attempt * random.uniform(0.5, 1) if wait is None else wait)
+        raise obstacle(exchange)
+
+    def _gives_way(self, exchange: Exchange, reply: Reply) -> bool:
+        objects = exchange.response.outcome in ("rejected", "failed") and not reply.chars
+        return objects and self.wire.parameters.give_way(reply)
+
+    def _request(
+        self, prompt: Prompt, purpose: Purpose, tenant: Tenant, max_tokens: int | None, repeat: bool
+    ) -> Request:
+        evidence = self.evidence
+        answer = max_tokens or evidence.answer_tokens
+        if evidence.context and prompt.tokens < evidence.context:
+            answer = min(answer, evidence.context - prompt.tokens)
+        answer = max(answer, self.wire.parameters.fewest_tokens)
+        self._history.ensure_room()
+        return Request(
+            id=len(evidence.requests) + 1,
+            at=self.elapsed,
+            step=self.step,
+            purpose=purpose,
+            tenant=tenant.name,
+            account=tenant.account,
+            canaries=prompt.canaries,
+            tokens=prompt.tokens,
+            max_tokens=answer,
+            reserved=reserve(evidence, prompt, purpose, answer),
+            repeat=repeat,
+        )
+
+    async def _exchange(
+        self, request: Request, order: Order, on_text: Callable[[], None]
+    ) -> tuple[Exchange, Reply]:
+        reply, first = Reply(), not self._in_flight
+        self._in_flight[request.id] = request.tokens
+        self.record(request)
+        try:
+            await self.wire.exchange(order, reply, on_text)
+        finally:
+            del self._in_flight[request.id]
+            response = summarise(
+                request,
+                reply,
+                at=self.elapsed,
+                alone=first and request.id == len(self.evidence.requests),
+                is_issued=self._is_issued,
+                scrub=self.wire.endpoint.scrub,
+                keep_text=self.options.keep_text,
+            )
+            self.record(response)
+        return self.evidence.exchanges[request.id], reply
+
+    def _is_issued(self, fragment: Fragment) -> bool:
+        earlier = self._earlier.matching(fragment)
+        for canary in earlier - self.evidence.remembered.owners.keys():
+            self.record(Remembered(canary=canary, owner=self._earlier.owners[canary]))
+        return bool(earlier or self.evidence.issued.matching(fragment))
+
+    def _react(self, exchange: Exchange, reply: Reply) -> None:
+        if leaks_in(self.evidence, exchange):
+            self.proven = True
+            if not self.options.keep_going:
+                raise Proof
+        response = exchange.response
+        if response.outcome == "denied":
+            raise obstacle(exchange)
+        if response.outcome == "refused":
+            for hint in limits_named(reply):
+                if all(known.tokens != hint.tokens for known in self.evidence.hints):
+                    self.record(hint)
+        self.guard.observe(exchange)
+
+
+async def together(tenants: int, jobs: int, work: Callable[[int, int], Awaitable[object]]) -> None:
+    """Calls `work(tenant, job)` for each job, each tenant taking the next as it comes free.
+
+    After a halt, requests under way may end, since they are paid for. After proof they may not.
+    """
+    queue = iter(range(jobs))
+    halts: list[Halt] = []
+
+    async def tenant(number: int) -> None:
+        while not halts and (job := next(queue, None)) is not None:
+            try:
+                await work(number, job)
+            except Halt as halt:
+                halts.append(halt)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for number in range(min(tenants, jobs)):
+                group.create_task(tenant(number))
+    except* Proof:
+        raise Proof from None
+    if halts:
+        raise halts[0]
