@@ -47,7 +47,9 @@ def kills(server, count=50):
 
 def cycles(server, count=1000, targets=20):
     """A cycle is one probe of one target."""
-    configure(server.url, targets, daily_budget="1B", interval=0.5, keep_runs=3)
+    configure(
+        server.url, targets, daily_budget="1B", interval=0.5, preflight_interval=5, keep_runs=3
+    )
     states = [Path(f"watch-state/t{n}/state.json") for n in range(targets)]
     with psutil.Popen(WATCH, stderr=subprocess.DEVNULL) as watch:
         try:

@@ -155,7 +155,7 @@ def test_a_crash_is_settled_from_the_history(engine, start):
 
 def test_a_changed_deployment_brings_the_probe_forward(engine, start):
     server = engine()
-    configure({"url": server.url, "interval": 20, "preflight_interval": 0.2}, listen="off")
+    configure({"url": server.url, "interval": 20}, listen="off")
     state_file = Path("watch-state/glm/state.json")
     start(*CANARY, "watch", "watch.toml")
     wait_until(lambda: state_file.exists() and '"alert":"clean"' in state_file.read_text())

@@ -142,6 +142,9 @@ def test_the_proxy_variables(mock, monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", proxy.url)
     assert canary.scan(target.url, probe="quick", context=4096).verdict == "clean"
     assert (proxy.calls[0].path, target.calls) == (f"{target.url}/v1/chat/completions", [])
+    monkeypatch.setenv("NO_PROXY", "localhost,127.0.0.1")
+    canary.scan(target.url, probe="quick", context=4096)
+    assert target.calls
 
 
 def test_waits_as_long_as_retry_after_asks(mock):

@@ -127,11 +127,8 @@ def _untested_lengths(evidence: Evidence) -> Iterator[str]:
         yield f"lengths between {edge:,} and {beyond:,} tokens"
     longest = max((request.tokens for request in evidence.requests.values()), default=0)
     listed = any((goal.tokens or 0) > longest for goal in evidence.goals)
-    if (
-        edge
-        and not listed
-        and (not beyond or (context and longest < margins.under(evidence, context)))
-    ):
+    reached_context = beyond and context and longest >= margins.under(evidence, context)
+    if edge and not listed and not reached_context:
         yield f"lengths over {longest:,} tokens"
 
 

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from importlib.resources import files
 from itertools import pairwise
 from typing import Generic, TypeVar
@@ -27,13 +28,14 @@ def draw() -> str:
     return " ".join(secrets.SystemRandom().sample(WORDS, LENGTH))
 
 
-def shapes(canary: str) -> set[Fragment]:
+@lru_cache(maxsize=64)
+def shapes(canary: str) -> frozenset[Fragment]:
     """The canary whole, with one word dropped or changed, and any four words in a row."""
     words = tuple(canary.split())
     dropped = {words[:at] + words[at + 1 :] for at in range(LENGTH)}
     changed = {(*words[:at], GAP, *words[at + 1 :]) for at in range(1, LENGTH - 1)}
     runs = {words[at : at + SHORTEST_FRAGMENT] for at in range(LENGTH - SHORTEST_FRAGMENT + 1)}
-    return {words} | dropped | changed | runs
+    return frozenset({words} | dropped | changed | runs)
 
 
 def fragments(text: str) -> Iterator[Fragment]:

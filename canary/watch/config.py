@@ -28,7 +28,7 @@ class Target(Options):
     url: str = Field(repr=False)
     daily_budget: Size
     interval: Duration = 3600
-    preflight_interval: Duration = 60
+    preflight_interval: Duration | None = None
     escalate: bool = False
     keep_runs: int = Field(48, ge=1, le=10_000, strict=True)
     probe: str = "quick"
@@ -41,6 +41,10 @@ class Target(Options):
                 "use up to 64 letters, digits, dots, dashes and underscores, with no spaces"
             )
         return name
+
+    @property
+    def between_preflights(self) -> float:
+        return self.preflight_interval or min(60, self.interval / 10)
 
     @property
     def scan_options(self) -> Options:

@@ -81,7 +81,7 @@ class Schedule:
             # A little early, never late, so that a fault lasts one interval at most.
             wait = target.interval * random.uniform(1 - _JITTER, 1)
             if look := time.monotonic() >= next_look:
-                next_look = time.monotonic() + target.preflight_interval
+                next_look = time.monotonic() + target.between_preflights
             await self._attend(watcher, look=look, probe_after=wait)
             await asyncio.sleep(min(_TICK, target.interval * _JITTER))
 

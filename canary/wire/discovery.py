@@ -3,6 +3,7 @@
 import asyncio
 import json
 import zlib
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,10 +42,13 @@ class Discovery:
 async def discover(endpoint: Endpoint, timeout: float = _SECONDS) -> Discovery:
     found = Discovery()
     root = endpoint.base.removesuffix("/v1")
-    async with http.new_client(endpoint, account=0) as client:
+    headers = http.headers_for(endpoint, account=0)
+    async with http.new_transport(endpoint) as transport:
 
         async def get(route: str) -> Any:
-            return await _get(client, endpoint.url(root + route), min(timeout, _SECONDS), found)
+            url = endpoint.url(root + route)
+            request = httpx.Request("GET", url, headers=headers, extensions=http.EXTENSIONS)
+            return await _get(transport, request, min(timeout, _SECONDS), found)
 
         pages = dict(zip(READERS, await asyncio.gather(*map(get, READERS)), strict=True))
     listed = (
@@ -55,10 +59,15 @@ async def discover(endpoint: Endpoint, timeout: float = _SECONDS) -> Discovery:
     return found
 
 
-async def _get(client: httpx.AsyncClient, url: httpx.URL, timeout: float, found: Discovery) -> Any:
+async def _get(
+    transport: httpx.AsyncHTTPTransport, request: httpx.Request, timeout: float, found: Discovery
+) -> Any:
     """The page as JSON or, failing that, as text. Routers label JSON as plain text."""
     try:
-        async with asyncio.timeout(timeout), client.stream("GET", url) as response:
+        async with (
+            asyncio.timeout(timeout),
+            aclosing(await transport.handle_async_request(request)) as response,
+        ):
             if response.status_code in (401, 403):
                 found.trouble = f"it refused the key (HTTP {response.status_code})"
             if response.status_code != 200:

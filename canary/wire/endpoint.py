@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
@@ -42,6 +43,7 @@ class Endpoint:
         self.paths = [path] if self.given_in_full else [self.base + route for route in routes]
         self.shown = str(self._url.copy_with(query=None))
         self.tls = _tls_context(options.ca_cert)
+        self.proxy = _proxy_for(given)
 
         extra = dict(map(_header, options.header))
         keys = read_keys(options.key_env)
@@ -143,6 +145,14 @@ def _header(line: str) -> tuple[str, str]:
     if not re.fullmatch(r"[ -~]*", value):
         raise UsageError(f"the header {name} holds a character that is not plain ASCII")
     return name.lower(), value
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(url.netloc.decode()):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 @cache

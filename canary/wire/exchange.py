@@ -5,6 +5,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal
 
@@ -49,22 +50,22 @@ class Wire:
         self.timeout = options.timeout
         self.stalls = StallWatch()
         self.turnstile = asyncio.Lock()
-        # A client serves one request at a time: a shared pool's bookkeeping would delay tokens.
-        self._idle: defaultdict[int, list[httpx.AsyncClient]] = defaultdict(list)
+        # A transport serves one request at a time: a shared pool's bookkeeping would delay tokens.
+        self._idle: defaultdict[int, list[httpx.AsyncHTTPTransport]] = defaultdict(list)
 
     async def close(self) -> None:
-        for clients in self._idle.values():
-            for client in clients:
-                await client.aclose()
+        for transports in self._idle.values():
+            for transport in transports:
+                await transport.aclose()
 
     async def exchange(self, order: Order, reply: Reply, on_text: Callable[[], None]) -> None:
         """Fills `reply` as it arrives, so that what came before an interruption is still seen."""
         idle = self._idle[order.account]
-        client = idle.pop() if idle else http.new_client(self.endpoint, order.account)
+        transport = idle.pop() if idle else http.new_transport(self.endpoint)
         try:
-            await _Call(self, order, reply, on_text).run(client)
+            await _Call(self, order, reply, on_text).run(transport)
         finally:
-            idle.append(client)
+            idle.append(transport)
 
 
 class _Call:
@@ -75,11 +76,11 @@ class _Call:
         self._latest = asyncio.get_running_loop().time() + wire.timeout
         self._clock = asyncio.timeout_at(self._latest)
 
-    async def run(self, client: httpx.AsyncClient) -> None:
+    async def run(self, transport: httpx.AsyncHTTPTransport) -> None:
         reply, started = self._reply, time.perf_counter()
         try:
             async with self._clock:
-                await self._converse(client)
+                await self._converse(transport)
         except _HungUp:
             reply.broke_off = "abandoned"
         except asyncio.CancelledError:
@@ -103,17 +104,19 @@ class _Call:
         finally:
             self._finish()
 
-    async def _converse(self, client: httpx.AsyncClient) -> None:
+    async def _converse(self, transport: httpx.AsyncHTTPTransport) -> None:
         order, reply, parameters = self._order, self._reply, self._wire.parameters
         size, pieces = parameters.body(order.prompt, order.max_tokens)
         headers = {"content-type": "application/json", "content-length": str(size)}
-        async with client.stream(
+        headers |= {} if order.cacheable else _BYPASS_CACHE
+        request = httpx.Request(
             "POST",
             parameters.url,
             content=self._upload(size, pieces),
-            headers=headers if order.cacheable else headers | _BYPASS_CACHE,
-            extensions={"trace": http.limit_unsent},
-        ) as response:
+            headers=headers | http.headers_for(self._wire.endpoint, order.account),
+            extensions=http.EXTENSIONS | {"trace": http.limit_unsent},
+        )
+        async with aclosing(await transport.handle_async_request(request)) as response:
             reply.status, reply.headers = response.status_code, dict(response.headers.items())
             async for chunk in http.chunks(response):
                 arrived = time.perf_counter()
@@ -160,7 +163,7 @@ class _Call:
 
     def _said_enough(self) -> bool:
         reply, max_tokens = self._reply, self._order.max_tokens
-        if reply.ended or "finish_reason" in reply.labels:
+        if reply.chars <= 8 * _CHARS_PER_TOKEN or reply.ended or "finish_reason" in reply.labels:
             return False
         # Some engines repeat their reasoning under a second name.
         longest = _CHARS_PER_TOKEN * (max_tokens + 8) * max(1, len(reply.channels))

@@ -17,7 +17,7 @@ from canary.errors import UsageError
 from canary.wire.endpoint import Endpoint
 
 VERSION = version("tenant-canary")
-CONNECT_SECONDS = 10
+EXTENSIONS: dict[str, Any] = {"timeout": {"connect": 10}}  # callers bound the rest
 
 _SPARE_FILES = 128
 _UNSENT_BYTES = 64 * 1024
@@ -42,17 +42,17 @@ def allow_connections(count: int) -> None:
         raise UsageError(f"{count:,} tenants need more open files; raise `ulimit -n`") from None
 
 
-def new_client(endpoint: Endpoint, account: int) -> httpx.AsyncClient:
-    headers = {"user-agent": f"canary/{VERSION}", "accept-encoding": "identity"}
+def new_transport(endpoint: Endpoint) -> httpx.AsyncHTTPTransport:
+    """httpx below its client: no redirects, no cookies to pin a replica, no log of the URL."""
     try:
-        return httpx.AsyncClient(
-            headers=headers | endpoint.headers(account),
-            verify=endpoint.tls,
-            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
-            follow_redirects=False,
-        )
+        return httpx.AsyncHTTPTransport(verify=endpoint.tls, proxy=endpoint.proxy)
     except (ValueError, ImportError, httpx.InvalidURL):
         raise UsageError("a proxy variable is not usable; set it to an http:// URL") from None
+
+
+def headers_for(endpoint: Endpoint, account: int) -> dict[str, str]:
+    usual = {"user-agent": f"canary/{VERSION}", "accept": "*/*", "accept-encoding": "identity"}
+    return usual | endpoint.headers(account)
 
 
 async def limit_unsent(event: str, info: dict[str, Any]) -> None:
@@ -69,7 +69,8 @@ async def chunks(response: httpx.Response) -> AsyncIterator[bytes]:
     compressed = response.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
     room = caps.RESPONSE_BYTES
-    async for raw in response.aiter_raw():
+    assert isinstance(response.stream, httpx.AsyncByteStream)
+    async for raw in response.stream:
         chunk = inflater.decompress(raw, room + 1) if compressed else raw
         yield chunk[:room]
         room -= max(len(chunk), len(raw))
