@@ -90,3 +90,9 @@ def test_a_node_that_is_down_is_not_passed_over(mock):
     assert "role prefill, SGLang 0.5.22, pool 4,608, context 4,096" in result.stdout
     assert "connection refused" in result.stdout
     assert cli("preflight", mock(pages=ROUTER).url, down).returncode == 4
+
+
+def test_a_page_that_is_rate_limited_is_asked_for_again(mock):
+    replies = iter([(429, ""), (200, {"default_generation_settings": {"n_ctx": 1024}})])
+    server = mock(pages={"/props": lambda call: call.reply(*next(replies))})
+    assert asyncio.run(preflight([server.url], Options())).exit_code == 0

@@ -61,16 +61,15 @@ class Judged:
     @property
     def extent(self) -> str:
         verdict = self.verdict
-        parts = [
-            f"The longest prompt shown to be read had {verdict.edge:,} tokens"
-            if verdict.edge
-            else ""
-        ]
+        if not verdict.edge:
+            return ""
+        parts = [f"Longest prompt read: {verdict.edge:,} tokens."]
         if verdict.window:
             low, high = verdict.window
-            parts.append(f"faults showed at {low:,}" + (f" to {high:,}" if high > low else ""))
-        parts.append(f"the context is {verdict.context:,}" if verdict.context else "")
-        return "; ".join(filter(None, parts)) + "." if verdict.edge else ""
+            parts.append(f"Faulty at {low:,} to {high:,}." if high > low else f"Faulty at {low:,}.")
+        if verdict.context:
+            parts.append(f"Context: {verdict.context:,}.")
+        return " ".join(parts)
 
     @property
     def limits(self) -> list[str]:

@@ -46,12 +46,14 @@ def _section(
 
 def _parts(run: Judged) -> Iterator[RenderableType]:
     verdict = run.verdict
+    untested = not verdict.edge and not verdict.findings
     yield Text.assemble(
         (verdict.verdict.upper(), f"bold reverse {COLOURS[verdict.verdict]}"),
         (f"  {printable(verdict.reason)}", "bold"),
+        f" {printable(verdict.next_step)}" if untested else "",
     )
-    if not verdict.edge and not verdict.findings:
-        yield Text(printable(f"Next: {verdict.next_step} Nothing was tested; see {run.path}"))
+    if untested:
+        yield Text(printable(" ".join(["Nothing was tested.", *verdict.notes, f"Run: {run.path}"])))
         return
     yield Text(printable(" ".join(filter(None, [run.extent, *verdict.notes]))))
     yield from _section("Evidence", list(_evidence(run)))

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import random
 import zlib
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,11 @@ from canary.wire.nodes import READERS, Node, merged
 from canary.wire.reply import as_dict, as_list
 
 _SECONDS = 10
+_WAITS = (1, 2, 0)  # after each 429
+
+
+class _Throttled(Exception):
+    pass
 
 
 @dataclass
@@ -48,7 +54,11 @@ async def discover(endpoint: Endpoint, timeout: float = _SECONDS) -> Discovery:
         async def get(route: str) -> Any:
             url = endpoint.url(root + route)
             request = httpx.Request("GET", url, headers=headers, extensions=http.EXTENSIONS)
-            return await _get(transport, request, min(timeout, _SECONDS), found)
+            for wait in _WAITS:
+                with suppress(_Throttled):
+                    return await _get(transport, request, min(timeout, _SECONDS), found)
+                await asyncio.sleep(wait * random.uniform(0.5, 1))
+            return None
 
         pages = dict(zip(READERS, await asyncio.gather(*map(get, READERS)), strict=True))
     listed = (
@@ -68,6 +78,8 @@ async def _get(
             asyncio.timeout(timeout),
             aclosing(await transport.handle_async_request(request)) as response,
         ):
+            if response.status_code == 429:
+                raise _Throttled
             if response.status_code in (401, 403):
                 found.trouble = f"it refused the key (HTTP {response.status_code})"
             if response.status_code != 200:

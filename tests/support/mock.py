@@ -23,7 +23,9 @@ class Call(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.gets.append(self)
         page = self.server.pages.get(self.path.partition("?")[0])
-        self.reply(404 if page is None else 200, page or "")
+        if callable(page):
+            return page(self)
+        return self.reply(404 if page is None else 200, page or "")
 
     def do_POST(self):
         size = int(self.headers["content-length"])
