@@ -87,13 +87,14 @@ def test_no_habit_raises_an_alarm_or_hides_one(engine, habit):
     assert canary.scan(faulty.url, **options).verdict == "leak"
 
 
-@pytest.mark.parametrize("habits", [[], ["split-words"]])
+@pytest.mark.parametrize("habits", [[], ["split-words"], ["split-words", "picky"]])
 def test_prompts_hit_their_length_to_the_token(engine, habits):
     server = engine(habits=habits)
     run = canary.scan(server.url, lengths=[501, 777, 900], trials=6)
-    sent = run.requests().query("purpose in ['probe', 'control']")
-    assert {501, 777, 900} <= set(sent.tokens)
-    assert list(sent.tokens) == list(sent.prompt_tokens)
+    assert run.verdict == "clean"
+    assert [n for n in server.engine.prompt_lengths if n > 500] == [501, 777, 900] + [501] * 5 + [
+        777
+    ] * 5 + [900] * 5
 
 
 def test_an_engine_that_counts_loosely_is_clean_with_estimated_lengths(mock):

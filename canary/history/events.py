@@ -11,7 +11,7 @@ Sighting = Annotated[str, Field(pattern=r"^[a-z]+( [a-z_]+){3,5}$")]
 Length = Annotated[int, Field(ge=1)]
 
 Purpose = Literal[
-    "measure",  # counts tokens; holds no canary
+    "measure",  # counts tokens
     "audition",  # tries a wording
     "control",  # shows how the model answers when nothing is wrong
     "probe",  # tests one length

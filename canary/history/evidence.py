@@ -175,7 +175,7 @@ class Evidence:
             probe.tokens
             for probe in self.probes
             if probe.tokens > self.edge
-            and (probe.reading != "clipped" or probe.request.max_tokens >= self.answer_tokens)
+            and (not probe.answered or probe.request.max_tokens >= self.answer_tokens)
         )
         return min(lengths, default=None)
 

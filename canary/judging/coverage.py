@@ -137,8 +137,10 @@ def _blind_spots(evidence: Evidence) -> Iterator[str]:
         return
     if evidence.start.accounts == 1:
         yield "isolation between accounts: with one key, tenants are requests of one account"
-    if evidence.calibration.estimated:
-        yield "token counts and silent truncation: the engine reports no usage"
+    if evidence.calibration.estimated or not any(
+        c.response.prompt_tokens for c in evidence.controls
+    ):
+        yield "token counts and silent truncation: the answers carry no usage"
     responses = [exchange.response for exchange in evidence.exchanges.values()]
     defects = (r.defect.partition(" after ")[0] for r in responses if r.defect and r.answer_chars)
     for defect, times in Counter(defects).items():

@@ -98,6 +98,7 @@ class Session:
         max_tokens: int | None = None,
         repeat: bool = False,
         cacheable: bool = False,
+        stream: bool = True,
         hang_up: HangUp = None,
     ) -> Exchange:
         for attempt in range(_BUSY_ATTEMPTS):
@@ -106,12 +107,14 @@ class Session:
                 request = self._request(prompt, purpose, tenant, max_tokens, repeat)
                 deadline = self.guard.deadline(request, sum(self._in_flight.values()))
                 order = Order(
-                    prompt, request.max_tokens, tenant.account, deadline, hang_up, cacheable
+                    prompt, request.max_tokens, tenant.account, deadline, hang_up, cacheable, stream
                 )
                 exchange, reply = await self._exchange(request, order, on_text)
                 self._react(exchange, reply)
             if purpose in CALIBRATING and self._gives_way(exchange, reply):
-                return await self.send(prompt, purpose, tenant, max_tokens=max_tokens)
+                return await self.send(
+                    prompt, purpose, tenant, max_tokens=max_tokens, stream=stream
+                )
             if exchange.response.outcome != "busy":
                 return exchange
             wait = retry_after(reply)

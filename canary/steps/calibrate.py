@@ -31,18 +31,17 @@ class Calibrate(Step):
         return 40 * SHORT_REQUEST + 4 * min(scale.context, _MOST_REASONING)
 
     async def run(self, session: Session) -> None:
-        async def count(text: str) -> int | None:
-            prompt = Prompt(((text, 1),), (), len(text.split()))
-            return (await _insist(session, prompt, "measure", 1)).response.prompt_tokens
-
-        counts = await session.ruler.start(count)
+        counter = _Counter(session)
+        counts = await session.ruler.start(counter.count)
         if not session.evidence.context:
             # Ollama states its context only once a request has loaded the model.
             for hint in (await discover(session.wire.endpoint, session.options.timeout)).hints:
                 if hint not in session.evidence.hints:
                     session.record(hint)
         for wording in phrases.WORDINGS:
-            if await _audition(session, wording, counts) and await _echoes_often(session):
+            if await _audition(
+                session, wording, counter if counts else None
+            ) and await _echoes_often(session):
                 return
         defect = list(session.evidence.exchanges.values())[-1].response.defect
         raise Halt(
@@ -50,6 +49,24 @@ class Calibrate(Step):
             + (f" ({defect})" if defect else ""),
             "Try an instruction-tuned model. If it reasons at length, turn that down with --body.",
         )
+
+
+class _Counter:
+    """Has the engine count a text. Some engines report usage only when they do not stream."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._streams = True
+
+    async def count(self, text: str, canaries: tuple[str, ...] = ()) -> int | None:
+        session, prompt = self._session, Prompt(((text, 1),), canaries, len(text.split()))
+        if self._streams:
+            counted = (await _insist(session, prompt, "measure", 1)).response.prompt_tokens
+            if counted or "stream" not in session.wire.parameters.fields:
+                return counted
+            self._streams = False
+        plain = await session.send(prompt, "measure", session.tenant(0), max_tokens=1, stream=False)
+        return plain.response.prompt_tokens
 
 
 async def _insist(session: Session, prompt: Prompt, purpose: Purpose, max_tokens: int) -> Exchange:
@@ -66,13 +83,13 @@ async def _insist(session: Session, prompt: Prompt, purpose: Purpose, max_tokens
     raise obstacle(exchange)
 
 
-async def _audition(session: Session, wording: str, counts: bool) -> bool:
+async def _audition(session: Session, wording: str, counter: _Counter | None) -> bool:
     """Measures the wording, giving the model more room for as long as it runs out of room."""
     ruler, answer_tokens = session.ruler, _ANSWER_TOKENS
     ruler.wording = wording
     while True:
-        few, short = await _try(session, _FEW_LINES, answer_tokens, counts)
-        many, long = await _try(session, _MANY_LINES, answer_tokens, counts)
+        few, short = await _try(session, _FEW_LINES, answer_tokens, counter)
+        many, long = await _try(session, _MANY_LINES, answer_tokens, counter)
         cut = [e for e in (short, long) if e.reading != "read" and e.response.cut_short]
         reasons = any(exchange.response.only_reasoning for exchange in cut)
         most = min(
@@ -92,7 +109,7 @@ async def _audition(session: Session, wording: str, counts: bool) -> bool:
             overhead=ruler.overhead,
             line=ruler.line,
             answer_tokens=answer_tokens,
-            estimated=not counts,
+            estimated=counter is None,
             fields=without_secrets(parameters.fields),
             limit_field=parameters.limit_field,
             whole_words=tuple(sorted(ruler.whole_words)[:128]),
@@ -101,15 +118,17 @@ async def _audition(session: Session, wording: str, counts: bool) -> bool:
     return True
 
 
-async def _try(session: Session, lines: int, max_tokens: int, counts: bool) -> tuple[int, Exchange]:
+async def _try(
+    session: Session, lines: int, max_tokens: int, counter: _Counter | None
+) -> tuple[int, Exchange]:
     """Returns what the prompt would have cost had no word of its canary been split."""
     ruler = session.ruler
     canary = await ruler.fresh()
     pieces = (*phrases.lines(canary, lines), (ruler.wording.format(canary=canary), 1))
     text = Prompt(pieces, (), 0).text
-    guess = ruler.estimate(text) if not counts else ruler.template + len(text.split()) + 2 * lines
+    guess = ruler.estimate(text) if not counter else ruler.template + len(text.split()) + 2 * lines
     exchange = await _insist(session, Prompt(pieces, (canary,), guess), "audition", max_tokens)
-    counted = exchange.response.prompt_tokens if counts else None
+    counted = counter and (exchange.response.prompt_tokens or await counter.count(text, (canary,)))
     return (counted or guess) - ruler.extra(canary) * text.count(canary), exchange
 
 

@@ -37,6 +37,7 @@ class Order:
     deadline: float  # for the first token, from the end of the upload
     hang_up: HangUp = None
     cacheable: bool = False
+    stream: bool = True
 
 
 class _HungUp(Exception):
@@ -106,7 +107,7 @@ class _Call:
 
     async def _converse(self, transport: httpx.AsyncHTTPTransport) -> None:
         order, reply, parameters = self._order, self._reply, self._wire.parameters
-        size, pieces = parameters.body(order.prompt, order.max_tokens)
+        size, pieces = parameters.body(order.prompt, order.max_tokens, order.stream)
         headers = {"content-type": "application/json", "content-length": str(size)}
         headers |= {} if order.cacheable else _BYPASS_CACHE
         request = httpx.Request(

@@ -28,10 +28,11 @@ class Parameters:
             self.fields |= {"stream": True, **endpoint.dialect.stream_fields}
         self.fields |= options.body
 
-    def body(self, prompt: Prompt, max_tokens: int) -> tuple[int, Iterator[bytes]]:
+    def body(self, prompt: Prompt, max_tokens: int, stream: bool) -> tuple[int, Iterator[bytes]]:
         """The size of the JSON body, and the body in pieces."""
         carried = self._endpoint.dialect.carry(_SLOT, self._endpoint.model)
-        frame = json.dumps(carried | {self.limit_field: max_tokens} | self.fields).encode()
+        fields = {k: v for k, v in self.fields.items() if stream or not k.startswith("stream")}
+        frame = json.dumps(carried | {self.limit_field: max_tokens} | fields).encode()
         head, _, tail = frame.partition(_escaped(_SLOT))
         parts = [(head, 1), *((_escaped(text), n) for text, n in prompt.pieces), (tail, 1)]
         size = sum(len(part) * times for part, times in parts)
