@@ -1,4 +1,7 @@
-"""How often the verdict is right, on seeded bundled engines: detection.py [PART...] [--scale S]"""
+"""How often the verdict is right, on seeded bundled engines: detection.py [PART...] [--scale S]
+
+With FAULT=NAME in the environment, `faults` tries only that one.
+"""
 
 import argparse
 import os
@@ -77,6 +80,8 @@ def habits(run_all, scale):
 
 def faults(run_all, scale):
     for fault, config in FAMILY_FAULTS.items():
+        if os.environ.get("FAULT", fault) != fault:
+            continue
         for rate in (1, 0.05):
             seeds = range(round(20 * scale))
             results = run_all(

@@ -14,7 +14,6 @@ _POOLS_REMEMBERED = 24
 
 @dataclass(frozen=True)
 class _Entry:
-    account: str
     prompt: Tokens
     slots: Tokens
     uses: NDArray[np.int64]
@@ -23,12 +22,14 @@ class _Entry:
 class PrefixCache:
     def __init__(self, pool: Pool, slips: Callable[[str], bool]) -> None:
         self._pool, self._slips = pool, slips
-        self._entries: dict[bytes, _Entry] = {}
+        self._entries: dict[tuple[str, bytes], _Entry] = {}
+        self._accounts: set[str] = set()
 
     def remember(self, account: str, prompt: Tokens, slots: Tokens) -> None:
-        key = prompt[:PAGE].tobytes()
+        key = account, prompt[:PAGE].tobytes()
+        self._accounts.add(account)
         self._entries.pop(key, None)
-        self._entries[key] = _Entry(account, prompt, slots, self._pool.uses[slots[::PAGE] // PAGE])
+        self._entries[key] = _Entry(prompt, slots, self._pool.uses[slots[::PAGE] // PAGE])
         while (
             sum(len(e.prompt) for e in self._entries.values())
             > _POOLS_REMEMBERED * self._pool.capacity
@@ -37,9 +38,11 @@ class PrefixCache:
 
     def recall(self, account: str, prompt: Tokens) -> Tokens:
         """The KV of the longest opening that need not be computed again."""
-        entry = self._entries.get(prompt[:PAGE].tobytes())
-        if entry is None or (entry.account != account and not self._slips("shared-cache")):
+        opening = prompt[:PAGE].tobytes()
+        owners = [owner for owner in self._accounts if (owner, opening) in self._entries]
+        if not owners or (account not in owners and not self._slips("shared-cache")):
             return prompt[:0]
+        entry = self._entries[account if account in owners else owners[0], opening]
         evicted = (self._pool.uses[entry.slots[::PAGE] // PAGE] != entry.uses).any()
         if evicted and not self._slips("stale-cache"):
             return prompt[:0]

@@ -65,6 +65,9 @@ async def probe_length(
             await search(session)  # does the trouble begin at that limit?
         if not session.guard.forbids(evidence.edge):
             await attempt(session, evidence.edge)  # is it this length, or the whole engine?
+    elif any(probe.reading == "hung" for probe in evidence.at_length(tokens)):
+        # An engine takes a moment to notice a hang-up; wait for it to serve again.
+        await session.ask(session.ruler.short, "control", session.tenant(0))
 
 
 def proof_cost(scale: Scale) -> int:
