@@ -217,3 +217,9 @@ def test_a_retest_does_not_take_any_answer_for_a_fix(answers, after):
 
 def test_a_retest_does_not_compare_a_model_that_was_never_named():
     assert probed("refused", retest=retest(model=None)).verdict().verdict == "clean"
+
+
+def test_a_request_that_was_told_to_wait_leaves_no_mark():
+    story = probed("refused")
+    story.send(1000, outcome="busy")
+    assert story.evidence.beyond == 1032

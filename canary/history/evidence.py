@@ -116,6 +116,8 @@ class Evidence:
         exchange = Exchange(request, response, echoes, self._reading(request, response, echoes))
         self.exchanges[request.id] = exchange
         self.spent += exchange.cost - request.reserved
+        if response.outcome == "busy":
+            return  # it is sent again, and says nothing of this prompt
         self._by_step[request.step, request.purpose].append(exchange)
         if request.purpose == "control":
             self.controls.append(exchange)
