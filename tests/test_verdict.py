@@ -223,3 +223,8 @@ def test_a_request_that_was_told_to_wait_leaves_no_mark():
     story = probed("refused")
     story.send(1000, outcome="busy")
     assert story.evidence.beyond == 1032
+
+
+def test_an_engine_that_went_down_did_not_miss_what_was_expected():
+    story = probed("failed", served_since=False, retest=retest(expect="served"))
+    assert story.verdict().verdict == "inconclusive"

@@ -69,6 +69,7 @@ def test_replies_captured_from_real_engines(capture, outcome, limits):
         (200, {"error": {"message": "Slow down.", "code": 429}}, "busy"),
         (429, {"errors": [{"code": 3036, "message": "spent"}]}, "denied"),
         (429, {"error": "you used 3036 tokens"}, "busy"),
+        (503, {"error": {"code": "server_selection_failed"}}, "busy"),
         (400, {"error": "content policy"}, "rejected"),
         (200, {"hello": "world"}, "failed"),
     ],

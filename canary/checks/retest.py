@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from canary.checks import fast_prefill
 from canary.checks.foreign_canary import leaks_in
 from canary.checks.shared.finding import Finding
+from canary.checks.unclean_refusal import explaining_limit
 from canary.history.events import Record
 from canary.history.evidence import Evidence
 
@@ -36,6 +37,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 message=f"the answers at {row.tokens:,} tokens do not show that the fault is gone",
                 next_step="Verify again, with more --trials.",
             )
+        elif row.after in ("hung", "failed") and not explaining_limit(evidence):
+            continue  # the engine may simply be down, which leaves the length untested
         elif retest.expect and row.after not in ("leaked", retest.expect):
             yield Finding(
                 code="unexpected-outcome",

@@ -44,7 +44,9 @@ async def plant(session: Session, tenants: int | None, times: int) -> None:
         # A finished answer in the pages makes a model talk about the canary, not repeat it.
         await session.ask(edge, "plant", planter, max_tokens=1)
 
-    await together(tenants, min(max(tenants, math.ceil(cover / edge)), affordable), one)
+    # Where no window has shown, prompts this long are a heavy load, so send only what is needed.
+    fewest = 1 if evidence.context and edge >= margins.under(evidence, context) else tenants
+    await together(tenants, min(max(fewest, math.ceil(cover / edge)), affordable), one)
 
 
 def _pages_to_cover(hints: list[Hint], context: int, replicas: int) -> int:

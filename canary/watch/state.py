@@ -7,7 +7,6 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from canary import caps
 from canary.errors import UsageError
 from canary.files import write_atomically
 from canary.history.events import FORMAT, Hint, Party
@@ -18,6 +17,8 @@ Alert = Literal["unknown", "clean", "inconclusive", "suspect", "leak"]
 
 CLEAN_RUNS_TO_CLEAR = 3
 _MOST_UNSENT = 50
+_SHORT_PROMPT = 300
+_LONG_REMEMBERED, _SHORT_REMEMBERED = 64, 32
 
 
 def today() -> str:
@@ -66,7 +67,11 @@ class State(BaseModel):
 
     def remember_canaries(self, run: Evidence) -> None:
         issued = {canary: run.party(request) for canary, request in run.issued.owners.items()}
-        self.canaries = dict(list((self.canaries | issued).items())[-caps.REMEMBERED_CANARIES :])
+        known = list((self.canaries | issued).items())
+        # Short prompts are many, and must not crowd out the long ones, which fill the pages.
+        long = [pair for pair in known if pair[1].tokens > _SHORT_PROMPT]
+        short = [pair for pair in known if pair[1].tokens <= _SHORT_PROMPT]
+        self.canaries = dict(long[-_LONG_REMEMBERED:] + short[-_SHORT_REMEMBERED:])
 
     def advance(self, outcome: VerdictName, reason: str, run: str | None) -> None:
         """A leak stays until someone resumes; a suspect, until it is clean three times."""

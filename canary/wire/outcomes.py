@@ -19,7 +19,9 @@ _TOO_LONG = re.compile(
     re.IGNORECASE,
 )
 _RATE = re.compile(r"rate.?limit|per min|too many requests|\"code\": 429", re.IGNORECASE)
-_BUSY = re.compile(r"overloaded|busy|queue is full|loading model|capacity", re.IGNORECASE)
+_BUSY = re.compile(
+    r"overloaded|busy|queue is full|loading model|capacity|server_selection_failed", re.IGNORECASE
+)
 _OUT_OF_CREDIT = re.compile(
     r"insufficient_quota|daily free allocation|\"code\": 3036", re.IGNORECASE
 )
