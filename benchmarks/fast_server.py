@@ -57,5 +57,7 @@ if __name__ == "__main__":
     app = web.Application()
     app.add_routes([web.post("/v1/chat/completions", complete), web.post("/control", control)])
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+    # Bytes that wait here unread are time that the server's own figure would leave out.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 * 1024)
     print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
     web.run_app(app, sock=listener, print=None, backlog=4096)
