@@ -34,7 +34,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 def leaks_in(evidence: Evidence, exchange: Exchange) -> list[Leak]:
     if set(exchange.response.sightings) <= set(exchange.request.canaries):
         return []
-    own = {shape for canary in exchange.request.canaries for shape in canaries.shapes(canary)}
+    own = canaries.shapes_of_all(exchange.request.canaries)
     earlier = max(evidence.start.remembered, len(evidence.remembered.owners))
     issued = len(evidence.issued.owners) + earlier
     found: dict[str, Leak] = {}

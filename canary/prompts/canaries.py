@@ -38,6 +38,10 @@ def shapes(canary: str) -> frozenset[Fragment]:
     return frozenset({words} | dropped | changed | runs)
 
 
+def shapes_of_all(canaries: Iterable[str]) -> set[Fragment]:
+    return {shape for canary in canaries for shape in shapes(canary)}
+
+
 def fragments(text: str) -> Iterator[Fragment]:
     """Every stretch of `text` that could be a shape of some canary."""
     window: deque[str] = deque(maxlen=LENGTH)

@@ -77,7 +77,7 @@ def _sightings(
     text: str, request: Request, is_issued: Callable[[Fragment], bool]
 ) -> tuple[tuple[str, ...], int]:
     """The parts that match an issued canary, and any six list words in a row."""
-    own = {shape for canary in request.canaries for shape in canaries.shapes(canary)}
+    own = canaries.shapes_of_all(request.canaries)
     seen: set[Fragment] = set()
     matched: list[Fragment] = []
     unknown: list[Fragment] = []
@@ -94,7 +94,7 @@ def _sightings(
         elif canaries.words_in(fragment) == canaries.LENGTH and len(unknown) < _MOST_UNKNOWN_RUNS:
             unknown.append(fragment)
     whole = [" ".join(f) for f in matched if canaries.words_in(f) == canaries.LENGTH]
-    implied = {shape for canary in whole for shape in canaries.shapes(canary)}
+    implied = canaries.shapes_of_all(whole)
     parts = [" ".join(f) for f in (*matched, *unknown) if f not in implied]
     return (*whole, *parts), tried
 
