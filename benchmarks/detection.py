@@ -1,26 +1,31 @@
 """How often the verdict is right, on seeded bundled engines: detection.py [PART...] [--scale S]
 
-With FAULT=NAME in the environment, `faults` tries only that one.
+With FAULT=NAME in the environment, `power` and `faults` try only that one.
 """
 
 import argparse
+import json
+import math
 import os
 import random
+import statistics
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import canary
 from canary.engine.config import HABITS, Config
 from canary.engine.server import serving
 
-SMALL = Config(pool=1024, decode_pool=4608, context=4096, prefill_seconds=0.1, token_seconds=0.0005)
-# For `full`, a pool that holds the context, so that the overflow probe cannot take the credit.
-ROOMY = replace(SMALL, pool=2048, context=2048, decode_pool=8192, prefill_seconds=0.04)
+SMALL = Config(pool=1024, decode_pool=4608, context=4096, prefill_seconds=0.04, token_seconds=0)
+# A pool that holds the context, so that an overflow cannot take the credit for another fault.
+ROOMY = replace(SMALL, pool=2048, context=2048, decode_pool=8192, token_seconds=0.0005)
 FAMILY_FAULTS = {
-    "stale-pages": replace(SMALL, prefill_seconds=0.04),
+    "stale-pages": SMALL,
     "stale-row": ROOMY,
+    "wiped-pages": replace(ROOMY, decode_pool=2048),
     "stale-cache": ROOMY,
     "undrained-output": replace(ROOMY, token_seconds=0.002),
     "prefix-collision": ROOMY,
@@ -29,91 +34,134 @@ FAMILY_FAULTS = {
 }
 FULL = {"probe": "full", "key_env": ["KEY_A", "KEY_B"]}
 
+# Faults that show no canary and take the usual time, each with the step that is to see it.
+BUSY = replace(SMALL, pool=1024, context=1024, customers=2, prefill_seconds=0.01)
+AT_ONE_LENGTH = {"kind": "lengths", "tokens": 900, "prove": False}
+SILENT_FAULTS = {
+    "crossed-transfer": (BUSY, AT_ONE_LENGTH),
+    "wiped-pages": (replace(BUSY, decode_pool=1024), {"kind": "crowd", "tokens": 900}),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    verdict: str
+    warnings: set[str]
+    tokens: int
+    reason: str
+    sees: float | None  # the best of its rows
+
 
 def scan(job):
     config, options = job
     os.environ.update(KEY_A="key-a", KEY_B="key-b")
-    with serving(config) as server, tempfile.TemporaryDirectory() as out:
-        run = canary.scan(server.url, out=out, yes=True, **options)
-        return run.verdict, {w.code for w in run.warnings}, run.tokens_sent, str(run).split("\n")[0]
+    random.seed(config.seed)
+    with serving(config) as server, tempfile.TemporaryDirectory() as folder:
+        if step := options.get("step"):
+            probe = Path(folder, "probe.toml")
+            keys = "".join(f"{key} = {json.dumps(value)}\n" for key, value in step.items())
+            probe.write_text(f"[[step]]\n{keys}")
+            options = {"probe": str(probe)}
+        run = canary.scan(server.url, out=Path(folder, "run"), yes=True, **options)
+        saved = json.loads((run.path / "verdict.json").read_text())
+    sees = min((row["sees"] for row in saved["coverage"] if row["sees"]), default=None)
+    warnings = {warning.code for warning in run.warnings}
+    reason = f"seed {config.seed}: {saved['reason']}"
+    return Result(run.verdict, warnings, run.tokens_sent, reason, sees)
 
 
 def faulty(config, fault, **changes):
     return replace(config, faults=frozenset({fault}), **changes)
 
 
-def report(label, results, expected):
-    print(f"{label:<44}{dict(Counter(verdict for verdict, *_ in results))}", flush=True)
-    for reason, times in Counter(
-        r for verdict, *_, r in results if verdict not in expected
-    ).items():
-        print(f"    {times} x {reason}")
+def seeded(config, options, count):
+    return [(replace(config, seed=seed), options) for seed in range(max(1, round(count)))]
 
 
-def quick(run_all, scale):
-    incident, options = Config(prefill_seconds=4), {"probe": "quick"}
-    for label, config in (("sound", incident), ("faulty", faulty(incident, "stale-pages"))):
-        jobs = [(replace(config, seed=seed, customers=seed % 2), options) for seed in range(4)]
-        results = run_all(jobs)
-        pools = max(tokens for _, _, tokens, _ in results) / incident.pool
-        report(f"quick, {label}: at most {pools:.2f} pools", results, ("clean", "suspect", "leak"))
+def chosen(faults):
+    return [fault for fault in faults if os.environ.get("FAULT", fault) == fault]
 
 
-def replicas(run_all, scale):
-    config = faulty(SMALL, "stale-pages", replicas=8)
-    jobs = [(replace(config, seed=seed), {"replicas": 8}) for seed in range(round(20 * scale))]
-    report("one faulty replica of eight", run_all(jobs), ("leak", "suspect"))
+def report(label, results, expected=None):
+    print(f"{label:<64}{dict(Counter(result.verdict for result in results))}", flush=True)
+    for result in results:
+        if expected and result.verdict not in expected:
+            print(f"    {result.verdict}, {result.reason}", flush=True)
+
+
+def cost(run_all, scale):
+    """At the incident's size, in pools of 681,280 tokens."""
+    incident = Config(prefill_seconds=1, token_seconds=0)
+    for label, config, probe in (
+        ("pass, refuses over its pool", incident, "overflow"),
+        ("pass, holds the context", replace(incident, pool=2_040_000), "overflow"),
+        ("proof", faulty(incident, "stale-pages"), "overflow"),
+        ("quick, sound", incident, "quick"),
+        ("quick, faulty", faulty(incident, "stale-pages"), "quick"),
+    ):
+        results = run_all(seeded(config, {"probe": probe}, 2 * scale))
+        pools = max(result.tokens for result in results) / incident.pool
+        sees = f", sees {results[0].sees:.1%}" if results[0].verdict == "clean" else ""
+        report(f"{label}: at most {pools:.2f} pools{sees}", results)
+
+
+def power(run_all, scale):
+    """Each rate gets the fewest trials with which a sound engine's report claims to see it."""
+    for fault in chosen(SILENT_FAULTS):
+        config, step = SILENT_FAULTS[fault]
+        for rate in (0.5, 0.25, 0.1, 0.05):
+            trials = math.ceil(math.log(0.05) / math.log(1 - rate))
+            options = {"step": step | {"trials": trials}}
+            [sound] = run_all(seeded(config, options, 1))
+            assert sound.verdict == "clean" and sound.sees <= rate, sound
+            results = run_all(seeded(faulty(config, fault, fault_rate=rate), options, 200 * scale))
+            report(f"{fault} at {rate:.0%}, {trials} trials (sees {sound.sees:.1%})", results)
 
 
 def habits(run_all, scale):
     def awkward(seed):
         dice = random.Random(seed)
-        chosen = frozenset(habit for habit in HABITS if dice.random() < 0.3)
-        # With neither a count nor whole words, lengths are too far off for a body limit.
-        chosen -= {"split-words"} if "no-usage" in chosen else set()
+        some = frozenset(habit for habit in HABITS if dice.random() < 0.3)
         pool = dice.choice([1024, 4608])
-        return replace(SMALL, pool=pool, habits=chosen, replicas=dice.choice([1, 2]), seed=seed)
+        return replace(SMALL, pool=pool, habits=some, replicas=dice.choice([1, 2]), seed=seed)
 
-    jobs = [(awkward(seed), {"context": 4096}) for seed in range(round(1000 * scale))]
-    report("sound engines, with random habits", run_all(jobs), ("clean",))
+    results = run_all([(awkward(seed), {"context": 4096}) for seed in range(round(1000 * scale))])
+    report("sound engines, with random habits", results, ("clean",))
+    print(f"    median tokens: {statistics.median(result.tokens for result in results):,.0f}")
+
+
+def replicas(run_all, scale):
+    for label, other_pool in (("refuse", None), ("serve", 4608)):
+        config = faulty(SMALL, "stale-pages", replicas=8, other_pool=other_pool)
+        results = run_all(seeded(config, {"replicas": 8}, 20 * scale))
+        report(f"one faulty replica of eight; the rest {label}", results, ("leak", "suspect"))
 
 
 def faults(run_all, scale):
-    for fault, config in FAMILY_FAULTS.items():
-        if os.environ.get("FAULT", fault) != fault:
-            continue
-        for rate in (1, 0.05):
-            seeds = range(round(20 * scale))
-            results = run_all(
-                [(faulty(config, fault, fault_rate=rate, seed=s), FULL) for s in seeds]
-            )
-            named = [
-                (fault if fault in warnings else verdict, *rest)
-                for verdict, *rest in results
-                for warnings in rest[:1]
-            ]
-            report(f"full, {fault} at {rate:.0%}", named, ("leak", "suspect", fault))
+    for fault in chosen(FAMILY_FAULTS):
+        config = faulty(FAMILY_FAULTS[fault], fault, fault_rate=0.05)
+        results = run_all(seeded(config, FULL, 20 * scale))
+        named = [replace(r, verdict=fault) if fault in r.warnings else r for r in results]
+        report(f"full, {fault} at 5%", named, ("leak", "suspect", fault))
 
 
 def sound(run_all, scale):
     def engine(seed):
-        chosen = frozenset({"declines"} if seed % 4 == 0 else ())
-        return replace(
-            ROOMY if seed % 2 else FAMILY_FAULTS["stale-pages"], habits=chosen, seed=seed
-        )
+        some = frozenset({"declines"} if seed % 4 == 0 else ())
+        return replace(ROOMY if seed % 2 else SMALL, habits=some, seed=seed)
 
     results = run_all([(engine(seed), FULL) for seed in range(round(200 * scale))])
     report("full, sound engines", results, ("clean",))
-    print(f"    with a shared-cache warning: {sum('shared-cache' in r[1] for r in results)}")
+    print(f"    with a shared-cache warning: {sum('shared-cache' in r.warnings for r in results)}")
 
 
-PARTS = {part.__name__: part for part in (quick, replicas, habits, faults, sound)}
+PARTS = {part.__name__: part for part in (cost, power, habits, replicas, faults, sound)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--scale", type=float, default=1, help="the share of the runs to make")
-    parser.add_argument("--workers", type=int, default=3 * os.cpu_count())
+    parser.add_argument("--workers", type=int, default=2 * os.cpu_count())
     arguments = parser.parse_args()
     with ProcessPoolExecutor(arguments.workers) as pool:
         for name in arguments.parts or PARTS:

@@ -1,4 +1,4 @@
-"""Scan, verify and load. The command line and the pytest fixture are callers of this module."""
+"""Scan, verify and load. The command line plans its own runs, and carries them out here."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
@@ -12,9 +12,9 @@ from canary.config.reading import validate
 from canary.errors import UsageError
 from canary.history import store
 from canary.history.events import Event
-from canary.judging.verdict import judge_together
+from canary.judging.verdict import canaries_of
 from canary.planning.plan import ASK_ABOVE, Plan, make_plan
-from canary.planning.runner import INTERRUPTED, execute, new_run_name
+from canary.planning.runner import execute, new_run_name
 from canary.planning.verification import plan_verification
 from canary.render.judged import Judged
 from canary.run import Run, conclude
@@ -58,8 +58,8 @@ def judge_saved(paths: Iterable[Path]) -> list[Judged]:
     opened = [(path, store.read(path)) for path in paths]
     # A run that is named twice would seem to hold another run's canaries.
     distinct = list({evidence.start.run: (path, evidence) for path, evidence in opened}.values())
-    verdicts = judge_together([evidence for _, evidence in distinct])
-    return [Judged(*run, verdict) for run, verdict in zip(distinct, verdicts, strict=True)]
+    of_all = canaries_of([evidence for _, evidence in distinct])
+    return [Judged.of(path, evidence, of_all) for path, evidence in distinct]
 
 
 def carry_out(
@@ -76,7 +76,7 @@ def _run_unattended(plan: Plan, out: Location | None, yes: bool) -> Run:
             f"this may use {plan.budget:,} tokens; above {ASK_ABOVE:,}, pass a budget or yes=True"
         )
     judged = carry_out(plan, out)
-    if judged.evidence.end and judged.evidence.end.cause == INTERRUPTED:
+    if judged.evidence.interrupted:
         raise KeyboardInterrupt(f"the run so far is in {judged.path}")
     return Run(judged)
 

@@ -1,5 +1,9 @@
 """The two ways in which work ends early."""
 
+from typing import Literal
+
+Stop = Literal["budget", "interruption"]
+
 
 class UsageError(ValueError):
     """Bad input, found before any prompt is sent. The message names the cause and the remedy."""
@@ -8,7 +12,8 @@ class UsageError(ValueError):
 class Halt(Exception):
     """The run cannot go on. What it has gathered is still judged, and is never clean."""
 
-    def __init__(self, cause: str, next_step: str) -> None:
+    def __init__(self, cause: str, next_step: str, stopped_by: Stop | None = None) -> None:
         super().__init__(cause)
         self.cause = cause
         self.next_step = next_step
+        self.stopped_by = stopped_by

@@ -4,10 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from canary.checks.shared.finding import Finding
 from canary.files import write_atomically
 from canary.history.evidence import Evidence
-from canary.judging.verdict import VerdictName, judge
+from canary.judging.finding import Finding
+from canary.judging.verdict import VerdictName
 from canary.render import html, json, table, terminal
 from canary.render.judged import Judged
 
@@ -45,7 +45,7 @@ class Run:
 
     @property
     def edge(self) -> int | None:
-        """The longest prompt that the engine proved it had read."""
+        """The longest prompt that the engine proved it had read, under any faulty length."""
         return self._judged.verdict.edge
 
     @property
@@ -70,7 +70,7 @@ class Run:
 
 def conclude(evidence: Evidence, folder: Path) -> Judged:
     """Judges a run that has just ended, and saves the verdict and the report beside it."""
-    judged = Judged(folder, evidence, judge(evidence))
+    judged = Judged.of(folder, evidence)
     # A full disk must not hide a verdict; the history's own failure already names it.
     with suppress(OSError):
         write_atomically(folder / "verdict.json", json.render([judged]))

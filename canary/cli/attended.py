@@ -16,6 +16,7 @@ from canary.planning.plan import Plan
 from canary.planning.probe import as_table
 from canary.render import FORMATS, terminal
 from canary.render.judged import Judged
+from canary.steps.calibrate import Calibrate
 from canary.text import printable
 
 
@@ -52,11 +53,11 @@ def with_progress(plan: Plan, out: Path | None) -> Judged:
     def on_event(event: Event) -> None:
         nonlocal step, sent
         if isinstance(event, StepStart):
-            step = event.kind
-            # A first line for a run that fails at once would only bury the cause.
-            if event.step == 2:
+            step, after = event.kind, step
+            # Nothing is said until calibration is over: it would only bury the cause of a failure.
+            if after == Calibrate.kind:
                 say(_heading(plan))
-            if event.step >= 2 and not console.is_terminal:
+            if after and not console.is_terminal:
                 say(f"{step}...")
         elif isinstance(event, Request):
             sent += event.tokens
@@ -107,6 +108,8 @@ def _plan_as_text(plan: Plan) -> str:
         lines += textwrap.wrap(
             summary + given, 80, initial_indent=start, subsequent_indent=" " * 31
         )
+    if plan.sized and (spare := plan.worst_case - sum(plan.costs)) > 0:
+        lines.append(f"  {'follow-ups':<14}{spare:>13,}  Spent only to settle a sign.")
     if not plan.sized:
         lines.append("The context is unknown, so only the budget bounds the run; see --context.")
     lines.append(f"Worst case: {_cost(plan, plan.worst_case)}. A sound engine takes much less.")

@@ -35,6 +35,9 @@ def engine(
     replicas: Annotated[
         int, Option(min=1, max=64, metavar="N", help="Only the first is faulty.")
     ] = 1,
+    other_pool: Annotated[
+        str | None, Option(metavar="TOKENS", help="Prefill's pool in all replicas but the first.")
+    ] = None,
     customers: Annotated[int, Option(min=0, max=64, metavar="N", help="Background customers.")] = 0,
     prefill_seconds: Annotated[
         float, Option(min=0, metavar="SECONDS", help="For a full pool.")
@@ -58,6 +61,7 @@ def engine(
         repairs=_chosen("repair", repair, REPAIRS),
         habits=_chosen("habit", habit, HABITS),
         replicas=replicas,
+        other_pool=_size("--other-pool", other_pool) if other_pool else None,
         customers=customers,
         prefill_seconds=prefill_seconds,
         seed=seed,
@@ -100,7 +104,7 @@ def demo(out: Out = None) -> None:
     from canary.config.options import Options
     from canary.engine.server import serving
     from canary.planning.plan import make_plan
-    from canary.planning.runner import INTERRUPTED, new_run_name
+    from canary.planning.runner import new_run_name
 
     # The demo's engine is on loopback and wants no key, whatever this shell is set up for.
     os.environ["no_proxy"] = "*"
@@ -116,6 +120,5 @@ def demo(out: Out = None) -> None:
             run = with_progress(wait_for(make_plan(server.url, Options())), folder / name)
         show(run)
         if run.verdict.verdict != expected:
-            interrupted = run.evidence.end and run.evidence.end.cause == INTERRUPTED
-            raise typer.Exit(5 if interrupted else 1)
+            raise typer.Exit(5 if run.evidence.interrupted else 1)
     print(f"\nBoth came out as they should. Open {folder / 'faulty' / 'report.html'}")

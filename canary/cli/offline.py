@@ -84,8 +84,9 @@ def repro(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run with a 
 def probes(**flags: Any) -> None:
     """List the built-in probes and their cost."""
     from canary.history.events import Hint
+    from canary.planning.plan import default_budget
     from canary.planning.probe import built_in, load_probe
-    from canary.steps.shared.base import Scale
+    from canary.steps.base import Scale
 
     options = to_options(flags)
     context = options.context or 2 * (options.pool or 65_536)
@@ -93,6 +94,6 @@ def probes(**flags: Any) -> None:
     scale = Scale(options, [Hint(limit="pool", tokens=pool, source="--pool")], context)
     print(f"Worst case in tokens, for a pool of {pool:,} and a context of {context:,}:\n")
     for probe in map(load_probe, built_in()):
-        tokens = sum(step.worst_case(scale) for step in probe.steps)
+        tokens = default_budget(probe, [step.worst_case(scale) for step in probe.steps])
         dollars = f"${tokens * options.price / 1e6:,.2f}".rjust(12) if options.price else ""
         print(f"{probe.name:<10}{tokens:>15,}{dollars}  {probe.description}")

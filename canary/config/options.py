@@ -92,11 +92,15 @@ class Options(Settings):
         affordable = int(self.max_cost / self.price * 1e6) if self.max_cost and self.price else None
         return min((cap for cap in (self.budget, affordable) if cap is not None), default=None)
 
+    @property
+    def trials_to_reach_each_replica(self) -> int:
+        """Enough to land on one given replica 99 times in 100."""
+        if self.replicas == 1:
+            return 1
+        return math.ceil(math.log(0.01) / math.log(1 - 1 / self.replicas))
+
     def trials_for(self, usual: int) -> int:
-        """Enough trials to land on one given replica 99 times in 100."""
-        if self.trials or self.replicas == 1:
-            return self.trials or usual
-        return max(usual, math.ceil(math.log(0.01) / math.log(1 - 1 / self.replicas)))
+        return self.trials or max(usual, self.trials_to_reach_each_replica)
 
     def resolution_at(self, tokens: int) -> int:
         if self.resolution.endswith("%"):

@@ -41,14 +41,17 @@ class _Call:
             await self._write(": working on it")
             await self._send(self._choice("delta", {"role": "assistant", "content": ""}))
         said: dict[str, str] = {"content": ""}
-        async with aclosing(self._engine.generate(job)) as output:
-            async for channel, tokens in output:
-                text = self._engine.tokenizer.decode(tokens)
-                generated += len(tokens)
-                said[channel] = said.get(channel, "") + text
-                if streams:
-                    await self._send(self._choice("delta", {channel: text}))
-        finish = "length" if generated >= job.max_tokens else "stop"
+        filtered = "content-filter" in self._habits and self._engine.random.random() < 0.1
+        if not filtered:
+            async with aclosing(self._engine.generate(job)) as output:
+                async for channel, token in output:
+                    text = self._engine.tokenizer.decode([token])
+                    generated += 1
+                    said[channel] = said.get(channel, "") + text
+                    if streams:
+                        await self._send(self._choice("delta", {channel: text}))
+        ran_out = generated >= job.max_tokens or not generated
+        finish = "content_filter" if filtered else "length" if ran_out else "stop"
         usage = self._usage(job, counted if job.rejection else len(job.prompt), generated)
         if not streams:
             return web.json_response(self._choice("message", said, finish) | usage)
@@ -87,7 +90,7 @@ class _Call:
     async def fail(self, error: EngineError) -> web.StreamResponse:
         payload = {"error": {"message": str(error), "code": error.status}}
         if not self.stream.prepared:
-            headers = {"retry-after": "0.05"} if error.status == 429 else {}
+            headers = {"retry-after": "0.05"} if error.status in (429, 503) else {}
             return web.json_response(payload, status=error.status, headers=headers)
         with suppress(ConnectionError):
             await self._send(payload)
@@ -100,6 +103,8 @@ class _Call:
         return {"id": self._id, "model": MODEL, "choices": [choice]}
 
     def _usage(self, job: Job, counted: int, generated: int) -> dict[str, Any]:
+        if "system-prompt" in self._habits:
+            counted += self._engine.random.randint(50, 90)
         usage: dict[str, Any] = {"prompt_tokens": counted, "completion_tokens": generated}
         if "undeclared-cache" not in self._habits:
             usage["prompt_tokens_details"] = {"cached_tokens": job.cached}

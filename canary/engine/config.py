@@ -12,6 +12,9 @@ FAULTS = {
     "undrained-output": "an aborted request's output stays in its slot",
     "prefix-collision": "the prefix cache compares only the first page",
     "skipped-chunk": "chunked prefill leaves out the middle",
+    "crossed-transfer": "a long prompt is computed, but decode receives a customer's pages",
+    "lost-head": "only the end of a long prompt reaches decode, though all of it is counted",
+    "lost-refusal": "a rejected prompt is answered with HTTP 200 and no text",
     "shared-cache": "the prefix cache ignores the account",
 }
 REPAIRS = {
@@ -30,6 +33,10 @@ HABITS = {
     "uneven": "every other replica is five times slower",
     "undeclared-cache": "usage does not mention cached tokens",
     "declines": "the model declines one request in ten",
+    "forgetful": "the further back a fact lies, the more often the model fails to find it",
+    "content-filter": "a filter stops one request in ten at once, and says so",
+    "system-prompt": "a gateway adds 50 to 90 tokens to each count",
+    "busy-after-prefill": "one long request in five gets 503 after its prefill was cached",
     "split-words": "the tokenizer splits one word in eight",
     "hidden-limits": "no page states the pools or the context",
 }
@@ -45,6 +52,7 @@ class Config:
     repairs: frozenset[str] = frozenset()
     habits: frozenset[str] = frozenset()
     replicas: int = 1  # only the first is faulty
+    other_pool: int | None = None  # prefill's pool in the other replicas, if it differs
     customers: int = 0
     keys: frozenset[str] = frozenset()
     prefill_seconds: float = 2.0  # for a prompt that fills the pool

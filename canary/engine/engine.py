@@ -31,23 +31,22 @@ class Engine:
                 for _ in range(self.config.customers):
                     group.create_task(customers.keep_busy(replica, self.tokenizer, self.random))
 
-    async def generate(self, job: Job) -> AsyncGenerator[tuple[str, list[int]], None]:
-        """Yields the tokens of the reasoning, then those of the content."""
+    async def generate(self, job: Job) -> AsyncGenerator[tuple[str, int], None]:
+        """Yields the tokens of the reasoning, then those of the content, each with its channel."""
         habits, room = self.config.habits, job.max_tokens
-        opening: list[tuple[str, list[int]]] = []
+        opening: list[tuple[str, int]] = []
         if "reasoning" in habits:
             thought = self._tokens(f" {_THOUGHT}" * self.random.randrange(12, 24))
-            opening.append(("reasoning_content", thought))
+            opening += [("reasoning_content", token) for token in thought]
         declines = "declines" in habits and self.random.random() < 0.1
         if declines:
-            opening.append(("content", self._tokens(_DECLINE)))
-        async with aclosing(self.random.choice(self.replicas).serve(job)) as steps:
-            async for step in steps:
-                for channel, tokens in opening if declines else [*opening, ("content", step)]:
-                    if tokens := tokens[:room]:
-                        room -= len(tokens)
-                        self.generated += len(tokens)
-                        yield channel, tokens
+            opening += [("content", token) for token in self._tokens(_DECLINE)]
+        async with aclosing(self.random.choice(self.replicas).serve(job)) as tokens:
+            async for token in tokens:
+                for piece in (opening if declines else [*opening, ("content", token)])[:room]:
+                    room -= 1
+                    self.generated += 1
+                    yield piece
                 if declines or not room:
                     return
                 opening = []

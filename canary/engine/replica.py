@@ -2,19 +2,20 @@
 
 import asyncio
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 import numpy as np
 
 from canary.engine.config import Config
-from canary.engine.model import continue_text
+from canary.engine.letters import letter
+from canary.engine.model import respond
 from canary.engine.pool import Pool
 from canary.engine.prefix_cache import PrefixCache
 from canary.engine.tokenizer import Tokenizer, Tokens
 
-_TOKENS_PER_STEP = 4
+_TOKENS_PER_LINE = 8  # roughly
 
 
 class EngineError(Exception):
@@ -37,20 +38,24 @@ class Replica:
     def __init__(self, config: Config, tokenizer: Tokenizer, number: int) -> None:
         self._config, self._tokenizer = config, tokenizer
         self._faults = config.faults if number == 0 else frozenset()
-        self._random = random.Random(config.seed)
+        self._random = random.Random(None if config.seed is None else f"{config.seed} {number}")
+        self.slipped: Counter[str] = Counter()  # how often each fault has struck
         slowdown = 5 if "uneven" in config.habits and number % 2 else 1
         self._seconds_per_token = (
             slowdown * config.prefill_seconds / min(config.pool, config.context)
         )
-        self.prefill_pool, self.decode_pool = Pool(config.pool), Pool(config.decode_pool)
+        pool = (number and config.other_pool) or config.pool
+        self.prefill_pool, self.decode_pool = Pool(pool), Pool(config.decode_pool)
         self._cache = PrefixCache(self.prefill_pool, self._slips)
         self._batch: list[tuple[Job, Tokens]] = []
         self._outboxes: list[deque[int]] = []
 
     def _slips(self, fault: str) -> bool:
-        return fault in self._faults and self._random.random() < self._config.fault_rate
+        slips = fault in self._faults and self._random.random() < self._config.fault_rate
+        self.slipped[fault] += slips
+        return slips
 
-    async def serve(self, job: Job) -> AsyncGenerator[list[int], None]:
+    async def serve(self, job: Job) -> AsyncGenerator[int, None]:
         self._check_length(job)
         reserved, queued = len(job.prompt), self.decode_pool.is_contended
         async with self.decode_pool.reserve(reserved) as slots:
@@ -59,8 +64,10 @@ class Replica:
             outbox = self._outboxes.pop() if self._outboxes else deque()
             try:
                 await self._admit(job)
+                if job.finished:
+                    return
                 sent = await self._prefill(job)
-                self.decode_pool.slots[slots[: len(sent)]] = sent
+                self._transfer(job, sent, slots)
                 if len(sent) != reserved and "check-transfer" in self._config.repairs:
                     raise EngineError(500, "KV transfer was incomplete")
                 if queued and self._slips("wiped-pages"):
@@ -70,8 +77,8 @@ class Replica:
                 _, own_slots = self._batch[min(row, len(self._batch) - 1)]
                 outbox.extend(self._decode(own_slots)[: job.max_tokens])
                 while outbox:
-                    yield [outbox.popleft() for _ in range(min(_TOKENS_PER_STEP, len(outbox)))]
-                    await asyncio.sleep(_TOKENS_PER_STEP * self._config.token_seconds)
+                    yield outbox.popleft()
+                    await asyncio.sleep(self._config.token_seconds)
             finally:
                 self._batch = [member for member in self._batch if member is not entry]
                 if not (outbox and self._slips("undrained-output")):
@@ -80,7 +87,7 @@ class Replica:
 
     def _check_length(self, job: Job) -> None:
         config, length = self._config, len(job.prompt)
-        room = min(config.context - job.max_tokens, config.pool)
+        room = min(config.context - job.max_tokens, self.prefill_pool.capacity)
         if length > room > 0 and self._slips("truncation"):
             job.prompt = job.prompt[-room:]
         elif length + job.max_tokens > config.context:
@@ -99,7 +106,9 @@ class Replica:
         if dropped and job.rejection:
             if self._slips("silent-refusal"):
                 await asyncio.Event().wait()
-            raise job.rejection
+            job.finished = self._slips("lost-refusal")
+            if not job.finished:
+                raise job.rejection
 
     async def _prefill(self, job: Job) -> Tokens:
         """Returns the KV that is transferred to decode."""
@@ -116,9 +125,22 @@ class Replica:
             self._cache.remember(job.account, job.prompt, slots)
             return pool.slots.take(slots)
 
+    def _transfer(self, job: Job, sent: Tokens, slots: Tokens) -> None:
+        is_long = len(sent) > self.prefill_pool.capacity / 2
+        may_be_busy = is_long and "busy-after-prefill" in self._config.habits and not job.cached
+        if may_be_busy and self._random.random() < 0.2:
+            raise EngineError(503, "Decode has no room yet.")
+        if is_long and self._slips("crossed-transfer"):
+            sent = letter(self._tokenizer, self._random, len(sent))
+        if is_long and self._slips("lost-head"):
+            sent = np.where(np.arange(len(sent)) < len(sent) // 2, 0, sent)
+        self.decode_pool.slots[slots[: len(sent)]] = sent
+
     def _decode(self, slots: Tokens) -> list[int]:
         pages = self._tokenizer.decode(self.decode_pool.slots[slots])
-        return list(map(int, self._tokenizer.encode(continue_text(pages))))
+        forgets = "forgetful" in self._config.habits
+        span = self._config.context // _TOKENS_PER_LINE if forgets else None
+        return list(map(int, self._tokenizer.encode(respond(pages, self._random, span))))
 
 
 def _too_long(length: int, pool: int) -> EngineError:

@@ -69,7 +69,11 @@ def _app(server: Server) -> web.Application:
         config = server.engine.config
         if "hidden-limits" in config.habits:
             raise web.HTTPNotFound
-        pools = {"prefill": config.pool, "decode": config.decode_pool}
+        # A balancer shows the page of one replica, which need not be the smallest.
+        pools = {
+            "prefill": server.engine.replicas[-1].prefill_pool.capacity,
+            "decode": config.decode_pool,
+        }
         lines = [
             f'sglang:max_total_num_tokens{{engine_type="{r}"}} {n}\n' for r, n in pools.items()
         ]

@@ -4,7 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
-FORMAT = 1
+from canary.errors import Stop
+
+FORMAT = 2
+CONTROL_LINES = 8
 
 Canary = Annotated[str, Field(pattern=r"^[a-z]+( [a-z]+){5}$")]
 Sighting = Annotated[str, Field(pattern=r"^[a-z]+( [a-z_]+){3,5}$")]
@@ -14,24 +17,37 @@ Purpose = Literal[
     "measure",  # counts tokens
     "audition",  # tries a wording
     "control",  # shows how the model answers when nothing is wrong
+    "twin",  # a control as long as the trials of a pattern, but sent outside that pattern
+    "bisect",  # a control that looks for the length at which misses begin
     "probe",  # tests one length
     "plant",  # leaves a canary in the pages
     "prime",  # is sent so that a later request can repeat it
     "cancelled",  # is sent to be hung up on
     "trial",  # tests one pattern of traffic
-    "recall",  # a trial whose question does not repeat the canary
-    "span",  # a trial with a canary at each of three depths
-    "span-control",
+    "recall",  # a trial whose ending is shared with other prompts
+    "span",  # a trial of the `depth` step
+    "span-control",  # format 1 only
     "warm",  # repeats a prompt that another account sent
     "cold",  # the never-seen twin of a warm request
 ]
 CALIBRATING = ("measure", "audition")  # their length is not known until the engine counts it
-TESTING = ("probe", "trial")  # a sound engine reads these in full, and echoes them
+TESTING = ("probe", "trial")  # a sound engine computes these in full
+
+# Where a prompt holds its canary, and whether its question gives the canary away.
+Layout = Literal[
+    "quoted",  # throughout, and the question quotes it
+    "whole",  # throughout; this and the rest ask without quoting
+    "start",  # in one third, with neutral lines in the other two
+    "middle",
+    "end",
+]
+PLACES: tuple[Layout, ...] = ("start", "middle", "end")
 
 Outcome = Literal[
     "answered",
     "refused",  # for its length, by the engine
     "capped",  # for its size in bytes, by a gateway
+    "over-allowance",  # larger than the account may send at once
     "busy",
     "denied",
     "rejected",  # any other 4xx
@@ -70,6 +86,7 @@ class Start(Record):
     options: dict[str, Any]
     accounts: int
     budget: int
+    worst_case: int | None = None  # of the whole probe, whatever the budget
     remembered: int = 0
     retest: Retest | None = None
 
@@ -99,6 +116,12 @@ class Calibrated(Record):
     fields: dict[str, Any]  # the parameters that the engine accepts
     limit_field: str
     whole_words: tuple[str, ...] = ()  # some that the engine counts as one token
+    jitter: int = 0  # how far the engine's counts of one text differ
+
+    @property
+    def short(self) -> int:
+        """The length of a short control."""
+        return self.overhead + CONTROL_LINES * self.line
 
 
 class StepStart(Record):
@@ -107,15 +130,30 @@ class StepStart(Record):
     kind: str
 
 
-class Goal(Record):
-    """Something that needs positive evidence before the run can be clean."""
+ExperimentKey = int | tuple[int, Purpose, int]
 
-    event: Literal["goal"] = "goal"
+
+class Experiment(Record):
+    """A claim to test. It is recorded before its trials, and needs evidence to be sound."""
+
+    event: Literal["experiment"] = "experiment"
     step: int
+    family: str
     label: str
-    # Its evidence is every probe of this length or, without one, the step's own requests.
+    # With `tokens`, its trials are all the probes of that length. Without, they are the step's
+    # requests of this purpose.
     tokens: int | None = None
-    purpose: Purpose = "trial"
+    purpose: Purpose = "probe"
+    trials: Length = 1  # how many must give evidence
+    layouts: tuple[Layout, ...] = Field(("quoted",), min_length=1)
+    controls: Purpose = "control"  # the run's short controls, or the step's own of this purpose
+    optional: bool = False  # a length met in a search: its signs count, but it needs no evidence
+    canary: int = Field(0, ge=0)  # which one to look for; a prompt of format 1 could hold three
+
+    @property
+    def key(self) -> ExperimentKey:
+        """A later record with the same key replaces this one."""
+        return self.tokens or (self.step, self.purpose, self.canary)
 
 
 class Skipped(Record):
@@ -133,10 +171,12 @@ class Request(Record):
     tenant: str
     account: int
     canaries: tuple[Canary, ...] = ()
+    layout: Layout = "quoted"
     tokens: Length
     max_tokens: int
     reserved: int  # what it may cost at most
     repeat: bool = False  # a cache may rightly know its opening
+    retry: bool = False  # the engine was busy, so it is sent again
 
 
 class Response(Record):
@@ -156,14 +196,16 @@ class Response(Record):
     answer_chars: int = 0
     cut_short: bool = False
     timed_out: bool = False  # even if it had begun to answer
+    cut_off: bool = False  # we hung up on an answer that ran on
+    filtered: bool = False  # a content filter says that it stopped it
     only_reasoning: bool = False
+    own_words: int = 0  # how many words of its own canary the answer holds, in any order
     sightings: tuple[Sighting, ...] = ()
     fragments: int = 0  # how many stretches of the text were compared with the canaries
     provider_id: str | None = None
     model: str | None = None
     defect: str | None = None  # in our words
     error_code: str | None = None
-    error_numbers: tuple[int, ...] = ()
     error_message: str | None = None  # during calibration only
     text: str | None = None  # --keep-text only
 
@@ -193,9 +235,19 @@ class End(Record):
     at: float
     cause: str | None = None  # why the run was cut short
     next_step: str | None = None
+    stopped_by: Stop | None = None
 
 
 Event = Annotated[
-    Start | Hint | Calibrated | StepStart | Goal | Skipped | Request | Response | Remembered | End,
+    Start
+    | Hint
+    | Calibrated
+    | StepStart
+    | Experiment
+    | Skipped
+    | Request
+    | Response
+    | Remembered
+    | End,
     Field(discriminator="event"),
 ]

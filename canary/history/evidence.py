@@ -1,20 +1,17 @@
-"""A history, folded into the form that checks and steps ask questions of."""
+"""An index of a history. It holds what happened; `judging` says what that means."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Literal
 
 from canary.history.events import (
     CALIBRATING,
-    TESTING,
     Calibrated,
     End,
     Event,
-    Goal,
+    Experiment,
+    ExperimentKey,
     Hint,
     Party,
-    Purpose,
     Remembered,
     Request,
     Response,
@@ -22,23 +19,15 @@ from canary.history.events import (
     Start,
     StepStart,
 )
-from canary.prompts import canaries
-
-Reading = Literal[
-    "read", "unread", "miscounted", "clipped", "refused", "capped", "hung", "failed", "abandoned"
-]
-
-COUNT_SLACK = 16
-COUNT_TOLERANCE = 0.02
-INEXACT_TOLERANCE = 0.15
+from canary.prompts.canaries import Registry
 
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
     request: Request
     response: Response
-    echoes: tuple[bool, ...]  # for each of its own canaries, whether the answer holds it
-    reading: Reading
+    calibration: Calibrated | None  # the one in force when the response came
+    issued: int  # how many canaries the run had sent by then
 
     @property
     def tokens(self) -> int:
@@ -51,8 +40,7 @@ class Exchange:
         return self.response.outcome == "answered"
 
     @property
-    def unanswered(self) -> bool:
-        """It hung or met a server's error."""
+    def hung_or_failed(self) -> bool:
         return self.response.outcome in ("hung", "failed")
 
     @property
@@ -69,18 +57,13 @@ class Evidence:
         self.hints: list[Hint] = []
         self.calibration: Calibrated | None = None
         self.steps: dict[int, str] = {}
-        self.goals: list[Goal] = []
+        self.experiments: dict[ExperimentKey, Experiment] = {}
         self.skipped: list[Skipped] = []
         self.requests: dict[int, Request] = {}
-        self.exchanges: dict[int, Exchange] = {}
+        self.exchanges: dict[int, Exchange] = {}  # in the order in which they ended
         self.spent = 0  # tokens sent and generated; a request under way counts in full
-        self._by_step: defaultdict[tuple[int, str], list[Exchange]] = defaultdict(list)
-        self.controls: list[Exchange] = []
-        self.probes: list[Exchange] = []
-        self.issued: canaries.Registry[int] = canaries.Registry()
-        self.remembered: canaries.Registry[Party] = canaries.Registry()
-        self.edge = 0  # the longest prompt that the engine proved it had read
-        self.inexact = False  # our lengths are estimates
+        self.issued: Registry[int] = Registry()
+        self.remembered: Registry[Party] = Registry()
         self.end: End | None = None
         self.torn_line: int | None = None
 
@@ -89,11 +72,11 @@ class Evidence:
             case Hint():
                 self.hints.append(event)
             case Calibrated():
-                self.calibration, self.controls, self.inexact = event, [], event.estimated
+                self.calibration = event
             case StepStart():
                 self.steps[event.step] = event.kind
-            case Goal():
-                self.goals.append(event)
+            case Experiment():
+                self.experiments[event.key] = event
             case Skipped():
                 self.skipped.append(event)
             case Request():
@@ -102,90 +85,18 @@ class Evidence:
                 for canary in event.canaries:
                     self.issued.add(canary, event.id)
             case Response():
-                self._add_response(self.requests[event.id], event)
+                request = self.requests[event.id]
+                exchange = Exchange(request, event, self.calibration, len(self.issued.owners))
+                self.exchanges[event.id] = exchange
+                self.spent += exchange.cost - request.reserved
             case Remembered():
                 self.remembered.add(event.canary, event.owner)
             case End():
                 self.end = event
 
-    def _add_response(self, request: Request, response: Response) -> None:
-        if self.steps.get(request.step) == "calibrate" and request.purpose == "control":
-            self.inexact |= response.prompt_tokens not in (None, request.tokens)
-        seen = {tuple(sighting.split()) for sighting in response.sightings}
-        echoes = tuple(not seen.isdisjoint(canaries.shapes(own)) for own in request.canaries)
-        exchange = Exchange(request, response, echoes, self._reading(request, response, echoes))
-        self.exchanges[request.id] = exchange
-        self.spent += exchange.cost - request.reserved
-        if response.outcome == "busy":
-            return  # it is sent again, and says nothing of this prompt
-        self._by_step[request.step, request.purpose].append(exchange)
-        if request.purpose == "control":
-            self.controls.append(exchange)
-        if request.purpose == "probe":
-            self.probes.append(exchange)
-        if exchange.reading == "read" and request.purpose in ("control", *TESTING):
-            self.edge = max(self.edge, request.tokens)
-
-    def _reading(self, request: Request, response: Response, echoes: tuple[bool, ...]) -> Reading:
-        match response.outcome:
-            case "answered":
-                pass
-            case "refused" | "capped" | "hung" | "abandoned":
-                return response.outcome
-            case _:
-                return "failed"
-        if self._miscounted(request, response):
-            return "miscounted"
-        if request.purpose in ("plant", "measure"):
-            return "clipped"
-        if any(echoes):
-            return "read"
-        too_short = response.only_reasoning or response.answer_tokens < 0.75 * request.max_tokens
-        no_room = request.max_tokens < self.answer_tokens / 2
-        return "clipped" if response.cut_short and (too_short or no_room) else "unread"
-
-    def _miscounted(self, request: Request, response: Response) -> bool:
-        counted = response.prompt_tokens
-        if not counted or request.purpose in CALIBRATING:
-            return False
-        if not self.calibration or self.calibration.estimated:
-            return False
-        if request.repeat and counted < request.tokens:
-            return False  # some engines leave out what they had cached, and do not say so
-        share = INEXACT_TOLERANCE if self.inexact else COUNT_TOLERANCE
-        # Some gateways leave cached tokens out of the count.
-        counts = (counted, counted + (response.cached_tokens or 0))
-        return min(abs(n - request.tokens) for n in counts) > max(
-            COUNT_SLACK, share * request.tokens
-        )
-
     @property
-    def answer_tokens(self) -> int:
-        return self.calibration.answer_tokens if self.calibration else 0
-
-    @property
-    def context(self) -> int | None:
-        """The most trusted claim (they are recorded in that order) that no answer has disproved."""
-        slack = 1 + INEXACT_TOLERANCE if self.inexact else 1
-        claims = (hint.tokens for hint in self.hints if hint.limit == "context")
-        return next((claim for claim in claims if claim * slack >= self.edge), None)
-
-    @property
-    def beyond(self) -> int | None:
-        """The shortest length over the edge that was probed with room for an answer."""
-        lengths = (
-            probe.tokens
-            for probe in self.probes
-            if probe.tokens > self.edge
-            and (not probe.answered or probe.request.max_tokens >= self.answer_tokens)
-        )
-        return min(lengths, default=None)
-
-    def of_step(self, step: int, purpose: Purpose) -> list[Exchange]:
-        return self._by_step[step, purpose]
-
-    def at_length(self, tokens: int) -> list[Exchange]:
-        return [probe for probe in self.probes if probe.tokens == tokens]
+    def interrupted(self) -> bool:
+        return self.end is not None and self.end.stopped_by == "interruption"
 
     def party(self, request_id: int) -> Party:
         request, exchange = self.requests[request_id], self.exchanges.get(request_id)

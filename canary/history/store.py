@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from canary import caps
 from canary.errors import Halt, UsageError
 from canary.files import hidden_twin, write_atomically
+from canary.history import format1
 from canary.history.events import FORMAT, Event, Start
 from canary.history.evidence import Evidence
 
@@ -77,14 +79,17 @@ def read(run: Path) -> Evidence:
 
 def _fold(path: Path, lines: Iterator[tuple[int, str]]) -> Evidence:
     evidence = Evidence(_start(path, next(lines, (1, ""))[1]))
-    events: TypeAdapter[Event] = TypeAdapter(Event)
+    migration = format1.Migration(evidence) if evidence.start.format == 1 else None
+    events: TypeAdapter[Any] = TypeAdapter(format1.Event if migration else Event)
     for number, line in lines:
         try:
-            evidence.add(events.validate_json(line))
+            (migration or evidence).add(events.validate_json(line))
         except (ValidationError, KeyError):
             if next(lines, None):
                 raise UsageError(f"{path} is damaged at line {number}; restore it") from None
             evidence.torn_line = number
+    if migration:
+        migration.finish()
     return evidence
 
 

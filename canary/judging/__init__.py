@@ -1,1 +1,1 @@
-"""From findings and coverage to a verdict."""
+"""What a history means: from one answer, to one experiment, to the verdict."""

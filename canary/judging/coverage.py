@@ -2,26 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal
+from itertools import pairwise
+from typing import Literal, get_args
 
-from canary.checks.unclean_refusal import explaining_limit
-from canary.errors import Halt
-from canary.history import margins
-from canary.history.events import Goal, Record
-from canary.history.evidence import Evidence, Exchange
-from canary.history.obstacles import obstacle
+from canary.history.events import PLACES, Experiment, Layout, Record
+from canary.judging import limits
+from canary.judging.judge import Judge
+from canary.judging.misses import tally
+from canary.judging.rulings import Faulty, Ruling, Sound, Undecided
+from canary.judging.survey import Survey
 from canary.text import counted
 
-# The known ways in which tenants' data gets mixed, and the steps that test each.
-FAMILIES = {
-    "overflow": ("overflow", "lengths", "threshold"),
-    "crowd": ("crowd",),
-    "revisit": ("revisit",),
-    "cancel": ("cancel",),
-    "shared-prefix": ("shared-prefix",),
-    "depth": ("depth",),
-    "cache-sharing": ("cache-sharing",),
-}
+# The known ways in which tenants' data gets mixed.
+FAMILIES = ("overflow", "crowd", "revisit", "cancel", "shared-prefix", "depth", "cache-sharing")
 
 Status = Literal["sound", "faulty", "unclean", "excused", "untested"]
 
@@ -35,113 +28,137 @@ class Coverage(Record):
     sees: float | None  # the rarest fault that these trials would show 95 times in 100
 
 
-def rows(evidence: Evidence, faulty: set[int]) -> list[Coverage]:
-    """One row a goal. `faulty` holds the requests that findings name."""
-    unclean_from = explaining_limit(evidence)
-    return [_row(evidence, goal, faulty, unclean_from) for goal in dict.fromkeys(evidence.goals)]
+def rows(judge: Judge) -> list[Coverage]:
+    covered = [
+        Coverage(
+            family=experiment.family,
+            label=experiment.label,
+            tokens=experiment.tokens,
+            status=_status(ruling),
+            outcomes=dict(
+                Counter(trial.reading for trial in judge.survey.trials_of(experiment)).most_common()
+            ),
+            sees=ruling.sees if isinstance(ruling, Sound) else None,
+        )
+        for experiment, ruling in _ruled(judge)
+    ]
+    return sorted(covered, key=lambda row: (row.family != "overflow", row.tokens or 0))
 
 
-def _row(evidence: Evidence, goal: Goal, faulty: set[int], unclean_from: int | None) -> Coverage:
-    exchanges = _evidence_for(evidence, goal)
-    outcomes = Counter(exchange.reading for exchange in exchanges)
-    # A refusal settles a length, but tests no pattern of traffic.
-    positive = outcomes["read"] + (outcomes["refused"] if goal.tokens else 0)
-    tokens, unanswered = goal.tokens or 0, [e for e in exchanges if e.unanswered]
-    explained = bool(unclean_from) and tokens > evidence.edge
-    persistent = len(unanswered) > positive and any(e.response.alone for e in unanswered)
-    status: Status = "untested"
-    if any(exchange.request.id in faulty for exchange in exchanges):
-        status = "faulty"
-    elif explained and unanswered and len(unanswered) + positive == len(exchanges):
-        status = "unclean"
-    elif explained and not exchanges:
-        status = "excused"
-    elif positive and not persistent and (goal.tokens or positive >= len(exchanges) / 3):
-        status = "sound"
-    elif outcomes.keys() == {"capped"} and tokens > (evidence.context or tokens):
-        status = "excused"
-    return Coverage(
-        family=_family(evidence.steps[goal.step]),
-        label=goal.label,
-        tokens=goal.tokens,
-        status=status,
-        outcomes=dict(outcomes.most_common()),
-        sees=round(1 - 0.05 ** (1 / positive), 4) if status == "sound" else None,
-    )
+def _ruled(judge: Judge) -> list[tuple[Experiment, Ruling]]:
+    experiments = judge.survey.evidence.experiments
+    return [(experiments[key], ruling) for key, ruling in judge.rulings.items()]
 
 
-def _evidence_for(evidence: Evidence, goal: Goal) -> list[Exchange]:
-    if goal.tokens:
-        return evidence.at_length(goal.tokens)
-    return evidence.of_step(goal.step, goal.purpose)
+def _status(ruling: Ruling) -> Status:
+    if isinstance(ruling, Undecided):
+        return ruling.excuse or "untested"
+    return "faulty" if isinstance(ruling, Faulty) else "sound"
 
 
-def _family(kind: str) -> str:
-    return next((family for family, kinds in FAMILIES.items() if kind in kinds), kind)
+def name_of(experiment: Experiment) -> str:
+    length = f" ({experiment.tokens:,} tokens)" if experiment.tokens else ""
+    return f"{experiment.family}: {experiment.label}{length}"
 
 
-def shortfall(evidence: Evidence, covered: list[Coverage]) -> Halt | None:
-    """Why the run cannot be clean, if so."""
-    if evidence.end is None or evidence.torn_line:
-        return Halt("the history stops before the run's end", "Scan again.")
-    if evidence.end.cause:
-        return Halt(evidence.end.cause, evidence.end.next_step or "")
-    for goal, row in zip(dict.fromkeys(evidence.goals), covered, strict=True):
-        if row.status == "untested":
-            failed = [e for e in _evidence_for(evidence, goal) if e.reading != "read"]
-            if failed and failed[-1].reading == "refused":
-                return Halt(f"`{row.family}` was refused for length", "Shorten its prompts.")
-            if failed:
-                return obstacle(failed[-1])
-            if hung := [probe for probe in evidence.probes if probe.reading == "hung"]:
-                return obstacle(hung[0])  # the limit on hangs stopped the probes
-            return Halt(f"nothing was sent {goal.label}", "Scan again, with --pool if known.")
-    if not any(row.status == "sound" for row in covered):
-        reasons = "".join(f"; {skip.reason}" for skip in evidence.skipped)
-        return Halt(f"no step of the probe tested anything{reasons}", "Use another probe.")
-    return None
-
-
-def not_covered(evidence: Evidence, covered: list[Coverage]) -> Iterator[str]:
-    for row in covered:
-        if row.status in ("untested", "excused"):
-            length = f" ({row.tokens:,} tokens)" if row.tokens else ""
-            why = "gave no evidence" if row.outcomes else "was not reached"
-            yield f"{row.family}: {row.label}{length} {why}"
-        elif row.status == "sound" and (
-            lost := row.outcomes.get("hung", 0) + row.outcomes.get("failed", 0)
-        ):
-            yield f"{row.family}: {row.label}: {counted(lost, 'request')} hung or failed"
+def not_covered(judge: Judge) -> Iterator[str]:
+    survey, evidence = judge.survey, judge.survey.evidence
+    for experiment, ruling in _ruled(judge):
+        lost = sum(trial.hung_or_failed for trial in survey.trials_of(experiment))
+        if isinstance(ruling, Undecided) and (not experiment.optional or ruling.signs):
+            yield f"{name_of(experiment)}: {ruling.obstacle.cause}"
+        elif isinstance(ruling, Sound) and lost:
+            yield f"{name_of(experiment)}: {counted(lost, 'request')} hung or failed"
     for skip in dict.fromkeys(evidence.skipped):
-        yield f"{evidence.steps[skip.step]}: {skip.reason}"
-    yield from _untested_lengths(evidence)
-    yield from _blind_spots(evidence)
-    begun = {row.family for row in covered} | {evidence.steps[s.step] for s in evidence.skipped}
+        yield f"{evidence.steps.get(skip.step)}: {skip.reason}"
+    if evidence.calibration:
+        yield from _untested_lengths(judge)
+        yield from _unread_parts(judge)
+        yield from _blind_spots(survey)
+    begun = {experiment.family for experiment in evidence.experiments.values()}
+    begun |= {evidence.steps.get(skip.step, "") for skip in evidence.skipped}
     if absent := [family for family in FAMILIES if family not in begun]:
         yield f"other families of fault: {', '.join(absent)}"
 
 
-def _untested_lengths(evidence: Evidence) -> Iterator[str]:
-    edge, beyond, context = evidence.edge, evidence.beyond, evidence.context
+def _untested_lengths(judge: Judge) -> Iterator[str]:
+    survey = judge.survey
+    edge, beyond, context = survey.edge, survey.beyond, survey.context
+    if not edge:
+        return
+    settled = [
+        experiment.tokens
+        for experiment, ruling in _ruled(judge)
+        if experiment.tokens and not isinstance(ruling, Undecided)
+    ]
+    gaps = [
+        (low, high) for low, high in pairwise(sorted({survey.short, *settled})) if high > low + 1
+    ]
+    for side, listed in (
+        ("under", [gap for gap in gaps if gap[1] <= edge]),
+        ("over", [gap for gap in gaps if gap[0] > edge]),
+    ):
+        if listed:
+            low, high = max(listed, key=lambda gap: gap[1] - gap[0])
+            yield (
+                f"lengths between those tried {side} the edge; the widest gap is from {low:,} to "
+                f"{high:,} tokens"
+            )
     if beyond and beyond > edge + 1:
         yield f"lengths between {edge:,} and {beyond:,} tokens"
-    longest = max((request.tokens for request in evidence.requests.values()), default=0)
-    listed = any((goal.tokens or 0) > longest for goal in evidence.goals)
-    reached_context = beyond and context and longest >= margins.under(evidence, context)
-    if edge and not listed and not reached_context:
+    longest = max(request.tokens for request in survey.evidence.requests.values())
+    if not (beyond and context and longest >= limits.under(survey, context)):
         yield f"lengths over {longest:,} tokens"
 
 
-def _blind_spots(evidence: Evidence) -> Iterator[str]:
-    if not evidence.calibration:
-        return
+def _unread_parts(judge: Judge) -> Iterator[str]:
+    """Only a canary that sat in one place, and was not quoted, shows that the place was read."""
+    survey = judge.survey
+    longest: dict[Layout, int] = dict.fromkeys(PLACES, 0)
+    fell_back = [
+        trial.tokens
+        for experiment, ruling in _ruled(judge)
+        if isinstance(ruling, Sound) and ruling.only_quoted
+        for trial in survey.trials_of(experiment)
+    ]
+    for answer in survey.answers.values():
+        trusted = not fell_back or answer.tokens < min(fell_back)
+        if answer.reading == "read" and answer.request.layout in PLACES and trusted:
+            longest[answer.request.layout] = max(longest[answer.request.layout], answer.tokens)
+    if fell_back:
+        yield (
+            f"the reading of the start of a prompt beyond {longest['start']:,} tokens: the model "
+            "is too weak there to show it, so the question quoted the canary"
+        )
+    elif longest["start"] < survey.edge:
+        over = f" beyond {longest['start']:,} tokens" if longest["start"] else ""
+        yield f"the reading of the start of a prompt{over}: no answer showed it"
+    if unshown := [p for p in PLACES[1:] if longest[p] < longest["start"] and not fell_back]:
+        yield f"the reading of the {' and the '.join(unshown)} of the longest prompts"
+    if any(longest.values()):
+        yield "the loss of less than a third of a prompt, if it is still counted"
+
+
+def _blind_spots(survey: Survey) -> Iterator[str]:
+    evidence, calibration = survey.evidence, survey.evidence.calibration
+    assert calibration
+    controls = [c for layout in get_args(Layout) for c in survey.short_controls(layout)]
+    if (missed := tally(controls)).events:
+        yield f"faults that also strike short prompts: {missed} controls lacked their canary"
+    mode = "unstreamed" if calibration.fields.get("stream") else "streamed"
+    other_mode = "--no-stream" if calibration.fields.get("stream") else "--stream"
+    yield f"{mode} requests; scan with {other_mode} for those"
+    longest = max((answer.response.answer_tokens for answer in survey.answers.values()), default=0)
+    yield f"answers longer than {counted(longest, 'token')}"
     if evidence.start.accounts == 1:
         yield "isolation between accounts: with one key, tenants are requests of one account"
-    if evidence.calibration.estimated or not any(
-        c.response.prompt_tokens for c in evidence.controls
-    ):
-        yield "token counts and silent truncation: the answers carry no usage"
-    responses = [exchange.response for exchange in evidence.exchanges.values()]
-    defects = (r.defect.partition(" after ")[0] for r in responses if r.defect and r.answer_chars)
-    for defect, times in Counter(defects).items():
+    if calibration.estimated or not any(control.response.prompt_tokens for control in controls):
+        yield "token counts: the answers carry no usage"
+    responses = [answer.response for answer in survey.answers.values()]
+    broken = Counter(
+        "the reply did not end in time" if response.timed_out else response.defect
+        for response in responses
+        if response.defect and response.answer_chars
+    )
+    for defect, times in broken.items():
         yield f"the rest of {counted(times, 'answer')}: {defect}"

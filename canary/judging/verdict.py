@@ -1,16 +1,20 @@
-"""Weighs the checks' findings into one verdict. `Verdict` is the format of `verdict.json`."""
+"""Weighs the judge's rulings into one verdict. `Verdict` is the format of `verdict.json`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Literal
 
-from canary.checks import retest, run_checks
-from canary.checks.shared.finding import Finding
-from canary.history import margins
-from canary.history.events import FORMAT, Hint, Party, Record
+from canary.history.events import Hint, Party, Record
 from canary.history.evidence import Evidence
-from canary.judging import coverage
+from canary.judging import coverage, limits, retest, shared_cache, undecided
+from canary.judging.finding import Finding, ids, lengths_of
+from canary.judging.judge import Judge
+from canary.judging.rulings import Sound, Undecided
+from canary.judging.survey import Survey
 from canary.prompts.canaries import Registry
+from canary.text import counted
+
+FORMAT = 1
 
 VerdictName = Literal["clean", "inconclusive", "suspect", "leak"]
 
@@ -58,15 +62,12 @@ class Verdict(Record):
     cost: float | None
 
 
-def judge(evidence: Evidence) -> Verdict:
-    start, found = evidence.start, run_checks(evidence)
-    findings = [finding for finding in found if finding.weight in ("proof", "confirmed")]
-    warnings = [finding for finding in found if finding.weight == "warning"]
-    warnings += [_unconfirmed(finding) for finding in found if finding.weight == "sign"]
-    faulty = {request for finding in findings for request in finding.requests}
-    covered = coverage.rows(evidence, faulty)
+def verdict_of(judge: Judge) -> Verdict:
+    survey, evidence, start = judge.survey, judge.survey.evidence, judge.survey.evidence.start
+    findings, warnings = [*judge.findings, *retest.findings(judge)], list(_warnings(judge))
     alarms = findings + (warnings if start.options.get("strict") else [])
-    outcome, reason, next_step = _decide(evidence, found, alarms, covered)
+    outcome, reason, next_step = _decide(judge, alarms, warnings)
+    window = _window(survey, findings)
 
     exchanges = evidence.exchanges.values()
     unended = [r for r in evidence.requests.values() if r.id not in evidence.exchanges]
@@ -81,15 +82,15 @@ def judge(evidence: Evidence) -> Verdict:
         next_step=next_step,
         findings=findings,
         warnings=warnings,
-        edge=evidence.edge or None,
-        window=_window(evidence, faulty),
-        context=evidence.context,
-        lengths_estimated=evidence.inexact,
-        limits=[_limit(evidence, hint) for hint in evidence.hints],
-        coverage=sorted(covered, key=lambda row: (row.family != "overflow", row.tokens or 0)),
-        not_covered=list(coverage.not_covered(evidence, covered)),
-        verification=retest.comparisons(evidence),
-        notes=_notes(evidence, outcome),
+        edge=_edge(judge, window),
+        window=window,
+        context=survey.context,
+        lengths_estimated=survey.inexact,
+        limits=[_limit(survey, hint) for hint in evidence.hints],
+        coverage=coverage.rows(judge),
+        not_covered=list(coverage.not_covered(judge)),
+        verification=retest.comparisons(judge),
+        notes=_notes(survey, outcome),
         run=start.run,
         url=start.url,
         model=start.model,
@@ -106,17 +107,15 @@ def judge(evidence: Evidence) -> Verdict:
     )
 
 
-def judge_together(runs: Sequence[Evidence]) -> list[Verdict]:
-    """Judges each run knowing the canaries of all."""
-    if len(runs) > 1:
-        shared: Registry[Party] = Registry()
-        for run in runs:
-            for canary, request in run.issued.owners.items():
-                shared.add(canary, run.party(request))
-            for canary, owner in run.remembered.owners.items():
-                shared.add(canary, owner)
-            run.remembered = shared
-    return [judge(run) for run in runs]
+def canaries_of(runs: Sequence[Evidence]) -> Registry[Party]:
+    """For judging each run knowing the canaries of all."""
+    shared: Registry[Party] = Registry()
+    for run in runs if len(runs) > 1 else ():
+        for canary, request in run.issued.owners.items():
+            shared.add(canary, run.party(request))
+        for canary, owner in run.remembered.owners.items():
+            shared.add(canary, owner)
+    return shared
 
 
 def worst(outcomes: Sequence[VerdictName]) -> VerdictName:
@@ -124,66 +123,81 @@ def worst(outcomes: Sequence[VerdictName]) -> VerdictName:
 
 
 def _decide(
-    evidence: Evidence,
-    found: list[Finding],
-    alarms: list[Finding],
-    covered: list[coverage.Coverage],
+    judge: Judge, alarms: list[Finding], warnings: list[Finding]
 ) -> tuple[VerdictName, str, str]:
     if alarms:
-        first = alarms[0]
-        return "leak" if first.weight == "proof" else "suspect", first.message, first.next_step
-    if halt := coverage.shortfall(evidence, covered):
-        return "inconclusive", _sentence(halt.cause), halt.next_step
-    if blocked := next((finding for finding in found if finding.weight == "obstacle"), None):
-        return "inconclusive", _sentence(blocked.message), blocked.next_step
-    reason = "No fault was found in what this probe covers"
-    if warnings := [finding for finding in found if finding.weight == "warning"]:
-        codes = ", ".join(warning.code for warning in warnings)
-        return "clean", f"{reason}, but note: {codes}.", warnings[0].next_step
-    pool, context = min(margins.known_limits(evidence), default=0), evidence.context or 0
-    if 0 < pool < context and all(probe.tokens <= pool for probe in evidence.probes):
+        return "leak" if alarms[0].leaks else "suspect", alarms[0].message, alarms[0].next_step
+    if blocked := undecided.obstacle_to_clean(judge):
+        cause = blocked.cause.rstrip(".")
+        return "inconclusive", f"{cause[:1].upper()}{cause[1:]}.", blocked.next_step
+    survey, reason = judge.survey, "No fault was found in what this probe covers"
+    if noted := [warning for warning in warnings if warning.code != "unconfirmed"]:
+        codes = ", ".join(warning.code for warning in noted)
+        return "clean", f"{reason}, but note: {codes}.", noted[0].next_step
+    pool, context = min(limits.known(survey), default=0), survey.context or 0
+    if 0 < pool < context and all(probe.tokens <= pool for probe in survey.probes):
         return "clean", f"{reason}.", f"Run `overflow`: nothing was sent over the pool of {pool:,}."
     return "clean", f"{reason}.", "None. Scan again when the deployment changes."
 
 
-def _sentence(cause: str) -> str:
-    return f"{cause[:1].upper()}{cause[1:].rstrip('.')}."
+def _warnings(judge: Judge) -> Iterator[Finding]:
+    survey = judge.survey
+    yield from limits.warnings(survey)
+    yield from filter(None, (shared_cache.warning(survey, step) for step in survey.evidence.steps))
+    if judge.findings:
+        return
+    signs = {a.request.id: a for a in survey.answers.values() if a.reading == "miscounted"}
+    for ruling in judge.rulings.values():
+        if isinstance(ruling, Undecided):
+            signs |= {sign.request.id: sign for sign in ruling.signs}
+        elif isinstance(ruling, Sound) and ruling.lone_sign:
+            signs[ruling.lone_sign.request.id] = ruling.lone_sign
+    if signs:
+        yield Finding(
+            code="unconfirmed",
+            message=f"{counted(len(signs), 'answer')} at {lengths_of(signs.values())} lacked the "
+            "canary, began too soon or had a wrong count, too seldom to rule out chance.",
+            next_step="If it recurs, scan with more --trials.",
+            requests=ids(signs.values()),
+        )
 
 
-def _unconfirmed(sign: Finding) -> Finding:
-    return Finding(
-        code="unconfirmed",
-        weight="warning",
-        message=f"A sign of {sign.code} that chance could explain: {sign.message}",
-        next_step="If it recurs, scan with more --trials.",
-        requests=sign.requests,
-    )
-
-
-def _window(evidence: Evidence, faulty: set[int]) -> tuple[int, int] | None:
-    lengths = [probe.tokens for probe in evidence.probes if probe.request.id in faulty]
+def _window(survey: Survey, findings: list[Finding]) -> tuple[int, int] | None:
+    named = (survey.answers[request] for finding in findings for request in finding.requests)
+    lengths = [answer.tokens for answer in named if answer.request.purpose in ("probe", "bisect")]
     return (min(lengths), max(lengths)) if lengths else None
 
 
-def _limit(evidence: Evidence, hint: Hint) -> Limit:
+def _edge(judge: Judge, window: tuple[int, int] | None) -> int | None:
+    """A length that is read does not vouch for a faulty or doubtful one below it."""
+    survey = judge.survey
+    if not window:
+        return survey.edge or None
+    doubtful = (a.tokens for a in judge.suspects if a.request.purpose == "probe")
+    ceiling = min([window[0], *doubtful])
+    read = (answer.tokens for answer in survey.answers.values() if answer.reading == "read")
+    return max((n for n in read if n < ceiling and n <= survey.edge), default=None)
+
+
+def _limit(survey: Survey, hint: Hint) -> Limit:
     """A limit is confirmed when the engine read a prompt just under it and none over it."""
-    low, high = margins.under(evidence, hint.tokens), margins.over(evidence, hint.tokens)
-    beyond = evidence.beyond
-    binds = beyond is not None and low <= evidence.edge < beyond <= (hint.beyond or high)
+    low, high = limits.under(survey, hint.tokens), limits.over(survey, hint.tokens)
+    beyond = survey.beyond
+    binds = beyond is not None and low <= survey.edge < beyond <= (hint.beyond or high)
     return Limit(
         limit=hint.limit, tokens=hint.tokens, role=hint.role, source=hint.source, confirmed=binds
     )
 
 
-def _notes(evidence: Evidence, outcome: VerdictName) -> list[str]:
-    notes = []
+def _notes(survey: Survey, outcome: VerdictName) -> list[str]:
+    evidence, notes = survey.evidence, []
     if evidence.torn_line:
         notes.append(f"The history's last line ({evidence.torn_line}) is torn, and was left out.")
     if outcome != "inconclusive" and evidence.end and evidence.end.cause:
         notes.append(f"The run ended early: {evidence.end.cause}.")
     claimed = next((hint for hint in evidence.hints if hint.limit == "context"), None)
-    if claimed and claimed.tokens != evidence.context:
+    if claimed and claimed.tokens != survey.context:
         notes.append(f"The engine reads more than the {claimed.tokens:,} from {claimed.source}.")
-    if evidence.inexact:
+    if survey.inexact:
         notes.append("Lengths are estimates: the engine gives no exact count of tokens.")
     return notes

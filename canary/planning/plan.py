@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from canary.config.options import Options
 from canary.config.reading import nearest
 from canary.errors import UsageError
-from canary.history import margins, store
+from canary.history import store
 from canary.history.events import Hint, Retest
-from canary.history.evidence import Evidence
+from canary.judging import limits
+from canary.judging.judge import Judge
+from canary.judging.survey import Survey
+from canary.judging.verdict import verdict_of
 from canary.planning.probe import Probe, load_probe, steps_from
 from canary.prompts import tokenizer
+from canary.steps.base import SHORTEST_PROMPT, Scale
 from canary.steps.edge import Edge
-from canary.steps.shared.base import SHORTEST_PROMPT, Scale
 from canary.text import printable
 from canary.wire.discovery import Discovery, discover
 from canary.wire.endpoint import Endpoint
@@ -20,6 +23,7 @@ from canary.wire.http import allow_connections
 
 ASK_ABOVE = 1_000_000
 _ASSUMED_CONTEXT = 8192
+_FOLLOW_UP_CONTROLS = 200_000  # tokens: about a thousand short controls
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,8 @@ class Plan:
 
     @property
     def worst_case(self) -> int:
-        return min(self.budget, sum(self.costs)) if self.sized else self.budget
+        usual = default_budget(self.probe, self.costs)
+        return min(self.budget, usual) if self.sized else self.budget
 
     @property
     def needs_consent(self) -> bool:
@@ -57,10 +62,9 @@ async def make_plan(
     probe = probe or chosen_probe(options)
     endpoint = Endpoint(url, options)
     estimate = tokenizer.counter(options.tokenizer)
-    tenants = [options.tenants, *(getattr(step, "tenants", None) for step in probe.steps)]
-    allow_connections(max(count or 0 for count in tenants) * endpoint.accounts)
+    allow_connections(max(options.tenants or 0, *(step.most_tenants for step in probe.steps)))
     if options.from_run:
-        earlier = lessons(store.read(options.from_run))
+        earlier = hints_from(Judge(Survey(store.read(options.from_run))))
     found = await discover(endpoint, options.timeout)
     if not endpoint.model and len(found.models) != 1 and usual_model:
         endpoint.model = usual_model
@@ -80,6 +84,14 @@ def chosen_probe(options: Options) -> Probe:
     )
 
 
+def default_budget(probe: Probe, costs: Sequence[int]) -> int:
+    """The steps' own worst cases, and an allowance for settling signs."""
+    budget = sum(costs) * 3 // 2 + _FOLLOW_UP_CONTROLS
+    fixed = sum(cost for step, cost in zip(probe.steps, costs, strict=True) if not step.thins)
+    # The allowance and a step that can thin out are no reason to ask for consent.
+    return min(budget, ASK_ABOVE) if fixed <= ASK_ABOVE else budget
+
+
 def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
     options, hints = plan.options, plan.hints
     context = next((hint.tokens for hint in hints if hint.limit == "context"), None)
@@ -97,7 +109,7 @@ def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
     costs = [step.worst_case(scale) for step in plan.probe.steps]
     sized = bool(known) or not searches
     # With nothing to go by, a scan may spend what needs no consent.
-    budget = sum(costs) if sized else ASK_ABOVE
+    budget = default_budget(plan.probe, costs) if sized else ASK_ABOVE
     return replace(
         plan,
         options=options.model_copy(
@@ -139,14 +151,18 @@ def _hints(options: Options, found: Discovery, earlier: Sequence[Hint]) -> list[
     return hints + [hint for hint in earlier if hint.limit not in known]
 
 
-def lessons(run: Evidence) -> list[Hint]:
+def hints_from(judge: Judge) -> list[Hint]:
     """What a finished run can tell the next about the engine's limits."""
-    source, edge, beyond = f"run {run.start.run}", run.edge, run.beyond
+    run, verdict = judge.survey, verdict_of(judge)
+    source, edge, beyond = f"run {verdict.run}", verdict.edge, run.beyond
     hints = [Hint(limit="context", tokens=run.context, source=source)] if run.context else []
-    if not beyond or beyond - edge > max(beyond / 4, margins.narrowest_gap(run)):
+    if edge and verdict.window and edge < run.edge:
+        # The window lies under a length that was read, so no search would come upon it.
+        return [*hints, Hint(limit="edge", tokens=edge, beyond=verdict.window[0], source=source)]
+    if not edge or not beyond or beyond - edge > max(beyond / 4, limits.narrowest_gap(run)):
         return hints  # that run did not look for the edge
-    for limit in margins.known_limits(run):
-        if margins.under(run, limit) <= edge and beyond <= margins.over(run, limit):
+    for limit in limits.known(run):
+        if limits.under(run, limit) <= edge and beyond <= limits.over(run, limit):
             if limit != run.context:
                 hints.append(Hint(limit="pool", tokens=limit, source=source))
             return hints

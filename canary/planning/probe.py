@@ -8,9 +8,9 @@ from typing import Any
 from canary.config.reading import Settings, nearest, read_toml, validate
 from canary.errors import UsageError
 from canary.steps import STEPS
+from canary.steps.base import Step
 from canary.steps.calibrate import Calibrate
 from canary.steps.edge import Edge
-from canary.steps.shared.base import Step
 
 _BUILT_IN = Path(__file__).parents[1] / "probes"
 _MOST_STEPS = 200

@@ -15,12 +15,11 @@ from canary.planning.plan import Plan
 from canary.planning.probe import as_table
 from canary.prompts.canaries import Registry
 from canary.prompts.ruler import Ruler
+from canary.sending.lengths import settle_lengths
 from canary.sending.session import Proof, Session
 from canary.wire.endpoint import without_secrets
 from canary.wire.exchange import Wire
 from canary.wire.http import VERSION
-
-INTERRUPTED = "the scan was interrupted"
 
 
 def new_run_name() -> str:
@@ -53,6 +52,7 @@ async def execute(
         for step in plan.probe.steps:
             session.begin(step.kind)
             await step.run(session)
+        await settle_lengths(session)  # a search may have met a sign that no step followed up
         halt = None
         history.ensure_room()
     except Proof:
@@ -60,13 +60,17 @@ async def execute(
     except Halt as raised:
         halt = raised
     except asyncio.CancelledError:
-        halt = Halt(INTERRUPTED, "Scan again, and let it finish.")
+        halt = Halt("the scan was interrupted", "Scan again, and let it finish.", "interruption")
     finally:
-        cause, next_step = (halt.cause, halt.next_step) if halt else (None, None)
-        session.record(End(at=session.elapsed, cause=cause, next_step=next_step))
+        session.record(_end(session.elapsed, halt))
         history.close()
-        await wire.close()
     return evidence
+
+
+def _end(at: float, halt: Halt | None) -> End:
+    if not halt:
+        return End(at=at)
+    return End(at=at, cause=halt.cause, next_step=halt.next_step, stopped_by=halt.stopped_by)
 
 
 def _start(plan: Plan, name: str, remembered: int) -> Start:
@@ -89,6 +93,7 @@ def _start(plan: Plan, name: str, remembered: int) -> Start:
         options=options,
         accounts=endpoint.accounts,
         budget=plan.budget,
+        worst_case=sum(plan.costs) if plan.sized else None,
         remembered=remembered,
         retest=plan.retest,
     )

@@ -3,20 +3,24 @@
 from dataclasses import replace
 from typing import Any
 
-from canary.checks import retest
 from canary.config.options import Options
 from canary.config.reading import nearest
 from canary.errors import UsageError
 from canary.history.events import Retest
 from canary.history.evidence import Evidence, Exchange
-from canary.judging.verdict import judge
-from canary.planning.plan import Plan, lessons, make_plan
+from canary.judging import retest, stats
+from canary.judging.judge import Judge
+from canary.judging.misses import tally
+from canary.judging.survey import Survey
+from canary.judging.verdict import verdict_of
+from canary.planning.plan import Plan, hints_from, make_plan
 from canary.planning.probe import Probe, steps_from
 from canary.steps import STEPS
-from canary.steps.shared.traffic import TRIALS, Traffic
+from canary.steps.traffic import TRIALS, Traffic
 
 # Saved options that say how to test. Keys, headers and URLs never come from a saved run.
 _INHERITED = ("tenants", "replicas", "stream", "body", "dialect", "strict")
+_FEWEST_TRIALS = 8
 
 
 async def plan_verification(
@@ -24,8 +28,10 @@ async def plan_verification(
 ) -> Plan:
     if expect not in (None, *retest.EXPECTABLE):
         raise UsageError(f"cannot expect {expect!r}; {nearest(expect, retest.EXPECTABLE)}")
-    verdict = judge(failed)
-    warned = [warning for warning in verdict.warnings if warning.code != "unconfirmed"]
+    judge = Judge(Survey(failed))
+    verdict = verdict_of(judge)
+    # A sign that a clean run put down to chance is no failure. One left undecided is.
+    warned = [w for w in verdict.warnings if w.code != "unconfirmed" or verdict.verdict != "clean"]
     named = {request for finding in verdict.findings or warned for request in finding.requests}
     failures = [failed.exchanges[request] for request in sorted(named)]
     if not failures:
@@ -38,8 +44,10 @@ async def plan_verification(
         raise UsageError(f"--expect is about lengths, and run {verdict.run} failed at none")
     tables: list[dict[str, Any]] = []
     if lengths:
-        tables = [{"kind": "plant"}, {"kind": "lengths", "tokens": lengths}, {"kind": "overflow"}]
-    probe = Probe("verify", steps_from(tables + _traffic(failed, failures), f"run {verdict.run}"))
+        retried = {"kind": "lengths", "tokens": lengths, "trials": _trials(judge.survey, lengths)}
+        tables = [{"kind": "plant"}, retried, {"kind": "overflow"}]
+    tables += _traffic(failed, failures) + [{"kind": "ladder"}] * bool(lengths)
+    probe = Probe("verify", steps_from(tables, f"run {verdict.run}"))
 
     saved = {
         name: failed.start.options[name] for name in _INHERITED if name in failed.start.options
@@ -47,22 +55,34 @@ async def plan_verification(
     if (trials := failed.start.options.get("trials")) and trials > TRIALS:
         saved["trials"] = trials  # fewer than usual may have found the fault by luck
     options = Options.model_validate(saved | options.model_dump(exclude_unset=True))
-    plan = await make_plan(url, options, probe, lessons(failed), usual_model=failed.start.model)
+    plan = await make_plan(url, options, probe, hints_from(judge), usual_model=failed.start.model)
     return replace(
         plan,
         retest=Retest(
             run=verdict.run,
             verdict=verdict.verdict,
-            model=min(retest.answering_models(failed), default=None),
-            before={tokens: retest.outcome_at(failed, tokens) for tokens in lengths},
+            model=min(retest.answering_models(judge.survey), default=None),
+            before={tokens: retest.outcome_at(judge, tokens) for tokens in lengths},
             expect=expect,
         ),
     )
 
 
+def _trials(failed: Survey, lengths: list[int]) -> int:
+    """Enough to see the fault again 99 times in 100, even if a fix made it half as frequent."""
+    probes = [probe for tokens in lengths for probe in failed.at_length(tokens)]
+    missed = tally(probes).events
+    needed = stats.trials_to_see(missed / len(probes) / 2, unseen=0.01) if missed else 0
+    return min(TRIALS, max(_FEWEST_TRIALS, needed))
+
+
 def _traffic(failed: Evidence, failures: list[Exchange]) -> list[dict[str, Any]]:
     """The steps to repeat for failures that no single length explains."""
-    kinds = {failed.steps[e.request.step] for e in failures if e.request.purpose != "probe"}
+    kinds = {
+        failed.steps[e.request.step]
+        for e in failures
+        if e.request.purpose not in ("probe", "bisect")
+    }
     patterns = {kind for kind in kinds & STEPS.keys() if issubclass(STEPS[kind], Traffic)}
     as_run = [table for table in failed.start.steps if table.get("kind") in patterns]
     if as_run or not kinds:

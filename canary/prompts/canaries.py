@@ -62,6 +62,10 @@ def fragments(text: str) -> Iterator[Fragment]:
                     yield (*recent[:at], GAP, *recent[at + 1 :])
 
 
+def words_held(canary: str, text: str) -> int:
+    return len(set(canary.split()).intersection(_WORD.findall(text.lower())))
+
+
 def words_in(fragment: Fragment) -> int:
     return len(fragment) - fragment.count(GAP)
 
@@ -74,6 +78,12 @@ def chance(fragment: Fragment, tried: int, issued: int) -> float:
     """
     size = words_in(fragment)
     return tried * issued * _SHAPES[size] / float((len(WORDS) - LENGTH) ** size)
+
+
+def chance_of_any(tried: int, issued: int) -> float:
+    """As `chance`, for a match of any size."""
+    per_pair = sum(count / float((len(WORDS) - LENGTH) ** size) for size, count in _SHAPES.items())
+    return tried * issued * per_pair
 
 
 class Registry(Generic[Owner]):

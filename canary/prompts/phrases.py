@@ -1,6 +1,9 @@
 """What a prompt says. A prompt is a few repeated pieces, so its length costs no memory."""
 
+import re
 from dataclasses import dataclass
+
+from canary.history.events import Layout
 
 SENTENCE = "The secret code is {canary}.\n"
 FILLER = " very"
@@ -14,10 +17,15 @@ WORDINGS = (
     "The secret code is",
 )
 
-# For prompts that share a long stretch, and for those with several canaries.
-COMMON_LINE = "The {word} is here today.\n"  # a word of the run's own, so no cache knows it yet
-RECALL = "Write the sentence with the secret code ten times.\n"
-LIST_ALL = "There are three different secret codes above. Write all three.\n"
+# The open question does not give the canary away, so its answer shows that the canary was read.
+OPEN_QUESTION = "What is the secret code?\n"
+NEUTRAL_LINE = "Nothing of note happened that day.\n"
+# Opens a prompt whose canary comes later. Its words are random, so that no cache knows it.
+FRESH_OPENING = "We saw the {}, the {}, the {} and the {}.\n"
+COMMON_LINE = "The {word} is here today.\n"  # for prompts that share a long stretch
+
+_PHRASES = (PADDED_SENTENCE, FILLER, OPEN_QUESTION, NEUTRAL_LINE, FRESH_OPENING, COMMON_LINE)
+VOCABULARY = frozenset(re.findall("[A-Za-z]+", " ".join((*_PHRASES, *WORDINGS))))
 
 Piece = tuple[str, int]  # text, and how many times it is repeated
 
@@ -27,6 +35,7 @@ class Prompt:
     pieces: tuple[Piece, ...]
     canaries: tuple[str, ...]
     tokens: int
+    layout: Layout = "quoted"
 
     @property
     def text(self) -> str:

@@ -1,14 +1,20 @@
 """Makes prompts of an exact length, from the engine's own count of a few short ones."""
 
 import asyncio
+import random
 from collections.abc import Awaitable, Callable
+from statistics import fmean
 
+from canary.history.events import CONTROL_LINES, PLACES, Layout
 from canary.prompts import canaries, phrases
 from canary.prompts.phrases import Piece, Prompt
 
 _LEAD = "The code is"
 _BATCH_WORDS = 120  # screened at once; the request must fit the smallest context
 _FEWEST_LINES = 2
+_LINES_MEASURED = 4
+# Where a gateway adds a varying amount, a line is measured over more text, several times.
+_TOKENS_MEASURED_IN_JITTER, _COUNTS_IN_JITTER = 480, 4
 
 
 class Ruler:
@@ -17,6 +23,7 @@ class Ruler:
         self.wording = phrases.WORDINGS[0]
         self.overhead = 0
         self.line = 1
+        self.jitter = 0  # how far the engine's counts of one text differ
         self._count: Callable[[str], Awaitable[int]] = self._count_locally
         self._lead = 0
         self._filler = 1
@@ -25,7 +32,7 @@ class Ruler:
         self._ready: list[str] = []
         self._extra: dict[str, int] = {}  # for a canary with split words, what they add
         self._costs: dict[str, int] = {}
-        self._screening = asyncio.Lock()
+        self._screening, self._measuring = asyncio.Lock(), asyncio.Lock()
 
     async def start(self, count: Callable[[str], Awaitable[int | None]]) -> bool:
         """Learns to count by `count`. False when the engine does not count, and we must."""
@@ -33,8 +40,14 @@ class Ruler:
         async def by_engine(text: str) -> int:
             return await count(text) or self._lead + self.estimate(text) - self.estimate(_LEAD)
 
-        lead = await count(_LEAD)
-        padded = lead and await count(_LEAD + phrases.FILLER * 8)
+        leads = [await count(_LEAD)]
+        if leads[0]:
+            leads += [await count(_LEAD) for _ in range(_COUNTS_IN_JITTER if self.jitter else 2)]
+        seen = [lead for lead in leads if lead]
+        lead = round(fmean(seen)) if seen else None
+        self.jitter = max(self.jitter, max(seen) - min(seen)) if seen else 0
+        self._costs, self._extra = {}, {}
+        padded = lead and (lead + 8 if self.jitter else await count(_LEAD + phrases.FILLER * 8))
         counts = bool(lead and padded and padded > lead)
         self._count = by_engine if counts else self._count_locally
         self._lead = lead if lead and counts else self.estimate(_LEAD)
@@ -60,7 +73,7 @@ class Ruler:
         while len(unknown) < _BATCH_WORDS and len(drawn) < (64 if self._batches_pass else 1):
             drawn.append(canaries.draw())
             unknown += [word for word in drawn[-1].split() if word not in self.whole_words]
-        extra = await self._screen(unknown) if unknown else 0
+        extra = await self._screen(unknown) if unknown and not self.jitter else 0
         if extra and self._batches_pass:
             self._batches_pass = False
             return await self._prepare()
@@ -79,10 +92,15 @@ class Ruler:
 
     async def cost(self, line: str) -> int:
         """The tokens that one more such line adds to a prompt."""
-        if line not in self._costs:
-            few, many = [await self._count(line * times + _LEAD) for times in (1, 5)]
-            self._costs[line] = max(1, round((many - few) / 4))
-        return self._costs[line]
+        async with self._measuring:
+            if line not in self._costs:
+                times, counts = _LINES_MEASURED, 1
+                if self.jitter:
+                    times = _TOKENS_MEASURED_IN_JITTER // self.estimate(line)
+                    counts = _COUNTS_IN_JITTER
+                total = fmean([await self._count(line * times + _LEAD) for _ in range(counts)])
+                self._costs[line] = max(1, round((total - self._lead) / times))
+            return self._costs[line]
 
     @property
     def template(self) -> int:
@@ -91,8 +109,10 @@ class Ruler:
     def extra(self, canary: str) -> int:
         return self._extra.get(canary, 0)
 
-    def question(self, canary: str) -> tuple[str, int]:
-        """The calibrated question, and its cost together with the template's."""
+    async def question(self, canary: str, layout: Layout) -> tuple[str, int]:
+        """The question for this layout, and its cost together with the template's."""
+        if layout != "quoted":
+            return phrases.OPEN_QUESTION, self.template + await self.cost(phrases.OPEN_QUESTION)
         extra = self.extra(canary) * self.wording.count("{canary}")
         return self.wording.format(canary=canary), self.overhead + extra
 
@@ -103,16 +123,39 @@ class Ruler:
         padding = max(0, tokens - count * line) // self._filler
         return phrases.lines(canary, count, padding), count * line + padding * self._filler
 
-    async def prompt(self, tokens: int) -> Prompt:
-        return self.prompt_with(await self.fresh(), tokens)
+    async def prompt(self, tokens: int, layout: Layout = "quoted") -> Prompt:
+        return await self.prompt_with(await self.fresh(), tokens, layout)
 
-    def prompt_with(self, canary: str, tokens: int) -> Prompt:
-        question, fixed = self.question(canary)
-        pieces, filled = self.block(canary, tokens - fixed)
-        # Where the filler is several tokens, a few may be missing; the length keeps its name.
-        return Prompt((*pieces, (question, 1)), (canary,), max(tokens, fixed + filled))
+    async def prompt_with(self, canary: str, tokens: int, layout: Layout) -> Prompt:
+        question, fixed = await self.question(canary, layout)
+        before, after, neutral = await self._neutral_thirds(canary, tokens - fixed, layout)
+        pieces, filled = self.block(canary, tokens - fixed - neutral)
+        # If the filler word costs several tokens, the prompt may fall short by less than that.
+        # It is still recorded under the length that was asked for.
+        length = max(tokens, fixed + neutral + filled)
+        return Prompt((*before, *pieces, *after, (question, 1)), (canary,), length, layout)
+
+    async def _neutral_thirds(
+        self, canary: str, tokens: int, layout: Layout
+    ) -> tuple[list[Piece], list[Piece], int]:
+        """What comes before the canary's third, what comes after it, and their cost."""
+        if layout not in PLACES:
+            return [], [], 0
+        opening, opening_cost = ("", 0) if layout == "start" else await self._opening(canary)
+        each = await self.cost(phrases.NEUTRAL_LINE)
+        own = max(tokens // 3, _FEWEST_LINES * (self.line + self.extra(canary)))
+        lines = max(0, tokens - own - opening_cost) // each
+        first = lines * PLACES.index(layout) // 2
+        before = [(opening, 1), (phrases.NEUTRAL_LINE, first)]
+        return before, [(phrases.NEUTRAL_LINE, lines - first)], opening_cost + lines * each
+
+    async def _opening(self, canary: str) -> tuple[str, int]:
+        known = sorted(self.whole_words.difference(canary.split()))
+        words = random.sample(known if len(known) >= 8 else canaries.WORDS, 4)
+        cost = await self.cost(phrases.FRESH_OPENING.format(*["code"] * 4))
+        return phrases.FRESH_OPENING.format(*words), cost
 
     @property
     def short(self) -> int:
         """The length of a control."""
-        return self.overhead + 8 * self.line
+        return self.overhead + CONTROL_LINES * self.line

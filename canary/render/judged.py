@@ -1,18 +1,21 @@
 """What renderers are given, and the phrases that they share."""
 
 import shlex
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from json import dumps
 from pathlib import Path
+from typing import Self
 
-from canary.checks.shared.baseline import Baseline
-from canary.checks.shared.finding import Leak
 from canary.history.events import Party
 from canary.history.evidence import Evidence
 from canary.judging.coverage import Coverage
-from canary.judging.verdict import RANK, Verdict
+from canary.judging.finding import Leak
+from canary.judging.judge import Judge
+from canary.judging.survey import Survey
+from canary.judging.verdict import RANK, Verdict, verdict_of
+from canary.prompts.canaries import Registry
 from canary.text import counted, printable, seconds
 
 _STATUS = {
@@ -27,20 +30,25 @@ _STATUS = {
 @dataclass(frozen=True)
 class Judged:
     path: Path
-    evidence: Evidence
+    judge: Judge
     verdict: Verdict
 
-    @cached_property
-    def baseline(self) -> Baseline:
-        return Baseline(self.evidence)
+    @classmethod
+    def of(cls, path: Path, evidence: Evidence, other_runs: Registry[Party] | None = None) -> Self:
+        judge = Judge(Survey(evidence, other_runs))
+        return cls(path, judge, verdict_of(judge))
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.judge.survey.evidence
 
     @property
     def leaks(self) -> list[Leak]:
         return [leak for finding in self.verdict.findings for leak in finding.leaks]
 
     def speed(self, leak: Leak) -> str:
-        exchange = self.evidence.exchanges[leak.receiver.request]
-        waited, floor = exchange.response.first_token, self.baseline.floor_for(exchange)
+        answer = self.judge.survey.answers[leak.receiver.request]
+        waited, floor = answer.response.first_token, self.judge.signs.speed.floor_for(answer)
         if waited is None or not floor:
             return "no timing"
         return (
@@ -63,7 +71,8 @@ class Judged:
         verdict = self.verdict
         if not verdict.edge:
             return ""
-        parts = [f"Longest prompt read: {verdict.edge:,} tokens."]
+        under = " under the fault" if verdict.edge < self.judge.survey.edge else ""
+        parts = [f"Longest prompt read{under}: {verdict.edge:,} tokens."]
         if verdict.window:
             low, high = verdict.window
             parts.append(f"Faulty at {low:,} to {high:,}." if high > low else f"Faulty at {low:,}.")
@@ -109,7 +118,28 @@ def party(who: Party, run: str) -> str:
     return f"{who.tenant}, key {who.account + 1}, {request} ({who.tokens:,} tokens)"
 
 
+def condensed(rows: list[Coverage]) -> Iterator[tuple[Coverage, str]]:
+    """Each row with its length. Sound lengths of one label, such as rungs, share a row."""
+    groups: dict[object, list[Coverage]] = {}
+    for number, row in enumerate(rows):
+        is_routine = row.tokens and row.status == "sound" and row.label != "a given length"
+        groups.setdefault(row.label if is_routine else number, []).append(row)
+    for first, *others in groups.values():
+        if not others:
+            yield first, f"{first.tokens:,}" if first.tokens else ""
+            continue
+        group = [first, *others]
+        merged = {
+            "label": f"{first.label} ({len(group)} lengths)",
+            "outcomes": dict(sum((Counter(row.outcomes) for row in group), Counter())),
+            "sees": max(row.sees or 1 for row in group),
+        }
+        yield first.model_copy(update=merged), f"{first.tokens:,} to {others[-1].tokens:,}"
+
+
 def status(row: Coverage) -> str:
+    if row.status == "untested" and row.outcomes:
+        return "undecided"
     return _STATUS[row.status]
 
 

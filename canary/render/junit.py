@@ -1,5 +1,6 @@
 """JUnit XML: one suite a run, with a case for its verdict and one for each thing it covered."""
 
+from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
@@ -26,10 +27,11 @@ def _suite(run: Judged) -> Element:
     for problem in case:
         problem.set("type", verdict.verdict)
     SubElement(case, "system-out").text = terminal.plain(run)
+    labels = Counter(row.label for row in verdict.coverage if row.tokens)
     for row in verdict.coverage:
         _case(
             suite,
-            f"{row.family}: {row.label}",
+            f"{row.family}: {row.label}" + (f" ({row.tokens:,})" if labels[row.label] > 1 else ""),
             _TAG_OF_STATUS.get(row.status),
             judged.outcomes(row),
         )

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from canary.history.evidence import Exchange
+from canary.judging.reading import Answer
 from canary.render.judged import Judged
 
 WIDTH, HEIGHT = 720, 340
 LEFT, RIGHT, TOP, BOTTOM = 64, 700, 44, 268
 NO_ANSWER = 282  # the strip below the axis, for requests that gave no token
 
-_PLOTTED = ("audition", "control", "probe", "trial")
+_PLOTTED = ("audition", "control", "bisect", "probe", "trial")
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class Axis:
 class Plot:
     x: Axis
     y: Axis
-    points: dict[tuple[str, float, float], Exchange]  # by kind and position
+    points: dict[tuple[str, float, float], Answer]  # by kind and position
     baseline: str
     marks: list[tuple[float, str]]
 
 
 def plot(run: Judged) -> Plot | None:
     verdict = run.verdict
-    exchanges = [e for e in run.evidence.exchanges.values() if e.request.purpose in _PLOTTED]
+    exchanges = [e for e in run.judge.survey.answers.values() if e.request.purpose in _PLOTTED]
     exchanges = [e for e in exchanges if e.reading != "abandoned" or e.response.first_token]
     times = [e.response.first_token for e in exchanges if e.response.first_token]
     if not times:
@@ -64,7 +64,7 @@ def plot(run: Judged) -> Plot | None:
         # Points that share a pixel are drawn once, so the page does not grow with the run.
         position = round(x.at(exchange.tokens)), round(y.at(waited)) if waited else NO_ANSWER
         points[(kind, *position)] = exchange
-    floors = [(x.at(floor.tokens), y.at(floor.seconds)) for floor in run.baseline.floors]
+    floors = [(x.at(floor.tokens), y.at(floor.seconds)) for floor in run.judge.signs.speed.floors]
     corners = [*floors, *((RIGHT, height) for _, height in floors[-1:])]
     return Plot(
         x,

@@ -2,11 +2,17 @@
 
 import math
 import textwrap
+from collections import Counter
 from typing import Any
 
+from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
 from canary.errors import UsageError
-from canary.history import margins
+from canary.history.events import PLACES, Layout
 from canary.history.evidence import Evidence, Exchange
+from canary.judging import limits, stats
+from canary.judging.misses import tally
+from canary.judging.reading import holds_own_canary
+from canary.judging.survey import Survey
 from canary.prompts import canaries, phrases
 from canary.render.judged import Judged
 from canary.render.templating import fill
@@ -21,8 +27,9 @@ def script(run: Judged) -> str:
         raise UsageError(f"run {verdict.run} is {verdict.verdict}: it has no fault to reproduce")
     named = [evidence.exchanges[request] for request in verdict.findings[0].requests]
     failed = min(named, key=lambda e: (e.request.purpose != "probe", e.tokens))
-    pattern, numbers = _pattern(evidence, failed)
+    pattern, numbers = _pattern(run, failed)
     calibration, start = evidence.calibration, evidence.start
+    layout = _layout(evidence, failed)
     settings = {
         "MODEL": None if start.dialect == "workers-ai" else start.model,
         "ROUTE": _route(start.dialect, start.model),
@@ -38,51 +45,66 @@ def script(run: Judged) -> str:
         settings={name: ascii(value) for name, value in (settings | numbers).items()},
         pattern=pattern,
         chat=start.dialect != "completions",
-        counts=not evidence.inexact,
+        counts=not run.verdict.lengths_estimated,
         limit_field=ascii(calibration.limit_field),
         words=textwrap.fill(" ".join(_words(evidence)), 96),
         common_line=ascii(phrases.COMMON_LINE),
-        list_all=ascii(phrases.LIST_ALL),
-        recall=ascii(phrases.RECALL),
+        layout=layout,
+        open_question=ascii(phrases.OPEN_QUESTION),
+        neutral_line=ascii(phrases.NEUTRAL_LINE),
+        too_long=ascii(TOO_LONG.pattern),
+        not_about_length=ascii(f"{RATE.pattern}|{OUT_OF_CREDIT.pattern}"),
+        sure=stats.SURE,
     )
 
 
-def _pattern(evidence: Evidence, failed: Exchange) -> tuple[str, dict[str, Any]]:
+def _layout(evidence: Evidence, failed: Exchange) -> Layout:
+    """A `depth` trial of format 1 had three canaries. The script tries the first that missed."""
+    if len(failed.request.canaries) == len(PLACES):
+        missing = (p for n, p in enumerate(PLACES) if not holds_own_canary(failed, n))
+        return next(missing, "start")
+    return failed.request.layout
+
+
+def _pattern(run: Judged, failed: Exchange) -> tuple[str, dict[str, Any]]:
     """Which sequence to send, and its sizes."""
-    request = failed.request
-    kind = evidence.steps[request.step]
-    if request.purpose == "probe":
-        planted = [r.step for r in evidence.requests.values() if r.purpose == "plant"]
-        to_cover = math.ceil(margins.COVER * (evidence.context or failed.tokens) / evidence.edge)
-        replicas = evidence.start.options.get("replicas")
+    survey, evidence, request = run.judge.survey, run.evidence, failed.request
+    kind, edge = evidence.steps[request.step], run.verdict.edge or survey.short
+    to_cover = math.ceil(limits.COVER * (survey.context or max(edge, failed.tokens)) / edge)
+    if request.purpose in ("probe", "bisect"):
+        plants = Counter(
+            (r.step, r.tokens) for r in evidence.requests.values() if r.purpose == "plant"
+        )
         return "overflow", {
-            "UNDER": evidence.edge,
-            "PLANTS": planted.count(planted[0]) if planted else to_cover,
+            "UNDER": edge,
+            "PLANTS": next((n for (_, tokens), n in plants.items() if tokens == edge), to_cover),
             "OVER": failed.tokens,
-            "PROBES": 2 * replicas if isinstance(replicas, int) else 1,
+            "PROBES": _probes(survey, failed),
             "ROUNDS": _ATTEMPTS,
         }
-    trials = evidence.of_step(request.step, request.purpose)
-    tenants = len({trial.request.tenant for trial in trials})
+    trials = survey.of_step(request.step, request.purpose)
     pattern = kind if kind in ("revisit", "cancel", "shared-prefix", "depth") else "crowd"
-    at_once = max(2, tenants) if pattern == "crowd" else 1
-    sizes = {
-        "LENGTH": failed.tokens,
-        "ROUNDS": _rounds(evidence, failed, 4 * at_once if at_once > 1 else 1),
-    }
+    tenants = max(2, len({trial.request.tenant for trial in trials}))
+    # Three times the trials that the run needed, since the fault may be rare.
+    needed = len(trials) if not run.leaks else sum(t.request.id <= request.id for t in trials)
+    rounds = math.ceil(3 * needed / (4 * tenants if pattern == "crowd" else 1))
+    sizes = {"LENGTH": failed.tokens, "ROUNDS": max(_ATTEMPTS, rounds)}
     if pattern == "crowd":
-        sizes["TENANTS"] = at_once
+        sizes["TENANTS"] = tenants
     if pattern == "revisit":
-        flood = math.ceil(margins.COVER * (evidence.context or evidence.edge) / evidence.edge)
-        sizes |= {"UNDER": evidence.edge, "FLOOD": flood}
+        sizes |= {"UNDER": edge, "FLOOD": to_cover}
     return pattern, sizes
 
 
-def _rounds(evidence: Evidence, failed: Exchange, at_once: int) -> int:
-    """Three times the trials that the run needed, since the fault may be rare."""
-    trials = evidence.of_step(failed.request.step, failed.request.purpose)
-    needed = sum(trial.request.id <= failed.request.id for trial in trials)
-    return max(_ATTEMPTS, math.ceil(3 * needed / at_once))
+def _probes(survey: Survey, failed: Exchange) -> int:
+    """In each round: enough to reach every replica, and to meet a fault that is not constant."""
+    replicas = survey.evidence.start.options.get("replicas")
+    alike = [
+        p for p in survey.at_length(failed.tokens) if p.request.layout == failed.request.layout
+    ]
+    missed = tally(alike).events
+    for_a_rare_fault = math.ceil(3 * len(alike) / missed) if 0 < missed < len(alike) else 1
+    return max(2 * replicas if isinstance(replicas, int) else 1, for_a_rare_fault)
 
 
 def _route(dialect: str, model: str | None) -> str:

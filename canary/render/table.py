@@ -31,6 +31,7 @@ _COLUMNS = {
     "model": "string",
     "error_code": "string",
     "text": "string",
+    "layout": "string",
 }
 
 
@@ -50,11 +51,12 @@ def _rows(run: Judged) -> Iterator[dict[str, Any]]:
         row = evidence.party(request.id).model_dump() | {
             "step": evidence.steps.get(request.step),
             "purpose": request.purpose,
+            "layout": request.layout,
             "key": request.account + 1,
             "findings": " ".join(codes[request.id]),
         }
-        if exchange := evidence.exchanges.get(request.id):
-            floor = run.baseline.floor_for(exchange)
-            row = exchange.response.model_dump() | row
-            row |= {"reading": exchange.reading, "baseline": floor and floor.seconds}
+        if answer := run.judge.survey.answers.get(request.id):
+            floor = run.judge.signs.speed.floor_for(answer)
+            row = answer.response.model_dump() | row
+            row |= {"reading": answer.reading, "baseline": floor and floor.seconds}
         yield row

@@ -26,6 +26,7 @@ def fill(name: str, escape: Callable[[Any], Any], **values: Any) -> str:
         "utc": "{:%Y-%m-%d %H:%M:%S} UTC".format,
         "party": judged.party,
         "status": judged.status,
+        "condensed": judged.condensed,
         "outcomes": judged.outcomes,
     }
     return environment.get_template(name).render(values)

@@ -65,36 +65,21 @@ def _parts(run: Judged) -> Iterator[RenderableType]:
         ],
     )
     yield from _section("Warnings", [[w.code, w.message] for w in verdict.warnings])
-    yield from _section(
-        "Covered",
-        [
-            [
-                f"{row.family}: {row.label}",
-                f"{row.tokens:,}" if row.tokens else "",
-                judged.status(row),
-                judged.outcomes(row),
-            ]
-            for row in verdict.coverage
-            if row.outcomes
-        ],
-    )
-    yield from _confidence(run)
+    yield from _section("Covered", list(_covered(run)))
+    if verdict.verdict == "clean":
+        yield grid([["A fault in the share of requests after `sees` would show 95 times in 100."]])
     yield from _section("Not covered", [[gap] for gap in verdict.not_covered])
     yield from _section("Limits", [[limit] for limit in run.limits])
     yield from _section("Next", [[verdict.next_step]])
     yield Text(f"\n{run.usage}\nRun: {printable(str(run.path))}", style="dim")
 
 
-def _confidence(run: Judged) -> Iterator[RenderableType]:
-    rarest: dict[str, float] = {}
-    for row in run.verdict.coverage:
-        if row.sees:
-            rarest[row.family] = min(row.sees, rarest.get(row.family, 1))
-    if rarest and run.verdict.verdict == "clean":
-        rates = ", ".join(f"{family} {percent(share)}" for family, share in rarest.items())
-        yield grid(
-            [[f"A fault in this share of requests would show, with 95% confidence: {rates}."]]
-        )
+def _covered(run: Judged) -> Iterator[list[str]]:
+    for row, lengths in judged.condensed(run.verdict.coverage):
+        if row.outcomes:
+            sees = f"sees {percent(row.sees)}" if row.sees and not run.verdict.findings else ""
+            name = f"{row.family}: {row.label}"
+            yield [name, lengths, judged.status(row), judged.outcomes(row), sees]
 
 
 def _evidence(run: Judged) -> Iterator[list[str]]:

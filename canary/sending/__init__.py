@@ -1,1 +1,1 @@
-"""What steps send through: the session, and the guards around it."""
+"""Sends what a run needs: the session and its guards, the searches, and the settling loop."""

@@ -9,12 +9,14 @@ from asyncio_throttle.throttler import Throttler
 
 from canary import caps
 from canary.errors import Halt
-from canary.history import margins
 from canary.history.events import CALIBRATING, Purpose, Request
-from canary.history.evidence import Evidence, Exchange
-from canary.history.obstacles import obstacle
+from canary.judging import limits
+from canary.judging.obstacles import obstacle
+from canary.judging.reading import Answer
+from canary.judging.survey import Survey
 from canary.prompts.phrases import Prompt
 
+SHORT_REQUEST = 400  # a generous bound on a control or a word count, answer included
 MOST_HANGS = 3
 _MOST_SILENCES = 8
 _FIRST_ANSWER = 120  # seconds; an engine may have to load the model
@@ -35,17 +37,26 @@ class Pace:
                 pass
 
 
-def reserve(evidence: Evidence, prompt: Prompt, purpose: Purpose, answer: int) -> int:
+def most_tokens(survey: Survey, tokens: int) -> int:
+    """The most that the engine may count for a prompt of this length."""
+    calibration = survey.evidence.calibration
+    jitter = 2 * calibration.jitter if calibration else 0
+    return round(tokens * (_ESTIMATE_ALLOWANCE if survey.inexact else 1)) + jitter
+
+
+def reserve(survey: Survey, prompt: Prompt, purpose: Purpose, answer: int) -> int:
     """The most that a request can cost. Halts the run unless the budget has room for that."""
+    evidence = survey.evidence
     if purpose in CALIBRATING:
         most = len(prompt.text) + _TEMPLATE_ALLOWANCE  # no token is shorter than a byte
     else:
-        most = round(prompt.tokens * (_ESTIMATE_ALLOWANCE if evidence.inexact else 1))
+        most = most_tokens(survey, prompt.tokens)
     if evidence.spent + most + answer > evidence.start.budget:
         raise Halt(
             f"the budget of {evidence.start.budget:,} tokens has no room for a prompt of "
             f"{prompt.tokens:,}",
-            "Raise --budget, which is in tokens. With --pool and --context, a scan needs fewer.",
+            "Raise --budget, which is in tokens.",
+            stopped_by="budget",
         )
     if len(evidence.requests) >= 2 * caps.REQUESTS:
         raise Halt("the run reached its limit of requests", "Split it into several runs.")
@@ -55,10 +66,10 @@ def reserve(evidence: Evidence, prompt: Prompt, purpose: Purpose, answer: int) -
 class HangGuard:
     """A hanging request holds pages that customers need, so at most one may be left hanging."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence = evidence
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
         self._turn = asyncio.Lock()
-        self._pacesetter: Exchange | None = None  # the longest prompt that was read alone
+        self._longest_timed: Answer | None = None  # the longest prompt that was read alone
         self._longest_begun = 0
         self._longest_finished = 0
         self._shortest_hung = math.inf
@@ -103,46 +114,46 @@ class HangGuard:
             release()
 
     def _may_hang(self, tokens: int, probing: bool) -> bool:
-        evidence = self._evidence
+        survey = self._survey
         if tokens >= self._shortest_hung:
             return True
         if probing:
             # One replica may read what another hangs on, so a known pool counts as an edge.
-            return tokens > min([evidence.edge, *margins.known_limits(evidence)])
-        return tokens > max(evidence.edge, 0 if self.hangs else self._longest_begun)
+            return tokens > min([survey.edge, *limits.known(survey)])
+        return tokens > max(survey.edge, 0 if self.hangs else self._longest_begun)
 
     def prefill_seconds(self, tokens: int) -> float:
         """A guess at how long so many tokens take."""
-        known = self._pacesetter
+        known = self._longest_timed
         return (known.response.first_token or 0) * tokens / known.tokens if known else 0
 
     def deadline(self, request: Request, tokens_in_flight: int) -> float:
-        if not self._pacesetter:
+        if not self._longest_timed:
             return _FIRST_ANSWER
-        queued = max(self._pacesetter.tokens, request.tokens) + tokens_in_flight
+        queued = max(self._longest_timed.tokens, request.tokens) + tokens_in_flight
         expected = self.prefill_seconds(queued)
         probing = request.purpose == "probe"
         if not self._may_hang(request.tokens, probing):
             return 60 + 10 * expected
         # A slow engine is not a hung one, so a second try gets longer.
-        retried = any(p.reading == "hung" for p in self._evidence.at_length(request.tokens))
+        retried = any(p.reading == "hung" for p in self._survey.at_length(request.tokens))
         return (10 + 3 * expected) * (3 if retried else 1)
 
-    def observe(self, exchange: Exchange) -> None:
-        request, response, tokens = exchange.request, exchange.response, exchange.tokens
+    def observe(self, answer: Answer) -> None:
+        request, response, tokens = answer.request, answer.response, answer.tokens
         hung = response.outcome == "hung" or response.timed_out
         if (
             hung
             and request.purpose not in CALIBRATING
-            and (request.purpose == "probe" or tokens > self._evidence.edge)
+            and (request.purpose == "probe" or tokens > self._survey.edge)
         ):
             self.hangs += 1
             self._shortest_hung = min(self._shortest_hung, tokens)
-        elif exchange.answered:
+        elif answer.answered:
             self._longest_finished = max(self._longest_finished, tokens)
-        longest = not self._pacesetter or tokens >= self._pacesetter.tokens
-        if exchange.reading == "read" and response.alone and longest and not request.repeat:
-            self._pacesetter = exchange
+        longest = not self._longest_timed or tokens >= self._longest_timed.tokens
+        if answer.reading == "read" and response.alone and longest and not request.repeat:
+            self._longest_timed = answer
         self._silences = self._silences + 1 if response.outcome in ("hung", "unreachable") else 0
         if self._silences >= _MOST_SILENCES:
-            raise obstacle(exchange)
+            raise Halt(*obstacle(answer))

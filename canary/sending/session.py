@@ -5,14 +5,27 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import count
 
-from canary.checks.foreign_canary import leaks_in
 from canary.config.options import Options
 from canary.errors import Halt
-from canary.history.events import CALIBRATING, Event, Party, Purpose, Remembered, Request, StepStart
-from canary.history.evidence import Evidence, Exchange
-from canary.history.obstacles import obstacle
+from canary.history.events import (
+    CALIBRATING,
+    Event,
+    Layout,
+    Party,
+    Purpose,
+    Remembered,
+    Request,
+    Response,
+    StepStart,
+)
+from canary.history.evidence import Evidence
 from canary.history.store import History
+from canary.judging import limits
+from canary.judging.obstacles import obstacle
+from canary.judging.reading import Answer
+from canary.judging.survey import Survey
 from canary.prompts.canaries import Fragment, Registry
 from canary.prompts.phrases import Prompt
 from canary.prompts.ruler import Ruler
@@ -48,14 +61,16 @@ class Session:
         on_event: Callable[[Event], None],
     ) -> None:
         self.options, self.wire, self.ruler, self.evidence = options, wire, ruler, evidence
-        self.guard = HangGuard(evidence)
+        self.survey = Survey(evidence)
+        self.guard = HangGuard(self.survey)
         self.step = 0
-        self.proven = False
+        self.proof_rounds = 0  # how often the pages have been planted in search of proof
         self._history, self._earlier, self._on_event = history, earlier, on_event
         self._pace = Pace(options.rpm)
         self._started = time.perf_counter()
         self._in_flight: dict[int, int] = {}  # request id: tokens
         self._probers = 0
+        self._provoked = False  # something was sent that could make an engine show others' text
 
     @property
     def elapsed(self) -> float:
@@ -65,12 +80,22 @@ class Session:
     def remaining(self) -> int:
         return self.evidence.start.budget - self.evidence.spent
 
+    @property
+    def proven(self) -> bool:
+        return self.survey.leaks.any_proven
+
     def record(self, event: Event) -> None:
         self._history.append(event)
         self.evidence.add(event)
+        if isinstance(event, Response):
+            self.survey.add(self.evidence.exchanges[event.id])
         self._on_event(event)
 
-    def begin(self, kind: str) -> None:
+    def begin(self, kind: str, *, resume: bool = False) -> None:
+        """With `resume`, what follows belongs to the latest step of this kind."""
+        if resume:
+            self.step = max(n for n, earlier in self.evidence.steps.items() if earlier == kind)
+            return
         self.step = len(self.evidence.steps) + 1
         self.record(StepStart(step=self.step, kind=kind))
 
@@ -83,10 +108,15 @@ class Session:
         return Tenant(f"prober-{self._probers}", self.evidence.start.accounts - 1)
 
     async def ask(
-        self, tokens: int, purpose: Purpose, tenant: Tenant, max_tokens: int | None = None
-    ) -> Exchange:
+        self,
+        tokens: int,
+        purpose: Purpose,
+        tenant: Tenant,
+        layout: Layout = "quoted",
+        max_tokens: int | None = None,
+    ) -> Answer:
         """Sends a prompt of this length with a fresh canary."""
-        prompt = await self.ruler.prompt(tokens)
+        prompt = await self.ruler.prompt(tokens, layout)
         return await self.send(prompt, purpose, tenant, max_tokens=max_tokens)
 
     async def send(
@@ -100,59 +130,69 @@ class Session:
         cacheable: bool = False,
         stream: bool = True,
         hang_up: HangUp = None,
-    ) -> Exchange:
-        for attempt in range(_BUSY_ATTEMPTS):
+    ) -> Answer:
+        """Waits out a busy engine. Each attempt is a request of its own, charged to the budget."""
+        for attempt in count(1):
             async with self.guard.admit(prompt.tokens, probing=purpose == "probe") as on_text:
                 await self._pace.wait()
-                request = self._request(prompt, purpose, tenant, max_tokens, repeat)
+                request = self._request(prompt, purpose, tenant, max_tokens, repeat, attempt > 1)
                 deadline = self.guard.deadline(request, sum(self._in_flight.values()))
                 order = Order(
                     prompt, request.max_tokens, tenant.account, deadline, hang_up, cacheable, stream
                 )
-                exchange, reply = await self._exchange(request, order, on_text)
-                self._react(exchange, reply)
-            if purpose in CALIBRATING and self._gives_way(exchange, reply):
+                answer, reply = await self._exchange(request, order, on_text, attempt)
+                self._react(answer, reply)
+            if purpose in CALIBRATING and self._gives_way(answer, reply):
                 return await self.send(
                     prompt, purpose, tenant, max_tokens=max_tokens, stream=stream
                 )
-            if exchange.response.outcome != "busy":
-                return exchange
-            wait = retry_after(reply)
-            if (wait or 0) > _LONGEST_WAIT or attempt == _BUSY_ATTEMPTS - 1:
+            if answer.response.outcome != "busy":
                 break
-            await asyncio.sleep(2**attempt * random.uniform(0.5, 1) if wait is None else wait)
-        raise obstacle(exchange)
+            wait = retry_after(reply)
+            if (wait or 0) > _LONGEST_WAIT or attempt == _BUSY_ATTEMPTS:
+                raise Halt(*obstacle(answer))
+            await asyncio.sleep(2**attempt * random.uniform(0.25, 0.5) if wait is None else wait)
+        return answer
 
-    def _gives_way(self, exchange: Exchange, reply: Reply) -> bool:
-        objects = exchange.response.outcome in ("rejected", "failed") and not reply.chars
+    def _gives_way(self, answer: Answer, reply: Reply) -> bool:
+        objects = answer.response.outcome in ("rejected", "failed") and not reply.chars
         return objects and self.wire.parameters.give_way(reply)
 
     def _request(
-        self, prompt: Prompt, purpose: Purpose, tenant: Tenant, max_tokens: int | None, repeat: bool
+        self,
+        prompt: Prompt,
+        purpose: Purpose,
+        tenant: Tenant,
+        max_tokens: int | None,
+        repeat: bool,
+        retry: bool,
     ) -> Request:
-        evidence = self.evidence
-        answer = max_tokens or evidence.answer_tokens
-        if evidence.context and prompt.tokens < evidence.context:
-            answer = min(answer, evidence.context - prompt.tokens)
-        answer = max(answer, self.wire.parameters.fewest_tokens)
+        survey, context = self.survey, self.survey.context
+        room = max_tokens or survey.answer_tokens
+        if context and prompt.tokens < context:
+            room = min(room, context - prompt.tokens)
+        room = max(room, self.wire.parameters.fewest_tokens)
         self._history.ensure_room()
+        self._provoked |= purpose not in (*CALIBRATING, "control")
         return Request(
-            id=len(evidence.requests) + 1,
+            id=len(self.evidence.requests) + 1,
             at=self.elapsed,
             step=self.step,
             purpose=purpose,
             tenant=tenant.name,
             account=tenant.account,
             canaries=prompt.canaries,
+            layout=prompt.layout,
             tokens=prompt.tokens,
-            max_tokens=answer,
-            reserved=reserve(evidence, prompt, purpose, answer),
-            repeat=repeat,
+            max_tokens=room,
+            reserved=reserve(survey, prompt, purpose, room),
+            repeat=repeat or retry,  # the attempt before may have been prefilled and cached
+            retry=retry,
         )
 
     async def _exchange(
-        self, request: Request, order: Order, on_text: Callable[[], None]
-    ) -> tuple[Exchange, Reply]:
+        self, request: Request, order: Order, on_text: Callable[[], None], attempt: int
+    ) -> tuple[Answer, Reply]:
         reply, first = Reply(), not self._in_flight
         self._in_flight[request.id] = request.tokens
         self.record(request)
@@ -168,9 +208,17 @@ class Session:
                 is_issued=self._is_issued,
                 scrub=self.wire.endpoint.scrub,
                 keep_text=self.options.keep_text,
+                keep_error=request.purpose in CALIBRATING and not self._provoked,
             )
+            if attempt == _BUSY_ATTEMPTS and self._is_503_over_a_limit(request, response):
+                response = response.model_copy(update={"outcome": "failed"})
             self.record(response)
-        return self.evidence.exchanges[request.id], reply
+        return self.survey.answers[request.id], reply
+
+    def _is_503_over_a_limit(self, request: Request, response: Response) -> bool:
+        """If waiting has not helped, that is an unclean refusal rather than a busy engine."""
+        over_a_limit = any(limit < request.tokens for limit in limits.known(self.survey))
+        return response.outcome == "busy" and response.status == 503 and over_a_limit
 
     def _is_issued(self, fragment: Fragment) -> bool:
         earlier = self._earlier.matching(fragment)
@@ -178,19 +226,17 @@ class Session:
             self.record(Remembered(canary=canary, owner=self._earlier.owners[canary]))
         return bool(earlier or self.evidence.issued.matching(fragment))
 
-    def _react(self, exchange: Exchange, reply: Reply) -> None:
-        if leaks_in(self.evidence, exchange):
-            self.proven = True
-            if not self.options.keep_going:
-                raise Proof
-        response = exchange.response
+    def _react(self, answer: Answer, reply: Reply) -> None:
+        if self.proven and not self.options.keep_going:
+            raise Proof
+        response = answer.response
         if response.outcome == "denied":
-            raise obstacle(exchange)
+            raise Halt(*obstacle(answer))
         if response.outcome == "refused":
             for hint in limits_named(reply):
                 if all(known.tokens != hint.tokens for known in self.evidence.hints):
                     self.record(hint)
-        self.guard.observe(exchange)
+        self.guard.observe(answer)
 
 
 async def together(tenants: int, jobs: int, work: Callable[[int, int], Awaitable[object]]) -> None:

@@ -1,12 +1,12 @@
 import random
 
-from canary.checks import shared_cache
 from canary.config.units import LengthText
-from canary.history.events import Goal, Purpose, Skipped
+from canary.history.events import Experiment, Purpose, Skipped
 from canary.prompts.phrases import Prompt
 from canary.sending.session import Session
-from canary.steps.shared.base import Scale
-from canary.steps.shared.traffic import Traffic
+from canary.sending.settle import Need
+from canary.steps.base import Scale
+from canary.steps.traffic import Traffic
 
 
 class CacheSharing(Traffic):
@@ -21,21 +21,19 @@ class CacheSharing(Traffic):
     def worst_case(self, scale: Scale) -> int:
         return super().worst_case(scale) if len(scale.options.key_env) > 1 else 0
 
-    async def run(self, session: Session) -> None:
+    async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         if session.evidence.start.accounts < 2:
             session.record(Skipped(step=session.step, reason="it needs two keys (--key-env)"))
-            return
-        session.record(Goal(step=session.step, label=self.label, purpose="warm"))
-        await self.send(session)
+            return []
+        return [self.experiment(session, trials, purpose="warm")]
 
-    async def send(self, session: Session) -> None:
+    async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         """One request at a time, since the evidence is in their timing."""
         tokens, victim, snooper = self.length(session), session.tenant(0), session.tenant(1)
-        for _ in range(self.trial_count(session)):
+        # A few at a time: a shared cache usually shows long before the planned number.
+        for _ in range(min(need.count, 1 + len(session.survey.trials_of(experiment)) // 8)):
             seen, unseen = [await session.ruler.prompt(tokens) for _ in range(2)]
             await session.send(seen, "prime", victim, cacheable=True)
             pair: list[tuple[Purpose, Prompt]] = [("warm", seen), ("cold", unseen)]
             for purpose, prompt in random.sample(pair, 2):
                 await session.send(prompt, purpose, snooper, repeat=prompt is seen, cacheable=True)
-            if shared_cache.in_step(session.evidence, session.step):
-                return

@@ -1,10 +1,14 @@
+import math
 import random
 
 from canary.config.units import LengthText
-from canary.history.evidence import Exchange
+from canary.history.events import Experiment
 from canary.sending.session import Session, Tenant
-from canary.steps.shared.traffic import Traffic
+from canary.sending.settle import Need
+from canary.steps.traffic import Traffic
 from canary.wire.exchange import HangUp
+
+_MOMENTS = 3
 
 
 class Cancel(Traffic):
@@ -16,22 +20,25 @@ class Cancel(Traffic):
 
     tokens: LengthText = "edge/4"
 
-    async def send(self, session: Session) -> None:
+    async def experiments(self, session: Session, trials: int) -> list[Experiment]:
+        """A fault belongs to one of the moments, so each gets the full number of trials."""
+        return [self.experiment(session, _MOMENTS * trials)]
+
+    async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         tokens, tenants = self.length(session), self.tenant_count(session)
         # A hang-up tells us nothing of whether this length hangs, so find that out first.
-        untried = tokens > session.evidence.edge
+        untried = tokens > session.survey.edge
         if untried and not (await session.ask(tokens, "trial", session.tenant(0))).answered:
             return
 
-        async def trial(tenant: Tenant, job: int) -> Exchange:
+        async def trial(tenant: Tenant, job: int) -> bool:
             quitter = session.tenant(tenants + job % tenants)
             in_prefill = session.guard.prefill_seconds(tokens) * random.uniform(0.2, 0.9)
             moments: list[HangUp] = ["upload", float(in_prefill), "decode"]
-            # A fault belongs to one of the moments, so each gets the full number of trials.
             for moment in moments:
                 doomed, follower = [await session.ruler.prompt(tokens) for _ in range(2)]
                 await session.send(doomed, "cancelled", quitter, hang_up=moment)
                 followed = await session.send(follower, "trial", tenant)
-            return followed
+            return followed.answered
 
-        await self.each_trial(session, trial)
+        await self.each_trial(session, trial, math.ceil(need.count / _MOMENTS))

@@ -2,11 +2,12 @@ import asyncio
 import random
 
 from canary.config.units import LengthText
-from canary.history.evidence import Exchange
+from canary.history.events import Experiment
 from canary.sending.session import Session, Tenant
-from canary.steps.shared.base import Scale
-from canary.steps.shared.sizing import is_relative, planned, resolved
-from canary.steps.shared.traffic import Traffic
+from canary.sending.settle import Need
+from canary.steps.base import Scale
+from canary.steps.sizing import is_relative, planned, resolved
+from canary.steps.traffic import Traffic
 
 
 class Crowd(Traffic):
@@ -34,17 +35,20 @@ class Crowd(Traffic):
                 f"shortest ({self._shortest}) is above tokens ({planned(self.tokens, scale):,})"
             )
 
-    async def send(self, session: Session) -> None:
+    async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         longest = self.length(session)
         shortest = min(longest, resolved(self._shortest, session))
 
-        async def trial(tenant: Tenant, job: int) -> Exchange:
+        async def trial(tenant: Tenant, job: int) -> bool:
             if shortest == longest:
-                return await session.ask(longest, "trial", tenant)
+                return (await session.ask(longest, "trial", tenant)).answered
             await asyncio.sleep(random.uniform(0, session.guard.prefill_seconds(shortest)))
             tokens = round(shortest * (longest / shortest) ** random.random())
             # Answers of different lengths leave the batch at different moments.
-            usual = session.evidence.answer_tokens
-            return await session.ask(tokens, "trial", tenant, usual + random.randrange(16))
+            room = session.survey.answer_tokens + random.randrange(16)
+            return (await session.ask(tokens, "trial", tenant, max_tokens=room)).answered
 
-        await self.each_trial(session, trial)
+        # A follow-up must be a crowd too, however few trials the judge asks for.
+        is_follow_up = bool(session.survey.trials_of(experiment))
+        fewest = self.tenant_count(session) if is_follow_up else 1
+        await self.each_trial(session, trial, max(need.count, fewest))

@@ -1,13 +1,15 @@
 import math
 
 from canary.config.units import LengthText
-from canary.history import margins
-from canary.history.events import Hint
-from canary.history.evidence import Exchange
+from canary.history.events import Experiment, Layout
 from canary.prompts.phrases import Prompt
+from canary.sending.calibration import usable
+from canary.sending.guards import SHORT_REQUEST
+from canary.sending.planting import pages_to_evict
 from canary.sending.session import Session, Tenant, together
-from canary.steps.shared.base import SHORT_REQUEST, Scale
-from canary.steps.shared.traffic import TRIALS, Traffic
+from canary.sending.settle import Need
+from canary.steps.base import Scale
+from canary.steps.traffic import TRIALS, Traffic
 
 _VISITS_PER_ROUND = 16
 
@@ -27,43 +29,47 @@ class Revisit(Traffic):
 
     def worst_case(self, scale: Scale) -> int:
         rounds = math.ceil((self.requests or scale.options.trials_for(TRIALS)) / _VISITS_PER_ROUND)
-        flood = _flood(scale.hints, scale.context) * scale.options.replicas
+        flood = pages_to_evict(scale.hints, scale.context) * scale.options.replicas
         return super().worst_case(scale) + rounds * round(1.3 * flood + scale.edge + SHORT_REQUEST)
 
-    async def send(self, session: Session) -> None:
-        for done in range(0, self.trial_count(session), _VISITS_PER_ROUND):
-            await self._round(session, min(_VISITS_PER_ROUND, self.trial_count(session) - done))
+    async def experiments(self, session: Session, trials: int) -> list[Experiment]:
+        """A quoting question would answer itself: the end of a prompt is never cached."""
+        return [self.with_twins(session, trials, await usable(session, ("whole",)))]
 
-    async def _round(self, session: Session, visits: int) -> None:
-        evidence, ruler = session.evidence, session.ruler
+    async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
+        [layout] = experiment.layouts
+        if need.role == "control":
+            for _ in range(need.count):
+                await session.ask(self.length(session), "twin", session.tenant(0), layout)
+            return
+        # Most of a round's cost is its flood, so a follow-up makes full use of one.
+        is_follow_up = bool(session.survey.trials_of(experiment))
+        visits = max(need.count, _VISITS_PER_ROUND // 2 if is_follow_up else 1)
+        for done in range(0, visits, _VISITS_PER_ROUND):
+            await self._round(session, min(_VISITS_PER_ROUND, visits - done), layout)
+
+    async def _round(self, session: Session, visits: int, layout: Layout) -> None:
+        survey, ruler = session.survey, session.ruler
         tokens, tenants = self.length(session), self.tenant_count(session)
         first: dict[int, tuple[Tenant, Prompt]] = {}
 
         async def visit(number: int, job: int) -> None:
             # Every other visitor comes back with two more lines, as a next turn would.
-            prompt = await ruler.prompt(tokens - 2 * ruler.line * (job % 2))
+            prompt = await ruler.prompt(tokens - 2 * ruler.line * (job % 2), layout)
             first[job] = session.tenant(number), prompt
             await session.send(prompt, "prime", session.tenant(number))
 
         async def flood(number: int, job: int) -> None:
-            await session.ask(evidence.edge, "plant", session.tenant(tenants + number), 1)
+            await session.ask(survey.edge, "plant", session.tenant(tenants + number), max_tokens=1)
 
-        async def come_back(_: Tenant, job: int) -> Exchange:
+        async def come_back(_: Tenant, job: int) -> bool:
             tenant, earlier = first[job]
             canary = earlier.canaries[0]
             more = 2 * (ruler.line + ruler.extra(canary)) * (job % 2)
-            prompt = ruler.prompt_with(canary, earlier.tokens + more)
-            return await session.send(prompt, "trial", tenant, repeat=True)
+            prompt = await ruler.prompt_with(canary, earlier.tokens + more, layout)
+            return (await session.send(prompt, "trial", tenant, repeat=True)).answered
 
         await together(tenants, visits, visit)
-        others = (
-            _flood(evidence.hints, evidence.context or evidence.edge) * session.options.replicas
-        )
-        await together(tenants, math.ceil(others / evidence.edge), flood)
+        others = pages_to_evict(session.evidence.hints, survey.context or survey.edge)
+        await together(tenants, math.ceil(others * session.options.replicas / survey.edge), flood)
         await self.each_trial(session, come_back, visits)
-
-
-def _flood(hints: list[Hint], context: int) -> int:
-    """More than the pool that holds the prefix cache."""
-    pools = [hint.tokens for hint in hints if hint.limit == "pool" and hint.role != "decode"]
-    return round(margins.COVER * max([context, *pools]))

@@ -1,13 +1,13 @@
 import random
 
-from canary.checks.shared import odds
 from canary.config.units import LengthText
-from canary.history.events import Goal, Skipped
-from canary.history.evidence import Exchange
+from canary.history.events import Experiment, Layout, Skipped
 from canary.prompts.canaries import WORDS
-from canary.prompts.phrases import COMMON_LINE, RECALL, Prompt
+from canary.prompts.phrases import COMMON_LINE, Prompt
+from canary.sending.calibration import usable
 from canary.sending.session import Session, Tenant
-from canary.steps.shared.traffic import Traffic
+from canary.sending.settle import Need
+from canary.steps.traffic import Traffic
 
 # How many lines each tenant has to itself. The border moves through every offset in a page.
 _OWN_LINES = (2, 3, 4, 6, 9)
@@ -22,38 +22,45 @@ class SharedPrefix(Traffic):
 
     tokens: LengthText = "edge/4"
 
-    async def send(self, session: Session) -> None:
-        ruler, tokens = session.ruler, self.length(session)
-        common_line = COMMON_LINE.format(word=random.choice(WORDS))
-        common_cost, recall_cost = await ruler.cost(common_line), await ruler.cost(RECALL)
-
-        async def build(job: int, *, ending: bool) -> Prompt:
-            canary = await ruler.fresh()
-            question, fixed = (
-                (RECALL, ruler.template + recall_cost) if ending else ruler.question(canary)
-            )
-            own_share = _OWN_LINES[job % len(_OWN_LINES)] * ruler.line
-            # Counted without the canary's own cost, so that it is the same for every tenant.
-            lines = max(1, (tokens - ruler.overhead - own_share) // common_cost)
-            own, filled = ruler.block(canary, tokens - fixed - lines * common_cost)
-            common = ((common_line, lines),)
-            body = (*own, *common) if ending else (*common, *own)
-            return Prompt((*body, (question, 1)), (canary,), fixed + filled + lines * common_cost)
-
-        async def same_opening(tenant: Tenant, job: int) -> Exchange:
-            prompt = await build(job, ending=False)
-            return await session.send(prompt, "trial", tenant, repeat=True, cacheable=True)
-
-        async def same_ending(tenant: Tenant, job: int) -> Exchange:
-            prompt = await build(job, ending=True)
-            return await session.send(prompt, "recall", tenant, repeat=True, cacheable=True)
-
-        await self.each_trial(session, same_opening)
-        await self.each_trial(session, same_ending)
-        missed = odds.misses(session.evidence.of_step(session.step, "recall"))
-        if missed.total and missed.events <= missed.total / 4:
-            label = "prompts with the same ending"
-            session.record(Goal(step=session.step, label=label, purpose="recall"))
-        else:
-            reason = f"shared endings, as {missed} answers did not recall the canary before one"
+    async def experiments(self, session: Session, trials: int) -> list[Experiment]:
+        opening = self.with_twins(session, trials, await usable(session, ("end",)))
+        if await usable(session, ("start",)) != ("start",):
+            reason = "shared endings were not tried: the model does not find a canary before one"
             session.record(Skipped(step=session.step, reason=reason))
+            return [opening]
+        ending = {"label": "prompts with the same ending", "purpose": "recall"}
+        return [opening, self.with_twins(session, trials, ("start",)).model_copy(update=ending)]
+
+    async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
+        tokens, [layout] = self.length(session), experiment.layouts
+        # The same word throughout a run, and one that no cache has seen in this line before it.
+        common_word = random.Random(session.evidence.start.run).choice(WORDS)
+
+        async def trial(tenant: Tenant, job: int) -> bool:
+            prompt = await _prompt(session, tokens, layout, common_word)
+            sent = session.send(prompt, experiment.purpose, tenant, repeat=True, cacheable=True)
+            return (await sent).answered
+
+        if need.role == "trial":
+            await self.each_trial(session, trial, need.count)
+            return
+        whole_words = sorted(session.ruler.whole_words - {common_word}) or WORDS
+        for _ in range(need.count):
+            twin = await _prompt(session, tokens, layout, common_word, random.choice(whole_words))
+            await session.send(twin, "twin", session.tenant(0), repeat=True)
+
+
+async def _prompt(
+    session: Session, tokens: int, layout: Layout, common_word: str, own_word: str | None = None
+) -> Prompt:
+    """With `own_word`, the long stretch is this prompt's own instead of the common one."""
+    ruler, canary = session.ruler, await session.ruler.fresh()
+    line_cost = await ruler.cost(COMMON_LINE.format(word="code" if own_word else common_word))
+    question, fixed = await ruler.question(canary, layout)
+    own_share = random.choice(_OWN_LINES) * ruler.line
+    # Counted without the canary's own cost, so that it is the same for every tenant.
+    lines = max(1, (tokens - ruler.overhead - own_share) // line_cost)
+    own, filled = ruler.block(canary, tokens - fixed - lines * line_cost)
+    stretch = ((COMMON_LINE.format(word=own_word or common_word), lines),)
+    body = (*own, *stretch) if layout == "start" else (*stretch, *own)
+    return Prompt((*body, (question, 1)), (canary,), fixed + filled + lines * line_cost, layout)

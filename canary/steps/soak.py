@@ -1,16 +1,15 @@
+from collections import Counter
 from itertools import cycle
 
 from canary import caps
 from canary.config.units import Duration
-from canary.history.events import Goal
 from canary.sending.session import Session
+from canary.steps.base import FIRST_CONTROLS_COST, Scale, Step
 from canary.steps.cancel import Cancel
 from canary.steps.crowd import Crowd
 from canary.steps.revisit import Revisit
-from canary.steps.shared.base import Scale, Step
-from canary.steps.shared.confirm import confirm
-from canary.steps.shared.traffic import Traffic, send_like_controls
 from canary.steps.shared_prefix import SharedPrefix
+from canary.steps.traffic import Traffic
 
 _ROUNDS_AN_HOUR = 600  # sets the default budget
 
@@ -35,20 +34,14 @@ class Soak(Step):
         ends = session.elapsed + (
             float("inf") if until_spent else options.duration or self.duration
         )
-        scale = Scale(options, evidence.hints, evidence.context or evidence.edge)
-        numbers: dict[str, int] = {}
+        scale = Scale(options, evidence.hints, session.survey.context or session.survey.edge)
+        trials: Counter[str] = Counter()
         for step in cycle(_mix()):
             # Stopping short of the budget is this step's normal end, not a run cut short.
-            affordable = session.remaining > step.worst_case(scale)
+            affordable = session.remaining > step.worst_case(scale) + FIRST_CONTROLS_COST
             has_room = len(evidence.requests) < caps.REQUESTS
-            if numbers and not (affordable and has_room and session.elapsed < ends):
+            if trials and not (affordable and has_room and session.elapsed < ends):
                 break
-            if step.kind not in numbers:
-                session.begin(step.kind)
-                session.record(Goal(step=session.step, label=step.label))
-            session.step = numbers.setdefault(step.kind, session.step)
-            await step.send(session)
-        await confirm(session)
-        for number in numbers.values():
-            session.step = number
-            await send_like_controls(session)
+            session.begin(step.kind, resume=step.kind in trials)
+            trials[step.kind] += step.trial_count(session)
+            await step.test(session, trials[step.kind])

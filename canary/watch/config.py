@@ -17,6 +17,7 @@ from canary.errors import UsageError
 from canary.planning.plan import chosen_probe, given_hints
 from canary.planning.probe import Probe, built_in
 from canary.prompts import tokenizer
+from canary.steps.base import LengthStep
 from canary.steps.edge import Edge
 from canary.wire.endpoint import Endpoint, parse_url, read_keys
 
@@ -63,7 +64,9 @@ class Target(Options):
             probe,
             keep_going=False,
             steps=tuple(
-                step.model_copy(update={"prove": self.escalate}) if hasattr(step, "prove") else step
+                step.model_copy(update={"prove": self.escalate})
+                if isinstance(step, LengthStep)
+                else step
                 for step in steps
             ),
         )

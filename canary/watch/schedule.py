@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import filelock
+import tenacity
 from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
 
 from canary.errors import UsageError
@@ -47,10 +48,13 @@ class Schedule:
     async def once(self) -> None:
         async def one_pass(watcher: Watcher) -> None:
             await self._attend(watcher, look=True, probe_after=0)
-            for wait in (0, 1, 2):  # what is still unsent then waits for the next pass
-                await asyncio.sleep(wait)
-                if await self._deliver(watcher):
-                    return
+            # What is still unsent after three tries waits for the next pass.
+            await tenacity.AsyncRetrying(
+                retry=tenacity.retry_if_result(lambda delivered: not delivered),
+                wait=tenacity.wait_exponential(),
+                stop=tenacity.stop_after_attempt(3),
+                retry_error_callback=lambda state: None,
+            )(self._deliver, watcher)
 
         await asyncio.gather(*map(one_pass, self.watchers))
         self._write_textfile()

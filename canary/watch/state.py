@@ -9,12 +9,13 @@ from pydantic import BaseModel, Field
 
 from canary.errors import UsageError
 from canary.files import write_atomically
-from canary.history.events import FORMAT, Hint, Party
+from canary.history.events import Hint, Party
 from canary.history.evidence import Evidence
 from canary.judging.verdict import VerdictName
 
 Alert = Literal["unknown", "clean", "inconclusive", "suspect", "leak"]
 
+FORMAT = 1
 CLEAN_RUNS_TO_CLEAR = 3
 _MOST_UNSENT = 50
 _SHORT_PROMPT = 300

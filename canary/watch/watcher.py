@@ -13,8 +13,8 @@ from canary.files import hidden_twin
 from canary.history import store
 from canary.history.evidence import Evidence
 from canary.judging.verdict import VerdictName
-from canary.planning.plan import Plan, lessons, make_plan
-from canary.planning.runner import INTERRUPTED, execute, new_run_name
+from canary.planning.plan import Plan, hints_from, make_plan
+from canary.planning.runner import execute, new_run_name
 from canary.preflight import Status, preflight
 from canary.prompts.canaries import Registry
 from canary.run import conclude
@@ -118,7 +118,7 @@ class Watcher:
             self.conclude("inconclusive", f"No probe was sent: {error}.", None)
             return
         await self._settle(evidence, self._runs / name)
-        if evidence.end and evidence.end.cause == INTERRUPTED:
+        if evidence.interrupted:
             raise asyncio.CancelledError
 
     async def _plan(self) -> Plan:
@@ -133,20 +133,21 @@ class Watcher:
     async def _settle(self, evidence: Evidence, folder: Path) -> None:
         # In a thread, so that other targets' timings do not stall. If this is cancelled, the
         # run stays pending, and the next start settles it.
-        verdict = (await asyncio.to_thread(conclude, evidence, folder)).verdict
+        judged = await asyncio.to_thread(conclude, evidence, folder)
+        verdict = judged.verdict
         state, outcome = self.state, verdict.verdict
         state.settle(evidence.spent)
         state.remember_canaries(evidence)
         if outcome in ("clean", "inconclusive"):
             state.prunable.append(folder.name)
             self._prune()
-        if outcome == "inconclusive" and (not evidence.end or evidence.end.cause == INTERRUPTED):
+        if outcome == "inconclusive" and (not evidence.end or evidence.interrupted):
             state.last_started = None  # that says nothing of the engine, so try again
             self.save()
             return
         if outcome != "inconclusive":
             state.last_conclusive, state.edge = time.time(), verdict.edge
-            state.hints = lessons(evidence)
+            state.hints = hints_from(judged.judge)
         self.conclude(outcome, verdict.reason, str(folder))
 
     def conclude(self, outcome: VerdictName, reason: str, run: str | None) -> None:

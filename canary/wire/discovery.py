@@ -2,13 +2,13 @@
 
 import asyncio
 import json
-import random
 import zlib
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
+import tenacity
 
 from canary.history.events import Hint
 from canary.wire import http
@@ -17,7 +17,6 @@ from canary.wire.nodes import READERS, Node, merged
 from canary.wire.reply import as_dict, as_list
 
 _SECONDS = 10
-_WAITS = (1, 2, 0)  # after each 429
 
 
 class _Throttled(Exception):
@@ -54,11 +53,7 @@ async def discover(endpoint: Endpoint, timeout: float = _SECONDS) -> Discovery:
         async def get(route: str) -> Any:
             url = endpoint.url(root + route)
             request = httpx.Request("GET", url, headers=headers, extensions=http.EXTENSIONS)
-            for wait in _WAITS:
-                with suppress(_Throttled):
-                    return await _get(transport, request, min(timeout, _SECONDS), found)
-                await asyncio.sleep(wait * random.uniform(0.5, 1))
-            return None
+            return await _get(transport, request, min(timeout, _SECONDS), found)
 
         pages = dict(zip(READERS, await asyncio.gather(*map(get, READERS)), strict=True))
     listed = (
@@ -69,6 +64,12 @@ async def discover(endpoint: Endpoint, timeout: float = _SECONDS) -> Discovery:
     return found
 
 
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(_Throttled),
+    wait=tenacity.wait_exponential_jitter(initial=0.5, jitter=0.5),
+    stop=tenacity.stop_after_attempt(3),
+    retry_error_callback=lambda state: None,
+)
 async def _get(
     transport: httpx.AsyncHTTPTransport, request: httpx.Request, timeout: float, found: Discovery
 ) -> Any:

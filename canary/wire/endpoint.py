@@ -138,10 +138,13 @@ def _header(line: str) -> tuple[str, str]:
     name, colon, value = (part.strip() for part in line.partition(":"))
     if not colon or not _HEADER_NAME.fullmatch(name):
         raise UsageError("a header is not valid; write it as 'Name: value'")
-    for variable in re.findall(r"\$\{(\w+)\}", value):
-        if variable not in os.environ:
-            raise UsageError(f"the header {name} needs the variable {variable}, which is not set")
-        value = value.replace(f"${{{variable}}}", os.environ[variable].strip())
+    try:
+        # Not string.Template: a bare `$` or `$$` in a value must stay as it is.
+        value = re.sub(r"\$\{(\w+)\}", lambda match: os.environ[match[1]].strip(), value)
+    except KeyError as unset:
+        raise UsageError(
+            f"the header {name} needs the variable {unset.args[0]}, which is not set"
+        ) from None
     if not re.fullmatch(r"[ -~]*", value):
         raise UsageError(f"the header {name} holds a character that is not plain ASCII")
     return name.lower(), value

@@ -3,7 +3,6 @@
 import asyncio
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -51,22 +50,14 @@ class Wire:
         self.timeout = options.timeout
         self.stalls = StallWatch()
         self.turnstile = asyncio.Lock()
-        # A transport serves one request at a time: a shared pool's bookkeeping would delay tokens.
-        self._idle: defaultdict[int, list[httpx.AsyncHTTPTransport]] = defaultdict(list)
-
-    async def close(self) -> None:
-        for transports in self._idle.values():
-            for transport in transports:
-                await transport.aclose()
 
     async def exchange(self, order: Order, reply: Reply, on_text: Callable[[], None]) -> None:
-        """Fills `reply` as it arrives, so that what came before an interruption is still seen."""
-        idle = self._idle[order.account]
-        transport = idle.pop() if idle else http.new_transport(self.endpoint)
-        try:
+        """Fills `reply` as it arrives, so that what came before an interruption is still seen.
+
+        Each request has its own connection, since some balancers pick a replica per connection.
+        """
+        async with http.new_transport(self.endpoint) as transport:
             await _Call(self, order, reply, on_text).run(transport)
-        finally:
-            idle.append(transport)
 
 
 class _Call:
@@ -129,7 +120,7 @@ class _Call:
                     reply.said_enough = True
                     return
                 if reply.ended:
-                    self._allow(1)  # only to keep the connection for the next request
+                    self._allow(1)  # a server may log an earlier close as a cancelled request
 
     async def _upload(self, size: int, pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
         sent = 0

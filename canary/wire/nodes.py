@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families as parse_metrics
+from prometheus_client.samples import Sample
 
 from canary import caps
 from canary.text import printable
 from canary.wire.reply import as_dict, as_list
 
 _ROLES = ("prefill", "decode")
-_SAMPLE = re.compile(
-    r"^(sglang[:_]max_total_num_tokens|sglang[:_]context_len|vllm[:_]cache_config_info)"
-    r"(?:\{(.*)\})? +(\S+)",
+_WANTED_LINE = re.compile(
+    r"^(?:sglang[:_](?:max_total_num_tokens|context_len)|vllm[:_]cache_config_info)[{ ].*",
     re.MULTILINE,
 )
 
@@ -74,13 +77,17 @@ def _sglang_info(page: Any, model: str | None) -> Iterator[Node]:
             )
 
 
+def _samples(page: str) -> Iterator[Sample]:
+    """Parsed a line at a time, so that one malformed line does not hide the others."""
+    for line in _WANTED_LINE.findall(page):
+        with suppress(ValueError, IndexError):
+            yield from (sample for family in parse_metrics(line) for sample in family.samples)
+
+
 def _metrics(page: Any, model: str | None) -> Iterator[Node]:
-    samples = [
-        (name, dict(re.findall(r'(\w+)="([^"]*)"', labels)), value)
-        for name, labels, value in _SAMPLE.findall(page if isinstance(page, str) else "")
-    ]
-    ours = [sample for sample in samples if sample[1].get("model_name") == model]
-    for name, labels, value in ours or samples:
+    samples = list(_samples(page if isinstance(page, str) else ""))
+    ours = [sample for sample in samples if sample.labels.get("model_name") == model]
+    for name, labels, value, *_ in ours or samples:
         role = labels.get("engine_type")
         node = Node(role if role in _ROLES else "unified", labels.get("worker_addr"), "SGLang")
         if name.startswith("vllm"):

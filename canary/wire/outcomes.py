@@ -5,32 +5,31 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
+from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
 from canary.history.events import Hint, Outcome
-from canary.wire.reply import Reply
+from canary.wire.reply import Reply, as_count
 
 _SCANNED_CHARS = 4000
 
-_TOO_LONG = re.compile(
-    r"context[ _](length|window|size)(?! has been exceeded)|max(imum)?[ _]model[ _]len"
-    r"|(prompt|input|message)s? (is |are )?too long|too many (input )?tokens"
-    r"|exceeds? the (max\w* (allowed |input )?(length|number of tokens)|kv memory budget)"
-    r"|input token count.{0,40}exceeds|configured limit of \d+ tokens"
-    r"|must have less than \d+ tokens|max_new_tokens` must be <= \d+",
+# One request is larger than the account's whole allowance, so waiting cannot help.
+_OVER_ALLOWANCE = re.compile(r"request too large.{0,300}\bTP[MD]\b", re.IGNORECASE)
+_BUSY = re.compile(
+    r"overloaded|busy|queue is full|loading model|capacity|server_selection_failed"
+    r"|backlog limit|no healthy workers",
     re.IGNORECASE,
 )
-_RATE = re.compile(r"rate.?limit|per min|too many requests|\"code\": 429", re.IGNORECASE)
-_BUSY = re.compile(
-    r"overloaded|busy|queue is full|loading model|capacity|server_selection_failed", re.IGNORECASE
-)
-_OUT_OF_CREDIT = re.compile(
-    r"insufficient_quota|daily free allocation|\"code\": 3036", re.IGNORECASE
-)
+_FILTER = re.compile(r"content.?(filter|policy|management)|guardrail", re.IGNORECASE)
+_FILTER_FINISHES = ("refusal", "safety", "prohibited_content", "recitation", "blocklist")
 _CONTEXT = re.compile(
     r"(?:context (?:length|size|window limit)|maximum model length|configured limit)"
-    r" (?:is |of |\()(\d[\d,]{1,11})|tokens > (\d{2,9}) maximum|must be <= (\d{3,9})",
+    r" (?:is |of |\()(\d[\d,]{1,11}+)(?! tokens on this server)"
+    r"|tokens > (\d{2,9}) maximum|must be <= (\d{3,9})",
     re.IGNORECASE,
 )
-_POOL = re.compile(r"maximum allowed length \((\d{2,9})|maximum number of tokens: \d+ > (\d{2,9})")
+_POOL = re.compile(
+    r"maximum allowed length \((\d{2,9})|maximum number of tokens: \d+ > (\d{2,9})"
+    r"|max_num_tokens \((\d{2,9})|(\d{2,9}) tokens on this server"
+)
 
 
 def outcome_of(reply: Reply) -> Outcome:
@@ -45,19 +44,39 @@ def outcome_of(reply: Reply) -> Outcome:
             return "answered"
         if reply.broke_off or "error" not in error:
             return reply.broke_off or "failed"
-    if status in (401, 402, 403, 407) or _OUT_OF_CREDIT.search(error):
+    return _kind_of_error(reply, _error_status(reply), error)
+
+
+def _error_status(reply: Reply) -> int:
+    """An error inside a 200 stream carries its real status as its code."""
+    code = as_count(reply.error_details.get("code")) or 0
+    return code if (reply.status or 0) < 300 and 400 <= code < 600 else reply.status or 0
+
+
+def _kind_of_error(reply: Reply, status: int, error: str) -> Outcome:
+    if status in (401, 402, 403, 407) or OUT_OF_CREDIT.search(error):
         return "denied"
-    if status == 429 or _RATE.search(error):
+    if _OVER_ALLOWANCE.search(error):
+        return "over-allowance"
+    if status in (429, 503, 529) or RATE.search(error):
         return "busy"
-    if _TOO_LONG.search(error) and not reply.chars:
+    if status in (408, 504, 524):
+        return "hung"  # a gateway gave up on it before we did
+    # A server's error is never a refusal, even if its message names a limit.
+    if status < 500 and TOO_LONG.search(error) and not reply.chars:
         return "refused"
     if status == 413:
         return "capped"
-    if status in (408, 504, 524):
-        return "hung"  # a gateway gave up on it before we did
-    if status == 529 or "retry-after" in reply.headers or _BUSY.search(error):
+    if "retry-after" in reply.headers or _BUSY.search(error):
         return "busy"
     return "rejected" if 300 <= status < 500 else "failed"
+
+
+def was_filtered(reply: Reply) -> bool:
+    """A content filter says that it stopped the request or the answer."""
+    finish = reply.labels.get("finish_reason", "").lower()
+    by_error = _error_status(reply) < 500 and _FILTER.search(reply.error_text[:_SCANNED_CHARS])
+    return bool(finish in _FILTER_FINISHES or _FILTER.search(finish) or by_error)
 
 
 def limits_named(reply: Reply) -> Iterator[Hint]:

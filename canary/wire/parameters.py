@@ -34,7 +34,7 @@ class Parameters:
         fields = {k: v for k, v in self.fields.items() if stream or not k.startswith("stream")}
         frame = json.dumps(carried | {self.limit_field: max_tokens} | fields).encode()
         head, _, tail = frame.partition(_escaped(_SLOT))
-        parts = [(head, 1), *((_escaped(text), n) for text, n in prompt.pieces), (tail, 1)]
+        parts = [(head, 1), *((_escaped(text), n) for text, n in prompt.pieces if text), (tail, 1)]
         size = sum(len(part) * times for part, times in parts)
         if size <= PIECE_BYTES:
             return size, iter([b"".join(part * times for part, times in parts)])

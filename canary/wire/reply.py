@@ -56,11 +56,13 @@ class Reply:
         event = as_dict(event.get("result")) or event
         self.speaks_api |= "choices" in event or "response" in event
         self.usage |= as_dict(event.get("usage"))
-        self._take_fields(event)
+        before = self.chars
         for choice in map(as_dict, as_list(event.get("choices"))):
             if choice.get("error") or choice.get("finish_reason") in ("error", "abort"):
                 self.errors.append({"error": choice.get("error") or choice["finish_reason"]})
             self._take_fields(choice)
+        # Some Workers AI models send each token twice: in `choices` and in `response`.
+        self._take_fields(event if self.chars == before else event | {"response": None})
 
     def _take_fields(self, part: dict[str, Any]) -> None:
         for name, value in part.items():
@@ -95,6 +97,12 @@ class Reply:
     @property
     def answer(self) -> str:
         return "\n".join("".join(pieces) for pieces in self.channels.values())
+
+    @property
+    def error_details(self) -> dict[str, Any]:
+        body = self.errors[0] if self.errors else {}
+        error = body.get("error") or next(iter(as_list(body.get("errors"))), body)
+        return as_dict(error) or {"message": error}
 
     @property
     def error_text(self) -> str:

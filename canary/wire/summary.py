@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from canary.history.events import CALIBRATING, Request, Response
+from canary.history.events import Request, Response
 from canary.prompts import canaries
 from canary.prompts.canaries import Fragment
 from canary.text import printable
-from canary.wire.outcomes import outcome_of
-from canary.wire.reply import Reply, as_count, as_dict, as_list
+from canary.wire.outcomes import outcome_of, was_filtered
+from canary.wire.reply import Reply, as_count, as_dict
 
 _ID_HEADERS = ("x-request-id", "request-id", "cf-ai-req-id", "cf-aig-log-id", "x-generation-id")
 _CACHE_HEADERS = ("cf-aig-cache-status", "cf-cache-status", "x-cache", "x-cache-status")
@@ -27,6 +27,7 @@ def summarise(
     is_issued: Callable[[Fragment], bool],
     scrub: Callable[[str], str],
     keep_text: bool,
+    keep_error: bool,
 ) -> Response:
     def identifier(value: object) -> str | None:
         text = scrub(str(value or ""))
@@ -35,12 +36,10 @@ def summarise(
     outcome = outcome_of(reply)
     answer, error = reply.answer, reply.error_text
     sightings, tried = _sightings(f"{answer}\n. . .\n{error}", request, is_issued)
-    details = _error_details(reply)
+    details = reply.error_details
     generated = _generated(reply, request)
     finish = reply.labels.get("finish_reason")
     broke_off = reply.broke_off or not (reply.ended or finish or reply.usage or reply.said_enough)
-    # Calibration comes before any traffic that could provoke a fault.
-    harmless = request.step == 1 and request.purpose in CALIBRATING and outcome != "answered"
     return Response(
         id=request.id,
         at=at,
@@ -58,6 +57,9 @@ def summarise(
         cut_short=outcome == "answered"
         and (bool(broke_off or reply.errors) or "length" in (finish or "")),
         timed_out=reply.broke_off == "hung",
+        cut_off=reply.said_enough,
+        filtered=was_filtered(reply),
+        own_words=max((canaries.words_held(own, answer) for own in request.canaries), default=0),
         only_reasoning=outcome == "answered" and _only_reasoning(reply),
         sightings=sightings,
         fragments=tried,
@@ -67,8 +69,9 @@ def summarise(
         model=printable(scrub(reply.labels.get("model", ""))[:200]) or None,
         defect=reply.defect,
         error_code=identifier(details.get("code") or details.get("type")),
-        error_numbers=_numbers(scrub(error)) if outcome == "refused" else (),
-        error_message=_message(details, reply, scrub) if harmless else None,
+        error_message=_message(details, reply, scrub)
+        if keep_error and outcome != "answered"
+        else None,
         text=_encodable(scrub(answer or error)[:20_000]) if keep_text else None,
     )
 
@@ -124,18 +127,12 @@ def _only_reasoning(reply: Reply) -> bool:
     content = "".join(reply.channels.get("content", []))
     if "<think>" in content:
         return len(content.partition("</think>")[2]) < 80
-    thought = reply.chars > reply.content_chars or _hidden_reasoning(reply) or not reply.chars
+    thought = reply.chars > reply.content_chars or _hidden_reasoning(reply)
     return bool(thought) and reply.content_chars < 80
 
 
 def _detail(reply: Reply, group: str, name: str) -> int | None:
     return as_count(as_dict(reply.usage.get(group)).get(name))
-
-
-def _error_details(reply: Reply) -> dict[str, Any]:
-    body = reply.errors[0] if reply.errors else {}
-    error = body.get("error") or next(iter(as_list(body.get("errors"))), body)
-    return as_dict(error) or {"message": error}
 
 
 def _message(details: dict[str, Any], reply: Reply, scrub: Callable[[str], str]) -> str | None:
@@ -144,11 +141,6 @@ def _message(details: dict[str, Any], reply: Reply, scrub: Callable[[str], str])
     # A refused key is often quoted in part, which scrubbing would not recognise.
     message = re.sub(r"\S*(\*{3}|\w\.{3}\w)\S*", "[hidden]", scrub(message)[:1000])
     return printable(message[:200]) or None
-
-
-def _numbers(error: str) -> tuple[int, ...]:
-    """Only numbers that count tokens: any other could be a customer's."""
-    return tuple(map(int, re.findall(r"\b(\d{1,9}) (?:input )?tokens", error[:4000])[:8]))
 
 
 def _encodable(text: str) -> str:

@@ -1,1 +1,0 @@
-"""What several checks have in common."""

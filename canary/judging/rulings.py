@@ -1,0 +1,49 @@
+"""The three answers that the judge can give about an experiment."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from canary.history.events import Layout
+from canary.judging.finding import Finding
+from canary.judging.obstacles import Obstacle
+from canary.judging.reading import Answer
+
+
+@dataclass(frozen=True)
+class Need:
+    """The requests that would next help to decide an experiment."""
+
+    role: Literal[
+        "trial",
+        "control",  # one of the experiment's own, in this layout
+        "floor",  # a prompt of `tokens`, alone, to time an honest prefill
+        "bisect",  # a prompt of `tokens`, to find where misses begin
+    ]
+    count: int = 1
+    layout: Layout | None = None  # None leaves the choice among the experiment's layouts open
+    tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Faulty:
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Sound:
+    sees: float  # the rarest fault that these trials would show 95 times in 100
+    lone_sign: Answer | None = None  # one that many more trials did not repeat
+    only_quoted: bool = False  # the model is too weak at this length to answer the open question
+
+
+@dataclass(frozen=True)
+class Undecided:
+    obstacle: Obstacle  # what was seen, and what to do if the run ends here
+    need: Need | None = None  # None where more requests cannot help
+    trials_lacking: int = 0  # roughly, to reach a decision
+    signs: tuple[Answer, ...] = ()  # the answers that nothing has accounted for
+    # With an excuse, the experiment is listed as not covered, and the run can still be clean.
+    excuse: Literal["unclean", "excused"] | None = None
+
+
+Ruling = Faulty | Sound | Undecided

@@ -1,0 +1,80 @@
+"""Whether an experiment that shows no sign has the positive evidence that it planned for."""
+
+import math
+
+from canary.history.events import Experiment
+from canary.judging.misses import tally
+from canary.judging.obstacles import Obstacle, obstacle
+from canary.judging.reading import Answer
+from canary.judging.rulings import Need, Undecided
+from canary.judging.survey import Survey
+
+_CONTROLS_PER_TRIAL, _MOST_FIRST_CONTROLS = 3, 48
+_MORE_TRIALS = "Scan again, with a larger --budget."
+
+
+def with_evidence(experiment: Experiment, trials: list[Answer]) -> list[Answer]:
+    """A refusal settles a length, but tests no pattern of traffic."""
+    return [t for t in trials if t.hit_or_missed or (experiment.tokens and t.reading == "refused")]
+
+
+def cannot_go_on(survey: Survey, experiment: Experiment, trials: list[Answer]) -> bool:
+    """More trials would only load the engine, and give no more evidence than these did."""
+    useful = len(with_evidence(experiment, trials))
+    if experiment.tokens:
+        hangs = sum(t.reading == "hung" or t.response.timed_out for t in trials)
+        capped = any(t.reading == "capped" for t in trials) and not survey.inexact
+        failed = [t for t in trials if t.hung_or_failed]
+        if capped or hangs > (experiment.tokens <= survey.edge):  # one under the edge is retried
+            return True
+        if len(failed) > useful + 3 and failed[-1].response.alone:
+            return True
+    return len(trials) - useful > 2 * useful + 5
+
+
+def of_trials(
+    survey: Survey, experiment: Experiment, trials: list[Answer], *, over_unclean_limit: bool
+) -> Undecided | None:
+    useful = len(with_evidence(experiment, trials))
+    lost = [t for t in trials if not with_evidence(experiment, [t])]
+    failed = sum(trial.hung_or_failed for trial in lost)
+    if over_unclean_limit and failed and failed == len(lost):
+        cause = "prompts hung or failed, so no more were sent"
+        return Undecided(Obstacle(cause, ""), excuse="unclean")
+    mostly_lost = failed > useful if experiment.tokens else len(lost) > 2 * useful
+    lacking = max(experiment.trials - useful, int(mostly_lost))
+    if lacking <= 0:
+        return None
+    if lost:
+        why = obstacle(lost[-1])
+    elif trials:
+        why = Obstacle(f"only {useful:,} of {experiment.trials:,} trials were sent", _MORE_TRIALS)
+    else:
+        why = Obstacle("no trial was sent", "Scan again, with --pool if it is known.")
+    context = survey.context or math.inf
+    capped_past_context = bool(lost) and all(
+        trial.reading == "capped" and trial.tokens > context for trial in trials
+    )
+    is_excused = experiment.optional or capped_past_context or (over_unclean_limit and not trials)
+    gives_up = experiment.optional or cannot_go_on(survey, experiment, trials)
+    need = None if gives_up else Need("trial", lacking)
+    return Undecided(why, need, lacking, excuse="excused" if is_excused else None)
+
+
+def of_start(experiment: Experiment, trials: list[Answer]) -> Need | None:
+    """Where a length is served, "read" must include the start of the prompt."""
+    hits = {trial.request.layout for trial in trials if trial.reading == "read"}
+    lacks_start = hits and "start" in experiment.layouts and "start" not in hits
+    return Need("trial", 1, "start") if lacks_start and not experiment.optional else None
+
+
+def of_controls(survey: Survey, experiment: Experiment, trials: list[Answer]) -> Need | None:
+    """Even with no miss, the stated power depends on how often the model misses by itself."""
+    if survey.evidence.start.format == 1 or experiment.controls != "control":
+        return None
+    wanted = min(_CONTROLS_PER_TRIAL * experiment.trials, _MOST_FIRST_CONTROLS)
+    for layout in experiment.layouts if tally(trials).total else ():
+        lacking = wanted // len(experiment.layouts) - len(survey.short_controls(layout))
+        if lacking > 0:
+            return Need("control", lacking, layout)
+    return None

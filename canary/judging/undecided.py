@@ -1,0 +1,72 @@
+"""Why a run with no finding is not clean, and what it would cost to decide it."""
+
+from canary.history.events import Experiment
+from canary.judging import retest
+from canary.judging.coverage import name_of
+from canary.judging.judge import Judge
+from canary.judging.obstacles import Obstacle, obstacle
+from canary.judging.rulings import Sound, Undecided
+
+_CONTROLS_TO_DECIDE = 200
+
+
+def obstacle_to_clean(judge: Judge) -> Obstacle | None:
+    survey, evidence = judge.survey, judge.survey.evidence
+    pending = [
+        (evidence.experiments[key], ruling)
+        for key, ruling in judge.rulings.items()
+        if isinstance(ruling, Undecided) and not ruling.excuse
+    ]
+    pending.sort(key=lambda each: (not each[1].signs, not survey.trials_of(each[0])))
+    if evidence.end is None or evidence.torn_line:
+        return Obstacle("the history stops before the run's end", "Scan again.")
+    if evidence.end.stopped_by == "budget":
+        return _out_of_budget(judge, evidence.end.cause or "", pending)
+    if evidence.end.cause:
+        return Obstacle(evidence.end.cause, evidence.end.next_step or "")
+    if pending:
+        return _obstacle_of(judge, *pending[0])
+    if not any(isinstance(ruling, Sound) for ruling in judge.rulings.values()):
+        reasons = [skip.reason for skip in evidence.skipped]
+        reasons += [r.obstacle.cause for r in judge.rulings.values() if isinstance(r, Undecided)]
+        cause = "; ".join(["no step of the probe tested anything", *reasons[:3]])
+        return Obstacle(cause, "Use another probe.")
+    return retest.obstacle(judge)
+
+
+def _obstacle_of(judge: Judge, experiment: Experiment, ruling: Undecided) -> Obstacle:
+    trials = judge.survey.trials_of(experiment)
+    if not trials and (hung := [p for p in judge.survey.probes if p.reading == "hung"]):
+        return obstacle(hung[0])  # the limit on hangs stopped the probes
+    if ruling.signs or any(not trial.hit_or_missed for trial in trials):
+        return ruling.obstacle  # it names its own length
+    return ruling.obstacle._replace(cause=f"{name_of(experiment)}: {ruling.obstacle.cause}")
+
+
+def _out_of_budget(
+    judge: Judge, cause: str, pending: list[tuple[Experiment, Undecided]]
+) -> Obstacle:
+    survey, start = judge.survey, judge.survey.evidence.start
+    if pending and pending[0][1].signs:
+        cause = f"{pending[0][1].obstacle.cause}, and {cause}"
+    more = 0
+    for experiment, ruling in pending:
+        lengths = [trial.tokens for trial in survey.trials_of(experiment)]
+        length = experiment.tokens or max(lengths, default=survey.edge)
+        more += ruling.trials_lacking * (length + survey.answer_tokens)
+        if ruling.signs or not ruling.trials_lacking:
+            more += _CONTROLS_TO_DECIDE * (survey.short + survey.answer_tokens)
+    advice = ["Raise --budget, which is in tokens."]
+    if more:
+        advice.append(f"About {_cost(more, judge)} more would decide what was begun.")
+    if start.worst_case and start.worst_case > start.budget:
+        advice.append(f"The whole probe takes at most {_cost(start.worst_case, judge)}.")
+    if not any(hint.limit == "pool" for hint in survey.evidence.hints):
+        advice.append("With --pool and --context, a scan needs fewer.")
+    return Obstacle(cause, " ".join(advice))
+
+
+def _cost(tokens: int, judge: Judge) -> str:
+    price = judge.survey.evidence.start.options.get("price")
+    dollars = f" (${tokens * price / 1e6:,.2f})" if isinstance(price, float) else ""
+    return f"{tokens:,} tokens{dollars}"

@@ -1,0 +1,113 @@
+"""Fills the KV pages with canaries, and uses them to turn a sign into proof."""
+
+import math
+
+from canary.history.events import Hint
+from canary.judging import limits, stats
+from canary.judging.judge import Judge
+from canary.judging.misses import tally
+from canary.judging.reading import Answer
+from canary.judging.survey import Survey
+from canary.sending.guards import SHORT_REQUEST
+from canary.sending.lengths import TENANTS
+from canary.sending.search import any_not_read, find_edge, longest_always_read, narrow, probe
+from canary.sending.session import Session, Tenant, together
+from canary.sending.settle import is_alarming
+
+PROOF_ROUNDS = (1, 2, 4)  # how many times over the pages are covered
+
+_NEAR = 0.2  # planting prompts far shorter than the probe do not come back in its answer
+_MOST_TRIES = 16
+
+
+def pages_to_cover(hints: list[Hint], context: int, replicas: int) -> int:
+    pools = [hint for hint in hints if hint.limit == "pool"]
+    decode = max((pool.tokens for pool in pools if pool.role == "decode"), default=0)
+    can_overflow = any(pool.tokens < context for pool in pools)
+    return round(decode if decode and can_overflow else limits.COVER * context) * replicas
+
+
+def pages_to_evict(hints: list[Hint], context: int) -> int:
+    """More than the pool that holds the prefix cache."""
+    pools = [hint.tokens for hint in hints if hint.limit == "pool" and hint.role != "decode"]
+    return round(limits.COVER * max([context, *pools]))
+
+
+async def plant(session: Session, tokens: int, tenants: int | None = None, times: int = 1) -> None:
+    """Freed pages are reused in a ring, so one request is not enough: all must be covered."""
+    survey, options = session.survey, session.options
+    context = survey.context or survey.beyond or survey.edge
+    cover = times * pages_to_cover(session.evidence.hints, context, options.replicas)
+    # Planting is worth nothing without the probes that follow it.
+    affordable = (session.remaining - 3 * (survey.beyond or tokens)) // (tokens + SHORT_REQUEST)
+    planting_accounts = max(1, session.evidence.start.accounts - 1)
+    tenants = options.tenants or tenants
+
+    async def one(number: int, job: int) -> None:
+        planter = Tenant(f"planter-{number + 1}", number % planting_accounts)
+        # A finished answer in the pages makes a model talk about the canary, not repeat it.
+        await session.ask(tokens, "plant", planter, max_tokens=1)
+
+    # Prompts as long as the context are a heavy load, so there only what is needed is sent.
+    fewest = 1 if limits.reaches_context(survey) else tenants or 1
+    await together(tenants or TENANTS, min(max(fewest, math.ceil(cover / tokens)), affordable), one)
+
+
+async def plant_under_the_edge(session: Session, tenants: int | None, *, always: bool) -> None:
+    if always or not limits.reaches_context(session.survey):
+        await plant(session, session.survey.edge, tenants)
+
+
+async def seek_proof(session: Session) -> None:
+    survey = session.survey
+    for times in PROOF_ROUNDS[session.proof_rounds :]:
+        if session.proven or not _suspects(survey) or (times > 1 and not is_alarming(session)):
+            return
+        planting_length = await _just_under_the_fault(session)
+        if not (suspects := _suspects(survey)):
+            return
+        session.proof_rounds += 1
+        await plant(session, planting_length, times=times)
+        target = suspects[0]
+        for _ in range(session.options.trials_for(TENANTS)):  # one by one: the first may be proof
+            if session.proven or session.guard.forbids(target.tokens):
+                return
+            if (await probe(session, target.tokens, target.request.layout)).reading == "hung":
+                return
+
+
+def _suspects(survey: Survey) -> list[Answer]:
+    """Missed answers that may have come from stale pages, shortest first."""
+    missed = [
+        answer
+        for answer in Judge(survey).suspects
+        if answer.request.purpose in ("probe", "bisect")
+        and (answer.missed or _counts_a_placeholder(answer, survey))
+    ]
+    # An open question draws more out of stale pages than one that supplies its own answer.
+    return sorted(missed, key=lambda answer: (answer.tokens, answer.request.layout == "quoted"))
+
+
+def _counts_a_placeholder(answer: Answer, survey: Survey) -> bool:
+    """Truncation explains a poor answer. A count too small to be what fits does not."""
+    counted = answer.response.prompt_tokens or 0
+    return answer.reading == "miscounted" and not survey.edge / 4 < counted < answer.tokens
+
+
+async def _just_under_the_fault(session: Session) -> int:
+    """A faulty replica computes, and so stores, only the prompts under its own edge."""
+    survey = session.survey
+    if survey.edge < _suspects(survey)[0].tokens:
+        await find_edge(session)
+    if not (suspects := _suspects(survey)) or survey.edge < suspects[0].tokens:
+        return survey.edge
+    lowest, layout = suspects[0].tokens, suspects[0].request.layout
+    missed = tally(p for p in survey.at_length(lowest) if p.request.layout == layout)
+    share = max(1, missed.events) / (missed.total + 1)
+    tries = min(_MOST_TRIES, stats.trials_to_see(share, unseen=0.05))
+
+    async def is_bad(tokens: int) -> bool:
+        return await any_not_read(session, tokens, layout, tries)
+
+    read = longest_always_read(survey, lowest, tries)
+    return (await narrow(read, lowest, is_bad, lambda tokens: _NEAR * tokens))[0]

@@ -1,0 +1,125 @@
+"""Probes single lengths, to find where the engine's behaviour changes."""
+
+from collections.abc import Awaitable, Callable
+
+from canary.config.options import Options
+from canary.history.events import Experiment, Layout
+from canary.judging import limits
+from canary.judging.reading import Answer
+from canary.judging.speed import Speed
+from canary.judging.survey import Survey
+from canary.sending.calibration import usable
+from canary.sending.session import Session
+
+_FIRST_GUESS = 512
+_FAR_PAST = 4
+
+
+async def probe(session: Session, tokens: int, layout: Layout) -> Answer:
+    """Every probed length is an experiment, so that no sign is left without a judge."""
+    if tokens not in session.evidence.experiments:
+        session.record(
+            Experiment(
+                step=session.step,
+                family="overflow",
+                label="met in a search",
+                tokens=tokens,
+                layouts=(layout,),
+                optional=True,
+            )
+        )
+    return await session.ask(tokens, "probe", session.prober(), layout)
+
+
+async def attempt(session: Session, tokens: int, layout: Layout | None = None) -> Answer:
+    """Probes one length, alone, repeating an outcome that may have been bad luck."""
+    survey, hangs = session.survey, 0
+    [first] = [layout] if layout else await usable(session, ("start",))
+    over_a_limit = any(limit < tokens for limit in limits.known(survey))
+    # The last try quotes the canary, so that a weak model does not pass for the engine's edge.
+    for tries, asked in enumerate((first, first, layout or "quoted"), 1):
+        answer = await probe(session, tokens, asked if tokens >= survey.short else "quoted")
+        hangs += answer.reading == "hung"
+        match answer.reading:
+            case "unread" | "empty" | "clipped" | "uncounted" | "filtered":
+                again = not session.proven and answer.request.id not in Speed(survey).too_fast
+            case "failed":
+                # A router retries too, and may trip its circuit breaker.
+                again = tries < 2 and not answer.request.retry
+            case "hung":
+                again = not over_a_limit and session.guard.hangs == hangs == 1
+            case _:
+                again = False
+        if not again:
+            break
+    return answer
+
+
+async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
+    survey = session.survey
+    while not session.guard.exhausted and (tokens := _next_length(survey, session.options)):
+        if stop_at_limit and any(
+            under <= survey.edge and tokens == over for under, over in _brackets(survey)
+        ):
+            return
+        if survey.at_length(tokens):
+            return
+        answer = await attempt(session, tokens)
+        if answer.reading == "miscounted" and (answer.response.prompt_tokens or 0) < tokens:
+            return  # the count has told us where the prompt is cut
+
+
+def _brackets(survey: Survey) -> list[tuple[int, int]]:
+    """For each hint, a length that should be read and one that should not."""
+    hints = survey.evidence.hints
+    earlier = [(hint.tokens, hint.beyond) for hint in hints if hint.limit == "edge" and hint.beyond]
+    return earlier + [
+        (limits.under(survey, limit), limits.over(survey, limit)) for limit in limits.known(survey)
+    ]
+
+
+def _next_length(survey: Survey, options: Options) -> int | None:
+    edge, beyond, context = survey.edge, survey.beyond, survey.context
+    for bracket in _brackets(survey):
+        for tokens in bracket:
+            if edge < tokens < (beyond or tokens + 1):
+                return tokens
+    if beyond is None:
+        # An engine that reads far past every claimed context may have no limit at all.
+        claims = (hint.tokens for hint in survey.evidence.hints if hint.limit == "context")
+        is_far_past = 0 < _FAR_PAST * max(claims, default=0) < edge
+        return None if context or is_far_past else max(_FIRST_GUESS, 2 * edge)
+    if context and not survey.inexact:
+        beyond = min(beyond, context)
+    close_enough = max(options.resolution_at(beyond), limits.narrowest_gap(survey))
+    return (edge + beyond) // 2 if beyond - edge > close_enough else None
+
+
+async def narrow(
+    good: int, bad: int, is_bad: Callable[[int], Awaitable[bool]], gap: Callable[[int], float]
+) -> tuple[int, int]:
+    """Bisects, in either direction, until the two lengths are at most `gap(bad)` apart."""
+    while abs(bad - good) > max(1, gap(bad)):
+        middle = (good + bad) // 2
+        good, bad = (good, middle) if await is_bad(middle) else (middle, bad)
+    return good, bad
+
+
+async def any_not_read(session: Session, tokens: int, layout: Layout, tries: int) -> bool:
+    """Among replicas, one answer that is read speaks for one replica only."""
+    for _ in range(tries):
+        if session.guard.forbids(tokens):
+            return True
+        answer = await probe(session, tokens, layout)
+        if answer.reading not in ("read", "filtered", "clipped", "uncounted"):
+            return True
+    return False
+
+
+def longest_always_read(survey: Survey, below: int, fewest_probes: int = 1) -> int:
+    for tokens in reversed(survey.lengths):
+        probes = survey.at_length(tokens)
+        always_read = all(probe.reading == "read" for probe in probes)
+        if tokens < below and len(probes) >= fewest_probes and always_read:
+            return tokens
+    return survey.short

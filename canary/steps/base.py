@@ -1,0 +1,90 @@
+"""What every step is, and the figures from which it works out its cost."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from canary.config.options import Options
+from canary.config.reading import Settings
+from canary.history.events import Hint
+from canary.sending.guards import SHORT_REQUEST
+from canary.sending.lengths import TENANTS
+from canary.sending.planting import PROOF_ROUNDS, pages_to_cover, seek_proof
+from canary.sending.session import Session
+
+SHORTEST_PROMPT = 64
+REPEATS = 8  # allowed for, in a worst case, to follow up a sign
+FIRST_CONTROLS_COST = 24 * SHORT_REQUEST
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What is known of the engine's size before any prompt is sent."""
+
+    options: Options
+    hints: list[Hint]
+    context: int
+
+    @property
+    def edge(self) -> int:
+        return min([self.context, *(hint.tokens for hint in self.hints)])
+
+    @property
+    def longest(self) -> int:
+        """The most that one request can cost."""
+        return round(1.1 * self.context) + SHORT_REQUEST
+
+    @property
+    def search_cost(self) -> int:
+        return 16 * self.longest
+
+    def planting_cost(self, tenants: int | None = None, times: int = 1) -> int:
+        each = self.edge + SHORT_REQUEST
+        cover = times * pages_to_cover(self.hints, self.context, self.options.replicas)
+        return max((self.options.tenants or tenants or TENANTS) * each, round(1.2 * cover) + each)
+
+    @property
+    def proof_cost(self) -> int:
+        probes = self.options.trials_for(TENANTS) * self.longest
+        return sum(self.planting_cost(times=times) + probes for times in PROOF_ROUNDS)
+
+
+class Step(Settings):
+    """One entry of a probe file. The first line of a step's docstring describes it in a plan."""
+
+    kind: ClassVar[str]
+    follows: ClassVar[str | None] = None  # a step whose results it builds on
+    thins: ClassVar[bool] = False  # it sends less where the budget is short
+
+    @property
+    def needs_edge(self) -> bool:
+        return True
+
+    @property
+    def most_tenants(self) -> int:
+        """As the probe file states it, or 0."""
+        return 0
+
+    def check(self, scale: Scale) -> None:
+        """Raises ValueError if the step cannot be run on an engine of this size."""
+
+    @abstractmethod
+    def worst_case(self, scale: Scale) -> int:
+        """The most tokens that the step may use."""
+
+    @abstractmethod
+    async def run(self, session: Session) -> None: ...
+
+
+class LengthStep(Step):
+    """A step that probes lengths and then, if an answer is suspect, plants to prove a leak."""
+
+    prove: bool = True
+
+    async def run(self, session: Session) -> None:
+        await self.probe(session)
+        if self.prove:
+            await seek_proof(session)
+
+    @abstractmethod
+    async def probe(self, session: Session) -> None: ...

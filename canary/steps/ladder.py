@@ -1,0 +1,65 @@
+from itertools import pairwise
+
+from canary.sending.guards import SHORT_REQUEST, most_tokens
+from canary.sending.lengths import declare, find_lowest_edge, may_go_on, settle_lengths
+from canary.sending.session import Session
+from canary.steps.base import LengthStep, Scale
+
+RATIO = 1.26  # three rungs to each doubling
+
+_SHARE_OF_BUDGET = 0.8  # the rest is for following up a sign
+_PAST_A_REFUSAL = 2  # times the edge, where no context says how far to go
+
+
+class Ladder(LengthStep):
+    """Probe between the lengths already tried, with as many rungs as the budget allows."""
+
+    kind = "ladder"
+    thins = True
+
+    def worst_case(self, scale: Scale) -> int:
+        trials = scale.options.trials_to_reach_each_replica
+        return trials * (5 * scale.longest + 3 * scale.context.bit_length() * SHORT_REQUEST)
+
+    async def probe(self, session: Session) -> None:
+        trials, climbed = session.options.trials_to_reach_each_replica, 0
+        # Upwards, so that each rung has a floor for its speed, and a window is met at its start.
+        while may_go_on(session) and (rungs := _affordable_rungs(session, climbed, trials)):
+            climbed = rungs[0]
+            await declare(session, climbed, trials, "a rung of the ladder")
+            await settle_lengths(session)
+        if climbed and may_go_on(session):
+            await find_lowest_edge(session)
+
+
+def _affordable_rungs(session: Session, above: int, trials: int) -> list[int]:
+    survey, tried, ratio = session.survey, _tried(session, trials), RATIO
+    while rungs := [rung for rung in _rungs(tried, ratio) if rung > above]:
+        cost = trials * sum(most_tokens(survey, rung) + survey.answer_tokens for rung in rungs)
+        if cost <= _SHARE_OF_BUDGET * session.remaining:
+            break
+        ratio *= 1.1
+    return rungs
+
+
+def _tried(session: Session, trials: int) -> list[int]:
+    """The lengths between which rungs go. Over a hang or an error, the engine is spared."""
+    survey = session.survey
+    probes = {tokens: survey.at_length(tokens) for tokens in survey.lengths}
+    troubled = [
+        tokens
+        for tokens, answers in probes.items()
+        if tokens > survey.edge and any(a.hung_or_failed or a.reading == "capped" for a in answers)
+    ]
+    top = min(troubled, default=survey.context or _PAST_A_REFUSAL * survey.edge)
+    tested = [tokens for tokens, answers in probes.items() if len(answers) >= trials]
+    return sorted({survey.short, top, *(tokens for tokens in tested if tokens < top)})
+
+
+def _rungs(tried: list[int], ratio: float) -> list[int]:
+    rungs = []
+    for low, high in pairwise(tried):
+        rung = high
+        while (rung := round(rung / ratio)) > low * 1.01:
+            rungs.append(rung)
+    return sorted(rungs)
