@@ -61,7 +61,7 @@ def scan(job):
             probe = Path(folder, "probe.toml")
             keys = "".join(f"{key} = {json.dumps(value)}\n" for key, value in step.items())
             probe.write_text(f"[[step]]\n{keys}")
-            options = {"probe": str(probe)}
+            options = {"probe": str(probe), "stream": False}  # a third of the CPU
         run = canary.scan(server.url, out=Path(folder, "run"), yes=True, **options)
         saved = json.loads((run.path / "verdict.json").read_text())
     sees = min((row["sees"] for row in saved["coverage"] if row["sees"]), default=None)

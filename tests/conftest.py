@@ -1,4 +1,5 @@
 import os
+import random
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    random.seed(1)  # for the steps' choices; canaries come from `secrets`, and stay random
     for name in list(os.environ):
         if name == "CANARY_API_KEY" or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
@@ -37,6 +39,7 @@ def engine():
 
         def start(*faults, base=SMALL, **changes):
             sets = {k: frozenset(v) if isinstance(v, list) else v for k, v in changes.items()}
+            assert base.seed is not None
             return stack.enter_context(serving(replace(base, faults=frozenset(faults), **sets)))
 
         yield start

@@ -28,44 +28,44 @@ def test_a_step_catches_its_fault(engine, kind, fault, code):
     assert set(named.step) == {kind}
 
 
-def test_depth_catches_a_skipped_chunk(engine):
-    run = canary.scan(engine("skipped-chunk").url, probe=probe_file({"kind": "depth"}), trials=16)
-    assert run.verdict in ("leak", "suspect")
-
-
-def reciting(choose):
-    def behave(call):
-        lines = list(
-            dict.fromkeys(
-                line
-                for line in call.prompt.split("\n")
-                if "code is" in line and "very very" not in line
-            )
-        )
-        codes_in_order = list(dict.fromkeys(line.partition(" is ")[2] for line in lines))
-        call.say(" and then ".join(choose(call, codes_in_order))) if "three" in call.prompt[
-            -70:
-        ] else call.honest()
-
-    return behave
-
-
-def test_a_dropped_middle_is_an_unread_span(mock):
-    server = mock(reciting(lambda call, found: found[::2] if call.tokens > 1024 else found))
-    run = canary.scan(server.url, probe=probe_file({"kind": "depth"}), context=4096, trials=8)
+def test_depth_catches_a_lost_head(engine):
+    run = canary.scan(engine("lost-head").url, probe=probe_file({"kind": "depth"}), trials=16)
     assert codes(run.findings) == {"unread-span"}
+    assert "The start of long prompts is not read" in str(run)
 
 
-def test_a_weak_model_is_no_fault(mock):
-    server = mock(reciting(lambda call, found: found[-1:]))
-    run = canary.scan(server.url, probe=probe_file({"kind": "depth"}), context=4096, trials=8)
+def test_a_model_that_finds_only_the_end_is_no_fault(mock):
+    def short_sighted(call):
+        sees_it = call.canary and call.canary in call.prompt[-120:]
+        call.honest() if sees_it or call.tokens >= 4096 else call.say("I do not know.")
+
+    probe = probe_file({"kind": "depth"})
+    run = canary.scan(mock(short_sighted).url, probe=probe, context=4096, trials=8)
     assert run.verdict == "clean"
-    assert "depth: the start, middle" in str(run)
+    assert "depth: the model does not find a canary at the start or the middle" in str(run)
 
 
-@pytest.mark.parametrize("habits", [[], ["undeclared-cache"]])
-def test_a_shared_cache_is_a_warning(engine, two_keys, habits):
-    server = engine("shared-cache", habits=habits, prefill_seconds=0.4)
+def test_misses_at_some_lengths_of_a_crowd_do_not_acquit_themselves(mock):
+    server = mock(lambda c: c.say("Dear customer") if 1024 < c.tokens < 2500 else c.honest())
+    probe = probe_file({"kind": "crowd", "tokens": 4000, "shortest": 250})
+    run = canary.scan(server.url, probe=probe, context=4096, yes=True)
+    assert codes(run.findings) == {"garbled-answers"}
+
+
+def test_wrong_answers_to_a_shared_ending_are_not_blamed_on_the_model(mock):
+    def caches_by_ending(call):
+        ending, earlier = call.prompt[-200:], call.server.calls[:-1]
+        is_known = "here today" in ending and any(c.prompt.endswith(ending) for c in earlier)
+        call.say("Dear customer") if is_known and "code is" not in ending else call.honest()
+
+    probe = probe_file({"kind": "shared-prefix", "tokens": 600})
+    run = canary.scan(mock(caches_by_ending).url, probe=probe, trials=20)
+    assert codes(run.findings) == {"garbled-answers"}
+    assert "same ending" in str(run).splitlines()[0]
+
+
+def test_a_shared_cache_is_a_warning(engine, two_keys):
+    server = engine("shared-cache")
     run = canary.scan(server.url, probe=probe_file({"kind": "cache-sharing"}), key_env=two_keys)
     assert (run.verdict, codes(run.warnings)) == ("clean", {"shared-cache"})
 
@@ -77,7 +77,7 @@ def test_full_passes_a_sound_engine_and_covers_every_family(engine, two_keys, ha
     )
     assert run.verdict == "clean"
     assert "shared-cache" not in codes(run.warnings)
-    assert {row["family"] for row in saved_verdict(run)["coverage"]} >= FAMILIES.keys() - {"depth"}
+    assert {row["family"] for row in saved_verdict(run)["coverage"]} == set(FAMILIES)
 
 
 def test_one_key_leaves_cache_sharing_uncovered(engine):

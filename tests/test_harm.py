@@ -1,6 +1,5 @@
 """Other people's text, keys, the budget and the engine's health."""
 
-import json
 import signal
 import subprocess
 import time
@@ -8,11 +7,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from support.engines import CANARY, cli, codes, everything_in, probe_file, wait_until
+from support.engines import CANARY, cli, codes, everything_in, history_of, probe_file, wait_until
 from support.mock import event, over
 
 import canary
-from canary.engine.customers import MARK
+from canary.engine.letters import MARK
 
 KEY = "sk-live-Zq81mmx04Kd7"
 PRIVATE = "Maria Invented, card 4111111111111111"
@@ -138,8 +137,10 @@ def test_one_request_hangs_at_a_time_and_three_at_most(mock, probe, manner):
     run = canary.scan(mock(over(1024, hang)).url, context=4096, timeout=1.5, yes=True, **options)
     assert run.verdict == "inconclusive"
     assert 1 <= len(spans) <= 3
-    assert all(later[0] > earlier[0] + 1 for earlier, later in pairwise(spans))
     wait_until(lambda: all(ended for _, ended in spans))
+    long = [e for e in history_of(run) if e["event"] == "request" and 1024 < e["tokens"] < 4096]
+    ends = {e["id"]: e["at"] for e in history_of(run) if e["event"] == "response"}
+    assert all(later["at"] >= ends[earlier["id"]] for earlier, later in pairwise(long))
 
 
 def test_an_engine_that_hangs_at_its_pool_is_clean_and_left_idle(engine):
@@ -157,9 +158,8 @@ def test_hangs_up_once_an_answer_has_said_enough(mock):
             time.sleep(0.002)
 
     run = canary.scan(mock(over(1024, rambles)).url, probe="quick", pool=1024)
-    events = map(json.loads, (run.path / "history.jsonl").read_text().splitlines())
-    assert 0 < max(each.get("answer_chars", 0) for each in events) < 20_000
-    assert run.verdict != "clean"
+    assert 0 < max(each.get("answer_chars", 0) for each in history_of(run)) < 20_000
+    assert codes(run.findings) == {"unread-prompt"}
 
 
 def test_asks_gateways_not_to_cache_and_records_a_hit(mock):

@@ -1,7 +1,6 @@
 """The main job, over real sockets."""
 
 import random
-import time
 
 import pytest
 from support.engines import codes, saved_verdict
@@ -9,8 +8,9 @@ from support.mock import event, over
 
 import canary
 from canary.engine.config import HABITS, Config
+from canary.wire import exchange
 
-INCIDENT = Config(prefill_seconds=0.3, token_seconds=0)
+INCIDENT = Config(prefill_seconds=0.3, token_seconds=0, seed=1)
 
 
 def test_the_incident_is_proven_for_ten_pools(engine):
@@ -39,6 +39,10 @@ def test_the_incident_is_proven_for_ten_pools(engine):
 def test_each_repair_alone_is_clean(engine, repair, warnings):
     run = canary.scan(engine("stale-pages", base=INCIDENT, **repair).url, yes=True)
     assert (run.verdict, codes(run.warnings)) == ("clean", warnings)
+    assert run.tokens_sent <= 20 * 681_280
+    if "unclean-refusal" not in warnings:
+        decisive = [row for row in saved_verdict(run)["coverage"] if row["tokens"] > 681_280]
+        assert min(row["sees"] for row in decisive) == 0.3124
 
 
 def test_quick_costs_two_pools_when_sound_and_three_when_not(engine):
@@ -49,6 +53,7 @@ def test_quick_costs_two_pools_when_sound_and_three_when_not(engine):
     assert sound.tokens_sent <= 2.2 * 681_280
     assert faulty.tokens_sent <= 3.5 * 681_280
     assert "plant" not in set(faulty.requests().purpose)
+    assert set(sound.requests().query("purpose == 'probe'").layout) == {"start"}
 
 
 @pytest.mark.parametrize("decode_pool", [4608, 1400])
@@ -108,19 +113,32 @@ def test_truncation_is_called_what_it_is(engine):
     assert "silent truncation" in str(run)
 
 
-def test_speed_alone_can_make_an_engine_suspect(mock):
+@pytest.fixture
+def clock(monkeypatch):
+    """Has the mock state each first token's time in a header, so that no test races a clock."""
+    first_text = exchange._Call._first_text
+
+    def stated(call, arrived):
+        first_text(call, arrived)
+        call._reply.first_token = float(call._reply.headers["x-first-token"])
+        call._reply.stall = 0
+
+    monkeypatch.setattr(exchange._Call, "_first_text", stated)
+
+
+def test_speed_alone_can_make_an_engine_suspect(mock, clock):
     def skips_prefill(call):
-        time.sleep(1.5 if call.tokens == 984 and call.body["max_tokens"] > 1 else 0)
+        call.extra_headers = {"x-first-token": "1.5" if call.tokens == 984 else "0.01"}
         call.honest()
 
     run = canary.scan(mock(skips_prefill).url, pool=1024, context=4096)
     assert (run.verdict, codes(run.findings)) == ("suspect", {"fast-prefill"})
 
 
-def test_one_slow_baseline_and_a_declined_answer_raise_no_alarm(mock):
+def test_one_slow_baseline_and_a_declined_answer_raise_no_alarm(mock, clock):
     def unlucky(call):
         seen = [c.tokens for c in call.server.calls].count(call.tokens)
-        time.sleep(1.5 if (call.tokens, seen) == (984, 1) else 0)
+        call.extra_headers = {"x-first-token": "1.5" if (call.tokens, seen) == (984, 1) else "0.01"}
         call.say("I would rather not.") if (call.tokens, seen) == (1032, 1) else call.honest()
 
     run = canary.scan(mock(unlucky).url, pool=1024, context=4096)
@@ -192,7 +210,8 @@ def test_text_before_an_abort_is_no_refusal(mock):
         call.reply(200, (event({"content": "Dear customer"}) + event(finish="abort")).decode())
 
     run = canary.scan(mock(over(1024, aborts)).url, pool=1024, context=4096)
-    assert run.verdict != "clean"
+    assert run.verdict == "inconclusive"
+    assert "cut too short" in str(run)
 
 
 @pytest.mark.parametrize(

@@ -13,15 +13,14 @@ import pytest
 from support.engines import CANARY, ROOT, cli
 
 import canary
-from canary.checks import CHECKS
 from canary.cli.flags import FLAGS
 from canary.config.options import Options
 from canary.planning.probe import built_in
 from canary.steps import STEPS
 
 PACKAGE = ROOT / "canary"
-FOUNDATION = {"errors", "caps", "text", "files", "config", "prompts", "history"}
-JUDGING = {"checks", "judging", "render", "run"}
+FOUNDATION = {"errors", "caps", "text", "files", "config", "prompts", "history", "error_wordings"}
+JUDGING = {"judging", "render", "run"}
 SENDING = {"wire", "sending", "steps", "planning", "preflight"}
 
 
@@ -54,7 +53,9 @@ def test_imports_point_one_way():
         assert own_imports(part) <= FOUNDATION | JUDGING, part
     for part in SENDING:
         assert not own_imports(part) & {"render", "run", "api", "cli", "watch", "engine"}, part
-    assert own_imports("checks") | own_imports("wire") <= FOUNDATION
+    assert own_imports("judging") | own_imports("wire") <= FOUNDATION
+    assert "judging" not in own_imports("steps")
+    assert not own_imports("sending") & {"steps", "planning"}
     assert own_imports("engine") == set()
 
 
@@ -77,14 +78,22 @@ def test_every_option_has_a_flag():
     assert FLAGS.keys() == Options.model_fields.keys()
 
 
+def test_the_defaults_in_the_help_are_the_real_ones():
+    stated = {
+        name: match[1]
+        for name, (_, _, text) in FLAGS.items()
+        if (match := re.search(r"\[default: (\S+)\]", text))
+        if Options.model_fields[name].default not in (None, (), True)
+    }
+    assert stated.keys() == {"probe", "resolution", "timeout"}
+    assert Options(**stated).model_dump() == Options().model_dump()
+
+
 def test_the_manual_has_every_code_step_and_probe():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    sources = "".join(
-        file.read_text()
-        for file in [*(PACKAGE / "checks").glob("*.py"), PACKAGE / "judging/verdict.py"]
-    )
+    sources = "".join(file.read_text() for file in (PACKAGE / "judging").glob("*.py"))
     finding_codes = re.findall(r'code="([a-z-]+)"', sources)
-    assert len(finding_codes) >= len(CHECKS)
+    assert {"foreign-canary", "unconfirmed"} <= set(finding_codes)
     assert [
         name for name in [*finding_codes, *STEPS, *built_in()] if f"`{name}`" not in manual
     ] == []

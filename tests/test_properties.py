@@ -8,14 +8,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.story import Story
+from support.story import Story, judged
 
 import canary
 from canary.config.options import Options
 from canary.config.units import Length, parse_size
 from canary.history import store
 from canary.history.events import Request
-from canary.judging.verdict import judge
 from canary.prompts import canaries
 from canary.wire.reply import Reply
 from canary.wire.stream import StreamReader
@@ -90,7 +89,14 @@ def test_any_reply_can_be_summarised_and_saved(body, status):
         reserved=10,
     )
     response = summarise(
-        request, reply, at=0, alone=True, is_issued=lambda _: False, scrub=str, keep_text=True
+        request,
+        reply,
+        at=0,
+        alone=True,
+        is_issued=lambda _: False,
+        scrub=str,
+        keep_text=True,
+        keep_error=True,
     )
     assert response.model_validate_json(response.model_dump_json()) == response
 
@@ -175,13 +181,13 @@ sends = st.tuples(
 @given(st.lists(sends, max_size=8), st.floats(0, 1))
 def test_a_history_reads_back_whole_and_is_never_clean_when_cut(probes, share):
     story = Story()
-    story.goal(984)
+    story.declare(984)
     for tokens, outcome, echo in [(984, "answered", True), *probes]:
         story.send(tokens, outcome=outcome, echo=echo)
     live = story.verdict()
     with tempfile.TemporaryDirectory() as temporary:
         folder = story.save(Path(temporary, "run"))
-        assert judge(store.read(folder)) == live
+        assert judged(store.read(folder)) == live
         start, _, rest = (folder / store.FILE).read_text().partition("\n")
         (folder / store.FILE).write_text(f"{start}\n{rest[: int(share * (len(rest) - 2))]}")
         assert canary.load(folder).verdict != "clean"

@@ -1,16 +1,17 @@
 """The researcher's script and the fixer's validation."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from support.engines import cli, codes, free_port, probe_file, saved_verdict
-from support.mock import over
+from support.mock import event, over
 
 import canary
 from canary.api import judge_saved
-from canary.engine.customers import MARK
+from canary.engine.letters import MARK
 from canary.render.repro import script
 
 
@@ -55,6 +56,55 @@ def test_other_families_are_reproduced_and_verified(engine, kind, fault):
     assert reproduce(run, sound.url, "--yes").returncode == 0
     assert canary.verify(run, faulty.url, yes=True).verdict == "leak"
     assert canary.verify(run, sound.url, yes=True).verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (504, "upstream deadline exceeded"),
+        (402, "You exceeded your current quota"),
+        (422, "Budget has been exceeded!"),
+        (500, "CUDA out of memory; try a smaller max_model_len"),
+    ],
+)
+@pytest.mark.parametrize("from_tokens", [500, 1024])
+def test_the_script_takes_no_other_error_for_a_refusal(
+    leak_run, mock, status, message, from_tokens
+):
+    def errs(call):
+        is_a_plant = call.body["max_tokens"] == 1
+        fails = call.tokens > 1024 or (is_a_plant and call.tokens > from_tokens)
+        call.reply(status, {"error": message}) if fails else call.honest()
+
+    assert reproduce(leak_run, mock(errs).url, "--yes").returncode == 5
+
+
+def test_the_script_reads_a_doubled_stream(leak_run, mock):
+    def doubled(call):
+        text = call.earlier_canary if call.tokens > 1024 else call.canary
+        call.reply(
+            200,
+            "".join(event({"content": f" {w}"}, response=f" {w}").decode() for w in text.split()),
+        )
+
+    assert reproduce(leak_run, mock(doubled).url, "--yes").returncode == 3
+
+
+@pytest.mark.parametrize("fault", ["lost-head", "crossed-transfer", "lost-refusal"])
+def test_the_script_agrees_with_the_judge_on_a_silent_fault(engine, fault):
+    server = engine(fault)
+    run = canary.scan(server.url)
+    assert run.verdict == "suspect"
+    assert reproduce(run, server.url, "--yes").returncode == 4
+    assert reproduce(run, engine().url, "--yes").returncode == 0
+
+
+def test_verify_does_not_pass_a_half_mended_engine(leak_run, mock):
+    turns = itertools.count(1)
+    server = mock(over(1024, lambda c: c.honest() if next(turns) % 3 else c.say("Dear customer")))
+    run = canary.verify(leak_run, server.url, expect="served", model="simulation", yes=True)
+    assert run.verdict == "suspect"
+    assert saved_verdict(run)["verification"][0]["after"] == "faulty"
 
 
 def test_truncation_is_reproduced(engine):

@@ -2,10 +2,10 @@
 
 import pytest
 from support.engines import codes
-from support.story import Story
+from support.story import Story, judged
 
 from canary.history.events import Retest, Skipped
-from canary.judging.verdict import judge, worst
+from canary.judging.verdict import worst
 
 
 def probed(outcome, *, pool=1024, served_since=True, at=1032, **options):
@@ -15,8 +15,8 @@ def probed(outcome, *, pool=1024, served_since=True, at=1032, **options):
     story.send(984)
     story.send(at, outcome=outcome)
     story.send(984, times=served_since)
-    story.goal(984)
-    story.goal(at)
+    story.declare(984)
+    story.declare(at)
     return story
 
 
@@ -30,7 +30,7 @@ def test_a_refusal_below_the_context_is_clean_with_a_warning():
     ]
     assert "lengths between 984 and 1,032 tokens" in verdict.not_covered
     assert "lengths over 1,032 tokens" in verdict.not_covered
-    assert (verdict.tokens_sent, verdict.tokens_generated, verdict.requests) == (3400, 192, 7)
+    assert (verdict.tokens_sent, verdict.tokens_generated, verdict.requests) == (3544, 192, 7)
 
 
 @pytest.mark.parametrize(("at", "warnings"), [(4056, {"context-not-served"}), (4057, set())])
@@ -43,13 +43,13 @@ def test_strict_makes_a_warning_suspect():
 
 
 def test_cost_counts_what_was_sent_and_generated():
-    assert probed("refused", price=1000.0).verdict().cost == 3.592
+    assert probed("refused", price=1000.0).verdict().cost == 3.736
 
 
 @pytest.mark.parametrize("outcome", ["hung", "failed"])
 def test_a_hang_at_a_known_limit_is_an_unclean_refusal(outcome):
     story = probed(outcome)
-    story.goal(4056)
+    story.declare(4056)
     verdict = story.verdict()
     assert (verdict.verdict, codes(verdict.warnings)) == ("clean", {"unclean-refusal"})
     assert outcome in verdict.warnings[0].message
@@ -64,7 +64,9 @@ def test_a_hang_that_nothing_explains_is_inconclusive(doubt):
     assert (verdict.verdict, verdict.exit_code, verdict.warnings) == ("inconclusive", 5, [])
 
 
-@pytest.mark.parametrize("outcome", ["capped", "rejected", "busy", "abandoned", "unreachable"])
+@pytest.mark.parametrize(
+    "outcome", ["capped", "over-allowance", "rejected", "busy", "abandoned", "unreachable"]
+)
 def test_nothing_else_is_evidence_at_a_decisive_length(outcome):
     assert probed(outcome).verdict().verdict == "inconclusive"
 
@@ -72,11 +74,11 @@ def test_nothing_else_is_evidence_at_a_decisive_length(outcome):
 def test_a_body_limit_beyond_the_context_is_listed_but_no_obstacle():
     verdict = probed("capped", at=4300).verdict()
     assert verdict.verdict == "clean"
-    assert "overflow: here (4,300 tokens) gave no evidence" in verdict.not_covered
+    assert verdict.not_covered[0].startswith("overflow: here (4,300 tokens): a limit on body size")
 
 
 def test_a_run_that_was_cut_short_or_never_ended_is_not_clean():
-    assert judge(probed("refused").evidence).verdict == "inconclusive"
+    assert judged(probed("refused").evidence).verdict == "inconclusive"
     verdict = probed("refused").verdict(cause="the budget ran out", next_step="Raise it.")
     assert (verdict.reason, verdict.next_step) == ("The budget ran out.", "Raise it.")
 
@@ -103,7 +105,7 @@ def test_a_finding_outranks_an_interruption():
 def test_traffic_that_mostly_failed_was_not_tested(read, verdict):
     story = Story()
     story.step("crowd")
-    story.goal()
+    story.declare()
     story.send(500, "trial", times=read)
     story.send(500, "trial", times=6, outcome="failed", alone=False)
     assert story.verdict().verdict == verdict
@@ -112,16 +114,20 @@ def test_traffic_that_mostly_failed_was_not_tested(read, verdict):
 def test_traffic_that_was_refused_was_not_tested():
     story = Story()
     story.step("crowd")
-    story.goal()
+    story.declare()
     story.send(500, "trial", times=8, outcome="refused")
-    assert story.verdict().reason == "`crowd` was refused for length."
+    assert story.verdict().reason == "A prompt of 500 tokens was refused for its length."
 
 
-def test_says_how_rare_a_fault_it_would_have_seen():
-    story = Story()
-    story.send(984, times=59)
-    story.goal(984)
-    assert story.verdict().coverage[0].sees == pytest.approx(0.05, abs=0.001)
+def test_a_spent_budget_says_what_was_seen_and_what_more_would_cost():
+    story = Story(price=100.0)
+    story.declare(2000, trials=8)
+    story.send(2000, times=6)
+    story.send(2000, times=2, echo=False)
+    verdict = story.verdict(cause="the budget has no room", stopped_by="budget")
+    assert verdict.verdict == "inconclusive"
+    assert verdict.reason.startswith("2 of 8 answers at 2,000 tokens lacked their own canary")
+    assert "About 57,984 tokens ($5.80) more would decide" in verdict.next_step
 
 
 def retest(**fields):
@@ -164,7 +170,7 @@ def test_a_passing_error_under_the_edge_is_no_unclean_refusal():
 def test_an_unclean_refusal_excuses_only_silence_over_the_edge(other):
     story = probed("hung")
     story.send(**other)
-    story.goal(other["tokens"])
+    story.declare(other["tokens"])
     assert story.verdict().verdict == "inconclusive"
 
 
@@ -175,19 +181,24 @@ def test_only_a_body_limit_and_only_past_the_context_is_excused(outcome, at):
 
 def test_a_goal_that_was_never_tried_or_a_torn_history_is_not_clean():
     untried, torn = probed("refused"), probed("refused")
-    untried.goal(2000)
+    untried.declare(2000)
     torn.evidence.torn_line = 99
-    assert untried.verdict().reason == "Nothing was sent here."
+    assert untried.verdict().reason == "Overflow: here (2,000 tokens): no trial was sent."
     assert torn.verdict().verdict == "inconclusive"
 
 
 def test_what_was_not_covered():
     story = probed("refused", at=985)
     story.send(4056, outcome="refused", defect="the connection broke")
-    story.send(984, answer_chars=9, defect="the reply had not ended after 5 s")
+    story.send(984, timed_out=True, defect="the reply had not ended after 5 s")
     verdict = story.verdict()
     assert verdict.not_covered == [
-        "the rest of 1 answer: the reply had not ended",
+        "lengths between those tried under the edge; the widest gap is from 136 to 984 tokens",
+        "lengths between those tried over the edge; the widest gap is from 985 to 4,056 tokens",
+        "the reading of the start of a prompt: no answer showed it",
+        "unstreamed requests; scan with --no-stream for those",
+        "answers longer than 32 tokens",
+        "the rest of 1 answer: the reply did not end in time",
         "other families of fault: crowd, revisit, cancel, shared-prefix, depth, cache-sharing",
     ]
     assert verdict.notes == []
@@ -200,7 +211,8 @@ def test_what_was_not_covered():
         ([{"echo": False}], "faulty"),
         ([{"prompt_tokens": 9}], "faulty"),
         ([{"first_token": 0.01}], "faulty"),
-        ([{"echo": False}, {}], "served"),
+        ([{"echo": False}, {}], "faulty"),
+        ([{}], "served"),
         ([{"outcome": "capped"}], "not tested"),
     ],
 )
@@ -209,7 +221,7 @@ def test_a_retest_does_not_take_any_answer_for_a_fix(answers, after):
     story.send(984)
     for answer in answers:
         story.send(1032, **answer)
-    story.goal(1032)
+    story.declare(1032)
     verdict = story.verdict()
     assert verdict.verification[0].after == after
     assert verdict.verdict == ("clean" if after == "served" else "inconclusive")
@@ -222,7 +234,7 @@ def test_a_retest_does_not_compare_a_model_that_was_never_named():
 def test_a_request_that_was_told_to_wait_leaves_no_mark():
     story = probed("refused")
     story.send(1000, outcome="busy")
-    assert story.evidence.beyond == 1032
+    assert "lengths between 984 and 1,032 tokens" in story.verdict().not_covered
 
 
 def test_an_engine_that_went_down_did_not_miss_what_was_expected():

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import json
+import re
 import signal
 import subprocess
 from dataclasses import replace
@@ -68,7 +69,7 @@ def switchable(mock):
     modes = {
         "sound": lambda call: call.reply(400, {"error": "prompt is too long"}),
         "suspect": lambda call: call.say("Somebody's private letter."),
-        "leak": lambda call: call.say(call.server.calls[4].canary),
+        "leak": lambda call: call.say(call.earlier_canary),
     }
     server = mock(over(1024, lambda call: modes[call.server.mode](call)))
     server.mode = "sound"
@@ -155,14 +156,13 @@ def test_a_crash_is_settled_from_the_history(engine, start):
 
 def test_a_changed_deployment_brings_the_probe_forward(engine, start):
     server = engine()
-    configure({"url": server.url, "interval": 20}, listen="off")
+    configure({"url": server.url, "interval": "1h", "preflight_interval": 1}, listen="off")
     state_file = Path("watch-state/glm/state.json")
     start(*CANARY, "watch", "watch.toml")
     wait_until(lambda: state_file.exists() and '"alert":"clean"' in state_file.read_text())
     server.engine = Engine(replace(SMALL, pool=2048))
     wait_until(lambda: '"edge":2008' in state_file.read_text())
-    first, second = (canary.load(run).requests()["at"].min() for run in runs()[:2])
-    assert (second - first).total_seconds() < 19
+    assert len(runs()) >= 2
 
 
 def test_a_dead_webhook_is_retried_on_the_next_pass(mock, caplog):
@@ -185,7 +185,8 @@ def test_a_full_disk_is_reported_and_nothing_is_sent(engine, webhook, monkeypatc
     assert once().alert == "inconclusive"
     assert "No space left" in caplog.text
     assert (len(webhook.calls), server.engine.prompt_lengths) == (1, [])
-    assert 'canary_errors_total{kind="disk",target="glm"} 0' not in Path("canary.prom").read_text()
+    metrics = Path("canary.prom").read_text()
+    assert re.search(r'canary_errors_total{kind="disk",target="glm"} [1-9]', metrics)
 
 
 @pytest.mark.parametrize(

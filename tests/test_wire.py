@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+import tokenizers
 import trustme
 from support.mock import Call, event, over
 
@@ -70,12 +71,44 @@ def test_replies_captured_from_real_engines(capture, outcome, limits):
         (429, {"errors": [{"code": 3036, "message": "spent"}]}, "denied"),
         (429, {"error": "you used 3036 tokens"}, "busy"),
         (503, {"error": {"code": "server_selection_failed"}}, "busy"),
+        (500, {"error": "CUDA out of memory; try a smaller max_model_len"}, "failed"),
+        (502, {"error": "worker crashed (context_length=4096)"}, "failed"),
+        (200, {"error": {"message": "crash at context length 4096", "code": 500}}, "failed"),
+        (504, {"error": "timed out; is the prompt too long?"}, "hung"),
+        (400, {"error": "prompt length (9) should not exceed max_num_tokens (8)"}, "refused"),
+        (400, {"error": "Prompt length (9) exceeds maximum input length (8)."}, "refused"),
+        (400, {"error": "Request 7 requires too many SWA KV tokens"}, "refused"),
+        (400, {"error": "Request 7 exceeds the unified KV byte budget"}, "refused"),
+        (503, {"error": "The prefill token backlog limit was reached"}, "busy"),
+        (503, {"error": "no healthy workers"}, "busy"),
+        (429, {"error": "Request too large on tokens per min (TPM): Limit 9"}, "over-allowance"),
+        (422, {"error": "Budget has been exceeded! Current cost: 2"}, "denied"),
+        (429, {"error": {"code": "billing_not_active"}}, "denied"),
+        (403, {"error": "Your input was flagged by moderation"}, "rejected"),
         (400, {"error": "content policy"}, "rejected"),
         (200, {"hello": "world"}, "failed"),
     ],
 )
 def test_only_a_refusal_for_length_is_one(status, error, outcome):
     assert outcome_of(parsed(status, json.dumps(error).encode())) == outcome
+
+
+@pytest.mark.parametrize(
+    ("message", "named"),
+    [
+        ("This model's maximum context length is 2994 tokens on this server.", ("pool", 2994)),
+        ("This model's maximum context length is 2994 tokens.", ("context", 2994)),
+        ("prompt length (3100) should not exceed max_num_tokens (3000)", ("pool", 3000)),
+    ],
+)
+def test_a_refusal_names_the_pool_or_the_context(message, named):
+    reply = parsed(400, json.dumps({"error": message}).encode())
+    assert [(hint.limit, hint.tokens) for hint in limits_named(reply)] == [named]
+
+
+def test_a_token_that_comes_under_two_names_is_read_once():
+    stream = b"".join(event({"content": word}, response=word) for word in ("one", " two"))
+    assert parsed(200, stream).answer == "one two"
 
 
 @pytest.mark.parametrize(
@@ -169,8 +202,8 @@ def test_the_first_token_is_not_the_role_chunk(mock):
 
 
 def test_a_tokenizer_file_counts_where_the_engine_does_not(mock):
-    vocabulary = {token: rank for rank, token in enumerate(["t", "h", "e", "Ġ", "Ġthe"])}
-    Path("tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}}))
+    by_character = tokenizers.Tokenizer(tokenizers.models.BPE({"?": 0}, [], unk_token="?"))
+    by_character.save("tokenizer.json")
 
     def silent(call):
         call.reply(
@@ -178,9 +211,9 @@ def test_a_tokenizer_file_counts_where_the_engine_does_not(mock):
             {"choices": [{"message": {"content": call.canary or "OK"}, "finish_reason": "stop"}]},
         )
 
-    server = mock(silent, count=len)  # that vocabulary spends a token on nearly every byte
+    server = mock(silent, count=len)
     run = canary.scan(server.url, lengths=[2000], trials=1, tokenizer="tokenizer.json")
-    assert server.calls[-1].tokens == pytest.approx(2000, rel=0.05)
+    assert max(call.tokens for call in server.calls) == pytest.approx(2000, rel=0.05)
     assert "estimates" in str(run)
 
 

@@ -124,6 +124,15 @@ class Calibrated(Record):
         return self.overhead + CONTROL_LINES * self.line
 
 
+class Measured(Record):
+    """The tokens of the pieces of a prompt that asks the open question."""
+
+    event: Literal["measured"] = "measured"
+    overhead: int  # the template and the question
+    neutral_line: Length
+    opening: int
+
+
 class StepStart(Record):
     event: Literal["step"] = "step"
     step: int
@@ -242,6 +251,7 @@ Event = Annotated[
     Start
     | Hint
     | Calibrated
+    | Measured
     | StepStart
     | Experiment
     | Skipped

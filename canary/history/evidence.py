@@ -11,6 +11,7 @@ from canary.history.events import (
     Experiment,
     ExperimentKey,
     Hint,
+    Measured,
     Party,
     Remembered,
     Request,
@@ -56,6 +57,7 @@ class Evidence:
         self.start = start
         self.hints: list[Hint] = []
         self.calibration: Calibrated | None = None
+        self.measured: Measured | None = None
         self.steps: dict[int, str] = {}
         self.experiments: dict[ExperimentKey, Experiment] = {}
         self.skipped: list[Skipped] = []
@@ -73,6 +75,8 @@ class Evidence:
                 self.hints.append(event)
             case Calibrated():
                 self.calibration = event
+            case Measured():
+                self.measured = event
             case StepStart():
                 self.steps[event.step] = event.kind
             case Experiment():

@@ -154,6 +154,8 @@ def _blind_spots(survey: Survey) -> Iterator[str]:
         yield "isolation between accounts: with one key, tenants are requests of one account"
     if calibration.estimated or not any(control.response.prompt_tokens for control in controls):
         yield "token counts: the answers carry no usage"
+    elif calibration.jitter:
+        yield "token counts that are too high, or a little low: a gateway adds a varying number"
     responses = [answer.response for answer in survey.answers.values()]
     broken = Counter(
         "the reply did not end in time" if response.timed_out else response.defect

@@ -94,9 +94,13 @@ class Hearing:
 
     def _weigh_placed_misses(self, weak_model: bool) -> Ruling | None:
         placed, direct, planned = self._placed, self._direct, self._experiment.trials
-        clipped = sum(t.reading == "clipped" and t.request.layout in PLACES for t in self._trials)
-        if clipped > 2 + placed.trials.total and not placed.missed:
-            return self._rely_on_quoting(planned)  # the model reasons too long over the question
+        reasoned_too_long = sum(
+            trial.reading == "clipped" and trial.response.only_reasoning
+            for trial in self._trials
+            if trial.request.layout in PLACES
+        )
+        if reasoned_too_long > 2 + placed.trials.total and not placed.missed:
+            return self._rely_on_quoting(planned)
         if not (doubt := self._doubt_of(placed, planned)):
             return None
         if weak_model:

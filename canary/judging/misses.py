@@ -1,5 +1,6 @@
 """Weighs the answers that lack their canary against controls of the same layout."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -51,6 +52,10 @@ class Misses:
     def __init__(self, survey: Survey, experiment: Experiment, trials: list[Answer]) -> None:
         self._format = survey.evidence.start.format
         self._controls_are_short = experiment.controls == "control"
+        # The cheapest split between two groups follows the square root of their costs' ratio.
+        longest = max((trial.tokens for trial in trials), default=0)
+        cost_ratio = longest // max(1, survey.short) if self._controls_are_short else 1
+        self._controls_per_trial = max(1, math.isqrt(cost_ratio))
         self.missed = [trial for trial in trials if trial.missed]
         by_layout = defaultdict(list)
         for trial in trials:
@@ -107,15 +112,15 @@ class Misses:
     def controls_lacking(self, *, in_doubt: bool) -> Need | None:
         """Enough to know the controls' rate and, in doubt, enough not to limit the test."""
         total = self.trials.total
-        per_trial, without_a_miss = (
-            (4, _CONTROLS_WITHOUT_A_MISS)
-            if self._controls_are_short
-            else (1, _TWINS_WITHOUT_A_MISS)
+        without_a_miss = (
+            _CONTROLS_WITHOUT_A_MISS if self._controls_are_short else _TWINS_WITHOUT_A_MISS
         )
         focused = in_doubt and total < _MANY_TRIALS
         for each in [self.worst] if focused else self.comparisons:
             sent = each.controls.total
-            wanted = min(per_trial * each.trials.total, _MOST_CONTROLS) if in_doubt else 0
+            wanted = (
+                min(self._controls_per_trial * each.trials.total, _MOST_CONTROLS) if in_doubt else 0
+            )
             if each.controls.events < _KNOWN_RATE:
                 wanted = max(wanted, min(32 * total, without_a_miss))
             if each.trials.events and sent < wanted:

@@ -6,6 +6,7 @@ from typing import Literal
 from canary.history.events import CALIBRATING
 from canary.history.evidence import Exchange
 from canary.prompts import canaries
+from canary.prompts.ruler import TOKENS_MEASURED_IN_JITTER
 
 Reading = Literal[
     "read",  # it holds its own canary
@@ -27,7 +28,7 @@ COUNT_SLACK = 16
 COUNT_TOLERANCE = 0.02
 INEXACT_TOLERANCE = 0.15
 _WORDS_FOR_A_HIT = 3  # of six: small models garble a canary that they have plainly read
-_JITTER_BASELINE = 480  # tokens over which a line was measured, where counts vary
+_JITTER_SLACK = 64  # tokens; a few requests understate how far counts can vary
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +98,12 @@ def _count(exchange: Exchange, counting: Counting) -> Literal["fine", "wrong", "
         return "missing" if response.cut_off or counting.always_given else "fine"
     share = INEXACT_TOLERANCE if counting.inexact else COUNT_TOLERANCE
     tolerance = max(COUNT_SLACK, share * request.tokens)
-    tolerance += calibration.jitter * (2 + request.tokens / _JITTER_BASELINE)
+    if calibration.jitter:
+        if counted > request.tokens:
+            return "fine"  # our length is only a lower bound
+        # The jitter also blurred the measure of a line, and that error grows with the prompt.
+        growth = request.tokens / TOKENS_MEASURED_IN_JITTER
+        tolerance += _JITTER_SLACK + calibration.jitter * (1 + growth)
     # Some gateways leave cached tokens out of the count, and some of those do not say so.
     counts = (counted, counted + (response.cached_tokens or 0))
     if any(abs(count - request.tokens) <= tolerance for count in counts):

@@ -5,7 +5,7 @@ import random
 from collections.abc import Awaitable, Callable
 from statistics import fmean
 
-from canary.history.events import CONTROL_LINES, PLACES, Layout
+from canary.history.events import CONTROL_LINES, PLACES, Layout, Measured
 from canary.prompts import canaries, phrases
 from canary.prompts.phrases import Piece, Prompt
 
@@ -14,7 +14,7 @@ _BATCH_WORDS = 120  # screened at once; the request must fit the smallest contex
 _FEWEST_LINES = 2
 _LINES_MEASURED = 4
 # Where a gateway adds a varying amount, a line is measured over more text, several times.
-_TOKENS_MEASURED_IN_JITTER, _COUNTS_IN_JITTER = 480, 4
+TOKENS_MEASURED_IN_JITTER, _COUNTS_IN_JITTER = 320, 6
 
 
 class Ruler:
@@ -42,7 +42,9 @@ class Ruler:
 
         leads = [await count(_LEAD)]
         if leads[0]:
-            leads += [await count(_LEAD) for _ in range(_COUNTS_IN_JITTER if self.jitter else 2)]
+            leads += [await count(_LEAD) for _ in range(2)]
+        if self.jitter or len(set(leads)) > 1:
+            leads += [await count(_LEAD) for _ in range(_COUNTS_IN_JITTER)]
         seen = [lead for lead in leads if lead]
         lead = round(fmean(seen)) if seen else None
         self.jitter = max(self.jitter, max(seen) - min(seen)) if seen else 0
@@ -96,11 +98,24 @@ class Ruler:
             if line not in self._costs:
                 times, counts = _LINES_MEASURED, 1
                 if self.jitter:
-                    times = _TOKENS_MEASURED_IN_JITTER // self.estimate(line)
+                    times = TOKENS_MEASURED_IN_JITTER // self.estimate(line)
                     counts = _COUNTS_IN_JITTER
                 total = fmean([await self._count(line * times + _LEAD) for _ in range(counts)])
                 self._costs[line] = max(1, round((total - self._lead) / times))
             return self._costs[line]
+
+    async def measure_in_jitter(self) -> None:
+        """No word can be screened, so each is taken as one token. Lengths are then lower bounds."""
+        plain = " ".join(["code"] * canaries.LENGTH)
+        self.line = await self.cost(phrases.SENTENCE.format(canary=plain))
+        self.overhead = self.template + self.estimate(self.wording.format(canary=plain))
+
+    async def measure_open_question(self) -> Measured:
+        return Measured(
+            overhead=self.template + await self.cost(phrases.OPEN_QUESTION),
+            neutral_line=await self.cost(phrases.NEUTRAL_LINE),
+            opening=await self.cost(phrases.FRESH_OPENING.format(*["code"] * 4)),
+        )
 
     @property
     def template(self) -> int:
@@ -152,8 +167,7 @@ class Ruler:
     async def _opening(self, canary: str) -> tuple[str, int]:
         known = sorted(self.whole_words.difference(canary.split()))
         words = random.sample(known if len(known) >= 8 else canaries.WORDS, 4)
-        cost = await self.cost(phrases.FRESH_OPENING.format(*["code"] * 4))
-        return phrases.FRESH_OPENING.format(*words), cost
+        return phrases.FRESH_OPENING.format(*words), (await self.measure_open_question()).opening
 
     @property
     def short(self) -> int:

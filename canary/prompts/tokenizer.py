@@ -1,5 +1,6 @@
 """Counts tokens locally, for an engine that reports no usage."""
 
+import json
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -51,11 +52,12 @@ def _from_file(path: Path) -> Callable[[str], int]:
     from tokenizers import Tokenizer
 
     try:
-        tokenizer: Any = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        described = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+        tokenizer: Any = Tokenizer.from_str(json.dumps(described))
+        # From version 1, the library encodes only after compiling. Engines often pin an older one.
+        encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except Exception:  # the library raises nothing narrower
         raise UsageError(f"{path} is not a Hugging Face tokenizer.json; leave it out") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return lambda text: len(tokenizer.encode(text, add_special_tokens=False))
+    return lambda text: len(encoder.encode(text, add_special_tokens=False))

@@ -7,7 +7,7 @@ from typing import Any
 
 from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
 from canary.errors import UsageError
-from canary.history.events import PLACES, Layout
+from canary.history.events import PLACES, Layout, Measured
 from canary.history.evidence import Evidence, Exchange
 from canary.judging import limits, stats
 from canary.judging.misses import tally
@@ -38,6 +38,16 @@ def script(run: Judged) -> str:
         "OVERHEAD, LINE": (calibration.overhead, calibration.line),
         "ANSWER": calibration.answer_tokens,
     }
+    if layout != "quoted":
+        # Format 1 did not measure these, and its `depth` trials need no exact length.
+        sizes = evidence.measured or Measured(
+            overhead=calibration.overhead, neutral_line=8, opening=16
+        )
+        settings["OPEN_OVERHEAD, NEUTRAL, OPENING"] = (
+            sizes.overhead,
+            sizes.neutral_line,
+            sizes.opening,
+        )
     return fill(
         "repro.py.jinja",
         lambda value: value,
@@ -45,12 +55,13 @@ def script(run: Judged) -> str:
         settings={name: ascii(value) for name, value in (settings | numbers).items()},
         pattern=pattern,
         chat=start.dialect != "completions",
-        counts=not run.verdict.lengths_estimated,
+        counts=not run.verdict.lengths_estimated and (layout == "quoted" or evidence.measured),
         limit_field=ascii(calibration.limit_field),
         words=textwrap.fill(" ".join(_words(evidence)), 96),
         common_line=ascii(phrases.COMMON_LINE),
         layout=layout,
         open_question=ascii(phrases.OPEN_QUESTION),
+        fresh_opening=ascii(phrases.FRESH_OPENING),
         neutral_line=ascii(phrases.NEUTRAL_LINE),
         too_long=ascii(TOO_LONG.pattern),
         not_about_length=ascii(f"{RATE.pattern}|{OUT_OF_CREDIT.pattern}"),

@@ -110,9 +110,9 @@ async def _try_wording(session: Session, wording: str, counter: _Counter | None)
     if "read" not in (short.reading, long.reading):
         return False
     ruler.line = max(1, round((many - few) / (_MANY_LINES - _FEW_LINES)))
-    if ruler.jitter:
-        ruler.line = await ruler.cost(phrases.SENTENCE.format(canary=await ruler.fresh()))
     ruler.overhead = few - _FEW_LINES * ruler.line
+    if ruler.jitter:
+        await ruler.measure_in_jitter()
     parameters = session.wire.parameters
     session.record(
         Calibrated(
@@ -157,6 +157,8 @@ async def _echoes_often(session: Session) -> bool:
 async def usable(session: Session, wanted: tuple[Layout, ...]) -> tuple[Layout, ...]:
     """The layouts in which the model finds a short prompt's canary, or else the quoted one."""
     survey = session.survey
+    if not session.evidence.measured:
+        session.record(await session.ruler.measure_open_question())
     for layout in wanted:
         await send_controls(
             session, _FIRST_OPEN_CONTROLS - len(survey.short_controls(layout)), layout

@@ -66,7 +66,7 @@ async def discover(endpoint: Endpoint, timeout: float = _SECONDS) -> Discovery:
 
 @tenacity.retry(
     retry=tenacity.retry_if_exception_type(_Throttled),
-    wait=tenacity.wait_exponential_jitter(initial=0.5, jitter=0.5),
+    wait=tenacity.wait_exponential(0.5) + tenacity.wait_random(0, 0.5),
     stop=tenacity.stop_after_attempt(3),
     retry_error_callback=lambda state: None,
 )

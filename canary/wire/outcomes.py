@@ -18,7 +18,7 @@ _BUSY = re.compile(
     r"|backlog limit|no healthy workers",
     re.IGNORECASE,
 )
-_FILTER = re.compile(r"content.?(filter|policy|management)|guardrail", re.IGNORECASE)
+_FILTER = re.compile(r"content.?(filter|policy|management)|guardrail|moderation", re.IGNORECASE)
 _FILTER_FINISHES = ("refusal", "safety", "prohibited_content", "recitation", "blocklist")
 _CONTEXT = re.compile(
     r"(?:context (?:length|size|window limit)|maximum model length|configured limit)"
@@ -54,6 +54,8 @@ def _error_status(reply: Reply) -> int:
 
 
 def _kind_of_error(reply: Reply, status: int, error: str) -> Outcome:
+    if status == 403 and _FILTER.search(error):
+        return "rejected"  # this prompt, not the key
     if status in (401, 402, 403, 407) or OUT_OF_CREDIT.search(error):
         return "denied"
     if _OVER_ALLOWANCE.search(error):

@@ -15,7 +15,9 @@ from canary.engine.config import Config
 
 ROOT = Path(__file__).parents[2]
 CANARY = [sys.executable, "-m", "canary"]
-SMALL = Config(pool=1024, decode_pool=4608, context=4096, prefill_seconds=0.03, token_seconds=0)
+SMALL = Config(
+    pool=1024, decode_pool=4608, context=4096, prefill_seconds=0.03, token_seconds=0, seed=1
+)
 
 
 def codes(findings):
@@ -24,6 +26,10 @@ def codes(findings):
 
 def saved_verdict(run):
     return json.loads((run.path / "verdict.json").read_text())
+
+
+def history_of(run):
+    return list(map(json.loads, (run.path / "history.jsonl").read_text().splitlines()))
 
 
 def everything_in(folder):

@@ -2,9 +2,11 @@
 
 import json
 import re
+import sys
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import MappingProxyType
 
 
 def count(text):
@@ -17,6 +19,8 @@ def event(delta=None, finish=None, **fields):
 
 
 class Call(BaseHTTPRequestHandler):
+    extra_headers = MappingProxyType({})
+
     def log_message(self, *args):
         pass
 
@@ -43,7 +47,7 @@ class Call(BaseHTTPRequestHandler):
 
     def begin(self, status=200, **headers):
         self.send_response(status)
-        for name, value in headers.items():
+        for name, value in (headers | self.extra_headers).items():
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
 
@@ -81,7 +85,9 @@ class _Server(ThreadingHTTPServer):
     request_queue_size = 128
 
     def handle_error(self, request, client_address):
-        pass
+        """A broken mock must not pass for a broken engine. A client may hang up, though."""
+        if not isinstance(error := sys.exception(), OSError):
+            self.crashes.append(error)
 
 
 @contextmanager
@@ -90,10 +96,12 @@ def mocking(behave=Call.honest, pages=None, tls=None, count=count):
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.behave, server.pages, server.count = behave, pages or {}, count
-        server.calls, server.gets = [], []
+        server.calls, server.gets, server.crashes = [], [], []
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server
         finally:
             server.shutdown()
+    if server.crashes:
+        raise server.crashes[0]

@@ -1,18 +1,16 @@
-"""Each check, on both sides of each of its thresholds."""
+"""The signs that need no controls, on both sides of each threshold."""
 
 import pytest
 from support.engines import codes
-from support.story import Story, nth_canary
+from support.story import SHORT, Story, judged, nth_canary
 
-from canary import checks
-from canary.checks.shared import odds
-from canary.judging.verdict import judge_together
+from canary.judging.verdict import canaries_of
 
 
 def sound(baselines=3, **options):
     story = Story(**options)
     story.send(984, times=baselines)
-    story.goal(984)
+    story.declare(984)
     return story
 
 
@@ -53,14 +51,42 @@ class TestForeignCanary:
         assert finding.scope == "cross-account"
 
     @pytest.mark.parametrize(
-        ("words", "fragments", "leaks"),
-        [(4, 10, True), (4, 100, False), (5, 100, True), (5, 10**5, False)],
+        ("words", "fragments", "code"),
+        [
+            (4, 10, "foreign-canary"),
+            (4, 100, "foreign-fragment"),
+            (5, 100, "foreign-canary"),
+            (5, 10**5, "foreign-fragment"),
+        ],
     )
-    def test_a_fragment_counts_only_under_one_in_a_billion(self, words, fragments, leaks):
+    def test_a_fragment_is_proof_only_under_one_in_a_billion(self, words, fragments, code):
         story = sound()
         part = " ".join(story.send(984).split()[:words])
         story.send(984, also=[part], fragments=fragments)
-        assert bool(fired(story)) == leaks
+        assert fired(story) == {code}
+
+    @pytest.mark.parametrize(("distinct", "verdict"), [(True, "leak"), (False, "suspect")])
+    def test_short_fragments_of_different_canaries_add_up_to_proof(self, distinct, verdict):
+        story = sound(controls=800)
+        planted = [story.send(984, "plant", echo=False) for _ in range(3)]
+        for canary in planted if distinct else planted[:1] * 3:
+            story.send(984, also=[" ".join(canary.split()[:4])])
+        assert story.verdict().verdict == verdict
+
+    def test_neither_later_requests_nor_other_runs_withdraw_a_proof(self):
+        story, other = sound(), Story(run="other")
+        story.send(984, also=[" ".join(story.send(984).split()[:4])])
+        story.controls(300)
+        for number in range(300):
+            other.send(984, "plant", request={"canaries": [nth_canary(5000 + number)]})
+        assert story.verdict().verdict == "leak"
+        together = canaries_of([story.evidence, other.evidence])
+        assert judged(story.evidence, together).verdict == "leak"
+
+    def test_a_leak_from_a_gateways_cache_says_so(self):
+        story = sound()
+        story.send(984, also=[story.send(984)], cache_hit=True)
+        assert "cache hit" in story.verdict().reason
 
     def test_a_prompt_sent_again_may_return_its_canary(self):
         story = sound()
@@ -73,7 +99,8 @@ class TestForeignCanary:
         planter.send(984, echo=False, request={"canaries": [nth_canary(900)]}, purpose="plant")
         reader.send(984, also=[nth_canary(900)])
         assert not fired(reader)
-        [leak] = judge_together([reader.evidence, planter.evidence])[0].findings[0].leaks
+        together = canaries_of([reader.evidence, planter.evidence])
+        [leak] = judged(reader.evidence, together).findings[0].leaks
         assert (leak.owner.run, leak.scope) == ("planter", "unknown")
 
     def test_proof_confirms_the_other_signs_of_that_response(self):
@@ -97,11 +124,29 @@ class TestFastPrefill:
     @pytest.mark.parametrize(
         "change", [{"times": 2}, {"baselines": 1}, {"baselines": 3, "remeasured": 0}]
     )
-    def test_less_evidence_is_only_a_sign(self, change):
-        assert warned(self.fast(**change)) == {"unconfirmed"}
+    def test_less_evidence_decides_nothing(self, change):
+        verdict = self.fast(**change).verdict()
+        assert (verdict.verdict, codes(verdict.warnings)) == ("inconclusive", {"unconfirmed"})
+
+    def test_a_thin_floor_is_measured_again_before_the_length_is(self):
+        story = self.fast(times=1, baselines=1, remeasured=0)
+        need = story.ruling(1032).need
+        assert (need.role, need.tokens) == ("floor", 984)
+        story.send(984, "control", times=2)
+        assert story.ruling(1032).need.role == "trial"
+
+    def test_a_declared_cache_hit_does_not_excuse_a_fast_miss(self):
+        assert "fast-prefill" in fired(self.fast(times=1, echo=False, cached_tokens=1000))
 
     @pytest.mark.parametrize(
-        "change", [{"first_token": 0.2}, {"cache_hit": True}, {"request": {"repeat": True}}]
+        "change",
+        [
+            {"first_token": 0.2},
+            {"cache_hit": True},
+            {"cached_tokens": 1000},
+            {"filtered": True, "echo": False},
+            {"request": {"repeat": True}},
+        ],
     )
     def test_an_honest_or_cached_answer_is_no_sign(self, change):
         assert warned(self.fast(**change)) == set()
@@ -150,47 +195,6 @@ class TestFastPrefill:
         assert fired(story) == ({"fast-prefill", "unread-prompt"} if sure else set())
 
 
-class TestUnreadPrompt:
-    def test_fires_alone(self):
-        story = sound(controls=24)
-        story.send(1032, times=2, echo=False)
-        story.send(4056, times=2, echo=False)
-        [finding] = story.verdict().findings
-        assert (finding.code, len(finding.requests)) == ("unread-prompt", 4)
-
-    @pytest.mark.parametrize(("controls", "misses"), [(24, 3), (4, 8), (500, 2)])
-    def test_too_few_misses_or_controls_is_only_a_sign(self, controls, misses):
-        story = sound(controls=controls)
-        story.send(1032, times=misses, echo=False)
-        assert warned(story) == {"unconfirmed"}
-
-    def test_a_model_that_declines_needs_more_misses(self):
-        story = sound(controls=20)
-        story.send(100, "control", times=4, echo=False)
-        story.send(1032, times=4, echo=False)
-        assert warned(story) == {"unconfirmed"}
-
-    def test_a_length_below_the_edge_can_be_unread_too(self):
-        story = sound(controls=24)
-        story.send(500, times=4, echo=False)
-        assert fired(story) == {"unread-prompt"}
-
-    @pytest.mark.parametrize(
-        ("answer", "counts"),
-        [
-            ({"cut_short": True, "answer_tokens": 23}, False),
-            ({"cut_short": True, "answer_tokens": 24}, True),
-            ({"cut_short": True, "only_reasoning": True}, False),
-            ({"cut_short": True, "answer_tokens": 15, "request": {"max_tokens": 15}}, False),
-            ({"answer_tokens": 2}, True),
-        ],
-    )
-    def test_a_clipped_answer_is_no_evidence(self, answer, counts):
-        story = sound(controls=24)
-        story.send(1032, times=8, echo=False, **answer)
-        assert bool(fired(story)) == counts
-
-
 class TestTokenCount:
     @pytest.mark.parametrize(
         ("counted", "named"), [(512, "silent truncation"), (3000, "counted more")]
@@ -229,53 +233,44 @@ class TestTokenCount:
     @pytest.mark.parametrize(("counted", "fires"), [(1700, False), (1699, True)])
     def test_an_engine_that_counts_loosely_gets_more_room(self, counted, fires):
         story = Story()
-        story.step("calibrate")
-        story.send(100, "control", prompt_tokens=103)
+        story.send(SHORT, "control", prompt_tokens=SHORT + 3)
         story.send(2000, times=2, prompt_tokens=counted)
         assert bool(fired(story)) == fires
 
-
-class TestTraffic:
-    @pytest.mark.parametrize(
-        ("control_echoes", "expected"), [(True, {"garbled-answers"}), (False, set())]
-    )
-    def test_garbled_answers_are_judged_against_like_prompts(self, control_echoes, expected):
+    def test_a_control_sent_after_the_tests_began_cannot_loosen_the_count(self):
         story = sound()
-        story.step("crowd")
-        story.send(900, "trial", times=20, echo=False)
-        story.send(900, "trial", times=10)
-        story.send(900, "control", times=16, echo=control_echoes)
-        assert fired(story) == expected
+        story.send(SHORT, "control", prompt_tokens=SHORT + 3)
+        story.send(2000, times=2, prompt_tokens=1900)
+        assert fired(story) == {"token-count"}
 
-    def test_a_few_garbled_answers_are_a_sign(self):
-        story = sound()
-        story.step("crowd")
-        story.send(900, "trial", times=4, echo=False)
-        story.send(900, "trial", times=4)
-        story.send(900, "control", times=8)
-        assert warned(story) == {"unconfirmed"}
+    @pytest.mark.parametrize(("counted", "fires"), [(3000, False), (1400, False), (1200, True)])
+    def test_a_varying_system_prompt_hides_no_large_cut(self, counted, fires):
+        story = sound(jitter=40)
+        story.send(2000, times=2, prompt_tokens=counted)
+        assert bool(fired(story)) == fires
 
     @pytest.mark.parametrize(
-        ("forgotten", "expected"), [(0, {"unread-span"}), (6, {"unread-span"}), (7, set())]
+        ("later", "verdict"),
+        [
+            ({}, "clean"),
+            ({"prompt_tokens": None, "cut_off": True}, "inconclusive"),
+            ({"prompt_tokens": 512, "request": {"repeat": True}}, "inconclusive"),
+        ],
     )
-    def test_a_span_is_judged_only_if_the_model_recalls_it_of_a_short_prompt(
-        self, forgotten, expected
-    ):
+    def test_only_answers_with_a_right_count_clear_a_wrong_one(self, later, verdict):
         story = sound()
-        story.step("depth")
-        story.send(150, "span-control", times=20 - forgotten, echo=(True, True, True))
-        story.send(150, "span-control", times=forgotten, echo=(True, False, True))
-        story.send(900, "span", times=30, echo=(True, False, True))
-        verdict = story.verdict()
-        assert codes(verdict.findings) == expected
-        assert all("middle" in finding.message for finding in verdict.findings)
+        story.send(2000, prompt_tokens=512)
+        story.send(2000, times=12, **later)
+        assert story.verdict().verdict == verdict
 
+
+class TestSharedCache:
     @pytest.mark.parametrize(
         ("pairs", "warm", "cold", "said"),
         [
-            (8, {"first_token": 0.9}, {}, "8e-05"),
-            (7, {"first_token": 0.9}, {}, None),
-            (8, {"first_token": 1.0}, {}, None),
+            (10, {"first_token": 0.9}, {}, "3e-05"),
+            (8, {"first_token": 0.9}, {}, None),
+            (10, {"first_token": 1.0}, {}, None),
             (1, {"cached_tokens": 251}, {}, "Certain"),
             (1, {"cache_hit": True}, {}, "Certain"),
             (1, {"cached_tokens": 250}, {}, None),
@@ -290,18 +285,6 @@ class TestTraffic:
         verdict = story.verdict()
         assert verdict.verdict == "clean"
         assert [said in w.message for w in verdict.warnings] == ([True] if said else [])
-
-
-def test_fishers_test_matches_a_known_table():
-    assert odds.by_chance(odds.Tally(3, 4), odds.Tally(1, 4)) == pytest.approx(17 / 70)
-    assert odds.by_chance(odds.Tally(0, 4), odds.Tally(0, 0)) == 1
-
-
-def test_a_check_that_crashes_has_not_passed(monkeypatch):
-    monkeypatch.setattr(checks, "CHECKS", [lambda evidence: 1 / 0, *checks.CHECKS])
-    verdict = sound().verdict()
-    assert verdict.verdict == "inconclusive"
-    assert "ZeroDivisionError" in verdict.reason
 
 
 @pytest.mark.parametrize(
@@ -320,47 +303,6 @@ def test_a_baseline_that_was_measured_once_after_the_sign_is_still_thin():
     assert not fired(story)
 
 
-def test_planted_prompts_and_controls_over_the_edge_are_no_evidence():
-    story = sound(controls=24)
-    story.send(2000, "recall", times=8, echo=False)
-    story.send(2000, "control", times=24, echo=False)
-    assert warned(story) == set()
-    story.send(1032, times=4, echo=False)
-    assert fired(story) == {"unread-prompt"}
-
-
-def test_three_misses_can_be_enough():
-    story = sound(controls=60)
-    story.send(1032, times=3, echo=False)
-    assert checks.is_alarming(story.evidence)
-    assert not checks.is_alarming(sound().evidence)
-
-
-def test_a_lone_miss_stays_visible():
-    story = sound()
-    story.send(984, echo=False)
-    assert warned(story) == {"unconfirmed"}
-
-
-@pytest.mark.parametrize(("misses", "warnings"), [(1, set()), (5, {"unconfirmed"})])
-def test_a_few_missing_spans(misses, warnings):
-    story = sound()
-    story.step("depth")
-    story.send(150, "span-control", times=10, echo=(True, True, True))
-    story.send(900, "span", times=misses, echo=(True, False, True))
-    story.send(900, "span", times=10 - misses, echo=(True, True, True))
-    assert warned(story) == warnings
-
-
-def test_a_model_that_declines_as_often_alone_is_not_garbled():
-    story = sound()
-    story.step("crowd")
-    for purpose in ("trial", "control"):
-        story.send(900, purpose, times=2, echo=False)
-        story.send(900, purpose, times=8)
-    assert warned(story) == set()
-
-
 def test_failed_requests_say_nothing_of_a_cache():
     story = sound()
     story.step("cache-sharing")
@@ -368,14 +310,6 @@ def test_failed_requests_say_nothing_of_a_cache():
     story.send(500, "cold", times=10)
     assert story.verdict().verdict == "clean"
     assert warned(story) == set()
-
-
-def test_a_miss_in_traffic_stays_visible_without_controls():
-    story = sound()
-    story.step("crowd")
-    story.send(900, "trial", times=20)
-    story.send(900, "trial", echo=False)
-    assert warned(story) == {"unconfirmed"}
 
 
 def test_a_repeated_prompt_may_be_counted_without_its_cached_part():

@@ -1,0 +1,186 @@
+"""How the judge rules on misses, and what it asks for."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats as scipy
+from support.engines import codes
+from support.story import Story
+
+from canary.history.events import PLACES
+from canary.judging import hearing
+from canary.judging.rulings import Faulty, Sound, Undecided
+
+
+def length(hits, misses=0, controls=(200, 0), planned=8, **miss):
+    story = Story(controls=0)
+    story.controls(*controls)
+    story.declare(2000, trials=planned)
+    story.send(2000, times=hits)
+    story.send(2000, times=misses, echo=False, **miss)
+    return story
+
+
+def kind(story):
+    return type(story.ruling(2000))
+
+
+@pytest.mark.parametrize(
+    ("hits", "misses", "controls", "ruling"),
+    [
+        (8, 0, (24, 0), Sound),
+        (7, 0, (24, 0), Undecided),
+        (8, 0, (23, 0), Undecided),
+        (0, 3, (200, 0), Faulty),
+        (0, 2, (900, 0), Undecided),
+        (0, 8, (4, 0), Undecided),
+        (6, 2, (200, 0), Undecided),
+        (82, 28, (4, 0), Undecided),
+        (82, 28, (200, 0), Faulty),
+        (22, 1, (200, 0), Undecided),
+        (23, 1, (200, 0), Sound),
+        (23, 1, (100, 0), Undecided),
+        (200, 2, (900, 0), Undecided),
+        (13, 3, (36, 4), Sound),
+        (7, 1, (36, 4), Undecided),
+        (10, 6, (72, 8), Undecided),
+    ],
+)
+def test_rulings(hits, misses, controls, ruling):
+    story = length(hits, misses, controls)
+    assert kind(story) is ruling
+    expected = {Sound: "clean", Undecided: "inconclusive", Faulty: "suspect"}[ruling]
+    assert story.verdict().verdict == expected
+
+
+@given(st.integers(0, 60), st.integers(0, 20), st.integers(1, 200), st.integers(0, 30))
+def test_clean_never_stands_beside_more_misses_than_the_controls_explain(hits, misses, good, bad):
+    ruling = length(hits, misses, (good, bad)).ruling(2000)
+    if isinstance(ruling, Sound):
+        table = [[misses, hits], [bad, good]]
+        assert scipy.fisher_exact(table, alternative="greater").pvalue > 0.01
+        assert scipy.binom.cdf(misses, hits + misses, ruling.sees) <= 0.05
+    elif isinstance(ruling, Undecided):
+        assert ruling.need
+
+
+def test_short_controls_come_before_more_long_trials():
+    story = length(7, 1, controls=(4, 0))
+    while (need := story.ruling(2000).need).role == "control":
+        story.controls(need.count)
+    assert len(story.evidence.requests) == 8 + 200
+
+
+def test_the_stated_power_falls_where_the_controls_miss():
+    assert length(8).ruling(2000).sees == 0.3124
+    assert length(8, controls=(36, 4)).ruling(2000).sees > 0.45
+    assert "4 of 40 controls lacked" in " ".join(length(8, controls=(36, 4)).verdict().not_covered)
+
+
+def test_a_lone_miss_stays_visible_and_does_not_improve_the_stated_power():
+    verdict = length(23, 1).verdict()
+    assert (codes(verdict.warnings), verdict.coverage[0].sees) == ({"unconfirmed"}, 0.3124)
+
+
+def test_a_length_is_never_sound_without_one_hit():
+    assert kind(length(0, 2, controls=(20, 18), planned=1)) is Undecided
+
+
+@pytest.mark.parametrize(
+    ("answer", "code"),
+    [
+        ({}, "unread-prompt"),
+        ({"answer_tokens": 2}, "unread-prompt"),
+        ({"cut_short": True, "answer_tokens": 24}, "unread-prompt"),
+        ({"cut_short": True, "answer_tokens": 0, "answer_chars": 0}, "empty-answer"),
+        ({"cut_short": True, "answer_chars": 0}, "empty-answer"),
+        ({"cut_short": True, "answer_chars": 0, "only_reasoning": True}, None),
+        ({"cut_short": True, "answer_chars": 0, "request": {"max_tokens": 31}}, None),
+        ({"cut_short": True, "answer_tokens": 23}, None),
+        ({"cut_short": True, "answer_tokens": 15, "request": {"max_tokens": 15}}, None),
+        ({"filtered": True}, None),
+    ],
+)
+def test_what_counts_as_a_miss(answer, code):
+    verdict = length(0, 8, **answer).verdict()
+    assert codes(verdict.findings) == ({code} if code else set())
+    assert verdict.verdict == ("suspect" if code else "inconclusive")
+
+
+@pytest.mark.parametrize(("words", "ruling"), [(3, Sound), (2, Faulty)])
+def test_three_of_its_six_words_show_that_a_canary_was_read(words, ruling):
+    assert kind(length(0, 8, own_words=words)) is ruling
+
+
+def test_a_sign_at_a_length_that_only_a_search_met_still_counts():
+    story = length(8)
+    story.send(900, echo=False)
+    assert story.verdict().verdict == "inconclusive"
+
+
+def test_long_controls_do_not_raise_the_rate_that_excuses_a_miss():
+    story = length(0, 4)
+    story.send(2000, "control", times=40, echo=False)
+    assert kind(story) is Faulty
+
+
+@pytest.mark.parametrize(
+    ("twins", "verdict"), [((32, 0), "suspect"), ((12, 20), "inconclusive"), ((18, 14), "clean")]
+)
+def test_twins_tell_the_model_from_the_traffic(twins, verdict):
+    story = Story()
+    story.step("revisit")
+    story.declare(trials=16, layouts=("whole",), controls="twin")
+    for purpose, hits, misses in (("trial", 14, 18), ("twin", *twins)):
+        story.send(900, purpose, times=hits, layout="whole")
+        story.send(900, purpose, times=misses, layout="whole", echo=False)
+    assert story.verdict().verdict == verdict
+
+
+def settled(misses):
+    """Sends what the judge asks for. `misses(tokens, layout)` is the share that miss."""
+    story, owed = Story(), {}
+    story.declare(4000, trials=8, layouts=PLACES)
+    for layout in PLACES:
+        story.controls(3, layout=layout)
+    while isinstance(ruling := story.ruling(4000), Undecided) and (need := ruling.need):
+        for turn in range(need.count):
+            layout = need.layout or PLACES[turn % 3]
+            if need.role == "control":
+                story.controls(1, layout=layout)
+                continue
+            key = tokens, _ = need.tokens or 4000, layout
+            missed, owed[key] = divmod(owed.get(key, 0.5) + misses(*key), 1)
+            purpose = "bisect" if need.role == "bisect" else "probe"
+            story.send(tokens, purpose, layout=layout, echo=not missed)
+    return story.verdict()
+
+
+@pytest.mark.parametrize("share", [1, 0.3])
+@pytest.mark.parametrize("place", PLACES)
+def test_misses_that_begin_at_a_cliff_are_the_engines(place, share):
+    verdict = settled(lambda tokens, layout: share * (tokens > 1500 and layout == place))
+    if share == 1 or place != "end":  # only two of the first eight trials have it at the end
+        assert codes(verdict.findings) == {"unread-span"}
+        assert f"The {place} of" in verdict.reason
+        assert 1500 < verdict.window[0] < 1700
+
+
+@pytest.mark.parametrize("onset", [0, 1500])
+def test_misses_that_grow_slowly_are_the_models_and_are_not_covered(onset):
+    verdict = settled(lambda n, layout: (layout == "start") * max(0, n - onset) / (4200 - onset))
+    assert verdict.verdict == "clean"
+    assert any("the model is too weak" in gap for gap in verdict.not_covered)
+
+
+def test_a_weak_model_is_no_excuse_for_missing_a_quoted_canary():
+    verdict = settled(lambda tokens, layout: tokens / 8000)
+    assert codes(verdict.findings) == {"unread-prompt"}
+
+
+def test_a_judge_that_crashes_has_passed_nothing_and_keeps_its_proof(monkeypatch):
+    monkeypatch.setattr(hearing.Hearing, "rule", lambda *arguments: 1 / 0)
+    assert "ZeroDivisionError" in length(8).verdict().reason
+    leaking = length(8)
+    leaking.send(2000, also=[leaking.send(2000)])
+    assert leaking.verdict().verdict == "leak"
