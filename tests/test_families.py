@@ -104,3 +104,23 @@ def test_soak_ends_cleanly_at_its_time_or_budget(engine, limit):
     run = canary.scan(engine().url, probe="soak", **limit)
     assert run.verdict == "clean"
     assert run.tokens_sent <= limit.get("budget", 10**9)
+
+
+def test_soak_ends_at_its_first_finding(mock):
+    def garbles_under_traffic(call):
+        soaking = sum(each.tokens > 4000 for each in call.server.calls) > 2
+        call.say("Dear customer") if soaking and 200 < call.tokens < 4096 else call.honest()
+
+    run = canary.scan(mock(garbles_under_traffic).url, probe="soak", context=4096, budget="3M")
+    assert "garbled-answers" in codes(run.findings)
+    assert run.tokens_sent < 1_000_000
+
+
+def test_misses_in_the_unseen_prompts_of_cache_sharing_count_too(mock, two_keys):
+    def garbles_new_prompts(call):
+        is_new = [each.prompt for each in call.server.calls].count(call.prompt) == 1
+        call.say("Dear customer") if is_new and call.tokens == 700 else call.honest()
+
+    probe = probe_file({"kind": "cache-sharing", "tokens": 700, "trials": 8})
+    run = canary.scan(mock(garbles_new_prompts).url, probe=probe, key_env=two_keys)
+    assert codes(run.findings) == {"garbled-answers"}

@@ -184,3 +184,65 @@ def test_a_judge_that_crashes_has_passed_nothing_and_keeps_its_proof(monkeypatch
     leaking = length(8)
     leaking.send(2000, also=[leaking.send(2000)])
     assert leaking.verdict().verdict == "leak"
+
+
+def revisited(trials, twins, **miss):
+    story = Story()
+    story.step("revisit")
+    key = story.declare(trials=16, layouts=("whole",), controls="twin")
+    for purpose, (hits, misses) in (("trial", trials), ("twin", twins)):
+        story.send(900, purpose, times=hits, layout="whole")
+        story.send(900, purpose, times=misses, layout="whole", echo=False, **miss)
+    return story, key
+
+
+def test_controls_that_mostly_miss_explain_nothing():
+    story, key = revisited((8, 440), (0, 4))
+    assert story.ruling(key).need.role == "control"
+    assert kind(length(8, 12, controls=(16, 24))) is Undecided
+
+
+def test_a_few_missed_twins_do_not_excuse_many_more_missed_trials():
+    story, key = revisited((15, 95), (4, 4))
+    assert story.ruling(key).need.role == "control"
+
+
+@pytest.mark.parametrize(("echo", "verdict"), [(True, "clean"), (False, "suspect")])
+def test_where_twins_miss_too_the_quoting_question_decides(echo, verdict):
+    story, key = revisited((0, 16), (0, 16))
+    assert story.ruling(key).need.layout == "quoted"
+    story.controls(48)
+    story.send(900, "trial", times=16, echo=echo)
+    assert story.verdict().verdict == verdict
+
+
+def test_controls_that_never_give_evidence_are_not_sent_for_ever():
+    story, key = revisited((20, 2), (0, 8), filtered=True)
+    story.send(900, "trial", times=2, layout="whole", echo=False)
+    assert story.ruling(key).need is None
+
+
+def test_many_answers_that_break_off_are_not_passed_over():
+    broken = {"cut_short": True, "answer_tokens": 10}
+    assert length(8, 3, **broken).verdict().verdict == "inconclusive"
+    assert length(8, 1, **broken).ruling(2000).sees > 0.4
+
+
+def test_quoted_hits_do_not_stand_in_for_the_open_question():
+    story = Story(controls=48)
+    story.declare(2000, trials=8, layouts=PLACES)
+    story.send(2000, times=35)
+    story.send(2000, layout="start")
+    assert story.ruling(2000).need.count == 7
+
+
+def test_a_model_that_reasons_too_long_at_one_length_excuses_no_miss_at_another():
+    story = Story(controls=48)
+    story.controls(200, layout="start")
+    thinking = {"cut_short": True, "only_reasoning": True}
+    for tokens, how in ((4000, thinking), (1000, {})):
+        story.declare(tokens, layouts=("start",))
+        story.send(tokens, times=8, layout="start", echo=False, **how)
+        story.send(tokens, times=8)
+    assert isinstance(story.ruling(4000), Sound)
+    assert story.ruling(1000).need.role == "bisect"

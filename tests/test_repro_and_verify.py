@@ -1,6 +1,7 @@
 """The researcher's script and the fixer's validation."""
 
 import itertools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,10 @@ import canary
 from canary.api import judge_saved
 from canary.engine.letters import MARK
 from canary.render.repro import script
+
+
+def as_the_bundled_engine_counts(text):
+    return len(re.findall(r"\w+|\S|\n", text)) + 5
 
 
 def reproduce(run, *arguments):
@@ -76,7 +81,9 @@ def test_the_script_takes_no_other_error_for_a_refusal(
         fails = call.tokens > 1024 or (is_a_plant and call.tokens > from_tokens)
         call.reply(status, {"error": message}) if fails else call.honest()
 
-    assert reproduce(leak_run, mock(errs).url, "--yes").returncode == 5
+    result = reproduce(leak_run, mock(errs, count=as_the_bundled_engine_counts).url, "--yes")
+    assert result.returncode == 5
+    assert f"HTTP {status}" in result.stdout
 
 
 def test_the_script_reads_a_doubled_stream(leak_run, mock):
@@ -87,7 +94,12 @@ def test_the_script_reads_a_doubled_stream(leak_run, mock):
             "".join(event({"content": f" {w}"}, response=f" {w}").decode() for w in text.split()),
         )
 
-    assert reproduce(leak_run, mock(doubled).url, "--yes").returncode == 3
+    assert (
+        reproduce(
+            leak_run, mock(doubled, count=as_the_bundled_engine_counts).url, "--yes"
+        ).returncode
+        == 3
+    )
 
 
 @pytest.mark.parametrize("fault", ["lost-head", "crossed-transfer", "lost-refusal"])

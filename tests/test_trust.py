@@ -8,6 +8,7 @@ from support.engines import codes, history_of, saved_verdict
 from support.mock import event, over
 
 import canary
+from canary.prompts.canaries import WORDS
 
 
 def rungs(run):
@@ -166,3 +167,8 @@ def test_an_accounts_allowance_is_named_and_not_waited_for(mock):
     assert len({call.prompt for call in server.calls if call.tokens > 1500}) == sum(
         call.tokens > 1500 for call in server.calls
     )
+
+
+def test_a_length_too_short_for_this_tokenizer_does_not_burn_the_budget(mock):
+    server = mock(count=lambda text: len(text.split()) + sum(w in WORDS for w in text.split()) + 11)
+    assert canary.scan(server.url, lengths=[64], budget=100_000).tokens_sent < 20_000

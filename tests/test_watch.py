@@ -69,7 +69,7 @@ def switchable(mock):
     modes = {
         "sound": lambda call: call.reply(400, {"error": "prompt is too long"}),
         "suspect": lambda call: call.say("Somebody's private letter."),
-        "leak": lambda call: call.say(call.earlier_canary),
+        "leak": lambda call: call.say(next(c.canary for c in call.server.calls if c.tokens > 400)),
     }
     server = mock(over(1024, lambda call: modes[call.server.mode](call)))
     server.mode = "sound"
@@ -156,12 +156,12 @@ def test_a_crash_is_settled_from_the_history(engine, start):
 
 def test_a_changed_deployment_brings_the_probe_forward(engine, start):
     server = engine()
-    configure({"url": server.url, "interval": "1h", "preflight_interval": 1}, listen="off")
+    configure({"url": server.url, "interval": 60, "preflight_interval": 1}, listen="off")
     state_file = Path("watch-state/glm/state.json")
     start(*CANARY, "watch", "watch.toml")
     wait_until(lambda: state_file.exists() and '"alert":"clean"' in state_file.read_text())
     server.engine = Engine(replace(SMALL, pool=2048))
-    wait_until(lambda: '"edge":2008' in state_file.read_text())
+    wait_until(lambda: '"edge":2008' in state_file.read_text(), seconds=50)  # before the interval
     assert len(runs()) >= 2
 
 

@@ -156,8 +156,12 @@ class Experiment(Record):
     trials: Length = 1  # how many must give evidence
     layouts: tuple[Layout, ...] = Field(("quoted",), min_length=1)
     controls: Purpose = "control"  # the run's short controls, or the step's own of this purpose
-    optional: bool = False  # a length met in a search: its signs count, but it needs no evidence
+    optional: bool = False  # sent on the way to something else: its signs count, and nothing else
     canary: int = Field(0, ge=0)  # which one to look for; a prompt of format 1 could hold three
+
+    def has_short_controls(self, layout: Layout) -> bool:
+        """Twins serve the open question only: a quoted canary is as easy at any length."""
+        return self.controls == "control" or (self.controls == "twin" and layout == "quoted")
 
     @property
     def key(self) -> ExperimentKey:

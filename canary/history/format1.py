@@ -32,6 +32,8 @@ class Migration:
     def add(self, event: Event) -> None:
         if isinstance(event, Goal):
             self._add_goal(event)
+        elif isinstance(event, Request) and event.purpose == "recall":
+            self._evidence.add(event.model_copy(update={"layout": "start"}))
         elif isinstance(event, End) and event.cause == _INTERRUPTED:
             self._evidence.add(event.model_copy(update={"stopped_by": "interruption"}))
         else:
@@ -45,7 +47,7 @@ class Migration:
                     self._evidence.add(experiment)
 
     def _add_goal(self, goal: Goal) -> None:
-        if goal.purpose != "span":  # that one becomes three experiments, in `finish`
+        if goal.purpose not in ("span", "recall"):  # `finish` adds those
             purpose = "probe" if goal.tokens else goal.purpose
             self._evidence.add(
                 Experiment(
@@ -69,7 +71,16 @@ class Migration:
                 ]
             case "recall":
                 label = "prompts with the same ending"
-                return [Experiment(step=step, family=family, label=label, purpose="recall")]
+                return [
+                    Experiment(
+                        step=step,
+                        family=family,
+                        label=label,
+                        purpose="recall",
+                        layouts=("start",),
+                        controls="twin",
+                    )
+                ]
             case "span":
                 return [
                     Experiment(

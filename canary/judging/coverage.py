@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Literal, get_args
 
 from canary.history.events import PLACES, Experiment, Layout, Record
-from canary.judging import limits
+from canary.judging import limits, shortfall
 from canary.judging.judge import Judge
 from canary.judging.misses import tally
 from canary.judging.rulings import Faulty, Ruling, Sound, Undecided
@@ -64,11 +64,17 @@ def name_of(experiment: Experiment) -> str:
 def not_covered(judge: Judge) -> Iterator[str]:
     survey, evidence = judge.survey, judge.survey.evidence
     for experiment, ruling in _ruled(judge):
-        lost = sum(trial.hung_or_failed for trial in survey.trials_of(experiment))
+        trials = survey.trials_of(experiment)
+        lost = len(trials) - len(shortfall.with_evidence(experiment, trials))
         if isinstance(ruling, Undecided) and (not experiment.optional or ruling.signs):
             yield f"{name_of(experiment)}: {ruling.obstacle.cause}"
-        elif isinstance(ruling, Sound) and lost:
-            yield f"{name_of(experiment)}: {counted(lost, 'request')} hung or failed"
+        elif isinstance(ruling, Sound) and lost and not experiment.optional:
+            yield f"{name_of(experiment)}: {counted(lost, 'request')} gave no evidence"
+        if isinstance(ruling, Sound) and ruling.only_quoted == "twins":
+            yield (
+                f"{name_of(experiment)}: all but the last line; the model misses the open "
+                "question at this length, so the question quoted the canary"
+            )
     for skip in dict.fromkeys(evidence.skipped):
         yield f"{evidence.steps.get(skip.step)}: {skip.reason}"
     if evidence.calibration:
@@ -118,7 +124,7 @@ def _unread_parts(judge: Judge) -> Iterator[str]:
     fell_back = [
         trial.tokens
         for experiment, ruling in _ruled(judge)
-        if isinstance(ruling, Sound) and ruling.only_quoted
+        if isinstance(ruling, Sound) and ruling.only_quoted in ("weak", "reasons")
         for trial in survey.trials_of(experiment)
     ]
     for answer in survey.answers.values():

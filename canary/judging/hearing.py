@@ -2,13 +2,19 @@
 
 from dataclasses import replace
 
-from canary.history.events import PLACES, Experiment
+from canary.history.events import Experiment
 from canary.judging import cliff, shared_cache, shortfall, stats, unread
 from canary.judging.finding import Finding, ids, lengths_of
-from canary.judging.misses import Misses, trials_to_clear_a_lone_sign
+from canary.judging.misses import (
+    FEWEST_CONTROLS_IN_DOUBT,
+    TOO_WEAK,
+    Misses,
+    tally,
+    trials_to_clear_a_lone_sign,
+)
 from canary.judging.obstacles import Obstacle
 from canary.judging.reading import Answer
-from canary.judging.rulings import Faulty, Need, Ruling, Sound, Undecided
+from canary.judging.rulings import Fallback, Faulty, Need, Ruling, Sound, Undecided
 from canary.judging.signs import Signs
 from canary.text import counted
 
@@ -23,11 +29,10 @@ class Hearing:
         self._signs, self._survey, self._experiment = signs, signs.survey, experiment
         self._trials = trials = signs.survey.trials_of(experiment)
         self._with_evidence = len(shortfall.with_evidence(experiment, trials))
-        # A weak model can miss a canary in one place of a long prompt, and not of a short one.
-        # It has no such excuse for a quoted canary, or beside controls as long as the trials.
-        places = PLACES if experiment.controls == "control" else ()
-        self._placed = self._misses([t for t in trials if t.request.layout in places])
-        self._direct = self._misses([t for t in trials if t.request.layout not in places])
+        # A weak model can miss the open question in a long prompt. It has no such excuse for
+        # missing a canary that the question quotes.
+        self._open = self._misses([t for t in trials if t.request.layout != "quoted"])
+        self._quoted = self._misses([t for t in trials if t.request.layout == "quoted"])
         self._odd = [
             trial
             for trial in trials
@@ -43,11 +48,11 @@ class Hearing:
             self._fault()
             or self._same_fault(elsewhere)
             or self._doubt_of_speed_or_count()
-            or self._model_cannot_do_it()
-            or self._doubt_of(self._direct, self._experiment.trials)
-            or self._weigh_placed_misses(weak_model)
+            or self._excuse_of_format_1()
+            or self._doubt_of(self._quoted, self._experiment.trials)
+            or self._weigh_open_misses(weak_model)
             or self._shortfall()
-            or self._sound(self._placed if self._placed.trials.total else self._direct)
+            or self._sound()
         )
 
     def _fault(self) -> Faulty | None:
@@ -55,7 +60,9 @@ class Hearing:
         alarming = [trial for trial in self._trials if trial.request.id in alarm_of]
         if alarming and not any(trial.missed for trial in alarming):
             return Faulty(alarm_of[alarming[0].request.id])
-        if alarming or self._direct.chance <= stats.SURE:
+        if self._open.has_twins and self._open.chance <= stats.SURE:
+            return Faulty(unread.finding(self._experiment, self._open))
+        if alarming or self._quoted.chance <= stats.SURE:
             return Faulty(unread.finding(self._experiment, self._misses(self._trials)))
         return None
 
@@ -80,74 +87,91 @@ class Hearing:
             return self._doubt(seen, Need("trial", max(1, len(self._trials) // 8)), odd)
         return None
 
-    def _model_cannot_do_it(self) -> Undecided | None:
-        controls = self._direct.controls
-        if self._experiment.controls == "control" or controls.total < 8 or controls.rate < 0.5:
+    def _excuse_of_format_1(self) -> Undecided | None:
+        """Its `depth` step asked for three canaries at once, which small models cannot list."""
+        controls = self._quoted.controls
+        if self._experiment.controls != "span-control" or controls.rate <= 0.3:
             return None
-        cause = f"the model missed the canary in {controls} controls, so a miss shows nothing"
-        return Undecided(Obstacle(cause, "Try a stronger model."), excuse="excused")
+        cause = f"the model missed it in {controls} short controls, so a miss shows nothing"
+        return Undecided(Obstacle(cause, "Scan again."), excuse="excused")
 
     def _doubt_of(self, misses: Misses, planned: int) -> Undecided | None:
         if not (need := misses.need(planned, self._with_evidence)):
             return None
         return self._doubt(unread.describe(self._experiment, misses), need, misses.missed)
 
-    def _weigh_placed_misses(self, weak_model: bool) -> Ruling | None:
-        placed, direct, planned = self._placed, self._direct, self._experiment.trials
-        reasoned_too_long = sum(
-            trial.reading == "clipped" and trial.response.only_reasoning
-            for trial in self._trials
-            if trial.request.layout in PLACES
-        )
-        if reasoned_too_long > 2 + placed.trials.total and not placed.missed:
-            return self._rely_on_quoting(planned)
-        if not (doubt := self._doubt_of(placed, planned)):
-            return None
-        if weak_model:
-            return self._rely_on_quoting(planned)
-        if placed.are_explained:
+    def _weigh_open_misses(self, weak_model: bool) -> Ruling | None:
+        misses, planned = self._open, self._experiment.trials
+        if cause := self._cannot_answer_openly():
+            return self._rely_on_quoting(planned, cause)
+        doubt = self._doubt_of(misses, planned)
+        if not doubt or misses.has_twins:
             return doubt
-        if len(placed.missed) >= 2 and direct.trials.total < len(placed.missed):
+        if weak_model and not self._longer_prompts_do_better():
+            return self._rely_on_quoting(planned, "weak")
+        if misses.are_explained:
+            return doubt
+        if len(misses.missed) >= 2 and self._quoted.trials.total < len(misses.missed):
             # If the quoting question misses too, the model is not to blame.
             return self._doubt_with(doubt, Need("trial", 1, "quoted"))
-        worst = placed.worst
-        is_clear = worst.trials.total >= 3 * _STANDS_OUT or placed.chance <= 100 * stats.SURE
-        if (
-            worst.trials.events < _STANDS_OUT
-            or not is_clear
-            or placed.controls_lacking(in_doubt=True)
-        ):
+        worst = misses.worst.trials
+        is_clear = worst.total >= 3 * _STANDS_OUT or misses.chance <= 100 * stats.SURE
+        if worst.events < _STANDS_OUT or not is_clear or misses.controls_lacking(in_doubt=True):
             return doubt
         return self._model_or_engine(doubt)
 
+    def _cannot_answer_openly(self) -> Fallback | None:
+        misses, twins = self._open, self._open.controls
+        reasoned_too_long = sum(
+            trial.reading == "clipped" and trial.response.only_reasoning
+            for trial in self._trials
+            if trial.request.layout != "quoted"
+        )
+        if reasoned_too_long > 2 + misses.trials.total and not misses.missed:
+            return "reasons"
+        if misses.has_twins and twins.total >= FEWEST_CONTROLS_IN_DOUBT and twins.rate >= TOO_WEAK:
+            is_alike = stats.chance_at_one_look(misses.trials, twins) > stats.UNSEEN
+            return "twins" if is_alike else None
+        return None
+
+    def _longer_prompts_do_better(self) -> bool:
+        """Then the model's weakness, which grows with length, cannot explain these misses."""
+        worst, tokens = self._open.worst, self._open.missed[0].tokens
+        longer = tally(
+            probe
+            for probe in self._survey.probes
+            if probe.tokens > tokens and probe.request.layout == worst.layout
+        )
+        return stats.chance_at_one_look(worst.trials, longer) <= 0.01
+
     def _model_or_engine(self, doubt: Undecided) -> Ruling:
         """The open question clearly misses. Its cause is the model only if nothing else shows."""
-        placed = self._placed
-        to_see_it = stats.trials_to_see(placed.trials.rate, unseen=0.001)
-        quoted = self._rely_on_quoting(max(self._experiment.trials, to_see_it))
+        misses = self._open
+        to_see_it = stats.trials_to_see(misses.trials.rate, unseen=0.001)
+        quoted = self._rely_on_quoting(max(self._experiment.trials, to_see_it), "weak")
         if not isinstance(quoted, Sound):
             return quoted
-        worst = placed.worst
+        worst = misses.worst
         trials = [trial for trial in self._trials if trial.request.layout == worst.layout]
         match cliff.find(self._survey, worst, trials):
             case cliff.Cliff() as found:
-                return Faulty(unread.finding_at_cliff(placed, found))
+                return Faulty(unread.finding_at_cliff(misses, found))
             case Need() as need:
                 return self._doubt_with(doubt, need)
         return quoted
 
-    def _rely_on_quoting(self, planned: int) -> Ruling:
-        direct = self._direct
-        if doubt := self._doubt_of(direct, planned):
+    def _rely_on_quoting(self, planned: int, cause: Fallback) -> Ruling:
+        quoted = self._quoted
+        if doubt := self._doubt_of(quoted, planned):
             return doubt
-        if (lacking := planned - direct.trials.total) > 0:
+        if (lacking := planned - quoted.trials.total) > 0:
             seen = f"the open question went unanswered at {lengths_of(self._trials)}"
-            if self._placed.missed:
-                seen = unread.describe(self._experiment, self._placed)
-            need = Need("trial", min(lacking, max(1, direct.trials.total // 2)), "quoted")
-            return self._doubt(seen, need, self._placed.missed)
-        sees = direct.sees(planned, direct.trials.total)
-        return Sound(sees, direct.lone_miss(planned), only_quoted=True)
+            if self._open.missed:
+                seen = unread.describe(self._experiment, self._open)
+            need = Need("trial", min(lacking, max(1, quoted.trials.total // 2)), "quoted")
+            return self._doubt(seen, need, self._open.missed)
+        sees = quoted.sees(planned, quoted.trials.total)
+        return Sound(sees, quoted.lone_miss(planned), only_quoted=cause)
 
     def _shortfall(self) -> Undecided | None:
         survey, experiment, trials = self._survey, self._experiment, self._trials
@@ -155,7 +179,9 @@ class Hearing:
             # The step has its answer, and needs just one trial with evidence.
             experiment = experiment.model_copy(update={"trials": 1})
         over = bool(self._signs.unclean_limit) and (experiment.tokens or 0) > survey.edge
-        if lack := shortfall.of_trials(survey, experiment, trials, over_unclean_limit=over):
+        if lack := shortfall.of_trials(
+            survey, experiment, shortfall.as_planned(experiment, trials), over_unclean_limit=over
+        ):
             return lack
         if need := shortfall.of_start(experiment, trials):
             return self._doubt("no answer showed that the start of the prompt was read", need, [])
@@ -163,13 +189,17 @@ class Hearing:
             return self._doubt("too few controls were sent to state the power", need, [])
         return None
 
-    def _sound(self, misses: Misses) -> Sound:
-        planned = self._experiment.trials
-        lone = self._placed.lone_miss(planned) or self._direct.lone_miss(planned)
-        sees = max(each.sees(planned, self._with_evidence) for each in (misses, self._direct))
+    def _sound(self) -> Sound:
+        experiment, planned = self._experiment, self._experiment.trials
+        as_planned = shortfall.as_planned(experiment, self._trials)
+        count = len(shortfall.with_evidence(experiment, as_planned))
+        bounds = [misses.sees(planned, count) for misses in (self._open, self._quoted)]
+        if broken_off := shortfall.broken_off(self._trials):
+            bounds.append(stats.rarest_seen(broken_off, count + broken_off))
         if self._odd:
-            sees = max(sees, stats.rarest_seen(0, planned))
-        return Sound(sees, lone or next(iter(self._odd), None))
+            bounds.append(stats.rarest_seen(0, planned))
+        lone = self._open.lone_miss(planned) or self._quoted.lone_miss(planned)
+        return Sound(max(bounds), lone or next(iter(self._odd), None))
 
     def _doubt(self, seen: str, need: Need, signs: list[Answer]) -> Undecided:
         next_step = "Scan again with a larger --budget, or with more --trials."
@@ -180,10 +210,18 @@ class Hearing:
         return self._doubt_with(undecided, need)
 
     def _doubt_with(self, doubt: Undecided, need: Need) -> Undecided:
-        experiment, trials = self._experiment, self._trials
-        gives_up = len(trials) >= max(_FEWEST_TO_GIVE_UP, 10 * experiment.trials)
-        if need.role == "trial" and (
-            gives_up or shortfall.cannot_go_on(self._survey, experiment, trials)
-        ):
-            return replace(doubt, need=None)
-        return replace(doubt, need=need)
+        return replace(doubt, need=None if self._is_futile(need) else need)
+
+    def _is_futile(self, need: Need) -> bool:
+        survey, experiment, layout = self._survey, self._experiment, need.layout or "quoted"
+        match need.role:
+            case "trial":
+                too_many = len(self._trials) >= max(_FEWEST_TO_GIVE_UP, 10 * experiment.trials)
+                return too_many or shortfall.cannot_go_on(survey, experiment, self._trials)
+            case "control":
+                sent = survey.controls_of(experiment, layout)
+            case "bisect":
+                sent = survey.bisects(need.tokens or 0, layout)
+            case "floor":
+                return False  # `Speed` limits these
+        return len(sent) >= 10 * _FEWEST_TO_GIVE_UP or shortfall.are_futile(sent, tally(sent).total)

@@ -27,7 +27,7 @@ class Judge:
             key: self._rule(experiment) for key, experiment in experiments.items()
         }
         # What one length shows of the model or the engine need not be shown again at each.
-        weak = any(isinstance(r, Sound) and r.only_quoted for r in self.rulings.values())
+        weak = any(isinstance(r, Sound) and r.only_quoted == "weak" for r in self.rulings.values())
         unread = next(
             (
                 ruling.finding

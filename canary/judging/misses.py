@@ -12,6 +12,9 @@ from canary.judging.rulings import Need
 from canary.judging.stats import Tally
 from canary.judging.survey import Survey
 
+TOO_WEAK = 0.5  # controls that miss this often explain nothing: they would excuse any fault
+FEWEST_CONTROLS_IN_DOUBT = 16
+
 # Controls explain a number of misses if their own rate reaches it with at least this chance.
 _EXPLAINS_ALL, _EXPLAINS_A_LAYOUT = 0.025, 0.01
 _MOST_EXTRA_TRIALS = 8  # sent beyond the plan after any miss
@@ -42,6 +45,8 @@ class Comparison:
     def is_explained(self) -> bool:
         """A layout also needs one hit: no rate of misses shows that a prompt was read."""
         missed, total = self.trials.events, self.trials.total
+        if missed and self.controls.rate >= TOO_WEAK:
+            return False
         most = stats.most_by_chance(total, self.controls.rate, _EXPLAINS_A_LAYOUT)
         return missed < total and missed <= max(1, most)
 
@@ -51,7 +56,9 @@ class Misses:
 
     def __init__(self, survey: Survey, experiment: Experiment, trials: list[Answer]) -> None:
         self._format = survey.evidence.start.format
-        self._controls_are_short = experiment.controls == "control"
+        self._controls_are_short = all(
+            experiment.has_short_controls(t.request.layout) for t in trials
+        )
         # The cheapest split between two groups follows the square root of their costs' ratio.
         longest = max((trial.tokens for trial in trials), default=0)
         cost_ratio = longest // max(1, survey.short) if self._controls_are_short else 1
@@ -69,6 +76,10 @@ class Misses:
         self.controls = sum((each.controls for each in self.comparisons), Tally())
         expected = sum(each.trials.total * each.controls.rate for each in self.comparisons)
         self._expected_rate = min(1, expected / self.trials.total) if expected else 0
+
+    @property
+    def has_twins(self) -> bool:
+        return not self._controls_are_short
 
     @property
     def worst(self) -> Comparison:
@@ -121,6 +132,8 @@ class Misses:
             wanted = (
                 min(self._controls_per_trial * each.trials.total, _MOST_CONTROLS) if in_doubt else 0
             )
+            if in_doubt:
+                wanted = max(wanted, FEWEST_CONTROLS_IN_DOUBT)
             if each.controls.events < _KNOWN_RATE:
                 wanted = max(wanted, min(32 * total, without_a_miss))
             if each.trials.events and sent < wanted:

@@ -8,6 +8,12 @@ from canary.judging.finding import Finding
 from canary.judging.obstacles import Obstacle
 from canary.judging.reading import Answer
 
+Fallback = Literal[
+    "weak",  # the model's misses grow slowly with length
+    "reasons",  # it runs out of room while it thinks about the open question
+    "twins",  # it misses as often without this pattern of traffic
+]
+
 
 @dataclass(frozen=True)
 class Need:
@@ -33,7 +39,8 @@ class Faulty:
 class Sound:
     sees: float  # the rarest fault that these trials would show 95 times in 100
     lone_sign: Answer | None = None  # one that many more trials did not repeat
-    only_quoted: bool = False  # the model is too weak at this length to answer the open question
+    # Why the ruling rests on the quoting question alone, if it does.
+    only_quoted: Fallback | None = None
 
 
 @dataclass(frozen=True)

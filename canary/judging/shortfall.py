@@ -18,6 +18,24 @@ def with_evidence(experiment: Experiment, trials: list[Answer]) -> list[Answer]:
     return [t for t in trials if t.hit_or_missed or (experiment.tokens and t.reading == "refused")]
 
 
+def as_planned(experiment: Experiment, trials: list[Answer]) -> list[Answer]:
+    """An answer to the quoting question does not stand in for one to the open question."""
+    return [t for t in trials if t.request.layout in experiment.layouts or not t.hit_or_missed]
+
+
+def broken_off(trials: list[Answer]) -> int:
+    """Answers that ended early with no canary. One is no evidence, but many could hide a fault."""
+    return sum(t.reading == "clipped" and not t.response.only_reasoning for t in trials)
+
+
+def _often_broken_off(trials: list[Answer], useful: int, fewest: int) -> bool:
+    return broken_off(trials) >= max(fewest, useful / 4)
+
+
+def are_futile(answers: list[Answer], useful: int) -> bool:
+    return len(answers) - useful > 2 * useful + 5
+
+
 def cannot_go_on(survey: Survey, experiment: Experiment, trials: list[Answer]) -> bool:
     """More trials would only load the engine, and give no more evidence than these did."""
     useful = len(with_evidence(experiment, trials))
@@ -29,7 +47,7 @@ def cannot_go_on(survey: Survey, experiment: Experiment, trials: list[Answer]) -
             return True
         if len(failed) > useful + 3 and failed[-1].response.alone:
             return True
-    return len(trials) - useful > 2 * useful + 5
+    return are_futile(trials, useful) or _often_broken_off(trials, useful, fewest=8)
 
 
 def of_trials(
@@ -42,6 +60,7 @@ def of_trials(
         cause = "prompts hung or failed, so no more were sent"
         return Undecided(Obstacle(cause, ""), excuse="unclean")
     mostly_lost = failed > useful if experiment.tokens else len(lost) > 2 * useful
+    mostly_lost |= _often_broken_off(trials, useful, fewest=2)
     lacking = max(experiment.trials - useful, int(mostly_lost))
     if lacking <= 0:
         return None

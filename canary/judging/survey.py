@@ -79,7 +79,7 @@ class Survey:
         return self._for_canary(experiment, self.of_step(experiment.step, experiment.purpose))
 
     def controls_of(self, experiment: Experiment, layout: Layout) -> list[Answer]:
-        if experiment.controls == "control":
+        if experiment.has_short_controls(layout):
             return self.short_controls(layout)
         own = self.of_step(experiment.step, experiment.controls)
         return self._for_canary(experiment, [a for a in own if a.request.layout == layout])

@@ -26,7 +26,8 @@ def obstacle_to_clean(judge: Judge) -> Obstacle | None:
         return Obstacle(evidence.end.cause, evidence.end.next_step or "")
     if pending:
         return _obstacle_of(judge, *pending[0])
-    if not any(isinstance(ruling, Sound) for ruling in judge.rulings.values()):
+    required = (r for key, r in judge.rulings.items() if not evidence.experiments[key].optional)
+    if not any(isinstance(ruling, Sound) for ruling in required):
         reasons = [skip.reason for skip in evidence.skipped]
         reasons += [r.obstacle.cause for r in judge.rulings.values() if isinstance(r, Undecided)]
         cause = "; ".join(["no step of the probe tested anything", *reasons[:3]])

@@ -18,7 +18,11 @@ def describe(experiment: Experiment, misses: Misses) -> str:
     if not experiment.tokens:
         where += f" ({experiment.family}: {experiment.label})"
     what = "were empty" if _mostly_empty(misses) else "lacked their own canary"
-    controls = "like prompts sent alone" if experiment.controls == "twin" else "short controls"
+    controls = (
+        "like prompts sent alone"
+        if misses.has_twins and experiment.controls == "twin"
+        else "short controls"
+    )
     return f"{misses.trials} answers {where} {what}, against {misses.controls} {controls}"
 
 

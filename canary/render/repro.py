@@ -30,7 +30,7 @@ def script(run: Judged) -> str:
     pattern, numbers = _pattern(run, failed)
     calibration, start = evidence.calibration, evidence.start
     layout = _layout(evidence, failed)
-    settings = {
+    settings: dict[str, object] = {
         "MODEL": None if start.dialect == "workers-ai" else start.model,
         "ROUTE": _route(start.dialect, start.model),
         "FIELDS": calibration.fields,

@@ -100,6 +100,8 @@ async def _explain_failures(session: Session, tokens: int) -> bool:
 async def find_lowest_edge(session: Session) -> None:
     """Where some replicas refuse a length that others read, a window may lie just under it."""
     survey = session.survey
+    if survey.inexact and session.options.replicas == 1:
+        return  # prompts of one estimated length differ in their real one, which mixes outcomes too
     for tokens in survey.lengths:
         readings = [each.reading for each in survey.at_length(tokens)]
         turned_away = readings.count("refused") + max(0, readings.count("failed") - 1)

@@ -13,22 +13,27 @@ from canary.sending.session import Session
 
 _FIRST_GUESS = 512
 _FAR_PAST = 4
+_DRAWS = 8
 
 
 async def probe(session: Session, tokens: int, layout: Layout) -> Answer:
     """Every probed length is an experiment, so that no sign is left without a judge."""
-    if tokens not in session.evidence.experiments:
+    for _ in range(_DRAWS):
+        prompt = await session.ruler.prompt(tokens, layout)
+        if prompt.tokens == tokens:
+            break  # a canary whose words are split may not fit a short prompt
+    if prompt.tokens not in session.evidence.experiments:
         session.record(
             Experiment(
                 step=session.step,
                 family="overflow",
                 label="met in a search",
-                tokens=tokens,
+                tokens=prompt.tokens,
                 layouts=(layout,),
                 optional=True,
             )
         )
-    return await session.ask(tokens, "probe", session.prober(), layout)
+    return await session.send(prompt, "probe", session.prober())
 
 
 async def attempt(session: Session, tokens: int, layout: Layout | None = None) -> Answer:

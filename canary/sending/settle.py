@@ -20,14 +20,18 @@ Sender = Callable[[Session, Experiment, Need], Awaitable[None]]
 
 async def settle(session: Session, chosen: Callable[[Experiment], bool], send: Sender) -> None:
     """Ends when the chosen experiments are decided, one is faulty, or sending cannot help."""
-    evidence = session.evidence
     stuck: set[ExperimentKey] = set()
     while next_up := _next_need(session, chosen, stuck):
         experiment, need = next_up
-        sent_before = len(evidence.requests)
+        before = _progress(session, experiment, need)
         await _send(session, experiment, need, send)
-        if len(evidence.requests) == sent_before:
-            stuck.add(experiment.key)  # a guard held it back
+        if _progress(session, experiment, need) == before:
+            stuck.add(experiment.key)  # a guard held it back, or it could not be built
+
+
+def _progress(session: Session, experiment: Experiment, need: Need) -> int:
+    is_trial = need.role == "trial"
+    return len(session.survey.trials_of(experiment) if is_trial else session.evidence.requests)
 
 
 def _next_need(
@@ -56,7 +60,7 @@ async def _send(session: Session, experiment: Experiment, need: Need, send: Send
         for _ in range(need.count):
             purpose: Literal["bisect", "control"] = "bisect" if need.role == "bisect" else "control"
             await session.ask(need.tokens, purpose, session.tenant(0), layout)
-    elif need.role == "control" and experiment.controls == "control":
+    elif need.role == "control" and experiment.has_short_controls(layout):
         # Controls for a pattern of traffic go alone, so that they cannot meet its fault.
         await send_controls(session, need.count, layout, alone=not experiment.tokens)
     else:

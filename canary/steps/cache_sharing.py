@@ -25,7 +25,12 @@ class CacheSharing(Traffic):
         if session.evidence.start.accounts < 2:
             session.record(Skipped(step=session.step, reason="it needs two keys (--key-env)"))
             return []
-        return [self.experiment(session, trials, purpose="warm")]
+        warm = self.experiment(session, trials, purpose="warm")
+        return [
+            warm,
+            self.on_the_way(warm, "prime", "the same under the first key"),
+            self.on_the_way(warm, "cold", "unseen prompts"),
+        ]
 
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         """One request at a time, since the evidence is in their timing."""

@@ -34,10 +34,11 @@ class Revisit(Traffic):
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         """A quoting question would answer itself: the end of a prompt is never cached."""
-        return [self.with_twins(session, trials, await usable(session, ("whole",)))]
+        visits = self.with_twins(session, trials, await usable(session, ("whole",)))
+        return [visits, self.on_the_way(visits, "prime", "their first visits")]
 
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
-        [layout] = experiment.layouts
+        layout = need.layout or experiment.layouts[0]
         if need.role == "control":
             for _ in range(need.count):
                 await session.ask(self.length(session), "twin", session.tenant(0), layout)

@@ -32,12 +32,13 @@ class SharedPrefix(Traffic):
         return [opening, self.with_twins(session, trials, ("start",)).model_copy(update=ending)]
 
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
-        tokens, [layout] = self.length(session), experiment.layouts
+        tokens, layout = self.length(session), need.layout or experiment.layouts[0]
+        ending = experiment.purpose == "recall"
         # The same word throughout a run, and one that no cache has seen in this line before it.
         common_word = random.Random(session.evidence.start.run).choice(WORDS)
 
         async def trial(tenant: Tenant, job: int) -> bool:
-            prompt = await _prompt(session, tokens, layout, common_word)
+            prompt = await _prompt(session, tokens, layout, ending, common_word)
             sent = session.send(prompt, experiment.purpose, tenant, repeat=True, cacheable=True)
             return (await sent).answered
 
@@ -46,12 +47,19 @@ class SharedPrefix(Traffic):
             return
         whole_words = sorted(session.ruler.whole_words - {common_word}) or WORDS
         for _ in range(need.count):
-            twin = await _prompt(session, tokens, layout, common_word, random.choice(whole_words))
+            twin = await _prompt(
+                session, tokens, layout, ending, common_word, random.choice(whole_words)
+            )
             await session.send(twin, "twin", session.tenant(0), repeat=True)
 
 
 async def _prompt(
-    session: Session, tokens: int, layout: Layout, common_word: str, own_word: str | None = None
+    session: Session,
+    tokens: int,
+    layout: Layout,
+    ending: bool,
+    common_word: str,
+    own_word: str | None = None,
 ) -> Prompt:
     """With `own_word`, the long stretch is this prompt's own instead of the common one."""
     ruler, canary = session.ruler, await session.ruler.fresh()
@@ -62,5 +70,5 @@ async def _prompt(
     lines = max(1, (tokens - ruler.overhead - own_share) // line_cost)
     own, filled = ruler.block(canary, tokens - fixed - lines * line_cost)
     stretch = ((COMMON_LINE.format(word=own_word or common_word), lines),)
-    body = (*own, *stretch) if layout == "start" else (*stretch, *own)
+    body = (*own, *stretch) if ending else (*stretch, *own)
     return Prompt((*body, (question, 1)), (canary,), fixed + filled + lines * line_cost, layout)

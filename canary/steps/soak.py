@@ -3,6 +3,7 @@ from itertools import cycle
 
 from canary import caps
 from canary.config.units import Duration
+from canary.sending.lengths import may_go_on
 from canary.sending.session import Session
 from canary.steps.base import FIRST_CONTROLS_COST, Scale, Step
 from canary.steps.cancel import Cancel
@@ -36,6 +37,7 @@ class Soak(Step):
         )
         scale = Scale(options, evidence.hints, session.survey.context or session.survey.edge)
         trials: Counter[str] = Counter()
+        idle = 0  # steps in a row that sent nothing, because none can go on
         for step in cycle(_mix()):
             # Stopping short of the budget is this step's normal end, not a run cut short.
             affordable = session.remaining > step.worst_case(scale) + FIRST_CONTROLS_COST
@@ -44,4 +46,8 @@ class Soak(Step):
                 break
             session.begin(step.kind, resume=step.kind in trials)
             trials[step.kind] += step.trial_count(session)
+            sent_before = len(evidence.requests)
             await step.test(session, trials[step.kind])
+            idle = idle + 1 if len(evidence.requests) == sent_before else 0
+            if idle >= len(_mix()) or not may_go_on(session):
+                break

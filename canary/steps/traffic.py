@@ -80,6 +80,12 @@ class Traffic(Step):
         experiment = self.experiment(session, trials, layouts=layouts)
         return experiment.model_copy(update={"controls": controls})
 
+    @staticmethod
+    def on_the_way(main: Experiment, purpose: Purpose, label: str) -> Experiment:
+        """For the other requests that `main`'s trials involve, so that their misses count too."""
+        changes = {"purpose": purpose, "label": label, "trials": 1, "optional": True}
+        return main.model_copy(update=changes)
+
     @abstractmethod
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         """Sends trials or, for an experiment with twins, those."""
