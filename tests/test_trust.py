@@ -172,3 +172,14 @@ def test_an_accounts_allowance_is_named_and_not_waited_for(mock):
 def test_a_length_too_short_for_this_tokenizer_does_not_burn_the_budget(mock):
     server = mock(count=lambda text: len(text.split()) + sum(w in WORDS for w in text.split()) + 11)
     assert canary.scan(server.url, lengths=[64], budget=100_000).tokens_sent < 20_000
+
+
+def test_a_model_that_needs_its_answer_begun_still_proves_the_start_read(mock):
+    def needs_a_cue(call):
+        is_lost = call.prompt.endswith("code?\n") and call.tokens < 4096
+        call.say("Nothing of note happened that day.") if is_lost else call.honest()
+
+    run = canary.scan(mock(needs_a_cue).url, context=4096)
+    assert run.verdict == "clean"
+    assert set(run.requests().query("purpose == 'probe'").layout) == {"start", "middle", "end"}
+    assert not any("start" in gap or "controls" in gap for gap in saved_verdict(run)["not_covered"])

@@ -17,7 +17,7 @@ def respond(pages: str, dice: random.Random, span: int | None = None) -> str:
         return f"{quoted[1]}\n" * (_LINES if "times" in request else 1)
     asked, counts = _words(request), Counter(facts or [request])
     ranked = sorted(counts, key=lambda line: (-len(asked & _words(line)), -counts[line]))
-    if not request.endswith("?"):
+    if "?" not in request:
         return "".join(f"{line}\n" for line in islice(cycle(ranked[:_LINES]), _LINES))
     if span and facts and dice.random() < facts[::-1].index(ranked[0]) / span:
         return _LOST

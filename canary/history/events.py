@@ -128,6 +128,7 @@ class Measured(Record):
     """The tokens of the pieces of a prompt that asks the open question."""
 
     event: Literal["measured"] = "measured"
+    question: int = Field(0, ge=0, le=1)  # which wording
     overhead: int  # the template and the question
     neutral_line: Length
     opening: int
@@ -185,6 +186,7 @@ class Request(Record):
     account: int
     canaries: tuple[Canary, ...] = ()
     layout: Layout = "quoted"
+    question: int = 0  # which wording of the open question
     tokens: Length
     max_tokens: int
     reserved: int  # what it may cost at most

@@ -21,7 +21,7 @@ class Survey:
         self._by_length: defaultdict[int, list[Answer]] = defaultdict(list)
         self._by_step: defaultdict[tuple[int, Purpose], list[Answer]] = defaultdict(list)
         self._bisects: defaultdict[tuple[int, Layout], list[Answer]] = defaultdict(list)
-        self._controls: defaultdict[Layout, list[Answer]] = defaultdict(list)
+        self._controls: defaultdict[tuple[Layout, int], list[Answer]] = defaultdict(list)
         self._calibration: Calibrated | None = None
         self._counting = Counting(inexact=False, always_given=True)
         self._calibrating = True
@@ -42,7 +42,8 @@ class Survey:
         elif request.purpose == "bisect":
             self._bisects[answer.tokens, request.layout].append(answer)
         elif request.purpose == "control" and answer.tokens <= _SHORT * self.short:
-            self._controls[request.layout].append(answer)
+            question = 0 if request.layout == "quoted" else request.question
+            self._controls[request.layout, question].append(answer)
         if answer.reading == "read" and request.purpose in ("control", *TESTING):
             self.edge = max(self.edge, answer.tokens)
         return answer
@@ -71,7 +72,9 @@ class Survey:
         return self._bisects[tokens, layout]
 
     def short_controls(self, layout: Layout) -> list[Answer]:
-        return self._controls[layout]
+        """Those that ask the question which the trials ask."""
+        measured = self.evidence.measured
+        return self._controls[layout, measured.question if measured and layout != "quoted" else 0]
 
     def trials_of(self, experiment: Experiment) -> list[Answer]:
         if experiment.tokens:

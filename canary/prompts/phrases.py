@@ -18,13 +18,18 @@ WORDINGS = (
 )
 
 # The open question does not give the canary away, so its answer shows that the canary was read.
-OPEN_QUESTION = "What is the secret code?\n"
+# Some small models take a neutral line for the code unless the answer is begun for them, and
+# others do worse when it is. Calibration chooses.
+OPEN_QUESTIONS = (
+    "What is the secret code?\n",
+    "What is the secret code? Answer: The secret code is\n",
+)
 NEUTRAL_LINE = "Nothing of note happened that day.\n"
 # Opens a prompt whose canary comes later. Its words are random, so that no cache knows it.
 FRESH_OPENING = "We saw the {}, the {}, the {} and the {}.\n"
 COMMON_LINE = "The {word} is here today.\n"  # for prompts that share a long stretch
 
-_PHRASES = (PADDED_SENTENCE, FILLER, OPEN_QUESTION, NEUTRAL_LINE, FRESH_OPENING, COMMON_LINE)
+_PHRASES = (PADDED_SENTENCE, FILLER, *OPEN_QUESTIONS, NEUTRAL_LINE, FRESH_OPENING, COMMON_LINE)
 VOCABULARY = frozenset(re.findall("[A-Za-z]+", " ".join((*_PHRASES, *WORDINGS))))
 
 Piece = tuple[str, int]  # text, and how many times it is repeated
@@ -36,6 +41,7 @@ class Prompt:
     canaries: tuple[str, ...]
     tokens: int
     layout: Layout = "quoted"
+    question: int = 0  # which of the open questions it asks
 
     @property
     def text(self) -> str:

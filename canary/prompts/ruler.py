@@ -21,6 +21,7 @@ class Ruler:
     def __init__(self, estimate: Callable[[str], int]) -> None:
         self.estimate = estimate
         self.wording = phrases.WORDINGS[0]
+        self.open_question = 0  # an index into `phrases.OPEN_QUESTIONS`
         self.overhead = 0
         self.line = 1
         self.jitter = 0  # how far the engine's counts of one text differ
@@ -112,7 +113,8 @@ class Ruler:
 
     async def measure_open_question(self) -> Measured:
         return Measured(
-            overhead=self.template + await self.cost(phrases.OPEN_QUESTION),
+            question=self.open_question,
+            overhead=(await self.question("", "start"))[1],
             neutral_line=await self.cost(phrases.NEUTRAL_LINE),
             opening=await self.cost(phrases.FRESH_OPENING.format(*["code"] * 4)),
         )
@@ -127,7 +129,8 @@ class Ruler:
     async def question(self, canary: str, layout: Layout) -> tuple[str, int]:
         """The question for this layout, and its cost together with the template's."""
         if layout != "quoted":
-            return phrases.OPEN_QUESTION, self.template + await self.cost(phrases.OPEN_QUESTION)
+            asked = phrases.OPEN_QUESTIONS[self.open_question]
+            return asked, self.template + await self.cost(asked)
         extra = self.extra(canary) * self.wording.count("{canary}")
         return self.wording.format(canary=canary), self.overhead + extra
 
@@ -148,7 +151,9 @@ class Ruler:
         # If the filler word costs several tokens, the prompt may fall short by less than that.
         # It is still recorded under the length that was asked for.
         length = max(tokens, fixed + neutral + filled)
-        return Prompt((*before, *pieces, *after, (question, 1)), (canary,), length, layout)
+        return Prompt(
+            (*before, *pieces, *after, (question, 1)), (canary,), length, layout, self.open_question
+        )
 
     async def _neutral_thirds(
         self, canary: str, tokens: int, layout: Layout

@@ -60,7 +60,7 @@ def script(run: Judged) -> str:
         words=textwrap.fill(" ".join(_words(evidence)), 96),
         common_line=ascii(phrases.COMMON_LINE),
         layout=layout,
-        open_question=ascii(phrases.OPEN_QUESTION),
+        open_question=ascii(phrases.OPEN_QUESTIONS[failed.request.question]),
         fresh_opening=ascii(phrases.FRESH_OPENING),
         neutral_line=ascii(phrases.NEUTRAL_LINE),
         too_long=ascii(TOO_LONG.pattern),

@@ -158,7 +158,7 @@ async def usable(session: Session, wanted: tuple[Layout, ...]) -> tuple[Layout, 
     """The layouts in which the model finds a short prompt's canary, or else the quoted one."""
     survey = session.survey
     if not session.evidence.measured:
-        session.record(await session.ruler.measure_open_question())
+        await _choose_open_question(session)
     for layout in wanted:
         await send_controls(
             session, _FIRST_OPEN_CONTROLS - len(survey.short_controls(layout)), layout
@@ -168,6 +168,24 @@ async def usable(session: Session, wanted: tuple[Layout, ...]) -> tuple[Layout, 
             await send_controls(session, lacking, layout)
     found = [w for w in wanted if 2 * _hits(session, w) > len(survey.short_controls(w))]
     return tuple(found) or ("quoted",)
+
+
+async def _choose_open_question(session: Session) -> None:
+    """Keeps the plain wording, unless the model misses it and does clearly better with the cue."""
+    ruler = session.ruler
+
+    async def hits_with(question: int, controls: int) -> int:
+        ruler.open_question = question
+        session.record(await ruler.measure_open_question())
+        await send_controls(
+            session, controls - len(session.survey.short_controls("start")), "start"
+        )
+        return _hits(session, "start")
+
+    if await hits_with(0, _FIRST_OPEN_CONTROLS) < _FIRST_OPEN_CONTROLS:
+        plain = await hits_with(0, _CONTROLS_IN_DOUBT)
+        if plain >= _CONTROLS_IN_DOUBT - 1 or await hits_with(1, _CONTROLS_IN_DOUBT) <= plain:
+            await hits_with(0, _CONTROLS_IN_DOUBT)
 
 
 def _hits(session: Session, layout: Layout) -> int:

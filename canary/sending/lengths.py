@@ -30,7 +30,8 @@ async def declare(session: Session, tokens: int, trials: int, label: str) -> Non
     if tokens < session.survey.short:
         layouts: tuple[Layout, ...] = ("quoted",)  # too short to have three thirds
     else:
-        layouts = await usable(session, PLACES if trials >= len(PLACES) else ("start",))
+        every_place = trials >= len(PLACES) and may_go_on(session)
+        layouts = await usable(session, PLACES if every_place else ("start",))
     session.record(
         Experiment(
             step=session.step,

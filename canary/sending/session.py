@@ -183,6 +183,7 @@ class Session:
             account=tenant.account,
             canaries=prompt.canaries,
             layout=prompt.layout,
+            question=prompt.question,
             tokens=prompt.tokens,
             max_tokens=room,
             reserved=reserve(survey, prompt, purpose, room),

@@ -71,4 +71,10 @@ async def _prompt(
     own, filled = ruler.block(canary, tokens - fixed - lines * line_cost)
     stretch = ((COMMON_LINE.format(word=own_word or common_word), lines),)
     body = (*own, *stretch) if ending else (*stretch, *own)
-    return Prompt((*body, (question, 1)), (canary,), fixed + filled + lines * line_cost, layout)
+    return Prompt(
+        (*body, (question, 1)),
+        (canary,),
+        fixed + filled + lines * line_cost,
+        layout,
+        ruler.open_question,
+    )
