@@ -5,11 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats as scipy
 from support.engines import codes
-from support.story import Story
+from support.story import SHORT, Story
 
 from canary.history.events import PLACES
-from canary.judging import hearing
+from canary.judging import cliff, hearing
+from canary.judging.misses import Comparison
 from canary.judging.rulings import Faulty, Sound, Undecided
+from canary.judging.stats import Tally
+from canary.judging.survey import Survey
 
 
 def length(hits, misses=0, controls=(200, 0), planned=8, **miss):
@@ -246,3 +249,15 @@ def test_a_model_that_reasons_too_long_at_one_length_excuses_no_miss_at_another(
         story.send(tokens, times=8)
     assert isinstance(story.ruling(4000), Sound)
     assert story.ruling(1000).need.role == "bisect"
+
+
+@pytest.mark.parametrize(("missed", "is_cliff"), [(8, False), (10, True)])
+def test_a_cliff_needs_more_than_one_unlucky_bracket(missed, is_cliff):
+    """8 of 10 against 0 of 10 has come from a model that misses a third at both lengths."""
+    story = Story()
+    story.send(150, times=missed, layout="start", echo=False)
+    story.send(150, times=10 - missed, layout="start")
+    story.send(SHORT, "bisect", times=10, layout="start")
+    survey = Survey(story.evidence)
+    worst = Comparison("start", Tally(missed, 10), Tally(0, 200))
+    assert isinstance(cliff.find(survey, worst, survey.at_length(150)), cliff.Cliff) == is_cliff

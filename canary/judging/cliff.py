@@ -15,7 +15,8 @@ from canary.judging.survey import Survey
 
 _NARROW = 1.12  # the ratio of two lengths between which a model's own weakness barely grows
 _JUMP = 3  # at a cliff, the rate of misses is multiplied by more than this
-_CLIFF_BY_CHANCE = 5e-4
+# Far under the usual level, since the bisection picks the two lengths by their first answers.
+_CLIFF_BY_CHANCE = 1e-5
 _SIDE_BY_CHANCE = 0.01
 _MISSES_TO_COMPARE = 10
 
