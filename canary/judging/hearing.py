@@ -19,7 +19,8 @@ from canary.judging.signs import Signs
 from canary.text import counted
 
 _STANDS_OUT = 4  # misses in one place, before their cause is looked for
-_FEWEST_TO_GIVE_UP = 256  # trials
+# Trials. A run of bad luck with a model that declines can take several hundred to even out.
+_FEWEST_TO_GIVE_UP = 1024
 
 
 class Hearing:
@@ -224,4 +225,4 @@ class Hearing:
                 sent = survey.bisects(need.tokens or 0, layout)
             case "floor":
                 return False  # `Speed` limits these
-        return len(sent) >= 10 * _FEWEST_TO_GIVE_UP or shortfall.are_futile(sent, tally(sent).total)
+        return len(sent) >= 3 * _FEWEST_TO_GIVE_UP or shortfall.are_futile(sent, tally(sent).total)
