@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections import Counter, deque
+from collections import deque
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
@@ -39,7 +39,6 @@ class Replica:
         self._config, self._tokenizer = config, tokenizer
         self._faults = config.faults if number == 0 else frozenset()
         self._random = random.Random(None if config.seed is None else f"{config.seed} {number}")
-        self.slipped: Counter[str] = Counter()  # how often each fault has struck
         slowdown = 5 if "uneven" in config.habits and number % 2 else 1
         self._seconds_per_token = (
             slowdown * config.prefill_seconds / min(config.pool, config.context)
@@ -51,9 +50,7 @@ class Replica:
         self._outboxes: list[deque[int]] = []
 
     def _slips(self, fault: str) -> bool:
-        slips = fault in self._faults and self._random.random() < self._config.fault_rate
-        self.slipped[fault] += slips
-        return slips
+        return fault in self._faults and self._random.random() < self._config.fault_rate
 
     async def serve(self, job: Job) -> AsyncGenerator[int, None]:
         self._check_length(job)

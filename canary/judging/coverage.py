@@ -127,8 +127,9 @@ def _unread_parts(judge: Judge) -> Iterator[str]:
         if isinstance(ruling, Sound) and ruling.only_quoted in ("weak", "reasons")
         for trial in survey.trials_of(experiment)
     ]
+    weak_from = min(fell_back, default=None)
     for answer in survey.answers.values():
-        trusted = not fell_back or answer.tokens < min(fell_back)
+        trusted = weak_from is None or answer.tokens < weak_from
         if answer.reading == "read" and answer.request.layout in PLACES and trusted:
             longest[answer.request.layout] = max(longest[answer.request.layout], answer.tokens)
     if fell_back:

@@ -40,6 +40,10 @@ def known(survey: Survey) -> list[int]:
     return sorted(limit for limit in claimed if context is None or limit <= context)
 
 
+def is_over_a_limit(survey: Survey, tokens: int) -> bool:
+    return any(limit < tokens for limit in known(survey))
+
+
 def reaches_context(survey: Survey) -> bool:
     context = survey.context
     return context is not None and survey.edge >= under(survey, context)

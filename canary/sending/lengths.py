@@ -88,7 +88,7 @@ async def _explain_failures(session: Session, tokens: int) -> bool:
     """Finds out whether a known limit explains the hangs or errors at this length."""
     survey = session.survey
     if tokens > survey.edge and not limits.explaining_failures(survey):
-        if any(limit < tokens for limit in limits.known(survey)):
+        if limits.is_over_a_limit(survey, tokens):
             await find_edge(session)  # does the trouble begin at that limit?
             if not session.guard.forbids(survey.edge):
                 await attempt(session, survey.edge)  # is it this length, or the whole engine?

@@ -40,7 +40,7 @@ async def attempt(session: Session, tokens: int, layout: Layout | None = None) -
     """Probes one length, alone, repeating an outcome that may have been bad luck."""
     survey, hangs = session.survey, 0
     [first] = [layout] if layout else await usable(session, ("start",))
-    over_a_limit = any(limit < tokens for limit in limits.known(survey))
+    over_a_limit = limits.is_over_a_limit(survey, tokens)
     # The last try quotes the canary, so that a weak model does not pass for the engine's edge.
     for tries, asked in enumerate((first, first, layout or "quoted"), 1):
         answer = await probe(session, tokens, asked if tokens >= survey.short else "quoted")
@@ -121,7 +121,7 @@ async def any_not_read(session: Session, tokens: int, layout: Layout, tries: int
     return False
 
 
-def longest_always_read(survey: Survey, below: int, fewest_probes: int = 1) -> int:
+def longest_always_read(survey: Survey, below: int, fewest_probes: int) -> int:
     for tokens in reversed(survey.lengths):
         probes = survey.at_length(tokens)
         always_read = all(probe.reading == "read" for probe in probes)

@@ -218,7 +218,7 @@ class Session:
 
     def _is_503_over_a_limit(self, request: Request, response: Response) -> bool:
         """If waiting has not helped, that is an unclean refusal rather than a busy engine."""
-        over_a_limit = any(limit < request.tokens for limit in limits.known(self.survey))
+        over_a_limit = limits.is_over_a_limit(self.survey, request.tokens)
         return response.outcome == "busy" and response.status == 503 and over_a_limit
 
     def _is_issued(self, fragment: Fragment) -> bool:
