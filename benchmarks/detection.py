@@ -13,6 +13,7 @@ import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 import canary
@@ -74,8 +75,8 @@ def faulty(config, fault, **changes):
     return replace(config, faults=frozenset({fault}), **changes)
 
 
-def seeded(config, options, count):
-    return [(replace(config, seed=seed), options) for seed in range(max(1, round(count)))]
+def seeded(config, options, scans):
+    return [(replace(config, seed=seed), options) for seed in range(max(1, round(scans)))]
 
 
 def chosen(faults):
@@ -110,10 +111,12 @@ def power(run_all, scale):
     for fault in chosen(SILENT_FAULTS):
         config, step = SILENT_FAULTS[fault]
         for rate in (0.5, 0.25, 0.1, 0.05):
-            trials = math.ceil(math.log(0.05) / math.log(1 - rate))
-            options = {"step": step | {"trials": trials}}
-            [sound] = run_all(seeded(config, options, 1))
-            assert sound.verdict == "clean" and sound.sees <= rate, sound
+            for trials in count(math.ceil(math.log(0.05) / math.log(1 - rate))):
+                options = {"step": step | {"trials": trials}}
+                [sound] = run_all(seeded(config, options, 1))
+                assert sound.verdict == "clean", sound
+                if sound.sees <= rate:
+                    break
             results = run_all(seeded(faulty(config, fault, fault_rate=rate), options, 200 * scale))
             report(f"{fault} at {rate:.0%}, {trials} trials (sees {sound.sees:.1%})", results)
 

@@ -93,6 +93,14 @@ def test_a_crowd_of_one_length_sends_just_that(engine):
     assert [n for n in server.engine.prompt_lengths if n > 400] == [700] * 20
 
 
+@pytest.mark.parametrize(("requests", "sees"), [(5, 0.6316), (19, 0.2385)])
+def test_the_requests_that_gather_a_crowd_add_no_power(engine, requests, sees):
+    probe = probe_file({"kind": "crowd", "requests": requests, "tokens": 700})
+    run = canary.scan(engine().url, probe=probe)
+    [row] = saved_verdict(run)["coverage"]
+    assert row["sees"] == sees
+
+
 def test_a_crowd_that_only_fails_was_not_tested(mock):
     server = mock(over(400, lambda call: call.reply(500, "")))
     probe = probe_file({"kind": "crowd", "requests": 8, "tokens": 700})

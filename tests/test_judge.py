@@ -67,11 +67,15 @@ def test_clean_never_stands_beside_more_misses_than_the_controls_explain(hits, m
         assert ruling.need
 
 
-def test_short_controls_come_before_more_long_trials():
-    story = length(7, 1, controls=(4, 0))
-    while (need := story.ruling(2000).need).role == "control":
+@pytest.mark.parametrize(("tokens", "controls"), [(2000, 200), (4 * SHORT, 64)])
+def test_controls_come_before_more_trials_as_far_as_they_are_cheaper(tokens, controls):
+    story = Story(controls=4)
+    story.declare(tokens, trials=8)
+    story.send(tokens, times=7)
+    story.send(tokens, echo=False)
+    while (need := story.ruling(tokens).need).role == "control":
         story.controls(need.count)
-    assert len(story.evidence.requests) == 8 + 200
+    assert len(story.evidence.requests) == 8 + controls
 
 
 def test_the_stated_power_falls_where_the_controls_miss():

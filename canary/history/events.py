@@ -155,6 +155,7 @@ class Experiment(Record):
     tokens: int | None = None
     purpose: Purpose = "probe"
     trials: Length = 1  # how many must give evidence
+    lead_in: int = Field(0, ge=0)  # how many of those go before the pattern has formed
     layouts: tuple[Layout, ...] = Field(("quoted",), min_length=1)
     controls: Purpose = "control"  # the run's short controls, or the step's own of this purpose
     optional: bool = False  # sent on the way to something else: its signs count, and nothing else

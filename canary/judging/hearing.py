@@ -191,15 +191,17 @@ class Hearing:
         return None
 
     def _sound(self) -> Sound:
-        experiment, planned = self._experiment, self._experiment.trials
+        experiment = self._experiment
         as_planned = shortfall.as_planned(experiment, self._trials)
-        count = len(shortfall.with_evidence(experiment, as_planned))
+        # The lead-in may never have met the fault, so it adds no power.
+        planned = max(1, experiment.trials - experiment.lead_in)
+        count = max(1, len(shortfall.with_evidence(experiment, as_planned)) - experiment.lead_in)
         bounds = [misses.sees(planned, count) for misses in (self._open, self._quoted)]
         if broken_off := shortfall.broken_off(self._trials):
             bounds.append(stats.rarest_seen(broken_off, count + broken_off))
         if self._odd:
             bounds.append(stats.rarest_seen(0, planned))
-        lone = self._open.lone_miss(planned) or self._quoted.lone_miss(planned)
+        lone = self._open.lone_miss(experiment.trials) or self._quoted.lone_miss(experiment.trials)
         return Sound(max(bounds), lone or next(iter(self._odd), None))
 
     def _doubt(self, seen: str, need: Need, signs: list[Answer]) -> Undecided:

@@ -19,7 +19,9 @@ FEWEST_CONTROLS_IN_DOUBT = 16
 _EXPLAINS_ALL, _EXPLAINS_A_LAYOUT = 0.025, 0.01
 _MOST_EXTRA_TRIALS = 8  # sent beyond the plan after any miss
 _KNOWN_RATE = 4  # so many missed controls give a usable rate
-_CONTROLS_WITHOUT_A_MISS, _TWINS_WITHOUT_A_MISS, _MOST_CONTROLS = 200, 32, 1000
+# Controls that seldom miss are sent until they have cost as much as 16 trials, within these bounds.
+_TRIALS_WORTH, _FEWEST_WITHOUT_A_MISS, _MOST_WITHOUT_A_MISS = 16, 32, 200
+_MOST_CONTROLS = 1000
 _MANY_TRIALS = 32
 
 
@@ -63,6 +65,9 @@ class Misses:
         longest = max((trial.tokens for trial in trials), default=0)
         cost_ratio = longest // max(1, survey.short) if self._controls_are_short else 1
         self._controls_per_trial = max(1, math.isqrt(cost_ratio))
+        self._controls_without_a_miss = min(
+            max(_TRIALS_WORTH * cost_ratio, _FEWEST_WITHOUT_A_MISS), _MOST_WITHOUT_A_MISS
+        )
         self.missed = [trial for trial in trials if trial.missed]
         by_layout = defaultdict(list)
         for trial in trials:
@@ -123,9 +128,6 @@ class Misses:
     def controls_lacking(self, *, in_doubt: bool) -> Need | None:
         """Enough to know the controls' rate and, in doubt, enough not to limit the test."""
         total = self.trials.total
-        without_a_miss = (
-            _CONTROLS_WITHOUT_A_MISS if self._controls_are_short else _TWINS_WITHOUT_A_MISS
-        )
         focused = in_doubt and total < _MANY_TRIALS
         for each in [self.worst] if focused else self.comparisons:
             sent = each.controls.total
@@ -135,7 +137,7 @@ class Misses:
             if in_doubt:
                 wanted = max(wanted, FEWEST_CONTROLS_IN_DOUBT)
             if each.controls.events < _KNOWN_RATE:
-                wanted = max(wanted, min(32 * total, without_a_miss))
+                wanted = max(wanted, min(32 * total, self._controls_without_a_miss))
             if each.trials.events and sent < wanted:
                 return Need("control", max(4, min(wanted - sent, sent)), each.layout)
         return None

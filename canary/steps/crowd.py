@@ -1,4 +1,5 @@
 import asyncio
+import math
 import random
 
 from canary.config.units import LengthText
@@ -8,6 +9,8 @@ from canary.sending.settle import Need
 from canary.steps.base import Scale
 from canary.steps.sizing import is_relative, planned, resolved
 from canary.steps.traffic import Traffic
+
+_MOST_LEAD_IN = 8
 
 
 class Crowd(Traffic):
@@ -34,6 +37,13 @@ class Crowd(Traffic):
             raise ValueError(
                 f"shortest ({self._shortest}) is above tokens ({planned(self.tokens, scale):,})"
             )
+
+    async def experiments(self, session: Session, trials: int) -> list[Experiment]:
+        """The first requests of a round find the engine idle, so they do not test a crowd."""
+        per_round = self.trial_count(session)
+        crowd = min(self.tenant_count(session), per_round)
+        lead_in = min(crowd // 2, _MOST_LEAD_IN) * math.ceil(trials / per_round)
+        return [self.experiment(session, trials).model_copy(update={"lead_in": lead_in})]
 
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         longest = self.length(session)
