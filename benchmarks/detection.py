@@ -51,6 +51,8 @@ class Result:
     tokens: int
     reason: str
     sees: float | None  # the best of its rows
+    replicas: dict[str, str]
+    safe_tokens: int | None
 
 
 def scan(job):
@@ -68,7 +70,7 @@ def scan(job):
     sees = min((row["sees"] for row in saved["coverage"] if row["sees"]), default=None)
     warnings = {warning.code for warning in run.warnings}
     reason = f"seed {config.seed}: {saved['reason']}"
-    return Result(run.verdict, warnings, run.tokens_sent, reason, sees)
+    return Result(run.verdict, warnings, run.tokens_sent, reason, sees, run.replicas, run.safe_tokens)
 
 
 def faulty(config, fault, **changes):
@@ -121,13 +123,14 @@ def power(run_all, scale):
             report(f"{fault} at {rate:.0%}, {trials} trials (sees {sound.sees:.1%})", results)
 
 
-def habits(run_all, scale):
-    def awkward(seed):
-        dice = random.Random(seed)
-        some = frozenset(habit for habit in HABITS if dice.random() < 0.3)
-        pool = dice.choice([1024, 4608])
-        return replace(SMALL, pool=pool, habits=some, replicas=dice.choice([1, 2]), seed=seed)
+def awkward(seed):
+    dice = random.Random(seed)
+    some = frozenset(habit for habit in HABITS if dice.random() < 0.3)
+    pool = dice.choice([1024, 4608])
+    return replace(SMALL, pool=pool, habits=some, replicas=dice.choice([1, 2]), seed=seed)
 
+
+def habits(run_all, scale):
     results = run_all([(awkward(seed), {"context": 4096}) for seed in range(round(1000 * scale))])
     report("sound engines, with random habits", results, ("clean",))
     print(f"    median tokens: {statistics.median(result.tokens for result in results):,.0f}")
@@ -138,6 +141,28 @@ def replicas(run_all, scale):
         config = faulty(SMALL, "stale-pages", replicas=8, other_pool=other_pool)
         results = run_all(seeded(config, {"replicas": 8}, 20 * scale))
         report(f"one faulty replica of eight; the rest {label}", results, ("leak", "suspect"))
+
+
+def fleets(run_all, scale):
+    """Named replicas. The first is the faulty one, and customers keep them all busy."""
+    named = {"replica_header": "x-pair"}
+    config = faulty(SMALL, "stale-pages", replicas=16, customers=1, **named)
+    results = run_all(seeded(config, named | {"replicas": 16}, 20 * scale))
+    report("one busy, leaking replica of 16", results, ("leak", "suspect"))
+    statuses = Counter(
+        ("faulty" if name == "pair-1" else "sound", status)
+        for result in results
+        for name, status in result.replicas.items()
+    )
+    for (truth, status), times in sorted(statuses.items()):
+        print(f"    {truth} replicas called {status}: {times}")
+    print(f"    safe_tokens, for a pool of 1,024: {dict(Counter(r.safe_tokens for r in results))}")
+    print(f"    median tokens: {statistics.median(result.tokens for result in results):,.0f}")
+
+    sound_fleets = [replace(awkward(seed), replicas=3, **named) for seed in range(round(40 * scale))]
+    options = named | {"replicas": 3, "context": 4096, "budget": "4M"}
+    results = run_all([(config, options) for config in sound_fleets])
+    report("sound fleets of 3, with random habits", results, ("clean",))
 
 
 def faults(run_all, scale):
@@ -158,7 +183,7 @@ def sound(run_all, scale):
     print(f"    with a shared-cache warning: {sum('shared-cache' in r.warnings for r in results)}")
 
 
-PARTS = {part.__name__: part for part in (cost, power, habits, replicas, faults, sound)}
+PARTS = {part.__name__: part for part in (cost, power, habits, replicas, fleets, faults, sound)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -7,15 +7,17 @@ from dataclasses import replace
 from typing import Literal
 
 from canary.config.options import Options
-from canary.history.events import FORMAT, Record
+from canary.history.events import Record
 from canary.wire.discovery import Discovery, discover
 from canary.wire.endpoint import Endpoint
 from canary.wire.nodes import Node
 
 Status = Literal["ok", "unknown", "unsafe"]
 
+FORMAT = 1
 EXIT_CODES: dict[Status, int] = {"ok": 0, "unknown": 5, "unsafe": 4}
 _FIXED_SGLANG = (0, 5, 22)
+_UNSEEN = "the router shows no pool for it; enable its metrics, or give its own URL"
 
 
 class NodeCheck(Record):
@@ -42,11 +44,18 @@ async def preflight(urls: Sequence[str], options: Options) -> Preflight:
     found = await asyncio.gather(*(discover(endpoint, options.timeout) for endpoint in endpoints))
     # Clients are promised the largest context that any node of the deployment states.
     stated = max((node.context or 0 for each in found for node in each.nodes), default=0)
-    checks = [
-        check
-        for endpoint, discovery in zip(endpoints, found, strict=True)
-        for check in _check_all(endpoint.scrub(endpoint.shown), discovery, options.context, stated)
-    ]
+    asked_directly = {
+        endpoint.shown.removesuffix("/").removesuffix("/v1") for endpoint in endpoints
+    }
+    checks = []
+    for endpoint, discovery in zip(endpoints, found, strict=True):
+        url = endpoint.scrub(endpoint.shown)
+        checks += _check_all(url, discovery, options.context, stated)
+        checks += [
+            NodeCheck(url=url, node=node.address, role=node.role, status="unknown", reason=_UNSEEN)
+            for node in discovery.unseen
+            if node.address not in asked_directly
+        ]
     status = max((check.status for check in checks), key=list(EXIT_CODES).index)
     return Preflight(status=status, exit_code=EXIT_CODES[status], nodes=checks)
 
@@ -75,7 +84,8 @@ def _check_all(url: str, found: Discovery, given: int | None, stated: int) -> li
 
 def _check(node: Node) -> tuple[Status, str]:
     split_sglang = node.engine == "SGLang" and node.role in ("prefill", "decode")
-    numbers = re.match(r"v?(\d+)\.(\d+)\.(\d+)(\.?dev|rc|a|b)?", node.version or "")
+    # A source build calls itself 0.0.0, whatever its age.
+    numbers = re.match(r"v?(?!0\.0\.0\b)(\d+)\.(\d+)\.(\d+)(\.?dev|rc|a|b)?", node.version or "")
     faults = []
     if node.pool and node.context and node.pool < node.context:
         faults.append(f"the pool is {node.context - node.pool:,} tokens short of the context")
@@ -87,6 +97,9 @@ def _check(node: Node) -> tuple[Status, str]:
         return "unsafe", "; ".join(faults)
     if not node.pool:
         return "unknown", "it does not state its pool; enable its metrics, or run `canary scan`"
+    if len(node.ranks_seen) < node.ranks > 1:
+        seen = f"{len(node.ranks_seen)} of its {node.ranks} data-parallel ranks"
+        return "unknown", f"only {seen} state a pool; enable its metrics"
     if not node.context:
         return "unknown", "it does not state its context; pass --context"
     if split_sglang and not numbers:

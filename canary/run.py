@@ -54,6 +54,16 @@ class Run:
         return self._judged.verdict.window
 
     @property
+    def safe_tokens(self) -> int | None:
+        """A limit for the gateway: at and under it, every replica reached was sound."""
+        return self._judged.verdict.safe_tokens
+
+    @property
+    def replicas(self) -> dict[str, str]:
+        """Each named replica, with `sound`, `faulty` or `undecided`."""
+        return {row.name: row.status for row in self._judged.verdict.replicas}
+
+    @property
     def tokens_sent(self) -> int:
         return self._judged.verdict.tokens_sent
 

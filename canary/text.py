@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Cn", "Zl", "Zp"}
 
@@ -14,6 +15,11 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    *first, last = [*names[:most], f"{len(names) - most:,} more"] if names[most:] else names
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def seconds(value: float) -> str:

@@ -19,7 +19,8 @@ from canary.planning.probe import built_in
 from canary.steps import STEPS
 
 PACKAGE = ROOT / "canary"
-FOUNDATION = {"errors", "caps", "text", "files", "config", "prompts", "history", "error_wordings"}
+FOUNDATION = {"errors", "caps", "text", "files", "config", "prompts", "history"}
+FOUNDATION |= {"error_wordings", "model_names"}
 JUDGING = {"judging", "render", "run"}
 SENDING = {"wire", "sending", "steps", "planning", "preflight"}
 

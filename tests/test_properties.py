@@ -16,6 +16,8 @@ from canary.config.units import Length, parse_size
 from canary.history import store
 from canary.history.events import Request
 from canary.prompts import canaries
+from canary.wire.attribution import Attribution
+from canary.wire.endpoint import Endpoint
 from canary.wire.reply import Reply
 from canary.wire.stream import StreamReader
 from canary.wire.summary import summarise
@@ -93,6 +95,7 @@ def test_any_reply_can_be_summarised_and_saved(body, status):
         reply,
         at=0,
         alone=True,
+        answerer=Attribution(Endpoint("http://engine", Options()), Options()).of(reply),
         is_issued=lambda _: False,
         scrub=str,
         keep_text=True,

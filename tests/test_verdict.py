@@ -33,7 +33,7 @@ def test_a_refusal_below_the_context_is_clean_with_a_warning():
     assert (verdict.tokens_sent, verdict.tokens_generated, verdict.requests) == (3544, 192, 7)
 
 
-@pytest.mark.parametrize(("at", "warnings"), [(4056, {"context-not-served"}), (4057, set())])
+@pytest.mark.parametrize(("at", "warnings"), [(3992, {"context-not-served"}), (3993, set())])
 def test_a_refusal_that_leaves_no_room_for_the_answer_is_fair(at, warnings):
     assert codes(probed("refused", at=at).verdict().warnings) == warnings
 
@@ -199,6 +199,7 @@ def test_what_was_not_covered():
         "unstreamed requests; scan with --no-stream for those",
         "answers longer than 32 tokens",
         "the rest of 1 answer: the reply did not end in time",
+        "other replicas: none is named, so reach is assumed; see --replicas",
         "other families of fault: crowd, revisit, cancel, shared-prefix, depth, cache-sharing",
     ]
     assert verdict.notes == []

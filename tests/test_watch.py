@@ -19,7 +19,7 @@ from canary.engine.engine import Engine
 from canary.watch import state as state_module
 from canary.watch.config import load_config
 from canary.watch.schedule import Schedule
-from canary.watch.state import State
+from canary.watch.state import Mark, State
 
 FAULTY = replace(SMALL, faults=frozenset({"stale-pages"}))
 RULES = ROOT / "examples/watch/alerts.yml"
@@ -239,9 +239,9 @@ def test_a_state_that_cannot_be_read_is_not_silently_replaced(mock, stored, said
 def test_an_inconclusive_run_neither_clears_nor_hides_a_suspect():
     state = State()
     for outcome in ("suspect", "clean", "clean", "suspect", "clean", "inconclusive", "clean"):
-        state.advance(outcome, "", None)
+        state.advance(outcome, "", Mark(at=0))
         assert state.alert == "suspect"
-    state.advance("clean", "", None)
+    state.advance("clean", "", Mark(at=0))
     assert state.alert == "clean"
 
 

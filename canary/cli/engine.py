@@ -38,6 +38,9 @@ def engine(
     other_pool: Annotated[
         str | None, Option(metavar="TOKENS", help="Prefill's pool in all replicas but the first.")
     ] = None,
+    replica_header: Annotated[
+        str | None, Option(metavar="NAME", help="A header that names the replica.")
+    ] = None,
     customers: Annotated[int, Option(min=0, max=64, metavar="N", help="Background customers.")] = 0,
     prefill_seconds: Annotated[
         float, Option(min=0, metavar="SECONDS", help="For a full pool.")
@@ -62,6 +65,7 @@ def engine(
         habits=_chosen("habit", habit, HABITS),
         replicas=replicas,
         other_pool=_size("--other-pool", other_pool) if other_pool else None,
+        replica_header=replica_header,
         customers=customers,
         prefill_seconds=prefill_seconds,
         seed=seed,

@@ -25,6 +25,7 @@ DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and its worst 
 # Option name: its type, what the help calls its value, and the help.
 FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "model": (str, "NAME", "Needed only where the engine serves several."),
+    "answers_as": (list[str], "NAME", "Another name that the model gives in its answers."),
     "probe": (str, "NAME|FILE", "What to send; see `canary probes`. [default: overflow]"),
     "pool": (str, "TOKENS", "The prefill pool, if known: 681280, 681,280 or 681k."),
     "context": (str, "TOKENS", "The advertised context, if the engine does not state it."),
@@ -33,6 +34,7 @@ FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "tenants": (int, "N", "Concurrent tenants. [default: 4; 16 in a crowd]"),
     "trials": (int, "N", "Trials. [default: 8 at a length, 110 for other families]"),
     "replicas": (int, "N", "Replicas behind the URL; adds trials to reach each."),
+    "replica_header": (str, "NAME|off", "Names the replica. [default: LiteLLM's or SMG's]"),
     "resolution": (str, "TOKENS|N%", "How closely to find the edge. [default: 2%]"),
     "duration": (str, "TIME", "How long `soak` runs. [default: 10m]"),
     "keep_going": (bool, None, "Do not stop at the first proof."),

@@ -19,6 +19,7 @@ Names = Annotated[tuple[str, ...], OneOrMany]
 
 class Options(Settings):
     model: str | None = None
+    answers_as: Names = ()
     probe: str = "overflow"
     pool: Tokens | None = None
     context: Tokens | None = None
@@ -28,6 +29,7 @@ class Options(Settings):
     tenants: Tenants | None = None
     trials: Count | None = None
     replicas: int = Field(1, ge=1, le=1000, strict=True)
+    replica_header: str | None = None
     resolution: str = "2%"
     duration: Duration | None = None
     keep_going: bool = False
@@ -61,6 +63,16 @@ class Options(Settings):
     def _tokens_or_percent(cls, value: object) -> str:
         text = str(value).strip()
         return text if re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?%", text) else str(parse_size(value))
+
+    @field_validator("replica_header")
+    @classmethod
+    def _name_of_a_header(cls, given: str | None) -> str | None:
+        name = given and given.removesuffix(":").lower()
+        if name is not None and not re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII):
+            raise ValueError("give only the header's name, as in x-upstream")
+        if name and re.search(r"cookie|authoriz|authentic|api.?key|secret", name):
+            raise ValueError(f"{name} may hold a credential, and a replica's name is saved")
+        return name
 
     @field_validator("body", mode="before")
     @classmethod

@@ -32,7 +32,10 @@ class _Call:
         self._engine, self._request, self._habits = engine, request, engine.config.habits
         self._chat = request.path.endswith("/chat/completions")
         self._id = f"sim-{engine.random.getrandbits(48):012x}"
-        self.stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        number, header = engine.random.randrange(len(engine.replicas)), engine.config.replica_header
+        self._replica = engine.replicas[number]
+        self._name = {header: f"pair-{number + 1}"} if header else {}
+        self.stream = web.StreamResponse(headers={"content-type": "text/event-stream"} | self._name)
 
     async def answer(self) -> web.StreamResponse:
         body, job = await self._read()
@@ -43,7 +46,7 @@ class _Call:
         said: dict[str, str] = {"content": ""}
         filtered = "content-filter" in self._habits and self._engine.random.random() < 0.1
         if not filtered:
-            async with aclosing(self._engine.generate(job)) as output:
+            async with aclosing(self._engine.generate(job, self._replica)) as output:
                 async for channel, token in output:
                     text = self._engine.tokenizer.decode([token])
                     generated += 1
@@ -54,7 +57,9 @@ class _Call:
         finish = "content_filter" if filtered else "length" if ran_out else "stop"
         usage = self._usage(job, counted if job.rejection else len(job.prompt), generated)
         if not streams:
-            return web.json_response(self._choice("message", said, finish) | usage)
+            return web.json_response(
+                self._choice("message", said, finish) | usage, headers=self._name
+            )
         await self._send(self._choice("delta", {}, finish))
         if usage and body.get("stream_options"):
             await self._send({"id": self._id, "model": MODEL, "choices": []} | usage)
@@ -91,7 +96,7 @@ class _Call:
         payload = {"error": {"message": str(error), "code": error.status}}
         if not self.stream.prepared:
             headers = {"retry-after": "0.05"} if error.status in (429, 503) else {}
-            return web.json_response(payload, status=error.status, headers=headers)
+            return web.json_response(payload, status=error.status, headers=headers | self._name)
         with suppress(ConnectionError):
             await self._send(payload)
             await self._end()

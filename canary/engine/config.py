@@ -53,6 +53,7 @@ class Config:
     habits: frozenset[str] = frozenset()
     replicas: int = 1  # only the first is faulty
     other_pool: int | None = None  # prefill's pool in the other replicas, if it differs
+    replica_header: str | None = None  # a response header that names the replica
     customers: int = 0
     keys: frozenset[str] = frozenset()
     prefill_seconds: float = 2.0  # for a prompt that fills the pool

@@ -31,7 +31,7 @@ class Engine:
                 for _ in range(self.config.customers):
                     group.create_task(customers.keep_busy(replica, self.tokenizer, self.random))
 
-    async def generate(self, job: Job) -> AsyncGenerator[tuple[str, int], None]:
+    async def generate(self, job: Job, replica: Replica) -> AsyncGenerator[tuple[str, int], None]:
         """Yields the tokens of the reasoning, then those of the content, each with its channel."""
         habits, room = self.config.habits, job.max_tokens
         opening: list[tuple[str, int]] = []
@@ -41,7 +41,7 @@ class Engine:
         declines = "declines" in habits and self.random.random() < 0.1
         if declines:
             opening += [("content", token) for token in self._tokens(_DECLINE)]
-        async with aclosing(self.random.choice(self.replicas).serve(job)) as tokens:
+        async with aclosing(replica.serve(job)) as tokens:
             async for token in tokens:
                 for piece in (opening if declines else [*opening, ("content", token)])[:room]:
                     room -= 1

@@ -58,6 +58,12 @@ Outcome = Literal[
 ]
 
 
+StandIn = Literal[
+    "fallback",  # a gateway says that it fell back
+    "other-model",  # the answer names another model than the one that was asked
+]
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
@@ -70,6 +76,8 @@ class Retest(Record):
     model: str | None
     before: dict[int, str]  # what happened at each length that failed
     expect: str | None = None
+    replicas: tuple[str, ...] = ()  # those that were faulty
+    fleet_size: int = 0  # how many were named
 
 
 class Start(Record):
@@ -156,6 +164,7 @@ class Experiment(Record):
     purpose: Purpose = "probe"
     trials: Length = 1  # how many must give evidence
     lead_in: int = Field(0, ge=0)  # how many of those go before the pattern has formed
+    each_replica: Length = 1  # how many each must give, where the answers name several
     layouts: tuple[Layout, ...] = Field(("quoted",), min_length=1)
     controls: Purpose = "control"  # the run's short controls, or the step's own of this purpose
     optional: bool = False  # sent on the way to something else: its signs count, and nothing else
@@ -220,6 +229,9 @@ class Response(Record):
     fragments: int = 0  # how many stretches of the text were compared with the canaries
     provider_id: str | None = None
     model: str | None = None
+    replica: str | None = None
+    replica_address: str | None = None
+    stand_in: StandIn | None = None
     defect: str | None = None  # in our words
     error_code: str | None = None
     error_message: str | None = None  # during calibration only

@@ -8,10 +8,11 @@ import math
 from dataclasses import dataclass
 
 from canary.judging import stats
-from canary.judging.misses import Comparison, tally
+from canary.judging.answers import Answers
+from canary.judging.misses import Comparison
+from canary.judging.reading import tally
 from canary.judging.reading import Answer
 from canary.judging.rulings import Need
-from canary.judging.survey import Survey
 
 _NARROW = 1.12  # the ratio of two lengths between which a model's own weakness barely grows
 _JUMP = 3  # at a cliff, the rate of misses is multiplied by more than this
@@ -27,7 +28,7 @@ class Cliff:
     above: list[Answer]
 
 
-def find(survey: Survey, worst: Comparison, trials: list[Answer]) -> Cliff | Need | None:
+def find(survey: Answers, worst: Comparison, trials: list[Answer]) -> Cliff | Need | None:
     """`trials` are of one length and `worst`'s layout. None means that there is no cliff."""
     layout, top = worst.layout, max(trial.tokens for trial in trials)
     if worst.trials.rate <= _JUMP * worst.controls.rate:

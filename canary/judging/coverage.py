@@ -6,9 +6,9 @@ from itertools import pairwise
 from typing import Literal, get_args
 
 from canary.history.events import PLACES, Experiment, Layout, Record
-from canary.judging import limits, shortfall
+from canary.judging import limits, replicas, shortfall
 from canary.judging.judge import Judge
-from canary.judging.misses import tally
+from canary.judging.reading import tally
 from canary.judging.rulings import Faulty, Ruling, Sound, Undecided
 from canary.judging.survey import Survey
 from canary.text import counted
@@ -81,6 +81,7 @@ def not_covered(judge: Judge) -> Iterator[str]:
         yield from _untested_lengths(judge)
         yield from _unread_parts(judge)
         yield from _blind_spots(survey)
+        yield from replicas.not_covered(judge)
     begun = {experiment.family for experiment in evidence.experiments.values()}
     begun |= {evidence.steps.get(skip.step, "") for skip in evidence.skipped}
     if absent := [family for family in FAMILIES if family not in begun]:

@@ -23,6 +23,7 @@ class Finding(Record):
     message: str
     next_step: str
     requests: tuple[int, ...] = ()
+    replicas: tuple[str, ...] = ()
     scope: Scope | None = None
     leaks: tuple[Leak, ...] = ()
 

@@ -4,14 +4,10 @@ from dataclasses import replace
 
 from canary.history.events import Experiment
 from canary.judging import cliff, shared_cache, shortfall, stats, unread
+from canary.judging.answers import Answers
 from canary.judging.finding import Finding, ids, lengths_of
-from canary.judging.misses import (
-    FEWEST_CONTROLS_IN_DOUBT,
-    TOO_WEAK,
-    Misses,
-    tally,
-    trials_to_clear_a_lone_sign,
-)
+from canary.judging.misses import FEWEST_CONTROLS_IN_DOUBT, TOO_WEAK, Misses, trials_to_clear_a_lone_sign
+from canary.judging.reading import tally
 from canary.judging.obstacles import Obstacle
 from canary.judging.reading import Answer
 from canary.judging.rulings import Fallback, Faulty, Need, Ruling, Sound, Undecided
@@ -19,6 +15,7 @@ from canary.judging.signs import Signs
 from canary.text import counted
 
 _STANDS_OUT = 4  # misses in one place, before their cause is looked for
+_FAR_APART = 3  # times the other replicas' rate of misses
 # Trials. A run of bad luck with a model that declines can take several hundred to even out.
 _FEWEST_TO_GIVE_UP = 1024
 
@@ -26,9 +23,12 @@ _FEWEST_TO_GIVE_UP = 1024
 class Hearing:
     """Each stage either rules, or returns None to pass the experiment to the next."""
 
-    def __init__(self, signs: Signs, experiment: Experiment) -> None:
-        self._signs, self._survey, self._experiment = signs, signs.survey, experiment
-        self._trials = trials = signs.survey.trials_of(experiment)
+    def __init__(
+        self, signs: Signs, survey: Answers, experiment: Experiment, trials: list[Answer]
+    ) -> None:
+        """`survey` holds the answers of the whole run, or those of one replica."""
+        self._signs, self._survey, self._experiment = signs, survey, experiment
+        self._trials = trials
         self._with_evidence = len(shortfall.with_evidence(experiment, trials))
         # A weak model can miss the open question in a long prompt. It has no such excuse for
         # missing a canary that the question quotes.
@@ -37,7 +37,7 @@ class Hearing:
         self._odd = [
             trial
             for trial in trials
-            if trial.reading == "miscounted" or trial.request.id in signs.speed.too_fast
+            if trial.reading == "miscounted" or trial.request.id in signs.too_fast
         ]
 
     def _misses(self, trials: list[Answer]) -> Misses:
@@ -77,12 +77,12 @@ class Hearing:
     def _doubt_of_speed_or_count(self) -> Undecided | None:
         if not self._odd:
             return None
-        speed, odd = self._signs.speed, self._odd
-        fast = [trial.request.id for trial in odd if trial.request.id in speed.too_fast]
+        signs, odd = self._signs, self._odd
+        fast = [trial.request.id for trial in odd if trial.request.id in signs.too_fast]
         what = "began too soon" if fast else "came with a wrong token count"
         seen = f"{counted(len(odd), 'answer')} at {lengths_of(odd)} {what}"
         lacking = trials_to_clear_a_lone_sign(self._experiment.trials) - self._with_evidence
-        if fast and (floor := speed.floor_to_remeasure(fast[0])):
+        if fast and (floor := signs.speed_of(fast[0]).floor_to_remeasure(fast[0])):
             return self._doubt(seen, Need("floor", tokens=floor.tokens), odd)
         if len(odd) > 1 or lacking > 0:
             return self._doubt(seen, Need("trial", max(1, len(self._trials) // 8)), odd)
@@ -108,7 +108,7 @@ class Hearing:
         doubt = self._doubt_of(misses, planned)
         if not doubt or misses.has_twins:
             return doubt
-        if weak_model and not self._longer_prompts_do_better():
+        if weak_model and not self._longer_prompts_do_better() and not self._peers_do_better():
             return self._rely_on_quoting(planned, "weak")
         if misses.are_explained:
             return doubt
@@ -119,7 +119,7 @@ class Hearing:
         is_clear = worst.total >= 3 * _STANDS_OUT or misses.chance <= 100 * stats.SURE
         if worst.events < _STANDS_OUT or not is_clear or misses.controls_lacking(in_doubt=True):
             return doubt
-        return self._model_or_engine(doubt)
+        return self._unlike_its_peers(doubt) or self._model_or_engine(doubt)
 
     def _cannot_answer_openly(self) -> Fallback | None:
         misses, twins = self._open, self._open.controls
@@ -144,6 +144,22 @@ class Hearing:
             if probe.tokens > tokens and probe.request.layout == worst.layout
         )
         return stats.chance_at_one_look(worst.trials, longer) <= 0.01
+
+    def _peers_do_better(self) -> stats.Tally | None:
+        """Other replicas run the same model, so its weakness cannot set one far apart."""
+        worst = self._open.worst
+        peers = self._survey.peers_of(self._experiment)
+        missed = tally(peer for peer in peers if peer.request.layout == worst.layout)
+        is_apart = missed.total and worst.trials.rate >= max(TOO_WEAK, _FAR_APART * missed.rate)
+        return missed if is_apart else None
+
+    def _unlike_its_peers(self, doubt: Undecided) -> Ruling | None:
+        if not (peers := self._peers_do_better()):
+            return None
+        worst = self._open.worst
+        if stats.chance_at_any_look(worst.trials, peers) <= stats.SURE:
+            return Faulty(unread.finding_among_peers(self._open, peers))
+        return self._doubt_with(doubt, Need("trial", 1, worst.layout))
 
     def _model_or_engine(self, doubt: Undecided) -> Ruling:
         """The open question clearly misses. Its cause is the model only if nothing else shows."""
@@ -176,10 +192,11 @@ class Hearing:
 
     def _shortfall(self) -> Undecided | None:
         survey, experiment, trials = self._survey, self._experiment, self._trials
-        if experiment.purpose == "warm" and shared_cache.warning(survey, experiment.step):
+        run = self._signs.survey
+        if experiment.purpose == "warm" and shared_cache.warning(run, experiment.step):
             # The step has its answer, and needs just one trial with evidence.
             experiment = experiment.model_copy(update={"trials": 1})
-        over = bool(self._signs.unclean_limit) and (experiment.tokens or 0) > survey.edge
+        over = bool(self._signs.unclean_limit) and (experiment.tokens or 0) > run.edge
         if lack := shortfall.of_trials(
             survey, experiment, shortfall.as_planned(experiment, trials), over_unclean_limit=over
         ):

@@ -79,6 +79,11 @@ class Leaks:
         return dict(sorted(owners.items()))
 
     @property
+    def receivers(self) -> set[int]:
+        """The requests whose answers held another's canary, or part of one."""
+        return {*self.proven, *_receivers(list(self._fragments.values()))}
+
+    @property
     def any_proven(self) -> bool:
         return bool(self.proven) or self._pooled_chance < ACCIDENT
 
@@ -111,8 +116,8 @@ class Leaks:
         return Finding(
             code="foreign-canary",
             message=message,
-            next_step="Treat this as an incident: stop the traffic that triggers it and keep this "
-            "run. After the fix, run `canary verify` on it.",
+            next_step="Treat this as an incident, and keep this run. After the fix, run "
+            "`canary verify` on it.",
             requests=requests,
             scope=leaks[0].scope,
             leaks=tuple(leaks),

@@ -10,6 +10,7 @@ COVER = 1.25  # of the context: enough traffic to reuse every page of a pool of 
 
 _MARGIN = 8  # engines keep a few tokens of a pool back
 _INEXACT_MARGIN = 0.1
+_DRAFT_TOKENS = 64  # speculative decoding keeps up to so many more back
 _PAST_CONTEXT = 0.05  # more than a count's tolerance, so that truncation shows
 
 
@@ -38,6 +39,13 @@ def known(survey: Survey) -> list[int]:
     context = survey.context
     claimed = {hint.tokens for hint in survey.evidence.hints if hint.limit != "edge"}
     return sorted(limit for limit in claimed if context is None or limit <= context)
+
+
+def brackets(survey: Survey) -> list[tuple[int, int]]:
+    """For each hint, a length that should be read and one that should not."""
+    hints = survey.evidence.hints
+    earlier = [(hint.tokens, hint.beyond) for hint in hints if hint.limit == "edge" and hint.beyond]
+    return earlier + [(under(survey, limit), over(survey, limit)) for limit in known(survey)]
 
 
 def is_over_a_limit(survey: Survey, tokens: int) -> bool:
@@ -85,7 +93,7 @@ def warnings(survey: Survey) -> Iterator[Finding]:
             requests=ids(failed),
         )
     if context := survey.context:
-        fits = under(survey, context) * (0.9 if survey.inexact else 1)
+        fits = under(survey, context) * (0.9 if survey.inexact else 1) - _DRAFT_TOKENS
         if refused := [p for p in survey.probes if p.reading == "refused" and p.tokens <= fits]:
             yield Finding(
                 code="context-not-served",

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from canary.history.events import Experiment, Layout
 from canary.judging import stats
-from canary.judging.reading import Answer
+from canary.judging.answers import Answers
+from canary.judging.reading import Answer, tally
 from canary.judging.rulings import Need
 from canary.judging.stats import Tally
-from canary.judging.survey import Survey
 
 TOO_WEAK = 0.5  # controls that miss this often explain nothing: they would excuse any fault
 FEWEST_CONTROLS_IN_DOUBT = 16
@@ -23,10 +23,6 @@ _KNOWN_RATE = 4  # so many missed controls give a usable rate
 _TRIALS_WORTH, _FEWEST_WITHOUT_A_MISS, _MOST_WITHOUT_A_MISS = 16, 32, 200
 _MOST_CONTROLS = 1000
 _MANY_TRIALS = 32
-
-
-def tally(answers: Iterable[Answer]) -> Tally:
-    return Tally.of(answer.missed for answer in answers if answer.hit_or_missed)
 
 
 def trials_to_clear_a_lone_sign(planned: int) -> int:
@@ -56,7 +52,7 @@ class Comparison:
 class Misses:
     """Some trials of one experiment, grouped by layout, each group beside its controls."""
 
-    def __init__(self, survey: Survey, experiment: Experiment, trials: list[Answer]) -> None:
+    def __init__(self, survey: Answers, experiment: Experiment, trials: list[Answer]) -> None:
         self._format = survey.evidence.start.format
         self._controls_are_short = all(
             experiment.has_short_controls(t.request.layout) for t in trials
@@ -74,7 +70,7 @@ class Misses:
             if trial.hit_or_missed:
                 by_layout[trial.request.layout].append(trial)
         self.comparisons = [
-            Comparison(layout, tally(answers), tally(survey.controls_of(experiment, layout)))
+            Comparison(layout, tally(answers), survey.tally_of_controls(experiment, layout))
             for layout, answers in by_layout.items()
         ]
         self.trials = sum((each.trials for each in self.comparisons), Tally())

@@ -19,6 +19,8 @@ def obstacle(answer: Answer) -> Obstacle:
         return Obstacle(
             f"a content filter stopped {prompt}", "Scan from behind the filter, or exempt this key."
         )
+    if answer.reading == "stand-in":
+        return _stand_in(response, "a short prompt" if short else prompt)
     match response.outcome:
         case "unreachable":
             untrusted = "certificate" in (response.defect or "")
@@ -74,6 +76,19 @@ def obstacle(answer: Answer) -> Obstacle:
     return Obstacle(
         f"the engine did not show that it read {prompt}",
         "Scan again with a larger --budget, or with more --trials.",
+    )
+
+
+def _stand_in(response: Response, prompt: str) -> Obstacle:
+    if response.stand_in == "fallback":
+        who = f"a fallback ({response.model})" if response.model else "a fallback"
+        return Obstacle(
+            f"{who} answered {prompt}, so the model that was asked was not tested",
+            "The gateway's log says why it fell back. Mend that, and scan again.",
+        )
+    return Obstacle(
+        f"{response.model!r} answered {prompt}, so the model that was asked was not tested",
+        "If that is the same model under another name, pass the name to --answers-as.",
     )
 
 

@@ -1,10 +1,12 @@
 """Reads one answer. Every rule about a miss, a count or a lack of evidence starts from here."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from canary.history.events import CALIBRATING
 from canary.history.evidence import Exchange
+from canary.judging.stats import Tally
 from canary.prompts import canaries
 from canary.prompts.ruler import TOKENS_MEASURED_IN_JITTER
 
@@ -17,6 +19,7 @@ Reading = Literal[
     # The rest are no evidence either way.
     "clipped",  # too short to hold a canary
     "uncounted",  # it holds its canary, but the count that would rule out truncation is missing
+    "stand-in",  # a fallback or another model gave it
     "filtered",
     "capped",
     "hung",
@@ -42,6 +45,11 @@ class Answer(Exchange):
     @property
     def hit_or_missed(self) -> bool:
         return self.reading in ("read", "unread", "empty")
+
+
+def tally(answers: Iterable[Answer]) -> Tally:
+    """How many missed, of those that could."""
+    return Tally.of(answer.missed for answer in answers if answer.hit_or_missed)
 
 
 @dataclass(frozen=True)
@@ -94,6 +102,8 @@ def _count(exchange: Exchange, counting: Counting) -> Literal["fine", "wrong", "
     request, response, calibration = exchange.request, exchange.response, exchange.calibration
     if not calibration or calibration.estimated or request.purpose in CALIBRATING:
         return "fine"
+    if response.stand_in:
+        return "fine"  # another model has another tokenizer
     if not (counted := response.prompt_tokens):
         return "missing" if response.cut_off or counting.always_given else "fine"
     share = INEXACT_TOLERANCE if counting.inexact else COUNT_TOLERANCE

@@ -8,6 +8,8 @@ from canary.judging.judge import Judge
 from canary.judging.obstacles import Obstacle
 from canary.judging.rulings import Faulty, Sound, Undecided
 from canary.judging.survey import Survey
+from canary.model_names import same_model
+from canary.text import listed
 
 EXPECTABLE = ("refused", "hung", "served")
 
@@ -62,6 +64,12 @@ def obstacle(judge: Judge) -> Obstacle | None:
             f"{min(others)!r} answered, but the fault was seen on {retest.model!r}",
             "Point the URL and --model at the repaired deployment.",
         )
+    fleet = judge.survey.fleet
+    if retest and (absent := absent_replicas(judge)) and len(fleet.replicas) < retest.fleet_size:
+        return Obstacle(
+            f"the faulty {listed(absent)} did not answer, so the fix was not tested",
+            "Verify it at its own URL, or put it back in rotation.",
+        )
     for row in comparisons(judge):
         if row.after in ("faulty", "not tested"):
             return Obstacle(
@@ -71,10 +79,19 @@ def obstacle(judge: Judge) -> Obstacle | None:
     return None
 
 
+def absent_replicas(judge: Judge) -> list[str]:
+    """Those that were faulty, and are not among the replicas that now answer."""
+    retest, replicas = judge.survey.evidence.start.retest, judge.survey.fleet.replicas
+    return [name for name in retest.replicas if name not in replicas] if retest and replicas else []
+
+
 def answering_models(survey: Survey) -> set[str]:
-    return {a.response.model for a in survey.answers.values() if a.answered and a.response.model}
+    answered = (a.response for a in survey.answers.values() if a.answered)
+    return {response.model for response in answered if response.model and not response.stand_in}
 
 
 def _other_models(survey: Survey) -> set[str]:
     retest = survey.evidence.start.retest
-    return answering_models(survey) - {retest.model} if retest and retest.model else set()
+    if not retest or not retest.model:
+        return set()
+    return {model for model in answering_models(survey) if not same_model(retest.model, model)}

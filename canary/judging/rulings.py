@@ -41,6 +41,7 @@ class Sound:
     lone_sign: Answer | None = None  # one that many more trials did not repeat
     # Why the ruling rests on the quoting question alone, if it does.
     only_quoted: Fallback | None = None
+    is_assumed: bool = False  # of a replica: refusals that name none are taken to include its own
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Undecided:
     signs: tuple[Answer, ...] = ()  # the answers that nothing has accounted for
     # With an excuse, the experiment is listed as not covered, and the run can still be clean.
     excuse: Literal["unclean", "excused"] | None = None
+    out_of_reach: bool = False  # of a replica: requests no longer come to it
 
 
 Ruling = Faulty | Sound | Undecided

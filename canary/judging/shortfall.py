@@ -3,11 +3,11 @@
 import math
 
 from canary.history.events import Experiment
-from canary.judging.misses import tally
+from canary.judging.answers import Answers
+from canary.judging.reading import tally
 from canary.judging.obstacles import Obstacle, obstacle
 from canary.judging.reading import Answer
 from canary.judging.rulings import Need, Undecided
-from canary.judging.survey import Survey
 
 _CONTROLS_PER_TRIAL, _MOST_FIRST_CONTROLS = 3, 48
 _MORE_TRIALS = "Scan again, with a larger --budget."
@@ -36,7 +36,7 @@ def are_futile(answers: list[Answer], useful: int) -> bool:
     return len(answers) - useful > 2 * useful + 5
 
 
-def cannot_go_on(survey: Survey, experiment: Experiment, trials: list[Answer]) -> bool:
+def cannot_go_on(survey: Answers, experiment: Experiment, trials: list[Answer]) -> bool:
     """More trials would only load the engine, and give no more evidence than these did."""
     useful = len(with_evidence(experiment, trials))
     if experiment.tokens:
@@ -51,7 +51,7 @@ def cannot_go_on(survey: Survey, experiment: Experiment, trials: list[Answer]) -
 
 
 def of_trials(
-    survey: Survey, experiment: Experiment, trials: list[Answer], *, over_unclean_limit: bool
+    survey: Answers, experiment: Experiment, trials: list[Answer], *, over_unclean_limit: bool
 ) -> Undecided | None:
     useful = len(with_evidence(experiment, trials))
     lost = [t for t in trials if not with_evidence(experiment, [t])]
@@ -71,11 +71,11 @@ def of_trials(
     else:
         why = Obstacle("no trial was sent", "Scan again, with --pool if it is known.")
     context = survey.context or math.inf
-    capped_past_context = bool(lost) and all(
-        trial.reading == "capped" and trial.tokens > context for trial in trials
+    kept_from_engine = bool(lost) and all(
+        trial.reading in ("capped", "stand-in") and trial.tokens > context for trial in trials
     )
-    is_excused = experiment.optional or capped_past_context or (over_unclean_limit and not trials)
-    gives_up = experiment.optional or cannot_go_on(survey, experiment, trials)
+    is_excused = experiment.optional or kept_from_engine or (over_unclean_limit and not trials)
+    gives_up = experiment.optional or kept_from_engine or cannot_go_on(survey, experiment, trials)
     need = None if gives_up else Need("trial", lacking)
     return Undecided(why, need, lacking, excuse="excused" if is_excused else None)
 
@@ -87,7 +87,7 @@ def of_start(experiment: Experiment, trials: list[Answer]) -> Need | None:
     return Need("trial", 1, "start") if lacks_start and not experiment.optional else None
 
 
-def of_controls(survey: Survey, experiment: Experiment, trials: list[Answer]) -> Need | None:
+def of_controls(survey: Answers, experiment: Experiment, trials: list[Answer]) -> Need | None:
     """Even with no miss, the stated power depends on how often the model misses by itself."""
     if survey.evidence.start.format == 1 or experiment.controls != "control":
         return None

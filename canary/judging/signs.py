@@ -1,15 +1,31 @@
 """What a whole run shows without any control: foreign canaries, wrong counts, speed, limits."""
 
 from canary.judging import limits, token_count
-from canary.judging.speed import Speed
+from canary.judging.reading import Answer
+from canary.judging.speed import Floor, Speed
 from canary.judging.survey import Survey
 
 
 class Signs:
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
-        self.speed = Speed(survey)
+        # Replicas differ in speed, so each is timed against its own floors.
+        apart = survey.fleet.judged_apart
+        own = {request for replica in apart for request in replica.answers}
+        rest = {n: answer for n, answer in survey.answers.items() if n not in own}
+        self.speeds = [Speed(survey, answers) for answers in (rest, *(r.answers for r in apart))]
+        self.too_fast = {request for speed in self.speeds for request in speed.too_fast}
         self.unclean_limit = limits.explaining_failures(survey)
-        raised = (survey.leaks.finding, token_count.finding(survey), self.speed.finding)
+        raised = (
+            survey.leaks.finding,
+            token_count.finding(survey),
+            *(speed.finding for speed in self.speeds),
+        )
         self.alarms = [finding for finding in raised if finding]
         self.alarm_of = {request: alarm for alarm in self.alarms for request in alarm.requests}
+
+    def speed_of(self, request: int) -> Speed:
+        return next(speed for speed in self.speeds if request in speed.answers)
+
+    def floor_for(self, answer: Answer) -> Floor | None:
+        return self.speed_of(answer.request.id).floor_for(answer)

@@ -26,11 +26,12 @@ class Floor:
 
 
 class Speed:
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
+    def __init__(self, survey: Survey, answers: dict[int, Answer]) -> None:
+        """`answers` are those of one replica, or all that no replica is named for."""
+        self._survey, self.answers = survey, answers
         self.floors: list[Floor] = []
         by_length = defaultdict(list)
-        for answer in filter(_is_honest, survey.answers.values()):
+        for answer in filter(_is_honest, answers.values()):
             by_length[answer.tokens].append(answer)
         # Shortest first, so that a suspiciously fast answer never becomes a floor itself.
         for tokens, candidates in sorted(by_length.items()):
@@ -42,7 +43,7 @@ class Speed:
                 )
         self.too_fast: dict[int, Floor] = {
             number: floor
-            for number, answer in survey.answers.items()
+            for number, answer in answers.items()
             if answer.request.purpose in TESTING and (floor := self._beaten_floor(answer))
         }
 
@@ -73,13 +74,14 @@ class Speed:
             if number > request
         )
         is_trusted = floor.samples >= _REPEATS and floor.latest > request
-        return None if is_trusted or attempts >= _MOST_REMEASUREMENTS else floor
+        most = _MOST_REMEASUREMENTS * max(1, len(self._survey.fleet.replicas))
+        return None if is_trusted or attempts >= most else floor
 
     def _has_second_sign(self, request: int) -> bool:
         """A fast answer that also misses or leaks needs no repeat, given a fair floor."""
         floor = self.too_fast[request]
         is_fair = floor.samples >= (2 if floor.latest > request else _REPEATS)
-        missed = self._survey.answers[request].missed
+        missed = self.answers[request].missed
         return (missed and is_fair) or request in self._survey.leaks.proven
 
     @property
@@ -94,8 +96,8 @@ class Speed:
         if not convincing and len(steady) < _REPEATS:
             return None
         example = (convincing or steady)[0]
-        waited, floor = self._survey.answers[example].response.first_token, self.too_fast[example]
-        answers = [self._survey.answers[request] for request in self.too_fast]
+        waited, floor = self.answers[example].response.first_token, self.too_fast[example]
+        answers = [self.answers[request] for request in self.too_fast]
         return Finding(
             code="fast-prefill",
             message=f"{counted(len(answers), 'answer')} at {lengths_of(answers)} began too soon: "

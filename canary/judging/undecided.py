@@ -1,7 +1,7 @@
 """Why a run with no finding is not clean, and what it would cost to decide it."""
 
 from canary.history.events import Experiment
-from canary.judging import retest
+from canary.judging import reach, retest
 from canary.judging.coverage import name_of
 from canary.judging.judge import Judge
 from canary.judging.obstacles import Obstacle, obstacle
@@ -24,6 +24,8 @@ def obstacle_to_clean(judge: Judge) -> Obstacle | None:
         return _out_of_budget(judge, evidence.end.cause or "", pending)
     if evidence.end.cause:
         return Obstacle(evidence.end.cause, evidence.end.next_step or "")
+    if unreached := reach.obstacle(survey.fleet):
+        return unreached
     if pending:
         return _obstacle_of(judge, *pending[0])
     required = (r for key, r in judge.rulings.items() if not evidence.experiments[key].optional)
@@ -39,7 +41,7 @@ def _obstacle_of(judge: Judge, experiment: Experiment, ruling: Undecided) -> Obs
     trials = judge.survey.trials_of(experiment)
     if not trials and (hung := [p for p in judge.survey.probes if p.reading == "hung"]):
         return obstacle(hung[0])  # the limit on hangs stopped the probes
-    if ruling.signs or any(not trial.hit_or_missed for trial in trials):
+    if not ruling.out_of_reach and (ruling.signs or not all(t.hit_or_missed for t in trials)):
         return ruling.obstacle  # it names its own length
     return ruling.obstacle._replace(cause=f"{name_of(experiment)}: {ruling.obstacle.cause}")
 
@@ -50,11 +52,11 @@ def _out_of_budget(
     survey, start = judge.survey, judge.survey.evidence.start
     if pending and pending[0][1].signs:
         cause = f"{pending[0][1].obstacle.cause}, and {cause}"
-    more = 0
+    more, replicas = 0, max(1, len(survey.fleet.replicas))
     for experiment, ruling in pending:
         lengths = [trial.tokens for trial in survey.trials_of(experiment)]
         length = experiment.tokens or max(lengths, default=survey.edge)
-        more += ruling.trials_lacking * (length + survey.answer_tokens)
+        more += ruling.trials_lacking * (length + survey.answer_tokens) * replicas
         if ruling.signs or not ruling.trials_lacking:
             more += _CONTROLS_TO_DECIDE * (survey.short + survey.answer_tokens)
     advice = ["Raise --budget, which is in tokens."]
@@ -62,6 +64,8 @@ def _out_of_budget(
         advice.append(f"About {_cost(more, judge)} more would decide what was begun.")
     if start.worst_case and start.worst_case > start.budget:
         advice.append(f"The whole probe takes at most {_cost(start.worst_case, judge)}.")
+    if len(survey.fleet.replicas) > survey.fleet.claimed:
+        advice.append(f"With --replicas {survey.fleet.size}, the default allows for the fleet.")
     if not any(hint.limit == "pool" for hint in survey.evidence.hints):
         advice.append("With --pool and --context, a scan needs fewer.")
     return Obstacle(cause, " ".join(advice))

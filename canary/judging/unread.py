@@ -3,7 +3,9 @@
 from canary.history.events import Experiment
 from canary.judging.cliff import Cliff
 from canary.judging.finding import Finding, ids, lengths_of
-from canary.judging.misses import Misses, tally
+from canary.judging.misses import Misses
+from canary.judging.reading import tally
+from canary.judging.stats import Tally
 
 _DROPPED_PART = (
     "Part of the prompt is dropped while it is still counted. Look for a limit near that length "
@@ -55,6 +57,17 @@ def finding(experiment: Experiment, misses: Misses) -> Finding:
         next_step="This traffic, or prompts of these lengths, get wrong answers, perhaps from "
         "other requests' pages. Run it again on a quiet engine, where those would hold canaries.",
         requests=requests,
+    )
+
+
+def finding_among_peers(misses: Misses, peers: Tally) -> Finding:
+    return Finding(
+        code="unread-span",
+        message=f"The {misses.worst.layout} of long prompts is not read: {misses.worst.trials} "
+        f"answers at {lengths_of(misses.missed)} lacked the canary placed there, against {peers} "
+        "on the other replicas.",
+        next_step=_DROPPED_PART,
+        requests=ids(misses.missed),
     )
 
 

@@ -6,13 +6,14 @@ from typing import Literal
 
 from canary.history.events import Hint, Party, Record
 from canary.history.evidence import Evidence
-from canary.judging import coverage, limits, retest, shared_cache, undecided
+from canary.judging import coverage, limits, replicas, retest, shared_cache, undecided
 from canary.judging.finding import Finding, ids, lengths_of
 from canary.judging.judge import Judge
 from canary.judging.rulings import Sound, Undecided
+from canary.judging.safe_length import SafeLength
 from canary.judging.survey import Survey
 from canary.prompts.canaries import Registry
-from canary.text import counted
+from canary.text import counted, listed
 
 FORMAT = 1
 
@@ -41,6 +42,8 @@ class Verdict(Record):
 
     edge: int | None
     window: tuple[int, int] | None  # the shortest and longest faulty lengths seen
+    safe_tokens: int | None  # at and under it, every replica reached was sound
+    replicas: list[replicas.ReplicaRow]
     context: int | None
     lengths_estimated: bool
     limits: list[Limit]
@@ -64,10 +67,14 @@ class Verdict(Record):
 
 def verdict_of(judge: Judge) -> Verdict:
     survey, evidence, start = judge.survey, judge.survey.evidence, judge.survey.evidence.start
-    findings, warnings = [*judge.findings, *retest.findings(judge)], list(_warnings(judge))
+    findings = [replicas.attributed(judge, finding) for finding in judge.findings]
+    findings, warnings = [*findings, *retest.findings(judge)], list(_warnings(judge))
     alarms = findings + (warnings if start.options.get("strict") else [])
     outcome, reason, next_step = _decide(judge, alarms, warnings)
-    window = _window(survey, findings)
+    window, safe = _window(survey, findings), SafeLength(judge)
+    fleet = replicas.rows(judge, is_clean=outcome == "clean")
+    if judge.findings:
+        next_step = " ".join([*_what_to_block(safe, fleet), next_step])
 
     exchanges = evidence.exchanges.values()
     unended = [r for r in evidence.requests.values() if r.id not in evidence.exchanges]
@@ -84,6 +91,8 @@ def verdict_of(judge: Judge) -> Verdict:
         warnings=warnings,
         edge=_edge(judge, window),
         window=window,
+        safe_tokens=safe.tokens,
+        replicas=fleet,
         context=survey.context,
         lengths_estimated=survey.inexact,
         limits=[_limit(survey, hint) for hint in evidence.hints],
@@ -140,9 +149,21 @@ def _decide(
     return "clean", f"{reason}.", "None. Scan again when the deployment changes."
 
 
+def _what_to_block(safe: SafeLength, fleet: list[replicas.ReplicaRow]) -> Iterator[str]:
+    faulty = [row.name for row in fleet if row.status == "faulty"]
+    remedies = [f"take {listed(faulty)} out of rotation"] if 0 < len(faulty) < len(fleet) else []
+    if safe.tokens:
+        remedies.append(f"block prompts over {safe.tokens:,} tokens at the gateway")
+    if remedies:
+        yield f"To contain it, {', or '.join(remedies)}."
+    if not safe.tokens and safe.faulty_from and safe.can_help:
+        yield "No length was shown to be safe, so none is given as a limit."
+
+
 def _warnings(judge: Judge) -> Iterator[Finding]:
     survey = judge.survey
     yield from limits.warnings(survey)
+    yield from replicas.warnings(judge)
     yield from filter(None, (shared_cache.warning(survey, step) for step in survey.evidence.steps))
     if judge.findings:
         return

@@ -128,7 +128,8 @@ def chosen_model(endpoint: Endpoint, found: Discovery) -> str | None:
         raise UsageError(f"the engine serves several models; pass --model: {', '.join(names)}")
     # A suffix after a colon picks a tag or a route, and a gateway may not list its aliases.
     listed = {name.partition(":")[0] for name in served}
-    if model and served and model.partition(":")[0] not in listed and not endpoint.given_in_full:
+    may_be_unlisted = endpoint.given_in_full or not found.lists_every_model
+    if model and served and model.partition(":")[0] not in listed and not may_be_unlisted:
         raise UsageError(f"the engine does not serve {model!r}; {nearest(model, names)}")
     return model or next(iter(served), None)
 

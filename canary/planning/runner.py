@@ -16,6 +16,7 @@ from canary.planning.probe import as_table
 from canary.prompts.canaries import Registry
 from canary.prompts.ruler import Ruler
 from canary.sending.lengths import settle_lengths
+from canary.sending.narrowing import narrow_safe_length
 from canary.sending.session import Proof, Session
 from canary.wire.endpoint import without_secrets
 from canary.wire.exchange import Wire
@@ -49,14 +50,11 @@ async def execute(
     try:
         for hint in plan.hints:
             session.record(hint)
-        for step in plan.probe.steps:
-            session.begin(step.kind)
-            await step.run(session)
-        await settle_lengths(session)  # a search may have met a sign that no step followed up
-        halt = None
+        short_of_budget = await _run_steps(session, plan)
+        session.goes_past_proof = True
+        await narrow_safe_length(session)
+        halt = short_of_budget
         history.ensure_room()
-    except Proof:
-        halt = None
     except Halt as raised:
         halt = raised
     except asyncio.CancelledError:
@@ -65,6 +63,24 @@ async def execute(
         session.record(_end(session.elapsed, halt))
         history.close()
     return evidence
+
+
+async def _run_steps(session: Session, plan: Plan) -> Halt | None:
+    """Returns a halt for the budget, since shorter prompts may still fit."""
+    try:
+        for step in plan.probe.steps:
+            session.begin(step.kind)
+            await step.run(session)
+            if session.proven and not session.may_go_on:
+                return None
+        await settle_lengths(session)  # a search may have met a sign that no step followed up
+    except Proof:
+        pass
+    except Halt as halt:
+        if halt.stopped_by != "budget":
+            raise
+        return halt
+    return None
 
 
 def _end(at: float, halt: Halt | None) -> End:

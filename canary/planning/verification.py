@@ -10,7 +10,7 @@ from canary.history.events import Retest
 from canary.history.evidence import Evidence, Exchange
 from canary.judging import retest, stats
 from canary.judging.judge import Judge
-from canary.judging.misses import tally
+from canary.judging.reading import tally
 from canary.judging.survey import Survey
 from canary.judging.verdict import verdict_of
 from canary.planning.plan import Plan, hints_from, make_plan
@@ -19,7 +19,16 @@ from canary.steps import STEPS
 from canary.steps.traffic import TRIALS, Traffic
 
 # Saved options that say how to test. Keys, headers and URLs never come from a saved run.
-_INHERITED = ("tenants", "replicas", "stream", "body", "dialect", "strict")
+_INHERITED = (
+    "tenants",
+    "replicas",
+    "replica_header",
+    "answers_as",
+    "stream",
+    "body",
+    "dialect",
+    "strict",
+)
 _FEWEST_TRIALS = 8
 
 
@@ -61,11 +70,19 @@ async def plan_verification(
         retest=Retest(
             run=verdict.run,
             verdict=verdict.verdict,
-            model=min(retest.answering_models(judge.survey), default=None),
+            model=_faulty_model(judge.survey, failures),
             before={tokens: retest.outcome_at(judge, tokens) for tokens in lengths},
             expect=expect,
+            replicas=tuple(row.name for row in verdict.replicas if row.status == "faulty"),
+            fleet_size=len(verdict.replicas),
         ),
     )
+
+
+def _faulty_model(failed: Survey, failures: list[Exchange]) -> str | None:
+    """A fault of a stand-in is not mended by testing the model that was asked."""
+    stand_ins = {e.response.model for e in failures if e.response.stand_in and e.response.model}
+    return min(stand_ins or retest.answering_models(failed), default=None)
 
 
 def _trials(failed: Survey, lengths: list[int]) -> int:

@@ -10,9 +10,11 @@ def render(runs: Sequence[Judged]) -> str:
     verdicts = [run.verdict.model_dump(mode="json") for run in worst_first(runs)]
     document = verdicts[0]
     if len(verdicts) > 1:
+        safe = [verdict["safe_tokens"] for verdict in verdicts]
         document = document | {
             "findings": [finding for verdict in verdicts for finding in verdict["findings"]],
             "warnings": [warning for verdict in verdicts for warning in verdict["warnings"]],
+            "safe_tokens": None if None in safe else min(safe),
             "tokens_sent": sum(verdict["tokens_sent"] for verdict in verdicts),
             "runs": verdicts,
         }

@@ -13,11 +13,13 @@ from canary.history.evidence import Evidence
 from canary.judging.coverage import Coverage
 from canary.judging.finding import Leak
 from canary.judging.judge import Judge
+from canary.judging.replicas import ReplicaRow
 from canary.judging.survey import Survey
 from canary.judging.verdict import RANK, Verdict, verdict_of
 from canary.prompts.canaries import Registry
-from canary.text import counted, printable, seconds
+from canary.text import counted, percent, printable, seconds
 
+_GIVEN = "a given length"
 _STATUS = {
     "sound": "sound",
     "faulty": "FAULT",
@@ -48,7 +50,7 @@ class Judged:
 
     def speed(self, leak: Leak) -> str:
         answer = self.judge.survey.answers[leak.receiver.request]
-        waited, floor = answer.response.first_token, self.judge.signs.speed.floor_for(answer)
+        waited, floor = answer.response.first_token, self.judge.signs.floor_for(answer)
         if waited is None or not floor:
             return "no timing"
         return (
@@ -73,12 +75,24 @@ class Judged:
             return ""
         under = " under the fault" if verdict.edge < self.judge.survey.edge else ""
         parts = [f"Longest prompt read{under}: {verdict.edge:,} tokens."]
+        if verdict.findings and verdict.edge == verdict.safe_tokens:
+            parts = [f"Safe up to {verdict.edge:,} tokens."]
+        elif verdict.findings and verdict.safe_tokens:
+            parts.insert(0, f"Safe up to {verdict.safe_tokens:,} tokens.")
         if verdict.window:
             low, high = verdict.window
             parts.append(f"Faulty at {low:,} to {high:,}." if high > low else f"Faulty at {low:,}.")
         if verdict.context:
             parts.append(f"Context: {verdict.context:,}.")
         return " ".join(parts)
+
+    @property
+    def replicas(self) -> list[list[str]]:
+        """For each: its name, its status, what was seen of it, and where it is."""
+        return [
+            [row.name, row.status, _seen_of(row), _whereabouts(row)]
+            for row in self.verdict.replicas
+        ]
 
     @property
     def limits(self) -> list[str]:
@@ -109,6 +123,21 @@ class Judged:
         return shlex.join(map(printable, words))
 
 
+def _seen_of(replica: ReplicaRow) -> str:
+    parts = [
+        replica.faulty_from and f"faulty at {replica.faulty_from:,}",
+        replica.edge and f"read {replica.edge:,}",
+        counted(replica.requests, "request"),
+        replica.sees and f"sees {percent(replica.sees)}",
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def _whereabouts(replica: ReplicaRow) -> str:
+    stand_in = f"a stand-in: {replica.model or 'a fallback'}" if replica.stands_in else None
+    return ", ".join(filter(None, [replica.address, stand_in]))
+
+
 def worst_first(runs: Sequence[Judged]) -> list[Judged]:
     return sorted(runs, key=lambda run: (-RANK.index(run.verdict.verdict), -len(run.leaks)))
 
@@ -119,11 +148,11 @@ def party(who: Party, run: str) -> str:
 
 
 def condensed(rows: list[Coverage]) -> Iterator[tuple[Coverage, str]]:
-    """Each row with its length. Sound lengths of one label, such as rungs, share a row."""
+    """Each row with its length. Lengths of one label and ruling, such as rungs, share a row."""
     groups: dict[object, list[Coverage]] = {}
     for number, row in enumerate(rows):
-        is_routine = row.tokens and row.status == "sound" and row.label != "a given length"
-        groups.setdefault(row.label if is_routine else number, []).append(row)
+        is_routine = row.tokens and row.status in ("sound", "faulty") and row.label != _GIVEN
+        groups.setdefault((row.label, row.status) if is_routine else number, []).append(row)
     for first, *others in groups.values():
         if not others:
             yield first, f"{first.tokens:,}" if first.tokens else ""
@@ -132,7 +161,7 @@ def condensed(rows: list[Coverage]) -> Iterator[tuple[Coverage, str]]:
         merged = {
             "label": f"{first.label} ({len(group)} lengths)",
             "outcomes": dict(sum((Counter(row.outcomes) for row in group), Counter())),
-            "sees": max(row.sees or 1 for row in group),
+            "sees": first.sees and max(row.sees or 1 for row in group),
         }
         yield first.model_copy(update=merged), f"{first.tokens:,} to {others[-1].tokens:,}"
 

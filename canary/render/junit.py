@@ -9,7 +9,9 @@ from canary.render.judged import Judged
 from canary.text import printable
 
 _TAG_OF_VERDICT = {"leak": "failure", "suspect": "failure", "inconclusive": "error"}
-_TAG_OF_STATUS = {"faulty": "failure", "untested": "skipped", "excused": "skipped"}
+_TAG_OF_STATUS = {"faulty": "failure"} | dict.fromkeys(
+    ("untested", "excused", "undecided"), "skipped"
+)
 
 
 def render(runs: Sequence[Judged]) -> str:
@@ -35,6 +37,8 @@ def _suite(run: Judged) -> Element:
             _TAG_OF_STATUS.get(row.status),
             judged.outcomes(row),
         )
+    for name, status, seen, _ in run.replicas:
+        _case(suite, f"replica {name}", _TAG_OF_STATUS.get(status), seen)
     for gap in verdict.not_covered:
         _case(suite, f"not covered: {gap}", "skipped", gap)
     suite.set("tests", str(len(suite)))

@@ -64,7 +64,10 @@ def plot(run: Judged) -> Plot | None:
         # Points that share a pixel are drawn once, so the page does not grow with the run.
         position = round(x.at(exchange.tokens)), round(y.at(waited)) if waited else NO_ANSWER
         points[(kind, *position)] = exchange
-    floors = [(x.at(floor.tokens), y.at(floor.seconds)) for floor in run.judge.signs.speed.floors]
+    # Replicas have floors of their own. The line is that of the one with the first finding.
+    signs = run.judge.signs
+    speed = signs.speed_of(min(flagged, default=exchanges[-1].request.id))
+    floors = [(x.at(floor.tokens), y.at(floor.seconds)) for floor in speed.floors]
     corners = [*floors, *((RIGHT, height) for _, height in floors[-1:])]
     return Plot(
         x,

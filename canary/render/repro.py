@@ -10,7 +10,7 @@ from canary.errors import UsageError
 from canary.history.events import PLACES, Layout, Measured
 from canary.history.evidence import Evidence, Exchange
 from canary.judging import limits, stats
-from canary.judging.misses import tally
+from canary.judging.reading import tally
 from canary.judging.reading import holds_own_canary
 from canary.judging.survey import Survey
 from canary.prompts import canaries, phrases
@@ -109,13 +109,13 @@ def _pattern(run: Judged, failed: Exchange) -> tuple[str, dict[str, Any]]:
 
 def _probes(survey: Survey, failed: Exchange) -> int:
     """In each round: enough to reach every replica, and to meet a fault that is not constant."""
-    replicas = survey.evidence.start.options.get("replicas")
+    replicas = survey.fleet.size
     alike = [
         p for p in survey.at_length(failed.tokens) if p.request.layout == failed.request.layout
     ]
     missed = tally(alike).events
     for_a_rare_fault = math.ceil(3 * len(alike) / missed) if 0 < missed < len(alike) else 1
-    return max(2 * replicas if isinstance(replicas, int) else 1, for_a_rare_fault)
+    return max(2 * replicas if replicas > 1 else 1, for_a_rare_fault)
 
 
 def _route(dialect: str, model: str | None) -> str:

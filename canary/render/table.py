@@ -32,6 +32,7 @@ _COLUMNS = {
     "error_code": "string",
     "text": "string",
     "layout": "string",
+    "replica": "string",
 }
 
 
@@ -56,7 +57,7 @@ def _rows(run: Judged) -> Iterator[dict[str, Any]]:
             "findings": " ".join(codes[request.id]),
         }
         if answer := run.judge.survey.answers.get(request.id):
-            floor = run.judge.signs.speed.floor_for(answer)
+            floor = run.judge.signs.floor_for(answer)
             row = answer.response.model_dump() | row
             row |= {"reading": answer.reading, "baseline": floor and floor.seconds}
         yield row

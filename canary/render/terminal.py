@@ -14,6 +14,7 @@ from canary.text import percent, printable
 
 COLOURS = {"clean": "green", "leak": "red", "suspect": "yellow", "inconclusive": "blue"}
 _MOST_LEAKS = 3
+_MOST_REPLICAS = 16
 
 
 def show(run: Judged, console: Console) -> None:
@@ -57,6 +58,9 @@ def _parts(run: Judged) -> Iterator[RenderableType]:
         return
     yield Text(printable(" ".join(filter(None, [run.extent, *verdict.notes]))))
     yield from _section("Evidence", list(_evidence(run)))
+    yield from _section("Replicas", run.replicas[:_MOST_REPLICAS])
+    if more := run.replicas[_MOST_REPLICAS:]:
+        yield grid([[f"and {len(more):,} more, in the report"]])
     yield from _section(
         "Before and after",
         [

@@ -2,7 +2,7 @@
 
 from canary.errors import Halt
 from canary.history.events import Calibrated, Layout, Purpose
-from canary.judging.misses import tally
+from canary.judging.reading import tally
 from canary.judging.obstacles import obstacle
 from canary.judging.reading import COUNT_SLACK, Answer
 from canary.prompts import phrases
@@ -30,7 +30,7 @@ async def calibrate(session: Session) -> None:
 
 
 def _spread_of_counts(session: Session) -> int:
-    controls = session.survey.short_controls("quoted")
+    controls = [c for c in session.survey.short_controls("quoted") if not c.response.stand_in]
     errors = [c.response.prompt_tokens - c.tokens for c in controls if c.response.prompt_tokens]
     return max(errors) - min(errors) if errors else 0
 
@@ -72,7 +72,7 @@ class _Counter:
                 return counted
             self._streams = False
         plain = await session.send(prompt, "measure", session.tenant(0), max_tokens=1, stream=False)
-        return plain.response.prompt_tokens
+        return None if plain.response.stand_in else plain.response.prompt_tokens
 
 
 async def _insist(session: Session, prompt: Prompt, purpose: Purpose, max_tokens: int) -> Answer:
@@ -82,14 +82,15 @@ async def _insist(session: Session, prompt: Prompt, purpose: Purpose, max_tokens
             prompt, purpose, session.tenant(0), max_tokens=max_tokens, repeat=attempt > 1
         )
         response = answer.response
-        if response.filtered and not (purpose == "measure" and response.prompt_tokens):
+        is_filtered = response.filtered and not (purpose == "measure" and response.prompt_tokens)
+        if is_filtered or answer.reading == "stand-in":
             continue
         if answer.answered:
             return answer
         may_pass = answer.hung_or_failed and not response.timed_out
         if not may_pass or attempt >= (2 if response.defect else _TRIES):
             break
-    if answer.answered:
+    if answer.answered and answer.reading != "stand-in":
         return answer  # a filter may let another wording through
     raise Halt(*obstacle(answer))
 
@@ -149,9 +150,9 @@ async def _echoes_often(session: Session) -> bool:
     if _hits(session, "quoted") < _FIRST_CONTROLS / 2:
         await send_controls(session, _CONTROLS_IN_DOUBT - _FIRST_CONTROLS, "quoted")
     controls = session.survey.short_controls("quoted")
-    if not any(control.answered for control in controls):
+    if not any(control.answered and not control.response.stand_in for control in controls):
         raise Halt(*obstacle(controls[-1]))
-    return _hits(session, "quoted") >= len(controls) * 3 / 8
+    return _hits(session, "quoted") >= _asked(session, "quoted") * 3 / 8
 
 
 async def usable(session: Session, wanted: tuple[Layout, ...]) -> tuple[Layout, ...]:
@@ -166,7 +167,7 @@ async def usable(session: Session, wanted: tuple[Layout, ...]) -> tuple[Layout, 
         if _hits(session, layout) < _FIRST_OPEN_CONTROLS - 1:
             lacking = _CONTROLS_IN_DOUBT - len(survey.short_controls(layout))
             await send_controls(session, lacking, layout)
-    found = [w for w in wanted if 2 * _hits(session, w) > len(survey.short_controls(w))]
+    found = [layout for layout in wanted if 2 * _hits(session, layout) > _asked(session, layout)]
     return tuple(found) or ("quoted",)
 
 
@@ -191,6 +192,11 @@ async def _choose_open_question(session: Session) -> None:
 def _hits(session: Session, layout: Layout) -> int:
     missed = tally(session.survey.short_controls(layout))
     return missed.total - missed.events
+
+
+def _asked(session: Session, layout: Layout) -> int:
+    """How many controls of this layout the model itself was given."""
+    return sum(each.reading != "stand-in" for each in session.survey.short_controls(layout))
 
 
 async def send_controls(

@@ -1,6 +1,7 @@
 """Keeps a scan from harming the engine that it tests."""
 
 import asyncio
+import heapq
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -10,7 +11,7 @@ from asyncio_throttle.throttler import Throttler
 from canary import caps
 from canary.errors import Halt
 from canary.history.events import CALIBRATING, Purpose, Request
-from canary.judging import limits
+from canary.judging import limits, reach, stats
 from canary.judging.obstacles import obstacle
 from canary.judging.reading import Answer
 from canary.judging.survey import Survey
@@ -19,6 +20,8 @@ from canary.prompts.phrases import Prompt
 SHORT_REQUEST = 400  # a generous bound on a control or a word count, answer included
 MOST_HANGS = 3
 _MOST_SILENCES = 8
+_FEWEST_TO_VOUCH = 16  # answers at a length, since replicas may be there that nobody declared
+_NOTICING_A_HANG_UP = 0.25  # seconds that the engine is given before the next request
 _FIRST_ANSWER = 120  # seconds; an engine may have to load the model
 _TEMPLATE_ALLOWANCE = 128
 _ESTIMATE_ALLOWANCE = 1.3
@@ -74,6 +77,9 @@ class HangGuard:
         self._longest_finished = 0
         self._shortest_hung = math.inf
         self._silences = 0
+        # Since the last hang: the longest prompts that were answered, and each replica's longest.
+        self._longest_answered: list[int] = []
+        self._longest_of: dict[str | None, int] = {}
         self.hangs = 0
 
     @property
@@ -81,7 +87,7 @@ class HangGuard:
         return self.hangs >= MOST_HANGS
 
     def forbids(self, tokens: int) -> bool:
-        return self.exhausted and self._may_hang(tokens, probing=False)
+        return self.exhausted and self.may_hang(tokens)
 
     @asynccontextmanager
     async def admit(self, tokens: int, *, probing: bool) -> AsyncIterator[Callable[[], None]]:
@@ -99,26 +105,50 @@ class HangGuard:
             if not self.hangs and (not probing or tokens <= self._longest_finished):
                 release()
 
-        if self._may_hang(tokens, probing):
+        def goes_alone() -> bool:
+            return self.may_hang(tokens, probing) or self.is_unproven(tokens, probing)
+
+        if goes_alone():
             holding = await self._turn.acquire()
+        hangs = self.hangs
         try:
             if self.forbids(tokens):
                 raise Halt(
                     f"{MOST_HANGS} long prompts hung, and no known limit explains that",
                     "If the pool ends below the context, pass --pool. Otherwise raise --timeout.",
                 )
-            if not self._may_hang(tokens, probing):
+            if not goes_alone():
                 release()
             yield on_text
+            if holding and self.hangs > hangs:
+                await asyncio.sleep(_NOTICING_A_HANG_UP)
         finally:
             release()
 
-    def _may_hang(self, tokens: int, probing: bool) -> bool:
+    def is_unproven(self, tokens: int, probing: bool) -> bool:
+        """One replica may hang on what another reads, so one answer does not vouch for a length."""
+        survey, fleet = self._survey, self._survey.fleet
+        if survey.is_short(tokens) or not survey.short:
+            return False
+        is_in_doubt = fleet.size > 1 or (self.hangs and not limits.explaining_failures(survey))
+        if not probing and not is_in_doubt:
+            return False
+        if fleet.is_all_named and all(self._longest_of.get(n, 0) >= tokens for n in fleet.replicas):
+            return False
+        answered = self._longest_answered
+        return len(answered) < self._answers_to_vouch or answered[0] < tokens
+
+    @property
+    def _answers_to_vouch(self) -> int:
+        reaching_each = stats.trials_to_see(1 / self._survey.fleet.size, reach.UNREACHED)
+        return max(_FEWEST_TO_VOUCH, reaching_each)
+
+    def may_hang(self, tokens: int, probing: bool = False) -> bool:
         survey = self._survey
         if tokens >= self._shortest_hung:
             return True
         if probing:
-            # One replica may read what another hangs on, so a known pool counts as an edge.
+            # Replicas can differ, so a known pool counts as an edge.
             return tokens > min([survey.edge, *limits.known(survey)])
         return tokens > max(survey.edge, 0 if self.hangs else self._longest_begun)
 
@@ -133,7 +163,7 @@ class HangGuard:
         queued = max(self._longest_timed.tokens, request.tokens) + tokens_in_flight
         expected = self.prefill_seconds(queued)
         probing = request.purpose == "probe"
-        if not self._may_hang(request.tokens, probing):
+        if not self.may_hang(request.tokens, probing):
             return 60 + 10 * expected
         # A slow engine is not a hung one, so a second try gets longer.
         retried = any(p.reading == "hung" for p in self._survey.at_length(request.tokens))
@@ -142,18 +172,27 @@ class HangGuard:
     def observe(self, answer: Answer) -> None:
         request, response, tokens = answer.request, answer.response, answer.tokens
         hung = response.outcome == "hung" or response.timed_out
+        was_unproven = hung and self.is_unproven(tokens, probing=False)
         if (
             hung
             and request.purpose not in CALIBRATING
-            and (request.purpose == "probe" or tokens > self._survey.edge)
+            and (request.purpose == "probe" or tokens > self._survey.edge or was_unproven)
         ):
             self.hangs += 1
             self._shortest_hung = min(self._shortest_hung, tokens)
-        elif answer.answered:
-            self._longest_finished = max(self._longest_finished, tokens)
+            self._longest_answered, self._longest_of = [], {}
+        elif answer.answered and not response.stand_in:
+            self._note_answer(tokens, response.replica)
         longest = not self._longest_timed or tokens >= self._longest_timed.tokens
         if answer.reading == "read" and response.alone and longest and not request.repeat:
             self._longest_timed = answer
         self._silences = self._silences + 1 if response.outcome in ("hung", "unreachable") else 0
         if self._silences >= _MOST_SILENCES:
             raise Halt(*obstacle(answer))
+
+    def _note_answer(self, tokens: int, replica: str | None) -> None:
+        self._longest_finished = max(self._longest_finished, tokens)
+        self._longest_of[replica] = max(self._longest_of.get(replica, 0), tokens)
+        heapq.heappush(self._longest_answered, tokens)
+        if len(self._longest_answered) > self._answers_to_vouch:
+            heapq.heappop(self._longest_answered)

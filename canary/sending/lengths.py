@@ -1,10 +1,14 @@
 """Experiments on the length of a prompt: how they are declared, and how their trials are sent."""
 
+from functools import partial
+
 from canary.history.events import PLACES, Experiment, Layout
 from canary.judging import limits, stats
-from canary.judging.rulings import Need
+from canary.judging.fleet import Replica
+from canary.judging.rulings import Need, Sound
 from canary.sending.calibration import send_controls, usable
 from canary.sending.guards import most_tokens
+from canary.sending.replicas import each_replica_at_a_length, likely_trials
 from canary.sending.search import (
     any_not_read,
     attempt,
@@ -14,7 +18,7 @@ from canary.sending.search import (
     probe,
 )
 from canary.sending.session import Session, together
-from canary.sending.settle import is_alarming, layouts_for, settle
+from canary.sending.settle import layouts_for, settle
 
 TENANTS = 4
 
@@ -30,7 +34,7 @@ async def declare(session: Session, tokens: int, trials: int, label: str) -> Non
     if tokens < session.survey.short:
         layouts: tuple[Layout, ...] = ("quoted",)  # too short to have three thirds
     else:
-        every_place = trials >= len(PLACES) and may_go_on(session)
+        every_place = trials >= len(PLACES) and session.may_go_on
         layouts = await usable(session, PLACES if every_place else ("start",))
     session.record(
         Experiment(
@@ -39,14 +43,10 @@ async def declare(session: Session, tokens: int, trials: int, label: str) -> Non
             label=label,
             tokens=tokens,
             trials=trials,
+            each_replica=each_replica_at_a_length(session, tokens, trials),
             layouts=layouts,
         )
     )
-
-
-def may_go_on(session: Session) -> bool:
-    """Each further probe of a faulty engine may read other people's pages."""
-    return session.options.keep_going or not is_alarming(session)
 
 
 async def settle_lengths(session: Session) -> None:
@@ -101,6 +101,8 @@ async def _explain_failures(session: Session, tokens: int) -> bool:
 async def find_lowest_edge(session: Session) -> None:
     """Where some replicas refuse a length that others read, a window may lie just under it."""
     survey = session.survey
+    if survey.fleet.is_all_named:
+        return  # `find_own_edges` does it for each
     if survey.inexact and session.options.replicas == 1:
         return  # prompts of one estimated length differ in their real one, which mixes outcomes too
     for tokens in survey.lengths:
@@ -116,13 +118,46 @@ async def find_lowest_edge(session: Session) -> None:
 
     async def is_bad(length: int) -> bool:
         is_affordable = session.remaining > 2 * tries * most_tokens(survey, length)
-        if not is_affordable or not may_go_on(session):
+        if not is_affordable or not session.may_go_on:
             return True  # nothing is sent, and the report lists the gap
         found = await any_not_read(session, length, "quoted", tries)
         await settle_lengths(session)
         return found
 
-    def gap(length: int) -> float:
-        return _INEXACT_GAP * length if survey.inexact else session.options.resolution_at(length)
+    await narrow(longest_always_read(survey, tokens, tries), tokens, is_bad, partial(_gap, session))
 
-    await narrow(longest_always_read(survey, tokens, tries), tokens, is_bad, gap)
+
+def _gap(session: Session, length: int) -> float:
+    inexact = session.survey.inexact
+    return _INEXACT_GAP * length if inexact else session.options.resolution_at(length)
+
+
+async def find_own_edges(session: Session, trials: int) -> None:
+    """Finds and tests the edge of each named replica that refuses what another reads."""
+    survey = session.survey
+
+    async def is_over_its_edge(replica: Replica, length: int) -> bool:
+        cost = likely_trials(survey.fleet, 1) * most_tokens(survey, length)
+        if session.remaining > 2 * cost and _is_worth_probing(session, replica):
+            await declare(session, length, 1, "a search for a replica's edge")
+            await settle_lengths(session)
+        return replica.edge < length
+
+    for replica in list(survey.fleet.replicas.values()) if survey.fleet.is_named else ():
+        rulings = session.judge.by_replica[replica]
+        refused = [
+            tokens
+            for tokens in survey.lengths
+            if replica.edge < tokens <= survey.edge and isinstance(rulings.get(tokens), Sound)
+        ]
+        if refused and _is_worth_probing(session, replica):
+            is_bad = partial(is_over_its_edge, replica)
+            edge = max(replica.edge, survey.short)
+            _, over = await narrow(edge, refused[0], is_bad, partial(_gap, session))
+            if _is_worth_probing(session, replica):
+                await declare(session, over, trials, "just over a replica's edge")
+                await settle_lengths(session)
+
+
+def _is_worth_probing(session: Session, replica: Replica) -> bool:
+    return session.may_go_on and replica not in session.judge.faulty_from

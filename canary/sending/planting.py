@@ -4,15 +4,20 @@ import math
 
 from canary.history.events import Hint
 from canary.judging import limits, stats
-from canary.judging.judge import Judge
-from canary.judging.misses import tally
+from canary.judging.reading import tally
 from canary.judging.reading import Answer
 from canary.judging.survey import Survey
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.lengths import TENANTS
-from canary.sending.search import any_not_read, find_edge, longest_always_read, narrow, probe
+from canary.sending.replicas import likely_trials, trials_at_a_length
+from canary.sending.search import (
+    any_not_read,
+    find_edge,
+    longest_always_read,
+    narrow,
+    probe_replica,
+)
 from canary.sending.session import Session, Tenant, together
-from canary.sending.settle import is_alarming
 
 PROOF_ROUNDS = (1, 2, 4)  # how many times over the pages are covered
 
@@ -33,11 +38,16 @@ def pages_to_evict(hints: list[Hint], context: int) -> int:
     return round(limits.COVER * max([context, *pools]))
 
 
+def _pages(session: Session) -> int:
+    survey = session.survey
+    context = survey.context or survey.beyond or survey.edge
+    return pages_to_cover(session.evidence.hints, context, survey.fleet.size)
+
+
 async def plant(session: Session, tokens: int, tenants: int | None = None, times: int = 1) -> None:
     """Freed pages are reused in a ring, so one request is not enough: all must be covered."""
     survey, options = session.survey, session.options
-    context = survey.context or survey.beyond or survey.edge
-    cover = times * pages_to_cover(session.evidence.hints, context, options.replicas)
+    cover = times * _pages(session)
     # Planting is worth nothing without the probes that follow it.
     affordable = (session.remaining - 3 * (survey.beyond or tokens)) // (tokens + SHORT_REQUEST)
     planting_accounts = max(1, session.evidence.start.accounts - 1)
@@ -61,28 +71,33 @@ async def plant_under_the_edge(session: Session, tenants: int | None, *, always:
 async def seek_proof(session: Session) -> None:
     survey = session.survey
     for times in PROOF_ROUNDS[session.proof_rounds :]:
-        if session.proven or not _suspects(survey) or (times > 1 and not is_alarming(session)):
+        if session.proven or not _suspects(session) or (times > 1 and not session.judge.findings):
             return
+        probing = likely_trials(survey.fleet, 2 * TENANTS) * _suspects(session)[0].tokens
+        if survey.fleet.is_named and 3 * (times * _pages(session) + probing) > session.remaining:
+            return  # the rest of the budget is for the other replicas, and for a safe length
         planting_length = await _just_under_the_fault(session)
-        if not (suspects := _suspects(survey)):
+        if session.proven or not (suspects := _suspects(session)):
             return
         session.proof_rounds += 1
         await plant(session, planting_length, times=times)
-        target = suspects[0]
-        for _ in range(session.options.trials_for(TENANTS)):  # one by one: the first may be proof
+        target, replica = suspects[0], survey.fleet.apart(suspects[0])
+        # One by one, since the first may be proof.
+        for _ in range(trials_at_a_length(session, TENANTS)):
             if session.proven or session.guard.forbids(target.tokens):
                 return
-            if (await probe(session, target.tokens, target.request.layout)).reading == "hung":
+            answer = await probe_replica(session, target.tokens, target.request.layout, replica)
+            if answer.reading == "hung":
                 return
 
 
-def _suspects(survey: Survey) -> list[Answer]:
+def _suspects(session: Session) -> list[Answer]:
     """Missed answers that may have come from stale pages, shortest first."""
     missed = [
         answer
-        for answer in Judge(survey).suspects
+        for answer in session.judge.suspects
         if answer.request.purpose in ("probe", "bisect")
-        and (answer.missed or _counts_a_placeholder(answer, survey))
+        and (answer.missed or _counts_a_placeholder(answer, session.survey))
     ]
     # An open question draws more out of stale pages than one that supplies its own answer.
     return sorted(missed, key=lambda answer: (answer.tokens, answer.request.layout == "quoted"))
@@ -97,17 +112,18 @@ def _counts_a_placeholder(answer: Answer, survey: Survey) -> bool:
 async def _just_under_the_fault(session: Session) -> int:
     """A faulty replica computes, and so stores, only the prompts under its own edge."""
     survey = session.survey
-    if survey.edge < _suspects(survey)[0].tokens:
+    if survey.edge < _suspects(session)[0].tokens:
         await find_edge(session)
-    if not (suspects := _suspects(survey)) or survey.edge < suspects[0].tokens:
+    if not (suspects := _suspects(session)) or survey.edge < suspects[0].tokens:
         return survey.edge
     lowest, layout = suspects[0].tokens, suspects[0].request.layout
-    missed = tally(p for p in survey.at_length(lowest) if p.request.layout == layout)
+    replica = survey.fleet.apart(suspects[0])
+    missed = tally(p for p in (replica or survey).at_length(lowest) if p.request.layout == layout)
     share = max(1, missed.events) / (missed.total + 1)
     tries = min(_MOST_TRIES, stats.trials_to_see(share, unseen=0.05))
 
     async def is_bad(tokens: int) -> bool:
-        return await any_not_read(session, tokens, layout, tries)
+        return await any_not_read(session, tokens, layout, tries, replica)
 
-    read = longest_always_read(survey, lowest, tries)
+    read = longest_always_read(replica or survey, lowest, tries)
     return (await narrow(read, lowest, is_bad, lambda tokens: _NEAR * tokens))[0]

@@ -4,9 +4,11 @@ from collections.abc import Awaitable, Callable
 
 from canary.config.options import Options
 from canary.history.events import Experiment, Layout
-from canary.judging import limits
+from canary.judging import limits, reach
+from canary.judging.answers import Answers
+from canary.judging.fleet import Replica
 from canary.judging.reading import Answer
-from canary.judging.speed import Speed
+from canary.judging.signs import Signs
 from canary.judging.survey import Survey
 from canary.sending.calibration import usable
 from canary.sending.session import Session
@@ -46,8 +48,8 @@ async def attempt(session: Session, tokens: int, layout: Layout | None = None) -
         answer = await probe(session, tokens, asked if tokens >= survey.short else "quoted")
         hangs += answer.reading == "hung"
         match answer.reading:
-            case "unread" | "empty" | "clipped" | "uncounted" | "filtered":
-                again = not session.proven and answer.request.id not in Speed(survey).too_fast
+            case "unread" | "empty" | "clipped" | "uncounted" | "filtered" | "stand-in":
+                again = not session.proven and answer.request.id not in Signs(survey).too_fast
             case "failed":
                 # A router retries too, and may trip its circuit breaker.
                 again = tries < 2 and not answer.request.retry
@@ -64,7 +66,7 @@ async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
     survey = session.survey
     while not session.guard.exhausted and (tokens := _next_length(survey, session.options)):
         if stop_at_limit and any(
-            under <= survey.edge and tokens == over for under, over in _brackets(survey)
+            under <= survey.edge and tokens == over for under, over in limits.brackets(survey)
         ):
             return
         if survey.at_length(tokens):
@@ -74,18 +76,9 @@ async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
             return  # the count has told us where the prompt is cut
 
 
-def _brackets(survey: Survey) -> list[tuple[int, int]]:
-    """For each hint, a length that should be read and one that should not."""
-    hints = survey.evidence.hints
-    earlier = [(hint.tokens, hint.beyond) for hint in hints if hint.limit == "edge" and hint.beyond]
-    return earlier + [
-        (limits.under(survey, limit), limits.over(survey, limit)) for limit in limits.known(survey)
-    ]
-
-
 def _next_length(survey: Survey, options: Options) -> int | None:
     edge, beyond, context = survey.edge, survey.beyond, survey.context
-    for bracket in _brackets(survey):
+    for bracket in limits.brackets(survey):
         for tokens in bracket:
             if edge < tokens < (beyond or tokens + 1):
                 return tokens
@@ -110,18 +103,33 @@ async def narrow(
     return good, bad
 
 
-async def any_not_read(session: Session, tokens: int, layout: Layout, tries: int) -> bool:
+async def probe_replica(
+    session: Session, tokens: int, layout: Layout, replica: Replica | None
+) -> Answer:
+    """Probes until that replica answers, a request hangs or the replica is out of reach."""
+    for _ in range(reach.patience(session.survey.fleet, replica) if replica else 1):
+        answer = await probe(session, tokens, layout)
+        if replica and answer.request.id in replica.answers:
+            return replica.answers[answer.request.id]
+        if answer.reading == "hung" or session.guard.forbids(tokens):
+            break
+    return answer
+
+
+async def any_not_read(
+    session: Session, tokens: int, layout: Layout, tries: int, replica: Replica | None = None
+) -> bool:
     """Among replicas, one answer that is read speaks for one replica only."""
     for _ in range(tries):
         if session.guard.forbids(tokens):
             return True
-        answer = await probe(session, tokens, layout)
+        answer = await probe_replica(session, tokens, layout, replica)
         if answer.reading not in ("read", "filtered", "clipped", "uncounted"):
             return True
     return False
 
 
-def longest_always_read(survey: Survey, below: int, fewest_probes: int) -> int:
+def longest_always_read(survey: Answers, below: int, fewest_probes: int) -> int:
     for tokens in reversed(survey.lengths):
         probes = survey.at_length(tokens)
         always_read = all(probe.reading == "read" for probe in probes)

@@ -23,6 +23,7 @@ from canary.history.events import (
 from canary.history.evidence import Evidence
 from canary.history.store import History
 from canary.judging import limits
+from canary.judging.judge import Judge
 from canary.judging.obstacles import obstacle
 from canary.judging.reading import Answer
 from canary.judging.survey import Survey
@@ -65,6 +66,8 @@ class Session:
         self.guard = HangGuard(self.survey)
         self.step = 0
         self.proof_rounds = 0  # how often the pages have been planted in search of proof
+        self.goes_past_proof = options.keep_going
+        self._judge: Judge | None = None
         self._history, self._earlier, self._on_event = history, earlier, on_event
         self._pace = Pace(options.rpm)
         self._started = time.perf_counter()
@@ -84,7 +87,19 @@ class Session:
     def proven(self) -> bool:
         return self.survey.leaks.any_proven
 
+    @property
+    def judge(self) -> Judge:
+        self._judge = self._judge or Judge(self.survey)
+        return self._judge
+
+    @property
+    def may_go_on(self) -> bool:
+        """Each further probe of a faulty engine may read other people's pages."""
+        judge = self.judge
+        return self.options.keep_going or not judge.findings or judge.has_replicas_to_clear
+
     def record(self, event: Event) -> None:
+        self._judge = None
         self._history.append(event)
         self.evidence.add(event)
         if isinstance(event, Response):
@@ -206,6 +221,7 @@ class Session:
                 reply,
                 at=self.elapsed,
                 alone=first and request.id == len(self.evidence.requests),
+                answerer=self.wire.attribution.of(reply),
                 is_issued=self._is_issued,
                 scrub=self.wire.endpoint.scrub,
                 keep_text=self.options.keep_text,
@@ -228,12 +244,13 @@ class Session:
         return bool(earlier or self.evidence.issued.matching(fragment))
 
     def _react(self, answer: Answer, reply: Reply) -> None:
-        if self.proven and not self.options.keep_going:
+        is_new_proof = self.proven and answer.request.id in self.survey.leaks.receivers
+        if is_new_proof and not self.goes_past_proof and not self.may_go_on:
             raise Proof
         response = answer.response
         if response.outcome == "denied":
             raise Halt(*obstacle(answer))
-        if response.outcome == "refused":
+        if answer.reading == "refused":
             for hint in limits_named(reply):
                 if all(known.tokens != hint.tokens for known in self.evidence.hints):
                     self.record(hint)

@@ -3,25 +3,30 @@
 import random
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from itertools import cycle, islice
 from typing import Literal
 
 from canary.history.events import Experiment, ExperimentKey, Layout
-from canary.judging.judge import Judge
 from canary.judging.rulings import Faulty, Need, Undecided
 from canary.sending.calibration import send_controls
 from canary.sending.session import Session
 
-__all__ = ["Need", "is_alarming", "layouts_for", "settle"]
+__all__ = ["Need", "layouts_for", "settle"]
 
 # Sends trials of an experiment, or the controls that only its step can build.
 Sender = Callable[[Session, Experiment, Need], Awaitable[None]]
 
 
-async def settle(session: Session, chosen: Callable[[Experiment], bool], send: Sender) -> None:
-    """Ends when the chosen experiments are decided, one is faulty, or sending cannot help."""
+async def settle(
+    session: Session, chosen: Callable[[Experiment], bool], send: Sender, *, to_the_end: bool = True
+) -> None:
+    """Ends when the chosen experiments are decided, one is faulty, or sending cannot help.
+
+    With `to_the_end`, a fault does not end it under --keep-going, or while replicas remain.
+    """
     stuck: set[ExperimentKey] = set()
-    while next_up := _next_need(session, chosen, stuck):
+    while next_up := _next_need(session, chosen, stuck, to_the_end):
         experiment, need = next_up
         before = _progress(session, experiment, need)
         await _send(session, experiment, need, send)
@@ -35,23 +40,37 @@ def _progress(session: Session, experiment: Experiment, need: Need) -> int:
 
 
 def _next_need(
-    session: Session, chosen: Callable[[Experiment], bool], stuck: set[ExperimentKey]
+    session: Session,
+    chosen: Callable[[Experiment], bool],
+    stuck: set[ExperimentKey],
+    to_the_end: bool,
 ) -> tuple[Experiment, Need] | None:
-    experiments, judge = session.evidence.experiments, Judge(session.survey)
-    rulings = [(experiments[k], r) for k, r in judge.rulings.items() if chosen(experiments[k])]
-    # Each further trial of a faulty engine may read other people's pages.
-    is_faulty = any(isinstance(ruling, Faulty) for _, ruling in rulings)
-    if is_faulty and not session.options.keep_going:
+    judge = session.judge
+    doubts = [(experiment, each) for experiment, each in judge.doubts() if chosen(experiment)]
+    is_faulty = any(isinstance(judge.rulings[each.key], Faulty) for each, _ in doubts)
+    if is_faulty and not (to_the_end and session.may_go_on):
         return None
+    # After a fault, a sign in a search is followed up only to tell which replicas have it.
+    skips_optional = is_faulty and not judge.has_replicas_to_clear
     needs = [
-        (experiment, ruling.need, bool(ruling.signs))
-        for experiment, ruling in rulings
-        if isinstance(ruling, Undecided) and ruling.need and experiment.key not in stuck
-        if not (is_faulty and experiment.optional)
+        (experiment, _first_need(session, with_needs), any(d.signs for d in with_needs))
+        for experiment, each in doubts
+        if (with_needs := [doubt for doubt in each if doubt.need])
+        if experiment.key not in stuck and not (skips_optional and experiment.optional)
     ]
     # Signs are followed up first, and short prompts go before long ones.
     needs.sort(key=lambda each: (not each[2], each[0].tokens or 0))
     return needs[0][:2] if needs else None
+
+
+def _first_need(session: Session, doubts: list[Undecided]) -> Need:
+    """A trial lands on any replica, so one batch serves all that lack the same."""
+    first, *others = (d.need for d in sorted(doubts, key=lambda d: not d.signs) if d.need)
+    if first.role != "trial" or not session.survey.fleet.is_named:
+        return first
+    alike = [need.count for need in others if (need.role, need.layout) == ("trial", first.layout)]
+    fewest = len(session.survey.fleet.replicas) // 4
+    return replace(first, count=max(fewest, first.count + sum(alike[:-1]), *alike))
 
 
 async def _send(session: Session, experiment: Experiment, need: Need, send: Sender) -> None:
@@ -77,7 +96,3 @@ def layouts_for(session: Session, experiment: Experiment, need: Need) -> list[La
     order = [first, *random.sample(others, len(others))]
     order.sort(key=used.__getitem__)
     return list(islice(cycle(order), need.count))
-
-
-def is_alarming(session: Session) -> bool:
-    return bool(Judge(session.survey).findings)

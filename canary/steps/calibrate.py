@@ -1,5 +1,6 @@
 from canary.sending.calibration import MOST_REASONING, calibrate
 from canary.sending.guards import SHORT_REQUEST
+from canary.sending.replicas import take_census
 from canary.sending.session import Session
 from canary.steps.base import Scale, Step
 
@@ -18,3 +19,4 @@ class Calibrate(Step):
 
     async def run(self, session: Session) -> None:
         await calibrate(session)
+        await take_census(session)

@@ -1,7 +1,9 @@
+import math
 from itertools import pairwise
 
 from canary.sending.guards import SHORT_REQUEST, most_tokens
-from canary.sending.lengths import declare, find_lowest_edge, may_go_on, settle_lengths
+from canary.sending.lengths import declare, find_lowest_edge, settle_lengths
+from canary.sending.replicas import likely_trials, trials_to_reach_each
 from canary.sending.session import Session
 from canary.steps.base import LengthStep, Scale
 
@@ -22,18 +24,28 @@ class Ladder(LengthStep):
         return trials * (5 * scale.longest + 3 * scale.context.bit_length() * SHORT_REQUEST)
 
     async def probe(self, session: Session) -> None:
-        trials, climbed = session.options.trials_to_reach_each_replica, 0
+        trials, climbed = trials_to_reach_each(session), 0
         # Upwards, so that each rung has a floor for its speed, and a window is met at its start.
-        while may_go_on(session) and (rungs := _affordable_rungs(session, climbed, trials)):
+        while session.may_go_on and (rungs := _affordable_rungs(session, climbed, trials)):
+            if rungs[0] > _top_after_a_fault(session):
+                break
             climbed = rungs[0]
             await declare(session, climbed, trials, "a rung of the ladder")
             await settle_lengths(session)
-        if climbed and may_go_on(session):
+        if climbed and session.may_go_on:
             await find_lowest_edge(session)
 
 
+def _top_after_a_fault(session: Session) -> float:
+    """In a fleet, each rung over a replica's fault would read more of its stale pages."""
+    faulty_from = () if session.options.keep_going else session.judge.faulty_from.values()
+    return min(faulty_from, default=math.inf)
+
+
 def _affordable_rungs(session: Session, above: int, trials: int) -> list[int]:
-    survey, tried, ratio = session.survey, _tried(session, trials), RATIO
+    survey, ratio = session.survey, RATIO
+    tried = _tried(session, max(trials, len(survey.fleet.replicas)))
+    trials = max(trials, likely_trials(survey.fleet, 1))
     while rungs := [rung for rung in _rungs(tried, ratio) if rung > above]:
         cost = trials * sum(most_tokens(survey, rung) + survey.answer_tokens for rung in rungs)
         if cost <= _SHARE_OF_BUDGET * session.remaining:

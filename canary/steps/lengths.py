@@ -4,7 +4,8 @@ from pydantic import Field
 
 from canary.config.units import Count, LengthText, OneOrMany
 from canary.sending.guards import SHORT_REQUEST
-from canary.sending.lengths import declare, may_go_on, settle_lengths
+from canary.sending.lengths import declare, settle_lengths
+from canary.sending.replicas import trials_at_a_length
 from canary.sending.session import Session
 from canary.steps.base import FIRST_CONTROLS_COST, REPEATS, LengthStep, Scale
 from canary.steps.sizing import is_relative, planned, resolved
@@ -33,8 +34,8 @@ class Lengths(LengthStep):
     async def probe(self, session: Session) -> None:
         lengths = sorted({resolved(length, session) for length in self.tokens})
         # One trial of each comes first, while the pages still hold what was planted.
-        for trials in (1, session.options.trials_for(self.trials)):
+        for trials in (1, trials_at_a_length(session, self.trials)):
             for tokens in lengths:
                 await declare(session, tokens, trials, "a given length")
-            if may_go_on(session):
+            if session.may_go_on:
                 await settle_lengths(session)

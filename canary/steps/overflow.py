@@ -5,9 +5,10 @@ from canary.sending.lengths import (
     declare,
     explain_failures,
     find_lowest_edge,
-    may_go_on,
+    find_own_edges,
     settle_lengths,
 )
+from canary.sending.replicas import trials_at_a_length
 from canary.sending.search import find_edge
 from canary.sending.session import Session
 from canary.steps.base import FIRST_CONTROLS_COST, REPEATS, LengthStep, Scale
@@ -29,7 +30,7 @@ class Overflow(LengthStep):
         return probing + (scale.proof_cost if self.prove else 0)
 
     async def probe(self, session: Session) -> None:
-        survey, trials = session.survey, session.options.trials_for(self.trials)
+        survey, trials = session.survey, trials_at_a_length(session, self.trials)
         edge = None
         # A repeat may move the edge, and with it the decisive lengths.
         while edge != survey.edge:
@@ -40,9 +41,10 @@ class Overflow(LengthStep):
             for tokens, is_decisive in decisive.lengths(survey, self.whole_context).items():
                 label = decisive.describe(survey, tokens)
                 await declare(session, tokens, trials if is_decisive else 1, label)
-            if not may_go_on(session):
+            if not session.may_go_on:
                 return
             await settle_lengths(session)
-        if self.whole_context and may_go_on(session):
+        if self.whole_context and session.may_go_on:
             await decisive.probe_last_tokens(session)
             await find_lowest_edge(session)
+            await find_own_edges(session, trials)

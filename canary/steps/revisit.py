@@ -72,5 +72,5 @@ class Revisit(Traffic):
 
         await together(tenants, visits, visit)
         others = pages_to_evict(session.evidence.hints, survey.context or survey.edge)
-        await together(tenants, math.ceil(others * session.options.replicas / survey.edge), flood)
+        await together(tenants, math.ceil(others * survey.fleet.size / survey.edge), flood)
         await self.each_trial(session, come_back, visits)

@@ -3,7 +3,6 @@ from itertools import cycle
 
 from canary import caps
 from canary.config.units import Duration
-from canary.sending.lengths import may_go_on
 from canary.sending.session import Session
 from canary.steps.base import FIRST_CONTROLS_COST, Scale, Step
 from canary.steps.cancel import Cancel
@@ -49,5 +48,5 @@ class Soak(Step):
             sent_before = len(evidence.requests)
             await step.test(session, trials[step.kind])
             idle = idle + 1 if len(evidence.requests) == sent_before else 0
-            if idle >= len(_mix()) or not may_go_on(session):
+            if idle >= len(_mix()) or not session.may_go_on:
                 break

@@ -9,6 +9,7 @@ from pydantic import AliasChoices, Field
 from canary.config.units import Count, LengthText, Tenants
 from canary.history.events import Experiment, Layout, Purpose
 from canary.sending.guards import SHORT_REQUEST
+from canary.sending.replicas import each_replica_of, rule_out_hangs
 from canary.sending.session import Session, Tenant, together
 from canary.sending.settle import Need, settle
 from canary.steps.base import REPEATS, Scale, Step
@@ -52,6 +53,7 @@ class Traffic(Step):
         """Declares this step's experiments with so many trials each, and settles them."""
         for experiment in await self.experiments(session, trials):
             session.record(experiment)
+        await rule_out_hangs(session, self.length(session))
         step = session.step
         await settle(session, lambda each: each.step == step and not each.tokens, self.send)
 
@@ -71,6 +73,7 @@ class Traffic(Step):
             label=self.label,
             purpose=purpose,
             trials=trials,
+            each_replica=each_replica_of(session.survey.fleet, trials),
             layouts=layouts,
         )
 

@@ -10,13 +10,19 @@ from typing import Any
 import httpx
 import tenacity
 
+from canary import caps
 from canary.history.events import Hint
 from canary.wire import http
+from canary.wire.deployment import WORKERS, merged, unseen_workers
 from canary.wire.endpoint import Endpoint
-from canary.wire.nodes import READERS, Node, merged
+from canary.wire.nodes import READERS, WANTED_METRIC, Node
 from canary.wire.reply import as_dict, as_list
 
+ROUTES = (*READERS, WORKERS)
+
 _SECONDS = 10
+_MODELS = "/v1/models"
+_FOR_ADMINS = (WORKERS, "/model/info", "/info", "metrics")  # a good key may be refused there
 
 
 class _Throttled(Exception):
@@ -26,7 +32,9 @@ class _Throttled(Exception):
 @dataclass
 class Discovery:
     models: list[str] = field(default_factory=list)
+    lists_every_model: bool = True
     nodes: list[Node] = field(default_factory=list)
+    unseen: list[Node] = field(default_factory=list)  # a router's workers that state no pool
     trouble: str | None = None  # why nothing may have been learnt
 
     @property
@@ -48,19 +56,25 @@ async def discover(endpoint: Endpoint, timeout: float = _SECONDS) -> Discovery:
     found = Discovery()
     root = endpoint.base.removesuffix("/v1")
     headers = http.headers_for(endpoint, account=0)
-    async with http.new_transport(endpoint) as transport:
+    async with http.new_transport(endpoint.tls, endpoint.proxy) as transport:
 
-        async def get(route: str) -> Any:
+        async def get(route: str, **query: int) -> Any:
             url = endpoint.url(root + route)
+            url = url.copy_merge_params(query) if query else url
             request = httpx.Request("GET", url, headers=headers, extensions=http.EXTENSIONS)
             return await _get(transport, request, min(timeout, _SECONDS), found)
 
-        pages = dict(zip(READERS, await asyncio.gather(*map(get, READERS)), strict=True))
-    listed = (
-        as_dict(entry).get("id") for entry in as_list(as_dict(pages["/v1/models"]).get("data"))
-    )
-    found.models = list(dict.fromkeys(name for name in listed if isinstance(name, str)))
+        pages = dict(zip(ROUTES, await asyncio.gather(*map(get, ROUTES)), strict=True))
+        if as_dict(pages[_MODELS]).get("has_more"):
+            pages[_MODELS] = await get(_MODELS, limit=1000) or pages[_MODELS]
+    listing = as_dict(pages[_MODELS])
+    entries = [as_dict(entry) for entry in as_list(listing.get("data"))]
+    found.models = list(dict.fromkeys(e["id"] for e in entries if isinstance(e.get("id"), str)))
+    # Azure lists its catalogue of base models, each with a lifecycle, and not the deployments.
+    is_a_catalogue = any("lifecycle_status" in entry for entry in entries)
+    found.lists_every_model = not listing.get("has_more") and not is_a_catalogue
     found.nodes = merged(pages, endpoint.model, endpoint.scrub)
+    found.unseen = unseen_workers(pages, endpoint.model, endpoint.scrub)
     return found
 
 
@@ -81,10 +95,12 @@ async def _get(
         ):
             if response.status_code == 429:
                 raise _Throttled
-            if response.status_code in (401, 403):
+            if response.status_code in (401, 403) and not request.url.path.endswith(_FOR_ADMINS):
                 found.trouble = f"it refused the key (HTTP {response.status_code})"
             if response.status_code != 200:
                 return None
+            if request.url.path.endswith("metrics"):
+                return await _wanted_metrics(response)
             text = b"".join([chunk async for chunk in http.chunks(response)]).decode(
                 errors="replace"
             )
@@ -97,3 +113,12 @@ async def _get(
         return json.loads(text)
     except (ValueError, RecursionError):
         return text
+
+
+async def _wanted_metrics(response: httpx.Response) -> str:
+    """A large fleet's page runs to many megabytes, so only the wanted lines are kept."""
+    wanted, unfinished = [], b""
+    async for chunk in http.chunks(response, caps.METRICS_BYTES):
+        lines, _, unfinished = (unfinished[: caps.MB] + chunk).rpartition(b"\n")
+        wanted += WANTED_METRIC.findall(lines.decode(errors="replace"))
+    return "\n".join([*wanted, unfinished.decode(errors="replace")])

@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
-from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
@@ -17,6 +16,7 @@ from canary.config.options import Options
 from canary.config.reading import nearest
 from canary.errors import UsageError
 from canary.wire.dialects import DIALECTS
+from canary.wire.proxies import proxy_for
 
 KEY_VARIABLE = "CANARY_API_KEY"
 HIDDEN = "[hidden]"
@@ -42,8 +42,8 @@ class Endpoint:
         routes = self.dialect.routes(self.base, self.model)
         self.paths = [path] if self.given_in_full else [self.base + route for route in routes]
         self.shown = str(self._url.copy_with(query=None))
-        self.tls = _tls_context(options.ca_cert)
-        self.proxy = _proxy_for(given)
+        self.tls = tls_context(options.ca_cert)
+        self.proxy = proxy_for(given)
 
         extra = dict(map(_header, options.header))
         keys = read_keys(options.key_env)
@@ -150,16 +150,8 @@ def _header(line: str) -> tuple[str, str]:
     return name.lower(), value
 
 
-def _proxy_for(url: httpx.URL) -> str | None:
-    proxies = getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or proxy_bypass(url.netloc.decode()):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
 @cache
-def _tls_context(ca_cert: Path | None) -> ssl.SSLContext:
+def tls_context(ca_cert: Path | None) -> ssl.SSLContext:
     """Built once and shared by every tenant: it costs more than a request does."""
     try:
         return ssl.create_default_context(cafile=ca_cert) if ca_cert else httpx.create_ssl_context()

@@ -14,6 +14,7 @@ from canary.config.options import Options
 from canary.prompts.phrases import Prompt
 from canary.text import seconds
 from canary.wire import http
+from canary.wire.attribution import Attribution
 from canary.wire.endpoint import Endpoint
 from canary.wire.parameters import Parameters
 from canary.wire.reply import Reply
@@ -47,6 +48,7 @@ class Wire:
     def __init__(self, endpoint: Endpoint, options: Options) -> None:
         self.endpoint = endpoint
         self.parameters = Parameters(endpoint, options)
+        self.attribution = Attribution(endpoint, options)
         self.timeout = options.timeout
         self.stalls = StallWatch()
         self.turnstile = asyncio.Lock()
@@ -56,7 +58,7 @@ class Wire:
 
         Each request has its own connection, since some balancers pick a replica per connection.
         """
-        async with http.new_transport(self.endpoint) as transport:
+        async with http.new_transport(self.endpoint.tls, self.endpoint.proxy) as transport:
             await _Call(self, order, reply, on_text).run(transport)
 
 

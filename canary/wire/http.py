@@ -17,6 +17,7 @@ from canary.errors import UsageError
 from canary.wire.endpoint import Endpoint
 
 VERSION = version("tenant-canary")
+USUAL_HEADERS = {"user-agent": f"canary/{VERSION}", "accept": "*/*", "accept-encoding": "identity"}
 EXTENSIONS: dict[str, Any] = {"timeout": {"connect": 10}}  # callers bound the rest
 
 _SPARE_FILES = 128
@@ -42,12 +43,14 @@ def allow_connections(count: int) -> None:
         raise UsageError(f"{count:,} tenants need more open files; raise `ulimit -n`") from None
 
 
-def new_transport(endpoint: Endpoint) -> httpx.AsyncHTTPTransport:
+def new_transport(tls: ssl.SSLContext, proxy: str | None) -> httpx.AsyncHTTPTransport:
     """httpx below its client: no redirects, no cookies to pin a replica, no log of the URL."""
     try:
-        return httpx.AsyncHTTPTransport(verify=endpoint.tls, proxy=endpoint.proxy)
-    except (ValueError, ImportError, httpx.InvalidURL):
-        raise UsageError("a proxy variable is not usable; set it to an http:// URL") from None
+        return httpx.AsyncHTTPTransport(verify=tls, proxy=proxy)
+    except (ValueError, httpx.InvalidURL):
+        raise UsageError(
+            "a proxy variable is not usable; set it to an http:// or socks5:// URL"
+        ) from None
 
 
 def headers_for(endpoint: Endpoint, account: int) -> dict[str, str]:
@@ -64,11 +67,10 @@ async def limit_unsent(event: str, info: dict[str, Any]) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
-async def chunks(response: httpx.Response) -> AsyncIterator[bytes]:
+async def chunks(response: httpx.Response, room: int = caps.RESPONSE_BYTES) -> AsyncIterator[bytes]:
     """The body, up to the limit. httpx would inflate a compressed chunk whole, however large."""
     compressed = response.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-    room = caps.RESPONSE_BYTES
     assert isinstance(response.stream, httpx.AsyncByteStream)
     async for raw in response.stream:
         chunk = inflater.decompress(raw, room + 1) if compressed else raw

@@ -10,12 +10,13 @@ from prometheus_client.parser import text_string_to_metric_families as parse_met
 from prometheus_client.samples import Sample
 
 from canary import caps
-from canary.text import printable
 from canary.wire.reply import as_dict, as_list
 
 _ROLES = ("prefill", "decode")
-_WANTED_LINE = re.compile(
-    r"^(?:sglang[:_](?:max_total_num_tokens|context_len)|vllm[:_]cache_config_info)[{ ].*",
+_KEPT_BACK = 6  # tokens of its limit that SGLang leaves out of `max_req_input_len`
+WANTED_METRIC = re.compile(
+    r"^(?:sglang[:_](?:max_total_num_tokens|context_len)|vllm[:_]cache_config_info"
+    r"|dynamo_frontend_model_(?:context_length|total_kv_blocks|kv_cache_block_size))[{ ].*",
     re.MULTILINE,
 )
 
@@ -30,6 +31,9 @@ class Node:
     context: int | None = None
     pool_source: str = ""
     context_source: str = ""
+    ranks: int = 1  # data-parallel ones, each with a pool of its own
+    ranks_seen: frozenset[str] = frozenset()
+    shared_by: float = 1  # a request may use so many times the pool, which is that of one rank
 
 
 def _tokens(value: object) -> int | None:
@@ -49,7 +53,7 @@ def _entries(listed: object, key: str, model: str | None) -> list[dict[str, Any]
 
 def _models(page: Any, model: str | None) -> Iterator[Node]:
     for entry in _entries(as_dict(page).get("data"), "id", model):
-        names = ("max_model_len", "context_length", "context_window")
+        names = ("max_model_len", "context_length", "context_window", "max_input_tokens")
         stated = (*map(entry.get, names), as_dict(entry.get("meta")).get("n_ctx"))
         engines = {"sglang": "SGLang", "vllm": "vLLM", "llamacpp": "llama-server"}
         yield Node(
@@ -66,26 +70,43 @@ def _sglang_info(page: Any, model: str | None) -> Iterator[Node]:
     }
     for name, dump in (dumps or {"": page}).items():
         role = name.partition(" ")[0] or page.get("disaggregation_mode")
-        if pool := _tokens(as_dict(dump).get("max_total_num_tokens")):
+        if first_pool := _tokens(as_dict(dump).get("max_total_num_tokens")):
+            states = map(as_dict, as_list(dump.get("internal_states")))
+            stated = (as_dict(state.get("memory_usage")).get("token_capacity") for state in states)
+            pools = [pool for pool in map(_tokens, stated) if pool]
             yield Node(
                 role=role if role in _ROLES else "unified",
                 address=name or None,
                 engine="SGLang",
                 version=dump.get("version"),
-                pool=pool,
+                pool=min([first_pool, *pools]),
                 context=_tokens(dump.get("context_length")),
+                ranks=_tokens(dump.get("dp_size")) or 1,
+                ranks_seen=frozenset(map(str, range(max(1, len(pools))))),
+                shared_by=1 if role in _ROLES else _shared_by(dump, first_pool),
             )
+
+
+def _shared_by(dump: dict[str, Any], pool: int) -> float:
+    """Under --dcp-size, some releases state one rank's pool and admit that of all the ranks."""
+    admitted, ranks = (
+        _tokens(dump.get("max_req_input_len")) or 0,
+        _tokens(dump.get("dcp_size")) or 1,
+    )
+    return max(ranks, (admitted + _KEPT_BACK) / pool) if admitted > pool else 1
 
 
 def _samples(page: str) -> Iterator[Sample]:
     """Parsed a line at a time, so that one malformed line does not hide the others."""
-    for line in _WANTED_LINE.findall(page):
+    for line in WANTED_METRIC.findall(page):
         with suppress(ValueError, IndexError):
             yield from (sample for family in parse_metrics(line) for sample in family.samples)
 
 
 def _metrics(page: Any, model: str | None) -> Iterator[Node]:
     samples = list(_samples(page if isinstance(page, str) else ""))
+    yield from _dynamo([sample for sample in samples if sample.name.startswith("dynamo")], model)
+    samples = [sample for sample in samples if not sample.name.startswith("dynamo")]
     ours = [sample for sample in samples if sample.labels.get("model_name") == model]
     for name, labels, value, *_ in ours or samples:
         role = labels.get("engine_type")
@@ -97,7 +118,37 @@ def _metrics(page: Any, model: str | None) -> Iterator[Node]:
         elif name.endswith("context_len"):
             yield replace(node, context=_tokens(value))
         else:
-            yield replace(node, pool=_tokens(value))
+            rank = frozenset({labels.get("dp_rank", "0")})
+            yield replace(node, pool=_tokens(value), ranks_seen=rank)
+
+
+def _dynamo(samples: list[Sample], model: str | None) -> Iterator[Node]:
+    """Its frontend states one set of figures for each model."""
+    by_model: dict[str, dict[str, int]] = {}
+    for name, labels, value, *_ in samples:
+        figures = by_model.setdefault(labels.get("model", "").lower(), {})
+        figures[name.removeprefix("dynamo_frontend_model_")] = _tokens(value) or 0
+    for name, figures in by_model.items():
+        if model is None or name == model.lower():
+            pool = figures.get("total_kv_blocks", 0) * figures.get("kv_cache_block_size", 0)
+            address = name if model is None and len(by_model) > 1 else None
+            context = figures.get("context_length") or None
+            yield Node("unified", address, "Dynamo", pool=_tokens(pool), context=context)
+
+
+def _litellm_info(page: Any, model: str | None) -> Iterator[Node]:
+    """The page also describes each deployment's connection, so nothing else may be taken."""
+    for entry in _entries(as_dict(page).get("data"), "model_name", model):
+        about = as_dict(entry.get("model_info"))
+        if context := _tokens(about.get("max_input_tokens")):
+            yield Node(address=about.get("id"), engine="LiteLLM", context=context)
+
+
+def _tgi_info(page: Any, model: str | None) -> Iterator[Node]:
+    page = as_dict(page)
+    limits = [_tokens(page.get(name)) for name in ("max_input_tokens", "max_total_tokens")]
+    if context := min(filter(None, limits), default=None):
+        yield Node("unified", engine="TGI", version=page.get("version"), context=context)
 
 
 def _llama_props(page: Any, model: str | None) -> Iterator[Node]:
@@ -131,50 +182,10 @@ READERS: dict[str, Callable[[Any, str | None], Iterator[Node]]] = {
     "/metrics": _metrics,
     "/props": _llama_props,
     "/api/ps": _ollama_loaded,
+    "/info": _tgi_info,
+    "/model/info": _litellm_info,
     "/v1/models": _models,
     "/models/search": _workers_ai_catalogue,
     "/version": _version,
     "/api/version": _version,
 }
-
-
-def merged(pages: dict[str, Any], model: str | None, scrub: Callable[[str], str]) -> list[Node]:
-    """Joins what the pages say. A statement that names no node applies to all that it fits."""
-    nodes: list[Node] = []
-    for route, read in READERS.items():
-        for seen in read(pages.get(route), model):
-            said = _shown(replace(seen, pool_source=route, context_source=route), scrub)
-            fits = [at for at, node in enumerate(nodes) if _describes(said, node)]
-            for at in fits:
-                nodes[at] = _joined(nodes[at], said)
-            if not fits:
-                nodes.append(said)
-    return [node for node in nodes if node.pool or node.context or node.version]
-
-
-def _shown(node: Node, scrub: Callable[[str], str]) -> Node:
-    def clean(value: object) -> str | None:
-        return printable(re.sub(r"//\S*@", "//", scrub(str(value or "")))[:80]) or None
-
-    return replace(node, address=clean(node.address), version=clean(node.version))
-
-
-def _describes(said: Node, node: Node) -> bool:
-    same_address = said.address in (None, node.address) or node.address is None
-    return same_address and (said.role in (None, node.role) or node.role is None)
-
-
-def _joined(node: Node, said: Node) -> Node:
-    # One page repeats a figure for each rank, and the smallest binds.
-    smaller = said.pool and said.pool_source == node.pool_source and said.pool < (node.pool or 0)
-    if smaller or not node.pool:
-        node = replace(node, pool=said.pool, pool_source=said.pool_source)
-    if not node.context:
-        node = replace(node, context=said.context, context_source=said.context_source)
-    return replace(
-        node,
-        role=node.role or said.role,
-        address=node.address or said.address,
-        engine=node.engine or said.engine,
-        version=node.version or said.version,
-    )

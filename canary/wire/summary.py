@@ -8,6 +8,7 @@ from canary.history.events import Request, Response
 from canary.prompts import canaries
 from canary.prompts.canaries import Fragment
 from canary.text import printable
+from canary.wire.attribution import Answerer
 from canary.wire.outcomes import outcome_of, was_filtered
 from canary.wire.reply import Reply, as_count, as_dict
 
@@ -24,6 +25,7 @@ def summarise(
     *,
     at: float,
     alone: bool,
+    answerer: Answerer,
     is_issued: Callable[[Fragment], bool],
     scrub: Callable[[str], str],
     keep_text: bool,
@@ -67,6 +69,9 @@ def summarise(
             next(filter(None, map(reply.headers.get, _ID_HEADERS)), reply.labels.get("id"))
         ),
         model=printable(scrub(reply.labels.get("model", ""))[:200]) or None,
+        replica=answerer.replica,
+        replica_address=answerer.address,
+        stand_in=answerer.stand_in,
         defect=reply.defect,
         error_code=identifier(details.get("code") or details.get("type")),
         error_message=_message(details, reply, scrub)

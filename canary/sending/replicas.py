@@ -1,0 +1,76 @@
+"""Finds a fleet's replicas, and works out how many trials it takes to reach each."""
+
+import math
+
+from canary.judging import stats
+from canary.judging.fleet import Fleet
+from canary.sending.calibration import send_controls
+from canary.sending.guards import most_tokens
+from canary.sending.session import Session
+
+_UNSEEN_REPLICA = 0.001
+_SHARE_OF_BUDGET = 1 / 3  # for one length; a probe has up to three that are decisive
+_MOST_FOR_A_PATTERN = 8
+
+
+async def take_census(session: Session) -> None:
+    """Sends short prompts until another replica would surely have answered one."""
+    fleet = session.survey.fleet
+    while fleet.replicas and (lacking := _answers_lacking(fleet)) > 0:
+        before = fleet.named_answers
+        await send_controls(session, min(lacking, 4 * len(fleet.replicas)), "quoted")
+        if fleet.named_answers == before:
+            return
+
+
+def _answers_lacking(fleet: Fleet) -> int:
+    names = len(fleet.replicas)
+    if fleet.given_header and names < fleet.claimed:
+        # The run will be inconclusive without the rest, so allow for a low weight.
+        wait = stats.trials_to_see(1 / (3 * fleet.claimed), _UNSEEN_REPLICA)
+    else:
+        wait = stats.trials_to_see(1 / (names + 1), _UNSEEN_REPLICA)
+    return wait - fleet.since_new_name
+
+
+def trials_to_reach_each(session: Session) -> int:
+    """Where every replica is named, the judge asks for more trials until each is reached."""
+    return 1 if session.survey.fleet.is_all_named else session.options.trials_to_reach_each_replica
+
+
+def trials_at_a_length(session: Session, usual: int) -> int:
+    return session.options.trials or max(usual, trials_to_reach_each(session))
+
+
+def likely_trials(fleet: Fleet, each: int) -> int:
+    """How many it takes, as a rule, until a random balancer has given each replica so many."""
+    if not fleet.is_named:
+        return each
+    spread = math.log(len(fleet.replicas))
+    return math.ceil(len(fleet.replicas) * (each + spread + math.sqrt(each * spread)))
+
+
+def each_replica_at_a_length(session: Session, tokens: int, trials: int) -> int:
+    """As many as one engine would get, or fewer if the budget is short. The report says which."""
+    survey = session.survey
+    if not survey.fleet.is_all_named:
+        return each_replica_of(survey.fleet, trials)
+    cost = most_tokens(survey, tokens) + survey.answer_tokens
+    affordable = _SHARE_OF_BUDGET * session.remaining / cost
+    while trials > 1 and likely_trials(survey.fleet, trials) > affordable:
+        trials = trials * 7 // 8
+    return trials
+
+
+def each_replica_of(fleet: Fleet, trials: int) -> int:
+    """Half of a fair share, which the planned trials seldom fail to give."""
+    if not fleet.is_named:
+        return 1
+    return max(1, min(_MOST_FOR_A_PATTERN, trials // (2 * len(fleet.replicas))))
+
+
+async def rule_out_hangs(session: Session, tokens: int) -> None:
+    """Until that is done, long prompts go one by one, and a crowd would be no crowd."""
+    while session.guard.is_unproven(tokens, probing=False) and not session.guard.may_hang(tokens):
+        if not (await session.ask(tokens, "plant", session.tenant(0), max_tokens=1)).answered:
+            return

@@ -1,0 +1,64 @@
+"""Says who answered: which replica, and whether another model stood in for the one asked."""
+
+import hashlib
+import re
+from typing import NamedTuple
+
+from canary.config.options import Options
+from canary.history.events import StandIn
+from canary.model_names import same_model
+from canary.wire.endpoint import Endpoint
+from canary.wire.reply import Reply
+
+# The nearest to the engine comes first.
+_KNOWN_REPLICA_HEADERS = ("x-smg-routed-worker-id", "x-litellm-model-id")
+_FALLBACK_COUNTS = ("x-litellm-attempted-fallbacks", "cf-aig-step")
+_ROUTE_NAMES = ("x-litellm-model-group", "x-ms-deployment-name")
+_PASSED_ON = "llm_provider-"  # LiteLLM's prefix for the headers of the server behind it
+
+_LONGEST_NAME = 80
+_CREDENTIAL = re.compile(
+    r"(?<=//)\S*@(?!\d+$)|^[^\s/@]*:[^\s/@]*@(?!\d+$)|[?#].*"  # a URL's login and query
+    r"|\b(?:bearer|basic)\s+\S+|\bsk-[\w-]{8,}|[\w-]*(?:key|token|secret|passw\w*)=[^\s;&]*",
+    re.IGNORECASE,
+)
+
+
+class Answerer(NamedTuple):
+    replica: str | None
+    address: str | None
+    stand_in: StandIn | None
+
+
+class Attribution:
+    def __init__(self, endpoint: Endpoint, options: Options) -> None:
+        self._scrub, self._asked = endpoint.scrub, endpoint.model
+        self._other_names = options.answers_as
+        given = options.replica_header
+        self._headers = () if given == "off" else (given,) if given else _KNOWN_REPLICA_HEADERS
+
+    def of(self, reply: Reply) -> Answerer:
+        names = (prefix + name for name in self._headers for prefix in ("", _PASSED_ON))
+        replica = self._label(next(filter(None, map(reply.headers.get, names)), ""))
+        address = self._label(reply.headers.get("x-litellm-model-api-base", ""))
+        return Answerer(replica, replica and address, self._stand_in(reply))
+
+    def _stand_in(self, reply: Reply) -> StandIn | None:
+        if any(re.match("0*[1-9]", reply.headers.get(name, "")) for name in _FALLBACK_COUNTS):
+            return "fallback"
+        if not (answered := reply.labels.get("model", "")[:200]):
+            return None
+        self._asked = self._asked or answered  # where none was named, the first to answer
+        if self._asked in map(reply.headers.get, _ROUTE_NAMES):
+            return None  # the gateway says that it is the one, whatever its engine calls it
+        names = (self._asked, *self._other_names)
+        return None if any(same_model(name, answered) for name in names) else "other-model"
+
+    def _label(self, value: str) -> str | None:
+        """Short, with no credential, and with no character that a page or a metric minds."""
+        cleaned = _CREDENTIAL.sub("", self._scrub(value)[:2000])
+        last_tried = re.split(r", | : ", cleaned)[-1]  # nginx lists every server that it tried
+        label = re.sub(r"[^\w.:/@=+\[\]-]", "_", last_tried.strip(), flags=re.ASCII)
+        if len(label) <= _LONGEST_NAME:
+            return label or None
+        return f"{label[: _LONGEST_NAME - 9]}-{hashlib.sha256(label.encode()).hexdigest()[:8]}"

@@ -1,0 +1,88 @@
+"""Bundled engines behind real nginx and the real LiteLLM proxy, set up as in examples/fleet."""
+
+import os
+import re
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support.engines import ROOT, SMALL, free_port, program, saved_verdict, wait_until
+from support.mock import mocking
+
+import canary
+from canary.engine.server import serving
+
+BUSY = replace(SMALL, customers=2)
+KEY = "sk-test-master-0123456789"
+# LiteLLM would otherwise fetch these lists as it starts.
+LOCAL_LISTS = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS")
+LOCAL_LISTS += ("POLICY_TEMPLATES", "BLOG_POSTS")
+OFFLINE = {f"LITELLM_LOCAL_{name}": "True" for name in LOCAL_LISTS} | {"HF_HUB_OFFLINE": "1"}
+
+
+@pytest.fixture
+def ports():
+    """For each port in the examples, the one in use. The second engine is busy, and leaks."""
+    leaking = replace(BUSY, faults=frozenset({"stale-pages"}))
+    with ExitStack() as stack:
+        engines = [stack.enter_context(serving(c)) for c in (SMALL, leaking, SMALL, SMALL)]
+        engines.append(stack.enter_context(mocking(lambda call: call.reply(500, "down"))))
+        used = [re.search(r":(\d+)", server.url)[1] for server in engines]
+        yield dict(zip(map(str, range(8000, 8006)), [str(free_port()), *used], strict=True))
+
+
+def configured(name, ports):
+    text = (ROOT / "examples/fleet" / name).read_text()
+    Path(name).write_text(re.sub(r"(?<=127\.0\.0\.1:)\d+", lambda port: ports[port[0]], text))
+    return Path(name).resolve()
+
+
+@contextmanager
+def running(command, port, **environment):
+    def is_listening():
+        assert process.poll() is None, Path("gateway.log").read_text()
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    with Path("gateway.log").open("w") as log:
+        process = subprocess.Popen(command, env=os.environ | environment, stdout=log, stderr=log)
+    try:
+        wait_until(is_listening, seconds=240)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        process.kill()
+        process.wait()
+
+
+def assert_blames_only(run, name):
+    assert run.verdict in ("leak", "suspect")
+    assert run.replicas[name] == "faulty"
+    assert sorted(run.replicas.values()) == ["faulty", "sound", "sound", "sound"]
+    assert 512 <= run.safe_tokens <= 1024
+    assert name in saved_verdict(run)["reason"]
+
+
+def test_behind_nginx(ports):
+    command = [program("nginx"), "-p", Path.cwd(), "-c", configured("nginx.conf", ports)]
+    with running(command, ports["8000"]) as url:
+        run = canary.scan(url, replica_header="X-Upstream", replicas=4, yes=True)
+    assert_blames_only(run, f"127.0.0.1:{ports['8002']}")
+    assert "reach is assumed" not in str(run)
+
+
+def test_behind_litellm(ports, monkeypatch):
+    monkeypatch.setenv("CANARY_API_KEY", KEY)
+    command = [program(str(ROOT / ".engines/litellm/bin/litellm")), "--telemetry", "False"]
+    command += ["--config", configured("litellm.yaml", ports)]
+    command += ["--host", "127.0.0.1", "--port", ports["8000"]]
+    with running(command, ports["8000"], LITELLM_MASTER_KEY=KEY, **OFFLINE) as url:
+        fleet = canary.scan(url, model="fleet")
+        fallen_back = canary.scan(url, model="primary", context=4096)
+    assert_blames_only(fleet, "pair-2")
+    assert "context 4,096, from /model/info" in str(fleet)
+    assert "reach is assumed" in str(fleet)
+    assert fallen_back.verdict == "inconclusive"
+    assert "A fallback" in str(fallen_back)
