@@ -70,7 +70,9 @@ def scan(job):
     sees = min((row["sees"] for row in saved["coverage"] if row["sees"]), default=None)
     warnings = {warning.code for warning in run.warnings}
     reason = f"seed {config.seed}: {saved['reason']}"
-    return Result(run.verdict, warnings, run.tokens_sent, reason, sees, run.replicas, run.safe_tokens)
+    return Result(
+        run.verdict, warnings, run.tokens_sent, reason, sees, run.replicas, run.safe_tokens
+    )
 
 
 def faulty(config, fault, **changes):
@@ -159,7 +161,9 @@ def fleets(run_all, scale):
     print(f"    safe_tokens, for a pool of 1,024: {dict(Counter(r.safe_tokens for r in results))}")
     print(f"    median tokens: {statistics.median(result.tokens for result in results):,.0f}")
 
-    sound_fleets = [replace(awkward(seed), replicas=3, **named) for seed in range(round(40 * scale))]
+    sound_fleets = [
+        replace(awkward(seed), replicas=3, **named) for seed in range(round(40 * scale))
+    ]
     options = named | {"replicas": 3, "context": 4096, "budget": "4M"}
     results = run_all([(config, options) for config in sound_fleets])
     report("sound fleets of 3, with random habits", results, ("clean",))

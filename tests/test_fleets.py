@@ -68,12 +68,15 @@ def test_a_window_under_one_replicas_refusals_is_found(mock):
     assert run.replicas == {"a": "sound", "b": "faulty"}
 
 
-def test_a_replica_that_loses_the_start_of_prompts_is_not_taken_for_a_weak_model(mock):
+@pytest.mark.parametrize("faulty", ["b", "ab"])
+def test_replicas_that_lose_the_start_of_prompts_are_not_taken_for_a_weak_model(mock, faulty):
     def loses_start(call):
-        call.honest() if '"' in call.prompt else over(2000, lambda c: c.say("Nothing."))(call)
+        call.honest() if '"' in call.prompt else over(500, lambda c: c.say("Nothing."))(call)
 
-    run = canary.scan(mock(fleet(a=honest, b=loses_start, c=honest)).url, **SIZES)
-    assert (codes(run.findings), statuses(run, "faulty")) == ({"unread-span"}, {"b"})
+    behave = fleet(**dict.fromkeys("ab", honest) | dict.fromkeys(faulty, loses_start))
+    run = canary.scan(mock(behave).url, lengths=[1000], **SIZES)
+    assert (codes(run.findings), statuses(run, "faulty")) == ({"unread-span"}, set(faulty))
+    assert statuses(run, "undecided") == set()
 
 
 def test_a_replica_that_garbles_even_short_prompts_is_faulty(mock):
@@ -257,8 +260,7 @@ def test_a_length_that_one_unnamed_replica_read_is_not_safe(mock):
 
 def test_an_unsearched_edge_is_never_offered_as_a_limit(mock):
     server = mock(over(1024, lambda call: call.say(call.earlier_canary)))
-    spent = canary.scan(server.url, context=4096).requests().query("step != 'safe-length'")
-    run = canary.scan(server.url, context=4096, budget=int((spent.tokens + 32).sum()) + 200)
+    run = canary.scan(server.url, context=4096, budget=6500)
     assert (run.verdict, run.safe_tokens) == ("leak", None)
     assert "No length was shown to be safe" in str(run)
 

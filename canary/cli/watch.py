@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from canary.cli.output import emit
 from canary.errors import UsageError
 
 if TYPE_CHECKING:
@@ -19,6 +20,9 @@ def watch(
     config_file: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file of targets.")],
     once: Annotated[bool, Option("--once", help="One pass; exit with the worst verdict.")] = False,
     check: Annotated[bool, Option("--check", help="Validate, and print the daily cost.")] = False,
+    status: Annotated[
+        bool, Option("--status", help="Print each target's state, and since when.")
+    ] = False,
     resume: Annotated[
         str | None, Option(metavar="NAME", help="Clear a target's alert and probe it again.")
     ] = None,
@@ -29,8 +33,14 @@ def watch(
     from canary.watch.budget import check_budgets
     from canary.watch.config import load_config
     from canary.watch.schedule import Schedule, locked
+    from canary.watch.status import report
 
-    config = load_config(config_file)
+    if status and (once or check or resume):
+        raise UsageError("--status only reads the state; give it alone")
+    config = load_config(config_file, to_connect=once or not (status or resume))
+    if status:
+        emit(report(config))
+        return
     if resume:
         _resume(config, resume)
         if not once:
@@ -41,6 +51,8 @@ def watch(
         return
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     logging.getLogger("canary").setLevel(logging.INFO)
+    for warning in config.warnings:
+        logging.getLogger("canary").warning(warning)
     with locked(config):
         schedule, finished = Schedule(config), False
         with suppress(KeyboardInterrupt):
@@ -52,17 +64,24 @@ def watch(
 
 def _resume(config: "Config", name: str) -> None:
     from canary.config.reading import nearest
+    from canary.watch.models import name_for
+    from canary.watch.state import load_state
     from canary.watch.watcher import resume_marker
 
-    names = [target.name for target in config.targets]
+    names = {target.name: [target.name] for target in config.targets}
+    for target in config.targets:
+        if target.has_many_models:
+            models = load_state(config.state_file(target.name)).models
+            names[target.name] = [name_for(target, model) for model in models]
+            names |= {each: [each] for each in names[target.name]}
     if name not in names:
         raise UsageError(f"{config.path} has no target {name!r}; {nearest(name, names)}")
-    marker = resume_marker(config, name)
-    try:
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
-    except OSError as error:
-        raise UsageError(f"cannot write {marker}: {error.strerror}") from None
+    for marker in (resume_marker(config, each) for each in names[name]):
+        try:
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+        except OSError as error:
+            raise UsageError(f"cannot write {marker}: {error.strerror}") from None
     print(f"{name}: a running watch clears any alert now; otherwise the next pass does.")
 
 

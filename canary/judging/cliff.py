@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from canary.judging import stats
 from canary.judging.answers import Answers
 from canary.judging.misses import Comparison
-from canary.judging.reading import tally
-from canary.judging.reading import Answer
+from canary.judging.reading import Answer, tally
 from canary.judging.rulings import Need
 
 _NARROW = 1.12  # the ratio of two lengths between which a model's own weakness barely grows

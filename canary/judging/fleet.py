@@ -3,8 +3,7 @@
 from canary.history.events import Experiment, Layout
 from canary.judging.answers import Answers
 from canary.judging.misses import TOO_WEAK
-from canary.judging.reading import tally
-from canary.judging.reading import Answer
+from canary.judging.reading import Answer, tally
 
 # A header names no replica if, after so many answers, nine in ten have brought a new value.
 _ANSWERS_TO_TELL, _MOSTLY_NEW = 64, 0.9

@@ -6,10 +6,14 @@ from canary.history.events import Experiment
 from canary.judging import cliff, shared_cache, shortfall, stats, unread
 from canary.judging.answers import Answers
 from canary.judging.finding import Finding, ids, lengths_of
-from canary.judging.misses import FEWEST_CONTROLS_IN_DOUBT, TOO_WEAK, Misses, trials_to_clear_a_lone_sign
-from canary.judging.reading import tally
+from canary.judging.misses import (
+    FEWEST_CONTROLS_IN_DOUBT,
+    TOO_WEAK,
+    Misses,
+    trials_to_clear_a_lone_sign,
+)
 from canary.judging.obstacles import Obstacle
-from canary.judging.reading import Answer
+from canary.judging.reading import Answer, tally
 from canary.judging.rulings import Fallback, Faulty, Need, Ruling, Sound, Undecided
 from canary.judging.signs import Signs
 from canary.text import counted
@@ -145,13 +149,14 @@ class Hearing:
         )
         return stats.chance_at_one_look(worst.trials, longer) <= 0.01
 
+    def _misses_of_peers(self) -> stats.Tally:
+        peers = self._survey.peers_of(self._experiment)
+        return tally(peer for peer in peers if peer.request.layout == self._open.worst.layout)
+
     def _peers_do_better(self) -> stats.Tally | None:
         """Other replicas run the same model, so its weakness cannot set one far apart."""
-        worst = self._open.worst
-        peers = self._survey.peers_of(self._experiment)
-        missed = tally(peer for peer in peers if peer.request.layout == worst.layout)
-        is_apart = missed.total and worst.trials.rate >= max(TOO_WEAK, _FAR_APART * missed.rate)
-        return missed if is_apart else None
+        own, peers = self._open.worst.trials, self._misses_of_peers()
+        return peers if peers.total and own.rate >= max(TOO_WEAK, _FAR_APART * peers.rate) else None
 
     def _unlike_its_peers(self, doubt: Undecided) -> Ruling | None:
         if not (peers := self._peers_do_better()):
@@ -169,6 +174,8 @@ class Hearing:
         if not isinstance(quoted, Sound):
             return quoted
         worst = misses.worst
+        if worst.trials.rate < _FAR_APART * self._misses_of_peers().rate:
+            return replace(quoted, only_quoted="peers")
         trials = [trial for trial in self._trials if trial.request.layout == worst.layout]
         match cliff.find(self._survey, worst, trials):
             case cliff.Cliff() as found:

@@ -32,15 +32,14 @@ class Judge:
         self.survey = survey
         self.signs = Signs(survey)
         self._weak_model = False
-        self.by_replica: dict[Replica, Rulings] = {
-            replica: self._hear_replica(replica) for replica in survey.fleet.judged_apart
-        }
+        self.faulty_from: dict[Replica, int] = {}
+        self._pooled = self._hear_together()
+        self.by_replica = {each: self._hear_replica(each) for each in survey.fleet.judged_apart}
         self.faulty_from = self._faulty_replicas()
-        experiments = survey.evidence.experiments
-        cases = [(each, self._pooled_trials(each)) for each in experiments.values()]
-        self._pooled = self._hear(survey, cases)
+        if self.faulty_from:
+            self._pooled = self._hear_together()
         self._settle_replicas()
-        self.rulings: Rulings = {key: self._combined(key) for key in experiments}
+        self.rulings: Rulings = {key: self._combined(key) for key in self._pooled}
 
     def _hear(self, answers: Answers, cases: list[tuple[Experiment, list[Answer]]]) -> Rulings:
         def rule(case: tuple[Experiment, list[Answer]], weak: bool, seen: Finding | None) -> Ruling:
@@ -70,6 +69,10 @@ class Judge:
                 rulings[case[0].key] = rule(case, self._weak_model, unread)
         return rulings
 
+    def _hear_together(self) -> Rulings:
+        experiments = self.survey.evidence.experiments.values()
+        return self._hear(self.survey, [(each, self._pooled_trials(each)) for each in experiments])
+
     def _hear_replica(self, replica: Replica) -> Rulings:
         """A stand-in owes no evidence, so only its signs count."""
         cases = []
@@ -83,10 +86,12 @@ class Judge:
                 }
                 cases.append((experiment.model_copy(update=its_part), trials))
         rulings = self._hear(replica, cases)
-        return {
-            experiment.key: reach.adjusted(self.survey, replica, experiment, ruling)
-            for (experiment, _), ruling in zip(cases, rulings.values(), strict=True)
-        }
+        for experiment, trials in cases:
+            ruling, pooled = rulings[experiment.key], self._pooled[experiment.key]
+            if isinstance(ruling, Sound) and ruling.only_quoted == "peers":
+                ruling = _as_its_peers(ruling, pooled, [each for each in trials if each.missed])
+            rulings[experiment.key] = reach.adjusted(self.survey, replica, experiment, ruling)
+        return rulings
 
     def _faulty_replicas(self) -> dict[Replica, int]:
         """Each with the shortest length at which it was faulty."""
@@ -143,6 +148,9 @@ class Judge:
             *(doubt for doubt in doubts if doubt.out_of_reach),
             *(doubt for doubt in doubts if not doubt.excuse),
         )
+        fell_back = (r for r in own if isinstance(r, Sound) and r.only_quoted)
+        if isinstance(pooled, Sound) and not pooled.only_quoted and any(fell_back):
+            pooled = replace(pooled, only_quoted="weak")
         return next(iter(in_order), pooled)
 
     def doubts(self) -> Iterator[tuple[Experiment, list[Undecided]]]:
@@ -179,3 +187,10 @@ class Judge:
             and any(replica not in self.faulty_from for replica in fleet.replicas.values())
             and all(fleet.member_of(answers[n]) for each in self.findings for n in each.requests)
         )
+
+
+def _as_its_peers(own: Sound, pooled: Ruling, missed: list[Answer]) -> Ruling:
+    """Where all replicas miss alike, one search for the cause serves them all."""
+    if isinstance(pooled, Faulty):
+        return Faulty(pooled.finding.model_copy(update={"requests": ids(missed)}))
+    return replace(pooled, need=None) if isinstance(pooled, Undecided) else own

@@ -8,9 +8,8 @@ from canary.history.events import Experiment
 from canary.judging import shortfall, stats
 from canary.judging.fleet import Fleet, Replica
 from canary.judging.misses import TOO_WEAK
-from canary.judging.reading import tally
 from canary.judging.obstacles import Obstacle
-from canary.judging.reading import Answer
+from canary.judging.reading import Answer, tally
 from canary.judging.rulings import Need, Ruling, Sound, Undecided
 from canary.judging.survey import Survey
 from canary.text import counted

@@ -12,6 +12,7 @@ Fallback = Literal[
     "weak",  # the model's misses grow slowly with length
     "reasons",  # it runs out of room while it thinks about the open question
     "twins",  # it misses as often without this pattern of traffic
+    "peers",  # of a replica: the others miss alike, so the ruling on them all says why
 ]
 
 

@@ -34,7 +34,7 @@ class SafeLength:
             return None
         safe = None
         for tokens in self._survey.lengths:
-            ruling = self._judge.rulings[tokens]
+            ruling = self._judge.rulings.get(tokens)
             is_open = isinstance(ruling, Undecided) and not ruling.excuse
             if tokens >= (self.ceiling or math.inf) or tokens > self._survey.edge:
                 break

@@ -4,9 +4,8 @@ import math
 
 from canary.history.events import Experiment
 from canary.judging.answers import Answers
-from canary.judging.reading import tally
 from canary.judging.obstacles import Obstacle, obstacle
-from canary.judging.reading import Answer
+from canary.judging.reading import Answer, tally
 from canary.judging.rulings import Need, Undecided
 
 _CONTROLS_PER_TRIAL, _MOST_FIRST_CONTROLS = 3, 48

@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -50,9 +51,9 @@ async def execute(
     try:
         for hint in plan.hints:
             session.record(hint)
-        short_of_budget = await _run_steps(session, plan)
+        short_of_budget = await _within_budget(_run_steps(session, plan))
         session.goes_past_proof = True
-        await narrow_safe_length(session)
+        await _within_budget(narrow_safe_length(session))  # its shorter prompts may still fit
         halt = short_of_budget
         history.ensure_room()
     except Halt as raised:
@@ -65,17 +66,20 @@ async def execute(
     return evidence
 
 
-async def _run_steps(session: Session, plan: Plan) -> Halt | None:
-    """Returns a halt for the budget, since shorter prompts may still fit."""
-    try:
+async def _run_steps(session: Session, plan: Plan) -> None:
+    with suppress(Proof):
         for step in plan.probe.steps:
             session.begin(step.kind)
             await step.run(session)
             if session.proven and not session.may_go_on:
-                return None
+                return
         await settle_lengths(session)  # a search may have met a sign that no step followed up
-    except Proof:
-        pass
+
+
+async def _within_budget(work: Awaitable[None]) -> Halt | None:
+    """Returns a halt for the budget instead of raising it."""
+    try:
+        await work
     except Halt as halt:
         if halt.stopped_by != "budget":
             raise

@@ -79,6 +79,8 @@ class Judged:
             parts = [f"Safe up to {verdict.edge:,} tokens."]
         elif verdict.findings and verdict.safe_tokens:
             parts.insert(0, f"Safe up to {verdict.safe_tokens:,} tokens.")
+        elif verdict.findings:
+            parts.insert(0, "No safe length is known.")
         if verdict.window:
             low, high = verdict.window
             parts.append(f"Faulty at {low:,} to {high:,}." if high > low else f"Faulty at {low:,}.")

@@ -10,8 +10,7 @@ from canary.errors import UsageError
 from canary.history.events import PLACES, Layout, Measured
 from canary.history.evidence import Evidence, Exchange
 from canary.judging import limits, stats
-from canary.judging.reading import tally
-from canary.judging.reading import holds_own_canary
+from canary.judging.reading import holds_own_canary, tally
 from canary.judging.survey import Survey
 from canary.prompts import canaries, phrases
 from canary.render.judged import Judged

@@ -2,9 +2,8 @@
 
 from canary.errors import Halt
 from canary.history.events import Calibrated, Layout, Purpose
-from canary.judging.reading import tally
 from canary.judging.obstacles import obstacle
-from canary.judging.reading import COUNT_SLACK, Answer
+from canary.judging.reading import COUNT_SLACK, Answer, tally
 from canary.prompts import phrases
 from canary.prompts.phrases import Prompt
 from canary.sending.session import Session, together

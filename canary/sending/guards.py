@@ -136,10 +136,10 @@ class HangGuard:
         if fleet.is_all_named and all(self._longest_of.get(n, 0) >= tokens for n in fleet.replicas):
             return False
         answered = self._longest_answered
-        return len(answered) < self._answers_to_vouch or answered[0] < tokens
+        return len(answered) < self.answers_to_vouch or answered[0] < tokens
 
     @property
-    def _answers_to_vouch(self) -> int:
+    def answers_to_vouch(self) -> int:
         reaching_each = stats.trials_to_see(1 / self._survey.fleet.size, reach.UNREACHED)
         return max(_FEWEST_TO_VOUCH, reaching_each)
 
@@ -194,5 +194,5 @@ class HangGuard:
         self._longest_finished = max(self._longest_finished, tokens)
         self._longest_of[replica] = max(self._longest_of.get(replica, 0), tokens)
         heapq.heappush(self._longest_answered, tokens)
-        if len(self._longest_answered) > self._answers_to_vouch:
+        if len(self._longest_answered) > self.answers_to_vouch:
             heapq.heappop(self._longest_answered)

@@ -4,8 +4,7 @@ import math
 
 from canary.history.events import Hint
 from canary.judging import limits, stats
-from canary.judging.reading import tally
-from canary.judging.reading import Answer
+from canary.judging.reading import Answer, tally
 from canary.judging.survey import Survey
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.lengths import TENANTS

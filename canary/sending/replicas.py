@@ -71,6 +71,9 @@ def each_replica_of(fleet: Fleet, trials: int) -> int:
 
 async def rule_out_hangs(session: Session, tokens: int) -> None:
     """Until that is done, long prompts go one by one, and a crowd would be no crowd."""
-    while session.guard.is_unproven(tokens, probing=False) and not session.guard.may_hang(tokens):
+    guard = session.guard
+    for _ in range(2 * guard.answers_to_vouch):
+        if not guard.is_unproven(tokens, probing=False) or guard.may_hang(tokens):
+            return
         if not (await session.ask(tokens, "plant", session.tenant(0), max_tokens=1)).answered:
             return

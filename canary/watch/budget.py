@@ -8,6 +8,8 @@ from canary.errors import UsageError
 from canary.history.events import Hint
 from canary.planning.plan import chosen_model, given_hints
 from canary.watch.config import Config, Target
+from canary.watch.models import matching
+from canary.watch.slots import LOOKS_AT_ONCE
 from canary.wire.discovery import Discovery, discover
 from canary.wire.endpoint import Endpoint
 
@@ -24,8 +26,9 @@ def one_probe(hints: Iterable[Hint]) -> int:
 
 async def check_budgets(config: Config, *, ask_all: bool) -> list[str]:
     """Refuses a budget that is too small for one probe, and describes the others."""
-    seen = await asyncio.gather(*(_glance(target, ask_all) for target in config.targets))
-    lines = []
+    slots = asyncio.Semaphore(2 * LOOKS_AT_ONCE)
+    seen = await asyncio.gather(*(_glance(target, ask_all, slots) for target in config.targets))
+    lines = [f"warning: {warning}" for warning in config.warnings]
     for target, found in zip(config.targets, seen, strict=True):
         known = given_hints(target) + found.hints
         needed = one_probe(known)
@@ -35,16 +38,26 @@ async def check_budgets(config: Config, *, ask_all: bool) -> list[str]:
                     f"{config.path}, target {target.name!r}: {key}: {cap:,} tokens is too small "
                     f"for one probe, which needs about {needed:,}"
                 )
-        lines.append(_describe(target, needed if known else None))
+        needed *= _cost_of_replicas(target)
+        lines.append(_describe(target, needed if known and not target.has_many_models else None))
         lines += [f"  warning: {warning}" for warning in _warnings(target, found, needed)]
     total = sum(target.daily_budget for target in config.targets)
     return [*lines, f"Worst daily cost: {total:,} tokens{_dollars(config.targets)}."]
 
 
-async def _glance(target: Target, always: bool) -> Discovery:
+def _cost_of_replicas(target: Target) -> int:
+    """How many times dearer the claimed replicas make a probe, roughly."""
+    return max(1, target.trials_to_reach_each_replica // (1 if target.replica_header else 2))
+
+
+async def _glance(target: Target, always: bool, slots: asyncio.Semaphore) -> Discovery:
     if target.pool and not always:
         return Discovery()
-    return await discover(Endpoint(target.url, target), _GLANCE)
+    try:
+        async with slots:
+            return await discover(Endpoint(target.url, target), _GLANCE)
+    except UsageError as error:
+        return Discovery(trouble=str(error))
 
 
 def _describe(target: Target, each: int | None) -> str:
@@ -59,11 +72,16 @@ def _warnings(target: Target, found: Discovery, each: int) -> Iterator[str]:
     if found.trouble and not found.nodes:
         yield f"it could not be asked for its limits: {found.trouble}"
     try:
-        chosen_model(Endpoint(target.url, target), found)
+        if target.has_many_models:
+            each *= len(matching(target, found))
+        else:
+            chosen_model(Endpoint(target.url, target), found)
     except UsageError as error:
         yield str(error)
     affordable = target.daily_budget // each
-    if affordable < 86400 / target.interval:
+    if not affordable:
+        yield f"the budget does not last for one pass, which takes about {each:,} tokens"
+    elif affordable < 86400 / target.interval:
         yield (
             f"the budget lasts {affordable * target.interval / 3600:.1f} hours a day; raise "
             f"daily_budget, or set interval to {math.ceil(1440 / affordable)}m or more"

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from canary.config.options import Options
+from canary.config.options import Names, Options
 from canary.config.reading import Settings, read_toml, validate
 from canary.config.units import Duration, Size
 from canary.errors import UsageError
@@ -19,9 +19,14 @@ from canary.planning.probe import Probe, built_in
 from canary.prompts import tokenizer
 from canary.steps.base import LengthStep
 from canary.steps.edge import Edge
-from canary.wire.endpoint import Endpoint, parse_url, read_keys
+from canary.watch.webhook import Service, Webhook, service_at
+from canary.wire.endpoint import Endpoint, parse_url, read_keys, tls_context
 
 _MOST_TARGETS = 500
+_NO_ROUTING_KEY = (
+    "PagerDuty will refuse every alert: export its routing key as PAGERDUTY_ROUTING_KEY, or under "
+    "the name in routing_key_env"
+)
 
 
 class Target(Options):
@@ -33,6 +38,7 @@ class Target(Options):
     escalate: bool = False
     keep_runs: int = Field(48, ge=1, le=10_000, strict=True)
     probe: str = "quick"
+    skip_models: Names = ()
 
     @field_validator("name")
     @classmethod
@@ -42,6 +48,10 @@ class Target(Options):
                 "use up to 64 letters, digits, dots, dashes and underscores, with no spaces"
             )
         return name
+
+    @property
+    def has_many_models(self) -> bool:
+        return "*" in (self.model or "")
 
     @property
     def between_preflights(self) -> float:
@@ -78,6 +88,10 @@ class _File(Settings):
     textfile: str | None = None
     webhook: str | None = Field(None, repr=False)
     webhook_env: str | None = None
+    webhook_format: Service | None = None
+    webhook_ca_cert: str | None = None
+    routing_key_env: str = "PAGERDUTY_ROUTING_KEY"
+    defaults: dict[str, Any] = Field(default_factory=dict, repr=False)
     target: tuple[dict[str, Any], ...] = ()
 
 
@@ -88,31 +102,49 @@ class Config:
     state: Path
     listen: tuple[str, int] | None
     textfile: Path | None
-    webhook: str | None
+    webhook: Webhook | None
+    warnings: list[str]
+
+    def state_file(self, name: str) -> Path:
+        return self.state / name / "state.json"
 
 
-def load_config(path: Path) -> Config:
-    """Checks all that can be checked without a network. Paths are relative to the file."""
+def load_config(path: Path, *, to_connect: bool = True) -> Config:
+    """Checks all that can be checked without a network. Paths are relative to the file.
+
+    Without `to_connect` it asks for no key, which an on-call engineer's shell may not have.
+    """
     content = _underscored(read_toml(path))
     if not isinstance(content.get("target", []), list):
         raise UsageError(f"{path}: write each target as [[target]], with double brackets")
     for key in content.keys() & Target.model_fields.keys():
-        raise UsageError(f"{path}: {key} belongs under a [[target]]")
+        raise UsageError(f"{path}: {key} belongs under [defaults] or a [[target]]")
+    if not isinstance(content.get("defaults", {}), dict):
+        raise UsageError(
+            f"{path}: write the defaults as one [defaults] table, with single brackets"
+        )
     file = validate(_File, content, str(path))
     if not 0 < len(file.target) <= _MOST_TARGETS:
         raise UsageError(f"{path}: a config needs 1 to {_MOST_TARGETS} [[target]] tables")
-    targets = [_target(table, path, number) for number, table in enumerate(file.target, 1)]
+    defaults = _defaults(file.defaults, path)
+    targets = [
+        _target(defaults, table, path, number, to_connect)
+        for number, table in enumerate(file.target, 1)
+    ]
     # Names become folders, which some systems match without regard to case.
     for name, times in Counter(target.name.lower() for target in targets).items():
         if times > 1:
             raise UsageError(f"{path}: name: {name!r} is a duplicate; give each target its own")
+    webhook = _webhook(file, path) if to_connect else None
+    lacks_key = webhook and webhook.service == "pagerduty" and not webhook.routing_key
     return Config(
         path=path,
         targets=targets,
         state=_beside(path, file.state or f"{path.stem}-state"),
         listen=_address(str(file.listen or ("off" if file.textfile else "127.0.0.1:9477")), path),
         textfile=_beside(path, file.textfile) if file.textfile else None,
-        webhook=_webhook(file, path),
+        webhook=webhook,
+        warnings=[_NO_ROUTING_KEY] if lacks_key else [],
     )
 
 
@@ -125,11 +157,22 @@ def _beside(config: Path, name: object) -> Path:
     return config.parent / Path(str(name)).expanduser()
 
 
-def _target(table: dict[str, Any], path: Path, number: int) -> Target:
+def _defaults(table: dict[str, Any], path: Path) -> dict[str, Any]:
+    """They are checked by themselves, so that a slip is reported where it was made."""
+    where = f"{path}, [defaults]"
+    table = _prepared(table, path, where)
+    if "name" in table:
+        raise UsageError(f"{where}: name belongs under a [[target]]")
+    # Only these two can depend on a key that a target gives.
+    alone = {key: value for key, value in table.items() if key not in ("max_cost", "pool")}
+    validate(Target, {"name": "defaults", "url": "", "daily_budget": 1} | alone, where)
+    return table
+
+
+def _prepared(table: dict[str, Any], path: Path, where: str) -> dict[str, Any]:
     table = _underscored(table)
-    where = f"{path}, target {table.get('name', number)!r:.70}"
     for key in table.keys() & _File.model_fields.keys():
-        raise UsageError(f"{where}: {key} belongs above the first [[target]]")
+        raise UsageError(f"{where}: {key} belongs above the first [defaults] or [[target]]")
     for key in table.keys() & {"key", "api_key", "token"}:
         raise UsageError(
             f"{where}: {key}: a key never goes in a file; name its variable in key_env"
@@ -140,7 +183,14 @@ def _target(table: dict[str, Any], path: Path, number: int) -> Target:
         )
         if key == "from_run" or not is_a_name:
             table[key] = str(_beside(path, table[key]))
-    target = validate(Target, table, where)
+    return table
+
+
+def _target(
+    defaults: dict[str, Any], table: dict[str, Any], path: Path, number: int, to_connect: bool
+) -> Target:
+    where = f"{path}, target {table.get('name', number)!r:.70}"
+    target = validate(Target, defaults | _prepared(table, path, where), where)
     checks: dict[str, Callable[[], object]] = {
         "key_env": lambda: read_keys(target.key_env),
         "url": lambda: parse_url(target.url),
@@ -149,7 +199,7 @@ def _target(table: dict[str, Any], path: Path, number: int) -> Target:
         "pool or context": lambda: given_hints(target),
         "header, dialect or ca_cert": lambda: Endpoint(target.url, target),
     }
-    for key, check in checks.items():
+    for key, check in checks.items() if to_connect else ():
         try:
             check()
         except UsageError as error:
@@ -166,12 +216,18 @@ def _address(listen: str, path: Path) -> tuple[str, int] | None:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-def _webhook(file: _File, path: Path) -> str | None:
+def _webhook(file: _File, path: Path) -> Webhook | None:
     url = os.environ.get(file.webhook_env, "") if file.webhook_env else file.webhook
     if file.webhook_env and not url:
         named = file.webhook_env if file.webhook_env.isidentifier() else "that variable"
         raise UsageError(f"{path}: webhook_env: {named} is not set; export it")
+    if not url:
+        return None
     try:
-        return str(parse_url(url)) if url else None
+        parsed = parse_url(url)
+        tls = tls_context(_beside(path, file.webhook_ca_cert) if file.webhook_ca_cert else None)
     except UsageError as error:
         raise UsageError(f"{path}: webhook: {error}") from None
+    in_path = re.search(r"/integration/(\w+)/enqueue", parsed.path)
+    key = os.environ.get(file.routing_key_env, in_path[1] if in_path else "").strip()
+    return Webhook(parsed, file.webhook_format or service_at(parsed), tls, key)

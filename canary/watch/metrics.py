@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from canary.judging.verdict import RANK
 from canary.preflight import Status
+from canary.text import printable
 from canary.watch.state import Alert
 from canary.watch.watcher import Watcher
 
@@ -20,22 +21,34 @@ _GAUGES: dict[str, tuple[str, Callable[[Watcher], float | None]]] = {
     "heartbeat_timestamp_seconds": ("When these metrics were made.", lambda watcher: time.time()),
     "interval_seconds": ("The time between probes.", lambda watcher: watcher.target.interval),
     "edge_tokens": ("The longest prompt that was read.", lambda watcher: watcher.state.edge),
+    "safe_tokens": (
+        "The longest prompt at and under which every replica reached was sound.",
+        lambda watcher: watcher.state.safe_tokens,
+    ),
+    "last_clean_timestamp_seconds": (
+        "When the last clean probe began.",
+        lambda watcher: watcher.state.last_clean.at if watcher.state.last_clean else None,
+    ),
+    "first_bad_timestamp_seconds": (
+        "When the first probe of the present alert began.",
+        lambda watcher: watcher.state.first_bad.at if watcher.state.first_bad else None,
+    ),
     "daily_spent_tokens": (
         "Tokens used today (UTC), with those reserved for a probe under way.",
-        lambda watcher: watcher.state.spent_today,
+        lambda watcher: watcher.spent_today,
     ),
     "daily_budget_tokens": ("The daily budget.", lambda watcher: watcher.target.daily_budget),
 }
 
 
 class Metrics(Collector):
-    def __init__(self, watchers: Sequence[Watcher]) -> None:
+    def __init__(self, watchers: Callable[[], Sequence[Watcher]]) -> None:
         self._watchers = watchers
 
     def collect(self) -> Iterator[Metric]:
         for name, (text, read) in _GAUGES.items():
             gauge = GaugeMetricFamily(f"canary_{name}", text, labels=["target"])
-            for watcher in self._watchers:
+            for watcher in self._watchers():
                 if (value := read(watcher)) is not None:
                     gauge.add_metric([watcher.target.name], value)
             yield gauge
@@ -65,6 +78,21 @@ class Metrics(Collector):
             ("disk", "webhook", "crash"),
             lambda watcher: watcher.errors,
         )
+        yield from self._names()
+
+    def _names(self) -> Iterator[Metric]:
+        models = GaugeMetricFamily("canary_model_info", "Always 1.", labels=["target", "model"])
+        replicas = GaugeMetricFamily(
+            "canary_replica",
+            "1 for each named replica's status.",
+            labels=["target", "replica", "status"],
+        )
+        for watcher in self._watchers():
+            if watcher.state.model:
+                models.add_metric([watcher.target.name, printable(watcher.state.model)[:200]], 1)
+            for name, status in watcher.state.replicas.items():
+                replicas.add_metric([watcher.target.name, name, status], 1)
+        yield from (models, replicas)
 
     def _split(
         self,
@@ -73,6 +101,6 @@ class Metrics(Collector):
         read: Callable[[Watcher], Mapping[str, int]],
     ) -> Metric:
         for label in labels:
-            for watcher in self._watchers:
+            for watcher in self._watchers():
                 family.add_metric([watcher.target.name, label], read(watcher).get(label, 0))
         return family

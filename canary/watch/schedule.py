@@ -3,17 +3,19 @@
 import asyncio
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import filelock
 import tenacity
 from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
 
 from canary.errors import UsageError
-from canary.watch import webhook
 from canary.watch.config import Config
 from canary.watch.metrics import Metrics
+from canary.watch.models import ModelList
+from canary.watch.slots import Slots
 from canary.watch.watcher import Watcher, log
 
 _TICK = 1.0
@@ -41,13 +43,24 @@ def locked(config: Config) -> Iterator[None]:
 class Schedule:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.watchers = [Watcher(config, target) for target in config.targets]
+        self._singles = [Watcher(config, t) for t in config.targets if not t.has_many_models]
+        self._lists = [ModelList(config, t) for t in config.targets if t.has_many_models]
+        self._slots = Slots(config.targets)
         self._registry = CollectorRegistry()
-        self._registry.register(Metrics(self.watchers))
+        self._registry.register(Metrics(lambda: self.watchers))
+
+    @property
+    def watchers(self) -> list[Watcher]:
+        return [*self._singles, *(watcher for each in self._lists for watcher in each.shown)]
 
     async def once(self) -> None:
-        async def one_pass(watcher: Watcher) -> None:
-            await self._attend(watcher, look=True, probe_after=0)
+        async def pass_of_list(models: ModelList) -> None:
+            await self._refresh(models)
+            passes = (one_pass(each, models.lists(name)) for name, each in models.watchers.items())
+            await asyncio.gather(one_pass(models.own, is_listed=False), *passes)
+
+        async def one_pass(watcher: Watcher, is_listed: bool = True) -> None:
+            await self._attend(watcher, look=True, probe_after=0, is_listed=is_listed)
             # What is still unsent after three tries waits for the next pass.
             await tenacity.AsyncRetrying(
                 retry=tenacity.retry_if_result(lambda delivered: not delivered),
@@ -56,7 +69,7 @@ class Schedule:
                 retry_error_callback=lambda state: None,
             )(self._deliver, watcher)
 
-        await asyncio.gather(*map(one_pass, self.watchers))
+        await asyncio.gather(*map(one_pass, self._singles), *map(pass_of_list, self._lists))
         self._write_textfile()
 
     async def forever(self) -> None:
@@ -69,16 +82,36 @@ class Schedule:
                 ) from None
             log.info("metrics are at http://%s:%d/metrics", address[0], server.server_port)
         async with asyncio.TaskGroup() as group:
-            for watcher in self.watchers:
-                group.create_task(self._keep_watching(watcher))
+            for watcher in self._singles:
+                group.create_task(self._keep_watching(watcher, lambda: True))
                 group.create_task(self._keep_delivering(watcher))
+            for models in self._lists:
+                group.create_task(self._keep_listing(models, group))
+                group.create_task(self._keep_delivering(models.own))
             while self._config.textfile:
                 self._write_textfile()
                 await asyncio.sleep(
                     min(_TEXTFILE_SECONDS, *(t.interval for t in self._config.targets))
                 )
 
-    async def _keep_watching(self, watcher: Watcher) -> None:
+    async def _keep_listing(self, models: ModelList, group: asyncio.TaskGroup) -> None:
+        started = 0
+        while True:
+            await self._refresh(models)
+            for model, watcher in list(models.watchers.items())[started:]:
+                group.create_task(self._keep_watching(watcher, partial(models.lists, model)))
+                group.create_task(self._keep_delivering(watcher))
+            started = len(models.watchers)
+            await asyncio.sleep(models.target.between_preflights)
+
+    async def _refresh(self, models: ModelList) -> None:
+        try:
+            async with self._slots.looks:
+                await models.refresh()
+        except Exception as error:
+            _report_crash(models.own, error)
+
+    async def _keep_watching(self, watcher: Watcher, is_listed: Callable[[], bool]) -> None:
         target, next_look = watcher.target, 0.0
         await asyncio.sleep(random.uniform(0, min(target.interval * _JITTER, _LONGEST_STAGGER)))
         while True:
@@ -86,28 +119,31 @@ class Schedule:
             wait = target.interval * random.uniform(1 - _JITTER, 1)
             if look := time.monotonic() >= next_look:
                 next_look = time.monotonic() + target.between_preflights
-            await self._attend(watcher, look=look, probe_after=wait)
+            await self._attend(watcher, look=look, probe_after=wait, is_listed=is_listed())
             await asyncio.sleep(min(_TICK, target.interval * _JITTER))
 
-    async def _attend(self, watcher: Watcher, *, look: bool, probe_after: float) -> None:
+    async def _attend(
+        self, watcher: Watcher, *, look: bool, probe_after: float, is_listed: bool
+    ) -> None:
         state = watcher.state
         try:
             await watcher.recover()
             watcher.resume_if_asked()
+            if not is_listed:
+                return
             if look:
-                await watcher.preflight()
+                async with self._slots.looks:
+                    await watcher.preflight()
             # A clock that was set back must not put off the next probe.
             due = (
                 state.last_started is None
                 or not 0 <= time.time() - state.last_started < probe_after
             )
             if due and state.alert != "leak":
-                await watcher.probe()
-        except Exception as error:  # one target's trouble must not end the watch of the others
-            kind = "disk" if isinstance(error, OSError) else "crash"
-            cause = error.strerror if isinstance(error, OSError) else type(error).__name__
-            watcher.report_error(kind, f"the probe failed: {cause}")
-            watcher.conclude("inconclusive", f"The watch itself failed: {cause}.", None)
+                async with watcher.turn, self._slots.probes:
+                    await watcher.probe()
+        except Exception as error:
+            _report_crash(watcher, error)
             await asyncio.sleep(min(probe_after, _LONGEST_STAGGER))
 
     async def _keep_delivering(self, watcher: Watcher) -> None:
@@ -120,11 +156,15 @@ class Schedule:
         """Sends what is unsent, in order. False if some of it still is."""
         while self._config.webhook and watcher.state.unsent:
             message = watcher.state.unsent[0]
-            if trouble := await webhook.post(self._config.webhook, message):
-                watcher.report_error(
-                    "webhook", f"the webhook failed ({trouble}); it will be retried"
-                )
+            async with self._slots.deliveries:
+                trouble = await self._config.webhook.post(message)
+            if trouble and not trouble.is_final:
+                said = f"the webhook failed ({trouble.cause}); it will be retried"
+                watcher.report_error("webhook", said)
                 return False
+            if trouble:
+                said = f"the webhook refused this for good ({trouble.cause}): {message['text']}"
+                watcher.report_error("webhook", said)
             watcher.state.unsent = [each for each in watcher.state.unsent if each is not message]
             watcher.save()
         return True
@@ -135,3 +175,11 @@ class Schedule:
                 write_to_textfile(str(self._config.textfile), self._registry)
         except OSError as error:
             log.error("cannot write %s: %s", self._config.textfile, error.strerror)
+
+
+def _report_crash(watcher: Watcher, error: Exception) -> None:
+    """One target's trouble must not end the watch of the others."""
+    kind = "disk" if isinstance(error, OSError) else "crash"
+    cause = error.strerror if isinstance(error, OSError) else type(error).__name__
+    watcher.report_error(kind, f"the probe failed: {cause}")
+    watcher.conclude("inconclusive", f"The watch itself failed: {cause}.", None)

@@ -12,6 +12,7 @@ from canary.files import write_atomically
 from canary.history.events import Hint, Party
 from canary.history.evidence import Evidence
 from canary.judging.verdict import VerdictName
+from canary.text import listed
 
 Alert = Literal["unknown", "clean", "inconclusive", "suspect", "leak"]
 
@@ -33,6 +34,21 @@ class Pending(BaseModel):
     reserved: int
 
 
+def utc(timestamp: float) -> str:
+    return f"{datetime.fromtimestamp(timestamp, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+class Mark(BaseModel):
+    """One probe, and what the deployment looked like at the time."""
+
+    at: float
+    run: str | None = None  # its folder; None if no probe could be sent
+    facts: dict[str, list[str]] = {}
+
+    def __str__(self) -> str:
+        return f"{utc(self.at)} ({Path(self.run).name})" if self.run else utc(self.at)
+
+
 class State(BaseModel):
     format: int = FORMAT
     day: str = Field(default_factory=today)
@@ -44,6 +60,18 @@ class State(BaseModel):
     evidence: str | None = None  # the run that raised the alert
     clean_streak: int = 0
     unsent: list[dict[str, str]] = []
+
+    last_clean: Mark | None = None
+    first_bad: Mark | None = None  # the first of the probes that the alert rests on
+    unsafe: str | None = None  # why preflight is, until it is ok again
+
+    # Of the run that raised the alert.
+    model: str | None = None
+    replicas: dict[str, str] = {}  # each one's status
+    window: tuple[int, int] | None = None
+    safe_tokens: int | None = None
+
+    models: dict[str, bool] = {}  # of a target with a pattern: each, and whether it is still listed
 
     last_started: float | None = None
     last_conclusive: float = Field(default_factory=lambda: datetime.now(UTC).timestamp())
@@ -61,6 +89,22 @@ class State(BaseModel):
         reserved = self.pending.reserved if self.pending else 0
         return reserved + (self.spent if self.day == today() else 0)
 
+    @property
+    def faulty_replicas(self) -> list[str]:
+        return sorted(name for name, status in self.replicas.items() if status == "faulty")
+
+    @property
+    def changes(self) -> list[str] | None:
+        """Between the last clean probe and the first bad one. None if one of them is lacking."""
+        if not self.last_clean or not self.first_bad:
+            return None
+        before, after = self.last_clean.facts, self.first_bad.facts
+        return [
+            _change(name, was, after[name])
+            for name, was in before.items()
+            if after.get(name, was) != was
+        ]
+
     def settle(self, tokens: int) -> None:
         """A run across midnight is charged to both days, so that neither goes over."""
         self.pending = None
@@ -74,8 +118,11 @@ class State(BaseModel):
         short = [pair for pair in known if pair[1].tokens <= _SHORT_PROMPT]
         self.canaries = dict(long[-_LONG_REMEMBERED:] + short[-_SHORT_REMEMBERED:])
 
-    def advance(self, outcome: VerdictName, reason: str, run: str | None) -> None:
-        """A leak stays until someone resumes; a suspect, until it is clean three times."""
+    def advance(self, outcome: VerdictName, reason: str, probe: Mark) -> bool:
+        """Returns whether the alert now rests on this probe.
+
+        A leak stays until someone resumes; a suspect, until it is clean three times.
+        """
         if outcome == "clean":
             self.clean_streak += 1
         elif outcome != "inconclusive":
@@ -85,11 +132,39 @@ class State(BaseModel):
             and outcome in ("clean", "inconclusive")
             and self.clean_streak < CLEAN_RUNS_TO_CLEAR
         )
-        if not holds:
-            self.alert, self.reason, self.evidence = outcome, reason, run
+        if holds:
+            return False
+        if outcome == "clean":
+            self.last_clean, self.first_bad = probe, None
+        elif not self.first_bad or (self.alert == "inconclusive" and outcome != "inconclusive"):
+            self.first_bad = probe
+        self.reset(outcome, reason, probe.run)
+        return True
+
+    def reset(self, alert: Alert, reason: str, run: str | None) -> None:
+        self.alert, self.reason, self.evidence = alert, reason, run
+        self.window = self.safe_tokens = None
+        self.replicas = dict.fromkeys(self.replicas, "undecided")
 
     def queue(self, message: dict[str, str]) -> None:
         self.unsent = [*self.unsent, message][-_MOST_UNSENT:]
+
+
+def _change(name: str, before: list[str], after: list[str]) -> str:
+    gone, new = [v for v in before if v not in after], [v for v in after if v not in before]
+    if gone and new:
+        return f"{name} {listed(gone)} became {listed(new)}"
+    return f"{name} {listed(new)} appeared" if new else f"{name} {listed(gone)} went"
+
+
+def _with_marks(state: State) -> State:
+    """A state of the first release has no marks, but its alert names one of the two runs."""
+    mark = Mark(at=state.last_conclusive, run=state.evidence, facts=state.facts)
+    if state.alert == "clean":
+        state.last_clean = state.last_clean or mark
+    elif state.alert in ("leak", "suspect"):
+        state.first_bad = state.first_bad or mark
+    return state
 
 
 def load_state(path: Path) -> State:
@@ -97,7 +172,7 @@ def load_state(path: Path) -> State:
         stored = json.loads(path.read_bytes())
         if stored["format"] > FORMAT:
             raise UsageError(f"{path} was written by a newer canary; upgrade this one")
-        return State.model_validate(stored)
+        return _with_marks(State.model_validate(stored))
     except FileNotFoundError:
         return State()
     except UsageError:

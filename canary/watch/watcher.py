@@ -5,6 +5,7 @@ import logging
 import shutil
 import time
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,17 +13,19 @@ from canary.errors import UsageError
 from canary.files import hidden_twin
 from canary.history import store
 from canary.history.evidence import Evidence
+from canary.judging.retest import answering_models
 from canary.judging.verdict import VerdictName
 from canary.planning.plan import Plan, hints_from, make_plan
 from canary.planning.runner import execute, new_run_name
-from canary.preflight import Status, preflight
+from canary.preflight import Preflight, Status, preflight
 from canary.prompts.canaries import Registry
+from canary.render.judged import Judged
 from canary.run import conclude
 from canary.text import printable
-from canary.watch import webhook
+from canary.watch import alerts
 from canary.watch.budget import one_probe
 from canary.watch.config import Config, Target
-from canary.watch.state import Alert, Pending, load_state, save_state
+from canary.watch.state import Alert, Mark, Pending, load_state, save_state
 from canary.wire.endpoint import Endpoint
 
 log = logging.getLogger("canary.watch")
@@ -41,13 +44,24 @@ class Watcher:
         self._probe = target.load_probe()
         self._marker = resume_marker(config, target.name)
         self._runs = config.state.resolve() / target.name / "runs"
-        self._state_file = config.state / target.name / "state.json"
+        self._state_file = config.state_file(target.name)
         self.state = load_state(self._state_file)
         self.preflight_status: Status = "unknown"
         self.errors: Counter[str] = Counter()
+        self.turn = asyncio.Lock()  # held during a probe
+        self._sharing_budget: Collection[Watcher] = [self]
         deployment = f"{Endpoint(target.url, target).shown} {target.model}"
+        self.state.model = self.state.model or target.model
         if self.state.deployment != deployment:
             self.state.deployment, self.state.hints, self.state.facts = deployment, [], {}
+
+    def share_budget(self, watchers: Collection["Watcher"], turn: asyncio.Lock) -> None:
+        """The models of one target have one daily budget, and so take turns."""
+        self._sharing_budget, self.turn = watchers, turn
+
+    @property
+    def spent_today(self) -> int:
+        return sum(watcher.state.spent_today for watcher in self._sharing_budget)
 
     def save(self) -> bool:
         try:
@@ -78,7 +92,8 @@ class Watcher:
         if self._marker.exists():
             state, was = self.state, self.state.alert
             if was in ("leak", "suspect"):
-                state.alert, state.reason, state.evidence = "unknown", "Resumed by hand.", None
+                state.reset("unknown", "Resumed by hand.", None)
+                state.first_bad = None
                 state.last_started, state.last_conclusive, state.hints = None, time.time(), []
                 self._announce(was)
             if self.save():
@@ -86,11 +101,11 @@ class Watcher:
 
     async def preflight(self) -> None:
         """Costs no tokens. A change in the deployment makes the next probe due at once."""
-        result = await preflight([self.target.url], self.target)
-        if result.status == "unsafe" and self.preflight_status != "unsafe":
-            reason = next(node.reason for node in result.nodes if node.status == "unsafe")
-            log.warning("%s: preflight is unsafe: %s", self.target.name, reason)
-        self.preflight_status = result.status
+        try:
+            result = await preflight([self.target.url], self.target)
+        except UsageError:
+            return  # the next probe meets the same trouble, and reports it
+        self._note_safety(result)
         state, facts = self.state, dict(self.state.facts)
         for name in ("version", "pool", "context"):
             # A figure that is missing for a moment has not changed.
@@ -102,6 +117,19 @@ class Watcher:
         if facts != state.facts:
             state.facts = facts
             self.save()
+
+    def _note_safety(self, result: Preflight) -> None:
+        """A preflight that cannot tell does not clear an unsafe one."""
+        state, self.preflight_status = self.state, result.status
+        if result.status == "unknown" or (result.status == "unsafe") == bool(state.unsafe):
+            return
+        unsafe = [node for node in result.nodes if node.status == "unsafe"]
+        named = (f"{node.reason} ({node.node or node.role or 'its node'})" for node in unsafe[:3])
+        state.unsafe = "; ".join(named) or None
+        log.warning("%s: preflight is %s. %s", self.target.name, result.status, state.unsafe or "")
+        if self._notifies:
+            state.queue(alerts.of_preflight(self.target.name, state))
+        self.save()
 
     async def probe(self) -> None:
         state, name = self.state, new_run_name()
@@ -124,7 +152,7 @@ class Watcher:
     async def _plan(self) -> Plan:
         target = self.target
         plan = await make_plan(target.url, target.scan_options, self._probe, self.state.hints)
-        left = target.daily_budget - self.state.spent_today
+        left = target.daily_budget - self.spent_today
         if left < one_probe(plan.hints):
             raise UsageError(f"only {max(0, left):,} tokens of the daily budget are left")
         unbounded = not plan.sized and target.token_cap is None
@@ -140,24 +168,39 @@ class Watcher:
         state.remember_canaries(evidence)
         if outcome in ("clean", "inconclusive"):
             state.prunable.append(folder.name)
-            self._prune()
         if outcome == "inconclusive" and (not evidence.end or evidence.interrupted):
             state.last_started = None  # that says nothing of the engine, so try again
+            self._prune()
             self.save()
             return
         if outcome != "inconclusive":
             state.last_conclusive, state.edge = time.time(), verdict.edge
             state.hints = hints_from(judged.judge)
-        self.conclude(outcome, verdict.reason, str(folder))
+        self.conclude(outcome, verdict.reason, judged)
 
-    def conclude(self, outcome: VerdictName, reason: str, run: str | None) -> None:
-        state, was = self.state, self.state.alert
+    def conclude(self, outcome: VerdictName, reason: str, run: Judged | None) -> None:
+        state, was, was_faulty = self.state, self.state.alert, self.state.faulty_replicas
         state.runs[outcome] = state.runs.get(outcome, 0) + 1
-        state.advance(outcome, reason, run)
-        log.info("%s: %s. %s", self.target.name, outcome, printable(f"{reason} {run or ''}"))
-        if state.alert != was and (was, state.alert) != ("unknown", "clean"):
+        mark = self._mark(run)
+        if state.advance(outcome, reason, mark) and run:
+            verdict = run.verdict
+            state.model, state.window = verdict.model, verdict.window
+            state.safe_tokens = verdict.safe_tokens
+            state.replicas = {row.name: row.status for row in verdict.replicas}
+        log.info("%s: %s. %s", self.target.name, outcome, printable(f"{reason} {mark.run or ''}"))
+        has_changed = state.alert != was and (was, state.alert) != ("unknown", "clean")
+        if has_changed or set(state.faulty_replicas) - set(was_faulty):
             self._announce(was)
+        self._prune()
         self.save()
+
+    def _mark(self, run: Judged | None) -> Mark:
+        if not run:
+            return Mark(at=time.time(), facts=self.state.facts)
+        survey = run.judge.survey
+        seen = {"replica": survey.fleet.replicas, "answering model": answering_models(survey)}
+        facts = self.state.facts | {name: sorted(values) for name, values in seen.items() if values}
+        return Mark(at=run.verdict.started.timestamp(), run=str(run.path), facts=facts)
 
     def _announce(self, was: Alert) -> None:
         advice = (
@@ -165,10 +208,15 @@ class Watcher:
         )
         log.warning("%s: now %s, was %s. %s", self.target.name, self.state.alert, was, advice)
         if self._notifies:
-            self.state.queue(webhook.message(self.target.name, was, self.state, advice))
+            self.state.queue(alerts.of_state(self.target.name, was, self.state, advice))
 
     def _prune(self) -> None:
-        while len(self.state.prunable) > self.target.keep_runs:
-            folder = self._runs / Path(self.state.prunable.pop(0)).name
+        """The two runs that an alert compares are kept for as long as it does."""
+        state = self.state
+        marks = (state.last_clean, state.first_bad) if state.first_bad else ()
+        kept = {Path(mark.run).name for mark in marks if mark and mark.run}
+        for name in [old for old in state.prunable[: -self.target.keep_runs] if old not in kept]:
+            state.prunable.remove(name)
+            folder = self._runs / Path(name).name
             if folder.exists():
                 shutil.rmtree(folder.rename(hidden_twin(folder)), ignore_errors=True)

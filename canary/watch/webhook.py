@@ -1,34 +1,118 @@
-"""Tells a webhook of each change of state, in a form that Slack accepts."""
+"""Delivers a message to a webhook, in the form that its service accepts."""
 
 import asyncio
 import html
+import re
+import ssl
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import httpx
 
-from canary.text import printable
-from canary.watch.state import Alert, State
-from canary.wire.http import explain
+from canary.errors import UsageError
+from canary.watch.alerts import Message
+from canary.wire import http
+from canary.wire.proxies import proxy_for
+
+Service = Literal["slack", "discord", "teams", "pagerduty"]
+Body = dict[str, Any]
 
 _SECONDS = 10
+_WORTH_RETRYING = (407, 408, 425, 429)  # and every 5xx
+_SEVERITIES = {"leak": "critical", "suspect": "critical", "unsafe": "error"}
+_SEVERITIES["inconclusive"] = "warning"
+
+# By host or, behind a relay, by path. Anything else is sent what Slack accepts.
+_URLS: dict[Service, str] = {
+    "discord": r"/api/(v\d+/)?webhooks/\d+/[\w-]+/?$|^(\w+\.)?discord(app)?\.com/(?!.*/slack/?$)",
+    "teams": r"^[^/]*\.(logic\.azure|powerplatform|webhook\.office)\.com/|/triggers/manual/paths/",
+    "pagerduty": r"^events(\.\w+)?\.pagerduty\.com/|/v2/enqueue/?$",
+}
 
 
-def message(name: str, was: Alert, state: State, advice: str) -> dict[str, str]:
-    run = f"The run is {state.evidence}" if state.evidence else ""
-    text = f"canary: {name} is {state.alert.upper()} (was {was}). {state.reason} {advice} {run}"
-    text = " ".join(text.split())
-    # Slack reads <...> as a link or a mention.
-    text = html.escape(printable(text), quote=False)
-    return {"text": text, "target": name, "state": state.alert, "previous": was}
+class Trouble(NamedTuple):
+    cause: str  # never with the URL, which is the webhook's secret
+    is_final: bool = False
 
 
-async def post(url: str, payload: dict[str, str]) -> str | None:
-    """Returns what went wrong, if anything, without the URL: that is the webhook's secret."""
-    try:
+@dataclass(frozen=True)
+class Webhook:
+    url: httpx.URL = field(repr=False)
+    service: Service
+    tls: ssl.SSLContext
+    routing_key: str = field(default="", repr=False)
+
+    async def post(self, message: Message) -> Trouble | None:
+        try:
+            async with http.new_transport(self.tls, proxy_for(self.url)) as transport:
+                for body in _BODIES[self.service](self, message):
+                    if (status := await self._send(transport, body)) >= 300:
+                        is_final = status < 500 and status not in _WORTH_RETRYING
+                        return Trouble(f"HTTP {status}", is_final)
+        except UsageError as error:
+            return Trouble(str(error))
+        except Exception as error:  # whatever went wrong, the message stays queued
+            return Trouble(http.explain(error))
+        return None
+
+    async def _send(self, transport: httpx.AsyncHTTPTransport, body: Body) -> int:
+        request = httpx.Request("POST", self.url, json=body, headers=http.USUAL_HEADERS)
+        if self.url.userinfo:
+            next(httpx.BasicAuth(self.url.username, self.url.password).auth_flow(request))
         async with (
             asyncio.timeout(_SECONDS),
-            httpx.AsyncClient(timeout=None) as client,
-            client.stream("POST", url, json=payload) as response,
+            aclosing(await transport.handle_async_request(request)) as response,
         ):
-            return None if response.is_success else f"HTTP {response.status_code}"
-    except (httpx.HTTPError, TimeoutError) as error:
-        return explain(error)
+            return response.status_code
+
+
+def service_at(url: httpx.URL) -> Service:
+    return next((name for name, at in _URLS.items() if re.search(at, url.host + url.path)), "slack")
+
+
+def _plain(message: Message) -> str:
+    return html.unescape(message["text"])
+
+
+def _discord(webhook: Webhook, message: Message) -> list[Body]:
+    content = re.sub(r"[\\*_~`|\[\]<>]", r"\\\g<0>", _plain(message))
+    return [{"content": content[:2000], "allowed_mentions": {"parse": []}}]
+
+
+def _teams(webhook: Webhook, message: Message) -> list[Body]:
+    """A TextRun is not read as Markdown. The plain fields stay, for flows that use them."""
+    text = {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": _plain(message)}]}
+    card = {"type": "AdaptiveCard", "version": "1.4", "body": [text]}
+    attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
+    return [{**message, "type": "message", "attachments": [attachment]}]
+
+
+def _pagerduty(webhook: Webhook, message: Message) -> list[Body]:
+    """Each bad state is an incident of its own, so that a leak pages even during a warning."""
+
+    def event(action: str, state: str) -> Body:
+        key = f"canary/{message['target']}/{state}"
+        return {"routing_key": webhook.routing_key, "event_action": action, "dedup_key": key}
+
+    state, was, events = message["state"], message["previous"], []
+    if severity := _SEVERITIES.get(state):
+        payload = {
+            "summary": _plain(message)[:1024],
+            "source": message["target"],
+            "severity": severity,
+            "custom_details": message | {"text": _plain(message)},
+        }
+        events.append(event("trigger", state) | {"payload": payload})
+    if was in _SEVERITIES and was != state:
+        events.append(event("resolve", was))
+    return events
+
+
+_BODIES: dict[Service, Callable[[Webhook, Message], list[Body]]] = {
+    "slack": lambda webhook, message: [dict(message)],
+    "discord": _discord,
+    "teams": _teams,
+    "pagerduty": _pagerduty,
+}

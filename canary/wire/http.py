@@ -54,8 +54,7 @@ def new_transport(tls: ssl.SSLContext, proxy: str | None) -> httpx.AsyncHTTPTran
 
 
 def headers_for(endpoint: Endpoint, account: int) -> dict[str, str]:
-    usual = {"user-agent": f"canary/{VERSION}", "accept": "*/*", "accept-encoding": "identity"}
-    return usual | endpoint.headers(account)
+    return USUAL_HEADERS | endpoint.headers(account)
 
 
 async def limit_unsent(event: str, info: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.target }} returned one request's canary to another"
-          description: This is proof. Open the run's report.html. Probing stops until --resume.
+          description: This is proof. canary watch --status says what to block. Probing stops until --resume.
 
       - alert: CanarySuspect
         expr: canary_state{state="suspect"} == 1
@@ -16,6 +16,22 @@ groups:
         annotations:
           summary: "{{ $labels.target }} answers prompts that it has not read"
           description: On a busy engine this is the likely sign of a leak. Open the run's report.html.
+
+      - alert: CanaryFaultyReplica
+        expr: canary_replica{status="faulty"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.target }} is faulty on replica {{ $labels.replica }}"
+          description: Take it out of rotation. canary watch --status says since when.
+
+      - alert: CanaryAlertUndelivered
+        expr: increase(canary_errors_total{kind="webhook"}[1h]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The webhook did not accept an alert about {{ $labels.target }}"
+          description: The watch's log has the cause, and canary watch --status the state.
 
       - alert: CanaryBlind
         expr: |
