@@ -162,7 +162,7 @@ def fleets(run_all, scale):
     print(f"    median tokens: {statistics.median(result.tokens for result in results):,.0f}")
 
     sound_fleets = [
-        replace(awkward(seed), replicas=3, **named) for seed in range(round(40 * scale))
+        replace(awkward(seed), replicas=3, **named) for seed in range(round(20 * scale))
     ]
     options = named | {"replicas": 3, "context": 4096, "budget": "4M"}
     results = run_all([(config, options) for config in sound_fleets])

@@ -1,5 +1,6 @@
 import os
 import random
+import subprocess
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -50,6 +51,25 @@ def mock():
     """Starts a server that shares no code with the bundled engine; see `support.mock`."""
     with ExitStack() as stack:
         yield lambda *args, **kwargs: stack.enter_context(mocking(*args, **kwargs))
+
+
+@pytest.fixture
+def webhook(mock):
+    return mock(lambda call: call.reply(200, "ok"))
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def launch(*command):
+        started.append(subprocess.Popen([*map(str, command)], stderr=subprocess.DEVNULL))
+        return started[-1]
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.wait()
 
 
 @pytest.fixture

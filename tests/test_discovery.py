@@ -7,6 +7,7 @@ import pytest
 from support.engines import cli, free_port
 
 from canary.config.options import Options
+from canary.planning.plan import make_plan
 from canary.preflight import preflight
 
 CAPTURES = Path(__file__).parent / "wire_captures"
@@ -81,6 +82,108 @@ def test_preflight(mock, pages, exit_code, nodes):
     assert result.exit_code == exit_code
     assert {(node.role, node.pool, node.context) for node in result.nodes} == nodes
     assert server.calls == []
+
+
+def rank_states(*pools):
+    return {"internal_states": [{"memory_usage": {"token_capacity": pool}} for pool in pools]}
+
+
+def node_with(role="prefill", pool=4608, version="0.5.22", **fields):
+    pages = sglang(version, pool, role)
+    return pages | {"/server_info": pages["/server_info"] | fields}
+
+
+def router(*workers, listed=None, count=None, **metadata):
+    """`workers` are those in its metrics, and `listed` those at /workers."""
+    lines = [
+        f'sglang_{name}{{engine_type="{role}",worker_addr="http://{role}"}} {tokens}\n'
+        for role in workers
+        for name, tokens in (("max_total_num_tokens", 4608), ("context_len", 4096))
+    ]
+    entries = [
+        {"url": f"http://{role}", "worker_type": role, "metadata": metadata}
+        for role in listed or ()
+    ]
+    return {
+        "/engine_metrics": "".join(lines),
+        "/get_server_info": {"router_manager": True, "workers_count": count},
+        "/workers": {"workers": entries} if listed else None,
+    }
+
+
+BOTH = ("prefill", "decode")
+SMALL_RANK = 'sglang:max_total_num_tokens{engine_type="prefill",dp_rank="1"} 3000\n'
+PADDING = ("some_other_metric 1" + " " * 1000 + "\n") * 9000
+
+
+@pytest.mark.parametrize(
+    ("pages", "exit_code", "said"),
+    [
+        (node_with(dp_size=2, **rank_states(4608, 3000)), 4, "1,096 tokens short"),
+        (node_with(dp_size=2) | {"/metrics": SMALL_RANK}, 4, "1,096 tokens short"),
+        (node_with(dp_size=2, **rank_states(4608, 5000)), 0, "holds"),
+        (node_with(dp_size=2, **rank_states(4608)), 5, "1 of its 2 data-parallel ranks"),
+        (router(*BOTH, listed=BOTH, count=2), 0, "version is not stated"),
+        (router(*BOTH, listed=BOTH, dp_size="2"), 5, "1 of its 2 data-parallel ranks"),
+        (router("decode", listed=BOTH), 5, "http://prefill"),
+        (router(*BOTH, listed=("prefill@0", "decode@0")), 0, "holds"),
+        (router(*BOTH, listed=("prefill@0", "prefill@1", "decode")), 5, "http://prefill@1"),
+        (router(*BOTH, count=3), 5, "1 of its 3 workers"),
+        (router("decode"), 5, "the prefill workers"),
+        (node_with("null", 1024, dcp_size=4, max_req_input_len=4090), 0, "holds"),
+        (node_with("null", 1000, dcp_size=2, max_req_input_len=1994), 4, "2,096 tokens short"),
+        (node_with("null", 2000, dcp_size=4, max_req_input_len=1994), 4, "2,096 tokens short"),
+        (node_with("prefill", 1024, dcp_size=4, max_req_input_len=4090), 4, "short"),
+        (node_with(version="0.0.0.dev0"), 0, "version is not stated"),
+        ({"/engine_metrics": PADDING + ROUTER["/engine_metrics"]}, 4, "3,072 tokens short"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_preflight_passes_all_that_it_has_seen_and_nothing_else(mock, pages, exit_code, said):
+    result = asyncio.run(preflight([mock(pages=pages).url], Options()))
+    assert result.exit_code == exit_code
+    assert said in result.model_dump_json()
+
+
+DYNAMO = "".join(
+    f'dynamo_frontend_model_{name}{{model="{model}"}} {value * size}\n'
+    for model, size in (("m", 1), ("other", 2))
+    for name, value in (
+        ("context_length", 4096),
+        ("total_kv_blocks", 50),
+        ("kv_cache_block_size", 16),
+    )
+)
+LITELLM = [
+    {"model_name": name, "model_info": {"id": name, "max_input_tokens": tokens}}
+    for name, tokens in (("m", 4096), ("other", 9000))
+]
+
+
+@pytest.mark.parametrize(
+    ("pages", "limits"),
+    [
+        ({"/metrics": DYNAMO}, {("context", 4096), ("pool", 800)}),
+        ({"/model/info": {"data": LITELLM}}, {("context", 4096)}),
+        ({"/info": {"max_input_tokens": 4095, "max_total_tokens": 4096}}, {("context", 4095)}),
+        ({"/v1/models": {"data": [{"id": "m", "max_input_tokens": 4096}]}}, {("context", 4096)}),
+    ],
+)
+def test_the_limits_that_gateways_publish(mock, pages, limits):
+    plan = asyncio.run(make_plan(mock(pages=pages).url, Options(model="m")))
+    assert {(hint.limit, hint.tokens) for hint in plan.hints} == limits
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        {"data": [{"id": "first"}], "has_more": True},
+        {"data": [{"id": "base", "lifecycle_status": "generally-available"}]},
+    ],
+)
+def test_a_model_is_not_refused_for_missing_from_a_partial_list(mock, listing):
+    plan = asyncio.run(make_plan(mock(pages={"/v1/models": listing}).url, Options(model="m")))
+    assert plan.endpoint.model == "m"
 
 
 def test_a_node_that_is_down_is_not_passed_over(mock):

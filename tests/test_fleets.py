@@ -60,6 +60,34 @@ def test_each_faulty_replica_is_named_with_its_own_edge(mock):
     assert canary.load(run.path).replicas == run.replicas
 
 
+def test_the_others_are_still_tested_over_the_length_of_one_replicas_fault(mock):
+    def window(call):
+        call.say(LETTER) if 2000 < call.tokens < 3000 else call.honest()
+
+    run = canary.scan(mock(fleet(a=honest, b=window, c=garbles_over(700))).url, **SIZES)
+    assert run.replicas == {"a": "sound", "b": "faulty", "c": "faulty"}
+
+
+def test_one_replicas_leak_is_not_laid_on_others_that_share_a_weak_model(mock):
+    dice = random.Random(2)
+
+    def weak(call):
+        is_lost = '"' not in call.prompt and dice.random() < min(0.7, call.tokens / 2000)
+        call.say("Nothing.") if is_lost else call.honest()
+
+    leaks = over(1024, lambda call: call.say(call.earlier_canary))
+    run = canary.scan(mock(fleet(a=weak, b=weak, c=leaks)).url, lengths=[2000], **SIZES)
+    assert statuses(run, "faulty") == {"c"}
+
+
+def test_a_faulty_replica_is_not_read_without_end(mock):
+    server = mock(fleet(a=honest, b=garbles_over(1024)))
+    probe = probe_file({"kind": "crowd", "tokens": 2000, "tenants": 2, "requests": 1000})
+    run = canary.scan(server.url, probe=probe, **SIZES)
+    assert run.replicas == {"a": "undecided", "b": "faulty"}
+    assert sum(c.tokens > 1024 and c.extra_headers["x-node"] == "b" for c in server.calls) < 120
+
+
 def test_a_window_under_one_replicas_refusals_is_found(mock):
     def narrow_window(call):
         over(2050, refuse)(call) if not 1900 < call.tokens <= 2050 else call.say(LETTER)
@@ -258,6 +286,27 @@ def test_a_length_that_one_unnamed_replica_read_is_not_safe(mock):
     assert (run.verdict, 512 <= run.safe_tokens <= 1024) == ("leak", True)
 
 
+def test_a_pool_that_one_unnamed_replica_published_is_not_the_whole_fleets(mock):
+    def publish(call):
+        call.reply(200, {"max_total_num_tokens": next(pools), "context_length": 4096})
+
+    pools = itertools.cycle([1024, 1024, 1024, 600])
+    leaks = [over(pool, lambda call: call.say(call.earlier_canary)) for pool in (1024, 600)]
+    behave = fleet(None, **dict.fromkeys("abc", leaks[0]), d=leaks[1])
+    run = canary.scan(mock(behave, pages={"/server_info": publish}).url, yes=True)
+    assert (run.verdict, 300 <= run.safe_tokens <= 600) == ("leak", True)
+
+
+def test_a_safe_length_holds_for_a_faulty_fallback_that_answers_now_and_then(mock):
+    def spare(call):
+        call.say(call.earlier_canary if call.tokens > 600 else str(call.canary), model="large")
+
+    turns, own = itertools.count(1), fleet("x-litellm-model-id", a=honest, b=honest)
+    server = mock(lambda call: (own if next(turns) % 7 else fallback(spare))(call))
+    run = canary.scan(server.url, model="asked", context=4096, yes=True)
+    assert (run.verdict, 300 <= run.safe_tokens <= 600) == ("leak", True)
+
+
 def test_an_unsearched_edge_is_never_offered_as_a_limit(mock):
     server = mock(over(1024, lambda call: call.say(call.earlier_canary)))
     run = canary.scan(server.url, context=4096, budget=6500)
@@ -277,6 +326,8 @@ def test_verify_needs_the_faulty_replica_to_answer(mock):
     server.behave = fleet(a=honest, b=honest)
     drained = canary.verify(before, server.url, trials=1, yes=True)
     assert (drained.verdict, "faulty c did not answer" in str(drained)) == ("inconclusive", True)
+    alone = {"replica_header": "off", "replicas": 1}
+    assert canary.verify(before, mock().url, trials=1, yes=True, **alone).verdict == "clean"
     server.behave = fleet(a=honest, b=honest, c=honest)
     assert set(canary.verify(before, server.url, trials=1, yes=True).replicas.values()) == {"sound"}
 
@@ -306,3 +357,10 @@ def test_at_most_one_request_hangs_at_a_time(mock, step):
     server = mock(over(1024, every_fourth_hangs))
     run = canary.scan(server.url, probe=probe_file(step), context=4096, timeout=1, replicas=4)
     assert (run.verdict, max(counts)) == ("inconclusive", 1)
+
+
+def test_a_crowd_that_hangs_on_a_replica_that_nobody_declared_is_not_clean(mock):
+    turns = itertools.count()
+    server = mock(over(1024, lambda call: call.honest() if next(turns) % 4 < 3 else call.hang()))
+    probe = probe_file({"kind": "crowd", "tokens": 2000, "requests": 16})
+    assert canary.scan(server.url, probe=probe, context=4096, timeout=1).verdict == "inconclusive"

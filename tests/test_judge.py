@@ -67,6 +67,11 @@ def test_clean_never_stands_beside_more_misses_than_the_controls_explain(hits, m
         assert ruling.need
 
 
+@pytest.mark.parametrize(("hits", "ruling"), [(8, Undecided), (23, Undecided), (24, Sound)])
+def test_one_hang_is_cleared_like_one_miss(hits, ruling):
+    assert kind(length(hits, 1, outcome="hung")) is ruling
+
+
 @pytest.mark.parametrize(("tokens", "controls"), [(2000, 200), (4 * SHORT, 64)])
 def test_controls_come_before_more_trials_as_far_as_they_are_cheaper(tokens, controls):
     story = Story(controls=4)

@@ -1,6 +1,5 @@
 """The scheduled probe."""
 
-import asyncio
 import errno
 import json
 import re
@@ -12,68 +11,15 @@ from pathlib import Path
 import httpx
 import pytest
 from support.engines import CANARY, ROOT, SMALL, cli, everything_in, free_port, program, wait_until
-from support.mock import over
+from support.watching import configure, once, runs, switchable
 
 import canary
 from canary.engine.engine import Engine
 from canary.watch import state as state_module
-from canary.watch.config import load_config
-from canary.watch.schedule import Schedule
 from canary.watch.state import Mark, State
 
 FAULTY = replace(SMALL, faults=frozenset({"stale-pages"}))
 RULES = ROOT / "examples/watch/alerts.yml"
-
-
-def configure(*targets, **top):
-    def lines(table):
-        return "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
-
-    tables = ({"name": "glm", "daily_budget": "1M"} | target for target in targets)
-    Path("watch.toml").write_text(lines(top) + "".join(f"[[target]]\n{lines(t)}" for t in tables))
-    return Path("watch.toml")
-
-
-def once():
-    """One pass by a new watch, which knows only what is on disk."""
-    schedule = Schedule(load_config(Path("watch.toml")))
-    asyncio.run(schedule.once())
-    return schedule.watchers[0].state
-
-
-def runs():
-    return sorted(Path("watch-state/glm/runs").glob("[!.]*"))
-
-
-@pytest.fixture
-def webhook(mock):
-    return mock(lambda call: call.reply(200, "ok"))
-
-
-@pytest.fixture
-def start():
-    started = []
-
-    def launch(*command):
-        started.append(subprocess.Popen([*map(str, command)], stderr=subprocess.DEVNULL))
-        return started[-1]
-
-    yield launch
-    for process in started:
-        process.kill()
-        process.wait()
-
-
-def switchable(mock):
-    """Over 1,024 tokens it does what `server.mode` says."""
-    modes = {
-        "sound": lambda call: call.reply(400, {"error": "prompt is too long"}),
-        "suspect": lambda call: call.say("Somebody's private letter."),
-        "leak": lambda call: call.say(next(c.canary for c in call.server.calls if c.tokens > 400)),
-    }
-    server = mock(over(1024, lambda call: modes[call.server.mode](call)))
-    server.mode = "sound"
-    return server
 
 
 def test_finds_the_edge_once_and_then_probes_twice(mock):
@@ -179,7 +125,7 @@ def test_a_full_disk_is_reported_and_nothing_is_sent(engine, webhook, monkeypatc
     def full(path, text):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    server = engine()
+    server = engine(pool=4096)
     configure({"url": server.url}, webhook=webhook.url, textfile="canary.prom")
     monkeypatch.setattr(state_module, "write_atomically", full)
     assert once().alert == "inconclusive"
@@ -277,7 +223,8 @@ def test_prometheus_fires_the_shipped_rule_and_the_webhook_is_told_once(engine, 
     server.engine, probes_before = Engine(FAULTY), len(runs())
     wait_until(lambda: query('ALERTS{alertname="CanaryLeak", alertstate="firing"}'))
     assert len(runs()) <= probes_before + 1
-    assert [call.body["state"] for call in wait_until(lambda: webhook.calls)] == ["leak"]
+    wait_until(lambda: webhook.calls[1:])
+    assert [call.body["state"] for call in webhook.calls] == ["unsafe", "leak"]
     page = httpx.get(f"http://{metrics}/metrics").content
     subprocess.run([program("promtool"), "check", "metrics"], input=page, check=True)
     watch.send_signal(signal.SIGTERM)

@@ -2,10 +2,13 @@
 
 import gzip
 import json
+import socketserver
 import ssl
+import threading
 import time
 from pathlib import Path
 
+import httpx
 import pytest
 import tokenizers
 import trustme
@@ -15,6 +18,7 @@ import canary
 from canary.config.options import Options
 from canary.wire.endpoint import Endpoint
 from canary.wire.outcomes import limits_named, outcome_of
+from canary.wire.proxies import proxy_for
 from canary.wire.reply import Reply
 from canary.wire.stream import StreamReader
 
@@ -179,6 +183,49 @@ def test_the_proxy_variables(mock, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "localhost,127.0.0.1")
     canary.scan(target.url, probe="quick", context=4096)
     assert target.calls
+
+
+@pytest.mark.parametrize("proxy", ["http://127.0.0.1:99999", "gopher://127.0.0.1:1"])
+def test_an_unusable_proxy_is_named(mock, monkeypatch, proxy):
+    monkeypatch.setenv("HTTP_PROXY", proxy)
+    with pytest.raises(canary.UsageError, match="proxy variable"):
+        canary.scan(mock().url, probe="quick", context=4096)
+
+
+def test_a_socks_proxy_that_hangs_up_is_inconclusive(mock, monkeypatch):
+    class HangsUp(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(100)
+
+    with socketserver.TCPServer(("127.0.0.1", 0), HangsUp) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HTTP_PROXY", f"socks5://127.0.0.1:{proxy.server_address[1]}")
+        run = canary.scan(mock().url, probe="quick", context=4096)
+        proxy.shutdown()
+    assert (run.verdict, "the proxy refused" in str(run)) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "host", "is_direct"),
+    [
+        ("10.0.0.0/8", "10.1.2.3", True),
+        ("10.0.0.0/8", "11.1.2.3", False),
+        ("fd00::/8", "[fd12::1]", True),
+        ("localhost,[::1]", "[::1]", True),
+        ("::1", "[0:0::1]", True),
+        ("a.test b.test", "llm.b.test", True),
+        (".B.test.", "b.test", True),
+        ("b.test", "ab.test", False),
+        ("b.test:8000", "b.test", True),
+        ("*", "b.test", True),
+        ("10.0.0.0/99,,/", "10.0.0.1", False),
+    ],
+)
+def test_no_proxy_is_read_as_curl_reads_it(monkeypatch, no_proxy, host, is_direct):
+    monkeypatch.setenv("HTTP_PROXY", "proxy.test:3128")
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    proxy = proxy_for(httpx.URL(f"http://{host}:8000"))
+    assert proxy == (None if is_direct else "http://proxy.test:3128")
 
 
 def test_waits_as_long_as_retry_after_asks(mock):

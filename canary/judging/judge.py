@@ -38,6 +38,8 @@ class Judge:
         self.faulty_from = self._faulty_replicas()
         if self.faulty_from:
             self._pooled = self._hear_together()
+        self._rule_with_peers()
+        self.faulty_from = self._faulty_replicas()
         self._settle_replicas()
         self.rulings: Rulings = {key: self._combined(key) for key in self._pooled}
 
@@ -86,12 +88,29 @@ class Judge:
                 }
                 cases.append((experiment.model_copy(update=its_part), trials))
         rulings = self._hear(replica, cases)
-        for experiment, trials in cases:
-            ruling, pooled = rulings[experiment.key], self._pooled[experiment.key]
-            if isinstance(ruling, Sound) and ruling.only_quoted == "peers":
-                ruling = _as_its_peers(ruling, pooled, [each for each in trials if each.missed])
-            rulings[experiment.key] = reach.adjusted(self.survey, replica, experiment, ruling)
-        return rulings
+        return {
+            experiment.key: reach.adjusted(
+                self.survey, replica, experiment, rulings[experiment.key]
+            )
+            for experiment, _ in cases
+        }
+
+    def _rule_with_peers(self) -> None:
+        """Where replicas miss alike, one search for the cause serves them all.
+
+        Faulty replicas must be set aside first, or their faults would be laid on the others.
+        """
+        experiments = self.survey.evidence.experiments
+        for replica, rulings in self.by_replica.items():
+            for key, own in rulings.items():
+                if not isinstance(own, Sound) or own.only_quoted != "peers":
+                    continue
+                match self._pooled[key]:
+                    case Faulty(finding):
+                        missed = [t for t in replica.trials_of(experiments[key]) if t.missed]
+                        rulings[key] = Faulty(finding.model_copy(update={"requests": ids(missed)}))
+                    case Undecided() as doubt:
+                        rulings[key] = replace(doubt, need=None)
 
     def _faulty_replicas(self) -> dict[Replica, int]:
         """Each with the shortest length at which it was faulty."""
@@ -187,10 +206,3 @@ class Judge:
             and any(replica not in self.faulty_from for replica in fleet.replicas.values())
             and all(fleet.member_of(answers[n]) for each in self.findings for n in each.requests)
         )
-
-
-def _as_its_peers(own: Sound, pooled: Ruling, missed: list[Answer]) -> Ruling:
-    """Where all replicas miss alike, one search for the cause serves them all."""
-    if isinstance(pooled, Faulty):
-        return Faulty(pooled.finding.model_copy(update={"requests": ids(missed)}))
-    return replace(pooled, need=None) if isinstance(pooled, Undecided) else own

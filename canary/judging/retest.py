@@ -68,7 +68,8 @@ def obstacle(judge: Judge) -> Obstacle | None:
     if retest and (absent := absent_replicas(judge)) and len(fleet.replicas) < retest.fleet_size:
         return Obstacle(
             f"the faulty {listed(absent)} did not answer, so the fix was not tested",
-            "Verify it at its own URL, or put it back in rotation.",
+            "Put it back in rotation, or verify its own URL with --replica-header off "
+            "--replicas 1.",
         )
     for row in comparisons(judge):
         if row.after in ("faulty", "not tested"):

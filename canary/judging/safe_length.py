@@ -5,11 +5,14 @@ from functools import cached_property
 
 from canary.judging import limits, shortfall, stats
 from canary.judging.answers import Answers
+from canary.judging.fleet import Replica
 from canary.judging.judge import Judge
 from canary.judging.reach import UNREACHED
+from canary.judging.reading import Answer
 from canary.judging.rulings import Sound, Undecided
 
 _OF_A_LENGTH = ("probe", "bisect")
+_SHARE_WITH_A_SMALLER_POOL = 1 / 8  # of the replicas, where nothing names them
 
 
 class SafeLength:
@@ -55,6 +58,8 @@ class SafeLength:
 
         if not survey.fleet.is_named:
             return count(survey) >= needed
+        if not all(map(self._own_replica, self._struck)) and count(survey) < needed:
+            return False
         return all(
             isinstance(ruling := judge.by_replica[replica].get(tokens), Sound)
             and (ruling.is_assumed or replica not in judge.faulty_from or count(replica) >= needed)
@@ -74,16 +79,34 @@ class SafeLength:
         )
         # A fault that never misses its chance, and begins at a known limit, is that limit's.
         rate = 1 if is_at_a_limit and struck == tried else struck / (tried + 1)
-        return stats.trials_to_see(min(rate, 1 / unnamed), UNREACHED)
+        if limits.is_over_a_limit(self._survey, tokens) and not fleet.is_all_named:
+            rate = min(rate, _SHARE_WITH_A_SMALLER_POOL)
+        return stats.trials_to_see(min(rate, 1 / unnamed, *self._stand_in_shares()), UNREACHED)
+
+    def _stand_in_shares(self) -> list[float]:
+        """A faulty stand-in that answers short prompts too may answer at any length."""
+        fleet = self._survey.fleet
+        return [
+            fleet.share_of(member)
+            for member in self._judge.faulty_from
+            if member.stands_in and member.short_controls("quoted")
+        ]
+
+    def _own_replica(self, answer: Answer) -> Replica | None:
+        member = self._survey.fleet.member_of(answer)
+        return None if member and member.stands_in else member
 
     @cached_property
     def _strikes(self) -> tuple[int, int]:
         """How many probes were faulty, of those at the same lengths, layouts and replicas."""
-        fleet, struck = self._survey.fleet, self._struck
-        places = {(a.tokens, a.request.layout, fleet.member_of(a)) for a in struck}
+        struck = self._struck
+        places = {(a.tokens, a.request.layout, self._own_replica(a)) for a in struck}
         numbers = {answer.request.id for answer in struck}
         spared = sum(
-            (probe.tokens, probe.request.layout, fleet.member_of(probe)) in places
+            any(
+                (probe.tokens, probe.request.layout, replica) in places
+                for replica in (self._own_replica(probe), None)
+            )
             for probe in self._survey.probes
             if probe.request.id not in numbers and probe.reading in ("read", "refused")
         )

@@ -4,6 +4,7 @@ import math
 
 from canary.history.events import Experiment
 from canary.judging.answers import Answers
+from canary.judging.misses import trials_to_clear_a_lone_sign
 from canary.judging.obstacles import Obstacle, obstacle
 from canary.judging.reading import Answer, tally
 from canary.judging.rulings import Need, Undecided
@@ -60,7 +61,7 @@ def of_trials(
         return Undecided(Obstacle(cause, ""), excuse="unclean")
     mostly_lost = failed > useful if experiment.tokens else len(lost) > 2 * useful
     mostly_lost |= _often_broken_off(trials, useful, fewest=2)
-    lacking = max(experiment.trials - useful, int(mostly_lost))
+    lacking = max(_trials_owed(survey, experiment, lost) - useful, int(mostly_lost))
     if lacking <= 0:
         return None
     if lost:
@@ -77,6 +78,14 @@ def of_trials(
     gives_up = experiment.optional or kept_from_engine or cannot_go_on(survey, experiment, trials)
     need = None if gives_up else Need("trial", lacking)
     return Undecided(why, need, lacking, excuse="excused" if is_excused else None)
+
+
+def _trials_owed(survey: Answers, experiment: Experiment, lost: list[Answer]) -> int:
+    """One hang may be one replica's, so it takes as many trials to clear as a lone miss."""
+    has_hung = experiment.tokens and any(trial.reading == "hung" for trial in lost)
+    if has_hung and survey.evidence.start.format > 1:
+        return trials_to_clear_a_lone_sign(experiment.trials)
+    return experiment.trials
 
 
 def of_start(experiment: Experiment, trials: list[Answer]) -> Need | None:

@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import math
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -12,6 +13,8 @@ from canary import caps
 from canary.errors import Halt
 from canary.history.events import CALIBRATING, Purpose, Request
 from canary.judging import limits, reach, stats
+from canary.judging.fleet import Replica
+from canary.judging.judge import Judge
 from canary.judging.obstacles import obstacle
 from canary.judging.reading import Answer
 from canary.judging.survey import Survey
@@ -20,6 +23,7 @@ from canary.prompts.phrases import Prompt
 SHORT_REQUEST = 400  # a generous bound on a control or a word count, answer included
 MOST_HANGS = 3
 _MOST_SILENCES = 8
+_MOST_STALE_READS = 100  # of one replica
 _FEWEST_TO_VOUCH = 16  # answers at a length, since replicas may be there that nobody declared
 _NOTICING_A_HANG_UP = 0.25  # seconds that the engine is given before the next request
 _FIRST_ANSWER = 120  # seconds; an engine may have to load the model
@@ -64,6 +68,26 @@ def reserve(survey: Survey, prompt: Prompt, purpose: Purpose, answer: int) -> in
     if len(evidence.requests) >= 2 * caps.REQUESTS:
         raise Halt("the run reached its limit of requests", "Split it into several runs.")
     return most + answer
+
+
+class StaleReadGuard:
+    """A request cannot be aimed, so a faulty replica gets its share while others are tested."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._fleet = survey.fleet
+        self._misses: Counter[Replica] = Counter()
+
+    def observe(self, missed: Answer, judge: Callable[[], Judge]) -> None:
+        """A weak model misses the open question too, so the judge says whether to halt."""
+        if not (replica := self._fleet.apart(missed)):
+            return
+        self._misses[replica] += 1
+        if self._misses[replica] % _MOST_STALE_READS == 0 and replica in judge().faulty_from:
+            raise Halt(
+                f"{replica.name} is faulty, and {self._misses[replica]:,} of its answers may hold "
+                "other people's text",
+                "Take it out of rotation, and scan the other replicas again.",
+            )
 
 
 class HangGuard:
@@ -172,12 +196,8 @@ class HangGuard:
     def observe(self, answer: Answer) -> None:
         request, response, tokens = answer.request, answer.response, answer.tokens
         hung = response.outcome == "hung" or response.timed_out
-        was_unproven = hung and self.is_unproven(tokens, probing=False)
-        if (
-            hung
-            and request.purpose not in CALIBRATING
-            and (request.purpose == "probe" or tokens > self._survey.edge or was_unproven)
-        ):
+        is_long = request.purpose == "probe" or not self._survey.is_short(tokens)
+        if hung and is_long and request.purpose not in CALIBRATING:
             self.hangs += 1
             self._shortest_hung = min(self._shortest_hung, tokens)
             self._longest_answered, self._longest_of = [], {}

@@ -8,7 +8,7 @@ from canary.judging.reading import tally
 from canary.judging.rulings import Need
 from canary.judging.safe_length import SafeLength
 from canary.sending.guards import SHORT_REQUEST, most_tokens
-from canary.sending.replicas import likely_trials
+from canary.sending.replicas import likely_trials, look_for_smaller_pools
 from canary.sending.search import probe
 from canary.sending.session import Session
 from canary.sending.settle import settle
@@ -21,6 +21,8 @@ _LIKELY_FAULTY = 0.05  # misses with no more chance than this end the trials at 
 
 async def narrow_safe_length(session: Session) -> None:
     """Climbs from below, so that at most one new length reads stale pages."""
+    if session.judge.findings and SafeLength(session.judge).faulty_from:
+        await look_for_smaller_pools(session)
     tried: set[tuple[int, int]] = set()
     while session.judge.findings:
         safe = SafeLength(session.judge)

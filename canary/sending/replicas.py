@@ -7,10 +7,12 @@ from canary.judging.fleet import Fleet
 from canary.sending.calibration import send_controls
 from canary.sending.guards import most_tokens
 from canary.sending.session import Session
+from canary.wire.discovery import ROUTES, discover
 
 _UNSEEN_REPLICA = 0.001
 _SHARE_OF_BUDGET = 1 / 3  # for one length; a probe has up to three that are decisive
 _MOST_FOR_A_PATTERN = 8
+_LOOKS_AT_A_POOL, _SECONDS_A_LOOK = 32, 2
 
 
 async def take_census(session: Session) -> None:
@@ -31,6 +33,21 @@ def _answers_lacking(fleet: Fleet) -> int:
     else:
         wait = stats.trials_to_see(1 / (names + 1), _UNSEEN_REPLICA)
     return wait - fleet.since_new_name
+
+
+async def look_for_smaller_pools(session: Session) -> None:
+    """Behind a balancer, the page that stated a pool was one replica's. Asking costs no tokens."""
+    pools = [hint for hint in session.evidence.hints if hint.limit == "pool"]
+    smallest = min(pools, key=lambda hint: hint.tokens, default=None)
+    if not smallest or smallest.source not in ROUTES or session.survey.fleet.is_all_named:
+        return
+    for _ in range(_LOOKS_AT_A_POOL):
+        found = await discover(session.wire.endpoint, _SECONDS_A_LOOK, [smallest.source])
+        if found.trouble:
+            return
+        for hint in found.hints:
+            if hint.limit == "pool" and hint.tokens < smallest.tokens:
+                session.record(smallest := hint)
 
 
 def trials_to_reach_each(session: Session) -> int:

@@ -30,7 +30,7 @@ from canary.judging.survey import Survey
 from canary.prompts.canaries import Fragment, Registry
 from canary.prompts.phrases import Prompt
 from canary.prompts.ruler import Ruler
-from canary.sending.guards import HangGuard, Pace, reserve
+from canary.sending.guards import HangGuard, Pace, StaleReadGuard, reserve
 from canary.wire.exchange import HangUp, Order, Wire
 from canary.wire.outcomes import limits_named, retry_after
 from canary.wire.reply import Reply
@@ -73,6 +73,7 @@ class Session:
         self._started = time.perf_counter()
         self._in_flight: dict[int, int] = {}  # request id: tokens
         self._probers = 0
+        self._stale_reads = StaleReadGuard(self.survey)
         self._provoked = False  # something was sent that could make an engine show others' text
 
     @property
@@ -255,6 +256,8 @@ class Session:
                 if all(known.tokens != hint.tokens for known in self.evidence.hints):
                     self.record(hint)
         self.guard.observe(answer)
+        if (is_new_proof or answer.missed) and not self.options.keep_going:
+            self._stale_reads.observe(answer, lambda: self.judge)
 
 
 async def together(tenants: int, jobs: int, work: Callable[[int, int], Awaitable[object]]) -> None:

@@ -1,4 +1,3 @@
-import math
 from itertools import pairwise
 
 from canary.sending.guards import SHORT_REQUEST, most_tokens
@@ -27,19 +26,11 @@ class Ladder(LengthStep):
         trials, climbed = trials_to_reach_each(session), 0
         # Upwards, so that each rung has a floor for its speed, and a window is met at its start.
         while session.may_go_on and (rungs := _affordable_rungs(session, climbed, trials)):
-            if rungs[0] > _top_after_a_fault(session):
-                break
             climbed = rungs[0]
             await declare(session, climbed, trials, "a rung of the ladder")
             await settle_lengths(session)
         if climbed and session.may_go_on:
             await find_lowest_edge(session)
-
-
-def _top_after_a_fault(session: Session) -> float:
-    """In a fleet, each rung over a replica's fault would read more of its stale pages."""
-    faulty_from = () if session.options.keep_going else session.judge.faulty_from.values()
-    return min(faulty_from, default=math.inf)
 
 
 def _affordable_rungs(session: Session, above: int, trials: int) -> list[int]:

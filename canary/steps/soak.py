@@ -48,5 +48,9 @@ class Soak(Step):
             sent_before = len(evidence.requests)
             await step.test(session, trials[step.kind])
             idle = idle + 1 if len(evidence.requests) == sent_before else 0
+            # In a fleet, one round of each pattern tells which replicas share a fault.
+            has_found = len(trials) == len(_mix()) and session.judge.findings
             if idle >= len(_mix()) or not session.may_go_on:
+                break
+            if has_found and not options.keep_going:
                 break

@@ -1,15 +1,13 @@
-"""A target with a pattern for its model: one watcher for each model that the URL lists."""
+"""Which models a target's pattern stands for, and what each is called."""
 
-import asyncio
 import hashlib
 import re
 from fnmatch import fnmatchcase
 
 from canary.errors import UsageError
-from canary.watch.config import Config, Target
+from canary.watch.config import Target
 from canary.watch.state import State
-from canary.watch.watcher import Watcher
-from canary.wire.discovery import Discovery, discover
+from canary.wire.discovery import Discovery
 from canary.wire.endpoint import Endpoint
 
 _MOST_MODELS = 500
@@ -43,47 +41,3 @@ def name_for(target: Target, model: str) -> str:
 def is_shown(model: str, state: State, listing: State) -> bool:
     """A model that leaves the list is no longer watched, but a finding on it stays."""
     return listing.models.get(model, False) or state.alert in ("leak", "suspect")
-
-
-class ModelList:
-    def __init__(self, config: Config, target: Target) -> None:
-        self._config, self.target = config, target
-        # It sends no prompt. Its state holds the list, and its alert says when that is lacking.
-        self.own = Watcher(config, target)
-        self.watchers: dict[str, Watcher] = {}
-        self._turn = asyncio.Lock()
-        for model in self.own.state.models:
-            self._add(model)
-
-    def _add(self, model: str) -> None:
-        changes = {"name": name_for(self.target, model), "model": model}
-        watcher = Watcher(self._config, self.target.model_copy(update=changes))
-        watcher.share_budget(self.watchers.values(), self._turn)
-        watcher.state.model = model
-        self.watchers[model] = watcher
-
-    @property
-    def shown(self) -> list[Watcher]:
-        listing = self.own.state
-        watchers = [w for model, w in [*self.watchers.items()] if is_shown(model, w.state, listing)]
-        return watchers if watchers and listing.alert != "inconclusive" else [self.own, *watchers]
-
-    def lists(self, model: str) -> bool:
-        return self.own.state.models.get(model, False)
-
-    async def refresh(self) -> None:
-        """Where the list cannot be had, the models of the last one are still watched."""
-        own, endpoint = self.own, Endpoint(self.target.url, self.target)
-        try:
-            models = matching(self.target, await discover(endpoint, self.target.timeout))
-            for model in models:
-                if model not in self.watchers:
-                    self._add(model)
-        except UsageError as error:
-            if own.state.alert != "inconclusive":
-                own.conclude("inconclusive", f"Its models could not be listed: {error}.", None)
-            return
-        listed = {model: model in models for model in self.watchers}
-        if listed != own.state.models or own.state.alert != "clean":
-            own.state.models = listed
-            own.conclude("clean", f"It lists {len(models):,} of the models to watch.", None)

@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, start_http_server, write_to_tex
 from canary.errors import UsageError
 from canary.watch.config import Config
 from canary.watch.metrics import Metrics
-from canary.watch.models import ModelList
+from canary.watch.model_list import ModelList
 from canary.watch.slots import Slots
 from canary.watch.watcher import Watcher, log
 

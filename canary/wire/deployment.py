@@ -40,9 +40,8 @@ def merged(pages: dict[str, Any], model: str | None, scrub: Scrub) -> list[Node]
 def unseen_workers(pages: dict[str, Any], model: str | None, scrub: Scrub) -> list[Node]:
     """A router silently leaves out a worker whose metrics it cannot fetch."""
     seen = [node for node in merged(pages, None, scrub) if node.pool]
-    addresses = {_without_rank(node.address) for node in seen}
     if listed := list(_workers(pages, model, scrub)):
-        return [worker for worker in listed if _without_rank(worker.address) not in addresses]
+        return [worker for worker in listed if not any(_shows(node, worker) for node in seen)]
     counts = (as_dict(pages.get(route)).get("workers_count") for route in READERS)
     lacking = max(as_count(count) or 0 for count in counts) - len(seen)
     if lacking > 0:
@@ -50,6 +49,14 @@ def unseen_workers(pages: dict[str, Any], model: str | None, scrub: Scrub) -> li
     roles = {node.role for node in seen if node.address}
     other_half = {"prefill", "decode"} - roles
     return [Node(role, f"the {role} workers") for role in other_half if len(other_half) == 1]
+
+
+def _shows(node: Node, worker: Node) -> bool:
+    """A router may list each data-parallel rank as a worker of its own, at `URL@RANK`."""
+    url = _without_rank(worker.address)
+    rank = (worker.address or "").removeprefix(url).strip("@/")
+    has_rank = not rank or rank in node.ranks_seen or node.address == worker.address
+    return _without_rank(node.address) == url and has_rank
 
 
 def _workers(pages: dict[str, Any], model: str | None, scrub: Scrub) -> Iterator[Node]:

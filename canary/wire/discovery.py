@@ -3,6 +3,7 @@
 import asyncio
 import json
 import zlib
+from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,7 +53,9 @@ class Discovery:
         return list(dict.fromkeys(sorted(contexts, key=lambda hint: -hint.tokens) + pools))
 
 
-async def discover(endpoint: Endpoint, timeout: float = _SECONDS) -> Discovery:
+async def discover(
+    endpoint: Endpoint, timeout: float = _SECONDS, routes: Sequence[str] = ROUTES
+) -> Discovery:
     found = Discovery()
     root = endpoint.base.removesuffix("/v1")
     headers = http.headers_for(endpoint, account=0)
@@ -64,10 +67,10 @@ async def discover(endpoint: Endpoint, timeout: float = _SECONDS) -> Discovery:
             request = httpx.Request("GET", url, headers=headers, extensions=http.EXTENSIONS)
             return await _get(transport, request, min(timeout, _SECONDS), found)
 
-        pages = dict(zip(ROUTES, await asyncio.gather(*map(get, ROUTES)), strict=True))
-        if as_dict(pages[_MODELS]).get("has_more"):
+        pages = dict(zip(routes, await asyncio.gather(*map(get, routes)), strict=True))
+        if as_dict(pages.get(_MODELS)).get("has_more"):
             pages[_MODELS] = await get(_MODELS, limit=1000) or pages[_MODELS]
-    listing = as_dict(pages[_MODELS])
+    listing = as_dict(pages.get(_MODELS))
     entries = [as_dict(entry) for entry in as_list(listing.get("data"))]
     found.models = list(dict.fromkeys(e["id"] for e in entries if isinstance(e.get("id"), str)))
     # Azure lists its catalogue of base models, each with a lifecycle, and not the deployments.
@@ -104,7 +107,7 @@ async def _get(
             text = b"".join([chunk async for chunk in http.chunks(response)]).decode(
                 errors="replace"
             )
-    except (httpx.HTTPError, TimeoutError) as error:
+    except (*http.FAILURES, TimeoutError) as error:
         found.trouble = found.trouble or http.explain(error)
         return None
     except (http.Oversized, zlib.error):

@@ -91,9 +91,8 @@ class _Call:
             reply.broke_off, reply.defect = "failed", "the reply was over the size limit of 8 MB"
         except zlib.error:
             reply.broke_off, reply.defect = "failed", "the reply's compression was invalid"
-        except httpx.HTTPError as error:
-            no_way_in = httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError
-            reply.broke_off = "unreachable" if isinstance(error, no_way_in) else "failed"
+        except http.FAILURES as error:
+            reply.broke_off = "unreachable" if isinstance(error, http.NO_WAY_IN) else "failed"
             reply.defect = http.explain(error)
         finally:
             self._finish()

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 import httpx
+import socksio
 
 from canary import caps
 from canary.errors import UsageError
@@ -19,7 +20,10 @@ from canary.wire.endpoint import Endpoint
 VERSION = version("tenant-canary")
 USUAL_HEADERS = {"user-agent": f"canary/{VERSION}", "accept": "*/*", "accept-encoding": "identity"}
 EXTENSIONS: dict[str, Any] = {"timeout": {"connect": 10}}  # callers bound the rest
+FAILURES = (httpx.HTTPError, socksio.SOCKSError)  # httpx lets the second kind through
+NO_WAY_IN = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, socksio.SOCKSError)
 
+_HIGHEST_PORT = 65535
 _SPARE_FILES = 128
 _UNSENT_BYTES = 64 * 1024
 
@@ -45,12 +49,10 @@ def allow_connections(count: int) -> None:
 
 def new_transport(tls: ssl.SSLContext, proxy: str | None) -> httpx.AsyncHTTPTransport:
     """httpx below its client: no redirects, no cookies to pin a replica, no log of the URL."""
-    try:
-        return httpx.AsyncHTTPTransport(verify=tls, proxy=proxy)
-    except (ValueError, httpx.InvalidURL):
-        raise UsageError(
-            "a proxy variable is not usable; set it to an http:// or socks5:// URL"
-        ) from None
+    with suppress(ValueError, httpx.InvalidURL):
+        if 0 <= (httpx.URL(proxy or "").port or 0) <= _HIGHEST_PORT:
+            return httpx.AsyncHTTPTransport(verify=tls, proxy=proxy)
+    raise UsageError("a proxy variable is not usable; set it to an http:// or socks5:// URL")
 
 
 def headers_for(endpoint: Endpoint, account: int) -> dict[str, str]:
@@ -101,7 +103,7 @@ def explain(error: BaseException) -> str:
     match error:
         case httpx.ConnectTimeout() | TimeoutError():
             return "the connection timed out"
-        case httpx.ProxyError():
+        case httpx.ProxyError() | socksio.SOCKSError():
             return "the proxy refused the connection"
         case httpx.ConnectError():
             return "the connection failed"

@@ -1,4 +1,5 @@
-# From the repository's root: docker build -f examples/watch/Dockerfile -t canary .
+# From the repository's root: docker build -f examples/watch/Dockerfile -t canary:0.1.0 .
+# To be scraped from outside the container, the config needs listen = "0.0.0.0:9477".
 FROM python:3.11-slim
 COPY pyproject.toml README.md LICENSE /src/
 COPY probes /src/probes

@@ -1,0 +1,42 @@
+"""Shorthand for setting up a watch and running it."""
+
+import asyncio
+import json
+from pathlib import Path
+
+from canary.watch.config import load_config
+from canary.watch.schedule import Schedule
+from support.mock import over
+
+
+def configure(*targets, defaults=None, **top):
+    def lines(table):
+        return "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
+
+    tables = ({"name": "glm", "daily_budget": "1M"} | target for target in targets)
+    head = lines(top) + (f"[defaults]\n{lines(defaults)}" if defaults else "")
+    Path("watch.toml").write_text(head + "".join(f"[[target]]\n{lines(t)}" for t in tables))
+    return Path("watch.toml")
+
+
+def once():
+    """One pass by a new watch, which knows only what is on disk."""
+    schedule = Schedule(load_config(Path("watch.toml")))
+    asyncio.run(schedule.once())
+    return schedule.watchers[0].state
+
+
+def runs():
+    return sorted(Path("watch-state/glm/runs").glob("[!.]*"))
+
+
+def switchable(mock, **settings):
+    """Over 1,024 tokens it does what `server.mode` says."""
+    modes = {
+        "sound": lambda call: call.reply(400, {"error": "prompt is too long"}),
+        "suspect": lambda call: call.say("Somebody's private letter."),
+        "leak": lambda call: call.say(next(c.canary for c in call.server.calls if c.tokens > 400)),
+    }
+    server = mock(over(1024, lambda call: modes[call.server.mode](call)), **settings)
+    server.mode = "sound"
+    return server

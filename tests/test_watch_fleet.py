@@ -1,0 +1,192 @@
+"""The watch over a fleet: defaults, many models, --status, and the operator's guide."""
+
+import json
+import os
+import re
+import resource
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support.engines import CANARY, ROOT, SMALL, cli, wait_until
+from support.watching import configure, once, runs, switchable
+
+import canary
+from canary.engine.engine import Engine
+from canary.watch.config import load_config
+
+FLEET = replace(SMALL, pool=4608, replicas=3, other_pool=4608, replica_header="x-upstream")
+LEAKING_FLEET = replace(FLEET, pool=1024, faults=frozenset({"stale-pages"}))
+
+
+def status():
+    return cli("watch", "watch.toml", "--status", check=True).stdout
+
+
+def listing(*models):
+    return {"data": [{"id": model, "max_model_len": 4096} for model in models]}
+
+
+def test_a_target_takes_what_it_lacks_from_the_defaults():
+    defaults = {"url": "http://engine.test", "interval": "5m", "key-env": []}
+    configure({}, {"name": "other", "interval": "1m"}, defaults=defaults)
+    targets = load_config(Path("watch.toml")).targets
+    assert [(t.url, t.interval) for t in targets] == [(defaults["url"], 300), (defaults["url"], 60)]
+
+
+@pytest.mark.parametrize(
+    ("defaults", "said"),
+    [
+        ({"intervall": "1h"}, r"\[defaults\]: unknown key 'intervall'; did you mean 'interval'"),
+        ({"interval": "hourly"}, r"\[defaults\]: interval"),
+        ({"name": "all"}, "name belongs under"),
+        ({"webhook": "http://h.test"}, "webhook belongs above"),
+        ({"api_key": "sk-1"}, "never goes in a file"),
+    ],
+)
+def test_a_slip_in_the_defaults_is_reported_there(defaults, said):
+    configure({"url": "http://engine.test"}, defaults=defaults)
+    with pytest.raises(canary.UsageError, match=said):
+        load_config(Path("watch.toml"))
+
+
+def test_one_target_watches_each_model_that_is_listed(mock):
+    pages = {"/v1/models": listing("good", "org/Bad", "embed-1")}
+    server = mock(pages=pages)
+    server.behave = lambda call: (
+        call.say("A letter.")
+        if call.body["model"] == "org/Bad" and call.tokens > 400
+        else call.honest()
+    )
+    configure({"url": server.url, "model": "*", "skip_models": "embed*"})
+    assert cli("watch", "watch.toml", "--once").returncode == 4
+    assert {call.body["model"] for call in server.calls} == {"good", "org/Bad"}
+
+    pages["/v1/models"] = listing("new")
+    server.calls.clear()
+    assert cli("watch", "watch.toml", "--once").returncode == 4
+    assert {call.body["model"] for call in server.calls} == {"new"}
+    heads = re.findall(r"^(\S+): (\w+)", status(), re.MULTILINE)
+    assert heads == [("glm+org-bad-8b0d1e", "SUSPECT"), ("glm+new", "CLEAN")]
+    assert cli("watch", "watch.toml", "--resume", "glm", "--once").returncode == 0
+
+    del pages["/v1/models"]
+    assert cli("watch", "watch.toml", "--once").returncode == 5
+    assert "glm: INCONCLUSIVE  Its models could not be listed" in status()
+
+
+def test_the_models_of_a_target_share_its_daily_budget(mock):
+    server = mock(pages={"/v1/models": listing(*"abcdef")})
+    configure({"url": server.url, "model": "*", "daily_budget": 40_000})
+    assert cli("watch", "watch.toml", "--once").returncode == 5
+    assert 20_000 < sum(call.tokens for call in server.calls) <= 40_000
+
+
+def test_a_running_watch_takes_up_a_new_model_and_answers_status(mock, start):
+    pages = {"/v1/models": listing("a")}
+    configure({"url": mock(pages=pages).url, "model": "*", "interval": 2}, listen="off")
+    start(*CANARY, "watch", "watch.toml")
+    wait_until(lambda: "glm+a: CLEAN" in status())
+    pages["/v1/models"] = listing("a", "b")
+    wait_until(lambda: "glm+b: CLEAN" in status())
+
+
+def test_the_alert_the_status_and_the_metrics_say_which_and_since_when(
+    engine, webhook, monkeypatch
+):
+    monkeypatch.setenv("FLEET_KEY", "sk-fleet-0123456789")
+    server = engine(base=FLEET)
+    target = {"url": server.url, "replica_header": "x-upstream", "key_env": "FLEET_KEY"}
+    configure(target | {"keep_runs": 1}, webhook=webhook.url, textfile="canary.prom")
+    assert once().alert == "clean"
+    server.engine = Engine(replace(LEAKING_FLEET, replicas=4))
+    state = once()
+    clean_run, bad_run = Path(state.last_clean.run), Path(state.first_bad.run)
+    assert {clean_run.name, bad_run.name} == {run.name for run in runs()}
+
+    [alert] = [call.body for call in webhook.calls]
+    assert (alert["model"], alert["faulty_replicas"]) == ("simulation", "pair-1")
+    assert 512 <= state.safe_tokens <= 1024
+    monkeypatch.delenv("FLEET_KEY")
+    for said in (alert["text"], status()):
+        facts = (clean_run.name, bad_run.name, "replica pair-4 appeared", "4,056 tokens")
+        assert all(fact in said for fact in (*facts, f"{state.safe_tokens:,} tokens"))
+    metrics = Path("canary.prom").read_text()
+    assert 'canary_replica{replica="pair-1",status="faulty",target="glm"} 1' in metrics
+    assert f'canary_safe_tokens{{target="glm"}} {state.safe_tokens}' in metrics
+
+
+def test_the_first_bad_run_stays_until_the_alert_clears(mock):
+    server = switchable(mock)
+    configure({"url": server.url, "pool": 1024, "keep_runs": 1})
+    last_clean = once().last_clean
+    server.mode = "suspect"
+    first_bad = once().first_bad
+    once()
+    server.mode = "sound"
+    once()
+    state = once()
+    assert (state.alert, state.last_clean, state.first_bad) == ("suspect", last_clean, first_bad)
+    assert Path(last_clean.run).exists()
+    assert once().first_bad is None
+
+
+def test_an_unsafe_preflight_alerts_once_and_so_does_its_end(engine, webhook):
+    server = engine()
+    configure({"url": server.url}, webhook=webhook.url)
+    once()
+    assert once().alert == "clean"
+    assert "3,072 tokens short" in status()
+    server.engine = Engine(replace(SMALL, pool=4608))
+    once()
+    assert [call.body["state"] for call in webhook.calls] == ["unsafe", "ok"]
+
+
+def test_500_targets_fit_in_1024_open_files(mock):
+    server = mock(lambda call: call.reply(401, ""))
+    configure(*({"name": f"t{n}"} for n in range(500)), defaults={"url": server.url, "pool": 1024})
+
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+
+    result = cli("watch", "watch.toml", "--once", preexec_fn=limit_files)
+    assert result.stdout.count("The engine denied access") == 500
+
+
+def test_the_operators_guide_from_the_page_to_the_verified_fix(engine, webhook):
+    guide = (ROOT / "docs/operator.md").read_text()
+    server = engine(base=FLEET)
+    config = re.search(r"```toml\n(.*?)```", guide, re.DOTALL)[1]
+    Path("watch.toml").write_text(re.sub(r'https://[^"]+', server.url, config))
+    environment = os.environ | {"URL": server.url, "CANARY_WEBHOOK": webhook.url}
+    environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    blocks = iter(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL))
+
+    def follow_the_next_block():
+        for line in next(blocks).splitlines():
+            command = ["bash", "-c", line]
+            result = subprocess.run(command, env=environment, capture_output=True, text=True)
+            assert result.returncode == 0, f"{line}\n{result.stdout}{result.stderr}"
+        return result.stdout
+
+    follow_the_next_block()
+    server.engine = Engine(LEAKING_FLEET)
+    assert cli("watch", "watch.toml", "--once", env=environment).returncode in (3, 4)
+    assert "pair-1" in webhook.calls[-1].body["text"]
+
+    said = follow_the_next_block()
+    environment["RUN"] = re.search(r"evidence +(\S+)", said)[1]
+    safe_tokens = int(re.search(r"safe up to +([\d,]+)", said)[1].replace(",", ""))
+    assert (
+        json.loads(Path(environment["RUN"], "verdict.json").read_text())["safe_tokens"]
+        == safe_tokens
+    )
+
+    server.engine = Engine(replace(LEAKING_FLEET, context=safe_tokens))
+    assert "CLEAN" in follow_the_next_block()
+
+    server.engine = Engine(FLEET)
+    assert "glm: CLEAN" in follow_the_next_block()
+    assert next(blocks, None) is None
