@@ -69,7 +69,7 @@ def test_one_target_watches_each_model_that_is_listed(mock):
     assert cli("watch", "watch.toml", "--once").returncode == 4
     assert {call.body["model"] for call in server.calls} == {"new"}
     heads = re.findall(r"^(\S+): (\w+)", status(), re.MULTILINE)
-    assert heads == [("glm+org-bad-8b0d1e", "SUSPECT"), ("glm+new", "CLEAN")]
+    assert heads == [("glm+org-bad-07c13b", "SUSPECT"), ("glm+new", "CLEAN")]
     assert cli("watch", "watch.toml", "--resume", "glm", "--once").returncode == 0
 
     del pages["/v1/models"]
@@ -82,6 +82,18 @@ def test_the_models_of_a_target_share_its_daily_budget(mock):
     configure({"url": server.url, "model": "*", "daily_budget": 40_000})
     assert cli("watch", "watch.toml", "--once").returncode == 5
     assert 20_000 < sum(call.tokens for call in server.calls) <= 40_000
+
+
+def test_a_finding_stays_when_the_target_is_given_a_pattern(mock):
+    server = switchable(mock, pages={"/v1/models": listing("a")})
+    server.mode = "leak"
+    configure({"url": server.url, "pool": 1024})
+    assert once().alert == "leak"
+    configure({"url": server.url, "pool": 1024, "model": "*"})
+    server.mode, sent = "sound", len(server.calls)
+    assert (once().alert, len(server.calls), status()[:9]) == ("leak", sent, "glm: LEAK")
+    assert cli("watch", "watch.toml", "--resume", "glm", "--once").returncode == 0
+    assert status().startswith("glm+a: CLEAN")
 
 
 def test_a_running_watch_takes_up_a_new_model_and_answers_status(mock, start):

@@ -12,7 +12,7 @@ from support.watching import configure, once, switchable
 
 from canary.watch.webhook import service_at
 
-MARKUP = "<!channel> @everyone [a](http://x.test) *b*"
+MARKUP = "<!channel> @everyone [a](http://x.test) _b_"
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_discord(alert_to, webhook):
     alert_to("/api/webhooks/123/token")
     [call] = webhook.calls
     assert call.body["allowed_mentions"] == {"parse": []}
-    assert r"\<!channel\> @everyone \[a\](http://x.test) \*b\*" in call.body["content"]
+    assert r"\<!channel\> @everyone \[a\](http://x.test) \_b\_" in call.body["content"]
 
 
 def test_teams(alert_to, webhook):
@@ -114,7 +114,7 @@ def test_a_proxy_variable_that_does_not_apply_loses_nothing(
     assert [call.body["state"] for call in webhook.calls] == ["suspect"]
 
 
-@pytest.mark.parametrize("proxy", ["socks5://127.0.0.1:{closed}", "ftp://x", "http://[nonsense"])
+@pytest.mark.parametrize("proxy", ["socks5://127.0.0.1:{closed}", "ftp://x", "http://x:99999"])
 def test_behind_a_broken_proxy_the_alert_waits(mock, webhook, monkeypatch, proxy):
     configure({"url": switchable(mock).url}, webhook=webhook.url)
     monkeypatch.setenv("ALL_PROXY", proxy.format(closed=free_port()))

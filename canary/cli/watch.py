@@ -72,8 +72,8 @@ def _resume(config: "Config", name: str) -> None:
     for target in config.targets:
         if target.has_many_models:
             models = load_state(config.state_file(target.name)).models
-            names[target.name] = [name_for(target, model) for model in models]
-            names |= {each: [each] for each in names[target.name]}
+            names[target.name] += [name_for(target, model) for model in models]
+            names |= {each: [each] for each in names[target.name][1:]}
     if name not in names:
         raise UsageError(f"{config.path} has no target {name!r}; {nearest(name, names)}")
     for marker in (resume_marker(config, each) for each in names[name]):

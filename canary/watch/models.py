@@ -38,6 +38,11 @@ def name_for(target: Target, model: str) -> str:
     return f"{target.name}+{suffix}"
 
 
+def is_itself_shown(listing: State) -> bool:
+    """Its models speak for a target, unless it has trouble of its own."""
+    return not listing.models or listing.alert not in ("clean", "unknown")
+
+
 def is_shown(model: str, state: State, listing: State) -> bool:
     """A model that leaves the list is no longer watched, but a finding on it stays."""
     return listing.models.get(model, False) or state.alert in ("leak", "suspect")

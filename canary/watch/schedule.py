@@ -105,6 +105,7 @@ class Schedule:
             await asyncio.sleep(models.target.between_preflights)
 
     async def _refresh(self, models: ModelList) -> None:
+        await self._attend(models.own, look=False, probe_after=0, is_listed=False)
         try:
             async with self._slots.looks:
                 await models.refresh()

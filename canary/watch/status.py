@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from canary.text import printable
 from canary.watch import alerts
 from canary.watch.config import Config
-from canary.watch.models import is_shown, name_for
+from canary.watch.models import is_itself_shown, is_shown, name_for
 from canary.watch.state import State, load_state, utc
 
 
 def states(config: Config) -> Iterator[tuple[str, State]]:
     for target in config.targets:
         state = load_state(config.state_file(target.name))
-        if not state.models or not target.has_many_models or state.alert == "inconclusive":
+        if not target.has_many_models or is_itself_shown(state):
             yield target.name, state
         for model in state.models if target.has_many_models else ():
             name = name_for(target, model)
