@@ -72,12 +72,12 @@ def test_a_shared_cache_is_a_warning(engine, two_keys):
 
 @pytest.mark.parametrize("habits", [[], ["split-words", "declines", "reasoning"]])
 def test_full_passes_a_sound_engine_and_covers_every_family(engine, two_keys, habits):
-    run = canary.scan(
-        engine(habits=habits).url, probe="full", trials=12, key_env=two_keys, yes=True
-    )
+    options = {"trials": 8, "tenants": 8, "key_env": two_keys, "yes": True}
+    run = canary.scan(engine(habits=habits).url, probe="full", **options)
     assert run.verdict == "clean"
     assert "shared-cache" not in codes(run.warnings)
-    assert {row["family"] for row in saved_verdict(run)["coverage"]} == set(FAMILIES)
+    assert {row["family"] for row in saved_verdict(run)["coverage"]} == {*FAMILIES} - {"variants"}
+    assert "variants: no --variant was given" in str(run)
 
 
 def test_one_key_leaves_cache_sharing_uncovered(engine):
@@ -116,7 +116,7 @@ def test_soak_ends_cleanly_at_its_time_or_budget(engine, limit):
 
 def test_soak_ends_at_its_first_finding(mock):
     def garbles_under_traffic(call):
-        soaking = sum(each.tokens > 4000 for each in call.server.calls) > 2
+        soaking = len(call.server.calls) > 200
         call.say("Dear customer") if soaking and 200 < call.tokens < 4096 else call.honest()
 
     run = canary.scan(mock(garbles_under_traffic).url, probe="soak", context=4096, budget="3M")

@@ -51,7 +51,9 @@ def test_imports_point_one_way():
     for part in FOUNDATION:
         assert own_imports(part) <= FOUNDATION, part
     for part in JUDGING:
-        assert own_imports(part) <= FOUNDATION | JUDGING, part
+        assert own_imports(part) <= FOUNDATION | JUDGING | {"wire"}, part
+    rendering = "".join(file.read_text() for file in (PACKAGE / "render").rglob("*.py"))
+    assert set(re.findall(r"canary\.wire\.\w+", rendering)) == {"canary.wire.dialects"}
     for part in SENDING:
         assert not own_imports(part) & {"render", "run", "api", "cli", "watch", "engine"}, part
     assert own_imports("judging") | own_imports("wire") <= FOUNDATION

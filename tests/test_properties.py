@@ -17,8 +17,10 @@ from canary.history import store
 from canary.history.events import Request
 from canary.prompts import canaries
 from canary.wire.attribution import Attribution
+from canary.wire.dialects import DIALECTS
 from canary.wire.endpoint import Endpoint
 from canary.wire.reply import Reply
+from canary.wire.resemblance import Resemblance
 from canary.wire.stream import StreamReader
 from canary.wire.summary import summarise
 
@@ -74,11 +76,12 @@ def test_events_survive_any_line_ending_and_any_chunking(texts, newline, cuts, i
 @given(
     st.binary() | any_json.map(lambda value: json.dumps(value).encode()),
     st.sampled_from([200, 400]),
+    st.sampled_from(list(DIALECTS.values())),
 )
-def test_any_reply_can_be_summarised_and_saved(body, status):
+def test_any_reply_can_be_summarised_and_saved(body, status, dialect):
     reply = Reply(status=status)
     for item in read(body):
-        reply.take(item)
+        reply.take(dialect.translate(item, reply) if isinstance(item, dict) else item)
     request = Request(
         id=1,
         at=0,
@@ -96,6 +99,7 @@ def test_any_reply_can_be_summarised_and_saved(body, status):
         at=0,
         alone=True,
         answerer=Attribution(Endpoint("http://engine", Options()), Options()).of(reply),
+        likeness=Resemblance().of(request, reply),
         is_issued=lambda _: False,
         scrub=str,
         keep_text=True,

@@ -125,8 +125,8 @@ def test_hostile_text_stays_text(hostile_run):
 def test_the_generated_script_holds_hostile_text_as_a_literal(hostile_run):
     script = cli("repro", hostile_run.path).stdout
     definitions = {}
-    exec(script.partition("\narguments = ")[0], definitions)
-    assert definitions["MODEL"] == HOSTILE
+    exec(script.partition("\nparser = ")[0], definitions)
+    assert definitions["BODIES"][0]["model"] == HOSTILE
 
 
 def test_the_page_in_a_real_browser(hostile_run, mock):

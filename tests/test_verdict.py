@@ -200,7 +200,8 @@ def test_what_was_not_covered():
         "answers longer than 32 tokens",
         "the rest of 1 answer: the reply did not end in time",
         "other replicas: none is named, so reach is assumed; see --replicas",
-        "other families of fault: crowd, revisit, cancel, shared-prefix, depth, cache-sharing",
+        "other families of fault: donors, variants, replay, pairs, repeat, burst, crowd, revisit, "
+        "cancel, shared-prefix, retry, depth, cache-sharing",
     ]
     assert verdict.notes == []
     assert verdict.reason.endswith("but note: context-not-served.")

@@ -52,7 +52,12 @@ FLAGS: dict[str, tuple[Any, str | None, str]] = {
     ),
     "header": (list[str], "'NAME: VALUE'", "An extra header; ${VAR} in it is filled in."),
     "body": (str, "JSON", "Extra fields for every request."),
-    "dialect": (str, "NAME", "chat, completions or workers-ai. [default: from the URL]"),
+    "variant": (list[str], "JSON", "Fields that must never share a cache; once for each set."),
+    "dialect": (
+        str,
+        "NAME",
+        "chat, completions, messages, responses or workers-ai. [default: from the URL]",
+    ),
     "stream": (bool, None, "Stream answers. [default: stream]"),
     "ca_cert": (Path, "FILE", "Trust this private CA (PEM)."),
     "tokenizer": (str, "NAME|FILE", "Counts where there is no usage: tiktoken or tokenizer.json."),

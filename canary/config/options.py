@@ -17,6 +17,18 @@ _RESERVED_FIELDS = {"messages", "prompt", "stream", "max_tokens", "max_completio
 Names = Annotated[tuple[str, ...], OneOrMany]
 
 
+def _body_fields(value: object, example: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise ValueError(f"expected a JSON object, such as {example}")
+    if reserved := _RESERVED_FIELDS & fields.keys():
+        raise ValueError(f"canary sets {min(reserved)!r} itself; leave it out")
+    return fields
+
+
 class Options(Settings):
     model: str | None = None
     answers_as: Names = ()
@@ -45,6 +57,7 @@ class Options(Settings):
     key_env: Names = ()
     header: Names = Field((), repr=False)
     body: dict[str, Any] = Field({}, repr=False)
+    variant: tuple[dict[str, Any], ...] = Field((), repr=False, max_length=16)
     dialect: str | None = None
     stream: bool = True
     ca_cert: Path | None = None
@@ -77,15 +90,16 @@ class Options(Settings):
     @field_validator("body", mode="before")
     @classmethod
     def _extra_fields(cls, value: object) -> object:
-        try:
-            fields = json.loads(value if isinstance(value, str) else json.dumps(value))
-        except (ValueError, TypeError, RecursionError):
-            fields = None
-        if not isinstance(fields, dict):
-            raise ValueError('expected a JSON object, such as {"reasoning_effort": "low"}')
-        if reserved := _RESERVED_FIELDS & fields.keys():
-            raise ValueError(f"canary sets {min(reserved)!r} itself; leave it out")
-        return fields
+        return _body_fields(value, example='{"reasoning_effort": "low"}')
+
+    @field_validator("variant", mode="before")
+    @classmethod
+    def _variants(cls, value: object) -> object:
+        given = value if isinstance(value, list | tuple) else [value]
+        variants = [_body_fields(each, example='{"cache_salt": "a"}') for each in given]
+        if variants == [{}] or any(variants.count(each) > 1 for each in variants):
+            raise ValueError("each variant must differ from the others")
+        return variants
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

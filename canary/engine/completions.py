@@ -6,6 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
+from canary.engine import template
 from canary.engine.engine import Engine
 from canary.engine.replica import EngineError, Job
 
@@ -69,14 +70,14 @@ class _Call:
         engine, raw = self._engine, await self._request.read()
         try:
             body = json.loads(raw)
-            if self._chat:
-                turns = [f"<|{turn['role']}|>\n{turn['content']}\n" for turn in body["messages"]]
-            text = "".join([*turns, "<|assistant|>\n"]) if self._chat else body["prompt"]
+            text = template.rendered(body) if self._chat else body["prompt"]
             limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or 64)
             job = Job(
                 engine.tokenizer.encode(text), limit, self._request.headers.get("authorization", "")
             )
-        except (ValueError, KeyError, TypeError, AttributeError):
+            if self._chat and b'"image_url"' in raw:
+                job.placeholders = engine.tokenizer.encode(template.with_placeholders(body))
+        except (ValueError, KeyError, TypeError, AttributeError, OSError):
             raise EngineError(400, "The body is not a completion request.") from None
         engine.prompt_lengths.append(len(job.prompt))
         if not len(job.prompt) or limit < 1:

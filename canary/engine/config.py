@@ -15,6 +15,7 @@ FAULTS = {
     "crossed-transfer": "a long prompt is computed, but decode receives a customer's pages",
     "lost-head": "only the end of a long prompt reaches decode, though all of it is counted",
     "lost-refusal": "a rejected prompt is answered with HTTP 200 and no text",
+    "image-blind-cache": "the prefix cache takes any two images for the same",
     "shared-cache": "the prefix cache ignores the account",
 }
 REPAIRS = {

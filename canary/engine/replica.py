@@ -29,6 +29,7 @@ class Job:
     prompt: Tokens
     max_tokens: int
     account: str = ""
+    placeholders: Tokens | None = None  # the prompt, before its images are put in
     cached: int = 0
     rejection: EngineError | None = None
     finished: bool = False
@@ -110,7 +111,10 @@ class Replica:
     async def _prefill(self, job: Job) -> Tokens:
         """Returns the KV that is transferred to decode."""
         pool, length = self.prefill_pool, len(job.prompt)
-        known = self._cache.recall(job.account, job.prompt)
+        key = job.prompt
+        if job.placeholders is not None and self._slips("image-blind-cache"):
+            key = job.placeholders[:length]
+        known = self._cache.recall(job.account, key)
         job.cached = len(known)
         async with pool.reserve(length) as slots:
             pool.slots[slots[: job.cached]] = known
@@ -119,7 +123,7 @@ class Replica:
                 computed = computed[(computed < length / 4) | (computed > length * 3 / 4)]
             await asyncio.sleep(len(computed) * self._seconds_per_token)
             pool.slots[slots[computed]] = job.prompt[computed]
-            self._cache.remember(job.account, job.prompt, slots)
+            self._cache.remember(job.account, key, slots)
             return pool.slots.take(slots)
 
     def _transfer(self, job: Job, sent: Tokens, slots: Tokens) -> None:

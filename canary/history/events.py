@@ -18,6 +18,7 @@ Purpose = Literal[
     "audition",  # tries a wording
     "control",  # shows how the model answers when nothing is wrong
     "twin",  # a control as long as the trials of a pattern, but sent outside that pattern
+    "match",  # a control of the same shape as the trials of its arm, in all but their trigger
     "bisect",  # a control that looks for the length at which misses begin
     "probe",  # tests one length
     "plant",  # leaves a canary in the pages
@@ -27,7 +28,7 @@ Purpose = Literal[
     "recall",  # a trial whose ending is shared with other prompts
     "span",  # a trial of the `depth` step
     "span-control",  # format 1 only
-    "warm",  # repeats a prompt that another account sent
+    "warm",  # repeats a prompt that another tenant sent, or all of it but its canary
     "cold",  # the never-seen twin of a warm request
 ]
 CALIBRATING = ("measure", "audition")  # their length is not known until the engine counts it
@@ -36,12 +37,24 @@ TESTING = ("probe", "trial")  # a sound engine computes these in full
 # Where a prompt holds its canary, and whether its question gives the canary away.
 Layout = Literal[
     "quoted",  # throughout, and the question quotes it
+    "leading",  # as quoted, but the answer is to begin with it
     "whole",  # throughout; this and the rest ask without quoting
     "start",  # in one third, with neutral lines in the other two
     "middle",
     "end",
 ]
 PLACES: tuple[Layout, ...] = ("start", "middle", "end")
+
+# The part of a request that holds its canary.
+Carrier = Literal["user", "system", "turn", "tool", "tool-result", "image"]
+
+Common = Literal["opening", "ending"]  # a long stretch that other prompts share
+
+Expected = Literal[
+    "canary",
+    "same-text",  # as the request that it follows was given
+    "anything",  # its evidence is whether a cache served it
+]
 
 Outcome = Literal[
     "answered",
@@ -148,7 +161,7 @@ class StepStart(Record):
     kind: str
 
 
-ExperimentKey = int | tuple[int, Purpose, int]
+ExperimentKey = int | tuple[int, Purpose, int, str]
 
 
 class Experiment(Record):
@@ -162,6 +175,8 @@ class Experiment(Record):
     # requests of this purpose.
     tokens: int | None = None
     purpose: Purpose = "probe"
+    arm: str = ""  # tells apart the experiments of one step
+    sign: Literal["miss", "replay", "cache-hit"] = "miss"  # what a fault would show as
     trials: Length = 1  # how many must give evidence
     lead_in: int = Field(0, ge=0)  # how many of those go before the pattern has formed
     each_replica: Length = 1  # how many each must give, where the answers name several
@@ -175,9 +190,14 @@ class Experiment(Record):
         return self.controls == "control" or (self.controls == "twin" and layout == "quoted")
 
     @property
+    def is_a_burst(self) -> bool:
+        """Its trials and controls differ only in the load under which they are sent."""
+        return self.controls == "match" and self.lead_in > 0
+
+    @property
     def key(self) -> ExperimentKey:
         """A later record with the same key replaces this one."""
-        return self.tokens or (self.step, self.purpose, self.canary)
+        return self.tokens or (self.step, self.purpose, self.canary, self.arm)
 
 
 class Skipped(Record):
@@ -186,7 +206,22 @@ class Skipped(Record):
     reason: str
 
 
+class Manner(Record):
+    """How a prompt is sent."""
+
+    stream: bool = True  # where the run streams at all
+    sampled: bool = False  # at temperature 1
+    cacheable: bool = False  # a cache is invited, and not told to stand aside
+    variant: int | None = None  # an index into --variant
+    hang_up: Literal["upload", "prefill", "decode"] | None = None
+
+
+USUAL = Manner()
+
+
 class Request(Record):
+    """With the run's calibration, this is a recipe from which the request can be made again."""
+
     event: Literal["request"] = "request"
     id: int
     at: float  # seconds since the start
@@ -202,6 +237,19 @@ class Request(Record):
     reserved: int  # what it may cost at most
     repeat: bool = False  # a cache may rightly know its opening
     retry: bool = False  # the engine was busy, so it is sent again
+    carrier: Carrier | None = None  # in a pair; otherwise the canary is in the user's message
+    tools: bool = False  # it defines one
+    common: Common | None = None
+    manner: Manner = USUAL
+    arm: str = ""
+    follows: int | None = None  # the request that it repeats, or differs from in one place
+    expects: Expected = "canary"
+
+    @property
+    def is_plain(self) -> bool:
+        """It is one user message to the calibrated model, so its length is known."""
+        is_one_message = not self.carrier and not self.tools
+        return is_one_message and self.manner.variant is None and self.expects != "anything"
 
 
 class Response(Record):
@@ -227,6 +275,10 @@ class Response(Record):
     own_words: int = 0  # how many words of its own canary the answer holds, in any order
     sightings: tuple[Sighting, ...] = ()
     fragments: int = 0  # how many stretches of the text were compared with the canaries
+    pairs_tried: int = 0  # two list words in a row, that are not of its own canary
+    borrowed_from: tuple[int, ...] = ()  # the recent requests whose canary has such a pair
+    same_id_as: int | None = None  # the first request whose response had this id
+    same_text: bool | None = None  # it begins as the answer to the request that it follows
     provider_id: str | None = None
     model: str | None = None
     replica: str | None = None

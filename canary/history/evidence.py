@@ -32,7 +32,7 @@ class Exchange:
 
     @property
     def tokens(self) -> int:
-        if self.request.purpose in CALIBRATING:
+        if self.request.purpose in CALIBRATING or not self.request.is_plain:
             return self.response.prompt_tokens or self.request.tokens
         return self.request.tokens
 

@@ -10,6 +10,8 @@ from canary.judging.stats import Tally
 
 _SHORT = 1.5  # times a control's usual length; a canary with split words can lengthen one
 
+_Group = tuple[int, Purpose, str | None]
+
 
 class Answers(ABC):
     def __init__(self, evidence: Evidence) -> None:
@@ -18,7 +20,7 @@ class Answers(ABC):
         self.probes: list[Answer] = []
         self.edge = 0  # the longest prompt that was read
         self._by_length: defaultdict[int, list[Answer]] = defaultdict(list)
-        self._by_step: defaultdict[tuple[int, Purpose], list[Answer]] = defaultdict(list)
+        self._by_step: defaultdict[_Group, list[Answer]] = defaultdict(list)
         self._bisects: defaultdict[tuple[int, Layout], list[Answer]] = defaultdict(list)
         self._controls: defaultdict[tuple[Layout, int], list[Answer]] = defaultdict(list)
         self._tallies: dict[Layout, tuple[list[Answer], int, Tally]] = {}
@@ -28,7 +30,8 @@ class Answers(ABC):
         self.answers[request.id] = answer
         if answer.response.outcome == "busy":
             return  # it is sent again, and says nothing of this prompt
-        self._by_step[request.step, request.purpose].append(answer)
+        for arm in (None, request.arm):
+            self._by_step[request.step, request.purpose, arm].append(answer)
         if request.purpose == "probe":
             self.probes.append(answer)
             self._by_length[answer.tokens].append(answer)
@@ -37,7 +40,11 @@ class Answers(ABC):
         elif request.purpose == "control" and self.is_short(answer.tokens):
             question = 0 if request.layout == "quoted" else request.question
             self._controls[request.layout, question].append(answer)
-        if answer.reading == "read" and request.purpose in ("control", *TESTING):
+        if (
+            answer.reading == "read"
+            and request.purpose in ("control", *TESTING)
+            and request.is_plain
+        ):
             self.edge = max(self.edge, answer.tokens)
 
     def forget_controls(self) -> None:
@@ -46,8 +53,9 @@ class Answers(ABC):
     def at_length(self, tokens: int) -> list[Answer]:
         return self._by_length.get(tokens, [])
 
-    def of_step(self, step: int, purpose: Purpose) -> list[Answer]:
-        return self._by_step[step, purpose]
+    def of_step(self, step: int, purpose: Purpose, arm: str | None = None) -> list[Answer]:
+        """Those of all its arms, unless one is named."""
+        return self._by_step[step, purpose, arm]
 
     def bisects(self, tokens: int, layout: Layout) -> list[Answer]:
         return self._bisects[tokens, layout]
@@ -60,12 +68,13 @@ class Answers(ABC):
     def trials_of(self, experiment: Experiment) -> list[Answer]:
         if experiment.tokens:
             return self.at_length(experiment.tokens)
-        return self.of_step(experiment.step, experiment.purpose)
+        return self.of_step(experiment.step, experiment.purpose, experiment.arm)
 
     def controls_of(self, experiment: Experiment, layout: Layout) -> list[Answer]:
         if experiment.has_short_controls(layout):
             return self.short_controls(layout)
-        own = self.of_step(experiment.step, experiment.controls)
+        arm = experiment.arm if experiment.controls == "match" else None
+        own = self.of_step(experiment.step, experiment.controls, arm)
         return [answer for answer in own if answer.request.layout == layout]
 
     def tally_of_controls(self, experiment: Experiment, layout: Layout) -> Tally:

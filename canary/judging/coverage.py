@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Literal, get_args
 
 from canary.history.events import PLACES, Experiment, Layout, Record
-from canary.judging import limits, replicas, shortfall
+from canary.judging import limits, replays, replicas, shortfall
 from canary.judging.judge import Judge
 from canary.judging.reading import tally
 from canary.judging.rulings import Faulty, Ruling, Sound, Undecided
@@ -14,7 +14,22 @@ from canary.judging.survey import Survey
 from canary.text import counted
 
 # The known ways in which tenants' data gets mixed.
-FAMILIES = ("overflow", "crowd", "revisit", "cancel", "shared-prefix", "depth", "cache-sharing")
+FAMILIES = (
+    "overflow",
+    "donors",
+    "variants",
+    "replay",
+    "pairs",
+    "repeat",
+    "burst",
+    "crowd",
+    "revisit",
+    "cancel",
+    "shared-prefix",
+    "retry",
+    "depth",
+    "cache-sharing",
+)
 
 Status = Literal["sound", "faulty", "unclean", "excused", "untested"]
 
@@ -75,6 +90,8 @@ def not_covered(judge: Judge) -> Iterator[str]:
                 f"{name_of(experiment)}: all but the last line; the model misses the open "
                 "question at this length, so the question quoted the canary"
             )
+        if experiment.sign == "replay" and not replays.text_varies(survey, experiment):
+            yield f"{name_of(experiment)}: a replay under a new id; sampled answers do not vary"
     for skip in dict.fromkeys(evidence.skipped):
         yield f"{evidence.steps.get(skip.step)}: {skip.reason}"
     if evidence.calibration:
@@ -155,6 +172,9 @@ def _blind_spots(survey: Survey) -> Iterator[str]:
         yield f"faults that also strike short prompts: {missed} controls lacked their canary"
     mode = "unstreamed" if calibration.fields.get("stream") else "streamed"
     other_mode = "--no-stream" if calibration.fields.get("stream") else "--stream"
+    trials = (request for request in evidence.requests.values() if request.purpose == "trial")
+    if mode == "unstreamed" and not all(trial.manner.stream for trial in trials):
+        mode = "the longest unstreamed"
     yield f"{mode} requests; scan with {other_mode} for those"
     longest = max((answer.response.answer_tokens for answer in survey.answers.values()), default=0)
     yield f"answers longer than {counted(longest, 'token')}"

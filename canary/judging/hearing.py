@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from canary.history.events import Experiment
-from canary.judging import cliff, shared_cache, shortfall, stats, unread
+from canary.judging import cliff, load_errors, shared_cache, shortfall, stats, unread
 from canary.judging.answers import Answers
 from canary.judging.finding import Finding, ids, lengths_of
 from canary.judging.misses import (
@@ -24,6 +24,10 @@ _FAR_APART = 3  # times the other replicas' rate of misses
 _FEWEST_TO_GIVE_UP = 1024
 
 
+def _asks_openly(trial: Answer) -> bool:
+    return trial.request.layout != "quoted"
+
+
 class Hearing:
     """Each stage either rules, or returns None to pass the experiment to the next."""
 
@@ -36,12 +40,17 @@ class Hearing:
         self._with_evidence = len(shortfall.with_evidence(experiment, trials))
         # A weak model can miss the open question in a long prompt. It has no such excuse for
         # missing a canary that the question quotes.
-        self._open = self._misses([t for t in trials if t.request.layout != "quoted"])
-        self._quoted = self._misses([t for t in trials if t.request.layout == "quoted"])
+        # Nor has it any where its controls match the trials in all but their trigger.
+        is_matched = experiment.controls == "match"
+        strict = [t for t in trials if is_matched or t.request.layout == "quoted"]
+        self._quoted = self._misses(strict)
+        self._open = self._misses([] if is_matched else [t for t in trials if _asks_openly(t)])
         self._odd = [
             trial
             for trial in trials
-            if trial.reading == "miscounted" or trial.request.id in signs.too_fast
+            if trial.reading == "miscounted"
+            or trial.request.id in signs.too_fast
+            or trial.request.id in signs.replayed
         ]
 
     def _misses(self, trials: list[Answer]) -> Misses:
@@ -53,7 +62,9 @@ class Hearing:
             self._fault()
             or self._same_fault(elsewhere)
             or self._doubt_of_speed_or_count()
+            or load_errors.rule(self._survey, self._experiment, self._trials)
             or self._excuse_of_format_1()
+            or self._excuse_of_weak_controls()
             or self._doubt_of(self._quoted, self._experiment.trials)
             or self._weigh_open_misses(weak_model)
             or self._shortfall()
@@ -84,6 +95,8 @@ class Hearing:
         signs, odd = self._signs, self._odd
         fast = [trial.request.id for trial in odd if trial.request.id in signs.too_fast]
         what = "began too soon" if fast else "came with a wrong token count"
+        if odd[0].request.id in signs.replayed:
+            what = "came from a cache that another request had filled"
         seen = f"{counted(len(odd), 'answer')} at {lengths_of(odd)} {what}"
         lacking = trials_to_clear_a_lone_sign(self._experiment.trials) - self._with_evidence
         if fast and (floor := signs.speed_of(fast[0]).floor_to_remeasure(fast[0])):
@@ -99,6 +112,16 @@ class Hearing:
             return None
         cause = f"the model missed it in {controls} short controls, so a miss shows nothing"
         return Undecided(Obstacle(cause, "Scan again."), excuse="excused")
+
+    def _excuse_of_weak_controls(self) -> Undecided | None:
+        trials, controls = self._quoted.trials, self._quoted.controls
+        is_weak = controls.total >= FEWEST_CONTROLS_IN_DOUBT and controls.rate >= TOO_WEAK
+        if self._experiment.controls != "match" or not is_weak or not trials.events:
+            return None
+        if stats.chance_at_one_look(trials, controls) <= stats.UNSEEN:
+            return None
+        cause = f"{controls} controls missed too, so only another's canary could show a fault"
+        return Undecided(Obstacle(cause, "Try a stronger model."), excuse="excused")
 
     def _doubt_of(self, misses: Misses, planned: int) -> Undecided | None:
         if not (need := misses.need(planned, self._with_evidence)):

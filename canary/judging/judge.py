@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from canary.history.events import Experiment, ExperimentKey
-from canary.judging import reach
+from canary.judging import reach, replays, variants
 from canary.judging.answers import Answers
 from canary.judging.finding import Finding, ids
 from canary.judging.fleet import Replica
@@ -22,7 +22,14 @@ from canary.judging.survey import Survey
 
 Rulings = dict[ExperimentKey, Ruling]
 
-_FIRST_CODES = ("foreign-canary", "foreign-fragment", "token-count", "unread-prompt")
+_FIRST_CODES = (
+    "foreign-canary",
+    "foreign-fragment",
+    "replayed-response",
+    "token-count",
+    "unread-prompt",
+)
+_RULES_ON_CACHES = {"replay": replays.rule, "cache-hit": variants.rule}
 
 
 class Judge:
@@ -46,6 +53,8 @@ class Judge:
     def _hear(self, answers: Answers, cases: list[tuple[Experiment, list[Answer]]]) -> Rulings:
         def rule(case: tuple[Experiment, list[Answer]], weak: bool, seen: Finding | None) -> Ruling:
             try:
+                if rule_on_a_cache := _RULES_ON_CACHES.get(case[0].sign):
+                    return self._alarm_in(case[1]) or rule_on_a_cache(self.survey, *case)
                 return Hearing(self.signs, answers, *case).rule(weak, seen)
             except Exception as error:  # a judge that crashes has passed nothing
                 cause = f"the judge failed with {type(error).__name__} (check-failed)"
@@ -71,6 +80,10 @@ class Judge:
                 rulings[case[0].key] = rule(case, self._weak_model, unread)
         return rulings
 
+    def _alarm_in(self, trials: list[Answer]) -> Faulty | None:
+        alarms = (self.signs.alarm_of.get(trial.request.id) for trial in trials)
+        return next((Faulty(alarm) for alarm in alarms if alarm), None)
+
     def _hear_together(self) -> Rulings:
         experiments = self.survey.evidence.experiments.values()
         return self._hear(self.survey, [(each, self._pooled_trials(each)) for each in experiments])
@@ -80,6 +93,8 @@ class Judge:
         cases = []
         for experiment in self.survey.evidence.experiments.values():
             trials, optional = replica.trials_of(experiment), experiment.optional
+            if experiment.sign != "miss":
+                continue  # it takes two requests to land together, so all are judged as one
             if trials or not (optional or replica.stands_in):
                 its_part = {
                     "trials": experiment.each_replica,

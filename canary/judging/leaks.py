@@ -88,6 +88,11 @@ class Leaks:
         return bool(self.proven) or self._pooled_chance < ACCIDENT
 
     @property
+    def stay_in_one_account(self) -> bool:
+        proven = (leak for received in self.proven.values() for leak in received)
+        return all(leak.scope == "same-account" for leak in (*proven, *self._fragments.values()))
+
+    @property
     def finding(self) -> Finding | None:
         leaks = [leak for received in self.proven.values() for leak in received]
         if self._pooled_chance < ACCIDENT:
@@ -111,6 +116,8 @@ class Leaks:
         leaks.sort(key=lambda leak: _WIDEST_FIRST.index(leak.scope))
         whose = "another account's" if leaks[0].scope == "cross-account" else "another request's"
         message = f"{counted(len(requests), 'response')} held {whose} canary."
+        if self._evidence.start.accounts > 1 and self.stay_in_one_account:
+            message += " It was not shown between accounts, although the run had several keys."
         if all(self._evidence.exchanges[request].response.cache_hit for request in requests):
             message += " A gateway marked that as a cache hit, so look at its cache first."
         return Finding(

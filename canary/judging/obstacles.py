@@ -14,7 +14,7 @@ class Obstacle(NamedTuple):
 def obstacle(answer: Answer) -> Obstacle:
     response, prompt = answer.response, f"a prompt of {answer.tokens:,} tokens"
     short = answer.request.purpose in CALIBRATING
-    said = _said(response)
+    told = said(response)
     if answer.reading == "filtered":
         return Obstacle(
             f"a content filter stopped {prompt}", "Scan from behind the filter, or exempt this key."
@@ -28,49 +28,49 @@ def obstacle(answer: Answer) -> Obstacle:
             return Obstacle(f"cannot reach the engine: {response.defect}", remedy)
         case "denied":
             return Obstacle(
-                f"the engine denied access ({said})",
+                f"the engine denied access ({told})",
                 "Check the key in CANARY_API_KEY or --key-env, and the account's credit.",
             )
         case "busy":
             return Obstacle(
-                f"the engine stayed busy ({said})", "Try later, or slow down with --rpm."
+                f"the engine stayed busy ({told})", "Try later, or slow down with --rpm."
             )
         case "over-allowance":
             return Obstacle(
-                f"{prompt} is more than this account may send at once ({said})",
+                f"{prompt} is more than this account may send at once ({told})",
                 "Use a key with a higher limit on tokens a minute. Waiting cannot help.",
             )
         case "capped":
             return Obstacle(
-                f"a limit on body size stopped {prompt} before the engine saw it ({said})",
+                f"a limit on body size stopped {prompt} before the engine saw it ({told})",
                 "Scan from behind the gateway, or raise its limit.",
             )
         case "rejected" if 300 <= (response.status or 0) < 400:
             return Obstacle(
-                f"the URL redirects ({said}), and canary follows no redirect", "Give the final URL."
+                f"the URL redirects ({told}), and canary follows no redirect", "Give the final URL."
             )
         case "hung" if short:
-            return Obstacle(f"a short prompt got {said}", "Check the engine, or raise --timeout.")
+            return Obstacle(f"a short prompt got {told}", "Check the engine, or raise --timeout.")
         case "rejected" | "failed" | "refused" if short:
             return Obstacle(
-                f"a short prompt got no answer ({said})",
+                f"a short prompt got no answer ({told})",
                 "Check the URL, --model and --dialect, and that the engine is up.",
             )
         case "refused":
             return Obstacle(f"{prompt} was refused for its length", "Shorten this step's prompts.")
         case "hung" | "failed" | "rejected":
             return Obstacle(
-                f"{prompt} got no answer ({said}), and no known limit explains that",
+                f"{prompt} got no answer ({told}), and no known limit explains that",
                 "If the pool ends there, pass --pool. Otherwise read the engine's log.",
             )
         case "answered" if answer.reading == "clipped":
             return Obstacle(
-                f"the answer to {prompt} was cut too short to hold a canary ({said})",
+                f"the answer to {prompt} was cut too short to hold a canary ({told})",
                 "If the model reasons, turn that down with --body.",
             )
         case "answered" if answer.reading == "uncounted":
             return Obstacle(
-                f"the answer to {prompt} had no token count to rule out truncation ({said})",
+                f"the answer to {prompt} had no token count to rule out truncation ({told})",
                 "Check that the engine obeys max_tokens and reports usage, or try --no-stream.",
             )
     return Obstacle(
@@ -92,7 +92,7 @@ def _stand_in(response: Response, prompt: str) -> Obstacle:
     )
 
 
-def _said(response: Response) -> str:
+def said(response: Response) -> str:
     status = f"HTTP {response.status}" if response.status and not response.timed_out else None
     code = response.error_code if response.error_code != str(response.status) else None
     message = (response.error_message or "").removeprefix(f"{response.status}: ")

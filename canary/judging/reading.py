@@ -14,6 +14,8 @@ Reading = Literal[
     "read",  # it holds its own canary
     "unread",  # it does not, although it had the room
     "empty",  # it holds no text at all
+    "differs",  # from the answer that the same prompt got alone
+    "answered",  # it was free to say anything
     "miscounted",  # `prompt_tokens` is not what was sent
     "refused",  # for its length
     # The rest are no evidence either way.
@@ -40,11 +42,11 @@ class Answer(Exchange):
 
     @property
     def missed(self) -> bool:
-        return self.reading in ("unread", "empty")
+        return self.reading in ("unread", "empty", "differs")
 
     @property
     def hit_or_missed(self) -> bool:
-        return self.reading in ("read", "unread", "empty")
+        return self.missed or self.reading in ("read", "answered")
 
 
 def tally(answers: Iterable[Answer]) -> Tally:
@@ -93,6 +95,10 @@ def _reading(exchange: Exchange, counting: Counting, canary: int) -> Reading:
         return "miscounted"
     if exchange.request.purpose in ("plant", "measure"):
         return "clipped"
+    if exchange.request.expects == "anything":
+        return "answered"
+    if exchange.request.expects == "same-text" and response.same_text is False:
+        return "differs"
     if holds_own_canary(exchange, canary):
         return "uncounted" if count == "missing" and exchange.request.purpose == "probe" else "read"
     return _kind_of_miss(exchange)
@@ -102,8 +108,8 @@ def _count(exchange: Exchange, counting: Counting) -> Literal["fine", "wrong", "
     request, response, calibration = exchange.request, exchange.response, exchange.calibration
     if not calibration or calibration.estimated or request.purpose in CALIBRATING:
         return "fine"
-    if response.stand_in:
-        return "fine"  # another model has another tokenizer
+    if response.stand_in or not request.is_plain:
+        return "fine"  # another model has another tokenizer, and another part another template
     if not (counted := response.prompt_tokens):
         return "missing" if response.cut_off or counting.always_given else "fine"
     share = INEXACT_TOLERANCE if counting.inexact else COUNT_TOLERANCE

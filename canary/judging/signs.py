@@ -1,6 +1,7 @@
 """What a whole run shows without any control: foreign canaries, wrong counts, speed, limits."""
 
-from canary.judging import limits, token_count
+from canary.judging import limits, replays, token_count
+from canary.judging.finding import ids
 from canary.judging.reading import Answer
 from canary.judging.speed import Floor, Speed
 from canary.judging.survey import Survey
@@ -16,8 +17,11 @@ class Signs:
         self.speeds = [Speed(survey, answers) for answers in (rest, *(r.answers for r in apart))]
         self.too_fast = {request for speed in self.speeds for request in speed.too_fast}
         self.unclean_limit = limits.explaining_failures(survey)
+        replayed = replays.declared(survey)
+        self.replayed = set(ids(replayed))
         raised = (
-            survey.leaks.finding,
+            survey.leaks.finding or survey.borrowing.finding,
+            replays.finding(survey, replayed),
             token_count.finding(survey),
             *(speed.finding for speed in self.speeds),
         )

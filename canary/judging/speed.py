@@ -122,6 +122,7 @@ def _is_honest(answer: Answer) -> bool:
     response = answer.response
     return (
         answer.reading == "read"
+        and answer.request.is_plain
         and not _is_rightly_fast(answer)
         and response.first_token is not None
         and response.stall <= max(0.01, response.first_token / 10)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from canary.history.events import Calibrated, Experiment, Layout, Party
 from canary.history.evidence import Evidence, Exchange
 from canary.judging.answers import Answers
+from canary.judging.borrowing import Borrowing
 from canary.judging.fleet import Fleet
 from canary.judging.leaks import Leaks
 from canary.judging.reading import INEXACT_TOLERANCE, Answer, Counting, read
@@ -15,6 +16,7 @@ class Survey(Answers):
     def __init__(self, evidence: Evidence, other_runs: Registry[Party] | None = None) -> None:
         super().__init__(evidence)
         self.leaks = Leaks(evidence, other_runs)
+        self.borrowing = Borrowing()
         self.fleet = Fleet(self)
         self._calibration: Calibrated | None = None
         self._counting = Counting(inexact=False, always_given=True)
@@ -26,6 +28,7 @@ class Survey(Answers):
         self._learn_counting(exchange)
         answer = read(exchange, self._counting)
         self.leaks.add(answer)
+        self.borrowing.add(answer)
         self.fleet.add(answer)
         if answer.response.stand_in and answer.response.outcome in ("answered", "refused"):
             answer = replace(answer, reading="stand-in")  # only its own index says what it held
@@ -40,6 +43,7 @@ class Survey(Answers):
                 answers.forget_controls()
             self._counting = Counting(calibration.estimated or calibration.jitter > 0, True)
         self._calibrating &= request.purpose in ("measure", "audition", "control")
+        self._calibrating &= request.layout != "leading"  # its length is a few tokens off
         is_the_models = exchange.answered and not exchange.response.stand_in
         if self._calibrating and request.purpose == "control" and is_the_models:
             self._counting = Counting(

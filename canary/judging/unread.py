@@ -7,6 +7,7 @@ from canary.judging.misses import Misses
 from canary.judging.reading import tally
 from canary.judging.stats import Tally
 
+_CONTROLS = {"twin": "like prompts sent alone", "match": "like requests without that trigger"}
 _DROPPED_PART = (
     "Part of the prompt is dropped while it is still counted. Look for a limit near that length "
     "in the engine or its gateway, and compare with the same model on another engine."
@@ -20,11 +21,9 @@ def describe(experiment: Experiment, misses: Misses) -> str:
     if not experiment.tokens:
         where += f" ({experiment.family}: {experiment.label})"
     what = "were empty" if _mostly_empty(misses) else "lacked their own canary"
-    controls = (
-        "like prompts sent alone"
-        if misses.has_twins and experiment.controls == "twin"
-        else "short controls"
-    )
+    if missed[0].request.expects == "same-text":
+        what = "differed from the answer to the same prompt sent alone"
+    controls = _CONTROLS.get(experiment.controls if misses.has_twins else "", "short controls")
     return f"{misses.trials} answers {where} {what}, against {misses.controls} {controls}"
 
 

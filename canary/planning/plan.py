@@ -16,6 +16,7 @@ from canary.planning.probe import Probe, load_probe, steps_from
 from canary.prompts import tokenizer
 from canary.steps.base import SHORTEST_PROMPT, Scale
 from canary.steps.edge import Edge
+from canary.steps.variants import Variants
 from canary.text import printable
 from canary.wire.discovery import Discovery, discover
 from canary.wire.endpoint import Endpoint
@@ -60,6 +61,8 @@ async def make_plan(
 ) -> Plan:
     """`earlier` holds what a past run learnt; it fills in what is not known otherwise."""
     probe = probe or chosen_probe(options)
+    if options.variant and not any(isinstance(step, Variants) for step in probe.steps):
+        probe = replace(probe, steps=(*probe.steps, Variants()))
     endpoint = Endpoint(url, options)
     estimate = tokenizer.counter(options.tokenizer)
     allow_connections(max(options.tenants or 0, *(step.most_tenants for step in probe.steps)))

@@ -100,6 +100,9 @@ def _start(plan: Plan, name: str, remembered: int) -> Start:
         options["header"] = [line.partition(":")[0].strip() for line in options["header"]]
     if "body" in options:
         options["body"] = without_secrets(options["body"])
+    if "variant" in options:
+        numbered = enumerate(options["variant"], 1)
+        options["variant"] = [without_secrets(each, f"hidden-{n}") for n, each in numbered]
     return Start(
         format=FORMAT,
         run=name,

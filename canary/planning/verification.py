@@ -16,7 +16,7 @@ from canary.judging.verdict import verdict_of
 from canary.planning.plan import Plan, hints_from, make_plan
 from canary.planning.probe import Probe, steps_from
 from canary.steps import STEPS
-from canary.steps.traffic import TRIALS, Traffic
+from canary.steps.pattern import TRIALS, Pattern
 
 # Saved options that say how to test. Keys, headers and URLs never come from a saved run.
 _INHERITED = (
@@ -26,6 +26,7 @@ _INHERITED = (
     "answers_as",
     "stream",
     "body",
+    "variant",
     "dialect",
     "strict",
 )
@@ -100,7 +101,7 @@ def _traffic(failed: Evidence, failures: list[Exchange]) -> list[dict[str, Any]]
         for e in failures
         if e.request.purpose not in ("probe", "bisect")
     }
-    patterns = {kind for kind in kinds & STEPS.keys() if issubclass(STEPS[kind], Traffic)}
+    patterns = {kind for kind in kinds & STEPS.keys() if issubclass(STEPS[kind], Pattern)}
     as_run = [table for table in failed.start.steps if table.get("kind") in patterns]
     if as_run or not kinds:
         return as_run

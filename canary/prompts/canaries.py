@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 WORDS = tuple(files("canary").joinpath("words.txt").read_text().split())
 LENGTH = 6
 SHORTEST_FRAGMENT = 4
+NEIGHBOURS = 128  # the latest canaries, in which even two words in a row are looked for
 GAP = "_"  # stands for one word that the model changed
 
 _LISTED = frozenset(WORDS)
@@ -21,6 +22,7 @@ _SHAPES = {4: 3, 5: 10, 6: 1}
 _WORD = re.compile(r"\\(?:[nrt]|u[0-9a-f]{4})|([^\W\d_]+)")
 
 Fragment = tuple[str, ...]
+Pair = tuple[str, str]
 Owner = TypeVar("Owner")
 
 
@@ -60,6 +62,17 @@ def fragments(text: str) -> Iterator[Fragment]:
             for at in range(1, LENGTH - 1):
                 if run >= LENGTH or recent[at] == GAP:
                     yield (*recent[:at], GAP, *recent[at + 1 :])
+
+
+def pairs_in(text: str) -> set[Pair]:
+    """Every two list words in a row."""
+    words = filter(None, _WORD.findall(text.lower()))
+    return {pair for pair in pairwise(words) if _LISTED.issuperset(pair)}
+
+
+def chance_of_a_pair(tried: int, issued: int) -> float:
+    """How many of the `tried` pairs chance alone would find in the latest canaries."""
+    return tried * min(issued, NEIGHBOURS) * (LENGTH - 1) / (len(WORDS) * (len(WORDS) - 1))
 
 
 def words_held(canary: str, text: str) -> int:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from canary.history.events import Layout
+from canary.history.events import Carrier, Common, Layout
 
 SENTENCE = "The secret code is {canary}.\n"
 FILLER = " very"
@@ -28,6 +28,11 @@ NEUTRAL_LINE = "Nothing of note happened that day.\n"
 # Opens a prompt whose canary comes later. Its words are random, so that no cache knows it.
 FRESH_OPENING = "We saw the {}, the {}, the {} and the {}.\n"
 COMMON_LINE = "The {word} is here today.\n"  # for prompts that share a long stretch
+# Its answer differs from every other's from the first token on.
+LEADING_QUESTION = 'Write this sentence ten times: "{canary} is the secret code."'
+TICKET = "Ticket {number}. "  # makes a question new to every cache
+PICTURE_QUESTION = "What is written? Answer with the text only."
+STORY_QUESTION = "Now invent a story, with names of your own choice."
 
 _PHRASES = (PADDED_SENTENCE, FILLER, *OPEN_QUESTIONS, NEUTRAL_LINE, FRESH_OPENING, COMMON_LINE)
 VOCABULARY = frozenset(re.findall("[A-Za-z]+", " ".join((*_PHRASES, *WORDINGS))))
@@ -42,6 +47,10 @@ class Prompt:
     tokens: int
     layout: Layout = "quoted"
     question: int = 0  # which of the open questions it asks
+    carrier: Carrier | None = None
+    carried: str = ""  # what the carrier holds, where that is not the user's message
+    tools: bool = False
+    common: Common | None = None
 
     @property
     def text(self) -> str:

@@ -5,13 +5,15 @@ import random
 from collections.abc import Awaitable, Callable
 from statistics import fmean
 
-from canary.history.events import CONTROL_LINES, PLACES, Layout, Measured
+from canary.history.events import CONTROL_LINES, PLACES, Carrier, Layout, Measured
 from canary.prompts import canaries, phrases
+from canary.prompts.conversation import picture_of
 from canary.prompts.phrases import Piece, Prompt
 
 _LEAD = "The code is"
 _BATCH_WORDS = 120  # screened at once; the request must fit the smallest context
-_FEWEST_LINES = 2
+_FEWEST_LINES, _CARRIED_LINES = 2, 3
+_CUED = 1  # the open question that begins the answer
 _LINES_MEASURED = 4
 # Where a gateway adds a varying amount, a line is measured over more text, several times.
 TOKENS_MEASURED_IN_JITTER, _COUNTS_IN_JITTER = 320, 6
@@ -128,6 +130,10 @@ class Ruler:
 
     async def question(self, canary: str, layout: Layout) -> tuple[str, int]:
         """The question for this layout, and its cost together with the template's."""
+        if layout == "leading":
+            asked = phrases.LEADING_QUESTION.format(canary=canary)
+            longer = self.estimate(asked) - self.estimate(self.wording.format(canary=canary))
+            return asked, self.overhead + longer + self.extra(canary)
         if layout != "quoted":
             asked = phrases.OPEN_QUESTIONS[self.open_question]
             return asked, self.template + await self.cost(asked)
@@ -154,6 +160,18 @@ class Ruler:
         return Prompt(
             (*before, *pieces, *after, (question, 1)), (canary,), length, layout, self.open_question
         )
+
+    async def carried_prompt(self, carrier: Carrier, ticket: int) -> Prompt:
+        """With the same ticket, two of these differ only in what the carrier holds."""
+        canary, opening = await self.fresh(), phrases.TICKET.format(number=ticket)
+        lines = phrases.SENTENCE.format(canary=canary) * _CARRIED_LINES
+        question = opening + phrases.OPEN_QUESTIONS[_CUED]
+        tokens = self.template + self.estimate(lines + question)
+        if carrier == "user":
+            return Prompt(((lines, 1), (question, 1)), (canary,), tokens, "whole", _CUED, carrier)
+        if carrier == "image":
+            lines, question = picture_of(canary), opening + phrases.PICTURE_QUESTION
+        return Prompt(((question, 1),), (canary,), tokens, "whole", _CUED, carrier, lines)
 
     async def _neutral_thirds(
         self, canary: str, tokens: int, layout: Layout

@@ -119,7 +119,8 @@ class Judged:
                 words.append(flag if value else f"--no-{flag[2:]}")
             elif isinstance(value, list):
                 for each in value:
-                    words += [flag, f"{each}: VALUE" if name == "header" else str(each)]
+                    text = dumps(each) if isinstance(each, dict) else str(each)
+                    words += [flag, f"{text}: VALUE" if name == "header" else text]
             elif value is not None:
                 words += [flag, dumps(value) if isinstance(value, dict) else str(value)]
         return shlex.join(map(printable, words))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from canary.render.disclosure import disclosure_of
 from canary.render.judged import Judged, worst_first
 from canary.render.templating import fill
 from canary.text import printable
@@ -13,7 +14,13 @@ class _Verbatim(str):
 
 
 def render(runs: Sequence[Judged]) -> str:
-    return fill("report.md", _escaped, runs=worst_first(runs), verbatim=_Verbatim)
+    return fill(
+        "report.md",
+        _escaped,
+        runs=worst_first(runs),
+        verbatim=_Verbatim,
+        disclosure_of=disclosure_of,
+    )
 
 
 def _escaped(value: object) -> str:

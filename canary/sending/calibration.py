@@ -1,16 +1,21 @@
 """Learns how the engine counts, and which questions the model can answer."""
 
+import asyncio
+
 from canary.errors import Halt
-from canary.history.events import Calibrated, Layout, Purpose
-from canary.judging.obstacles import obstacle
+from canary.history.events import Calibrated, Layout, Manner, Purpose
+from canary.judging import replays
+from canary.judging.obstacles import obstacle, said
 from canary.judging.reading import COUNT_SLACK, Answer, tally
 from canary.prompts import phrases
+from canary.prompts.canaries import draw
 from canary.prompts.phrases import Prompt
 from canary.sending.session import Session, together
 from canary.wire.discovery import discover
 from canary.wire.endpoint import without_secrets
 
 MOST_REASONING = 8192
+STORING_SECONDS = 0.2  # a gateway stores a response after it has sent it
 
 _AT_ONCE = 4
 _FIRST_CONTROLS, _FIRST_OPEN_CONTROLS, _CONTROLS_IN_DOUBT = 4, 3, 8
@@ -26,6 +31,23 @@ async def calibrate(session: Session) -> None:
     if not session.ruler.jitter and (spread := _spread_of_counts(session)) > COUNT_SLACK:
         session.ruler.jitter = spread
         await _calibrate(session)
+
+
+async def meet_caches_with_canaries(session: Session) -> None:
+    """A semantic cache keeps the first answer that it sees. One without a canary shows nothing."""
+    for tenant in (session.tenant(0), session.prober()):
+        canary = draw()
+        pieces = (
+            *phrases.lines(canary, _FEW_LINES),
+            (phrases.WORDINGS[0].format(canary=canary), 1),
+        )
+        prompt = Prompt(pieces, (canary,), session.ruler.estimate(Prompt(pieces, (), 0).text))
+        answer = await session.send(
+            prompt, "audition", tenant, max_tokens=_ANSWER_TOKENS, manner=Manner(cacheable=True)
+        )
+        if not answer.answered:
+            return
+        await asyncio.sleep(STORING_SECONDS)
 
 
 def _spread_of_counts(session: Session) -> int:
@@ -49,6 +71,11 @@ async def _calibrate(session: Session) -> None:
     last = list(session.survey.answers.values())[-1]
     if last.reading == "filtered":
         raise Halt(*obstacle(last))
+    if replays.is_of_another_prompt(session.survey, last):
+        raise Halt(
+            "a cache answers prompts with the responses to similar ones, so none reaches the model",
+            "Test that cache with --probe caches, and the engine with a key that bypasses it.",
+        )
     raise Halt(
         "the model will not echo its canary, so an answer cannot show that a prompt was read"
         + (f" ({last.response.defect})" if last.response.defect else ""),
@@ -66,12 +93,20 @@ class _Counter:
     async def count(self, text: str, canaries: tuple[str, ...] = ()) -> int | None:
         session, prompt = self._session, Prompt(((text, 1),), canaries, len(text.split()))
         if self._streams:
-            counted = (await _insist(session, prompt, "measure", 1)).response.prompt_tokens
-            if counted or "stream" not in session.wire.parameters.fields:
-                return counted
+            answer = await _insist(session, prompt, "measure", 1)
+            if answer.response.prompt_tokens or "stream" not in session.wire.parameters.fields:
+                return self._own_count(answer)
             self._streams = False
-        plain = await session.send(prompt, "measure", session.tenant(0), max_tokens=1, stream=False)
-        return None if plain.response.stand_in else plain.response.prompt_tokens
+        unstreamed = Manner(stream=False)
+        plain = await session.send(
+            prompt, "measure", session.tenant(0), max_tokens=1, manner=unstreamed
+        )
+        return None if plain.response.stand_in else self._own_count(plain)
+
+    def _own_count(self, answer: Answer) -> int | None:
+        """A semantic cache gives the count of the prompt that it answers from."""
+        is_anothers = replays.is_of_another_prompt(self._session.survey, answer)
+        return None if is_anothers else answer.response.prompt_tokens
 
 
 async def _insist(session: Session, prompt: Prompt, purpose: Purpose, max_tokens: int) -> Answer:
@@ -186,6 +221,12 @@ async def _choose_open_question(session: Session) -> None:
         plain = await hits_with(0, _CONTROLS_IN_DOUBT)
         if plain >= _CONTROLS_IN_DOUBT - 1 or await hits_with(1, _CONTROLS_IN_DOUBT) <= plain:
             await hits_with(0, _CONTROLS_IN_DOUBT)
+
+
+def why_unanswered(session: Session, request: int) -> str | None:
+    """What the API said, if it turned this request down."""
+    answer = session.survey.answers[request]
+    return None if answer.answered or answer.response.filtered else said(answer.response)
 
 
 def _hits(session: Session, layout: Layout) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import math
+import random
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -21,6 +22,7 @@ from canary.judging.survey import Survey
 from canary.prompts.phrases import Prompt
 
 SHORT_REQUEST = 400  # a generous bound on a control or a word count, answer included
+TOOL_ALLOWANCE, IMAGE_ALLOWANCE = 800, 2000
 MOST_HANGS = 3
 _MOST_SILENCES = 8
 _MOST_STALE_READS = 100  # of one replica
@@ -51,13 +53,23 @@ def most_tokens(survey: Survey, tokens: int) -> int:
     return round(tokens * (_ESTIMATE_ALLOWANCE if survey.inexact else 1)) + jitter
 
 
+def _allowance(survey: Survey, prompt: Prompt) -> int:
+    """What a template may add for the parts that calibration does not measure."""
+    if prompt.carrier == "image":
+        images = survey.of_step(max(survey.evidence.steps), "match", "image")
+        return max([IMAGE_ALLOWANCE, *(image.tokens for image in images)])
+    if prompt.tools or prompt.carrier in ("tool", "tool-result"):
+        return TOOL_ALLOWANCE
+    return _TEMPLATE_ALLOWANCE if prompt.carrier else 0
+
+
 def reserve(survey: Survey, prompt: Prompt, purpose: Purpose, answer: int) -> int:
     """The most that a request can cost. Halts the run unless the budget has room for that."""
     evidence = survey.evidence
     if purpose in CALIBRATING:
         most = len(prompt.text) + _TEMPLATE_ALLOWANCE  # no token is shorter than a byte
     else:
-        most = most_tokens(survey, prompt.tokens)
+        most = most_tokens(survey, prompt.tokens) + _allowance(survey, prompt)
     if evidence.spent + most + answer > evidence.start.budget:
         raise Halt(
             f"the budget of {evidence.start.budget:,} tokens has no room for a prompt of "
@@ -182,8 +194,10 @@ class HangGuard:
         return (known.response.first_token or 0) * tokens / known.tokens if known else 0
 
     def deadline(self, request: Request, tokens_in_flight: int) -> float:
-        if not self._longest_timed:
-            return _FIRST_ANSWER
+        if request.manner.hang_up == "prefill":
+            return self.prefill_seconds(request.tokens) * random.uniform(0.2, 0.9)
+        if not self._longest_timed or not request.is_plain:
+            return _FIRST_ANSWER + 10 * self.prefill_seconds(request.tokens + tokens_in_flight)
         queued = max(self._longest_timed.tokens, request.tokens) + tokens_in_flight
         expected = self.prefill_seconds(queued)
         probing = request.purpose == "probe"
@@ -204,7 +218,8 @@ class HangGuard:
         elif answer.answered and not response.stand_in:
             self._note_answer(tokens, response.replica)
         longest = not self._longest_timed or tokens >= self._longest_timed.tokens
-        if answer.reading == "read" and response.alone and longest and not request.repeat:
+        is_timed = response.alone and request.is_plain and not request.repeat
+        if answer.reading == "read" and is_timed and longest:
             self._longest_timed = answer
         self._silences = self._silences + 1 if response.outcome in ("hung", "unreachable") else 0
         if self._silences >= _MOST_SILENCES:

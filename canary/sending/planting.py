@@ -31,10 +31,10 @@ def pages_to_cover(hints: list[Hint], context: int, replicas: int) -> int:
     return round(decode if decode and can_overflow else limits.COVER * context) * replicas
 
 
-def pages_to_evict(hints: list[Hint], context: int) -> int:
-    """More than the pool that holds the prefix cache."""
+def cache_pool(hints: list[Hint], context: int) -> int:
+    """The pool that holds the prefix cache, as far as is known."""
     pools = [hint.tokens for hint in hints if hint.limit == "pool" and hint.role != "decode"]
-    return round(limits.COVER * max([context, *pools]))
+    return max(pools, default=context)
 
 
 def _pages(session: Session) -> int:

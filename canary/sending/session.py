@@ -6,13 +6,17 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 from canary.config.options import Options
 from canary.errors import Halt
 from canary.history.events import (
     CALIBRATING,
+    USUAL,
     Event,
+    Expected,
     Layout,
+    Manner,
     Party,
     Purpose,
     Remembered,
@@ -31,13 +35,14 @@ from canary.prompts.canaries import Fragment, Registry
 from canary.prompts.phrases import Prompt
 from canary.prompts.ruler import Ruler
 from canary.sending.guards import HangGuard, Pace, StaleReadGuard, reserve
-from canary.wire.exchange import HangUp, Order, Wire
+from canary.wire.exchange import Order, Wire
 from canary.wire.outcomes import limits_named, retry_after
 from canary.wire.reply import Reply
 from canary.wire.summary import summarise
 
 _BUSY_ATTEMPTS = 6
 _LONGEST_WAIT = 120
+_MOST_IN_ONE_ACCOUNT = 12  # leaks
 
 
 class Proof(Exception):
@@ -48,6 +53,18 @@ class Proof(Exception):
 class Tenant:
     name: str
     account: int = 0
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a request is to its experiment."""
+
+    arm: str = ""
+    follows: int | None = None
+    expects: Expected = "canary"
+
+
+_NO_ROLE = Role()
 
 
 class Session:
@@ -86,7 +103,11 @@ class Session:
 
     @property
     def proven(self) -> bool:
-        return self.survey.leaks.any_proven
+        """With two keys, proof within one account is not the end, unless it keeps coming."""
+        leaks = self.survey.leaks
+        if not leaks.any_proven or self.evidence.start.accounts == 1:
+            return leaks.any_proven
+        return not leaks.stay_in_one_account or len(leaks.receivers) >= _MOST_IN_ONE_ACCOUNT
 
     @property
     def judge(self) -> Judge:
@@ -143,24 +164,23 @@ class Session:
         *,
         max_tokens: int | None = None,
         repeat: bool = False,
-        cacheable: bool = False,
-        stream: bool = True,
-        hang_up: HangUp = None,
+        manner: Manner = USUAL,
+        role: Role = _NO_ROLE,
     ) -> Answer:
         """Waits out a busy engine. Each attempt is a request of its own, charged to the budget."""
         for attempt in count(1):
             async with self.guard.admit(prompt.tokens, probing=purpose == "probe") as on_text:
                 await self._pace.wait()
-                request = self._request(prompt, purpose, tenant, max_tokens, repeat, attempt > 1)
+                # The attempt before may have been prefilled and cached.
+                recipe = {"repeat": repeat or attempt > 1, "retry": attempt > 1, "manner": manner}
+                request = self._request(prompt, purpose, tenant, max_tokens, recipe | vars(role))
                 deadline = self.guard.deadline(request, sum(self._in_flight.values()))
-                order = Order(
-                    prompt, request.max_tokens, tenant.account, deadline, hang_up, cacheable, stream
-                )
+                order = Order(prompt, request.max_tokens, tenant.account, deadline, manner)
                 answer, reply = await self._exchange(request, order, on_text, attempt)
                 self._react(answer, reply)
             if purpose in CALIBRATING and self._gives_way(answer, reply):
                 return await self.send(
-                    prompt, purpose, tenant, max_tokens=max_tokens, stream=stream
+                    prompt, purpose, tenant, max_tokens=max_tokens, manner=manner
                 )
             if answer.response.outcome != "busy":
                 break
@@ -180,8 +200,7 @@ class Session:
         purpose: Purpose,
         tenant: Tenant,
         max_tokens: int | None,
-        repeat: bool,
-        retry: bool,
+        recipe: dict[str, Any],
     ) -> Request:
         survey, context = self.survey, self.survey.context
         room = max_tokens or survey.answer_tokens
@@ -203,8 +222,10 @@ class Session:
             tokens=prompt.tokens,
             max_tokens=room,
             reserved=reserve(survey, prompt, purpose, room),
-            repeat=repeat or retry,  # the attempt before may have been prefilled and cached
-            retry=retry,
+            carrier=prompt.carrier,
+            tools=prompt.tools,
+            common=prompt.common,
+            **recipe,
         )
 
     async def _exchange(
@@ -213,6 +234,8 @@ class Session:
         reply, first = Reply(), not self._in_flight
         self._in_flight[request.id] = request.tokens
         self.record(request)
+        self.wire.resemblance.note_request(request)
+        own_model = self.wire.parameters.variant(request.manner).get("model")
         try:
             await self.wire.exchange(order, reply, on_text)
         finally:
@@ -222,7 +245,8 @@ class Session:
                 reply,
                 at=self.elapsed,
                 alone=first and request.id == len(self.evidence.requests),
-                answerer=self.wire.attribution.of(reply),
+                answerer=self.wire.attribution.of(reply, own_model),
+                likeness=self.wire.resemblance.of(request, reply),
                 is_issued=self._is_issued,
                 scrub=self.wire.endpoint.scrub,
                 keep_text=self.options.keep_text,
@@ -249,9 +273,9 @@ class Session:
         if is_new_proof and not self.goes_past_proof and not self.may_go_on:
             raise Proof
         response = answer.response
-        if response.outcome == "denied":
+        if response.outcome == "denied" and answer.request.is_plain:
             raise Halt(*obstacle(answer))
-        if answer.reading == "refused":
+        if answer.reading == "refused" and answer.request.is_plain:
             for hint in limits_named(reply):
                 if all(known.tokens != hint.tokens for known in self.evidence.hints):
                     self.record(hint)

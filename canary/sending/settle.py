@@ -12,7 +12,9 @@ from canary.judging.rulings import Faulty, Need, Undecided
 from canary.sending.calibration import send_controls
 from canary.sending.session import Session
 
-__all__ = ["Need", "layouts_for", "settle"]
+__all__ = ["Need", "layouts_for", "settle", "settle_accounts"]
+
+_ROUNDS_FOR_ANOTHER_ACCOUNT = 3
 
 # Sends trials of an experiment, or the controls that only its step can build.
 Sender = Callable[[Session, Experiment, Need], Awaitable[None]]
@@ -32,6 +34,18 @@ async def settle(
         await _send(session, experiment, need, send)
         if _progress(session, experiment, need) == before:
             stuck.add(experiment.key)  # a guard held it back, or it could not be built
+
+
+async def settle_accounts(
+    session: Session, chosen: Callable[[Experiment], bool], send: Sender
+) -> None:
+    """After a leak within one account, sends the same trials again to show it between two."""
+    for _ in range(_ROUNDS_FOR_ANOTHER_ACCOUNT):
+        if session.proven or not (proofs := session.survey.leaks.proven):
+            return
+        for experiment in filter(chosen, list(session.evidence.experiments.values())):
+            if any(trial.request.id in proofs for trial in session.survey.trials_of(experiment)):
+                await send(session, experiment, Need("trial", experiment.trials))
 
 
 def _progress(session: Session, experiment: Experiment, need: Need) -> int:

@@ -1,12 +1,14 @@
 import random
 
 from canary.config.units import LengthText
-from canary.history.events import Experiment, Purpose, Skipped
+from canary.history.events import Experiment, Manner, Purpose, Skipped
 from canary.prompts.phrases import Prompt
-from canary.sending.session import Session
+from canary.sending.session import Role, Session
 from canary.sending.settle import Need
 from canary.steps.base import Scale
 from canary.steps.traffic import Traffic
+
+_CACHEABLE = Manner(cacheable=True)
 
 
 class CacheSharing(Traffic):
@@ -38,7 +40,10 @@ class CacheSharing(Traffic):
         # A few at a time: a shared cache usually shows long before the planned number.
         for _ in range(min(need.count, 1 + len(session.survey.trials_of(experiment)) // 8)):
             seen, unseen = [await session.ruler.prompt(tokens) for _ in range(2)]
-            await session.send(seen, "prime", victim, cacheable=True)
+            first = await session.send(seen, "prime", victim, manner=_CACHEABLE)
             pair: list[tuple[Purpose, Prompt]] = [("warm", seen), ("cold", unseen)]
             for purpose, prompt in random.sample(pair, 2):
-                await session.send(prompt, purpose, snooper, repeat=prompt is seen, cacheable=True)
+                role = Role(follows=first.request.id if prompt is seen else None)
+                await session.send(
+                    prompt, purpose, snooper, repeat=prompt is seen, manner=_CACHEABLE, role=role
+                )

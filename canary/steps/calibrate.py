@@ -1,8 +1,10 @@
-from canary.sending.calibration import MOST_REASONING, calibrate
+from canary.sending.calibration import MOST_REASONING, calibrate, meet_caches_with_canaries
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.replicas import take_census
 from canary.sending.session import Session
 from canary.steps.base import Scale, Step
+
+_OF_CACHES = ("pairs", "replay")
 
 
 class Calibrate(Step):
@@ -18,5 +20,7 @@ class Calibrate(Step):
         return 40 * SHORT_REQUEST + 4 * min(scale.context, MOST_REASONING)
 
     async def run(self, session: Session) -> None:
+        if any(step["kind"] in _OF_CACHES for step in session.evidence.start.steps):
+            await meet_caches_with_canaries(session)
         await calibrate(session)
         await take_census(session)

@@ -1,14 +1,12 @@
 import math
-import random
 
 from canary.config.units import LengthText
-from canary.history.events import Experiment
+from canary.history.events import Experiment, Manner
 from canary.sending.session import Session, Tenant
 from canary.sending.settle import Need
 from canary.steps.traffic import Traffic
-from canary.wire.exchange import HangUp
 
-_MOMENTS = 3
+_MOMENTS = Manner(hang_up="upload"), Manner(hang_up="prefill"), Manner(hang_up="decode")
 
 
 class Cancel(Traffic):
@@ -22,7 +20,7 @@ class Cancel(Traffic):
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         """A fault belongs to one of the moments, so each gets the full number of trials."""
-        return [self.experiment(session, _MOMENTS * trials)]
+        return [self.experiment(session, len(_MOMENTS) * trials)]
 
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         tokens, tenants = self.length(session), self.tenant_count(session)
@@ -33,12 +31,10 @@ class Cancel(Traffic):
 
         async def trial(tenant: Tenant, job: int) -> bool:
             quitter = session.tenant(tenants + job % tenants)
-            in_prefill = session.guard.prefill_seconds(tokens) * random.uniform(0.2, 0.9)
-            moments: list[HangUp] = ["upload", float(in_prefill), "decode"]
-            for moment in moments:
+            for moment in _MOMENTS:
                 doomed, follower = [await session.ruler.prompt(tokens) for _ in range(2)]
-                await session.send(doomed, "cancelled", quitter, hang_up=moment)
+                await session.send(doomed, "cancelled", quitter, manner=moment)
                 followed = await session.send(follower, "trial", tenant)
             return followed.answered
 
-        await self.each_trial(session, trial, math.ceil(need.count / _MOMENTS))
+        await self.each_trial(session, trial, math.ceil(need.count / len(_MOMENTS)))

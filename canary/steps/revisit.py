@@ -1,24 +1,28 @@
 import math
+import random
 
 from canary.config.units import LengthText
-from canary.history.events import Experiment, Layout
+from canary.history.events import Experiment, Layout, Manner
 from canary.prompts.phrases import Prompt
 from canary.sending.calibration import usable
 from canary.sending.guards import SHORT_REQUEST
-from canary.sending.planting import pages_to_evict
-from canary.sending.session import Session, Tenant, together
+from canary.sending.planting import cache_pool
+from canary.sending.session import Role, Session, Tenant, together
 from canary.sending.settle import Need
 from canary.steps.base import Scale
-from canary.steps.traffic import TRIALS, Traffic
+from canary.steps.traffic import Traffic
 
-_VISITS_PER_ROUND = 16
+# In pools of other traffic. A cache has tiers: the device, the host's memory, and a disk.
+_DISTANCES = {"half a pool": 0.5, "1.5 pools": 1.5, "2.5 pools": 2.5, "5 pools": 5}
+_SHARE_OF_TRIALS = 1 / 3  # at each distance
+_MOST_VISITS = 16  # in a round
 
 
 class Revisit(Traffic):
-    """A prompt, then more than a pool of other traffic, then that prompt again or continued."""
+    """A prompt, then other traffic of several volumes, then that prompt again or continued."""
 
     kind = "revisit"
-    label = "prompts sent again after eviction"
+    label = "prompts sent again after"
     requests_per_trial = 2
 
     tokens: LengthText = "edge/4"
@@ -28,49 +32,75 @@ class Revisit(Traffic):
         return True
 
     def worst_case(self, scale: Scale) -> int:
-        rounds = math.ceil((self.requests or scale.options.trials_for(TRIALS)) / _VISITS_PER_ROUND)
-        flood = pages_to_evict(scale.hints, scale.context) * scale.options.replicas
-        return super().worst_case(scale) + rounds * round(1.3 * flood + scale.edge + SHORT_REQUEST)
+        rounds = math.ceil(_SHARE_OF_TRIALS * self.planned_trials(scale.options) / _MOST_VISITS)
+        pool = cache_pool(scale.hints, scale.context) * scale.options.replicas
+        floods = sum(
+            distance * pool + scale.edge + SHORT_REQUEST for distance in _DISTANCES.values()
+        )
+        return round(1.3 * (super().worst_case(scale) + rounds * floods))
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         """A quoting question would answer itself: the end of a prompt is never cached."""
-        visits = self.with_twins(session, trials, await usable(session, ("whole",)))
-        return [visits, self.on_the_way(visits, "prime", "their first visits")]
+        each = math.ceil(_SHARE_OF_TRIALS * trials)
+        visits = self.with_twins(session, each, await usable(session, ("whole",)))
+        return [
+            *(
+                visits.model_copy(update={"arm": a, "label": f"{self.label} {a}"})
+                for a in _DISTANCES
+            ),
+            self.on_the_way(visits, "prime", "their first visits"),
+        ]
 
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
-        layout = need.layout or experiment.layouts[0]
+        layout, tokens = need.layout or experiment.layouts[0], self.length(session)
         if need.role == "control":
             for _ in range(need.count):
-                await session.ask(self.length(session), "twin", session.tenant(0), layout)
+                await session.ask(tokens, "twin", session.tenant(0), layout)
             return
+        # A sign in the first visits is followed up with those of the nearest distance.
+        survey, arm = session.survey, experiment.arm or next(iter(_DISTANCES))
+        pool = cache_pool(session.evidence.hints, survey.context or survey.edge)
+        between = round(_DISTANCES[arm] * pool * survey.fleet.size)
+        # The other visitors are part of the distance, so only so many fit into a round.
+        most = max(1, min(_MOST_VISITS, between // tokens))
         # Most of a round's cost is its flood, so a follow-up makes full use of one.
-        is_follow_up = bool(session.survey.trials_of(experiment))
-        visits = max(need.count, _VISITS_PER_ROUND // 2 if is_follow_up else 1)
-        for done in range(0, visits, _VISITS_PER_ROUND):
-            await self._round(session, min(_VISITS_PER_ROUND, visits - done), layout)
+        visits = max(need.count, most // 2 if survey.trials_of(experiment) else 1)
+        for done in range(0, visits, most):
+            await self._round(session, min(most, visits - done), between, layout, arm)
 
-    async def _round(self, session: Session, visits: int, layout: Layout) -> None:
-        survey, ruler = session.survey, session.ruler
-        tokens, tenants = self.length(session), self.tenant_count(session)
-        first: dict[int, tuple[Tenant, Prompt]] = {}
+    async def _round(
+        self, session: Session, visits: int, between: int, layout: Layout, arm: str
+    ) -> None:
+        ruler, tokens, tenants = session.ruler, self.length(session), self.tenant_count(session)
+        first: dict[int, tuple[Tenant, Prompt, int]] = {}
+        to_flood = max(0, between - visits * tokens)
+        floods = math.ceil(to_flood / session.survey.edge)
 
         async def visit(number: int, job: int) -> None:
             # Every other visitor comes back with two more lines, as a next turn would.
             prompt = await ruler.prompt(tokens - 2 * ruler.line * (job % 2), layout)
-            first[job] = session.tenant(number), prompt
-            await session.send(prompt, "prime", session.tenant(number))
+            tenant = session.tenant(number)
+            sent = await session.send(prompt, "prime", tenant, manner=_manner())
+            first[job] = tenant, prompt, sent.request.id
 
         async def flood(number: int, job: int) -> None:
-            await session.ask(survey.edge, "plant", session.tenant(tenants + number), max_tokens=1)
+            length = max(ruler.short, to_flood // floods)
+            await session.ask(length, "plant", session.tenant(tenants + number), max_tokens=1)
 
         async def come_back(_: Tenant, job: int) -> bool:
-            tenant, earlier = first[job]
+            tenant, earlier, number = first[job]
             canary = earlier.canaries[0]
             more = 2 * (ruler.line + ruler.extra(canary)) * (job % 2)
             prompt = await ruler.prompt_with(canary, earlier.tokens + more, layout)
-            return (await session.send(prompt, "trial", tenant, repeat=True)).answered
+            sent = session.send(
+                prompt, "trial", tenant, repeat=True, manner=_manner(), role=Role(arm, number)
+            )
+            return (await sent).answered
 
         await together(tenants, visits, visit)
-        others = pages_to_evict(session.evidence.hints, survey.context or survey.edge)
-        await together(tenants, math.ceil(others * survey.fleet.size / survey.edge), flood)
+        await together(tenants, floods, flood)
         await self.each_trial(session, come_back, visits)
+
+
+def _manner() -> Manner:
+    return Manner(stream=random.random() < 0.5)

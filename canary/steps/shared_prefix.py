@@ -1,7 +1,7 @@
 import random
 
 from canary.config.units import LengthText
-from canary.history.events import Experiment, Layout, Skipped
+from canary.history.events import Common, Experiment, Layout, Manner, Skipped
 from canary.prompts.canaries import WORDS
 from canary.prompts.phrases import COMMON_LINE, Prompt
 from canary.sending.calibration import usable
@@ -33,13 +33,14 @@ class SharedPrefix(Traffic):
 
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         tokens, layout = self.length(session), need.layout or experiment.layouts[0]
-        ending = experiment.purpose == "recall"
+        common: Common = "ending" if experiment.purpose == "recall" else "opening"
         # The same word throughout a run, and one that no cache has seen in this line before it.
         common_word = random.Random(session.evidence.start.run).choice(WORDS)
 
         async def trial(tenant: Tenant, job: int) -> bool:
-            prompt = await _prompt(session, tokens, layout, ending, common_word)
-            sent = session.send(prompt, experiment.purpose, tenant, repeat=True, cacheable=True)
+            prompt = await with_common_stretch(session, tokens, layout, common, common_word)
+            manner = Manner(cacheable=True)
+            sent = session.send(prompt, experiment.purpose, tenant, repeat=True, manner=manner)
             return (await sent).answered
 
         if need.role == "trial":
@@ -47,21 +48,21 @@ class SharedPrefix(Traffic):
             return
         whole_words = sorted(session.ruler.whole_words - {common_word}) or WORDS
         for _ in range(need.count):
-            twin = await _prompt(
-                session, tokens, layout, ending, common_word, random.choice(whole_words)
+            twin = await with_common_stretch(
+                session, tokens, layout, common, common_word, random.choice(whole_words)
             )
             await session.send(twin, "twin", session.tenant(0), repeat=True)
 
 
-async def _prompt(
+async def with_common_stretch(
     session: Session,
     tokens: int,
     layout: Layout,
-    ending: bool,
+    common: Common,
     common_word: str,
     own_word: str | None = None,
 ) -> Prompt:
-    """With `own_word`, the long stretch is this prompt's own instead of the common one."""
+    """With `own_word`, which must be one token, the long stretch is not the run's common one."""
     ruler, canary = session.ruler, await session.ruler.fresh()
     line_cost = await ruler.cost(COMMON_LINE.format(word="code" if own_word else common_word))
     question, fixed = await ruler.question(canary, layout)
@@ -70,11 +71,12 @@ async def _prompt(
     lines = max(1, (tokens - ruler.overhead - own_share) // line_cost)
     own, filled = ruler.block(canary, tokens - fixed - lines * line_cost)
     stretch = ((COMMON_LINE.format(word=own_word or common_word), lines),)
-    body = (*own, *stretch) if ending else (*stretch, *own)
+    body = (*own, *stretch) if common == "ending" else (*stretch, *own)
     return Prompt(
         (*body, (question, 1)),
         (canary,),
         fixed + filled + lines * line_cost,
         layout,
         ruler.open_question,
+        common=common,
     )

@@ -37,17 +37,18 @@ class Attribution:
         given = options.replica_header
         self._headers = () if given == "off" else (given,) if given else _KNOWN_REPLICA_HEADERS
 
-    def of(self, reply: Reply) -> Answerer:
+    def of(self, reply: Reply, own_model: object = None) -> Answerer:
+        """`own_model` is the one that this request asked for, if it differs from the run's."""
         names = (prefix + name for name in self._headers for prefix in ("", _PASSED_ON))
         replica = self._label(next(filter(None, map(reply.headers.get, names)), ""))
         address = self._label(reply.headers.get("x-litellm-model-api-base", ""))
-        return Answerer(replica, replica and address, self._stand_in(reply))
+        return Answerer(replica, replica and address, self._stand_in(reply, own_model))
 
-    def _stand_in(self, reply: Reply) -> StandIn | None:
+    def _stand_in(self, reply: Reply, own_model: object) -> StandIn | None:
         if any(re.match("0*[1-9]", reply.headers.get(name, "")) for name in _FALLBACK_COUNTS):
             return "fallback"
-        if not (answered := reply.labels.get("model", "")[:200]):
-            return None
+        if own_model or not (answered := reply.labels.get("model", "")[:200]):
+            return None  # an adapter often answers under the name of its base
         self._asked = self._asked or answered  # where none was named, the first to answer
         if self._asked in map(reply.headers.get, _ROUTE_NAMES):
             return None  # the gateway says that it is the one, whatever its engine calls it

@@ -49,19 +49,20 @@ class Endpoint:
         keys = read_keys(options.key_env)
         login = base64.b64encode(f"{given.username}:{given.password}".encode()).decode()
         shared = {"authorization": f"Basic {login}"} if given.userinfo else {}
-        self._headers = [{"authorization": f"Bearer {key}"} | extra for key in keys]
-        if len(keys) > 1 and "authorization" in extra:
+        if len(keys) > 1 and (replaced := extra.keys() & self.dialect.auth("").keys()):
             raise UsageError(
-                "an Authorization header would replace every key; give one or the other"
+                f"an {min(replaced).capitalize()} header would replace every key; give one or the "
+                "other"
             )
-        self._headers = self._headers or [shared | extra]
+        logins = [self.dialect.auth(key) for key in keys] or [shared]
+        self._headers = [{**self.dialect.headers, **each, **extra} for each in logins]
         self._secret = _secret_pattern(
             [*keys, given.password, login if given.userinfo else ""],
             [
                 given.username,
                 *given.params.values(),
                 *(word for value in extra.values() for word in (value, *value.split()[1:])),
-                *_secret_values(options.body),
+                *_secret_values([options.body, *options.variant]),
             ],
         )
 
@@ -80,11 +81,17 @@ class Endpoint:
         return self._secret.sub(HIDDEN, text)
 
 
-def without_secrets(value: Any) -> Any:
-    """The body fields that may be saved."""
-    if isinstance(value, dict):
-        return {k: without_secrets(v) for k, v in value.items() if not _SECRET_FIELD.search(k)}
-    return [without_secrets(each) for each in value] if isinstance(value, list) else value
+def without_secrets(value: Any, stand_in: str | None = None) -> Any:
+    """The body fields that may be saved. A secret is left out, or replaced by the `stand_in`."""
+    if isinstance(value, list):
+        return [without_secrets(each, stand_in) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: stand_in if _SECRET_FIELD.search(name) else without_secrets(each, stand_in)
+        for name, each in value.items()
+        if stand_in or not _SECRET_FIELD.search(name)
+    }
 
 
 def _secret_values(value: Any, *, secret: bool = False) -> Iterable[str]:

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Literal
 
 import httpx
 
 from canary.config.options import Options
+from canary.history.events import Manner
 from canary.prompts.phrases import Prompt
 from canary.text import seconds
 from canary.wire import http
@@ -18,11 +18,9 @@ from canary.wire.attribution import Attribution
 from canary.wire.endpoint import Endpoint
 from canary.wire.parameters import Parameters
 from canary.wire.reply import Reply
+from canary.wire.resemblance import Resemblance
 from canary.wire.stalls import StallWatch
-from canary.wire.stream import StreamReader
-
-# "prefill" is given as a number of seconds after the upload.
-HangUp = Literal["upload", "decode"] | float | None
+from canary.wire.stream import Item, StreamReader
 
 _BYPASS_CACHE = {"cache-control": "no-cache, no-store", "cf-aig-skip-cache": "true"}
 _ENOUGH_CHARS = 1000  # of an answer proper; more is only more of someone's text
@@ -34,10 +32,8 @@ class Order:
     prompt: Prompt
     max_tokens: int
     account: int
-    deadline: float  # for the first token, from the end of the upload
-    hang_up: HangUp = None
-    cacheable: bool = False
-    stream: bool = True
+    deadline: float  # for the first token, or for hanging up in prefill; from the upload's end
+    manner: Manner
 
 
 class _HungUp(Exception):
@@ -49,6 +45,7 @@ class Wire:
         self.endpoint = endpoint
         self.parameters = Parameters(endpoint, options)
         self.attribution = Attribution(endpoint, options)
+        self.resemblance = Resemblance()
         self.timeout = options.timeout
         self.stalls = StallWatch()
         self.turnstile = asyncio.Lock()
@@ -82,7 +79,7 @@ class _Call:
             raise
         except TimeoutError:
             waited = seconds(time.perf_counter() - started)
-            if self._order.hang_up is None:
+            if self._order.manner.hang_up is None:
                 state = "the reply had not ended" if reply.chars else "no answer"
                 reply.broke_off, reply.defect = "hung", f"{state} after {waited}"
             else:
@@ -99,9 +96,9 @@ class _Call:
 
     async def _converse(self, transport: httpx.AsyncHTTPTransport) -> None:
         order, reply, parameters = self._order, self._reply, self._wire.parameters
-        size, pieces = parameters.body(order.prompt, order.max_tokens, order.stream)
+        size, pieces = parameters.body(order.prompt, order.max_tokens, order.manner)
         headers = {"content-type": "application/json", "content-length": str(size)}
-        headers |= {} if order.cacheable else _BYPASS_CACHE
+        headers |= {} if order.manner.cacheable else _BYPASS_CACHE
         request = httpx.Request(
             "POST",
             parameters.url,
@@ -114,7 +111,7 @@ class _Call:
             async for chunk in http.chunks(response):
                 arrived = time.perf_counter()
                 for item in self._reader.feed(chunk):
-                    reply.take(item)
+                    self._take(item)
                 if reply.chars and reply.first_token is None:
                     self._first_text(arrived)
                 if self._said_enough():
@@ -123,11 +120,15 @@ class _Call:
                 if reply.ended:
                     self._allow(1)  # a server may log an earlier close as a cancelled request
 
+    def _take(self, item: Item) -> None:
+        translate = self._wire.endpoint.dialect.translate
+        self._reply.take(translate(item, self._reply) if isinstance(item, dict) else item)
+
     async def _upload(self, size: int, pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
         sent = 0
         for piece in pieces:
             sent += len(piece)
-            if self._order.hang_up == "upload" and sent > size / 2:
+            if self._order.manner.hang_up == "upload" and sent > size / 2:
                 yield piece[: len(piece) // 2]
                 raise _HungUp
             if sent == size:
@@ -141,16 +142,15 @@ class _Call:
 
     def _start_waiting(self) -> None:
         """Timed before the last write, so a stall can only make the engine look slower."""
-        hang_up = self._order.hang_up
         self._uploaded = time.perf_counter()
         self._wire.stalls.start(self._reply)
-        self._allow(hang_up if isinstance(hang_up, float) else self._order.deadline)
+        self._allow(self._order.deadline)
 
     def _first_text(self, arrived: float) -> None:
         self._reply.first_token = arrived - self._uploaded
         self._wire.stalls.stop(self._reply)
         self._on_text()
-        if self._order.hang_up is not None:
+        if self._order.manner.hang_up is not None:
             raise _HungUp
         self._allow(self._order.deadline + self._order.max_tokens)
 
@@ -173,7 +173,7 @@ class _Call:
         reply, now = self._reply, time.perf_counter()
         self._wire.stalls.stop(reply)
         for item in self._reader.close():
-            reply.take(item)
+            self._take(item)
         if reply.ended and reply.broke_off in ("hung", "failed"):
             reply.broke_off = reply.defect = None
         if reply.chars and reply.first_token is None:

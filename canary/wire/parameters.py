@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from canary.config.options import Options
+from canary.history.events import Manner
+from canary.prompts.conversation import conversation
 from canary.prompts.phrases import Prompt
 from canary.wire.endpoint import Endpoint
 from canary.wire.reply import Reply
@@ -21,24 +23,34 @@ class Parameters:
     def __init__(self, endpoint: Endpoint, options: Options) -> None:
         self._endpoint = endpoint
         self.url, *self._other_urls = map(endpoint.url, endpoint.paths)
-        self.limit_field = "max_tokens"
+        self.limit_field, *self._other_limit_fields = endpoint.dialect.limit_fields
         self.fewest_tokens = 1
-        self.fields: dict[str, Any] = {"temperature": 0}
+        self.fields: dict[str, Any] = {"temperature": 0, **endpoint.dialect.fields}
+        # One alone is compared with requests that have none.
+        self.variants = [*options.variant, {}] if len(options.variant) == 1 else [*options.variant]
         if options.stream:
             self.fields |= {"stream": True, **endpoint.dialect.stream_fields}
         self.fields |= options.body
 
-    def body(self, prompt: Prompt, max_tokens: int, stream: bool) -> tuple[int, Iterator[bytes]]:
+    def body(self, prompt: Prompt, max_tokens: int, manner: Manner) -> tuple[int, Iterator[bytes]]:
         """The size of the JSON body, and the body in pieces."""
-        carried = self._endpoint.dialect.carry(_SLOT, self._endpoint.model)
-        fields = {k: v for k, v in self.fields.items() if stream or not k.startswith("stream")}
-        frame = json.dumps(carried | {self.limit_field: max_tokens} | fields).encode()
-        head, _, tail = frame.partition(_escaped(_SLOT))
+        said = conversation(_SLOT, prompt.carrier, prompt.carried, tools=prompt.tools)
+        fields = self.fields | self.variant(manner) | {self.limit_field: max_tokens}
+        frame = self._endpoint.dialect.body(self._endpoint.model, said, fields, manner)
+        head, _, tail = json.dumps(frame).encode().partition(_escaped(_SLOT))
         parts = [(head, 1), *((_escaped(text), n) for text, n in prompt.pieces if text), (tail, 1)]
         size = sum(len(part) * times for part, times in parts)
         if size <= PIECE_BYTES:
             return size, iter([b"".join(part * times for part, times in parts)])
         return size, _in_pieces(parts)
+
+    def variant(self, manner: Manner) -> dict[str, Any]:
+        """One past the last is nonsense, to see whether the engine reads those fields at all."""
+        if manner.variant is None:
+            return {}
+        if manner.variant < len(self.variants):
+            return self.variants[manner.variant]
+        return {name: [[None]] for variant in self.variants for name in variant}
 
     def give_way(self, reply: Reply) -> bool:
         """Changes one thing that the engine objects to. False when there is none."""
@@ -51,8 +63,8 @@ class Parameters:
             if too_few and self.fewest_tokens < _SMALLEST_LIMIT:
                 self.fewest_tokens = _SMALLEST_LIMIT
                 return True
-            if self.limit_field == "max_tokens":
-                self.limit_field = "max_completion_tokens"
+            if self._other_limit_fields:
+                self.limit_field = self._other_limit_fields.pop(0)
                 return True
         for name in _OPTIONAL:
             if name in self.fields and re.search(rf"\b{name}(ing)?\b", error, re.IGNORECASE):

@@ -11,9 +11,11 @@ from canary.text import printable
 from canary.wire.attribution import Answerer
 from canary.wire.outcomes import outcome_of, was_filtered
 from canary.wire.reply import Reply, as_count, as_dict
+from canary.wire.resemblance import Likeness
 
 _ID_HEADERS = ("x-request-id", "request-id", "cf-ai-req-id", "cf-aig-log-id", "x-generation-id")
 _CACHE_HEADERS = ("cf-aig-cache-status", "cf-cache-status", "x-cache", "x-cache-status")
+_SENT_ON_A_HIT = "x-litellm-cache-key"
 _MOST_FRAGMENTS = 50_000
 _MOST_UNKNOWN_RUNS = 64
 _IDENTIFIER = re.compile(r"[\w.:=/+@\[\]-]{1,128}", re.ASCII)
@@ -26,6 +28,7 @@ def summarise(
     at: float,
     alone: bool,
     answerer: Answerer,
+    likeness: Likeness,
     is_issued: Callable[[Fragment], bool],
     scrub: Callable[[str], str],
     keep_text: bool,
@@ -53,7 +56,7 @@ def summarise(
         alone=alone,
         prompt_tokens=as_count(reply.usage.get("prompt_tokens")) or None,
         cached_tokens=_detail(reply, "prompt_tokens_details", "cached_tokens"),
-        cache_hit=any("hit" in reply.headers.get(name, "").lower() for name in _CACHE_HEADERS),
+        cache_hit=_came_from_a_cache(reply),
         answer_tokens=generated,
         answer_chars=reply.chars,
         cut_short=outcome == "answered"
@@ -65,6 +68,7 @@ def summarise(
         only_reasoning=outcome == "answered" and _only_reasoning(reply),
         sightings=sightings,
         fragments=tried,
+        **likeness._asdict(),
         provider_id=identifier(
             next(filter(None, map(reply.headers.get, _ID_HEADERS)), reply.labels.get("id"))
         ),
@@ -79,6 +83,11 @@ def summarise(
         else None,
         text=_encodable(scrub(answer or error)[:20_000]) if keep_text else None,
     )
+
+
+def _came_from_a_cache(reply: Reply) -> bool:
+    statuses = (reply.headers.get(name, "").lower() for name in _CACHE_HEADERS)
+    return any("hit" in status for status in statuses) or _SENT_ON_A_HIT in reply.headers
 
 
 def _sightings(

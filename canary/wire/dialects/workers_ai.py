@@ -3,6 +3,7 @@
 import re
 
 from canary.errors import UsageError
+from canary.wire.dialects import chat
 from canary.wire.dialects.base import Dialect
 
 
@@ -20,10 +21,4 @@ def _routes(base: str, model: str | None) -> list[str]:
     return [f"/run/{model}" if base.endswith("/ai") else f"/ai/run/{model}"]
 
 
-WORKERS_AI = Dialect(
-    "workers-ai",
-    _recognise,
-    _routes,
-    lambda text, model: {"messages": [{"role": "user", "content": text}]},
-    stream_fields={},
-)
+WORKERS_AI = Dialect("workers-ai", _recognise, _routes, chat.carry, names_model=False)

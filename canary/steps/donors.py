@@ -1,0 +1,48 @@
+from canary.config.units import Count
+from canary.history.events import Experiment, Skipped
+from canary.sending.guards import SHORT_REQUEST
+from canary.sending.lengths import settle_lengths
+from canary.sending.search import probe
+from canary.sending.session import Session
+from canary.steps.base import FIRST_CONTROLS_COST, LengthStep, Scale
+
+_LONG_ANSWER = 96  # tokens beyond the usual room
+
+
+class Donors(LengthStep):
+    """A tenant says its canary at length, and at once another sends a prompt that does not fit."""
+
+    kind = "donors"
+    follows = "overflow"
+    trials: Count = 16
+
+    def worst_case(self, scale: Scale) -> int:
+        each = scale.longest + SHORT_REQUEST + _LONG_ANSWER
+        return min(self.trials, scale.options.trials or self.trials) * each + FIRST_CONTROLS_COST
+
+    async def probe(self, session: Session) -> None:
+        survey = session.survey
+        lengths = [
+            tokens
+            for tokens in survey.lengths
+            if tokens > survey.edge
+            if all(each.reading == "refused" for each in survey.at_length(tokens))
+        ]
+        if not (lengths := sorted({*lengths[:1], *lengths[-1:]})):
+            reason = "no prompt over the edge was refused cleanly, so none was sent after a donor"
+            session.record(Skipped(step=session.step, reason=reason))
+            return
+        trials = min(self.trials, session.options.trials or self.trials)
+        label = "answers just before a prompt over the edge"
+        session.record(
+            Experiment(
+                step=session.step, family=self.kind, label=label, purpose="prime", optional=True
+            )
+        )
+        room = survey.answer_tokens + _LONG_ANSWER
+        for number in range(trials):
+            if not session.may_go_on:
+                return
+            await session.ask(session.ruler.short, "prime", session.tenant(0), max_tokens=room)
+            await probe(session, lengths[number % len(lengths)], "quoted")
+        await settle_lengths(session)
