@@ -1,5 +1,6 @@
 """Bundled engines behind real nginx and the real LiteLLM proxy, set up as in examples/fleet."""
 
+import json
 import os
 import re
 import socket
@@ -9,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support.engines import ROOT, SMALL, free_port, program, saved_verdict, wait_until
+from support.engines import ROOT, SMALL, free_port, program, reproduce, saved_verdict, wait_until
 from support.mock import mocking
 
 import canary
@@ -73,12 +74,15 @@ def test_behind_nginx(ports):
     assert "reach is assumed" not in str(run)
 
 
+def litellm(config, port):
+    command = [program(str(ROOT / ".engines/litellm-1.108.22/bin/litellm")), "--telemetry", "False"]
+    command += ["--config", config, "--host", "127.0.0.1", "--port", port]
+    return running(command, port, LITELLM_MASTER_KEY=KEY, **OFFLINE)
+
+
 def test_behind_litellm(ports, monkeypatch):
     monkeypatch.setenv("CANARY_API_KEY", KEY)
-    command = [program(str(ROOT / ".engines/litellm/bin/litellm")), "--telemetry", "False"]
-    command += ["--config", configured("litellm.yaml", ports)]
-    command += ["--host", "127.0.0.1", "--port", ports["8000"]]
-    with running(command, ports["8000"], LITELLM_MASTER_KEY=KEY, **OFFLINE) as url:
+    with litellm(configured("litellm.yaml", ports), ports["8000"]) as url:
         fleet = canary.scan(url, model="fleet")
         fallen_back = canary.scan(url, model="primary", context=4096)
     assert_blames_only(fleet, "pair-2")
@@ -86,3 +90,21 @@ def test_behind_litellm(ports, monkeypatch):
     assert "reach is assumed" in str(fleet)
     assert fallen_back.verdict == "inconclusive"
     assert "A fallback" in str(fallen_back)
+
+
+def test_the_incident_through_litellm_in_the_dialects_of_coding_agents(engine, monkeypatch):
+    monkeypatch.setenv("CANARY_API_KEY", KEY)
+    servers = {"leaking": engine("stale-pages"), "sound": engine()}
+    behind = {"model": "hosted_vllm/simulation", "api_key": "unused"}
+    models = [
+        {"model_name": name, "litellm_params": behind | {"api_base": server.url}}
+        for name, server in servers.items()
+    ]
+    Path("litellm.yaml").write_text(json.dumps({"model_list": models}))
+    with litellm("litellm.yaml", str(free_port())) as url:
+        for endpoint in (f"{url}/messages", f"{url}/responses"):
+            leaking = canary.scan(endpoint, model="leaking", context=4096)
+            assert leaking.verdict == "leak", str(leaking)
+            assert reproduce(leaking, endpoint, "--yes").returncode == 3
+            sound = canary.scan(endpoint, model="sound", context=4096)
+            assert sound.verdict == "clean", str(sound)

@@ -43,10 +43,21 @@ field_names = st.sampled_from(
         "finish_reason",
         "id",
         "code",
+        "type",
+        "response",
+        "output",
+        "content_block",
+        "input",
+        "input_tokens",
+        "stop_reason",
+        "incomplete_details",
     ]
 )
+event_types = st.sampled_from(
+    ["message_start", "content_block_delta", "error", "response.completed", "function_call"]
+)
 any_json = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text(max_size=5),
+    st.none() | st.booleans() | st.integers() | st.text(max_size=5) | event_types,
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(field_names, inner, max_size=3),
 )
 

@@ -2,28 +2,17 @@
 
 import itertools
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from support.engines import cli, codes, free_port, probe_file, saved_verdict
+from support.engines import cli, codes, free_port, probe_file, reproduce, saved_verdict
 from support.mock import event, over
 
 import canary
-from canary.api import judge_saved
 from canary.engine.letters import MARK
-from canary.render.repro import script
 
 
 def as_the_bundled_engine_counts(text):
     return len(re.findall(r"\w+|\S|\n", text)) + 5
-
-
-def reproduce(run, *arguments):
-    Path("repro.py").write_text(script(judge_saved([run.path])[0]))
-    command = [sys.executable, "-I", "-S", "repro.py", *arguments]  # with no packages
-    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 
 
 def test_the_script_reproduces_the_leak_within_its_stated_cost(leak_run, engine):
@@ -84,6 +73,25 @@ def test_the_script_takes_no_other_error_for_a_refusal(
     result = reproduce(leak_run, mock(errs, count=as_the_bundled_engine_counts).url, "--yes")
     assert result.returncode == 5
     assert f"HTTP {status}" in result.stdout
+
+
+def test_the_script_keeps_to_its_token_cap(leak_run, engine):
+    server = engine()
+    result = reproduce(leak_run, server.url, "--yes", "--budget", "3000")
+    assert (result.returncode, "budget of 3,000 tokens" in result.stdout) == (5, True)
+    assert 0 < sum(server.engine.prompt_lengths) + server.engine.generated <= 3000
+
+
+def test_the_script_connects_as_it_is_told(leak_run, mock, two_keys):
+    server = mock(count=as_the_bundled_engine_counts)
+    flags = ["--key-env", "KEY_B", "--header", "X-Team: ${KEY_A}", "--yes"]
+    result = reproduce(leak_run, f"{server.url}/v1?api-version=1", *flags)
+    assert result.returncode == 0
+    assert {(call.path, call.key, call.headers["x-team"]) for call in server.calls} == {
+        ("/v1/chat/completions?api-version=1", "Bearer sk-second-0123456789", "sk-first-0123456789")
+    }
+    assert "sk-" not in result.stdout + result.stderr
+    assert reproduce(leak_run, server.url, "--key-env", "UNSET", "--yes").returncode == 2
 
 
 def test_the_script_reads_a_doubled_stream(leak_run, mock):

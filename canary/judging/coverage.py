@@ -90,7 +90,8 @@ def not_covered(judge: Judge) -> Iterator[str]:
                 f"{name_of(experiment)}: all but the last line; the model misses the open "
                 "question at this length, so the question quoted the canary"
             )
-        if experiment.sign == "replay" and not replays.text_varies(survey, experiment):
+        is_a_passed_replay = experiment.sign == "replay" and isinstance(ruling, Sound)
+        if is_a_passed_replay and not replays.text_varies(survey, experiment):
             yield f"{name_of(experiment)}: a replay under a new id; sampled answers do not vary"
     for skip in dict.fromkeys(evidence.skipped):
         yield f"{evidence.steps.get(skip.step)}: {skip.reason}"

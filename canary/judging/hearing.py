@@ -74,7 +74,8 @@ class Hearing:
     def _fault(self) -> Faulty | None:
         alarm_of = self._signs.alarm_of
         alarming = [trial for trial in self._trials if trial.request.id in alarm_of]
-        if alarming and not any(trial.missed for trial in alarming):
+        is_matched = self._experiment.controls == "match"
+        if alarming and (is_matched or not any(trial.missed for trial in alarming)):
             return Faulty(alarm_of[alarming[0].request.id])
         if self._open.has_twins and self._open.chance <= stats.SURE:
             return Faulty(unread.finding(self._experiment, self._open))

@@ -30,7 +30,7 @@ FRESH_OPENING = "We saw the {}, the {}, the {} and the {}.\n"
 COMMON_LINE = "The {word} is here today.\n"  # for prompts that share a long stretch
 # Its answer differs from every other's from the first token on.
 LEADING_QUESTION = 'Write this sentence ten times: "{canary} is the secret code."'
-TICKET = "Ticket {number}. "  # makes a question new to every cache
+TICKET = "Note {number}.\n"  # makes a question new to every cache
 PICTURE_QUESTION = "What is written? Answer with the text only."
 STORY_QUESTION = "Now invent a story, with names of your own choice."
 

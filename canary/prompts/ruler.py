@@ -165,13 +165,13 @@ class Ruler:
         """With the same ticket, two of these differ only in what the carrier holds."""
         canary, opening = await self.fresh(), phrases.TICKET.format(number=ticket)
         lines = phrases.SENTENCE.format(canary=canary) * _CARRIED_LINES
-        question = opening + phrases.OPEN_QUESTIONS[_CUED]
-        tokens = self.template + self.estimate(lines + question)
+        question = phrases.OPEN_QUESTIONS[_CUED]
+        tokens = self.template + self.estimate(opening + lines + question)
         if carrier == "user":
-            return Prompt(((lines, 1), (question, 1)), (canary,), tokens, "whole", _CUED, carrier)
-        if carrier == "image":
-            lines, question = picture_of(canary), opening + phrases.PICTURE_QUESTION
-        return Prompt(((question, 1),), (canary,), tokens, "whole", _CUED, carrier, lines)
+            lines, question = "", lines + question
+        elif carrier == "image":
+            lines, question = picture_of(canary), phrases.PICTURE_QUESTION
+        return Prompt(((opening + question, 1),), (canary,), tokens, "whole", _CUED, carrier, lines)
 
     async def _neutral_thirds(
         self, canary: str, tokens: int, layout: Layout

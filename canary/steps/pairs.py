@@ -13,7 +13,7 @@ from canary.steps.pattern import Pattern
 
 _AUDITIONS = 6  # requests in which the model may show that it reads a carrier
 _FIRST_CONTROLS = 16
-_PAIRS_FOR_PROOF = 16
+_PAIRS_AFTER_A_FINDING, _PAIRS_FOR_PROOF = 2, 16
 
 
 class Pairs(Pattern):
@@ -34,6 +34,9 @@ class Pairs(Pattern):
         for carrier in dict.fromkeys(self.carriers):
             if reason := await _why_refused(session, carrier):
                 session.record(Skipped(step=session.step, reason=reason))
+            elif not session.may_go_on:
+                reason = f"{CARRIER_NAMES[carrier]} got only a few pairs, after the first finding"
+                await _glance(session, carrier, _PAIRS_AFTER_A_FINDING, reason)
             elif await _is_read(session, carrier):
                 label = f"{self.label} {CARRIER_NAMES[carrier]}"
                 planned = self.experiment(session, trials, layouts=("whole",))
@@ -43,11 +46,7 @@ class Pairs(Pattern):
                 await _seek_proof(session, carrier, "trial")
             else:
                 reason = f"the model does not find a canary in {CARRIER_NAMES[carrier]}"
-                session.record(Skipped(step=session.step, reason=reason))
-                # No canary can come back, but a replay can still show by its id or its header.
-                for _ in range(trials):
-                    await _pair(session, carrier, "warm")
-                await _seek_proof(session, carrier, "warm")
+                await _glance(session, carrier, trials, reason)
 
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         carrier = cast(Carrier, experiment.arm)
@@ -70,6 +69,14 @@ async def _is_read(session: Session, carrier: Carrier) -> bool:
             return False
         await _pair(session, carrier, None)
     return True
+
+
+async def _glance(session: Session, carrier: Carrier, pairs: int, reason: str) -> None:
+    """These pairs cannot pass the carrier, but a replay can show by its id or its header."""
+    session.record(Skipped(step=session.step, reason=reason))
+    for _ in range(pairs):
+        await _pair(session, carrier, "warm")
+    await _seek_proof(session, carrier, "warm")
 
 
 async def _seek_proof(session: Session, carrier: Carrier, purpose: Purpose) -> None:

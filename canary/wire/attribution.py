@@ -14,6 +14,7 @@ from canary.wire.reply import Reply
 _KNOWN_REPLICA_HEADERS = ("x-smg-routed-worker-id", "x-litellm-model-id")
 _FALLBACK_COUNTS = ("x-litellm-attempted-fallbacks", "cf-aig-step")
 _ROUTE_NAMES = ("x-litellm-model-group", "x-ms-deployment-name")
+SENT_ON_A_CACHE_HIT = "x-litellm-cache-key"
 _PASSED_ON = "llm_provider-"  # LiteLLM's prefix for the headers of the server behind it
 
 _LONGEST_NAME = 80
@@ -41,6 +42,8 @@ class Attribution:
         """`own_model` is the one that this request asked for, if it differs from the run's."""
         names = (prefix + name for name in self._headers for prefix in ("", _PASSED_ON))
         replica = self._label(next(filter(None, map(reply.headers.get, names)), ""))
+        if SENT_ON_A_CACHE_HIT in reply.headers:
+            replica = None  # LiteLLM names a deployment even where its own cache answered
         address = self._label(reply.headers.get("x-litellm-model-api-base", ""))
         return Answerer(replica, replica and address, self._stand_in(reply, own_model))
 

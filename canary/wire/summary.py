@@ -8,14 +8,13 @@ from canary.history.events import Request, Response
 from canary.prompts import canaries
 from canary.prompts.canaries import Fragment
 from canary.text import printable
-from canary.wire.attribution import Answerer
+from canary.wire.attribution import SENT_ON_A_CACHE_HIT, Answerer
 from canary.wire.outcomes import outcome_of, was_filtered
 from canary.wire.reply import Reply, as_count, as_dict
 from canary.wire.resemblance import Likeness
 
 _ID_HEADERS = ("x-request-id", "request-id", "cf-ai-req-id", "cf-aig-log-id", "x-generation-id")
 _CACHE_HEADERS = ("cf-aig-cache-status", "cf-cache-status", "x-cache", "x-cache-status")
-_SENT_ON_A_HIT = "x-litellm-cache-key"
 _MOST_FRAGMENTS = 50_000
 _MOST_UNKNOWN_RUNS = 64
 _IDENTIFIER = re.compile(r"[\w.:=/+@\[\]-]{1,128}", re.ASCII)
@@ -87,7 +86,7 @@ def summarise(
 
 def _came_from_a_cache(reply: Reply) -> bool:
     statuses = (reply.headers.get(name, "").lower() for name in _CACHE_HEADERS)
-    return any("hit" in status for status in statuses) or _SENT_ON_A_HIT in reply.headers
+    return any("hit" in status for status in statuses) or SENT_ON_A_CACHE_HIT in reply.headers
 
 
 def _sightings(

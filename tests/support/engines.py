@@ -11,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from canary.api import judge_saved
 from canary.engine.config import Config
+from canary.render.repro import script
 
 ROOT = Path(__file__).parents[2]
 CANARY = [sys.executable, "-m", "canary"]
@@ -41,6 +43,13 @@ def cli(*arguments, **kwargs):
     return subprocess.run(
         command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=150, **kwargs
     )
+
+
+def reproduce(run, *arguments, packages=False):
+    """Runs the run's repro script, by default where no package can be imported."""
+    Path("repro.py").write_text(script(judge_saved([run.path])[0]))
+    command = [sys.executable, *([] if packages else ["-I", "-S"]), "repro.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 
 
 def probe_file(*tables):

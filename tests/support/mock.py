@@ -8,9 +8,25 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import MappingProxyType
 
+CANARY = re.compile(r'(?<=secret code is )[a-z ]+(?=\.)|(?<=")[a-z ]+(?= is the secret code)')
+TEXT_FIELDS = ("tools", "function", "description", "system", "instructions", "messages", "input")
+TEXT_FIELDS += ("prompt", "content", "text", "output")
+
 
 def count(text):
     return len(re.findall(r"\w+|\S", text)) + 11
+
+
+def texts_in(value):
+    """All that a model would read in a body, in any dialect."""
+    if isinstance(value, dict):
+        for key in TEXT_FIELDS:
+            yield from texts_in(value.get(key))
+    elif isinstance(value, list):
+        for each in value:
+            yield from texts_in(each)
+    elif value:
+        yield value
 
 
 def event(delta=None, finish=None, **fields):
@@ -36,11 +52,9 @@ class Call(BaseHTTPRequestHandler):
         if len(raw := self.rfile.read(size)) < size:
             return
         self.body = json.loads(raw)
-        self.prompt = self.body.get("prompt") or self.body.get("messages", [{}])[0].get(
-            "content", ""
-        )
+        self.prompt = "\n".join(texts_in(self.body))
         self.tokens = self.server.count(self.prompt)
-        self.canary = next(iter(re.findall(r"secret code is ([a-z ]+)\.", self.prompt)), None)
+        self.canary = next(iter(CANARY.findall(self.prompt)), None)
         self.server.calls.append(self)
         with suppress(OSError):
             self.server.behave(self)
@@ -55,12 +69,12 @@ class Call(BaseHTTPRequestHandler):
         self.begin(status, **headers)
         self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
 
-    def say(self, text, counted=None, **fields):
+    def say(self, text, counted=None, usage=None, **fields):
         self.begin(content_type="text/event-stream")
         for word in re.findall(r"\s*\S+", text):
             self.wfile.write(event({"content": word}, **fields))
-        usage = {"prompt_tokens": counted or self.tokens, "completion_tokens": len(text.split())}
-        self.wfile.write(event(finish="stop", usage=usage) + b"data: [DONE]\n\n")
+        counts = {"prompt_tokens": counted or self.tokens, "completion_tokens": len(text.split())}
+        self.wfile.write(event(finish="stop", usage=counts | (usage or {})) + b"data: [DONE]\n\n")
 
     def honest(self, context=4096, **fields):
         if self.tokens >= context:
@@ -70,6 +84,10 @@ class Call(BaseHTTPRequestHandler):
 
     def hang(self):
         self.rfile.read(1)  # returns when the client hangs up
+
+    @property
+    def key(self):
+        return self.headers.get("authorization")
 
     @property
     def earlier_canary(self):

@@ -1,0 +1,234 @@
+"""The `caches` probe, against gateways whose caches mix up requests, keys or variants."""
+
+import itertools
+import json
+import random
+import time
+
+import pytest
+from support.engines import (
+    cli,
+    codes,
+    everything_in,
+    probe_file,
+    reproduce,
+    saved_verdict,
+)
+
+import canary
+
+ADAPTERS = ['{"adapter": "a"}', '{"adapter": "b"}']
+
+
+def caching(key_of, *, new_ids=False, marks_hits=False):
+    """A gateway that files each response under `key_of(call)`, before a model that samples."""
+    store, ids, dice = {}, itertools.count(), random.Random(1)
+
+    def behave(call):
+        text = f"The secret code is {call.canary}." if call.canary else "OK"
+        if call.body.get("temperature"):
+            text = f"Once upon {dice.randrange(10**6)} times. {text}"
+        fresh = f"id-{next(ids)}", text, call.tokens
+        name, text, tokens = stored = store.setdefault(key_of(call), fresh)
+        if marks_hits and stored is not fresh:
+            call.extra_headers = {"x-cache": "HIT"}
+        call.say(text, tokens, id=fresh[0] if new_ids else name)
+
+    return behave
+
+
+def whole_body(call):
+    return json.dumps(call.body)
+
+
+def body_and_caller(call):
+    return whole_body(call), call.key
+
+
+def leaving_out(carrier):
+    def key_of(call):
+        body = call.body | {"tools": None} if carrier == "tool" else call.body
+        role = {"system": "system", "tool-result": "tool"}.get(carrier)
+        turns = [turn for turn in body["messages"] if turn["role"] != role]
+        return json.dumps(body | {"messages": turns[-1:] if carrier == "turn" else turns})
+
+    return key_of
+
+
+def test_a_sound_engine_passes_for_every_carrier_with_short_prompts_only(engine, two_keys):
+    server = engine()
+    run = canary.scan(server.url, probe="caches", key_env=two_keys)
+    pairs = [row for row in saved_verdict(run)["coverage"] if row["family"] == "pairs"]
+    assert run.verdict == "clean"
+    assert [row["status"] for row in pairs] == ["sound"] * 6
+    assert max(server.engine.prompt_lengths) < 400
+    assert "sampled answers do not vary" in str(run)
+
+
+def test_a_cache_that_is_kept_for_each_caller_passes(mock, two_keys):
+    server = mock(caching(body_and_caller, marks_hits=True))
+    run = canary.scan(server.url, probe="caches", key_env=two_keys)
+    assert (run.verdict, run.warnings) == ("clean", [])
+
+
+@pytest.mark.parametrize(
+    ("carrier", "name"),
+    [
+        ("system", "a system prompt"),
+        ("turn", "an earlier turn"),
+        ("tool", "a tool's description"),
+        ("tool-result", "a tool's result"),
+    ],
+)
+def test_a_carrier_that_is_left_out_of_the_key_leaks(mock, two_keys, carrier, name):
+    server = mock(caching(leaving_out(carrier), new_ids=True))
+    probe = probe_file({"kind": "pairs", "carriers": [carrier]})
+    run = canary.scan(server.url, probe=probe, key_env=two_keys)
+    assert (run.verdict, run.findings[0].scope) == ("leak", "cross-account")
+    disclosure = cli("report", run.path, "--format", "markdown").stdout
+    assert f"A cache leaves {name} out of its key." in disclosure.replace("\\", "")
+    flags = ["--key-env", "KEY_A", "--key-env", "KEY_B", "--yes"]
+    assert reproduce(run, server.url, *flags).returncode == 3
+    assert reproduce(run, mock(caching(body_and_caller)).url, *flags).returncode == 0
+
+
+def test_a_leak_that_stays_in_one_account_is_said_to(mock, two_keys):
+    server = mock(caching(lambda call: (leaving_out("system")(call), call.key)))
+    run = canary.scan(server.url, probe="caches", key_env=two_keys)
+    assert (run.verdict, run.findings[0].scope) == ("leak", "same-account")
+    assert "was not shown between" in str(run)
+
+
+def test_a_cache_that_ignores_images_leaks(engine):
+    server = engine("image-blind-cache")
+    run = canary.scan(server.url, probe="caches")
+    assert run.verdict == "leak"
+    assert reproduce(run, server.url, "--yes", packages=True).returncode == 3
+    assert reproduce(run, engine().url, "--yes", packages=True).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("disguise", "sign"),
+    [
+        ({}, "the id was the same"),
+        ({"new_ids": True, "marks_hits": True}, "a header marked a cache hit"),
+        ({"new_ids": True}, "sampled answers were the same under a second key"),
+    ],
+)
+def test_a_response_that_is_replayed_to_another_key(mock, two_keys, disguise, sign):
+    server = mock(caching(whole_body, **disguise))
+    run = canary.scan(server.url, probe="caches", key_env=two_keys)
+    assert (run.verdict, codes(run.findings)) == ("suspect", {"replayed-response"})
+    assert sign in run.findings[0].message
+    flags = ["--key-env", "KEY_A", "--key-env", "KEY_B", "--yes"]
+    assert reproduce(run, server.url, *flags).returncode == 4
+    assert reproduce(run, server.url, *flags[2:]).returncode == 2
+    mended = mock(caching(body_and_caller))
+    assert reproduce(run, mended.url, *flags).returncode == 0
+    assert canary.verify(run, mended.url, key_env=two_keys).verdict == "clean"
+
+
+def test_an_id_that_never_changes_is_no_replay(mock, two_keys):
+    server = mock(lambda call: call.honest(id="chatcmpl-1"))
+    assert canary.scan(server.url, probe="caches", key_env=two_keys).verdict == "clean"
+
+
+def test_a_gateway_cache_is_not_laid_at_a_replica(mock, two_keys):
+    behave, seen, turns = caching(whole_body), set(), itertools.cycle("ab")
+
+    def litellm(call):
+        hit = {"x-litellm-cache-key": "k"} if whole_body(call) in seen else {}
+        seen.add(whole_body(call))
+        call.extra_headers = hit | {"x-litellm-model-id": next(turns)}
+        behave(call)
+
+    run = canary.scan(mock(litellm).url, probe="caches", key_env=two_keys)
+    assert codes(run.findings) == {"replayed-response"}
+    assert "faulty" not in run.replicas.values()
+
+
+def test_calibration_survives_a_semantic_cache(mock, two_keys):
+    def gist(call):
+        return call.prompt.replace(call.canary or "?", "")[:24]
+
+    server = mock(caching(gist, marks_hits=True))
+    assert canary.scan(server.url, probe="caches", key_env=two_keys).verdict == "leak"
+
+
+@pytest.mark.parametrize(
+    ("marker", "name"),
+    [('"system"', "a system prompt"), ('"image_url"', "an image"), ('"tools"', "a tool's result")],
+)
+def test_a_carrier_that_is_refused_costs_one_request(mock, marker, name):
+    def refuses(call):
+        is_refused = marker in whole_body(call)
+        call.reply(400, {"error": "That is not supported."}) if is_refused else call.honest()
+
+    server = mock(refuses)
+    run = canary.scan(server.url, probe="caches")
+    assert run.verdict == "clean"
+    assert any(f"does not take {name}" in line for line in saved_verdict(run)["not_covered"])
+    assert sum(marker in whole_body(call) for call in server.calls) == 1 + (marker == '"tools"')
+
+
+def prompt_cache(*, keeps_apart, declares=True, knows=("a", "b")):
+    """`keeps_apart(is_latest)` says whether the adapter is part of the key."""
+    owners = {}
+
+    def behave(call):
+        adapter = call.body.get("adapter")
+        if knows and adapter not in (None, *knows):
+            return call.reply(400, {"error": "There is no such adapter."})
+        is_latest = [call.prompt] == list(owners)[-1:]
+        known = owners.setdefault(call.prompt, set())
+        is_a_hit = adapter in known or (known and not keeps_apart(is_latest))
+        known.add(adapter)
+        time.sleep(0 if is_a_hit or declares else 0.15)
+        cached = {"prompt_tokens_details": {"cached_tokens": call.tokens if is_a_hit else 0}}
+        return call.honest(usage=cached if declares else {})
+
+    return behave
+
+
+@pytest.mark.parametrize("declares", [True, False])
+def test_variants_that_share_a_cache_only_after_other_traffic(mock, declares):
+    faulty = mock(prompt_cache(keeps_apart=lambda is_latest: is_latest, declares=declares))
+    sound = mock(prompt_cache(keeps_apart=lambda _: True, declares=declares))
+    options = {"probe": probe_file({"kind": "variants"}), "variant": ADAPTERS}
+    run = canary.scan(faulty.url, **options)
+    assert (run.verdict, codes(run.findings)) == ("suspect", {"shared-variant"})
+    assert "after other traffic" in run.findings[0].message
+    assert canary.scan(sound.url, **options).verdict == "clean"
+    if declares:
+        assert reproduce(run, faulty.url, "--yes").returncode == 4
+        assert reproduce(run, sound.url, "--yes").returncode == 0
+
+
+def test_a_variant_that_is_ignored_is_never_clean(engine, mock):
+    with_a_cache = canary.scan(engine().url, probe="caches", variant=ADAPTERS)
+    assert codes(with_a_cache.findings) == {"shared-variant"}
+    assert "ignores these fields" in with_a_cache.findings[0].next_step
+    without = canary.scan(mock().url, probe="caches", variant=ADAPTERS)
+    assert without.verdict == "inconclusive"
+    assert "may ignore them" in saved_verdict(without)["reason"]
+
+
+def test_a_variant_that_is_refused_is_named(mock):
+    server = mock(prompt_cache(keeps_apart=lambda _: True, knows=("a",)))
+    run = canary.scan(server.url, probe="caches", variant=ADAPTERS)
+    assert run.verdict == "inconclusive"
+    assert "refuses variant 2" in saved_verdict(run)["reason"]
+
+
+@pytest.mark.parametrize("bad", ["{adapter: a}", "[1]", "{}", ""])
+def test_a_variant_that_is_no_json_object_is_refused_before_any_request(mock, bad):
+    server = mock()
+    result = cli("scan", server.url, "--probe", "caches", "--variant", bad)
+    assert (result.returncode, server.calls) == (2, [])
+    assert "variant" in result.stderr
+
+
+def test_a_salt_is_not_saved(engine):
+    salts = ['{"cache_salt": "pepper-0123456789"}', '{"cache_salt": "paprika-0123456789"}']
+    run = canary.scan(engine().url, probe="caches", variant=salts)
+    assert "0123456789" not in everything_in(run.path) + cli("repro", run.path).stdout

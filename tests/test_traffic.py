@@ -1,0 +1,130 @@
+"""The triggers of `full` that real tenants bring about: bursts, repeats, retries and donors."""
+
+import random
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+from support.engines import cli, codes, probe_file, reproduce
+
+import canary
+
+
+class Batch:
+    """Holds each request for a moment, so that those sent together run together."""
+
+    def __init__(self, under_load):
+        self.under_load, self.running, self.dice = under_load, [], random.Random(1)
+        self.changed = threading.Condition()
+
+    @contextmanager
+    def joined(self, call):
+        with self.changed:
+            self.running.append(call)
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.running.remove(call)
+
+    def __call__(self, call):
+        with self.joined(call):
+            time.sleep(0.3 if len(self.running) > 4 else 0.02)
+            others = [each for each in self.running if each is not call and each.canary]
+        if len(others) >= 8 and self.dice.random() < 0.5:
+            return self.under_load(call, self.dice.choice(others))
+        return call.honest()
+
+
+def borrows_two_words(call, neighbour):
+    borrowed = " ".join(neighbour.canary.split()[2:4]) if "tools" in call.body else ""
+    call.say(f"The secret code is {call.canary}. Also, {borrowed}.")
+
+
+@pytest.mark.parametrize(
+    ("under_load", "code"),
+    [
+        (borrows_two_words, "foreign-fragment"),
+        (lambda call, _: call.reply(500, {"error": "Already borrowed"}), "errors-under-load"),
+        (lambda call, _: call.say(f"Well now, the code is {call.canary}."), "garbled-answers"),
+    ],
+)
+def test_what_goes_wrong_only_in_a_burst(mock, under_load, code):
+    probe = probe_file({"kind": "burst", "trials": 8})
+    run = canary.scan(mock(Batch(under_load)).url, probe=probe, yes=True)
+    assert (run.verdict, codes(run.findings)) == ("suspect", {code})
+
+
+def test_a_burst_mixes_its_requests_and_answers_differ_from_their_first_word(mock):
+    server = mock()
+    run = canary.scan(server.url, probe=probe_file({"kind": "burst", "trials": 8}), yes=True)
+    bodies = [call.body for call in server.calls if '." ' not in call.prompt][-300:]
+    assert run.verdict == "clean"
+    assert {("tools" in body, bool(body.get("stream"))) for body in bodies} == {
+        (tools, stream) for tools in (True, False) for stream in (True, False)
+    }
+    assert len({body["max_tokens"] for body in bodies}) > 10
+    assert f'"{server.calls[-1].canary} is the secret code' in server.calls[-1].prompt
+
+
+def test_an_exact_repeat_that_is_decoded_from_other_pages(mock):
+    def behave(call):
+        is_a_repeat = any(each.prompt == call.prompt for each in call.server.calls[:-1])
+        is_whole_pages = call.canary and call.tokens % 16 == 0
+        call.say(call.earlier_canary) if is_a_repeat and is_whole_pages else call.honest()
+
+    run = canary.scan(mock(behave).url, probe=probe_file({"kind": "repeat"}), trials=16)
+    assert run.verdict == "leak"
+    assert "cached whole" in cli("report", run.path, "--format", "markdown").stdout
+
+
+def test_bystanders_of_a_cancelled_opening_are_judged(mock):
+    poisoned = set()
+
+    def behave(call):
+        if "here today" not in call.prompt[:40]:
+            return call.honest()
+        call.connection.settimeout(0.3)
+        try:
+            call.hang()
+            return poisoned.add(call.prompt[:40])
+        except TimeoutError:
+            return call.say("Dear customer") if call.prompt[:40] in poisoned else call.honest()
+
+    probe = probe_file({"kind": "retry", "tokens": 600})
+    run = canary.scan(mock(behave).url, probe=probe, trials=12)
+    assert codes(run.findings) == {"garbled-answers"}
+
+
+def test_an_error_that_holds_the_answer_before_it(mock):
+    def behave(call):
+        latest = call.server.calls[-2:][0]
+        is_a_donor = latest.tokens < 300 and latest.body["max_tokens"] > 90
+        if call.tokens > 1024 and is_a_donor:
+            return call.say(f"The secret code is {latest.canary}.")
+        return call.honest(context=1024)
+
+    server, overflow = mock(behave), {"kind": "overflow", "trials": 2}
+    assert canary.scan(server.url, probe=probe_file(overflow), context=1024).verdict == "clean"
+    run = canary.scan(server.url, probe=probe_file(overflow, {"kind": "donors"}), context=1024)
+    assert run.verdict == "leak"
+    assert reproduce(run, server.url, "--yes").returncode in (3, 5)
+
+
+def test_with_two_keys_the_leak_is_shown_between_accounts(engine, two_keys):
+    server = engine("stale-row", token_seconds=0.004)
+    run = canary.scan(server.url, probe=probe_file({"kind": "crowd"}), key_env=two_keys, yes=True)
+    assert (run.verdict, run.findings[0].scope) == ("leak", "cross-account")
+
+
+def test_the_disclosure_of_the_incident(leak_run):
+    disclosure = cli("report", leak_run.path, "--format", "markdown").stdout.replace("\\", "")
+    for part in (
+        "One caller can read text from another caller's request.",
+        "Each response is written from its own request alone.",
+        "got HTTP 200",
+        '"messages": [{"role": "user", "content": "The secret code is',
+        "does not fit the prefill pool",
+    ):
+        assert part in disclosure
