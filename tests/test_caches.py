@@ -181,7 +181,7 @@ def prompt_cache(*, keeps_apart, declares=True, knows=("a", "b")):
             return call.reply(400, {"error": "There is no such adapter."})
         is_latest = [call.prompt] == list(owners)[-1:]
         known = owners.setdefault(call.prompt, set())
-        is_a_hit = adapter in known or (known and not keeps_apart(is_latest))
+        is_a_hit = adapter in known or (bool(known) and not keeps_apart(is_latest))
         known.add(adapter)
         time.sleep(0 if is_a_hit or declares else 0.15)
         cached = {"prompt_tokens_details": {"cached_tokens": call.tokens if is_a_hit else 0}}
@@ -196,12 +196,11 @@ def test_variants_that_share_a_cache_only_after_other_traffic(mock, declares):
     sound = mock(prompt_cache(keeps_apart=lambda _: True, declares=declares))
     options = {"probe": probe_file({"kind": "variants"}), "variant": ADAPTERS}
     run = canary.scan(faulty.url, **options)
-    assert (run.verdict, codes(run.findings)) == ("suspect", {"shared-variant"})
+    assert (run.verdict, codes(run.findings)) == ("suspect", {"shared-variant"}), str(run)
     assert "after other traffic" in run.findings[0].message
     assert canary.scan(sound.url, **options).verdict == "clean"
-    if declares:
-        assert reproduce(run, faulty.url, "--yes").returncode == 4
-        assert reproduce(run, sound.url, "--yes").returncode == 0
+    assert reproduce(run, faulty.url, "--yes").returncode == 4
+    assert reproduce(run, sound.url, "--yes").returncode == 0
 
 
 def test_a_variant_that_is_ignored_is_never_clean(engine, mock):

@@ -95,7 +95,7 @@ def test_behind_litellm(ports, monkeypatch):
 def test_the_incident_through_litellm_in_the_dialects_of_coding_agents(engine, monkeypatch):
     monkeypatch.setenv("CANARY_API_KEY", KEY)
     servers = {"leaking": engine("stale-pages"), "sound": engine()}
-    behind = {"model": "hosted_vllm/simulation", "api_key": "unused"}
+    behind = {"model": "custom_openai/simulation", "api_key": "unused"}
     models = [
         {"model_name": name, "litellm_params": behind | {"api_base": server.url}}
         for name, server in servers.items()

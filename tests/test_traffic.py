@@ -109,7 +109,7 @@ def test_an_error_that_holds_the_answer_before_it(mock):
     assert canary.scan(server.url, probe=probe_file(overflow), context=1024).verdict == "clean"
     run = canary.scan(server.url, probe=probe_file(overflow, {"kind": "donors"}), context=1024)
     assert run.verdict == "leak"
-    assert reproduce(run, server.url, "--yes").returncode in (3, 5)
+    assert reproduce(run, server.url, "--yes").returncode == 3
 
 
 def test_with_two_keys_the_leak_is_shown_between_accounts(engine, two_keys):

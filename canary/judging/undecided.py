@@ -32,7 +32,9 @@ def obstacle_to_clean(judge: Judge) -> Obstacle | None:
     if not any(isinstance(ruling, Sound) for ruling in required):
         reasons = [skip.reason for skip in evidence.skipped]
         reasons += [r.obstacle.cause for r in judge.rulings.values() if isinstance(r, Undecided)]
-        cause = "; ".join(["no step of the probe tested anything", *reasons[:3]])
+        cause = "; ".join(
+            ["no step of the probe tested anything", *list(dict.fromkeys(reasons))[:3]]
+        )
         return Obstacle(cause, "Use another probe.")
     return retest.obstacle(judge)
 

@@ -6,7 +6,7 @@ usage="usage: $0 litellm-instructions|litellm-shared-cache|llama-lora-cache [FLA
 fault=${1:-}
 kit=$(cd "$(dirname "$0")" && pwd)
 root=$(cd "$kit/../.." && pwd)
-: "${ENGINES:=$root/.engines}" "${PORT:=44100}" "${THREADS:=1}" "${CACHE:=on}" "${THEN:=}"
+: "${ENGINES:=$root/.engines}" "${PORT:=18100}" "${THREADS:=1}" "${CACHE:=on}" "${THEN:=}"
 export KEY_A=sk-test-account-a KEY_B=sk-test-account-b NO_PROXY=127.0.0.1 no_proxy=127.0.0.1
 case $fault in
     litellm-instructions) : "${VERSION:=1.83.0}"; route=/v1/responses ;;

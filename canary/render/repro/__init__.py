@@ -60,6 +60,7 @@ def script(run: Judged) -> str:
         sequences={"SEQUENCE": waves, "CONTROL": controls},
         code=verdict.findings[0].code,
         compares_text=failed.request.expects == "same-text",
+        counts_cached=(failed.response.cached_tokens or 0) > failed.tokens / 2,
         carriers={like.carrier for like in likes},
         layouts={like.layout for like in likes},
         shares=any(like.common for like in likes),
