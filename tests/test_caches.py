@@ -97,6 +97,7 @@ def test_a_leak_that_stays_in_one_account_is_said_to(mock, two_keys):
     run = canary.scan(server.url, probe="caches", key_env=two_keys)
     assert (run.verdict, run.findings[0].scope) == ("leak", "same-account")
     assert "was not shown between" in str(run)
+    assert "an image was not tried" in str(run)
 
 
 def test_a_cache_that_ignores_images_leaks(engine):

@@ -6,7 +6,7 @@ from canary.history.events import Carrier, Experiment, Manner, Purpose, Skipped
 from canary.prompts.conversation import CARRIER_NAMES
 from canary.sending.calibration import STORING_SECONDS, why_unanswered
 from canary.sending.guards import IMAGE_ALLOWANCE, SHORT_REQUEST, TOOL_ALLOWANCE
-from canary.sending.session import Role, Session
+from canary.sending.session import Proof, Role, Session
 from canary.sending.settle import Need
 from canary.steps.base import Scale
 from canary.steps.pattern import Pattern
@@ -31,22 +31,32 @@ class Pairs(Pattern):
         return requests * sum(SHORT_REQUEST + extra.get(carrier, 0) for carrier in self.carriers)
 
     async def test(self, session: Session, trials: int) -> None:
-        for carrier in dict.fromkeys(self.carriers):
-            if reason := await _why_refused(session, carrier):
+        untried = list(dict.fromkeys(self.carriers))
+        try:
+            while untried:
+                await self._test_carrier(session, untried.pop(0), trials)
+        except Proof:
+            for carrier in untried:
+                reason = f"{CARRIER_NAMES[carrier]} was not tried, since the leak was proven"
                 session.record(Skipped(step=session.step, reason=reason))
-            elif not session.may_go_on:
-                reason = f"{CARRIER_NAMES[carrier]} got only a few pairs, after the first finding"
-                await _glance(session, carrier, _PAIRS_AFTER_A_FINDING, reason)
-            elif await _is_read(session, carrier):
-                label = f"{self.label} {CARRIER_NAMES[carrier]}"
-                planned = self.experiment(session, trials, layouts=("whole",))
-                changes = {"arm": carrier, "controls": "match", "label": label}
-                session.record(planned.model_copy(update=changes))
-                await self.settle(session)
-                await _seek_proof(session, carrier, "trial")
-            else:
-                reason = f"the model does not find a canary in {CARRIER_NAMES[carrier]}"
-                await _glance(session, carrier, trials, reason)
+            raise
+
+    async def _test_carrier(self, session: Session, carrier: Carrier, trials: int) -> None:
+        if reason := await _why_refused(session, carrier):
+            session.record(Skipped(step=session.step, reason=reason))
+        elif not session.may_go_on:
+            reason = f"{CARRIER_NAMES[carrier]} got only a few pairs, after the first finding"
+            await _glance(session, carrier, _PAIRS_AFTER_A_FINDING, reason)
+        elif await _is_read(session, carrier):
+            label = f"{self.label} {CARRIER_NAMES[carrier]}"
+            planned = self.experiment(session, trials, layouts=("whole",))
+            changes = {"arm": carrier, "controls": "match", "label": label}
+            session.record(planned.model_copy(update=changes))
+            await self.settle(session)
+            await _seek_proof(session, carrier, "trial")
+        else:
+            reason = f"the model does not find a canary in {CARRIER_NAMES[carrier]}"
+            await _glance(session, carrier, trials, reason)
 
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         carrier = cast(Carrier, experiment.arm)
