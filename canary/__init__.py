@@ -3,21 +3,22 @@
 The names in `__all__` are the public API. Everything else may change.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from canary.errors import UsageError
 
 if TYPE_CHECKING:
     from canary.api import load, scan, verify
+    from canary.auditing.api import Audit, audit
     from canary.run import Run
 
-__all__ = ["Run", "UsageError", "load", "scan", "verify"]
+__all__ = ["Audit", "Run", "UsageError", "audit", "load", "scan", "verify"]
 
 
 def __getattr__(name: str) -> object:
     # Loaded on first use, so that `canary --help` and pytest's start-up stay instant.
     if name in __all__:
-        from canary import api
-
-        return getattr(api, name)
+        module = "canary.auditing.api" if name in ("Audit", "audit") else "canary.api"
+        return getattr(import_module(module), name)
     raise AttributeError(f"module 'canary' has no attribute {name!r}")

@@ -60,10 +60,11 @@ def test_imports_point_one_way():
     assert "judging" not in own_imports("steps")
     assert not own_imports("sending") & {"steps", "planning"}
     assert own_imports("engine") == set()
+    assert own_imports("auditing") <= FOUNDATION | JUDGING
 
 
 def test_only_the_wire_talks_to_an_engine():
-    for part in FOUNDATION | JUDGING | SENDING | {"cli", "api"}:
+    for part in FOUNDATION | JUDGING | SENDING | {"cli", "api", "auditing"}:
         network = imports_of(part) & {"httpx", "aiohttp", "socket", "http"}
         assert not network or part == "wire", part
 
@@ -72,7 +73,7 @@ def test_help_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", *CANARY[1:], "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert not re.search(
-        r"\| +(pandas|tiktoken|numpy|httpx|pydantic|aiohttp)$", result.stderr, re.MULTILINE
+        r"\| +(pandas|duckdb|tiktoken|numpy|httpx|pydantic|aiohttp)$", result.stderr, re.MULTILINE
     )
     assert "preflight" in result.stdout
 
@@ -193,5 +194,6 @@ def test_the_wheel_holds_the_data_files():
     assert {
         "canary/probes/overflow.toml",
         "canary/words.txt",
+        "canary/auditing/lists.sql.jinja",
         "canary/render/templates/report.css",
     } <= names

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from canary.cli import engine, offline, preflight, scan, watch
+from canary.cli import audit, engine, offline, preflight, scan, watch
 from canary.errors import UsageError
 from canary.text import printable
 
@@ -27,6 +27,7 @@ for command in (
     offline.report,
     offline.repro,
     watch.watch,
+    audit.audit,
     offline.probes,
     engine.engine,
 ):

@@ -13,10 +13,10 @@ _MOST_TENANTS = 12
 
 
 def render(runs: Sequence[Judged]) -> str:
-    return fill("report.html", _cleaned, runs=worst_first(runs), layout=plot, tenant_map=_map)
+    return fill("report.html", cleaned, runs=worst_first(runs), layout=plot, tenant_map=_map)
 
 
-def _cleaned(value: object) -> object:
+def cleaned(value: object) -> object:
     return printable(value) if type(value) is str else value
 
 

@@ -29,6 +29,10 @@ _STATUS = {
 }
 
 
+def audit_command(run: Path | str) -> str:
+    return f"canary audit LOG... --run {shlex.quote(str(run))}"
+
+
 @dataclass(frozen=True)
 class Judged:
     path: Path
@@ -67,6 +71,13 @@ class Judged:
             f"{verdict.tokens_generated:,} generated (budget {verdict.budget:,}){cost}, "
             f"{seconds(verdict.seconds)}"
         )
+
+    @property
+    def audit_step(self) -> str | None:
+        """An audit can use a run that found a leak, or a window of lengths."""
+        if not self.leaks and not self.verdict.window:
+            return None
+        return f"To find in your logs who was affected, run `{audit_command(self.path)}`."
 
     @property
     def extent(self) -> str:

@@ -74,7 +74,7 @@ def _parts(run: Judged) -> Iterator[RenderableType]:
         yield grid([["A fault in the share of requests after `sees` would show 95 times in 100."]])
     yield from _section("Not covered", [[gap] for gap in verdict.not_covered])
     yield from _section("Limits", [[limit] for limit in run.limits])
-    yield from _section("Next", [[verdict.next_step]])
+    yield from _section("Next", [[step] for step in (verdict.next_step, run.audit_step) if step])
     yield Text(f"\n{run.usage}\nRun: {printable(str(run.path))}", style="dim")
 
 

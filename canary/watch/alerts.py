@@ -2,6 +2,7 @@
 
 import html
 
+from canary.render.judged import audit_command
 from canary.text import listed, printable
 from canary.watch.state import State
 
@@ -31,7 +32,7 @@ def facts_of(state: State) -> dict[str, str]:
     lengths = f"{low:,} to {high:,}" if high > low else f"{low:,}"
     has_finding = state.alert in ("leak", "suspect")
     limit = f"{state.safe_tokens:,} tokens" if state.safe_tokens else "not known"
-    changes = state.changes
+    changes, can_audit = state.changes, state.alert == "leak" or (has_finding and bool(low))
     facts = {
         "model": state.model,
         "faulty_replicas": state.faulty_replicas and listed(state.faulty_replicas, most=16),
@@ -40,6 +41,7 @@ def facts_of(state: State) -> dict[str, str]:
         "last_clean_run": str(state.last_clean or "none on record"),
         "first_bad_run": state.first_bad and str(state.first_bad),
         "changed_between": changes is not None and ("; ".join(changes) or "nothing that shows"),
+        "who_was_affected": can_audit and state.evidence and audit_command(state.evidence),
     }
     return {label: printable(text) for label, text in facts.items() if isinstance(text, str)}
 

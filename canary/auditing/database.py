@@ -1,0 +1,84 @@
+"""DuckDB, set up to work offline, in bounded memory, and in a folder that is removed."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+from sqlglot import exp
+
+from canary.errors import UsageError
+
+Database = duckdb.DuckDBPyConnection
+
+_SETTINGS: dict[str, Any] = {
+    "memory_limit": "600MB",
+    "threads": min(4, os.cpu_count() or 1),  # each needs memory of its own
+    "autoinstall_known_extensions": False,
+    "enable_external_file_cache": False,
+    "preserve_insertion_order": False,
+}
+_BATCH = 50_000
+
+
+@contextmanager
+def scratch_database() -> Iterator[Database]:
+    with (
+        tempfile.TemporaryDirectory(prefix="canary-audit-") as folder,
+        duckdb.connect(config=_SETTINGS | {"temp_directory": folder}) as database,
+    ):
+        database.execute("SET enable_progress_bar = false")
+        try:
+            yield database
+        except duckdb.OutOfMemoryException:
+            raise UsageError(
+                f"{Path(folder).parent} has too little room for these logs; set TMPDIR"
+            ) from None
+
+
+def database_without_files() -> Database:
+    """For reading text, which must never be spilled to disk."""
+    in_order: dict[str, Any] = {
+        "temp_directory": "",
+        "preserve_insertion_order": True,
+        "memory_limit": "2GB",
+    }
+    return duckdb.connect(config=_SETTINGS | in_order)
+
+
+def literal(value: object) -> str:
+    return exp.convert(value).sql("duckdb")
+
+
+def identifier(name: str) -> str:
+    return exp.to_identifier(name, quoted=True).sql("duckdb")
+
+
+def one_row(database: Database, query: str) -> tuple[Any, ...]:
+    [row] = database.execute(query).fetchall()
+    return row
+
+
+class Appender:
+    """Makes a table, and fills it a batch at a time."""
+
+    def __init__(self, database: Database, table: str, columns: dict[str, str]) -> None:
+        self._database, self._table, self._names = database, table, list(columns)
+        self._rows: list[Sequence[object]] = []
+        typed = ", ".join(f"{name} {kind}" for name, kind in columns.items())
+        database.execute(f"CREATE TABLE {table} ({typed})")
+
+    def add(self, rows: Sequence[Sequence[object]]) -> None:
+        self._rows += rows
+        if len(self._rows) >= _BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._rows:
+            import pandas
+
+            self._database.append(self._table, pandas.DataFrame(self._rows, columns=self._names))
+            self._rows = []

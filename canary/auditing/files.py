@@ -1,0 +1,149 @@
+"""Opens a log, and gives its records in turn. Nothing is unpacked to disk."""
+
+import csv
+import gzip
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from canary import caps
+from canary.auditing.node_log import Node, is_a_node_log
+from canary.auditing.record import decoded, plain
+from canary.auditing.request import FIELDS
+from canary.errors import UsageError
+
+Numbered = Iterator[tuple[int, Any]]  # a record that cannot be read is anything but a dict
+
+_GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS, _FIRST_CHARS = 20, 2**20
+_LISTS = ("result", "data")  # where an API's reply keeps its records
+
+
+def is_parquet(path: Path) -> bool:
+    return _starts_with(path, _PARQUET)
+
+
+def _starts_with(path: Path, mark: bytes) -> bool:
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a file; name the logs themselves")
+        with path.open("rb") as file:
+            return file.read(len(mark)) == mark
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def records_in(path: Path, node: Node, named: Iterable[str]) -> Numbered:
+    """`named` are the names that --column gave. A node's log fills in `node`."""
+    opener = gzip.open if _starts_with(path, _GZIP) else open
+    with opener(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
+        lines = _Lines(path, file)
+        first = list(lines.up_to(_FIRST_CHARS))
+        opening = "".join(first).lstrip()
+        if opening.startswith(_PARQUET.decode()):
+            raise UsageError(f"{path} is gzipped Parquet; unzip it")
+        if "\0" in opening[:200]:
+            raise UsageError(f"{path} is not UTF-8 text; save it as CSV or JSON Lines, in UTF-8")
+        whole = chain(first, lines)
+        if is_a_node_log(first):
+            yield from node.requests_in(whole)
+        elif _is_json_lines(first):
+            yield from _json_lines(whole)
+        elif opening[:1] in ("{", "["):
+            yield from _document(path, "".join([*first, *lines.up_to(caps.LOG_LINE_CHARS)]))
+        elif opening:
+            yield from _table(path, first, whole, named)
+        if lines.broke_off:
+            raise EOFError
+
+
+class _Lines:
+    """Keeps what came before the damage in a broken archive."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self._path, self._next = path, partial(file.readline, caps.LOG_LINE_CHARS)
+        self.broke_off = False
+
+    def __iter__(self) -> Iterator[str]:
+        try:
+            while not self.broke_off and (line := self._next()):
+                if len(line) == caps.LOG_LINE_CHARS:
+                    raise _too_large(self._path)
+                yield line
+        except (EOFError, OSError, zlib.error):
+            self.broke_off = True
+
+    def up_to(self, chars: int) -> Iterator[str]:
+        for line in self:
+            yield line
+            if (chars := chars - len(line)) <= 0:
+                return
+
+
+def _too_large(path: Path) -> UsageError:
+    return UsageError(f"{path} has a line or a JSON document over 128 MB; write one record a line")
+
+
+def _is_json_lines(first: list[str]) -> bool:
+    """A line of an indented document can be valid JSON too, but it does not begin its line."""
+    lines = [line for line in first if line.strip()][:_TITLE_ROWS]
+    is_a_list = bool(lines) and lines[0].strip() == "["
+    whole = (line for line in lines if line[0] in "{[" or line is lines[0])
+    return not is_a_list and any(isinstance(decoded(line), dict | list) for line in whole)
+
+
+def _json_lines(lines: Iterable[str]) -> Numbered:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield from ((number, record) for record in _listed(decoded(line)))
+
+
+def _document(path: Path, text: str) -> Numbered:
+    if len(text) >= caps.LOG_LINE_CHARS:
+        raise _too_large(path)
+    if (document := decoded(text)) is text:
+        raise UsageError(f"{path} begins like JSON, but is neither one document nor JSON Lines")
+    return enumerate(_listed(document), 1)
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = next((value[name] for name in _LISTS if isinstance(value.get(name), list)), value)
+    return value if isinstance(value, list) else [value]
+
+
+def _table(path: Path, first: list[str], lines: Iterator[str], named: Iterable[str]) -> Numbered:
+    """The header is the row, and the delimiter the one, that give the most known names."""
+    csv.field_size_limit(caps.LOG_LINE_CHARS)
+    known = {plain(name) for name in chain(named, *FIELDS.values())}
+    candidates = [
+        (skipped, delimiter, next(csv.reader([line], delimiter=delimiter), []))
+        for skipped, line in enumerate(first[:_TITLE_ROWS], 1)
+        for delimiter in _DELIMITERS
+    ]
+    skipped, delimiter, header = max(
+        candidates, key=lambda each: len(known.intersection(map(plain, each[2])))
+    )
+    names = [name for name in map(plain, header) if name in known]
+    if not names:
+        yield skipped, {}
+        return
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UsageError(f"{path} has two columns named {twice}; rename one")
+    rows = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=True)
+    width, ended = len(header), skipped
+    while width > 1 and not header[width - 1].strip():
+        width -= 1
+    for row in rows:
+        began, ended = ended + 1, skipped + rows.line_num
+        if not any(map(str.strip, row)) or row == header:
+            continue
+        # A row of another width may have a customer's text where an id belongs.
+        if len(row) >= width and not any(map(str.strip, row[len(header) :])):
+            yield began, dict(zip(header, row, strict=False))
+        else:
+            yield from ((number, None) for number in range(began, ended + 1))

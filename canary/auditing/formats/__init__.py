@@ -1,0 +1,12 @@
+"""The formats of request logs. The first that recognises a file's first record reads it."""
+
+from canary.auditing.formats.base import Format
+from canary.auditing.formats.cloudflare import AI_GATEWAY
+from canary.auditing.formats.litellm import LITELLM
+from canary.auditing.formats.opentelemetry import SPANS
+from canary.auditing.formats.sglang import SGLANG
+from canary.auditing.formats.table import TABLE
+
+__all__ = ["FORMATS", "SGLANG", "TABLE", "Format"]
+
+FORMATS = (SGLANG, LITELLM, AI_GATEWAY, SPANS, TABLE)

@@ -1,0 +1,43 @@
+"""The query that gives the affected and the exposed requests."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+import jinja2
+import sqlglot
+from sqlglot import exp
+
+from canary.auditing.database import Database, literal
+from canary.auditing.fault import Fault
+from canary.auditing.options import AuditOptions
+
+GRADES = {1: "proven", 2: "certain", 3: "likely", 4: "possible"}
+# Quoted text has been seen to lie for 2.3 decode pools of other prompts.
+POOLS_OF_EXPOSURE = 4
+
+_LARGE_STEPS = ("served", "graded", "timed", "writers", "positions")  # these are never stored
+
+
+def query(fault: Fault, options: AuditOptions, models: Sequence[str], *, timed: bool) -> exp.Query:
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined)
+    environment.filters["sql"] = lambda v: literal(tuple(v) if isinstance(v, Sequence) else v)
+    template = environment.from_string(files(__package__).joinpath("lists.sql.jinja").read_text())
+    since, until = options.period
+    known = {"since": since, "until": until, "models": models, "pools": POOLS_OF_EXPOSURE}
+    parsed = sqlglot.parse_one(template.render(vars(fault) | known, timed=timed), "duckdb")
+    assert isinstance(parsed, exp.Query)
+    return parsed
+
+
+class Steps:
+    """Runs the query's steps in order, and keeps each as a table or a view of that name."""
+
+    def __init__(self, database: Database, whole: exp.Query) -> None:
+        self._database, self._steps = database, iter(whole.ctes)
+
+    def run_through(self, last: str) -> None:
+        for step in self._steps:
+            kind = "VIEW" if step.alias in _LARGE_STEPS else "TABLE"
+            self._database.execute(f"CREATE {kind} {step.alias} AS {step.this.sql('duckdb')}")
+            if step.alias == last:
+                return

@@ -1,0 +1,75 @@
+"""What an audit can be told."""
+
+from datetime import UTC, date, datetime, time, tzinfo
+from pathlib import Path
+from typing import Annotated, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from canary.auditing.request import FIELDS
+from canary.config.reading import Settings, nearest
+from canary.config.units import Size, Tokens
+
+
+def _columns(value: object) -> object:
+    pairs = [value] if isinstance(value, str) else value
+    if isinstance(pairs, list | tuple):
+        parts = (str(pair).partition("=") for pair in pairs)
+        pairs = {field.strip(): name.strip() for field, _, name in parts}
+    for field, name in pairs.items() if isinstance(pairs, dict) else ():
+        if not name:
+            raise ValueError("write it as FIELD=NAME, as in prompt_tokens=tokens_in")
+        if field not in FIELDS:
+            raise ValueError(f"{field!r:.40} is not a field; {nearest(field, FIELDS)}")
+    return pairs
+
+
+def _moment(value: object) -> datetime | date:
+    text = str(value).strip()
+    try:
+        return datetime.fromisoformat(text) if text[10:] else date.fromisoformat(text)
+    except ValueError:
+        raise ValueError(
+            f"{text!r:.40} is not a time; write 2026-08-01 or 2026-08-01T14:30Z"
+        ) from None
+
+
+Moment = Annotated[datetime | date, BeforeValidator(_moment)]
+
+
+class AuditOptions(Settings):
+    run: Path | None = None
+    pool: Tokens | None = None
+    context: Tokens | None = None
+    decode_pool: Size | None = None
+    model: str | None = None
+    since: Moment | None = None
+    until: Moment | None = None
+    timezone: ZoneInfo | None = None
+    column: Annotated[dict[str, str], BeforeValidator(_columns)] = Field(default_factory=dict)
+    read_text: bool = False
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.run and self.pool:
+            raise ValueError("--run and --pool both give the faulty window; pass one")
+        start, end = self.period
+        if start and end and start > end:
+            raise ValueError("--since is after --until")
+        return self
+
+    @property
+    def zone(self) -> tzinfo:
+        return self.timezone or UTC
+
+    @property
+    def period(self) -> tuple[datetime | None, datetime | None]:
+        """In UTC, with both ends included. A date stands for its whole day."""
+        return self._in_utc(self.since, time.min), self._in_utc(self.until, time.max)
+
+    def _in_utc(self, moment: datetime | date | None, time_of_day: time) -> datetime | None:
+        if moment is None:
+            return None
+        exact = moment if isinstance(moment, datetime) else datetime.combine(moment, time_of_day)
+        return exact.replace(tzinfo=exact.tzinfo or self.zone).astimezone(UTC).replace(tzinfo=None)

@@ -1,0 +1,173 @@
+"""Proof from the text: a response quotes words that only another customer had sent.
+
+Text is reduced to salted hashes as it is read, and the salt is never written down.
+"""
+
+import re
+import secrets
+from collections.abc import Iterator
+from itertools import pairwise
+
+from canary.auditing.database import Appender, Database
+from canary.auditing.record import decoded
+
+_RUN = 4  # words, not counting the commonest
+_RUNS_WITH_NO_OTHER_SIGN = 5  # so eight words
+_SURE = 1e-6
+_COMMONEST = frozenset(
+    """
+    a about after all also am an and any are as at be because been before but by can could did do
+    does for from get had has have he her here him his how i if in into is it its just like may me
+    more most my no not now of on one only or other our out over please s said say says she should
+    so some such t than that the their them then there these they this those to up us very was we
+    were what when where which while who why will with would yes you your
+    """.split()  # noqa: SIM905
+)
+_TEXT_FIELDS = ("content", "text", "arguments", "reasoning", "reasoning_content", "thinking")
+_WRAPPERS = ("choices", "message", "tool_calls", "function", "output", "parts", "response")
+# With one of these, the model read more than the log shows.
+_UNSEEN = re.compile(r"litellm_truncated|redacted-by-litellm|\S \.\.\. \S|^data:|\[truncated")
+_UNSEEN_FIELDS = ("previous_response_id", "image_url", "file_id", "file_data", "source")
+
+
+class Fingerprints:
+    def __init__(self, database: Database) -> None:
+        columns = {"request_id": "TEXT", "run": "BIGINT"}
+        self._sent = Appender(database, "sent", columns)
+        self._said = Appender(database, "said", columns)
+        self._readable = Appender(database, "readable", {"request_id": "TEXT"})
+        self._salt = secrets.token_hex()
+
+    def add(self, request_id: str, prompt: object, response: object) -> None:
+        parts = list(_prompt_parts(prompt))
+        turns = [(role, _words(text)) for role, text in parts]
+        # An earlier answer that is sent back is the model's text, not the customer's.
+        sent = {run for role, words in turns if role != "assistant" for run in self._runs(words)}
+        self._sent.add([(request_id, run) for run in sent])
+        if not parts or not response or any(_UNSEEN.search(text) for _, text in parts):
+            return
+        self._readable.add([(request_id,)])
+        own_pairs = {pair for _, words in turns for pair in pairwise(words)}
+        said = {
+            run
+            for text in _response_parts(decoded(response))
+            for stretch in _stretches_without(_words(text), own_pairs)
+            for run in self._runs(stretch)
+        }
+        self._said.add([(request_id, run) for run in said])
+
+    def _runs(self, words: list[str]) -> Iterator[int]:
+        runs = (words[start : start + _RUN] for start in range(len(words) - _RUN + 1))
+        return (hash(" ".join([self._salt, *run])) for run in runs if _is_telling(run))
+
+    def flush(self) -> None:
+        for table in (self._sent, self._said, self._readable):
+            table.flush()
+
+
+def _words(text: str) -> list[str]:
+    return [word for word in re.findall(r"[^\W_]+", text.lower()) if word not in _COMMONEST]
+
+
+def _is_telling(run: list[str]) -> bool:
+    """Any model can count, or list the alphabet."""
+    return len(set(run)) == _RUN and sum(len(word) > 2 for word in run) >= _RUN - 1
+
+
+def _stretches_without(words: list[str], own: set[tuple[str, str]]) -> Iterator[list[str]]:
+    """Leaves out each two words in a row that the response's own prompt has too."""
+    echoed = {at + n for at, pair in enumerate(pairwise(words)) if pair in own for n in (0, 1)}
+    for after, before in pairwise([-1, *sorted(echoed), len(words)]):
+        yield words[after + 1 : before]
+
+
+def _prompt_parts(value: object, role: object = None) -> Iterator[tuple[object, str]]:
+    match decoded(value):
+        case str(text):
+            yield role, text
+        case list(items):
+            for item in items:
+                yield from _prompt_parts(item, role)
+        case dict(fields):
+            for name, item in fields.items():
+                if item and name in _UNSEEN_FIELDS:
+                    yield role, "[truncated]"
+                elif name not in ("role", "type"):
+                    yield from _prompt_parts(item, fields.get("role", role))
+                    yield role, name
+
+
+def _response_parts(value: object) -> Iterator[str]:
+    match value:
+        case str(text):
+            yield text
+        case list(items):
+            for item in items:
+                yield from _response_parts(item)
+        case dict(fields):
+            for name in (*_WRAPPERS, *_TEXT_FIELDS):
+                yield from _response_parts(fields.get(name))
+
+
+# A run is rare if one customer alone ever sent it, and no response had it before that.
+_MATCHES = """
+CREATE TABLE matches AS
+WITH holders AS (
+    SELECT run, logged_requests.* FROM sent JOIN logged_requests USING (request_id)
+    WHERE run IN (SELECT run FROM said)
+), sayings AS (
+    SELECT DISTINCT run, graded.* FROM said JOIN graded USING (request_id)
+    WHERE run IN (SELECT run FROM holders)
+), rare AS (
+    SELECT run FROM holders GROUP BY run
+    HAVING count(customer) = count(*) AND count(DISTINCT customer) = 1 AND NOT bool_or(from_canary)
+        AND min(time) < (SELECT min(time) FROM sayings WHERE sayings.run = holders.run)
+), sources AS (
+    -- The prompt of an affected request never reached the pages.
+    FROM holders ANTI JOIN (FROM affected WHERE grade < 4) USING (request_id)
+    WHERE answered AND run IN (FROM rare)
+), latest AS (
+    SELECT sayings.*, sources.customer AS owner, sources.request_id AS source,
+        sources.time AS sent_at,
+        coalesce(sources.node, sources.replica, sources.model, '') AS source_engine
+    FROM sayings ASOF JOIN sources ON sayings.run = sources.run AND sayings.time > sources.time
+    WHERE sayings.customer <> sources.customer AND in_scope AND NOT own
+)
+SELECT request_id, owner, arg_max(source, sent_at) AS source, count(*) AS runs,
+    min(prompt_tokens) AS prompt_tokens,
+    bool_or(engine = source_engine AND time - sent_at < INTERVAL 1 HOUR) AS is_near
+FROM latest GROUP BY request_id, owner
+"""
+# If the responses with a match are all among the longest, that is no accident.
+_CHANCE_OF_THEIR_LENGTHS = """
+SELECT pow(avg((prompt_tokens >= (SELECT min(prompt_tokens) FROM matches))::INT),
+    (SELECT count(DISTINCT request_id) FROM matches))
+FROM graded WHERE in_scope AND request_id IN (FROM readable)
+"""
+_PROOF = """
+CREATE TABLE quotes AS
+SELECT request_id, owner, source FROM matches
+WHERE {by_length} OR request_id IN (SELECT request_id FROM affected)
+    OR (runs >= {runs} AND is_near);
+UPDATE affected SET grade = 1 WHERE request_id IN (SELECT request_id FROM quotes);
+INSERT INTO affected BY NAME
+SELECT time, request_id, customer, replica, model, engine, prompt_tokens, first_token, own,
+    1 AS grade, FALSE AS by_speed
+FROM graded SEMI JOIN quotes USING (request_id) ANTI JOIN affected USING (request_id)
+"""
+
+
+def prove(database: Database, *, has_a_window: bool) -> None:
+    """Fills `quotes`, and regrades `affected`.
+
+    A model knows texts that a customer may also have sent. So a short run is proof only beside
+    another sign, and a long one only if the same replica had just read it.
+    """
+    database.execute(_MATCHES)
+    [(chance,)] = database.execute(_CHANCE_OF_THEIR_LENGTHS).fetchall()
+    by_length = not has_a_window and chance is not None and chance <= _SURE
+    database.execute(_PROOF.format(by_length=by_length, runs=_RUNS_WITH_NO_OTHER_SIGN))
+
+
+def prove_nothing(database: Database) -> None:
+    database.execute("CREATE TABLE quotes (request_id TEXT, owner TEXT, source TEXT)")

@@ -1,0 +1,231 @@
+"""Weighs the lists, and what the logs lacked, into one result. `Summary` is `audit.json`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel
+
+from canary.auditing import probing
+from canary.auditing.database import Database, one_row
+from canary.auditing.fault import Fault
+from canary.auditing.lists import GRADES, POOLS_OF_EXPOSURE
+from canary.auditing.options import AuditOptions
+from canary.auditing.source import Source
+from canary.text import counted, listed, percent
+
+Outcome = Literal["none", "proven", "affected", "inconclusive"]
+Time = Annotated[datetime, AfterValidator(lambda time: time.replace(tzinfo=UTC))]
+
+_EXIT_CODES: dict[Outcome, int] = {"none": 0, "proven": 3, "affected": 4, "inconclusive": 5}
+_MOST_LOST = 0.01  # of one file's records, or of the answered requests
+_WHAT_TO_LOG = (
+    "Log each request's time, response id, customer, replica, status, prompt tokens, cached tokens "
+    "and time to first token. On SGLang, keep both nodes' output, with --log-requests "
+    "--log-requests-level 0 --enable-metrics."
+)
+
+
+class Log(BaseModel):
+    path: str
+    format: str
+    requests: int
+    unreadable: int
+
+
+class Summary(BaseModel):
+    format: int = 1
+    verdict: Outcome
+    exit_code: int
+    reason: str
+    next_step: str
+
+    affected: int
+    grades: dict[str, int]
+    affected_customers: int
+    first_affected: Time | None
+    last_affected: Time | None
+    exposed: int
+    exposed_customers: int
+    cut_off_tokens: int | None
+    cut_off: str | None
+    window: str | None
+    probing: dict[str, str]  # callers that stand out, each with the reason
+    own_probes: dict[str, int]  # by caller
+
+    answered: int
+    first_logged: Time | None
+    last_logged: Time | None
+    logs: list[Log]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Traffic:
+    """The answered requests that are in the period, and of the model and replicas in doubt."""
+
+    answered: int
+    uncounted: int
+    computed: int
+    first: datetime | None
+    last: datetime | None
+
+
+def summary_of(
+    database: Database, sources: Sequence[Source], fault: Fault, options: AuditOptions
+) -> Summary:
+    sums = ", ".join(f"coalesce(sum({name}), 0)" for name in ("requests", "uncounted", "computed"))
+    query = f"SELECT {sums}, min(minute), max(minute) FROM minutes WHERE requests > 0"
+    traffic = _Traffic(*one_row(database, query))
+    counts = "SELECT count(*), count(DISTINCT customer), min(time), max(time) FROM"
+    affected, customers, first, last = one_row(database, f"{counts} affected WHERE NOT own")
+    exposed, exposed_customers, *_ = one_row(database, f"{counts} exposed")
+    by_rank = dict(
+        database.execute("SELECT grade, count(*) FROM affected WHERE NOT own GROUP BY 1").fetchall()
+    )
+    grades = {name: by_rank.get(rank, 0) for rank, name in GRADES.items()}
+    outcome, reason, next_step = _decide(grades, traffic, sources, fault)
+    cut_off = round(one_row(database, "FROM cut_off")[0]) if affected else None
+    return Summary(
+        verdict=outcome,
+        exit_code=_EXIT_CODES[outcome],
+        reason=reason,
+        next_step=next_step,
+        affected=affected,
+        grades=grades,
+        affected_customers=customers,
+        first_affected=first,
+        last_affected=last,
+        exposed=exposed,
+        exposed_customers=exposed_customers,
+        cut_off_tokens=cut_off,
+        cut_off=_cut_off(cut_off, fault) if cut_off else None,
+        window=str(fault.window) if fault.window else None,
+        probing=probing.callers(database, fault),
+        own_probes=probing.own_probes(database),
+        answered=traffic.answered,
+        first_logged=traffic.first,
+        last_logged=traffic.last,
+        logs=[
+            Log(
+                path=str(s.path),
+                format=s.format,
+                requests=s.requests,
+                unreadable=s.unreadable.total(),
+            )
+            for s in sources
+        ],
+        notes=[
+            *(note for source in sources for note in _notes_on_a_file(source, options)),
+            *_notes_on_the_lists(database, traffic, fault, affected),
+            *(_notes_on_the_text(database, traffic) if options.read_text else ()),
+        ],
+    )
+
+
+def _decide(
+    grades: dict[str, int], traffic: _Traffic, sources: Sequence[Source], fault: Fault
+) -> tuple[Outcome, str, str]:
+    total = sum(grades.values())
+    each = ", ".join(f"{count:,} {name}" for name, count in grades.items() if count)
+    found = (
+        f"{total:,} of {counted(traffic.answered, 'response')} {'was' if total == 1 else 'were'}"
+    )
+    found += f" affected: {each}."
+    tell = (
+        "Tell the customers in customers.csv, and purge the affected responses where you keep them."
+    )
+    if loss := _loss(traffic, sources):
+        reason = (
+            f"{found} The lists are incomplete: {loss}."
+            if total
+            else f"{loss[0].upper()}{loss[1:]}."
+        )
+        mend = f"Mend or export those logs again. {_WHAT_TO_LOG}"
+        return "proven" if grades["proven"] else "inconclusive", reason, mend
+    if total:
+        return "proven" if grades["proven"] else "affected", found, tell
+    if not traffic.answered:
+        reason = "These logs hold no answered request in the period."
+        return "inconclusive", reason, f"Check the files, --since and --until. {_WHAT_TO_LOG}"
+    if not fault.window and traffic.computed < traffic.answered:
+        reason = "Nothing says which lengths were faulty, so these logs could not show a response."
+        next_step = f"Pass --run or --pool, or add the prefill node's log. {_WHAT_TO_LOG}"
+        return "inconclusive", reason, next_step
+    reason = f"None of {counted(traffic.answered, 'response')} was affected."
+    return "none", reason, "Check that these logs cover every replica and the whole period."
+
+
+def _loss(traffic: _Traffic, sources: Sequence[Source]) -> str | None:
+    for source in sources:
+        lost = source.unreadable.total()
+        if source.broke_off:
+            return f"the archive {source.path} breaks off"
+        if lost > _MOST_LOST * (records := lost + source.requests):
+            return f"{lost:,} of the {records:,} records in {source.path} could not be read"
+    if traffic.uncounted > _MOST_LOST * traffic.answered:
+        share = percent(traffic.uncounted / traffic.answered)
+        return f"{share} of the answered requests have no count of prompt tokens"
+    return None
+
+
+def _cut_off(tokens: int, fault: Fault) -> str:
+    pool = (
+        "decode's pool"
+        if fault.decode_pool
+        else "a guess at decode's pool (--decode-pool gives it)"
+    )
+    return (
+        f"A request counts as exposed if its replica served under {tokens:,} tokens of prompts "
+        f"between it and an affected response. That is {POOLS_OF_EXPOSURE} times {pool}. It is an "
+        "estimate: freed pages can lie untouched for longer."
+    )
+
+
+def _notes_on_a_file(source: Source, options: AuditOptions) -> Iterator[str]:
+    for cause, times in source.unreadable.most_common():
+        lines = ", ".join(map(str, shown := source.first_unreadable.get(cause, [])))
+        where = f" (at {lines}{', ...' * (times > len(shown))})" if shown else ""
+        yield f"{source.path}: {counted(times, 'line')} could not be read{where}: {cause}."
+    if source.lacked_a_zone and not options.timezone:
+        yield f"{source.path}: its times have no zone, so UTC was assumed; see --timezone."
+    if source.lacks_status:
+        yield f"{source.path}: it has no status, so each request was taken as answered."
+    if not source.requests and not source.unreadable:
+        yield f"{source.path}: it holds no finished request."
+
+
+def _notes_on_the_lists(
+    database: Database, traffic: _Traffic, fault: Fault, affected: int
+) -> Iterator[str]:
+    if traffic.uncounted:
+        yield f"{counted(traffic.uncounted, 'answered request')} had no count of prompt tokens."
+    if not affected:
+        return
+    if not fault.window:
+        yield "No faulty window is known, so more may be affected. Pass --run or --pool."
+    names = "SELECT list(DISTINCT model) FILTER (model IS NOT NULL), count(customer), "
+    names += "count(*) FILTER (engine = coalesce(model, '')), bool_or(grade = 2) FROM affected"
+    models, named, unplaced, any_certain = one_row(database, names)
+    if len(models or ()) > 1:
+        yield f"The window was applied to {listed(sorted(models))}. --model keeps it to one."
+    if not named:
+        yield "These logs name no customer. Add the gateway's log, or --column user=NAME."
+    if unplaced:
+        yield "These logs name no replica, so all requests to a model were taken to share one."
+    alone = "FROM affected WHERE request_id IN (SELECT request_id FROM logged WHERE is_prefill)"
+    if any_certain and (count := one_row(database, f"SELECT count(*) {alone}")[0]):
+        yield f"For {count:,} of them the id is prefill's. Decode's log has the customer's."
+
+
+def _notes_on_the_text(database: Database, traffic: _Traffic) -> Iterator[str]:
+    query = "SELECT count(*) FROM served WHERE in_scope AND request_id IN (FROM readable)"
+    if unread := traffic.answered - one_row(database, query)[0]:
+        yield f"{counted(unread, 'response')} could prove nothing: the log lacks some of the text."
+    query = "SELECT list(DISTINCT request_id) FROM matches ANTI JOIN quotes USING (request_id)"
+    if unproven := one_row(database, query)[0]:
+        yield (
+            f"{counted(len(unproven), 'other response')} shared a few words with another "
+            f"customer's prompt, which is too little to be proof: {listed(sorted(unproven))}."
+        )

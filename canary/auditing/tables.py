@@ -1,0 +1,33 @@
+"""The SQL that gives a typed table the audit's own columns."""
+
+from collections.abc import Iterable
+
+from canary.auditing.database import identifier
+from canary.auditing.options import AuditOptions
+from canary.auditing.reading import names_of
+from canary.auditing.record import plain
+from canary.auditing.request import COLUMNS, FIELDS, OWN_USER_AGENT
+
+
+def columns_among(names: Iterable[str], options: AuditOptions) -> dict[str, str]:
+    """For each field that a table has, the name of its column."""
+    present = {plain(name): name for name in names}
+    found = {
+        field: [present[plain(name)] for name in names_of(field, options) if plain(name) in present]
+        for field in FIELDS
+    }
+    return {field: matches[0] for field, matches in found.items() if matches}
+
+
+def selection(columns: dict[str, str], time: str, answered: str) -> str:
+    given = {field: identifier(name) for field, name in columns.items()}
+    given["customer"] = given.get("user", "NULL")
+    if "first_token_ms" in given:
+        given["first_token"] = f"CAST({given['first_token_ms']} AS DOUBLE) / 1000"
+    agent = given.get("user_agent")
+    is_own = (
+        f"COALESCE(CAST({agent} AS TEXT) LIKE '{OWN_USER_AGENT}%', FALSE)" if agent else "FALSE"
+    )
+    ready = {"time": time, "answered": answered, "from_canary": is_own}
+    typed = {name: f"CAST({given.get(name, 'NULL')} AS {kind})" for name, kind in COLUMNS.items()}
+    return "SELECT " + ", ".join(f"{sql} AS {name}" for name, sql in (typed | ready).items())

@@ -1,0 +1,115 @@
+"""Times, counts and statuses, as logs and spreadsheets write them."""
+
+import re
+from datetime import UTC, datetime, timedelta, tzinfo
+from functools import lru_cache
+
+ANSWERED = ("ok", "success", "succeeded", "successful", "completed", "true", "stop", "length")
+
+_UNANSWERED = re.compile("error|fail(ure|ed)|false|abort(ed)?|refused|rejected|cancell?ed|timeout")
+_EPOCH = datetime(1970, 1, 1)
+_NO_VALUE = ("", "-", "null", "none", "nan", "n/a", "na", "\\n")
+_GROUPED = re.compile(r"\d{1,3}(?:([,_' \u00a0\u202f])\d{3})(?:\1\d{3})*(?:\.0+)?")
+_POINTED = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
+_DAY_AND_MONTH = re.compile(r"\d\d?[./-]\d\d?[./-]\d{2,4}\b(?:[ ,T]+[\d:.]+)?")
+_YEAR_FIRST = re.compile(r"^(\d{4})[/.](\d\d)[/.](\d\d)")
+
+
+class Unreadable(Exception):
+    """One line is lost. The message says why, and never quotes the line."""
+
+
+class Ambiguous(Exception):
+    """A value has two readings, so the whole log needs mending."""
+
+
+def text(value: object) -> str | None:
+    if value is None or isinstance(value, dict | list):
+        return None
+    # A lone surrogate or a NUL is valid in JSON, but not in a database.
+    return str(value).strip()[:256].encode(errors="replace").decode().replace("\0", "?") or None
+
+
+def is_absent(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in _NO_VALUE)
+
+
+def count(value: object) -> int | None:
+    if type(value) is int and 0 <= value < 2**40:
+        return value
+    if is_absent(value):
+        return None
+    written = str(value).strip()
+    if isinstance(value, str) and _POINTED.fullmatch(written):
+        raise Ambiguous(f"{written} may have a decimal point; write counts without points")
+    try:
+        number = float(re.sub(r"[^\d.]", "", written) if _GROUPED.fullmatch(written) else written)
+    except ValueError:
+        number = float(written[:-2]) if re.fullmatch(r"\d+,0", written) else -1
+    if not (0 <= number < 2**40 and number.is_integer()):
+        raise Unreadable("a count of tokens is not a whole number")
+    return int(number)
+
+
+def seconds(value: object, *, in_milliseconds: bool = False) -> float | None:
+    if is_absent(value):
+        return None
+    written = str(value).strip()
+    # 1,250 is a likely wait in milliseconds. In seconds, its comma is a decimal one.
+    is_grouped = in_milliseconds and _GROUPED.fullmatch(written)
+    try:
+        number = float(re.sub(r"[^\d.]", "", written) if is_grouped else written.replace(",", "."))
+    except ValueError:
+        raise Unreadable("the time to first token is not a number") from None
+    return number / (1000 if in_milliseconds else 1) if 0 < number < 10**9 else None
+
+
+def is_answered(status: object) -> bool:
+    answered = meaning_of(str(status)[:40])
+    if answered is None:
+        raise Unreadable("the status is neither an HTTP code nor a word such as success or error")
+    return answered
+
+
+@lru_cache
+def meaning_of(status: str) -> bool | None:
+    word = status.strip().lower()
+    if code := re.match(r"([2-5]\d\d|0)\b", word):
+        return code[1].startswith("2")
+    return True if word in ANSWERED else False if _UNANSWERED.fullmatch(word) else None
+
+
+def is_true(value: object) -> bool:
+    return value is not None and str(value).strip().lower() in ("true", "t", "1")
+
+
+class Clock:
+    """Gives times in UTC, and remembers whether any came without a zone."""
+
+    def __init__(self, zone: tzinfo) -> None:
+        self._zone = zone
+        self.lacked_a_zone = False
+
+    def read(self, value: object) -> datetime:
+        try:
+            moment = value if isinstance(value, datetime) else _parsed(str(value).strip())
+            if moment.tzinfo is None:
+                self.lacked_a_zone = True
+                moment = moment.replace(tzinfo=self._zone)
+            return moment.astimezone(UTC).replace(tzinfo=None)
+        except (ValueError, OverflowError):
+            raise Unreadable("the time is neither ISO 8601 nor an epoch") from None
+
+
+def _parsed(written: str) -> datetime:
+    if re.fullmatch(r"\d{9,19}(?:[.,]\d+)?", written):
+        number = float(written.replace(",", "."))
+        while number > 10**11:  # milliseconds, microseconds or nanoseconds
+            number /= 1000
+        return (_EPOCH + timedelta(seconds=number)).replace(tzinfo=UTC)
+    if day_and_month := _DAY_AND_MONTH.match(written):
+        raise Ambiguous(
+            f"{day_and_month[0]} does not begin with its year; write times as 2026-08-01T14:30:00Z"
+        )
+    iso = _YEAR_FIRST.sub(r"\1-\2-\3", written)
+    return datetime.fromisoformat(re.sub(r" ?(?:UTC|GMT|z)$", "Z", iso))

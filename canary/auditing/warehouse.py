@@ -1,0 +1,73 @@
+"""`--sql`: the same query, for logs that stay in a warehouse."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import sqlglot
+
+from canary.auditing import files, lists, parquet, values
+from canary.auditing.database import identifier, literal
+from canary.auditing.fault import fault_of
+from canary.auditing.options import AuditOptions
+from canary.auditing.reading import missing_fields, no_column
+from canary.auditing.record import Record
+from canary.auditing.source import Source
+from canary.auditing.tables import columns_among, selection
+from canary.config.reading import nearest
+from canary.errors import UsageError
+
+DIALECTS = ("postgres", "clickhouse", "bigquery", "spark")
+
+_USUAL_COLUMNS = ("time", "request_id", "user", "prompt_tokens", "status")
+_FILE_ENDING = re.compile(r"(\.(csv|tsv|jsonl?|ndjson|parquet|log|gz))+$", re.IGNORECASE)
+_LAST_LINES = {
+    "clickhouse": "\nSETTINGS join_use_nulls = 1, cast_keep_nullable = 1, "
+    "prefer_column_name_to_alias = 1"
+}
+
+
+def sql(logs: Sequence[Path], dialect: str, options: AuditOptions) -> str:
+    """The log is the table's name, or a sample of it in a file that is named after it."""
+    dialect = dialect.lower().replace("postgresql", "postgres")
+    if dialect not in DIALECTS:
+        raise UsageError(f"--sql: unknown dialect {dialect!r:.40}; {nearest(dialect, DIALECTS)}")
+    if len(logs) != 1 or options.read_text:
+        raise UsageError("--sql takes one table, and cannot be used with --read-text")
+    table, columns = _table_and_columns(logs[0], options)
+    if options.model and "model" not in columns:
+        raise UsageError("--model needs a column; name it with --column model=NAME")
+    fault, timed = fault_of(options), bool({"first_token", "first_token_ms"} & columns.keys())
+    if not fault.window and not timed:
+        raise UsageError("this query could find nothing; give the window with --pool or --run")
+    rows = selection(columns, identifier(columns["time"]), _answered(columns.get("status")))
+    source = ".".join(map(identifier, table.split(".")))
+    whole = lists.query(fault, options, [options.model] if options.model else [], timed=timed)
+    first, steps = sqlglot.parse_one(f"{rows} FROM {source}", "duckdb"), whole.ctes
+    whole = whole.with_("logged_requests", first, append=False)
+    for step in steps:
+        whole = whole.with_(step.alias, step.this, copy=False)
+    text = whole.sql(dialect, pretty=True, identify=True)
+    return f"{text}{_LAST_LINES.get(dialect, '')}\n"
+
+
+def _table_and_columns(log: Path, options: AuditOptions) -> tuple[str, dict[str, str]]:
+    if not log.exists() and not _FILE_ENDING.search(log.name):
+        return str(log), {name: name for name in _USUAL_COLUMNS} | options.column
+    source = Source(log)
+    records = (
+        parquet.records_in(source)
+        if files.is_parquet(log)
+        else files.records_in(log, source.node, options.column.values())
+    )
+    names = next((list(record) for _, record in records if isinstance(record, dict)), [])
+    if lacking := missing_fields(Record(dict.fromkeys(names)), options):
+        raise no_column(source, lacking[0], options)
+    return _FILE_ENDING.sub("", log.name), columns_among(names, options)
+
+
+def _answered(status: str | None) -> str:
+    if not status:
+        return "TRUE"
+    word = f"LOWER(CAST({identifier(status)} AS TEXT))"
+    return f"({word} LIKE '2__%' OR {word} IN {literal(values.ANSWERED)})"
