@@ -36,8 +36,11 @@ class Steps:
         self._database, self._steps = database, iter(whole.ctes)
 
     def run_through(self, last: str) -> None:
+        # Each join has its small side on the right. DuckDB's guesses would put the log in memory.
+        self._database.execute("SET disabled_optimizers = 'join_order, build_side_probe_side'")
         for step in self._steps:
             kind = "VIEW" if step.alias in _LARGE_STEPS else "TABLE"
             self._database.execute(f"CREATE {kind} {step.alias} AS {step.this.sql('duckdb')}")
             if step.alias == last:
-                return
+                break
+        self._database.execute("RESET disabled_optimizers")
