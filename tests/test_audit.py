@@ -201,3 +201,28 @@ def test_ids_and_names_stay_text():
 def test_a_run_is_not_overwritten(leak_run):
     with pytest.raises(canary.UsageError, match="not an audit's"):
         canary.audit(NODES, out=leak_run.path)
+
+
+def test_another_log_does_not_hide_what_prefill_shows():
+    audit = canary.audit(NODES[0], as_csv([request(0, 50)]))
+    assert list(audit.affected.grade) == ["certain"] * 11
+
+
+def test_a_count_of_one_may_be_a_placeholder():
+    lines = gzip.decompress(NODES[0].read_bytes()).decode().splitlines(keepends=True)
+    Path("events.log").write_text("".join(line for line in lines if "request.finished" in line))
+    for log in ("events.log", as_csv([request(n, n + 1) for n in range(200)])):
+        assert "as it would for a placeholder" in str(canary.audit(log, pool=600))
+
+
+@pytest.mark.parametrize("write", [as_csv, as_parquet])
+def test_an_answer_that_was_hung_up_on_counts(write):
+    rows = [request(n, 1500, status=499, first_token=wait) for n, wait in enumerate([0.1, None])]
+    assert grades(canary.audit(write(rows), pool=1000)) == {"r0": "likely"}
+
+
+def test_requests_with_one_id_or_none_are_kept_apart():
+    rows = [request(0, request_id="same"), request(1, 1500, request_id="same")]
+    rows += [request(n, 1500, request_id="-") for n in (2, 3)]
+    audit = canary.audit(as_csv(rows), as_lines(rows), pool=1000)
+    assert (list(audit.affected.user), list(audit.exposed.user)) == (["u1", "u2", "u3"], ["u0"])

@@ -218,3 +218,26 @@ def test_sglang_in_its_other_forms_and_rotated(write):
     audit = canary.audit(Path().glob("*.log*"), decode_pool=2600)
     assert grades(audit) == dict.fromkeys(TRUTH, "certain")
     assert set(audit.exposed.request_id) == set(canary.audit(NODES).exposed.request_id)
+
+
+@pytest.mark.parametrize("row", ['r0,200,9,"acme\n1785542401,r1,200,9,private', "r0,200,681,280,"])
+def test_a_row_that_has_slipped_is_not_read(row):
+    Path("log.csv").write_text(f"time,id,status,prompt_tokens,user\n1785542400,{row}\n")
+    audit = canary.audit("log.csv", pool=5)
+    assert (audit.verdict, len(audit.affected)) == ("inconclusive", 0)
+    assert "private" not in everything_in(audit.path)
+
+
+@pytest.mark.parametrize("write", [as_csv, as_lines])
+def test_a_table_with_columns_like_those_of_another_format(write):
+    pasted = "My log:\n[2026-08-01 10:00:00] Prefill batch"
+    extras = {"start_time": "", "call_type": "chat", "span_id": "1", "data": [1], "prompt": pasted}
+    assert_as_the_rows_say(write([row | extras for row in ROWS]))
+
+
+def test_parquet_with_nan_or_a_struct():
+    columns = "* REPLACE (if(status = 200, prompt_tokens, 'NaN'::DOUBLE) AS prompt_tokens)"
+    assert_as_the_rows_say(as_parquet(ROWS, columns))
+    log = as_parquet(ROWS, "* REPLACE ({'id': user, 'key': 'sk-private'} AS user)")
+    assert "private" not in everything_in(canary.audit(log, pool="681k").path)
+    assert_as_the_rows_say(log, column="user=user.id")

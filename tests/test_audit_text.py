@@ -39,7 +39,8 @@ def test_the_nine_are_proven_and_their_owners_named(options):
         ([said(0, "ann", SECRET), said(1, "cid", SECRET)], "Sum this up.", "likely"),
         ([said(0, "ann", SECRET)], f"Is it true that the {SECRET}?", "likely"),
         ([said(0, "bob", SECRET)], "Sum this up.", "likely"),
-        ([said(0, None, SECRET)], "Sum this up.", "likely"),
+        ([said(0, "NULL", SECRET)], "Sum this up.", "likely"),
+        ([said(0, "ann", SECRET)], "Sum this...", "likely"),
         ([said(9, "ann", SECRET)], "Sum this up.", "likely"),
         ([said(0, "cid", "Hello there", SECRET), said(1, "ann", SECRET)], "Sum this up.", "likely"),
         ([said(0, "ann", [{"role": "assistant", "content": SECRET}])], "Sum this up.", "likely"),
@@ -55,14 +56,20 @@ def test_only_a_run_that_another_customer_alone_had_sent_is_proof(earlier, own_p
 
 
 @pytest.mark.parametrize(
-    ("secret", "number", "expected"),
-    [(SECRET, 5, {}), (LONG_SECRET, 5, {"r5": "proven"}), (LONG_SECRET, 5000, {})],
+    ("secret", "number", "pool", "verdict"),
+    [
+        (SECRET, 5, None, "inconclusive"),
+        (SECRET, 5, 1000, "none"),
+        (LONG_SECRET, 5, None, "proven"),
+        (LONG_SECRET, 5, 1000, "inconclusive"),
+        (LONG_SECRET, 5000, 1000, "none"),
+    ],
 )
-def test_outside_the_window_it_takes_a_long_run_that_was_just_sent(secret, number, expected):
+def test_a_run_with_no_other_sign(secret, number, pool, verdict):
     log = as_parquet([said(0, "ann", secret), said(number, "bob", "Sum this up.", secret)])
-    audit = canary.audit(log, pool=1000, read_text=True)
-    assert grades(audit) == expected
-    assert ("too little to be proof" in str(audit)) == (not expected)
+    audit = canary.audit(log, pool=pool, read_text=True)
+    assert audit.verdict == verdict
+    assert ("a model may know them" in str(audit)) == (verdict != "proven")
 
 
 @pytest.mark.parametrize("read_text", [True, False])

@@ -120,6 +120,7 @@ def test_the_alert_the_status_and_the_metrics_say_which_and_since_when(
 
     [alert] = [call.body for call in webhook.calls]
     assert (alert["model"], alert["faulty_replicas"]) == ("simulation", "pair-1")
+    assert alert["who_was_affected"].startswith("canary audit LOG... --run ")
     assert 512 <= state.safe_tokens <= 1024
     monkeypatch.delenv("FLEET_KEY")
     for said in (alert["text"], status()):

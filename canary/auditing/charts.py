@@ -6,11 +6,10 @@ from datetime import datetime, timedelta
 
 from canary.auditing.database import Database
 from canary.auditing.fault import Window
-from canary.auditing.lists import GRADES
+from canary.auditing.lists import BANDS_PER_E, GRADES
 from canary.render.plot import BOTTOM, LEFT, RIGHT, TOP, Axis
 
 _BARS, _BAR_HEIGHT = 60, 110
-_BANDS_PER_E = 2.885  # as in the query
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def speeds(database: Database, window: Window | None) -> Speeds | None:
     """None if the logs have no time to first token."""
     query = "SELECT band, min(fastest), max(slowest) FROM bands GROUP BY band ORDER BY band"
     bands = [
-        (math.exp(band / _BANDS_PER_E), math.exp((band + 1) / _BANDS_PER_E), fastest, slowest)
+        (math.exp(band / BANDS_PER_E), math.exp((band + 1) / BANDS_PER_E), fastest, slowest)
         for band, fastest, slowest in database.execute(query).fetchall()
     ]
     query = (

@@ -7,19 +7,19 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from canary import caps
 from canary.auditing.node_log import Node, is_a_node_log
-from canary.auditing.record import decoded, plain
-from canary.auditing.request import FIELDS
+from canary.auditing.record import Record, decoded, plain
+from canary.auditing.request import FIELDS, REQUIRED
 from canary.errors import UsageError
 
 Numbered = Iterator[tuple[int, Any]]  # a record that cannot be read is anything but a dict
 
 _GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
 _DELIMITERS = ",;\t|"
-_TITLE_ROWS, _FIRST_CHARS = 20, 2**20
+_TITLE_ROWS, _HEADER_CHARS, _FIRST_CHARS = 20, 2**16, 2**20
 _LISTS = ("result", "data")  # where an API's reply keeps its records
 
 
@@ -49,14 +49,15 @@ def records_in(path: Path, node: Node, named: Iterable[str]) -> Numbered:
         if "\0" in opening[:200]:
             raise UsageError(f"{path} is not UTF-8 text; save it as CSV or JSON Lines, in UTF-8")
         whole = chain(first, lines)
-        if is_a_node_log(first):
+        header = _header(first, named)
+        if is_a_node_log(first) and len(header.known) < len(REQUIRED):
             yield from node.requests_in(whole)
         elif _is_json_lines(first):
             yield from _json_lines(whole)
         elif opening[:1] in ("{", "["):
             yield from _document(path, "".join([*first, *lines.up_to(caps.LOG_LINE_CHARS)]))
         elif opening:
-            yield from _table(path, first, whole, named)
+            yield from _table(path, header, whole)
         if lines.broke_off:
             raise EOFError
 
@@ -111,39 +112,56 @@ def _document(path: Path, text: str) -> Numbered:
 
 
 def _listed(value: Any) -> list[Any]:
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not Record(value).has(*FIELDS["time"], *FIELDS["prompt_tokens"]):
         value = next((value[name] for name in _LISTS if isinstance(value.get(name), list)), value)
     return value if isinstance(value, list) else [value]
 
 
-def _table(path: Path, first: list[str], lines: Iterator[str], named: Iterable[str]) -> Numbered:
-    """The header is the row, and the delimiter the one, that give the most known names."""
-    csv.field_size_limit(caps.LOG_LINE_CHARS)
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    known: list[str]
+
+
+def _header(first: list[str], named: Iterable[str]) -> _Header:
+    """The row, and the delimiter, that give the most known names."""
     known = {plain(name) for name in chain(named, *FIELDS.values())}
-    candidates = [
-        (skipped, delimiter, next(csv.reader([line], delimiter=delimiter), []))
-        for skipped, line in enumerate(first[:_TITLE_ROWS], 1)
-        for delimiter in _DELIMITERS
-    ]
-    skipped, delimiter, header = max(
-        candidates, key=lambda each: len(known.intersection(map(plain, each[2])))
-    )
-    names = [name for name in map(plain, header) if name in known]
-    if not names:
-        yield skipped, {}
+    candidates = [_Header(0, ",", [], [])]
+    for number, line in enumerate(first[:_TITLE_ROWS], 1):
+        for delimiter in _DELIMITERS:
+            names = next(
+                csv.reader([line[:_HEADER_CHARS]], delimiter=delimiter, skipinitialspace=True), []
+            )
+            found = [name for name in map(plain, names) if name in known]
+            candidates.append(_Header(number, delimiter, names, found))
+    return max(candidates, key=lambda header: len(set(header.known)))
+
+
+def _table(path: Path, header: _Header, lines: Iterator[str]) -> Numbered:
+    if len(header.names) < len(REQUIRED):
+        yield 1, {}
         return
-    if twice := next((name for name in names if names.count(name) > 1), None):
+    if twice := next((name for name in header.known if header.known.count(name) > 1), None):
         raise UsageError(f"{path} has two columns named {twice}; rename one")
-    rows = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=True)
-    width, ended = len(header), skipped
-    while width > 1 and not header[width - 1].strip():
-        width -= 1
-    for row in rows:
-        began, ended = ended + 1, skipped + rows.line_num
-        if not any(map(str.strip, row)) or row == header:
+    csv.field_size_limit(caps.LOG_LINE_CHARS)
+    body = islice(lines, header.line, None)
+    rows = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    names, ended = header.names, header.line
+    fewest = max(number for number, name in enumerate(names, 1) if name.strip())
+    while (row := _next_row(rows)) is not None:
+        began, ended = ended + 1, header.line + rows.line_num
+        if row == names or not any(map(str.strip, row)):
             continue
         # A row of another width may have a customer's text where an id belongs.
-        if len(row) >= width and not any(map(str.strip, row[len(header) :])):
-            yield began, dict(zip(header, row, strict=False))
+        if fewest <= len(row) <= len(names):
+            yield began, dict(zip(names, row, strict=False))
         else:
             yield from ((number, None) for number in range(began, ended + 1))
+
+
+def _next_row(rows: Iterator[list[str]]) -> list[str] | None:
+    try:
+        return next(rows, None)
+    except csv.Error:
+        return ["a quote was left open"]

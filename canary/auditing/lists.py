@@ -12,6 +12,8 @@ from canary.auditing.fault import Fault
 from canary.auditing.options import AuditOptions
 
 GRADES = {1: "proven", 2: "certain", 3: "likely", 4: "possible"}
+RANKS = {grade: rank for rank, grade in GRADES.items()}
+BANDS_PER_E = 2.885  # so that each band of lengths spans a factor of 1.4
 # Quoted text has been seen to lie for 2.3 decode pools of other prompts.
 POOLS_OF_EXPOSURE = 4
 
@@ -24,7 +26,10 @@ def query(fault: Fault, options: AuditOptions, models: Sequence[str], *, timed: 
     template = environment.from_string(files(__package__).joinpath("lists.sql.jinja").read_text())
     since, until = options.period
     known = {"since": since, "until": until, "models": models, "pools": POOLS_OF_EXPOSURE}
-    parsed = sqlglot.parse_one(template.render(vars(fault) | known, timed=timed), "duckdb")
+    parsed = sqlglot.parse_one(
+        template.render(vars(fault) | known, timed=timed, grade=RANKS, bands_per_e=BANDS_PER_E),
+        "duckdb",
+    )
     assert isinstance(parsed, exp.Query)
     return parsed
 

@@ -15,7 +15,7 @@ _OF_A_NODE = {"room": "TEXT", "is_prefill": "BOOLEAN", "rejected_tokens": "BIGIN
 
 # Prefill's half and decode's share a room. The customer saw decode's id.
 _PAIRS = """
-CREATE VIEW from_logs AS
+CREATE VIEW paired AS
 WITH prefill AS (
     SELECT room, max(prompt_tokens) AS tokens, bool_or(answered) AS answered
     FROM logged WHERE is_prefill GROUP BY room
@@ -27,34 +27,48 @@ SELECT logged.* REPLACE (logged.answered AND prefill.answered IS NOT FALSE AS an
         WHEN prefill.tokens = 1 AND logged.prompt_tokens > 1 THEN FALSE
     END AS computed
 FROM logged LEFT JOIN prefill ON logged.room = prefill.room
-WHERE NOT is_prefill
-UNION ALL BY NAME
-SELECT * REPLACE (coalesce(rejected_tokens, prompt_tokens) AS prompt_tokens),
-    CASE WHEN prompt_tokens > 1 THEN TRUE WHEN rejected_tokens > 1 THEN FALSE END AS computed
+WHERE NOT is_prefill;
+
+CREATE VIEW unpaired AS
+SELECT * REPLACE (coalesce(nullif(rejected_tokens, 0), prompt_tokens) AS prompt_tokens),
+    prompt_tokens > 1 OR rejected_tokens = 0 AS computed
 FROM logged AS alone
-WHERE is_prefill AND {stands_alone}
-    AND NOT EXISTS (FROM logged WHERE NOT is_prefill AND room = alone.room)
+WHERE is_prefill AND NOT EXISTS (FROM logged WHERE NOT is_prefill AND room = alone.room)
 """
+# An id can come twice in a file. Its first request there is joined with its first elsewhere.
 _JOINED = """
 CREATE TABLE logged_requests AS
+WITH others AS NOT MATERIALIZED ({others}), parts AS (
+    FROM others UNION ALL BY NAME
+    -- A gateway logs the same request under decode's id, and it must not count twice.
+    SELECT {columns} FROM unpaired WHERE NOT EXISTS (
+        FROM others WHERE node IS NULL AND prompt_tokens = unpaired.prompt_tokens
+            AND abs(epoch(time) - epoch(unpaired.time)) < 300
+    )
+), numbered AS (
+    SELECT *, dense_rank() OVER (PARTITION BY request_id, file ORDER BY time, customer) AS turn
+    FROM parts
+)
 SELECT min(time) AS time, request_id, min(customer) AS customer, min(replica) AS replica,
     min(node) AS node, min(model) AS model, max(prompt_tokens) AS prompt_tokens,
     max(cached_tokens) AS cached_tokens, min(first_token) AS first_token,
     -- A node knows best whether it answered.
     coalesce(bool_or(answered) FILTER (node IS NOT NULL), bool_or(answered)) AS answered,
     bool_and(computed) AS computed, bool_or(from_canary) AS from_canary
-FROM ({parts})
-GROUP BY request_id, CASE WHEN request_id IS NULL THEN (time, customer, prompt_tokens) END
+FROM numbered
+GROUP BY request_id, turn, CASE WHEN request_id IS NULL THEN (time, customer, prompt_tokens) END
 """
 
 
 def load(database: Database, paths: Sequence[Path], options: AuditOptions) -> list[Source]:
     sources = [Source(path) for path in {path.resolve(): path for path in paths}.values()]
     kinds = COLUMNS | _OF_A_NODE
-    logged = Appender(database, "logged", {name: kinds[name] for name in Row._fields})
+    logged = Appender(
+        database, "logged", {name: kinds[name] for name in Row._fields} | {"file": "INTEGER"}
+    )
     fingerprints = Fingerprints(database) if options.read_text else None
     in_place: list[str] = []
-    for source in sources:
+    for number, source in enumerate(sources):
         if not files.is_parquet(source.path):
             records = files.records_in(source.path, source.node, options.column.values())
         elif query := parquet.query_for(database, source, options):
@@ -63,7 +77,7 @@ def load(database: Database, paths: Sequence[Path], options: AuditOptions) -> li
         else:
             records = parquet.records_in(source)
         for row, request in rows_of(source, records, options):
-            logged.add([row])
+            logged.add([(*row, number)])
             if fingerprints and row.request_id:
                 fingerprints.add(row.request_id, request.prompt, request.response)
     logged.flush()
@@ -82,8 +96,8 @@ def _join(database: Database, sources: list[Source], in_place: list[str]) -> Non
         # These are parts of one table, so there is nothing to join.
         database.execute(f"CREATE VIEW logged_requests AS {' UNION ALL '.join(in_place)}")
         return
-    # A gateway logs the same request under decode's id, and it must not be counted twice.
-    stands_alone = all(source.format in ("SGLang", "empty") for source in sources)
-    database.execute(_PAIRS.format(stands_alone=stands_alone))
-    parts = [f"SELECT {', '.join(COLUMNS)} FROM from_logs", *in_place]
-    database.execute(_JOINED.format(parts=" UNION ALL ".join(parts)))
+    database.execute(_PAIRS)
+    columns = ", ".join([*COLUMNS, "file"])
+    parquets = (f"SELECT *, {-n} AS file FROM ({query})" for n, query in enumerate(in_place, 1))
+    others = " UNION ALL ".join([f"SELECT {columns} FROM paired", *parquets])
+    database.execute(_JOINED.format(others=others, columns=columns))

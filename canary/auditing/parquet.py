@@ -1,6 +1,7 @@
 """Parquet. A plain, typed table is queried where it lies; any other is read a row at a time."""
 
 import glob
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from canary.auditing.source import Source
 from canary.auditing.tables import columns_among, selection
 from canary.errors import UsageError
 
-_NUMBERS = ("INT", "DOUBLE", "FLOAT", "DECIMAL")
+_TEXTS = ("prompt", "response")
 _FIGURES = ("prompt_tokens", "cached_tokens", "first_token", "first_token_ms")
 _ZONED = "TIMESTAMP WITH TIME ZONE"
 
@@ -50,11 +51,20 @@ def query_for(database: Database, source: Source, options: AuditOptions) -> str 
         kinds = {field: types[name] for field, name in columns.items()}
         time = _time(identifier(columns["time"]), kinds["time"], options)
         is_typed = all(_is_a_number(kinds[field]) for field in _FIGURES if field in kinds)
+        is_typed &= not any(
+            re.search(r"STRUCT|MAP|JSON|\[", kind)
+            for field, kind in kinds.items()
+            if field not in _TEXTS
+        )
         if not time or not is_typed or (options.read_text and "prompt" in columns):
             return None
         status = columns.get("status")
         answered = _answered(database, scan, status, kinds["status"]) if status else "TRUE"
-        query = f"{selection(columns, time, answered)} FROM {scan}"
+        # pandas writes a missing number as NaN.
+        floats = [identifier(columns[f]) for f in _FIGURES if kinds.get(f) in ("DOUBLE", "FLOAT")]
+        finite = ", ".join(f"if(abs({name}) < 1e12, {name}, NULL) AS {name}" for name in floats)
+        table = f"(SELECT * REPLACE ({finite}) FROM {scan})" if floats else scan
+        query = f"{selection(columns, time, answered)} FROM {table}"
         [rows] = one_row(database, f"SELECT count(*) FROM {scan}")
         is_broken = f"{identifier(columns['time'])} IS NULL OR ({answered}) IS NULL"
         [broken] = one_row(database, f"SELECT count(*) FROM {scan} WHERE {is_broken}")
@@ -66,9 +76,7 @@ def query_for(database: Database, source: Source, options: AuditOptions) -> str 
 
 
 def _is_a_number(kind: str) -> bool:
-    return (
-        any(name in kind for name in _NUMBERS) and not kind.endswith("]") and "STRUCT" not in kind
-    )
+    return bool(re.fullmatch(r"\w*INT(EGER)?|DOUBLE|FLOAT|DECIMAL\([\d, ]+\)", kind))
 
 
 def _time(column: str, kind: str, options: AuditOptions) -> str | None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from canary.auditing.database import Appender, Database
+from canary.auditing.lists import RANKS
 from canary.auditing.record import decoded
 
 _RUN = 4  # words, not counting the commonest
@@ -26,7 +27,9 @@ _COMMONEST = frozenset(
 _TEXT_FIELDS = ("content", "text", "arguments", "reasoning", "reasoning_content", "thinking")
 _WRAPPERS = ("choices", "message", "tool_calls", "function", "output", "parts", "response")
 # With one of these, the model read more than the log shows.
-_UNSEEN = re.compile(r"litellm_truncated|redacted-by-litellm|\S \.\.\. \S|^data:|\[truncated")
+_UNSEEN = re.compile(
+    r"litellm_truncated|redacted-by-litellm|\S \.\.\. \S|^data:|\[truncated|(\.\.\.|…)$"
+)
 _UNSEEN_FIELDS = ("previous_response_id", "image_url", "file_id", "file_data", "source")
 
 
@@ -115,6 +118,8 @@ CREATE TABLE matches AS
 WITH holders AS (
     SELECT run, logged_requests.* FROM sent JOIN logged_requests USING (request_id)
     WHERE run IN (SELECT run FROM said)
+), repeated_ids AS (
+    SELECT request_id FROM served SEMI JOIN said USING (request_id) GROUP BY 1 HAVING count(*) > 1
 ), sayings AS (
     SELECT DISTINCT run, graded.* FROM said JOIN graded USING (request_id)
     WHERE run IN (SELECT run FROM holders)
@@ -124,7 +129,7 @@ WITH holders AS (
         AND min(time) < (SELECT min(time) FROM sayings WHERE sayings.run = holders.run)
 ), sources AS (
     -- The prompt of an affected request never reached the pages.
-    FROM holders ANTI JOIN (FROM affected WHERE grade < 4) USING (request_id)
+    FROM holders ANTI JOIN (FROM affected WHERE grade < {possible}) USING (request_id)
     WHERE answered AND run IN (FROM rare)
 ), latest AS (
     SELECT sayings.*, sources.customer AS owner, sources.request_id AS source,
@@ -132,10 +137,12 @@ WITH holders AS (
         coalesce(sources.node, sources.replica, sources.model, '') AS source_engine
     FROM sayings ASOF JOIN sources ON sayings.run = sources.run AND sayings.time > sources.time
     WHERE sayings.customer <> sources.customer AND in_scope AND NOT own
+        AND sayings.request_id NOT IN (FROM repeated_ids)
 )
-SELECT request_id, owner, arg_max(source, sent_at) AS source, count(*) AS runs,
-    min(prompt_tokens) AS prompt_tokens,
-    bool_or(engine = source_engine AND time - sent_at < INTERVAL 1 HOUR) AS is_near
+SELECT request_id, owner, arg_max(source, sent_at) AS source,
+    min(prompt_tokens) AS prompt_tokens, bool_or(computed) AS computed,
+    count(*) >= {runs} AND bool_or(engine = source_engine AND time - sent_at < INTERVAL 1 HOUR)
+        AS is_long_and_recent
 FROM latest GROUP BY request_id, owner
 """
 # If the responses with a match are all among the longest, that is no accident.
@@ -147,12 +154,12 @@ FROM graded WHERE in_scope AND request_id IN (FROM readable)
 _PROOF = """
 CREATE TABLE quotes AS
 SELECT request_id, owner, source FROM matches
-WHERE {by_length} OR request_id IN (SELECT request_id FROM affected)
-    OR (runs >= {runs} AND is_near);
-UPDATE affected SET grade = 1 WHERE request_id IN (SELECT request_id FROM quotes);
+WHERE request_id IN (SELECT request_id FROM affected)
+    OR (NOT {has_a_window} AND computed IS NULL AND ({by_length} OR is_long_and_recent));
+UPDATE affected SET grade = {proven} WHERE request_id IN (SELECT request_id FROM quotes);
 INSERT INTO affected BY NAME
 SELECT time, request_id, customer, replica, model, engine, prompt_tokens, first_token, own,
-    1 AS grade, FALSE AS by_speed
+    {proven} AS grade, FALSE AS by_speed
 FROM graded SEMI JOIN quotes USING (request_id) ANTI JOIN affected USING (request_id)
 """
 
@@ -161,12 +168,12 @@ def prove(database: Database, *, has_a_window: bool) -> None:
     """Fills `quotes`, and regrades `affected`.
 
     A model knows texts that a customer may also have sent. So a short run is proof only beside
-    another sign, and a long one only if the same replica had just read it.
+    another sign, and a long one only if nothing else clears the response.
     """
-    database.execute(_MATCHES)
+    database.execute(_MATCHES.format(runs=_RUNS_WITH_NO_OTHER_SIGN, possible=RANKS["possible"]))
     [(chance,)] = database.execute(_CHANCE_OF_THEIR_LENGTHS).fetchall()
-    by_length = not has_a_window and chance is not None and chance <= _SURE
-    database.execute(_PROOF.format(by_length=by_length, runs=_RUNS_WITH_NO_OTHER_SIGN))
+    by_length = chance is not None and chance <= _SURE
+    database.execute(_PROOF.format(by_length=by_length, has_a_window=has_a_window, **RANKS))
 
 
 def prove_nothing(database: Database) -> None:

@@ -87,7 +87,7 @@ def _rows_in(
 ) -> Iterator[tuple[Row, Logged]]:
     try:
         read = [(record, format.read(record)) for record in format.unwrap(whole)]
-    except (TypeError, AttributeError, KeyError):
+    except (TypeError, AttributeError, KeyError, ValueError):
         source.lose(line, f"it is not a record of {format.name}")
         return
     for record, logged in read:
@@ -98,9 +98,7 @@ def _rows_in(
                 source.columns_found.add(field)
                 setattr(logged, field, record.get(name))
         if format is SGLANG:
-            logged.node = node_name(source.path)
-            logged.is_prefill |= source.node.role == "prefill"
-            logged.rejected_tokens = source.node.rejected.pop(str(logged.request_id), None)
+            _add_what_the_node_says(source, logged)
         try:
             row = _row(logged, clock)
         except values.Unreadable as cause:
@@ -112,12 +110,22 @@ def _rows_in(
             yield row, logged
 
 
+def _add_what_the_node_says(source: Source, logged: Logged) -> None:
+    node, request_id = source.node, str(logged.request_id)
+    logged.node = node_name(source.path)
+    logged.is_prefill |= node.role == "prefill"
+    logged.rejected_tokens = node.rejected.pop(request_id, 0 if node.pools else None)
+    if node.role in ("prefill", "decode"):
+        logged.room = logged.room or request_id  # only an engine that is not split has no room
+
+
 def _row(logged: Logged, clock: values.Clock) -> Row:
     time = clock.read(logged.time)
     waited = values.seconds(logged.first_token)
     waited = values.seconds(logged.first_token_ms, in_milliseconds=True) or waited
     if not waited and not values.is_absent(logged.first_token_at):
         waited = values.seconds((clock.read(logged.first_token_at) - time).total_seconds())
+    answered = values.is_answered(logged.status) or bool(waited and values.hung_up(logged.status))
     return Row(
         time,
         values.text(logged.request_id),
@@ -128,7 +136,7 @@ def _row(logged: Logged, clock: values.Clock) -> Row:
         values.count(logged.prompt_tokens) or None,
         values.count(logged.cached_tokens),
         waited,
-        values.is_answered(logged.status) and not values.is_true(logged.from_gateway_cache),
+        answered and not values.is_true(logged.from_gateway_cache),
         str(logged.user_agent).startswith(OWN_USER_AGENT),
         values.text(logged.room),
         logged.is_prefill,

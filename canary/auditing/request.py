@@ -63,4 +63,5 @@ class Logged:
     node: str | None = None
     room: str | None = None
     is_prefill: bool = False
-    rejected_tokens: int | None = None  # the length at which prefill said that it did not fit
+    # The length at which prefill rejected it; 0 if it did not, and None if the log would not say.
+    rejected_tokens: int | None = None

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from canary.auditing.database import Database, literal
-from canary.auditing.lists import GRADES
+from canary.auditing.lists import GRADES, RANKS
 
 TABLES = ("affected", "exposed", "customers")
 
@@ -11,9 +11,9 @@ _VIEWS = """
 CREATE VIEW affected_out AS
 SELECT request_id, customer AS user, CASE grade {grades} END AS grade,
     CASE
-        WHEN grade = 1 THEN 'It quotes text that only another customer had sent.'
-        WHEN grade = 2 THEN 'The prefill node logged a placeholder in place of its prompt.'
-        WHEN grade = 3 THEN 'It was answered at a length inside the faulty window.'
+        WHEN grade = {proven} THEN 'It quotes text that only another customer had sent.'
+        WHEN grade = {certain} THEN 'The prefill node logged a placeholder in place of its prompt.'
+        WHEN grade = {likely} THEN 'It was answered at a length inside the faulty window.'
         WHEN by_speed THEN 'Its first token came too soon for its length.'
         ELSE 'It was answered at an untested length next to the faulty window.'
     END AS reason,
@@ -56,7 +56,7 @@ GROUP BY ALL
 def make(database: Database) -> None:
     grades = " ".join(f"WHEN {rank} THEN '{name}'" for rank, name in GRADES.items())
     database.execute(_QUOTED)
-    database.execute(_VIEWS.format(grades=grades))
+    database.execute(_VIEWS.format(grades=grades, **RANKS))
 
 
 def write_csv(database: Database, table: str, path: Path) -> None:

@@ -68,16 +68,23 @@ class _Traffic:
     answered: int
     uncounted: int
     computed: int
+    placeholders: int
+    left_out: int  # in the window, but of another period, model or replica
     first: datetime | None
     last: datetime | None
+
+
+def _traffic(database: Database) -> _Traffic:
+    names = ("requests", "uncounted", "computed", "placeholders", "left_out")
+    figures = [f"coalesce(sum({name}), 0)" for name in names]
+    figures += [f"{end}(minute) FILTER (requests > 0)" for end in ("min", "max")]
+    return _Traffic(*one_row(database, f"SELECT {', '.join(figures)} FROM minutes"))
 
 
 def summary_of(
     database: Database, sources: Sequence[Source], fault: Fault, options: AuditOptions
 ) -> Summary:
-    sums = ", ".join(f"coalesce(sum({name}), 0)" for name in ("requests", "uncounted", "computed"))
-    query = f"SELECT {sums}, min(minute), max(minute) FROM minutes WHERE requests > 0"
-    traffic = _Traffic(*one_row(database, query))
+    traffic = _traffic(database)
     counts = "SELECT count(*), count(DISTINCT customer), min(time), max(time) FROM"
     affected, customers, first, last = one_row(database, f"{counts} affected WHERE NOT own")
     exposed, exposed_customers, *_ = one_row(database, f"{counts} exposed")
@@ -86,6 +93,9 @@ def summary_of(
     )
     grades = {name: by_rank.get(rank, 0) for rank, name in GRADES.items()}
     outcome, reason, next_step = _decide(grades, traffic, sources, fault)
+    if outcome == "none" and (doubt := _doubt_of_none(database, traffic, sources, options)):
+        outcome, reason = "inconclusive", f"No response was shown to be affected, but {doubt}."
+        next_step = f"Look into that first. {_WHAT_TO_LOG}"
     cut_off = round(one_row(database, "FROM cut_off")[0]) if affected else None
     return Summary(
         verdict=outcome,
@@ -157,6 +167,22 @@ def _decide(
     return "none", reason, "Check that these logs cover every replica and the whole period."
 
 
+def _doubt_of_none(
+    database: Database, traffic: _Traffic, sources: Sequence[Source], options: AuditOptions
+) -> str | None:
+    if empty := [str(source.path) for source in sources if not source.requests]:
+        return f"no request was found in {listed(empty)}"
+    if traffic.placeholders:
+        requests = counted(traffic.placeholders, "request")
+        return f"the log gives {requests} one prompt token, as it would for a placeholder"
+    if (
+        options.read_text
+        and one_row(database, "SELECT bool_or(is_long_and_recent) FROM matches")[0]
+    ):
+        return "one outside the window shares a long passage with another customer's prompt"
+    return None
+
+
 def _loss(traffic: _Traffic, sources: Sequence[Source]) -> str | None:
     for source in sources:
         lost = source.unreadable.total()
@@ -201,13 +227,16 @@ def _notes_on_the_lists(
 ) -> Iterator[str]:
     if traffic.uncounted:
         yield f"{counted(traffic.uncounted, 'answered request')} had no count of prompt tokens."
+    if traffic.left_out:
+        requests = counted(traffic.left_out, "request")
+        yield f"Left out: {requests} of a faulty length, in another period, model or replica."
     if not affected:
         return
     if not fault.window:
         yield "No faulty window is known, so more may be affected. Pass --run or --pool."
     names = "SELECT list(DISTINCT model) FILTER (model IS NOT NULL), count(customer), "
-    names += "count(*) FILTER (engine = coalesce(model, '')), bool_or(grade = 2) FROM affected"
-    models, named, unplaced, any_certain = one_row(database, names)
+    names += "count(*) FILTER (engine = coalesce(model, '')) FROM affected"
+    models, named, unplaced = one_row(database, names)
     if len(models or ()) > 1:
         yield f"The window was applied to {listed(sorted(models))}. --model keeps it to one."
     if not named:
@@ -215,7 +244,7 @@ def _notes_on_the_lists(
     if unplaced:
         yield "These logs name no replica, so all requests to a model were taken to share one."
     alone = "FROM affected WHERE request_id IN (SELECT request_id FROM logged WHERE is_prefill)"
-    if any_certain and (count := one_row(database, f"SELECT count(*) {alone}")[0]):
+    if count := one_row(database, f"SELECT count(*) {alone}")[0]:
         yield f"For {count:,} of them the id is prefill's. Decode's log has the customer's."
 
 
@@ -226,6 +255,7 @@ def _notes_on_the_text(database: Database, traffic: _Traffic) -> Iterator[str]:
     query = "SELECT list(DISTINCT request_id) FROM matches ANTI JOIN quotes USING (request_id)"
     if unproven := one_row(database, query)[0]:
         yield (
-            f"{counted(len(unproven), 'other response')} shared a few words with another "
-            f"customer's prompt, which is too little to be proof: {listed(sorted(unproven))}."
+            f"{counted(len(unproven), 'other response')} shared words with another "
+            f"customer's prompt, which is no proof, since a model may know them: "
+            f"{listed(sorted(unproven))}."
         )

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
-from canary.auditing.database import identifier
+from canary.auditing.database import identifier, literal
 from canary.auditing.options import AuditOptions
 from canary.auditing.reading import names_of
 from canary.auditing.record import plain
 from canary.auditing.request import COLUMNS, FIELDS, OWN_USER_AGENT
+from canary.auditing.values import HUNG_UP
 
 
 def columns_among(names: Iterable[str], options: AuditOptions) -> dict[str, str]:
@@ -24,6 +25,9 @@ def selection(columns: dict[str, str], time: str, answered: str) -> str:
     given["customer"] = given.get("user", "NULL")
     if "first_token_ms" in given:
         given["first_token"] = f"CAST({given['first_token_ms']} AS DOUBLE) / 1000"
+    if "first_token" in given and "status" in given:
+        hung_up = f"LOWER(CAST({given['status']} AS TEXT)) IN {literal(HUNG_UP)}"
+        answered = f"(({answered}) OR ({hung_up} AND {given['first_token']} > 0))"
     agent = given.get("user_agent")
     is_own = (
         f"COALESCE(CAST({agent} AS TEXT) LIKE '{OWN_USER_AGENT}%', FALSE)" if agent else "FALSE"

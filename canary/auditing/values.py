@@ -5,9 +5,10 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
 
 ANSWERED = ("ok", "success", "succeeded", "successful", "completed", "true", "stop", "length")
+HUNG_UP = ("499", "abort", "aborted", "cancelled", "canceled")  # perhaps after some of the answer
 
 _UNANSWERED = re.compile("error|fail(ure|ed)|false|abort(ed)?|refused|rejected|cancell?ed|timeout")
-_EPOCH = datetime(1970, 1, 1)
+_EPOCH, _LATEST_EPOCH = datetime(1970, 1, 1), 2**32
 _NO_VALUE = ("", "-", "null", "none", "nan", "n/a", "na", "\\n")
 _GROUPED = re.compile(r"\d{1,3}(?:([,_' \u00a0\u202f])\d{3})(?:\1\d{3})*(?:\.0+)?")
 _POINTED = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
@@ -24,8 +25,10 @@ class Ambiguous(Exception):
 
 
 def text(value: object) -> str | None:
-    if value is None or isinstance(value, dict | list):
+    if is_absent(value) or isinstance(value, dict | list):
         return None
+    if "\n" in str(value).strip():
+        raise Unreadable("an id or a name runs over several lines")
     # A lone surrogate or a NUL is valid in JSON, but not in a database.
     return str(value).strip()[:256].encode(errors="replace").decode().replace("\0", "?") or None
 
@@ -74,9 +77,13 @@ def is_answered(status: object) -> bool:
 @lru_cache
 def meaning_of(status: str) -> bool | None:
     word = status.strip().lower()
-    if code := re.match(r"([2-5]\d\d|0)\b", word):
+    if code := re.match(r"(20\d|[3-5]\d\d|0)\b", word):
         return code[1].startswith("2")
     return True if word in ANSWERED else False if _UNANSWERED.fullmatch(word) else None
+
+
+def hung_up(status: object) -> bool:
+    return str(status).strip().lower() in HUNG_UP
 
 
 def is_true(value: object) -> bool:
@@ -106,6 +113,8 @@ def _parsed(written: str) -> datetime:
         number = float(written.replace(",", "."))
         while number > 10**11:  # milliseconds, microseconds or nanoseconds
             number /= 1000
+        if number > _LATEST_EPOCH:
+            raise ValueError
         return (_EPOCH + timedelta(seconds=number)).replace(tzinfo=UTC)
     if day_and_month := _DAY_AND_MONTH.match(written):
         raise Ambiguous(

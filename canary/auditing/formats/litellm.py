@@ -6,12 +6,12 @@ from canary.auditing.formats.base import Format
 from canary.auditing.record import Record
 from canary.auditing.request import Logged
 
-_GENERATES = re.compile("completion|responses|messages|generate_content|pass_?through")
+_NO_GENERATION = re.compile("embed|rerank|image|speech|transcri|moderation|mcp|file|batch")
 _NOBODY = "default_user_id"  # the owner of the master key
 
 
 def _read(row: Record) -> Logged | None:
-    if not _GENERATES.search(str(row.get("call_type") or "completion")):
+    if _NO_GENERATION.search(str(row.get("call_type"))):
         return None
     first_text, request = row.get("completionStartTime"), row.part("proxy_server_request")
     is_streamed = row.get("stream") if row.has("stream") else first_text != row.get("endTime")
@@ -42,12 +42,12 @@ def _customer(row: Record) -> object:
     named = map(row.get, ("end_user", "user", "team_id", *owners))
     # A key that failed can be logged as it was sent, so only a hash may stand for a customer.
     digest = re.fullmatch("[0-9a-f]{64}", str(row.get("api_key", "metadata.user_api_key_hash")))
-    by_key = digest and f"key-{digest[0][:8]}"
+    by_key = digest and f"key-{digest[0][:6]}"
     return next((name for name in named if name not in (None, _NOBODY)), by_key)
 
 
 LITELLM = Format(
     "LiteLLM",
-    lambda row: row.has("startTime") and row.has("call_type", "litellm_call_id", "end_user"),
+    lambda row: row.has("startTime") and row.has("litellm_call_id", "end_user", "model_group"),
     _read,
 )

@@ -62,9 +62,10 @@ def _read(span: Record) -> Logged | None:
 
 
 def _is_a_span(record: Record) -> bool:
-    return record.has("resourceSpans", "spanId", "context.span_id", *_TOKENS) and (
-        not record.has("prompt_tokens")
+    is_a_span = record.has("spanId", "context.span_id") and record.has(
+        "attributes", "SpanAttributes"
     )
+    return is_a_span or record.has("resourceSpans", *_TOKENS)
 
 
 SPANS = Format("OpenTelemetry", _is_a_span, _read, _spans)

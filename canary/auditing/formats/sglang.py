@@ -25,7 +25,7 @@ def _read(event: Record) -> Logged | None:
         time=meta.get("request_received_ts") or event.get("timestamp"),
         request_id=request_id,
         prompt_tokens=meta.get("prompt_tokens"),
-        status=finish.get("type") != "abort",
+        status=finish.get("type") != "abort" or int(meta.get("completion_tokens") or 0) > 1,
         cached_tokens=meta.get("cached_tokens"),
         first_token=meta.get("first_token_latency"),
         first_token_at=meta.get("response_sent_to_client_ts") if sent.get("stream") else None,
