@@ -10,15 +10,32 @@ from canary.errors import UsageError
 
 if TYPE_CHECKING:
     from canary.api import load, scan, verify
+    from canary.asynchronous import scan_async, verify_async
     from canary.auditing.api import Audit, audit
     from canary.run import Run
 
-__all__ = ["Audit", "Run", "UsageError", "audit", "load", "scan", "verify"]
+__all__ = [
+    "Audit",
+    "Run",
+    "UsageError",
+    "audit",
+    "load",
+    "scan",
+    "scan_async",
+    "verify",
+    "verify_async",
+]
+
+_MODULES = {
+    "Audit": "auditing.api",
+    "audit": "auditing.api",
+    "scan_async": "asynchronous",
+    "verify_async": "asynchronous",
+}
 
 
 def __getattr__(name: str) -> object:
     # Loaded on first use, so that `canary --help` and pytest's start-up stay instant.
     if name in __all__:
-        module = "canary.auditing.api" if name in ("Audit", "audit") else "canary.api"
-        return getattr(import_module(module), name)
+        return getattr(import_module(f"canary.{_MODULES.get(name, 'api')}"), name)
     raise AttributeError(f"module 'canary' has no attribute {name!r}")

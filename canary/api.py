@@ -1,6 +1,7 @@
 """Scan, verify and load. The command line plans its own runs, and carries them out here."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
@@ -30,8 +31,7 @@ def scan(url: str, *, out: Location | None = None, yes: bool = False, **options:
 
     Raises `UsageError` for bad input. An engine that cannot be tested gives `inconclusive`.
     """
-    plan = wait_for(make_plan(url, validate(Options, options, "scan")))
-    return _run_unattended(plan, out, yes)
+    return _unless_interrupted(wait_for(scanned(url, out, yes, options)))
 
 
 def verify(
@@ -44,9 +44,7 @@ def verify(
     **options: Any,
 ) -> Run:
     """Repeats against `url` what failed in `run`. `expect` is `refused`, `hung` or `served`."""
-    failed = store.read(run.path if isinstance(run, Run) else Path(run))
-    plan = wait_for(plan_verification(failed, url, validate(Options, options, "verify"), expect))
-    return _run_unattended(plan, out, yes)
+    return _unless_interrupted(wait_for(verified(run, url, expect, out, yes, options)))
 
 
 def load(path: Location) -> Run:
@@ -62,20 +60,43 @@ def judge_saved(paths: Iterable[Path]) -> list[Judged]:
     return [Judged.of(path, evidence, of_all) for path, evidence in distinct]
 
 
-def carry_out(
+async def scanned(url: str, out: Location | None, yes: bool, options: dict[str, Any]) -> Judged:
+    plan = await make_plan(url, validate(Options, options, "scan"))
+    return await _run_unattended(plan, out, yes)
+
+
+async def verified(
+    run: Run | Location,
+    url: str,
+    expect: str | None,
+    out: Location | None,
+    yes: bool,
+    options: dict[str, Any],
+) -> Judged:
+    failed = store.read(run.path if isinstance(run, Run) else Path(run))
+    plan = await plan_verification(failed, url, validate(Options, options, "verify"), expect)
+    return await _run_unattended(plan, out, yes)
+
+
+async def carry_out(
     plan: Plan, out: Location | None, on_event: Callable[[Event], None] = lambda event: None
 ) -> Judged:
     name = new_run_name()
     folder = Path(out).expanduser() if out else Path("reports", name)
-    return conclude(wait_for(execute(plan, folder, name, on_event=on_event)), folder)
+    return conclude(await execute(plan, folder, name, on_event=on_event), folder)
 
 
-def _run_unattended(plan: Plan, out: Location | None, yes: bool) -> Run:
+async def _run_unattended(plan: Plan, out: Location | None, yes: bool) -> Judged:
     if plan.needs_consent and not yes:
         raise UsageError(
             f"this may use {plan.budget:,} tokens; above {ASK_ABOVE:,}, pass a budget or yes=True"
         )
-    judged = carry_out(plan, out)
+    for warning in plan.probe.unheeded(plan.options):
+        logging.getLogger("canary").warning("%s", warning)
+    return await carry_out(plan, out)
+
+
+def _unless_interrupted(judged: Judged) -> Run:
     if judged.evidence.interrupted:
         raise KeyboardInterrupt(f"the run so far is in {judged.path}")
     return Run(judged)

@@ -49,7 +49,7 @@ async def preflight(urls: Sequence[str], options: Options) -> Preflight:
     }
     checks = []
     for endpoint, discovery in zip(endpoints, found, strict=True):
-        url = endpoint.scrub(endpoint.shown)
+        url = endpoint.shown
         checks += _check_all(url, discovery, options.context, stated)
         checks += [
             NodeCheck(url=url, node=node.address, role=node.role, status="unknown", reason=_UNSEEN)

@@ -1,9 +1,11 @@
-"""The `canary_scan` fixture. pytest finds it once canary is installed."""
+"""The `canary_scan` fixtures. pytest finds them once canary is installed."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 import pytest
+
+import canary
 
 if TYPE_CHECKING:
     from canary.run import Run
@@ -12,19 +14,36 @@ if TYPE_CHECKING:
 @pytest.fixture
 def canary_scan(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., "Run"]:
     """Scans as `canary.scan` does, and fails the test, with the evidence, unless it is clean."""
-    from canary import api
-    from canary.errors import UsageError
 
     def scan(url: str, **options: Any) -> "Run":
-        # No traceback: pytest would print the arguments, and a URL or a header may hold a key.
+        result: Run | str
         try:
-            run = api.scan(url, **{"out": tmp_path_factory.mktemp("canary"), **options})
-        except UsageError as error:
-            problem = f"canary: {error}"
-        else:
-            if run.verdict == "clean":
-                return run
-            problem = str(run)
-        pytest.fail(problem, pytrace=False)
+            result = canary.scan(url, **{"out": tmp_path_factory.mktemp("canary"), **options})
+        except canary.UsageError as error:
+            result = f"canary: {error}"
+        return _clean(result)
 
     return scan
+
+
+@pytest.fixture
+def canary_scan_async(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Awaitable["Run"]]:
+    """As `canary_scan`, to be awaited. The engine may run on the test's own event loop."""
+
+    async def scan(url: str, **options: Any) -> "Run":
+        result: Run | str
+        options = {"out": tmp_path_factory.mktemp("canary"), **options}
+        try:
+            result = await canary.scan_async(url, **options)
+        except canary.UsageError as error:
+            result = f"canary: {error}"
+        return _clean(result)
+
+    return scan
+
+
+def _clean(result: "Run | str") -> "Run":
+    if isinstance(result, str) or result.verdict != "clean":
+        # No traceback: pytest would print the arguments, and a URL or a header may hold a key.
+        pytest.fail(str(result), pytrace=False)
+    return result

@@ -2,12 +2,30 @@
 
 import signal
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from canary.cli import audit, engine, offline, preflight, scan, watch
+from canary.cli.output import guard_streams, why_output_was_lost
 from canary.errors import UsageError
-from canary.text import printable
+from canary.text import counted, printable
+
+
+class _Command(TyperCommand):
+    """Refuses stray arguments without showing them: an unquoted header spills its key into one."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if stray := super().parse_args(ctx, args):
+            raise UsageError(
+                f"{counted(len(stray), 'argument')} too many; put quotes around a value that has "
+                "spaces, as in --header 'Name: value'"
+            )
+        return []
+
 
 app = typer.Typer(
     help="Find out from outside whether an LLM engine mixes up its tenants' data.",
@@ -31,7 +49,7 @@ for command in (
     offline.probes,
     engine.engine,
 ):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -53,8 +71,12 @@ def main() -> None:
     # A supervisor's SIGTERM ends a run as tidily as Ctrl-C does.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    guard_streams()
     try:
         app(prog_name="canary")
     except UsageError as error:
         print(f"canary: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        if cause := why_output_was_lost():
+            print(f"canary: the output could not be written: {cause}", file=sys.stderr)

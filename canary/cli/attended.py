@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 from rich.console import Console
 
-from canary.api import carry_out
+from canary.api import carry_out, wait_for
 from canary.cli.output import emit
 from canary.errors import UsageError
 from canary.history.events import Event, Request, StepStart
@@ -21,6 +21,8 @@ from canary.text import printable
 
 
 def run_attended(plan: Plan, out: Path | None, *, yes: bool, dry_run: bool, as_json: bool) -> None:
+    for warning in plan.probe.unheeded(plan.options):
+        emit(f"canary: warning: {printable(warning)}", err=True)
     if dry_run:
         emit(_plan_as_json(plan) if as_json else _plan_as_text(plan))
         return
@@ -68,9 +70,9 @@ def with_progress(plan: Plan, out: Path | None) -> Judged:
 
     status = console.status("starting", refresh_per_second=6)
     if not console.is_terminal:
-        return carry_out(plan, out, on_event)
+        return wait_for(carry_out(plan, out, on_event))
     with status:
-        return carry_out(plan, out, on_event)
+        return wait_for(carry_out(plan, out, on_event))
 
 
 def _ask(plan: Plan) -> None:

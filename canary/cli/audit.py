@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from canary.cli.flags import AsJson
-from canary.cli.output import emit
+from canary.cli.output import emit, emit_script
 
 
 def _flag(metavar: str, text: str) -> Any:
@@ -50,7 +50,7 @@ def audit(
     flags = {name: given[name] for name in AuditOptions.model_fields if given[name] is not None}
     options = validate(AuditOptions, flags)
     if sql:
-        emit(warehouse.sql(logs, sql, options), end="")
+        emit_script(warehouse.sql(logs, sql, options))
         return
     with audited(logs, options, out) as done:
         summary = done.summary

@@ -45,6 +45,12 @@ FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "max_cost": (float, "DOLLARS", "A hard cap on money; needs --price."),
     "rpm": (float, "N", "At most this many prompts a minute."),
     "timeout": (str, "TIME", "The longest that one request may take. [default: 600s]"),
+    "wait": (str, "TIME", "Wait so long for a server that is still starting."),
+    "time_limit": (
+        str,
+        "TIME",
+        "End the run after so long, --wait included; it is then not clean.",
+    ),
     "key_env": (
         list[str],
         "NAME",

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from canary.cli.flags import AsJson, taking, to_options
-from canary.cli.output import emit
+from canary.cli.output import emit, emit_script
 from canary.errors import UsageError
 
 _FORMAT_OF_SUFFIX = {
@@ -77,7 +77,7 @@ def repro(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run with a 
     from canary.api import judge_saved
     from canary.render.repro import script
 
-    emit(script(judge_saved([run])[0]), end="")
+    emit_script(script(judge_saved([run])[0]))
 
 
 @taking("pool", "context", "trials", "replicas", "price")

@@ -1,13 +1,52 @@
-"""Printing that a closed pipe cannot turn into a crash, or into another exit code."""
+"""Printing that a full or closed stream cannot turn into a crash, or into another exit code."""
 
+import io
 import os
 import sys
+from typing import Any, TextIO
+
+
+class _ForgivingFile(io.FileIO):
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return os.write(self.fileno(), data)
+        except OSError as error:
+            self.failure = error
+            return len(data)
+
+
+_files: dict[int, _ForgivingFile] = {}
+
+
+def guard_streams() -> None:
+    """Covers all that prints: our own code, rich, typer and logging."""
+    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115, PTH123
+    sys.stdout, sys.stderr = _forgiving(sys.stdout, 1), _forgiving(sys.stderr, 2)
+
+
+def _forgiving(stream: TextIO | None, descriptor: int) -> TextIO:
+    if stream is None:
+        # The next file to be opened would take the free number, and get what is printed.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), descriptor)
+    file = _files[descriptor] = _ForgivingFile(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(io.BufferedWriter(file), "utf-8", "replace", "", line_buffering=True)
+
+
+def why_output_was_lost() -> str | None:
+    """A reader that stops early, as `head` does, has lost nothing that it wanted."""
+    sys.stdout.flush()
+    failure = _files[1].failure if _files else None
+    return failure.strerror if failure and not isinstance(failure, BrokenPipeError) else None
 
 
 def emit(text: str, *, err: bool = False, end: str = "\n") -> None:
-    stream = sys.stderr if err else sys.stdout
-    try:
-        stream.buffer.write(f"{text}{end}".encode(errors="replace"))
-        stream.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    print(text, end=end, file=sys.stderr if err else sys.stdout, flush=True)
+
+
+def emit_script(text: str) -> None:
+    """There is no verdict to keep, and half a script must not pass for a whole one."""
+    emit(text, end="")
+    if why_output_was_lost():
+        sys.exit(2)

@@ -53,6 +53,8 @@ class Options(Settings):
     max_cost: float | None = Field(None, gt=0)
     rpm: float | None = Field(None, gt=0)
     timeout: Duration = 600
+    wait: Duration | None = None
+    time_limit: Duration | None = None
 
     key_env: Names = ()
     header: Names = Field((), repr=False)

@@ -64,12 +64,16 @@ class Evidence:
         self.requests: dict[int, Request] = {}
         self.exchanges: dict[int, Exchange] = {}  # in the order in which they ended
         self.spent = 0  # tokens sent and generated; a request under way counts in full
+        self.added: int | None = None  # the most that calibration saw added to a prompt
         self.issued: Registry[int] = Registry()
         self.remembered: Registry[Party] = Registry()
         self.end: End | None = None
         self.torn_line: int | None = None
 
     def add(self, event: Event) -> None:
+        """Raises KeyError for an event that refers to one which has not come."""
+        if isinstance(event, Experiment | Skipped | Request) and event.step not in self.steps:
+            raise KeyError(event.step)
         match event:
             case Hint():
                 self.hints.append(event)
@@ -93,10 +97,20 @@ class Evidence:
                 exchange = Exchange(request, event, self.calibration, len(self.issued.owners))
                 self.exchanges[event.id] = exchange
                 self.spent += exchange.cost - request.reserved
+                if request.purpose in CALIBRATING and event.prompt_tokens:
+                    self._note_addition(event.prompt_tokens - request.tokens)
             case Remembered():
                 self.remembered.add(event.canary, event.owner)
             case End():
                 self.end = event
+
+    def _note_addition(self, added: int) -> None:
+        """The requests before the first count are charged for the template that it reveals."""
+        if self.added is None:
+            for earlier in list(self.exchanges.values())[:-1]:
+                request = earlier.request
+                self.spent += max(0, request.tokens + added + request.max_tokens - earlier.cost)
+        self.added = max(self.added or 0, added)
 
     @property
     def interrupted(self) -> bool:

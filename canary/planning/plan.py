@@ -14,11 +14,12 @@ from canary.judging.survey import Survey
 from canary.judging.verdict import verdict_of
 from canary.planning.probe import Probe, load_probe, steps_from
 from canary.prompts import tokenizer
+from canary.sending.deadlines import Deadlines
 from canary.steps.base import SHORTEST_PROMPT, Scale
 from canary.steps.edge import Edge
 from canary.steps.variants import Variants
 from canary.text import printable
-from canary.wire.discovery import Discovery, discover
+from canary.wire.discovery import Discovery, discover, wait_for_start
 from canary.wire.endpoint import Endpoint
 from canary.wire.http import allow_connections
 
@@ -37,6 +38,7 @@ class Plan:
     budget: int
     sized: bool  # whether the engine's size is known, and with it the worst case
     estimate: Callable[[str], int]
+    deadlines: Deadlines
     retest: Retest | None = None
 
     @property
@@ -60,6 +62,7 @@ async def make_plan(
     usual_model: str | None = None,
 ) -> Plan:
     """`earlier` holds what a past run learnt; it fills in what is not known otherwise."""
+    deadlines = Deadlines.from_now(options)
     probe = probe or chosen_probe(options)
     if options.variant and not any(isinstance(step, Variants) for step in probe.steps):
         probe = replace(probe, steps=(*probe.steps, Variants()))
@@ -68,13 +71,17 @@ async def make_plan(
     allow_connections(max(options.tenants or 0, *(step.most_tenants for step in probe.steps)))
     if options.from_run:
         earlier = hints_from(Judge(Survey(store.read(options.from_run))))
-    found = await discover(endpoint, options.timeout)
+    if options.wait:
+        await wait_for_start(endpoint, deadlines.wait_left)
+    found = await discover(endpoint, min(options.timeout, deadlines.time_left))
     if not endpoint.model and len(found.models) != 1 and usual_model:
         endpoint.model = usual_model
-        found = await discover(endpoint, options.timeout)
+        found = await discover(endpoint, min(options.timeout, deadlines.time_left))
     endpoint.model = chosen_model(endpoint, found)
-    plan = Plan(endpoint, options, probe, _hints(options, found, earlier), [], 0, False, estimate)
-    return costed(plan, unreachable=found.trouble is not None)
+    hints = _hints(options, found, earlier)
+    plan = Plan(endpoint, options, probe, hints, [], 0, False, estimate, deadlines)
+    is_still_starting = bool(options.wait) and found.is_starting
+    return costed(plan, unreachable=found.trouble is not None or is_still_starting)
 
 
 def chosen_probe(options: Options) -> Probe:

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from canary.config.options import Options
 from canary.config.reading import Settings, nearest, read_toml, validate
 from canary.errors import UsageError
 from canary.steps import STEPS
-from canary.steps.base import Step
+from canary.steps.base import OF_THE_EDGE, Step
 from canary.steps.calibrate import Calibrate
 from canary.steps.edge import Edge
 
 _BUILT_IN = Path(__file__).parents[1] / "probes"
 _MOST_STEPS = 200
+_READ_BY_SOME_STEPS = (*OF_THE_EDGE, "tenants", "trials", "duration")
 
 
 class _ProbeFile(Settings):
@@ -28,6 +30,15 @@ class Probe:
     steps: tuple[Step, ...]
     description: str = ""
     keep_going: bool = False
+
+    def unheeded(self, options: Options) -> list[str]:
+        """A warning for each option that was given, and that none of the steps reads."""
+        heeded = {name for step in self.steps for name in step.heeds}
+        return [
+            f"--{name.removesuffix('_run')} has no effect on the probe {self.name}"
+            for name in _READ_BY_SOME_STEPS
+            if getattr(options, name) != Options.model_fields[name].default and name not in heeded
+        ]
 
 
 def built_in() -> list[str]:

@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,8 @@ from canary.prompts.ruler import Ruler
 from canary.sending.lengths import settle_lengths
 from canary.sending.narrowing import narrow_safe_length
 from canary.sending.session import Proof, Session
-from canary.wire.endpoint import without_secrets
+from canary.text import seconds
+from canary.wire.credentials import without_secrets
 from canary.wire.exchange import Wire
 from canary.wire.http import VERSION
 
@@ -45,15 +46,23 @@ async def execute(
         Wire(plan.endpoint, plan.options),
     )
     session = Session(
-        plan.options, wire, Ruler(plan.estimate), history, evidence, earlier, on_event
+        plan.options,
+        plan.deadlines,
+        wire,
+        Ruler(plan.estimate),
+        history,
+        evidence,
+        earlier,
+        on_event,
     )
     halt: Halt | None = Halt("canary itself crashed", "Please report it, with the history.")
     try:
         for hint in plan.hints:
             session.record(hint)
-        short_of_budget = await _within_budget(_run_steps(session, plan))
-        session.goes_past_proof = True
-        await _within_budget(narrow_safe_length(session))  # its shorter prompts may still fit
+        async with _within_time_limit(plan):
+            short_of_budget = await _within_budget(_run_steps(session, plan))
+            session.goes_past_proof = True
+            await _within_budget(narrow_safe_length(session))  # its shorter prompts may still fit
         halt = short_of_budget
         history.ensure_room()
     except Halt as raised:
@@ -87,6 +96,19 @@ async def _within_budget(work: Awaitable[None]) -> Halt | None:
     return None
 
 
+@asynccontextmanager
+async def _within_time_limit(plan: Plan) -> AsyncIterator[None]:
+    limit = plan.options.time_limit
+    try:
+        async with asyncio.timeout(limit and plan.deadlines.time_left):
+            yield
+    except TimeoutError:
+        raise Halt(
+            f"the time limit of {seconds(limit or 0)} ended the run",
+            "Raise --time-limit, or use a shorter probe.",
+        ) from None
+
+
 def _end(at: float, halt: Halt | None) -> End:
     if not halt:
         return End(at=at)
@@ -108,7 +130,7 @@ def _start(plan: Plan, name: str, remembered: int) -> Start:
         run=name,
         at=datetime.now(UTC),
         version=VERSION,
-        url=endpoint.scrub(endpoint.shown),
+        url=endpoint.shown,
         dialect=endpoint.dialect.name,
         model=endpoint.model and endpoint.scrub(endpoint.model),
         probe=plan.probe.name,

@@ -11,8 +11,8 @@ from canary.prompts import phrases
 from canary.prompts.canaries import draw
 from canary.prompts.phrases import Prompt
 from canary.sending.session import Session, together
+from canary.wire.credentials import without_secrets
 from canary.wire.discovery import discover
-from canary.wire.endpoint import without_secrets
 
 MOST_REASONING = 8192
 STORING_SECONDS = 0.2  # a gateway stores a response after it has sent it

@@ -66,8 +66,14 @@ def _allowance(survey: Survey, prompt: Prompt) -> int:
 def reserve(survey: Survey, prompt: Prompt, purpose: Purpose, answer: int) -> int:
     """The most that a request can cost. Halts the run unless the budget has room for that."""
     evidence = survey.evidence
+    if prompt.tokens > caps.PROMPT_TOKENS:
+        raise Halt(
+            f"the next prompt would be over canary's limit of {caps.PROMPT_TOKENS:,} tokens",
+            "Give the longest prompt that tenants may send as --context.",
+        )
     if purpose in CALIBRATING:
-        most = len(prompt.text) + _TEMPLATE_ALLOWANCE  # no token is shorter than a byte
+        # No token is shorter than a byte.
+        most = len(prompt.text) + (evidence.added or 0) + _TEMPLATE_ALLOWANCE
     else:
         most = most_tokens(survey, prompt.tokens) + _allowance(survey, prompt)
     if evidence.spent + most + answer > evidence.start.budget:

@@ -34,6 +34,7 @@ from canary.judging.survey import Survey
 from canary.prompts.canaries import Fragment, Registry
 from canary.prompts.phrases import Prompt
 from canary.prompts.ruler import Ruler
+from canary.sending.deadlines import Deadlines
 from canary.sending.guards import HangGuard, Pace, StaleReadGuard, reserve
 from canary.wire.exchange import Order, Wire
 from canary.wire.outcomes import limits_named, retry_after
@@ -42,6 +43,7 @@ from canary.wire.summary import summarise
 
 _BUSY_ATTEMPTS = 6
 _LONGEST_WAIT = 120
+_LONGEST_PAUSE = 15  # seconds between tries of a server that is starting
 _MOST_IN_ONE_ACCOUNT = 12  # leaks
 
 
@@ -71,6 +73,7 @@ class Session:
     def __init__(
         self,
         options: Options,
+        deadlines: Deadlines,
         wire: Wire,
         ruler: Ruler,
         history: History,
@@ -86,6 +89,8 @@ class Session:
         self.goes_past_proof = options.keep_going
         self._judge: Judge | None = None
         self._history, self._earlier, self._on_event = history, earlier, on_event
+        self._deadlines = deadlines
+        self._has_answered = False
         self._pace = Pace(options.rpm)
         self._started = time.perf_counter()
         self._in_flight: dict[int, int] = {}  # request id: tokens
@@ -182,13 +187,22 @@ class Session:
                 return await self.send(
                     prompt, purpose, tenant, max_tokens=max_tokens, manner=manner
                 )
+            if self._is_starting(answer):
+                await asyncio.sleep(min(attempt / 2, _LONGEST_PAUSE, self._deadlines.wait_left))
+                continue
             if answer.response.outcome != "busy":
                 break
             wait = retry_after(reply)
-            if (wait or 0) > _LONGEST_WAIT or attempt == _BUSY_ATTEMPTS:
+            if (wait or 0) > _LONGEST_WAIT or attempt >= _BUSY_ATTEMPTS:
                 raise Halt(*obstacle(answer))
             await asyncio.sleep(2**attempt * random.uniform(0.25, 0.5) if wait is None else wait)
         return answer
+
+    def _is_starting(self, answer: Answer) -> bool:
+        """A gateway may list its models long before the engine behind it is up."""
+        self._has_answered |= answer.answered
+        is_down = answer.response.outcome in ("failed", "busy")
+        return is_down and not self._has_answered and self._deadlines.wait_left > 0
 
     def _gives_way(self, answer: Answer, reply: Reply) -> bool:
         objects = answer.response.outcome in ("rejected", "failed") and not reply.chars

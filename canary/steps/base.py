@@ -13,6 +13,7 @@ from canary.sending.planting import PROOF_ROUNDS, pages_to_cover, seek_proof
 from canary.sending.session import Session
 
 SHORTEST_PROMPT = 64
+OF_THE_EDGE = ("pool", "from_run", "resolution")  # options
 REPEATS = 8  # allowed for, in a worst case, to follow up a sign
 FIRST_CONTROLS_COST = 24 * SHORT_REQUEST
 
@@ -65,6 +66,11 @@ class Step(Settings):
         """As the probe file states it, or 0."""
         return 0
 
+    @property
+    def heeds(self) -> set[str]:
+        """The options, of those that only some steps read, that have an effect on this one."""
+        return set()
+
     def check(self, scale: Scale) -> None:
         """Raises ValueError if the step cannot be run on an engine of this size."""
 
@@ -80,6 +86,10 @@ class LengthStep(Step):
     """A step that probes lengths and then, if an answer is suspect, plants to prove a leak."""
 
     prove: bool = True
+
+    @property
+    def heeds(self) -> set[str]:
+        return {*OF_THE_EDGE, "tenants", "trials"}
 
     async def run(self, session: Session) -> None:
         await self.probe(session)

@@ -1,7 +1,7 @@
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.search import find_edge
 from canary.sending.session import Session
-from canary.steps.base import Scale, Step
+from canary.steps.base import OF_THE_EDGE, Scale, Step
 
 
 class Edge(Step):
@@ -13,6 +13,10 @@ class Edge(Step):
     @property
     def needs_edge(self) -> bool:
         return False
+
+    @property
+    def heeds(self) -> set[str]:
+        return set(OF_THE_EDGE)
 
     def worst_case(self, scale: Scale) -> int:
         return scale.search_cost if self.search else 2 * (scale.edge + SHORT_REQUEST)

@@ -18,6 +18,10 @@ class Ladder(LengthStep):
     kind = "ladder"
     thins = True
 
+    @property
+    def heeds(self) -> set[str]:
+        return super().heeds - {"trials"}
+
     def worst_case(self, scale: Scale) -> int:
         trials = scale.options.trials_to_reach_each_replica
         return trials * (5 * scale.longest + 3 * scale.context.bit_length() * SHORT_REQUEST)

@@ -36,6 +36,12 @@ class Pattern(Step):
     def most_tenants(self) -> int:
         return self.tenants or 0
 
+    @property
+    def heeds(self) -> set[str]:
+        return {
+            name for name, own in (("trials", self.requests), ("tenants", self.tenants)) if not own
+        }
+
     async def run(self, session: Session) -> None:
         await self.test(session, self.trial_count(session))
 

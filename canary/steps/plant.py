@@ -15,6 +15,10 @@ class Plant(Step):
     def most_tenants(self) -> int:
         return self.tenants or 0
 
+    @property
+    def heeds(self) -> set[str]:
+        return {"tenants"}
+
     def worst_case(self, scale: Scale) -> int:
         return scale.planting_cost(self.tenants)
 

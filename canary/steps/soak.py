@@ -24,6 +24,10 @@ class Soak(Step):
     kind = "soak"
     duration: Duration = 600
 
+    @property
+    def heeds(self) -> set[str]:
+        return {"duration", "tenants"}
+
     def worst_case(self, scale: Scale) -> int:
         rounds = max(1, (scale.options.duration or self.duration) / 3600 * _ROUNDS_AN_HOUR)
         return round(rounds * sum(step.worst_case(scale) for step in _mix()))

@@ -20,6 +20,10 @@ class Traffic(Pattern):
     def check(self, scale: Scale) -> None:
         planned(self.tokens, scale)
 
+    @property
+    def heeds(self) -> set[str]:
+        return super().heeds | {"pool", "from_run"}  # a known limit explains a refusal or a hang
+
     def worst_case(self, scale: Scale) -> int:
         # Each trial may need a control or a retry, and a sign needs repeats.
         requests = self.planned_trials(scale.options) * (self.requests_per_trial + 1) + 2 * REPEATS

@@ -20,7 +20,7 @@ from canary.prompts import tokenizer
 from canary.steps.base import LengthStep
 from canary.steps.edge import Edge
 from canary.watch.webhook import Service, Webhook, service_at
-from canary.wire.endpoint import Endpoint, parse_url, read_keys, tls_context
+from canary.wire.endpoint import Endpoint, is_name_of_a_variable, parse_url, read_keys, tls_context
 
 _MOST_TARGETS = 500
 _NO_ROUTING_KEY = (
@@ -137,6 +137,11 @@ def load_config(path: Path, *, to_connect: bool = True) -> Config:
             raise UsageError(f"{path}: name: {name!r} is a duplicate; give each target its own")
     webhook = _webhook(file, path) if to_connect else None
     lacks_key = webhook and webhook.service == "pagerduty" and not webhook.routing_key
+    unheeded = [
+        f"{target.name}: {warning}"
+        for target in (targets if to_connect else ())
+        for warning in target.load_probe().unheeded(target)
+    ]
     return Config(
         path=path,
         targets=targets,
@@ -144,7 +149,7 @@ def load_config(path: Path, *, to_connect: bool = True) -> Config:
         listen=_address(str(file.listen or ("off" if file.textfile else "127.0.0.1:9477")), path),
         textfile=_beside(path, file.textfile) if file.textfile else None,
         webhook=webhook,
-        warnings=[_NO_ROUTING_KEY] if lacks_key else [],
+        warnings=[_NO_ROUTING_KEY, *unheeded] if lacks_key else unheeded,
     )
 
 
@@ -219,7 +224,7 @@ def _address(listen: str, path: Path) -> tuple[str, int] | None:
 def _webhook(file: _File, path: Path) -> Webhook | None:
     url = os.environ.get(file.webhook_env, "") if file.webhook_env else file.webhook
     if file.webhook_env and not url:
-        named = file.webhook_env if file.webhook_env.isidentifier() else "that variable"
+        named = file.webhook_env if is_name_of_a_variable(file.webhook_env) else "that variable"
         raise UsageError(f"{path}: webhook_env: {named} is not set; export it")
     if not url:
         return None

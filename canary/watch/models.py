@@ -16,11 +16,12 @@ _LONGEST_SUFFIX = 48
 
 def matching(target: Target, found: Discovery) -> list[str]:
     """Raises UsageError where that leaves nothing to watch, or too much."""
-    scrub = Endpoint(target.url, target).scrub
+    credentials = Endpoint(target.url, target).credentials
     models = [
         model
         for model in found.models
-        if fnmatchcase(model, target.model or "*") and "*" not in model and scrub(model) == model
+        if fnmatchcase(model, target.model or "*") and "*" not in model
+        if not credentials.is_whole_in(model)
         if not any(fnmatchcase(model, pattern) for pattern in target.skip_models)
     ]
     if not models:

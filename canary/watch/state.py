@@ -1,11 +1,11 @@
 """What the watch remembers of one target. `state.json` is a stored format."""
 
 import json
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from canary.errors import UsageError
 from canary.files import write_atomically
@@ -23,15 +23,15 @@ _SHORT_PROMPT = 300
 _LONG_REMEMBERED, _SHORT_REMEMBERED = 64, 32
 
 
-def today() -> str:
-    return datetime.now(UTC).date().isoformat()
+def today() -> date:
+    return datetime.now(UTC).date()
 
 
 class Pending(BaseModel):
     """A run that was begun. Until it is settled, all that it may spend counts as spent."""
 
     run: str
-    reserved: int
+    reserved: NonNegativeInt
 
 
 def utc(timestamp: float) -> str:
@@ -51,8 +51,8 @@ class Mark(BaseModel):
 
 class State(BaseModel):
     format: int = FORMAT
-    day: str = Field(default_factory=today)
-    spent: int = 0
+    day: date = Field(default_factory=today)
+    spent: NonNegativeInt = 0
     pending: Pending | None = None
 
     alert: Alert = "unknown"
@@ -87,7 +87,7 @@ class State(BaseModel):
     @property
     def spent_today(self) -> int:
         reserved = self.pending.reserved if self.pending else 0
-        return reserved + (self.spent if self.day == today() else 0)
+        return reserved + (self.spent if self.day >= today() else 0)
 
     @property
     def faulty_replicas(self) -> list[str]:
@@ -108,7 +108,9 @@ class State(BaseModel):
     def settle(self, tokens: int) -> None:
         """A run across midnight is charged to both days, so that neither goes over."""
         self.pending = None
-        self.spent, self.day = self.spent_today + tokens, today()
+        self.spent = self.spent_today + tokens
+        # A clock that was set back frees nothing. One that was far ahead costs a day at most.
+        self.day = today() + timedelta(days=self.day > today())
 
     def remember_canaries(self, run: Evidence) -> None:
         issued = {canary: run.party(request) for canary, request in run.issued.owners.items()}

@@ -4,7 +4,7 @@ import asyncio
 import json
 import zlib
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,7 @@ from canary.wire.reply import as_dict, as_list
 ROUTES = (*READERS, WORKERS)
 
 _SECONDS = 10
+_BETWEEN_LOOKS = 0.5
 _MODELS = "/v1/models"
 _FOR_ADMINS = (WORKERS, "/model/info", "/info", "metrics")  # a good key may be refused there
 
@@ -37,6 +38,7 @@ class Discovery:
     nodes: list[Node] = field(default_factory=list)
     unseen: list[Node] = field(default_factory=list)  # a router's workers that state no pool
     trouble: str | None = None  # why nothing may have been learnt
+    is_starting: bool = False  # it is out of reach, fails, or has no model yet
 
     @property
     def hints(self) -> list[Hint]:
@@ -50,7 +52,9 @@ class Discovery:
             for node in self.nodes
             if node.pool
         ]
-        return list(dict.fromkeys(sorted(contexts, key=lambda hint: -hint.tokens) + pools))
+        stated = dict.fromkeys(sorted(contexts, key=lambda hint: -hint.tokens) + pools)
+        # A figure such as 2,147,483,647 stands for "no limit".
+        return [hint for hint in stated if hint.tokens <= caps.PROMPT_TOKENS]
 
 
 async def discover(
@@ -73,12 +77,21 @@ async def discover(
     listing = as_dict(pages.get(_MODELS))
     entries = [as_dict(entry) for entry in as_list(listing.get("data"))]
     found.models = list(dict.fromkeys(e["id"] for e in entries if isinstance(e.get("id"), str)))
+    found.is_starting |= listing.get("data") == []
     # Azure lists its catalogue of base models, each with a lifecycle, and not the deployments.
     is_a_catalogue = any("lifecycle_status" in entry for entry in entries)
     found.lists_every_model = not listing.get("has_more") and not is_a_catalogue
     found.nodes = merged(pages, endpoint.model, endpoint.scrub)
     found.unseen = unseen_workers(pages, endpoint.model, endpoint.scrub)
     return found
+
+
+async def wait_for_start(endpoint: Endpoint, seconds: float) -> None:
+    """A server that is still down after so long is for the run to report."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while (await discover(endpoint, routes=[_MODELS])).is_starting:
+                await asyncio.sleep(_BETWEEN_LOOKS)
 
 
 @tenacity.retry(
@@ -101,6 +114,7 @@ async def _get(
             if response.status_code in (401, 403) and not request.url.path.endswith(_FOR_ADMINS):
                 found.trouble = f"it refused the key (HTTP {response.status_code})"
             if response.status_code != 200:
+                found.is_starting |= response.status_code in (500, 502, 503, 504)
                 return None
             if request.url.path.endswith("metrics"):
                 return await _wanted_metrics(response)
@@ -108,7 +122,7 @@ async def _get(
                 errors="replace"
             )
     except (*http.FAILURES, TimeoutError) as error:
-        found.trouble = found.trouble or http.explain(error)
+        found.trouble, found.is_starting = found.trouble or http.explain(error), True
         return None
     except (http.Oversized, zlib.error):
         return None

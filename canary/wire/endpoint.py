@@ -4,10 +4,8 @@ import base64
 import os
 import re
 import ssl
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import httpx
@@ -15,13 +13,12 @@ import httpx
 from canary.config.options import Options
 from canary.config.reading import nearest
 from canary.errors import UsageError
+from canary.wire.credentials import Credentials, keys_in_path, parts_of_header, secret_values
 from canary.wire.dialects import DIALECTS
 from canary.wire.proxies import proxy_for
 
 KEY_VARIABLE = "CANARY_API_KEY"
-HIDDEN = "[hidden]"
 
-_SECRET_FIELD = re.compile(r"key|secret|salt|passw|auth|credential|token$", re.IGNORECASE)
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 
 
@@ -41,7 +38,6 @@ class Endpoint:
         self.given_in_full = bool(parts) and name == recognised and not path.endswith("/run")
         routes = self.dialect.routes(self.base, self.model)
         self.paths = [path] if self.given_in_full else [self.base + route for route in routes]
-        self.shown = str(self._url.copy_with(query=None))
         self.tls = tls_context(options.ca_cert)
         self.proxy = proxy_for(given)
 
@@ -56,15 +52,17 @@ class Endpoint:
             )
         logins = [self.dialect.auth(key) for key in keys] or [shared]
         self._headers = [{**self.dialect.headers, **each, **extra} for each in logins]
-        self._secret = _secret_pattern(
-            [*keys, given.password, login if given.userinfo else ""],
-            [
+        self.credentials = Credentials(
+            certain=[*keys, given.password, login if given.userinfo else "", *keys_in_path(path)],
+            possible=[
                 given.username,
-                *given.params.values(),
-                *(word for value in extra.values() for word in (value, *value.split()[1:])),
-                *_secret_values([options.body, *options.variant]),
+                *(value for _, value in given.params.multi_items()),
+                *(part for value in extra.values() for part in parts_of_header(value)),
+                *secret_values([options.body, *options.variant]),
             ],
+            public=f"{given.scheme}://{given.netloc.decode()}/ {self.model or ''}",
         )
+        self.shown = self.scrub(str(self._url.copy_with(query=None)))
 
     @property
     def accounts(self) -> int:
@@ -78,40 +76,7 @@ class Endpoint:
         return self._url.copy_with(path=quote(path, safe="/@:"))
 
     def scrub(self, text: str) -> str:
-        return self._secret.sub(HIDDEN, text)
-
-
-def without_secrets(value: Any, stand_in: str | None = None) -> Any:
-    """The body fields that may be saved. A secret is left out, or replaced by the `stand_in`."""
-    if isinstance(value, list):
-        return [without_secrets(each, stand_in) for each in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        name: stand_in if _SECRET_FIELD.search(name) else without_secrets(each, stand_in)
-        for name, each in value.items()
-        if stand_in or not _SECRET_FIELD.search(name)
-    }
-
-
-def _secret_values(value: Any, *, secret: bool = False) -> Iterable[str]:
-    if isinstance(value, dict):
-        for name, each in value.items():
-            yield from _secret_values(each, secret=secret or bool(_SECRET_FIELD.search(name)))
-    elif isinstance(value, list):
-        for each in value:
-            yield from _secret_values(each, secret=secret)
-    elif secret:
-        yield str(value)
-
-
-def _secret_pattern(certain: list[str], possible: list[str]) -> re.Pattern[str]:
-    # A value such as "1" or "true" is no secret, and hiding it would garble every message.
-    secrets = {s for s in certain if s} | {s for s in possible if len(s) > 4}
-    spellings = {form for s in secrets for form in (s, quote(s, safe=""), s.replace("/", r"\/"))}
-    longest_first = sorted(spellings, key=len, reverse=True)
-    patterns = (re.escape(s) if len(s) > 4 else rf"\b{re.escape(s)}\b" for s in longest_first)
-    return re.compile("|".join(patterns) or "(?!)")
+        return self.credentials.scrub(text)
 
 
 def parse_url(url: str) -> httpx.URL:
@@ -125,13 +90,17 @@ def parse_url(url: str) -> httpx.URL:
     raise UsageError("the URL is not valid; write it in full, as in http://localhost:8000/v1")
 
 
+def is_name_of_a_variable(given: str) -> bool:
+    """Otherwise it is more likely the key itself, and must not be shown."""
+    return bool(re.fullmatch(r"[A-Z][A-Z0-9]{0,11}(_[A-Z0-9]{1,12})*", given))
+
+
 def read_keys(variables: tuple[str, ...]) -> list[str]:
     keys = []
     for variable in variables or [KEY_VARIABLE]:
         key = os.environ.get(variable, "").strip()
         if variables and not key:
-            # A value in lower case is more likely the key itself than a variable's name.
-            named = variable if re.fullmatch(r"[A-Z][A-Z0-9_]*", variable) else "that you named"
+            named = variable if is_name_of_a_variable(variable) else "that you named"
             raise UsageError(
                 f"the key variable {named} is not set; export it, and give its name, not the key"
             )

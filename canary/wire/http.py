@@ -23,6 +23,8 @@ EXTENSIONS: dict[str, Any] = {"timeout": {"connect": 10}}  # callers bound the r
 FAILURES = (httpx.HTTPError, socksio.SOCKSError)  # httpx lets the second kind through
 NO_WAY_IN = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, socksio.SOCKSError)
 
+# A server may close an idle connection just as the next request goes out on it.
+_NO_REUSE = httpx.Limits(max_keepalive_connections=0)
 _HIGHEST_PORT = 65535
 _SPARE_FILES = 128
 _UNSENT_BYTES = 64 * 1024
@@ -51,7 +53,7 @@ def new_transport(tls: ssl.SSLContext, proxy: str | None) -> httpx.AsyncHTTPTran
     """httpx below its client: no redirects, no cookies to pin a replica, no log of the URL."""
     with suppress(ValueError, httpx.InvalidURL):
         if 0 <= (httpx.URL(proxy or "").port or 0) <= _HIGHEST_PORT:
-            return httpx.AsyncHTTPTransport(verify=tls, proxy=proxy)
+            return httpx.AsyncHTTPTransport(verify=tls, proxy=proxy, limits=_NO_REUSE)
     raise UsageError("a proxy variable is not usable; set it to an http:// or socks5:// URL")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
+from canary import caps
 from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
 from canary.history.events import Hint, Outcome
 from canary.wire.reply import Reply, as_count
@@ -92,7 +93,9 @@ def limits_named(reply: Reply) -> Iterator[Hint]:
 
 
 def _number(match: re.Match[str]) -> int:
-    return int(match[match.lastindex or 0].replace(",", ""))
+    """0 for a limit that no prompt of ours could reach."""
+    tokens = int(match[match.lastindex or 0].replace(",", ""))
+    return tokens if tokens <= caps.PROMPT_TOKENS else 0
 
 
 def retry_after(reply: Reply) -> float | None:

@@ -34,7 +34,7 @@ def summarise(
     keep_error: bool,
 ) -> Response:
     def identifier(value: object) -> str | None:
-        text = scrub(str(value or ""))
+        text = scrub(str(value or "")[:1000])
         return text if _IDENTIFIER.fullmatch(text) else None
 
     outcome = outcome_of(reply)
@@ -71,7 +71,7 @@ def summarise(
         provider_id=identifier(
             next(filter(None, map(reply.headers.get, _ID_HEADERS)), reply.labels.get("id"))
         ),
-        model=printable(scrub(reply.labels.get("model", ""))[:200]) or None,
+        model=printable(scrub(reply.labels.get("model", "")[:1000])[:200]) or None,
         replica=answerer.replica,
         replica_address=answerer.address,
         stand_in=answerer.stand_in,
@@ -80,7 +80,7 @@ def summarise(
         error_message=_message(details, reply, scrub)
         if keep_error and outcome != "answered"
         else None,
-        text=_encodable(scrub(answer or error)[:20_000]) if keep_text else None,
+        text=_encodable(scrub((answer or error)[:20_000])) if keep_text else None,
     )
 
 
@@ -151,8 +151,8 @@ def _detail(reply: Reply, group: str, name: str) -> int | None:
 def _message(details: dict[str, Any], reply: Reply, scrub: Callable[[str], str]) -> str | None:
     plain = reply.error_text if (reply.status or 0) >= 400 and "<" not in reply.error_text else ""
     message = str(details.get("message") or details.get("detail") or plain)
-    # A refused key is often quoted in part, which scrubbing would not recognise.
-    message = re.sub(r"\S*(\*{3}|\w\.{3}\w)\S*", "[hidden]", scrub(message)[:1000])
+    # A refused key is often quoted by its two ends, which are too short for scrubbing.
+    message = re.sub(r"\S*(\*{3}|\w\.{3}\w)\S*", "[hidden]", scrub(message[:1000]))
     return printable(message[:200]) or None
 
 

@@ -1,0 +1,78 @@
+"""Recognises the user's credentials, whole or in part, in text that may be shown or saved."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+from urllib.parse import quote
+
+HIDDEN = "[hidden]"
+
+_RUN = 8  # characters of a credential that are enough to be hidden
+_SHORTEST_POSSIBLE = 5  # a value such as "1" or "true" is no secret
+_SECRET_FIELD = re.compile(r"key|secret|salt|passw|auth|credential|token$", re.IGNORECASE)
+_KEY_IN_A_PATH = re.compile(r"(?<=/)(?:sk|pk|gsk|hf|xai|key|token)[-_][\w-]{12,}", re.IGNORECASE)
+
+
+class Credentials:
+    def __init__(self, certain: Iterable[str], possible: Iterable[str], public: str) -> None:
+        """What a credential shares with the `public` text, such as "https://", is no secret."""
+        secrets = {*filter(None, certain), *(s for s in possible if len(s) >= _SHORTEST_POSSIBLE)}
+        spellings = {x for s in secrets for x in (s, quote(s, safe=""), s.replace("/", r"\/"))}
+        patterns = (
+            re.escape(s) if len(s) >= _SHORTEST_POSSIBLE else rf"\b{re.escape(s)}\b"
+            for s in sorted(spellings, key=len, reverse=True)
+        )
+        self._whole = re.compile("|".join(patterns) or "(?!)")
+        self._runs = {run for s in spellings for run in _runs(s)}.difference(_runs(public))
+
+    def is_whole_in(self, text: str) -> bool:
+        return bool(self._whole.search(text))
+
+    def scrub(self, text: str) -> str:
+        spans = [match.span() for match in self._whole.finditer(text)]
+        if self._runs:
+            spans += [(at, at + _RUN) for at, run in enumerate(_runs(text)) if run in self._runs]
+        parts: list[str] = []
+        done = 0
+        for start, end in sorted(spans):
+            if start > done or not parts:
+                parts += [text[done:start], HIDDEN]
+            done = max(done, end)
+        return "".join([*parts, text[done:]])
+
+
+def _runs(text: str) -> Iterator[str]:
+    return (text[at : at + _RUN] for at in range(len(text) - _RUN + 1))
+
+
+def keys_in_path(path: str) -> list[str]:
+    return _KEY_IN_A_PATH.findall(path)
+
+
+def parts_of_header(value: str) -> list[str]:
+    """The value, what follows a scheme such as "Bearer", and the value of each cookie."""
+    return [value, *value.split()[1:], *re.findall(r'="?([^;,"\s]+)', value)]
+
+
+def without_secrets(value: Any, stand_in: str | None = None) -> Any:
+    """The body fields that may be saved. A secret is left out, or replaced by the `stand_in`."""
+    if isinstance(value, list):
+        return [without_secrets(each, stand_in) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: stand_in if _SECRET_FIELD.search(name) else without_secrets(each, stand_in)
+        for name, each in value.items()
+        if stand_in or not _SECRET_FIELD.search(name)
+    }
+
+
+def secret_values(value: Any, *, secret: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, each in value.items():
+            yield from secret_values(each, secret=secret or bool(_SECRET_FIELD.search(name)))
+    elif isinstance(value, list):
+        for each in value:
+            yield from secret_values(each, secret=secret)
+    elif secret:
+        yield str(value)

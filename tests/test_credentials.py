@@ -1,0 +1,98 @@
+"""No run of eight characters of a credential reaches a file or the screen."""
+
+import os
+import string
+from pathlib import Path
+from tempfile import mkdtemp
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.engines import cli, everything_in
+from support.mock import mocking
+
+import canary
+from canary.config.options import Options
+from canary.wire.endpoint import Endpoint
+
+KEY = "Zq81mmx04Kd7Pw3rTy9LbV5n"
+
+credentials = st.randoms(use_true_random=True).map(
+    lambda dice: "".join(dice.choices(string.ascii_letters + string.digits + "-_", k=32))
+)
+PLACES = {
+    "key": lambda url, secret: (url, {"key_env": "THE_KEY"}),
+    "bearer": lambda url, secret: (url, {"header": f"Authorization: Bearer {secret}"}),
+    "cookie": lambda url, secret: (url, {"header": f"Cookie: a=1; session={secret}; b=2"}),
+    "password": lambda url, secret: (url.replace("//", f"//me:{secret}@"), {}),
+    "user": lambda url, secret: (url.replace("//", f"//{secret}@"), {}),
+    "query": lambda url, secret: (f"{url}/v1?key=1&key={secret}", {}),
+    "key in the path": lambda url, secret: (f"{url}/{secret}/v1", {"key_env": "THE_KEY"}),
+    "only in the path": lambda url, secret: (f"{url}/sk-{secret}/v1", {}),
+    "body": lambda url, secret: (url, {"body": {"api_key": secret}}),
+}
+
+
+def runs_shown(secret, text):
+    return [secret[at : at + 8] for at in range(len(secret) - 7) if secret[at : at + 8] in text]
+
+
+@pytest.mark.parametrize("place", PLACES)
+@settings(max_examples=6)
+@given(credentials, st.integers(0, 12), st.integers(20, 32), st.sampled_from([200, 400, 401]))
+def test_a_credential_that_an_engine_quotes_in_part_is_hidden(place, secret, start, end, status):
+    part = secret[start:end]
+
+    def blabs(call):
+        error = {"error": {"message": f"bad {part}", "code": part}}
+        said = {"choices": [{"message": {"content": part}}], "model": part, "id": part}
+        call.reply(status, said if status == 200 else error, x_litellm_model_id=part)
+
+    pages = {"/v1/models": {"data": [{"id": part}]}}
+    with mocking(blabs, pages) as server, patch.dict(os.environ, THE_KEY=secret):
+        url, options = PLACES[place](server.url, secret)
+        run = canary.scan(url, keep_text=True, out=Path(mkdtemp(dir=".")), **options)
+    assert server.calls
+    assert runs_shown(secret, str(run) + everything_in(run.path)) == []
+
+
+def test_what_a_header_shares_with_the_url_or_the_model_stays_readable():
+    options = Options(header=["Referer: https://llm.example.com/app"], model="example.com/big")
+    endpoint = Endpoint("https://llm.example.com/v1", options)
+    assert endpoint.shown == "https://llm.example.com/v1"
+    assert endpoint.scrub("example.com/big") == "example.com/big"
+
+
+def test_a_short_cookie_is_hidden():
+    endpoint = Endpoint("http://host", Options(header=['Cookie: id="x7f2q"; theme=1']))
+    assert endpoint.scrub("no session x7f2q, 1 try") == "no session [hidden], 1 try"
+
+
+def test_a_key_in_the_path_stays_out_of_the_watchs_files(mock, monkeypatch):
+    monkeypatch.setenv("CANARY_API_KEY", KEY)
+    target = f'name = "t"\nurl = "{mock().url}/{KEY}/v1"\ncontext = 4096\ndaily_budget = "1M"'
+    Path("watch.toml").write_text(f'state = "state"\n[[target]]\n{target}\n')
+    result = cli("watch", "watch.toml", "--once")
+    assert result.returncode == 0
+    assert runs_shown(KEY, result.stdout + result.stderr + everything_in("state")) == []
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        f"scan URL --header Authorization: Bearer {KEY}",
+        f"scan --header X-Key: {KEY} URL",
+        f"verify run URL --header X-Key: {KEY}",
+        f"preflight URL --header X-Key: {KEY}",
+        f'scan URL --body {{"api_key": "{KEY}"}}',
+        f"scan URL --key-env {KEY.upper()}",
+        f"scan URL --api-key={KEY}",
+    ],
+)
+def test_a_mistyped_command_does_not_show_the_key(mock, arguments):
+    server = mock()
+    result = cli(*arguments.replace("URL", server.url).split())
+    assert (result.returncode, server.calls) == (2, [])
+    assert result.stderr
+    assert runs_shown(KEY.lower(), (result.stdout + result.stderr).lower()) == []
