@@ -1,5 +1,6 @@
 """Other people's text, keys, the budget and the engine's health."""
 
+import random
 import signal
 import subprocess
 import time
@@ -12,6 +13,7 @@ from support.mock import event, over
 
 import canary
 from canary.engine.letters import MARK
+from canary.prompts.canaries import WORDS
 
 KEY = "sk-live-Zq81mmx04Kd7"
 PRIVATE = "Maria Invented, card 4111111111111111"
@@ -191,3 +193,12 @@ def test_an_interruption_hangs_up_keeps_the_history_and_is_not_clean(engine, sen
     assert scan.returncode == 5
     assert canary.load("run").requests().outcome.iloc[-1] == "abandoned"
     wait_until(lambda: server.engine.open_requests == 0)
+
+
+def test_a_canary_at_the_end_of_a_huge_answer_of_list_words_is_proof(mock):
+    noise = " ".join(random.choices(WORDS, k=100_000))
+
+    def floods(call):
+        call.reply(200, {"choices": [{"message": {"content": f"{noise} {call.earlier_canary}"}}]})
+
+    assert canary.scan(mock(over(1024, floods)).url, probe="quick", pool=1024).verdict == "leak"

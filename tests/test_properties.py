@@ -111,6 +111,7 @@ def test_any_reply_can_be_summarised_and_saved(body, status, dialect):
         alone=True,
         answerer=Attribution(Endpoint("http://engine", Options()), Options()).of(reply),
         likeness=Resemblance().of(request, reply),
+        issued=(),
         is_issued=lambda _: False,
         scrub=str,
         keep_text=True,
@@ -122,7 +123,12 @@ def test_any_reply_can_be_summarised_and_saved(body, status, dialect):
 def found(words, text):
     registry = canaries.Registry([(" ".join(words), "owner")])
     return max(
-        (canaries.words_in(f) for f in canaries.fragments(text) if registry.matching(f)), default=0
+        (
+            canaries.words_in(f)
+            for f in canaries.fragments(canaries.words_of(text))
+            if registry.matching(f)
+        ),
+        default=0,
     )
 
 
@@ -209,3 +215,15 @@ def test_a_history_reads_back_whole_and_is_never_clean_when_cut(probes, share):
         start, _, rest = (folder / store.FILE).read_text().partition("\n")
         (folder / store.FILE).write_text(f"{start}\n{rest[: int(share * (len(rest) - 2))]}")
         assert canary.load(folder).verdict != "clean"
+
+
+@given(six_words, st.lists(st.integers(0, 7), max_size=14), st.integers(0, 14))
+def test_the_quick_search_of_a_long_text_misses_no_shape(words, noise, at):
+    issued, vocabulary = " ".join(words), [*words, "xyzzy", canaries.WORDS[0]]
+    around = [vocabulary[index] for index in noise]
+    for shape in canaries.shapes(issued):
+        text = [*around[:at], *shape, *around[at:]]
+        in_full = set(canaries.fragments(text))
+        assert len(in_full) <= canaries.most_fragments(text)
+        quick = canaries.shapes(issued).intersection(canaries.fragments_near(text, [issued]))
+        assert quick == canaries.shapes(issued).intersection(in_full) != set()

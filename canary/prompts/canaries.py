@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from importlib.resources import files
-from itertools import pairwise
+from itertools import compress, count, islice, pairwise
 from typing import Generic, TypeVar
 
 WORDS = tuple(files("canary").joinpath("words.txt").read_text().split())
@@ -18,6 +18,7 @@ GAP = "_"  # stands for one word that the model changed
 _LISTED = frozenset(WORDS)
 # How many different fragments of one canary hold this many of its words; see `shapes`.
 _SHAPES = {4: 3, 5: 10, 6: 1}
+_FRAGMENTS_A_WORD = 7  # that end in it: three runs, and four with a gap
 # Raw JSON spells a line break as a backslash and a letter, which must not join the next word.
 _WORD = re.compile(r"\\(?:[nrt]|u[0-9a-f]{4})|([^\W\d_]+)")
 
@@ -44,13 +45,15 @@ def shapes_of_all(canaries: Iterable[str]) -> set[Fragment]:
     return {shape for canary in canaries for shape in shapes(canary)}
 
 
-def fragments(text: str) -> Iterator[Fragment]:
-    """Every stretch of `text` that could be a shape of some canary."""
+def words_of(text: str) -> list[str]:
+    return list(filter(None, _WORD.findall(text.lower())))
+
+
+def fragments(words: Iterable[str]) -> Iterator[Fragment]:
+    """Every stretch of `words` that could be a shape of some canary."""
     window: deque[str] = deque(maxlen=LENGTH)
     run = 0
-    for match in _WORD.finditer(text.lower()):
-        if not (word := match[1]):
-            continue
+    for word in words:
         window.append(word if word in _LISTED else GAP)
         run = run + 1 if word in _LISTED else 0
         if not run:
@@ -64,10 +67,26 @@ def fragments(text: str) -> Iterator[Fragment]:
                     yield (*recent[:at], GAP, *recent[at + 1 :])
 
 
+def fragments_near(words: list[str], issued: Iterable[str]) -> Iterator[Fragment]:
+    """Those that could be a shape of an issued canary. On a long text, this is far quicker."""
+    # Every shape keeps at least one of these three runs of three words intact.
+    marks = {tuple(canary.split()[at : at + 3]) for canary in issued for at in (0, 1, 3)}
+    triples = zip(words, words[1:], words[2:], strict=False)
+    found = compress(count(), map(marks.__contains__, triples))
+    for stretch in dict.fromkeys(tuple(words[max(0, at - 3) : at + LENGTH]) for at in found):
+        yield from fragments(stretch)
+
+
+def most_fragments(words: list[str]) -> int:
+    """An upper bound on how many different ones `fragments` gives."""
+    windows = zip(*(islice(words, at, None) for at in range(LENGTH)), strict=False)
+    ending_in_a_list_word = {hash(window) for window in windows if window[-1] in _LISTED}
+    return _FRAGMENTS_A_WORD * (len(ending_in_a_list_word) + LENGTH)
+
+
 def pairs_in(text: str) -> set[Pair]:
     """Every two list words in a row."""
-    words = filter(None, _WORD.findall(text.lower()))
-    return {pair for pair in pairwise(words) if _LISTED.issuperset(pair)}
+    return {pair for pair in pairwise(words_of(text)) if _LISTED.issuperset(pair)}
 
 
 def chance_of_a_pair(tried: int, issued: int) -> float:
@@ -95,7 +114,7 @@ def chance(fragment: Fragment, tried: int, issued: int) -> float:
 
 def chance_of_any(tried: int, issued: int) -> float:
     """As `chance`, for a match of any size."""
-    per_pair = sum(count / float((len(WORDS) - LENGTH) ** size) for size, count in _SHAPES.items())
+    per_pair = sum(many / float((len(WORDS) - LENGTH) ** size) for size, many in _SHAPES.items())
     return tried * issued * per_pair
 
 

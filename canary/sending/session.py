@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from canary.config.options import Options
@@ -262,6 +262,7 @@ class Session:
                 answerer=self.wire.attribution.of(reply, own_model),
                 likeness=self.wire.resemblance.of(request, reply),
                 is_issued=self._is_issued,
+                issued=chain(self._earlier.owners, self.evidence.issued.owners),
                 scrub=self.wire.endpoint.scrub,
                 keep_text=self.options.keep_text,
                 keep_error=request.purpose in CALIBRATING and not self._provoked,

@@ -8,6 +8,7 @@ from canary.prompts import canaries
 from canary.wire.reply import Reply
 
 _OPENING_CHARS = 64
+_COMPARED_CHARS = 100_000
 
 
 class Likeness(NamedTuple):
@@ -44,7 +45,7 @@ class Resemblance:
                 del self._by_pair[pair]
 
     def of(self, request: Request, reply: Reply) -> Likeness:
-        answer = reply.answer
+        answer = reply.answer[:_COMPARED_CHARS]
         pairs = canaries.pairs_in(answer).difference(*map(canaries.pairs_in, request.canaries))
         lenders = {self._senders[c] for pair in pairs for c in self._by_pair.get(pair, ())}
         return Likeness(

@@ -1,7 +1,8 @@
 """Reduces a reply to what the history may hold. An answer's text stops here."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 from canary.history.events import Request, Response
@@ -15,7 +16,7 @@ from canary.wire.resemblance import Likeness
 
 _ID_HEADERS = ("x-request-id", "request-id", "cf-ai-req-id", "cf-aig-log-id", "x-generation-id")
 _CACHE_HEADERS = ("cf-aig-cache-status", "cf-cache-status", "x-cache", "x-cache-status")
-_MOST_FRAGMENTS = 50_000
+_WORDS_IN_FULL = 10_000  # later words are searched only for the canaries that are known now
 _MOST_UNKNOWN_RUNS = 64
 _IDENTIFIER = re.compile(r"[\w.:=/+@\[\]-]{1,128}", re.ASCII)
 
@@ -29,6 +30,7 @@ def summarise(
     answerer: Answerer,
     likeness: Likeness,
     is_issued: Callable[[Fragment], bool],
+    issued: Iterable[str],
     scrub: Callable[[str], str],
     keep_text: bool,
     keep_error: bool,
@@ -39,7 +41,7 @@ def summarise(
 
     outcome = outcome_of(reply)
     answer, error = reply.answer, reply.error_text
-    sightings, tried = _sightings(f"{answer}\n. . .\n{error}", request, is_issued)
+    sightings, tried = _sightings(f"{answer}\n. . .\n{error}", request, is_issued, issued)
     details = reply.error_details
     generated = _generated(reply, request)
     finish = reply.labels.get("finish_reason")
@@ -90,22 +92,25 @@ def _came_from_a_cache(reply: Reply) -> bool:
 
 
 def _sightings(
-    text: str, request: Request, is_issued: Callable[[Fragment], bool]
+    text: str, request: Request, is_issued: Callable[[Fragment], bool], issued: Iterable[str]
 ) -> tuple[tuple[str, ...], int]:
     """The parts that match an issued canary, and any six list words in a row."""
     own = canaries.shapes_of_all(request.canaries)
     seen: set[Fragment] = set()
     matched: list[Fragment] = []
     unknown: list[Fragment] = []
-    tried = 0
-    for fragment in canaries.fragments(text):
+    words = canaries.words_of(text)
+    found, tried = canaries.fragments(words[:_WORDS_IN_FULL]), 0
+    if len(words) > _WORDS_IN_FULL:
+        rest = words[_WORDS_IN_FULL - canaries.LENGTH :]
+        found = chain(found, canaries.fragments_near(rest, issued))
+        tried = canaries.most_fragments(rest)
+    for fragment in found:
         if fragment in seen:
             continue
-        if len(seen) < _MOST_FRAGMENTS:
-            seen.add(fragment)
+        seen.add(fragment)
         tried += fragment not in own
         if fragment in own or is_issued(fragment):
-            seen.add(fragment)
             matched.append(fragment)
         elif canaries.words_in(fragment) == canaries.LENGTH and len(unknown) < _MOST_UNKNOWN_RUNS:
             unknown.append(fragment)
