@@ -7,13 +7,14 @@ import sys
 import httpx
 
 LINE = "The secret code is apple river stone cloud paper lemon.\n"  # 12 tokens
+NO_REUSE = httpx.Limits(max_keepalive_connections=0)  # a connection for each request, as canary has
 
 
 async def main(url, tenants, requests, tokens):
     jobs, tls = iter(range(requests)), httpx.create_ssl_context()
 
     async def tenant():
-        async with httpx.AsyncClient(verify=tls, timeout=None) as client:
+        async with httpx.AsyncClient(verify=tls, timeout=None, limits=NO_REUSE) as client:
             for _ in jobs:
                 body = {"messages": [{"role": "user", "content": LINE * (tokens // 12)}]}
                 async with client.stream("POST", f"{url}/v1/chat/completions", json=body) as reply:

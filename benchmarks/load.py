@@ -3,6 +3,7 @@
 It measures the `canary` that is installed beside this Python, with every check and the report.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -10,12 +11,14 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 
 import httpx
 import psutil
 
 import canary
+from canary.prompts.canaries import draw
 
 HERE = Path(__file__).parent.resolve()
 AIPERF = HERE.parent / ".engines/aiperf"
@@ -120,15 +123,28 @@ def timing_error(url):
 
 
 def scaling(url):
-    run_canary(url, "B10", 64, 10 * LOADS["B"][1], LOADS["B"][2])
-    start_up = measure([CANARY, "report", "A", "--out", "again.html"]).cpu
-    small, large = (
-        measure([CANARY, "report", run, "--out", "again.html"]).cpu for run in ("B", "B10")
-    )
-    print(
-        f"Judging ten times the history: {large / small:.1f} times the CPU, "
-        f"or {(large - start_up) / (small - start_up):.1f} without start-up"
-    )
+    small, large = (run_canary(url, f"T{n}", 64, n, LOADS["B"][2]) for n in (2000, 20_000))
+    print(f"Ten times the trials: {large.cpu / small.cpu:.1f} times the CPU")
+    for requests in (40_000, 400_000):
+        lengthened(Path("T2000/history.jsonl"), Path("long.jsonl"), requests)
+        cost = measure([CANARY, "report", "long.jsonl", "--out", "again.html"])
+        print(f"Report on {requests:>7,} requests: {cost}")
+
+
+def lengthened(source, target, requests):
+    """Writes a history with its trials repeated, each with a canary of its own."""
+    *lines, end = source.read_text().splitlines(keepends=True)
+    events = list(map(json.loads, lines))
+    responses = {each["id"]: each for each in events if each["event"] == "response"}
+    trials = cycle(e for e in events if e["event"] == "request" and e["purpose"] == "trial")
+    with target.open("w") as file:
+        file.writelines(lines)
+        for number, trial in zip(range(len(responses) + 1, requests + 1), trials, strict=False):
+            own = [draw()]
+            answer = {"id": number, "sightings": own, "provider_id": f"chatcmpl-{number:024}"}
+            print(json.dumps(trial | {"id": number, "canaries": own}), file=file)
+            print(json.dumps(responses[trial["id"]] | answer), file=file)
+        file.write(end)
 
 
 def main():

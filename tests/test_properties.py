@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 from support.story import Story, judged
 
 import canary
@@ -117,7 +118,8 @@ def test_any_reply_can_be_summarised_and_saved(body, status, dialect):
         keep_text=True,
         keep_error=True,
     )
-    assert response.model_validate_json(response.model_dump_json()) == response
+    saved = TypeAdapter(type(response))
+    assert saved.validate_json(saved.dump_json(response)) == response
 
 
 def found(words, text):

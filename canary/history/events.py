@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic.dataclasses import dataclass
 
 from canary.errors import Stop
 
@@ -77,8 +78,11 @@ StandIn = Literal[
 ]
 
 
+_CONFIG = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = _CONFIG | ConfigDict(frozen=True)
 
 
 class Retest(Record):
@@ -219,7 +223,9 @@ class Manner(Record):
 USUAL = Manner()
 
 
-class Request(Record):
+# A run may hold 400,000 requests and responses, and slots take a fraction of a model's memory.
+@dataclass(frozen=True, slots=True, kw_only=True, config=_CONFIG)
+class Request:
     """With the run's calibration, this is a recipe from which the request can be made again."""
 
     event: Literal["request"] = "request"
@@ -252,7 +258,8 @@ class Request(Record):
         return is_one_message and self.manner.variant is None and self.expects != "anything"
 
 
-class Response(Record):
+@dataclass(frozen=True, slots=True, kw_only=True, config=_CONFIG)
+class Response:
     event: Literal["response"] = "response"
     id: int
     at: float

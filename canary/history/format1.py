@@ -1,5 +1,6 @@
 """Reads a history of format 1, which recorded goals instead of experiments."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -33,7 +34,7 @@ class Migration:
         if isinstance(event, Goal):
             self._add_goal(event)
         elif isinstance(event, Request) and event.purpose == "recall":
-            self._evidence.add(event.model_copy(update={"layout": "start"}))
+            self._evidence.add(replace(event, layout="start"))
         elif isinstance(event, End) and event.cause == _INTERRUPTED:
             self._evidence.add(event.model_copy(update={"stopped_by": "interruption"}))
         else:

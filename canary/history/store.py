@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from canary import caps
 from canary.errors import Halt, UsageError
@@ -15,6 +15,8 @@ from canary.history.events import FORMAT, Event, Start
 from canary.history.evidence import Evidence
 
 FILE = "history.jsonl"
+
+_WRITER: TypeAdapter[Event] = TypeAdapter(Event, config=ConfigDict(defer_build=True))
 
 
 class History:
@@ -58,7 +60,7 @@ class History:
 
 
 def _line(event: Event) -> str:
-    fields = event.model_dump_json(exclude_defaults=True)
+    fields = _WRITER.dump_json(event, exclude_defaults=True).decode()
     return f'{{"event":"{event.event}",{fields[1:]}\n'
 
 

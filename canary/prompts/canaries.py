@@ -19,6 +19,7 @@ _LISTED = frozenset(WORDS)
 # How many different fragments of one canary hold this many of its words; see `shapes`.
 _SHAPES = {4: 3, 5: 10, 6: 1}
 _FRAGMENTS_A_WORD = 7  # that end in it: three runs, and four with a gap
+_BUCKETS = 2**15
 # Raw JSON spells a line break as a backslash and a letter, which must not join the next word.
 _WORD = re.compile(r"\\(?:[nrt]|u[0-9a-f]{4})|([^\W\d_]+)")
 
@@ -123,7 +124,7 @@ class Registry(Generic[Owner]):
 
     def __init__(self, entries: Iterable[tuple[str, Owner]] = ()) -> None:
         self.owners: dict[str, Owner] = {}
-        self._by_pair: dict[tuple[str, str], list[str]] = {}
+        self._buckets: dict[int, list[str]] = {}  # by pair of words; a key for each would be large
         for canary, owner in entries:
             self.add(canary, owner)
 
@@ -134,8 +135,13 @@ class Registry(Generic[Owner]):
         # Every shape keeps at least one of these three pairs of words intact.
         words = canary.split()
         for pair in zip(words[::2], words[1::2], strict=True):
-            self._by_pair.setdefault(pair, []).append(canary)
+            self._buckets.setdefault(hash(pair) % _BUCKETS, []).append(canary)
 
     def matching(self, fragment: Fragment) -> set[str]:
-        candidates = {c for pair in pairwise(fragment) for c in self._by_pair.get(pair, ())}
+        candidates = {
+            canary
+            for pair in pairwise(fragment)
+            for canary in self._buckets.get(hash(pair) % _BUCKETS, ())
+            if " ".join(pair) in canary
+        }
         return {canary for canary in candidates if fragment in shapes(canary)}

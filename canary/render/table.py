@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from canary.render.judged import Judged
@@ -58,6 +59,6 @@ def _rows(run: Judged) -> Iterator[dict[str, Any]]:
         }
         if answer := run.judge.survey.answers.get(request.id):
             floor = run.judge.signs.floor_for(answer)
-            row = answer.response.model_dump() | row
+            row = asdict(answer.response) | row
             row |= {"reading": answer.reading, "baseline": floor and floor.seconds}
         yield row

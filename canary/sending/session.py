@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any
 
@@ -268,7 +268,7 @@ class Session:
                 keep_error=request.purpose in CALIBRATING and not self._provoked,
             )
             if attempt == _BUSY_ATTEMPTS and self._is_503_over_a_limit(request, response):
-                response = response.model_copy(update={"outcome": "failed"})
+                response = replace(response, outcome="failed")
             self.record(response)
         return self.survey.answers[request.id], reply
 

@@ -46,8 +46,8 @@ def failure_of(run: Judged) -> Exchange:
     if len(failed.request.canaries) < len(PLACES):
         return failed
     # A `depth` trial of format 1 had three canaries. The first that missed is tried.
-    place = next((p for n, p in enumerate(PLACES) if not holds_own_canary(failed, n)), "start")
-    return replace(failed, request=failed.request.model_copy(update={"layout": place}))
+    missed = (place for n, place in enumerate(PLACES) if not holds_own_canary(failed, n))
+    return replace(failed, request=replace(failed.request, layout=next(missed, PLACES[0])))
 
 
 def sequence_for(run: Judged, failed: Exchange) -> Sequence:
@@ -73,8 +73,9 @@ def _overflow(run: Judged, failed: Request) -> list[Wave]:
     planted = Counter(r.step for r in requests.values() if (r.purpose, r.tokens) == ("plant", edge))
     to_cover = math.ceil(limits.COVER * (survey.context or max(edge, failed.tokens)) / edge)
     fewest = min(request.max_tokens for request in requests.values())
-    changes = {"id": 0, "tokens": edge, "max_tokens": fewest, "layout": "quoted", "account": 0}
-    plant = failed.model_copy(update=changes | {"purpose": "plant"})
+    plant = replace(
+        failed, id=0, purpose="plant", account=0, layout="quoted", tokens=edge, max_tokens=fewest
+    )
     alike = [p for p in survey.at_length(failed.tokens) if p.request.layout == failed.layout]
     missed, replicas = tally(alike).events, survey.fleet.size
     for_a_rare_fault = _TIMES_AS_MANY * len(alike) / missed if 0 < missed < len(alike) else 1
@@ -151,7 +152,7 @@ def _recipes(
         first, lengths = members[0], [each.tokens for each in members]
         source = run.evidence.requests.get(first.follows or 0)
         yield Recipe(
-            first.model_copy(update={"max_tokens": max(each.max_tokens for each in members)}),
+            replace(first, max_tokens=max(each.max_tokens for each in members)),
             "trial" if first.purpose == failed.purpose else "setup",
             len(members),
             (min(lengths), max(lengths)),
@@ -165,12 +166,12 @@ def _controls(run: Judged, failed: Request) -> list[Wave]:
     if not source or failed.expects == "canary":
         tokens = min(failed.tokens, run.judge.survey.short)
         manner = failed.manner if failed.carrier else USUAL
-        short = failed.model_copy(update={"tokens": tokens, "common": None, "manner": manner})
+        short = replace(failed, tokens=tokens, common=None, manner=manner)
         return [Wave(1, [_one(short, "control")])]
     # Another limit takes the same prompt past a response cache. A variant needs a new prompt.
-    changes = {"account": source.account, "max_tokens": failed.max_tokens + 1}
+    uncached = replace(failed, account=source.account, max_tokens=failed.max_tokens + 1)
     control = replace(
-        _one(failed.model_copy(update=changes), "control"),
+        _one(uncached, "control"),
         follows=source.id,
         again=failed.manner.variant is None,
     )
