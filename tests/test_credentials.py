@@ -9,12 +9,17 @@ from unittest.mock import patch
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.engines import cli, everything_in
+from support.engines import cli, everything_in, saved_verdict
 from support.mock import mocking
 
 import canary
 from canary.config.options import Options
+from canary.watch.config import Target
+from canary.watch.models import matching
+from canary.wire.attribution import Attribution
+from canary.wire.discovery import Discovery
 from canary.wire.endpoint import Endpoint
+from canary.wire.reply import Reply
 
 KEY = "Zq81mmx04Kd7Pw3rTy9LbV5n"
 
@@ -62,6 +67,28 @@ def test_what_a_header_shares_with_the_url_or_the_model_stays_readable():
     endpoint = Endpoint("https://llm.example.com/v1", options)
     assert endpoint.shown == "https://llm.example.com/v1"
     assert endpoint.scrub("example.com/big") == "example.com/big"
+
+
+def test_a_model_keeps_its_name_beside_a_header_that_shares_a_word(mock):
+    name = "meta-llama/Llama-3.1-8B-Instruct"
+    server = mock(pages={"/v1/models": {"data": [{"id": name, "max_model_len": 4096}]}})
+    run = canary.scan(server.url, probe="quick", header="X-Title: meta-llama-eval")
+    assert saved_verdict(run)["model"] == name
+
+
+@pytest.mark.parametrize("header", ["baggage: team=llama", "X-Provider: llama-3-70b"])
+def test_a_header_takes_no_model_out_of_a_watch(header):
+    target = Target(name="t", url="http://host", daily_budget=1, model="*", header=header)
+    assert matching(target, Discovery(["llama-3-70b", "qwen3"])) == ["llama-3-70b", "qwen3"]
+
+
+def test_replicas_whose_names_are_hidden_stay_apart():
+    options = Options(header=["X-Backends: worker-a1,worker-b1"], replica_header="x-upstream")
+    attribution = Attribution(Endpoint("http://host", options), options)
+    replies = [Reply(headers={"x-upstream": name}) for name in ("worker-a1", "worker-b1")]
+    first, second = (attribution.of(reply).replica for reply in replies)
+    assert first != second
+    assert "worker" not in first + second
 
 
 def test_a_short_cookie_is_hidden():

@@ -46,6 +46,12 @@ def test_a_server_that_never_starts_is_inconclusive(mock):
     assert canary.scan(down.url, probe="quick", wait=0.3).verdict == "inconclusive"
 
 
+def test_waiting_heeds_retry_after(mock):
+    server = mock(lambda call: call.reply(429, "", retry_after="3600"), {"/v1/models": MODELS})
+    assert canary.scan(server.url, wait=60).verdict == "inconclusive"
+    assert len(server.calls) == 1
+
+
 def test_waiting_does_not_excuse_a_server_that_has_answered(mock):
     server = mock(over(1024, lambda call: call.reply(500, "")))
     assert canary.scan(server.url, context=4096, wait="1h").verdict == "inconclusive"
@@ -122,7 +128,7 @@ def test_the_async_fixture_fails_with_the_evidence(engine, pytester):
         ("overflow", "--duration 1m --trials 3 --tenants 2 --resolution 5%", ["--duration"]),
         ("soak", "--duration 1m --trials 3 --pool 1k", ["--trials"]),
         ("caches", "--pool 1k --resolution 5% --trials 3", ["--pool", "--resolution"]),
-        ({"kind": "burst", "tenants": 8, "trials": 8}, "--tenants 2", ["--tenants"]),
+        ({"kind": "burst", "tenants": 8, "trials": 8}, "--tenants 20", ["--tenants"]),
     ],
 )
 def test_an_option_with_no_effect_is_named(mock, probe, flags, warned):

@@ -90,3 +90,11 @@ def test_no_request_goes_out_on_a_connection_that_the_server_may_have_closed(moc
     assert canary.scan(server.url, probe="quick", context=4096).verdict == "clean"
     handlers = [*server.gets, *server.calls]  # one for each connection
     assert len(set(handlers)) == len(handlers)
+
+
+@pytest.mark.parametrize("lost", [{"response"}, {"request", "response"}])
+def test_a_history_that_has_lost_an_answer_is_not_clean(mock, lost):
+    run = canary.scan(mock().url, probe="quick", context=4096)
+    kept = (e for e in history_of(run) if not (e["event"] in lost and e["id"] == 2))
+    Path("history.jsonl").write_text("".join(f"{json.dumps(event)}\n" for event in kept))
+    assert (run.verdict, canary.load(".").verdict) == ("clean", "inconclusive")

@@ -127,7 +127,7 @@ def found(words, text):
     return max(
         (
             canaries.words_in(f)
-            for f in canaries.fragments(canaries.words_of(text))
+            for f in canaries.fragments(canaries.candidate_words(text))
             if registry.matching(f)
         ),
         default=0,
@@ -229,3 +229,15 @@ def test_the_quick_search_of_a_long_text_misses_no_shape(words, noise, at):
         assert len(in_full) <= canaries.most_fragments(text)
         quick = canaries.shapes(issued).intersection(canaries.fragments_near(text, [issued]))
         assert quick == canaries.shapes(issued).intersection(in_full) != set()
+
+
+@given(st.lists(st.sampled_from([*canaries.WORDS[:4], "xyzzy"]), max_size=30))
+def test_the_candidate_words_give_every_fragment_of_a_text(words):
+    candidates = canaries.candidate_words(" ".join(words))
+    assert set(canaries.fragments(candidates)) == set(canaries.fragments(words))
+
+
+def test_a_long_text_with_few_list_words_in_a_row_is_searched_in_full():
+    prose = " ".join(f"{word} xyzzy qq" for word in canaries.WORDS * 10)
+    secret = canaries.draw()
+    assert canaries.candidate_words(f"{prose} {secret}") == [*secret.split(), "_", "_"]

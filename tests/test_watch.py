@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
 import httpx
@@ -72,7 +73,7 @@ def test_the_daily_budget_holds_across_restarts_and_renews(engine, monkeypatch):
     configure({"url": server.url, "daily_budget": 12_000})
     assert [once().alert for _ in range(4)][::3] == ["clean", "inconclusive"]
     assert sum(server.engine.prompt_lengths) + server.engine.generated <= 12_000
-    monkeypatch.setattr(state_module, "today", lambda: "2999-01-01")
+    monkeypatch.setattr(state_module, "today", lambda: date(2999, 1, 1))
     assert once().alert == "clean"
 
 

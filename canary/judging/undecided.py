@@ -20,6 +20,8 @@ def obstacle_to_clean(judge: Judge) -> Obstacle | None:
     pending.sort(key=lambda each: (not each[1].signs, not survey.trials_of(each[0])))
     if evidence.end is None or evidence.torn_line:
         return Obstacle("the history stops before the run's end", "Scan again.")
+    if len(evidence.exchanges) < max(evidence.requests, default=0):
+        return Obstacle("the history lacks some of its lines", "Restore it, or scan again.")
     if evidence.end.stopped_by == "budget":
         return _out_of_budget(judge, evidence.end.cause or "", pending)
     if evidence.end.cause:

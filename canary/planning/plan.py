@@ -77,7 +77,9 @@ async def make_plan(
     if not endpoint.model and len(found.models) != 1 and usual_model:
         endpoint.model = usual_model
         found = await discover(endpoint, min(options.timeout, deadlines.time_left))
-    endpoint.model = chosen_model(endpoint, found)
+    endpoint.model = model = chosen_model(endpoint, found)
+    if model and (model == usual_model or not endpoint.credentials.is_quoted_by(model)):
+        endpoint.credentials.make_public(model)  # `verify` and `repro` need its name
     hints = _hints(options, found, earlier)
     plan = Plan(endpoint, options, probe, hints, [], 0, False, estimate, deadlines)
     is_still_starting = bool(options.wait) and found.is_starting

@@ -8,6 +8,7 @@ from typing import Any
 from canary.config.options import Options
 from canary.config.reading import Settings, nearest, read_toml, validate
 from canary.errors import UsageError
+from canary.sending.calibration import CONTROLS_AT_ONCE
 from canary.steps import STEPS
 from canary.steps.base import OF_THE_EDGE, Step
 from canary.steps.calibrate import Calibrate
@@ -34,6 +35,8 @@ class Probe:
     def unheeded(self, options: Options) -> list[str]:
         """A warning for each option that was given, and that none of the steps reads."""
         heeded = {name for step in self.steps for name in step.heeds}
+        if (options.tenants or CONTROLS_AT_ONCE) < CONTROLS_AT_ONCE:
+            heeded.add("tenants")
         return [
             f"--{name.removesuffix('_run')} has no effect on the probe {self.name}"
             for name in _READ_BY_SOME_STEPS

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from importlib.resources import files
-from itertools import compress, count, islice, pairwise
+from itertools import chain, compress, count, islice, pairwise
 from typing import Generic, TypeVar
 
 WORDS = tuple(files("canary").joinpath("words.txt").read_text().split())
@@ -22,6 +22,7 @@ _FRAGMENTS_A_WORD = 7  # that end in it: three runs, and four with a gap
 _BUCKETS = 2**15
 # Raw JSON spells a line break as a backslash and a letter, which must not join the next word.
 _WORD = re.compile(r"\\(?:[nrt]|u[0-9a-f]{4})|([^\W\d_]+)")
+_STRETCH = re.compile(rb"\x01++(?:\x00\x01++)*+")  # of list words, with single gaps
 
 Fragment = tuple[str, ...]
 Pair = tuple[str, str]
@@ -48,6 +49,15 @@ def shapes_of_all(canaries: Iterable[str]) -> set[Fragment]:
 
 def words_of(text: str) -> list[str]:
     return list(filter(None, _WORD.findall(text.lower())))
+
+
+def candidate_words(text: str) -> list[str]:
+    """Each different stretch that may hold a fragment, with two gaps to part it from the next."""
+    words = words_of(text)
+    mask = bytes(map(_LISTED.__contains__, words))
+    spans = (match.span() for match in _STRETCH.finditer(mask) if b"\1\1\1" in match[0])
+    stretches = dict.fromkeys(tuple(words[start:end]) for start, end in spans)
+    return list(chain.from_iterable((*stretch, GAP, GAP) for stretch in stretches))
 
 
 def fragments(words: Iterable[str]) -> Iterator[Fragment]:

@@ -16,8 +16,8 @@ from canary.wire.discovery import discover
 
 MOST_REASONING = 8192
 STORING_SECONDS = 0.2  # a gateway stores a response after it has sent it
+CONTROLS_AT_ONCE = 4
 
-_AT_ONCE = 4
 _FIRST_CONTROLS, _FIRST_OPEN_CONTROLS, _CONTROLS_IN_DOUBT = 4, 3, 8
 _ANSWER_TOKENS = 32
 _MOST_PREAMBLE = 128
@@ -245,5 +245,5 @@ async def send_controls(
     async def control(tenant: int, job: int) -> None:
         await session.ask(session.ruler.short, "control", session.tenant(tenant), layout)
 
-    at_once = 1 if alone else min(session.options.tenants or _AT_ONCE, _AT_ONCE)
+    at_once = 1 if alone else min(session.options.tenants or CONTROLS_AT_ONCE, CONTROLS_AT_ONCE)
     await together(at_once, count, control)

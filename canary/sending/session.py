@@ -187,8 +187,9 @@ class Session:
                 return await self.send(
                     prompt, purpose, tenant, max_tokens=max_tokens, manner=manner
                 )
-            if self._is_starting(answer):
-                await asyncio.sleep(min(attempt / 2, _LONGEST_PAUSE, self._deadlines.wait_left))
+            if self._is_starting(answer, reply):
+                pause = retry_after(reply) or min(attempt / 2, _LONGEST_PAUSE)
+                await asyncio.sleep(pause)
                 continue
             if answer.response.outcome != "busy":
                 break
@@ -198,11 +199,12 @@ class Session:
             await asyncio.sleep(2**attempt * random.uniform(0.25, 0.5) if wait is None else wait)
         return answer
 
-    def _is_starting(self, answer: Answer) -> bool:
+    def _is_starting(self, answer: Answer, reply: Reply) -> bool:
         """A gateway may list its models long before the engine behind it is up."""
         self._has_answered |= answer.answered
         is_down = answer.response.outcome in ("failed", "busy")
-        return is_down and not self._has_answered and self._deadlines.wait_left > 0
+        may_wait = self._deadlines.wait_left > (retry_after(reply) or 0)
+        return is_down and may_wait and not self._has_answered
 
     def _gives_way(self, answer: Answer, reply: Reply) -> bool:
         objects = answer.response.outcome in ("rejected", "failed") and not reply.chars

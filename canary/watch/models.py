@@ -21,7 +21,7 @@ def matching(target: Target, found: Discovery) -> list[str]:
         model
         for model in found.models
         if fnmatchcase(model, target.model or "*") and "*" not in model
-        if not credentials.is_whole_in(model)
+        if not credentials.has_a_key(model)
         if not any(fnmatchcase(model, pattern) for pattern in target.skip_models)
     ]
     if not models:

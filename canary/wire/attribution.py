@@ -33,7 +33,7 @@ class Answerer(NamedTuple):
 
 class Attribution:
     def __init__(self, endpoint: Endpoint, options: Options) -> None:
-        self._scrub, self._asked = endpoint.scrub, endpoint.model
+        self._credentials, self._asked = endpoint.credentials, endpoint.model
         self._other_names = options.answers_as
         given = options.replica_header
         self._headers = () if given == "off" else (given,) if given else _KNOWN_REPLICA_HEADERS
@@ -60,9 +60,16 @@ class Attribution:
 
     def _label(self, value: str) -> str | None:
         """Short, with no credential, and with no character that a page or a metric minds."""
-        cleaned = _CREDENTIAL.sub("", self._scrub(value)[:2000])
-        last_tried = re.split(r", | : ", cleaned)[-1]  # nginx lists every server that it tried
-        label = re.sub(r"[^\w.:/@=+\[\]-]", "_", last_tried.strip(), flags=re.ASCII)
-        if len(label) <= _LONGEST_NAME:
+        label = _plain(self._credentials.scrub(value[:2000]))
+        whole = label if self._credentials.has_a_key(value) else _plain(value)
+        if label == whole and len(label) <= _LONGEST_NAME:
             return label or None
-        return f"{label[: _LONGEST_NAME - 9]}-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
+        # Names that differ only in what was cut or hidden must still differ.
+        digest = hashlib.sha256(whole.encode()).hexdigest()[:8]
+        return f"{label[: _LONGEST_NAME - 9]}-{digest}"
+
+
+def _plain(value: str) -> str:
+    cleaned = _CREDENTIAL.sub("", value[:2000])
+    last_tried = re.split(r", | : ", cleaned)[-1]  # nginx lists every server that it tried
+    return re.sub(r"[^\w.:/@=+\[\]-]", "_", last_tried.strip(), flags=re.ASCII)

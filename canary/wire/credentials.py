@@ -10,23 +10,34 @@ HIDDEN = "[hidden]"
 _RUN = 8  # characters of a credential that are enough to be hidden
 _SHORTEST_POSSIBLE = 5  # a value such as "1" or "true" is no secret
 _SECRET_FIELD = re.compile(r"key|secret|salt|passw|auth|credential|token$", re.IGNORECASE)
-_KEY_IN_A_PATH = re.compile(r"(?<=/)(?:sk|pk|gsk|hf|xai|key|token)[-_][\w-]{12,}", re.IGNORECASE)
+_KEY_IN_A_PATH = re.compile(r"(?<=/)(?:sk[-_]|gsk_|hf_)[\w-]{16,}")
 
 
 class Credentials:
-    def __init__(self, certain: Iterable[str], possible: Iterable[str], public: str) -> None:
-        """What a credential shares with the `public` text, such as "https://", is no secret."""
-        secrets = {*filter(None, certain), *(s for s in possible if len(s) >= _SHORTEST_POSSIBLE)}
+    def __init__(self, certain: Iterable[str], possible: Iterable[str]) -> None:
+        self._certain = set(filter(None, certain))
+        self._possible = {each for each in possible if len(each) >= _SHORTEST_POSSIBLE}
+        self._public = ""
+        self.make_public("")
+
+    def make_public(self, text: str) -> None:
+        """What a credential shares with this text, such as "https://", is no secret."""
+        self._public += f" {text}"
+        secrets = self._certain | {each for each in self._possible if each not in self._public}
         spellings = {x for s in secrets for x in (s, quote(s, safe=""), s.replace("/", r"\/"))}
         patterns = (
             re.escape(s) if len(s) >= _SHORTEST_POSSIBLE else rf"\b{re.escape(s)}\b"
             for s in sorted(spellings, key=len, reverse=True)
         )
         self._whole = re.compile("|".join(patterns) or "(?!)")
-        self._runs = {run for s in spellings for run in _runs(s)}.difference(_runs(public))
+        self._runs = {run for s in spellings for run in _runs(s)}.difference(_runs(self._public))
 
-    def is_whole_in(self, text: str) -> bool:
-        return bool(self._whole.search(text))
+    def has_a_key(self, text: str) -> bool:
+        return any(key in text for key in self._certain if len(key) >= _RUN)
+
+    def is_quoted_by(self, name: str) -> bool:
+        """Otherwise the name only has a word in common with a credential."""
+        return 2 * len(self.scrub(name).replace(HIDDEN, "")) <= len(name)
 
     def scrub(self, text: str) -> str:
         spans = [match.span() for match in self._whole.finditer(text)]
@@ -49,9 +60,10 @@ def keys_in_path(path: str) -> list[str]:
     return _KEY_IN_A_PATH.findall(path)
 
 
-def parts_of_header(value: str) -> list[str]:
+def parts_of_header(name: str, value: str) -> list[str]:
     """The value, what follows a scheme such as "Bearer", and the value of each cookie."""
-    return [value, *value.split()[1:], *re.findall(r'="?([^;,"\s]+)', value)]
+    cookies = re.findall(r'="?([^;"\s]+)', value) if name == "cookie" else []
+    return [value, *value.split()[1:], *cookies]
 
 
 def without_secrets(value: Any, stand_in: str | None = None) -> Any:

@@ -57,10 +57,12 @@ class Endpoint:
             possible=[
                 given.username,
                 *(value for _, value in given.params.multi_items()),
-                *(part for value in extra.values() for part in parts_of_header(value)),
+                *(part for header in extra.items() for part in parts_of_header(*header)),
                 *secret_values([options.body, *options.variant]),
             ],
-            public=f"{given.scheme}://{given.netloc.decode()}/ {self.model or ''}",
+        )
+        self.credentials.make_public(
+            f"{given.scheme}://{given.netloc.decode()}/ {self.model or ''}"
         )
         self.shown = self.scrub(str(self._url.copy_with(query=None)))
 

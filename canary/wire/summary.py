@@ -16,7 +16,7 @@ from canary.wire.resemblance import Likeness
 
 _ID_HEADERS = ("x-request-id", "request-id", "cf-ai-req-id", "cf-aig-log-id", "x-generation-id")
 _CACHE_HEADERS = ("cf-aig-cache-status", "cf-cache-status", "x-cache", "x-cache-status")
-_WORDS_IN_FULL = 10_000  # later words are searched only for the canaries that are known now
+_WORDS_IN_FULL = 10_000  # later list words are searched only for the canaries that are known now
 _MOST_UNKNOWN_RUNS = 64
 _IDENTIFIER = re.compile(r"[\w.:=/+@\[\]-]{1,128}", re.ASCII)
 
@@ -99,7 +99,7 @@ def _sightings(
     seen: set[Fragment] = set()
     matched: list[Fragment] = []
     unknown: list[Fragment] = []
-    words = canaries.words_of(text)
+    words = canaries.candidate_words(text)
     found, tried = canaries.fragments(words[:_WORDS_IN_FULL]), 0
     if len(words) > _WORDS_IN_FULL:
         rest = words[_WORDS_IN_FULL - canaries.LENGTH :]
