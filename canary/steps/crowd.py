@@ -1,5 +1,4 @@
 import asyncio
-import math
 import random
 
 from canary.config.units import LengthText
@@ -10,7 +9,7 @@ from canary.steps.base import Scale
 from canary.steps.sizing import is_relative, planned, resolved
 from canary.steps.traffic import Traffic
 
-_MOST_LEAD_IN = 8
+_SPREAD = 16  # the longest prompt over the shortest
 
 
 class Crowd(Traffic):
@@ -26,28 +25,31 @@ class Crowd(Traffic):
     @property
     def _shortest(self) -> str:
         """Lengths are mixed unless the probe names just one."""
-        return self.shortest or (self.tokens if "tokens" in self.model_fields_set else "edge/16")
+        is_mixed = "tokens" not in self.model_fields_set
+        return self.shortest or (f"edge/{_SPREAD}" if is_mixed else self.tokens)
 
     @property
     def needs_edge(self) -> bool:
         return is_relative(self.tokens) or is_relative(self._shortest)
 
     def check(self, scale: Scale) -> None:
+        super().check(scale)
         if planned(self._shortest, scale) > planned(self.tokens, scale):
             raise ValueError(
                 f"shortest ({self._shortest}) is above tokens ({planned(self.tokens, scale):,})"
             )
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
-        """The first requests of a round find the engine idle, so they do not test a crowd."""
-        per_round = self.trial_count(session)
-        crowd = min(self.tenant_count(session), per_round)
-        lead_in = min(crowd // 2, _MOST_LEAD_IN) * math.ceil(trials / per_round)
+        lead_in = self.lead_in(session, trials)
         return [self.experiment(session, trials).model_copy(update={"lead_in": lead_in})]
 
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         longest = self.length(session)
         shortest = min(longest, resolved(self._shortest, session))
+        if longest < (uncapped := resolved(self.tokens, session)):
+            # `at_most` shrinks both ends alike, so that the lengths stay mixed.
+            in_proportion = resolved(self._shortest, session) * longest // uncapped
+            shortest = min(longest, max(session.ruler.short, in_proportion))
 
         async def trial(tenant: Tenant, job: int) -> bool:
             if shortest == longest:
@@ -58,7 +60,4 @@ class Crowd(Traffic):
             room = session.survey.answer_tokens + random.randrange(16)
             return (await session.ask(tokens, "trial", tenant, max_tokens=room)).answered
 
-        # A follow-up must be a crowd too, however few trials the judge asks for.
-        is_follow_up = bool(session.survey.trials_of(experiment))
-        fewest = self.tenant_count(session) if is_follow_up else 1
-        await self.each_trial(session, trial, max(need.count, fewest))
+        await self.each_trial(session, trial, self.crowd_size(session, experiment, need))

@@ -1,37 +1,60 @@
-from canary.config.units import LengthText
-from canary.history.events import PLACES, Experiment, Skipped
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from canary.config.units import LengthText, OneOrMany
+from canary.history.events import Experiment, Skipped
 from canary.sending.calibration import usable
 from canary.sending.session import Session, Tenant
 from canary.sending.settle import Need, layouts_for
+from canary.steps.crowd import Crowd
 from canary.steps.traffic import Traffic
+
+Place = Literal["start", "middle", "end"]
 
 
 class Depth(Traffic):
-    """Many trials of one length, with the canary at the start, the middle or the end."""
+    """Many trials of one length, each with its canary in one third of the prompt."""
 
     kind = "depth"
     label = "a canary in each third of the prompt"
     requests_per_trial = 3
 
     tokens: LengthText = "edge"
+    places: Annotated[tuple[Place, ...], OneOrMany] = Field(
+        ("start", "middle", "end"), min_length=1
+    )
+    crowd: bool = False  # the trials go as a crowd, and so test preemption too
+
+    def tenant_count(self, session: Session) -> int:
+        given = self.tenants or session.options.tenants
+        return given or (Crowd.usual_tenants if self.crowd else self.usual_tenants)
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
-        places = await usable(session, PLACES)
-        if forgotten := [place for place in PLACES if place not in places]:
+        wanted = tuple(dict.fromkeys(self.places))
+        places = await usable(session, wanted)
+        if forgotten := [place for place in wanted if place not in places]:
             reason = (
                 f"the model does not find a canary at the {' or the '.join(forgotten)} of even a "
                 "short prompt"
             )
             session.record(Skipped(step=session.step, reason=reason))
-        if "quoted" in places:
+        if "quoted" in places and not self.crowd:
             return []
-        return [self.experiment(session, trials, purpose="span", layouts=places)]
+        label = self.label if len(places) == 3 else f"a canary at the {' or the '.join(places)}"
+        changes: dict[str, object] = {"label": "a quoted canary" if "quoted" in places else label}
+        if self.crowd:
+            changes["label"] = f"{changes['label']}, {self.tenant_count(session)} at once"
+            changes["lead_in"] = self.lead_in(session, trials)
+        experiment = self.experiment(session, trials, purpose="span", layouts=places)
+        return [experiment.model_copy(update=changes)]
 
     async def send(self, session: Session, experiment: Experiment, need: Need) -> None:
         tokens = max(self.length(session), session.ruler.short)
-        layouts = layouts_for(session, experiment, need)
+        count = self.crowd_size(session, experiment, need) if self.crowd else need.count
+        layouts = layouts_for(session, experiment, Need(need.role, count, need.layout))
 
         async def trial(tenant: Tenant, job: int) -> bool:
             return (await session.ask(tokens, "span", tenant, layouts[job])).answered
 
-        await self.each_trial(session, trial, need.count)
+        await self.each_trial(session, trial, count)

@@ -7,6 +7,7 @@ from canary.sending.session import Session
 from canary.steps.base import FIRST_CONTROLS_COST, LengthStep, Scale
 
 _LONG_ANSWER = 96  # tokens beyond the usual room
+_ONE_FAR_OVER_IN = 16  # the rest go just over the edge, and so count as trials of that length
 
 
 class Donors(LengthStep):
@@ -28,7 +29,7 @@ class Donors(LengthStep):
             if tokens > survey.edge
             if all(each.reading == "refused" for each in survey.at_length(tokens))
         ]
-        if not (lengths := sorted({*lengths[:1], *lengths[-1:]})):
+        if not lengths:
             reason = "no prompt over the edge was refused cleanly, so none was sent after a donor"
             session.record(Skipped(step=session.step, reason=reason))
             return
@@ -44,5 +45,6 @@ class Donors(LengthStep):
             if not session.may_go_on:
                 return
             await session.ask(session.ruler.short, "prime", session.tenant(0), max_tokens=room)
-            await probe(session, lengths[number % len(lengths)], "quoted")
+            is_far_over = number % _ONE_FAR_OVER_IN == 1
+            await probe(session, lengths[-1 if is_far_over else 0], "quoted")
         await settle_lengths(session)

@@ -1,5 +1,6 @@
 """What the steps that send a pattern of traffic have in common."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import ClassVar
@@ -16,6 +17,8 @@ from canary.steps.base import Step
 
 TRIALS = 110  # a fault that strikes 5% of them goes unseen once in 280 runs
 
+_MOST_LEAD_IN = 8
+
 
 class Pattern(Step):
     """`requests` trials by `tenants` tenants."""
@@ -27,6 +30,7 @@ class Pattern(Step):
 
     tenants: Tenants | None = None
     requests: Count | None = Field(None, validation_alias=AliasChoices("requests", "trials"))
+    default_trials: Count | None = None  # unlike `trials`, it gives way to --trials
 
     @property
     def needs_edge(self) -> bool:
@@ -94,10 +98,21 @@ class Pattern(Step):
         return self.planned_trials(session.options)
 
     def planned_trials(self, options: Options) -> int:
-        return self.requests or options.trials_for(self.usual_trials)
+        return self.requests or options.trials_for(self.default_trials or self.usual_trials)
 
     def tenant_count(self, session: Session) -> int:
         return self.tenants or session.options.tenants or self.usual_tenants
+
+    def crowd_size(self, session: Session, experiment: Experiment, need: Need) -> int:
+        """A follow-up must be a crowd too, however few trials the judge asks for."""
+        is_follow_up = bool(session.survey.trials_of(experiment))
+        return max(need.count, self.tenant_count(session) if is_follow_up else 1)
+
+    def lead_in(self, session: Session, trials: int) -> int:
+        """The first requests of a round find the engine idle, so they do not test a crowd."""
+        per_round = self.trial_count(session)
+        crowd = min(self.tenant_count(session), per_round)
+        return min(crowd // 2, _MOST_LEAD_IN) * math.ceil(trials / per_round)
 
     async def each_trial(
         self, session: Session, trial: Callable[[Tenant, int], Awaitable[bool]], count: int

@@ -15,7 +15,7 @@ from canary.steps.traffic import Traffic
 # In pools of other traffic. A cache has tiers: the device, the host's memory, and a disk.
 _DISTANCES = {"half a pool": 0.5, "1.5 pools": 1.5, "2.5 pools": 2.5, "5 pools": 5}
 _SHARE_OF_TRIALS = 1 / 3  # at each distance
-_MOST_VISITS = 16  # in a round
+_MOST_VISITS = 64  # in a round of one distance
 
 
 class Revisit(Traffic):
@@ -32,7 +32,7 @@ class Revisit(Traffic):
         return True
 
     def worst_case(self, scale: Scale) -> int:
-        rounds = math.ceil(_SHARE_OF_TRIALS * self.planned_trials(scale.options) / _MOST_VISITS)
+        rounds = 1 + math.ceil(_SHARE_OF_TRIALS * self.planned_trials(scale.options) / _MOST_VISITS)
         pool = cache_pool(scale.hints, scale.context) * scale.options.replicas
         floods = sum(
             distance * pool + scale.edge + SHORT_REQUEST for distance in _DISTANCES.values()
@@ -57,23 +57,32 @@ class Revisit(Traffic):
             for _ in range(need.count):
                 await session.ask(tokens, "twin", session.tenant(0), layout)
             return
+        survey = session.survey
+        pool = cache_pool(session.evidence.hints, survey.context or survey.edge) * survey.fleet.size
+        between = {arm: round(distance * pool) for arm, distance in _DISTANCES.items()}
+        is_first = not survey.of_step(session.step, "prime")
+        if is_first and _fit_in_one_round(need.count, tokens, pool):
+            await self._round(session, need.count, between, layout)
+            return
         # A sign in the first visits is followed up with those of the nearest distance.
-        survey, arm = session.survey, experiment.arm or next(iter(_DISTANCES))
-        pool = cache_pool(session.evidence.hints, survey.context or survey.edge)
-        between = round(_DISTANCES[arm] * pool * survey.fleet.size)
+        arm = experiment.arm or next(iter(_DISTANCES))
         # The other visitors are part of the distance, so only so many fit into a round.
-        most = max(1, min(_MOST_VISITS, between // tokens))
+        most = max(1, min(_MOST_VISITS, between[arm] // tokens))
         # Most of a round's cost is its flood, so a follow-up makes full use of one.
         visits = max(need.count, most // 2 if survey.trials_of(experiment) else 1)
         for done in range(0, visits, most):
-            await self._round(session, min(most, visits - done), between, layout, arm)
+            await self._round(session, min(most, visits - done), {arm: between[arm]}, layout)
 
     async def _round(
-        self, session: Session, visits: int, between: int, layout: Layout, arm: str
+        self, session: Session, visits: int, between: dict[str, int], layout: Layout
     ) -> None:
+        """The round of a nearer distance lies inside that of a farther one, as its traffic."""
         ruler, tokens, tenants = session.ruler, self.length(session), self.tenant_count(session)
         first: dict[int, tuple[Tenant, Prompt, int]] = {}
-        to_flood = max(0, between - visits * tokens)
+        *others, (arm, distance) = between.items()
+        nearer = dict(others)
+        inside = max(nearer.values()) + visits * tokens if nearer else 0
+        to_flood = max(0, distance - visits * tokens - inside)
         floods = math.ceil(to_flood / session.survey.edge)
 
         async def visit(number: int, job: int) -> None:
@@ -99,7 +108,13 @@ class Revisit(Traffic):
 
         await together(tenants, visits, visit)
         await together(tenants, floods, flood)
+        if nearer:
+            await self._round(session, visits, nearer, layout)
         await self.each_trial(session, come_back, visits)
+
+
+def _fit_in_one_round(visits: int, tokens: int, pool: int) -> bool:
+    return visits * tokens <= min(_DISTANCES.values()) * pool
 
 
 def _manner() -> Manner:

@@ -1,17 +1,19 @@
 """A pattern of traffic whose prompts have a length that the probe can choose."""
 
-from canary.config.units import LengthText
+from canary import caps
+from canary.config.units import LengthText, Tokens
 from canary.history.events import Experiment, Layout
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.replicas import rule_out_hangs
 from canary.sending.session import Session
-from canary.steps.base import REPEATS, Scale
+from canary.steps.base import REPEATS, SHORTEST_PROMPT, Scale
 from canary.steps.pattern import Pattern
 from canary.steps.sizing import is_relative, planned, resolved
 
 
 class Traffic(Pattern):
     tokens: LengthText
+    at_most: Tokens = caps.PROMPT_TOKENS
 
     @property
     def needs_edge(self) -> bool:
@@ -19,6 +21,8 @@ class Traffic(Pattern):
 
     def check(self, scale: Scale) -> None:
         planned(self.tokens, scale)
+        if self.at_most < SHORTEST_PROMPT:
+            raise ValueError(f"at_most is too short for a canary; the least is {SHORTEST_PROMPT}")
 
     @property
     def heeds(self) -> set[str]:
@@ -27,7 +31,10 @@ class Traffic(Pattern):
     def worst_case(self, scale: Scale) -> int:
         # Each trial may need a control or a retry, and a sign needs repeats.
         requests = self.planned_trials(scale.options) * (self.requests_per_trial + 1) + 2 * REPEATS
-        return requests * (planned(self.tokens, scale) + SHORT_REQUEST)
+        return requests * (self.planned_length(scale) + SHORT_REQUEST)
+
+    def planned_length(self, scale: Scale) -> int:
+        return min(self.at_most, planned(self.tokens, scale))
 
     async def settle(self, session: Session) -> None:
         await rule_out_hangs(session, self.length(session))
@@ -40,4 +47,4 @@ class Traffic(Pattern):
         return experiment.model_copy(update={"controls": controls})
 
     def length(self, session: Session) -> int:
-        return resolved(self.tokens, session)
+        return min(resolved(self.tokens, session), max(self.at_most, session.ruler.short))
