@@ -91,7 +91,7 @@ async def _run_unattended(plan: Plan, out: Location | None, yes: bool) -> Judged
         raise UsageError(
             f"this may use {plan.budget:,} tokens; above {ASK_ABOVE:,}, pass a budget or yes=True"
         )
-    for warning in plan.probe.unheeded(plan.options):
+    for warning in plan.warnings:
         logging.getLogger("canary").warning("%s", warning)
     return await carry_out(plan, out)
 

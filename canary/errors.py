@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Stop = Literal["budget", "interruption"]
+Stop = Literal["budget", "time-limit", "interruption"]
 
 
 class UsageError(ValueError):

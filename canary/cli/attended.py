@@ -3,6 +3,7 @@
 import json
 import sys
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 import typer
@@ -16,16 +17,19 @@ from canary.planning.plan import Plan
 from canary.planning.probe import as_table
 from canary.render import FORMATS, terminal
 from canary.render.judged import Judged
+from canary.steps.base import Step
 from canary.steps.calibrate import Calibrate
 from canary.text import printable
 
 
 def run_attended(plan: Plan, out: Path | None, *, yes: bool, dry_run: bool, as_json: bool) -> None:
-    for warning in plan.probe.unheeded(plan.options):
+    for warning in plan.warnings:
         emit(f"canary: warning: {printable(warning)}", err=True)
     if dry_run:
         emit(_plan_as_json(plan) if as_json else _plan_as_text(plan))
         return
+    if plan.shortfall:
+        emit(f"canary: warning: {plan.shortfall}", err=True)
     if plan.needs_consent and not yes:
         _ask(plan)
     run = with_progress(plan, out)
@@ -76,7 +80,7 @@ def with_progress(plan: Plan, out: Path | None) -> Judged:
 
 
 def _ask(plan: Plan) -> None:
-    cost = f"this run may use up to {_cost(plan, plan.budget)}"
+    cost = f"this run may use up to {plan.priced(plan.budget)}"
     if not sys.stdin.isatty():
         raise UsageError(f"{cost}; pass --yes to accept that, or set --budget")
     try:
@@ -87,15 +91,10 @@ def _ask(plan: Plan) -> None:
         raise UsageError("nothing was sent; --budget sets a lower cap")
 
 
-def _cost(plan: Plan, tokens: int) -> str:
-    dollars = plan.dollars(tokens)
-    return f"{tokens:,} tokens" + ("" if dollars is None else f" (${dollars:,.2f})")
-
-
 def _heading(plan: Plan) -> str:
     endpoint = plan.endpoint
     target = endpoint.scrub(f"{endpoint.model or 'the model'} at {endpoint.shown}")
-    return printable(f"{plan.probe.name} on {target}: at most {_cost(plan, plan.worst_case)}")
+    return printable(f"{plan.probe.name} on {target}: at most {plan.priced(plan.worst_case)}")
 
 
 def _plan_as_text(plan: Plan) -> str:
@@ -103,30 +102,56 @@ def _plan_as_text(plan: Plan) -> str:
     lines += [
         printable(f"  {hint.name} {hint.tokens:,}, from {hint.source}") for hint in plan.hints
     ]
-    for step, cost in zip(plan.probe.steps, plan.costs, strict=True):
+    if plan.carried:
+        evidence = plan.carried.evidence
+        lines.append(
+            printable(f"  {len(evidence.requests):,} requests, from run {evidence.start.run}")
+        )
+    if plan.sized:
+        lines.append(_row("", "usual", "worst"))
+    for step, usual, worst in _costs_by_step(plan):
         summary = (type(step).__doc__ or "").partition("\n")[0]
         given = "".join(f" {k}={json.dumps(v)}" for k, v in as_table(step).items() if k != "kind")
-        start = f"  {step.kind:<14}{f'{cost:,}' if plan.sized else '':>13}  "
+        start = _row(step.kind, *("" if n is None else f"{n:,}" for n in (usual, worst))) + "  "
         lines += textwrap.wrap(
-            summary + given, 80, initial_indent=start, subsequent_indent=" " * 31
+            summary + given, 100, initial_indent=start, subsequent_indent=" " * len(start)
         )
     if plan.sized and (spare := plan.worst_case - sum(plan.costs)) > 0:
-        lines.append(f"  {'follow-ups':<14}{spare:>13,}  Spent only to settle a sign.")
+        lines.append(f"{_row('follow-ups', '', f'{spare:,}')}  Spent only to settle a sign.")
     if not plan.sized:
         lines.append("The context is unknown, so only the budget bounds the run; see --context.")
-    lines.append(f"Worst case: {_cost(plan, plan.worst_case)}. A sound engine takes much less.")
+    if plan.usual_cost:
+        lines.append(f"Usual cost on a sound engine: about {plan.priced(plan.usual_cost)}.")
+    lines.append(f"Worst case: {plan.priced(plan.worst_case)}.")
+    if shortfall := plan.shortfall:
+        lines.append(f"{shortfall[0].upper()}{shortfall[1:]}.")
     return "\n".join(lines)
 
 
+def _row(name: str, usual: str, worst: str) -> str:
+    return f"  {name:<14}{usual:>13}{worst:>15}"
+
+
+def _costs_by_step(plan: Plan) -> Iterator[tuple[Step, int | None, int | None]]:
+    """Each step with its usual cost and its worst case, where those are known."""
+    for step, usual, worst in zip(plan.probe.steps, plan.usual.steps, plan.costs, strict=True):
+        yield step, usual if plan.usual_cost else None, worst if plan.sized else None
+
+
 def _plan_as_json(plan: Plan) -> str:
-    steps = zip(plan.probe.steps, plan.costs, strict=True)
+    steps = [
+        {"kind": step.kind, "usual": usual, "worst_case": worst}
+        for step, usual, worst in _costs_by_step(plan)
+    ]
     return json.dumps(
         {
             "probe": plan.probe.name,
-            "steps": [{"kind": s.kind, "worst_case": n if plan.sized else None} for s, n in steps],
+            "steps": steps,
+            "usual": plan.usual_cost,
             "worst_case": plan.worst_case,
             "budget": plan.budget,
             "cost": plan.dollars(plan.worst_case),
+            "shortfall": plan.shortfall,
         },
         indent=2,
     )

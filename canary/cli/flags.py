@@ -20,7 +20,7 @@ Out = Annotated[
     Path | None, Option(metavar="DIR", help="The run's folder. [default: a new one in ./reports]")
 ]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before a run of over 1M tokens.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and its worst case, and stop.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and its cost, and stop.")]
 
 # Option name: its type, what the help calls its value, and the help.
 FLAGS: dict[str, tuple[Any, str | None, str]] = {
@@ -29,7 +29,7 @@ FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "probe": (str, "NAME|FILE", "What to send; see `canary probes`. [default: overflow]"),
     "pool": (str, "TOKENS", "The prefill pool, if known: 681280, 681,280 or 681k."),
     "context": (str, "TOKENS", "The advertised context, if the engine does not state it."),
-    "from_run": (Path, "RUN", "Take the edge from an earlier run."),
+    "from_run": (Path, "RUN", "Take the edge from a run, or carry on one that was cut short."),
     "lengths": (list[str], "TOKENS", "Probe just these lengths: repeat it, or write 1100,2000."),
     "tenants": (int, "N", "Concurrent tenants. [default: 4; 16 in a crowd]"),
     "trials": (int, "N", "Trials. [default: 8 at a length, 110 for other families]"),

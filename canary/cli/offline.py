@@ -86,14 +86,26 @@ def probes(**flags: Any) -> None:
     from canary.history.events import Hint
     from canary.planning.plan import default_budget
     from canary.planning.probe import built_in, load_probe
+    from canary.planning.usual import Usual
     from canary.steps.base import Scale
 
     options = to_options(flags)
     context = options.context or 2 * (options.pool or 65_536)
     pool = options.pool or context
-    scale = Scale(options, [Hint(limit="pool", tokens=pool, source="--pool")], context)
-    print(f"Worst case in tokens, for a pool of {pool:,} and a context of {context:,}:\n")
-    for probe in map(load_probe, built_in()):
-        tokens = default_budget(probe, [step.worst_case(scale) for step in probe.steps])
+    hints = [
+        Hint(limit="context", tokens=context, source="--context"),
+        Hint(limit="pool", tokens=pool, source="--pool"),
+    ]
+    scale = Scale(options, hints, context)
+
+    def priced(tokens: int) -> str:
         dollars = f"${tokens * options.price / 1e6:,.2f}".rjust(12) if options.price else ""
-        print(f"{probe.name:<10}{tokens:>15,}{dollars}  {probe.description}")
+        return f"{tokens:>15,}{dollars}"
+
+    print(f"Usual and worst cost in tokens, for a pool of {pool:,} and a context of {context:,}:\n")
+    for probe in map(load_probe, built_in()):
+        usual = priced(Usual.of(probe, scale).in_all)
+        if any(step.fills_its_time for step in probe.steps):
+            usual = " " * len(usual)
+        worst = priced(default_budget(probe, [step.worst_case(scale) for step in probe.steps]))
+        print(f"{probe.name:<10}{usual}{worst}  {probe.description}")

@@ -317,6 +317,14 @@ class Remembered(Record):
     owner: Party
 
 
+class Carried(Record):
+    """The events before this one were copied from a run that was cut short."""
+
+    event: Literal["carried"] = "carried"
+    run: str
+    requests: int  # the id of the last of its requests
+
+
 class End(Record):
     event: Literal["end"] = "end"
     at: float
@@ -336,6 +344,7 @@ Event = Annotated[
     | Request
     | Response
     | Remembered
+    | Carried
     | End,
     Field(discriminator="event"),
 ]

@@ -6,6 +6,7 @@ from datetime import timedelta
 from canary.history.events import (
     CALIBRATING,
     Calibrated,
+    Carried,
     End,
     Event,
     Experiment,
@@ -67,6 +68,7 @@ class Evidence:
         self.added: int | None = None  # the most that calibration saw added to a prompt
         self.issued: Registry[int] = Registry()
         self.remembered: Registry[Party] = Registry()
+        self.carried: list[Carried] = []
         self.end: End | None = None
         self.torn_line: int | None = None
 
@@ -101,6 +103,9 @@ class Evidence:
                     self._note_addition(event.prompt_tokens - request.tokens)
             case Remembered():
                 self.remembered.add(event.canary, event.owner)
+            case Carried():
+                self.carried.append(event)
+                self.spent = 0
             case End():
                 self.end = event
 
@@ -111,6 +116,10 @@ class Evidence:
                 request = earlier.request
                 self.spent += max(0, request.tokens + added + request.max_tokens - earlier.cost)
         self.added = max(self.added or 0, added)
+
+    def is_carried(self, request_id: int) -> bool:
+        """An earlier run sent it, and paid for it."""
+        return bool(self.carried) and request_id <= self.carried[-1].requests
 
     @property
     def interrupted(self) -> bool:

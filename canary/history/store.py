@@ -1,7 +1,7 @@
 """Writes and reads `history.jsonl`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,8 @@ def _line(event: Event) -> str:
     return f'{{"event":"{event.event}",{fields[1:]}\n'
 
 
-def read(run: Path) -> Evidence:
+def read(run: Path, on_event: Callable[[Event], None] = lambda event: None) -> Evidence:
+    """`on_event` gets each event after the start, unless the history had to be migrated."""
     if run.parts[:1] in (("http:",), ("https:",)):
         raise UsageError("a URL is not a run; the run's folder comes first")
     path = run if run.is_file() and run.suffix == ".jsonl" else run / FILE
@@ -72,20 +73,25 @@ def read(run: Path) -> Evidence:
         if path.stat().st_size > caps.HISTORY_BYTES:
             raise UsageError(f"{path} is over the limit of 512 MB; is it the right file?")
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            return _fold(path, (pair for pair in enumerate(file, 1) if pair[1].strip()))
+            lines = (pair for pair in enumerate(file, 1) if pair[1].strip())
+            return _fold(path, lines, on_event)
     except (FileNotFoundError, NotADirectoryError):
         raise UsageError(f"{run} is not a run; name a folder that holds a {FILE}") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _fold(path: Path, lines: Iterator[tuple[int, str]]) -> Evidence:
+def _fold(
+    path: Path, lines: Iterator[tuple[int, str]], on_event: Callable[[Event], None]
+) -> Evidence:
     evidence = Evidence(_start(path, next(lines, (1, ""))[1]))
     migration = format1.Migration(evidence) if evidence.start.format == 1 else None
     events: TypeAdapter[Any] = TypeAdapter(format1.Event if migration else Event)
     for number, line in lines:
         try:
-            (migration or evidence).add(events.validate_json(line))
+            (migration or evidence).add(event := events.validate_json(line))
+            if not migration:
+                on_event(event)
         except (ValidationError, KeyError):
             if next(lines, None):
                 raise UsageError(f"{path} is damaged at line {number}; restore it") from None

@@ -95,6 +95,12 @@ def not_covered(judge: Judge) -> Iterator[str]:
             yield f"{name_of(experiment)}: a replay under a new id; sampled answers do not vary"
     for skip in dict.fromkeys(evidence.skipped):
         yield f"{evidence.steps.get(skip.step)}: {skip.reason}"
+    if carried := evidence.carried:
+        yield (
+            f"changes to the engine since run {carried[0].run}: "
+            f"{carried[-1].requests:,} earlier requests count here, and only the decisive "
+            "lengths were tried again"
+        )
     if evidence.calibration:
         yield from _untested_lengths(judge)
         yield from _unread_parts(judge)

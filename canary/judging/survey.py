@@ -42,6 +42,7 @@ class Survey(Answers):
             for answers in (self, *self.fleet.members):
                 answers.forget_controls()
             self._counting = Counting(calibration.estimated or calibration.jitter > 0, True)
+        self._calibrating |= any(request.id == c.requests + 1 for c in self.evidence.carried)
         self._calibrating &= request.purpose in ("measure", "audition", "control")
         self._calibrating &= request.layout != "leading"  # its length is a few tokens off
         is_the_models = exchange.answered and not exchange.response.stand_in
@@ -93,6 +94,8 @@ class Survey(Answers):
             tokens
             for tokens, probes in self._by_length.items()
             if tokens > self.edge
-            and any(not p.answered or p.request.max_tokens >= self.answer_tokens for p in probes)
+            for probe in probes
+            if probe.reading != "abandoned"
+            if not probe.answered or probe.request.max_tokens >= self.answer_tokens
         )
         return min(lengths, default=None)

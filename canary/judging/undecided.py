@@ -66,6 +66,8 @@ def _out_of_budget(
     advice = ["Raise --budget, which is in tokens."]
     if more:
         advice.append(f"About {_cost(more, judge)} more would decide what was begun.")
+    if survey.edge > survey.short:
+        advice.append("With --from and this run's folder, a scan carries on from here.")
     if start.worst_case and start.worst_case > start.budget:
         advice.append(f"The whole probe takes at most {_cost(start.worst_case, judge)}.")
     if len(survey.fleet.replicas) > survey.fleet.claimed:

@@ -76,7 +76,7 @@ def verdict_of(judge: Judge) -> Verdict:
     if judge.findings:
         next_step = " ".join([*_what_to_block(safe, fleet), next_step])
 
-    exchanges = evidence.exchanges.values()
+    exchanges = [e for number, e in evidence.exchanges.items() if not evidence.is_carried(number)]
     unended = [r for r in evidence.requests.values() if r.id not in evidence.exchanges]
     sent = sum(e.tokens for e in exchanges if e.response.outcome != "unreachable")
     sent += sum(request.tokens for request in unended)
@@ -108,7 +108,7 @@ def verdict_of(judge: Judge) -> Verdict:
         seconds=evidence.end.at
         if evidence.end
         else max((e.response.at for e in exchanges), default=0),
-        requests=len(evidence.requests),
+        requests=len(exchanges) + len(unended),
         tokens_sent=sent,
         tokens_generated=generated,
         budget=start.budget,

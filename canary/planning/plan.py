@@ -1,27 +1,30 @@
 """Works out what a scan will do and what it may cost, before any prompt is sent."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any
 
 from canary.config.options import Options
 from canary.config.reading import nearest
 from canary.errors import UsageError
-from canary.history import store
-from canary.history.events import Hint, Retest
+from canary.history.events import FORMAT, Hint, Retest, Start
 from canary.judging import limits
 from canary.judging.judge import Judge
-from canary.judging.survey import Survey
 from canary.judging.verdict import verdict_of
-from canary.planning.probe import Probe, load_probe, steps_from
+from canary.planning.carrying import Earlier
+from canary.planning.probe import Probe, as_table, load_probe, steps_from
+from canary.planning.usual import Usual
 from canary.prompts import tokenizer
 from canary.sending.deadlines import Deadlines
 from canary.steps.base import SHORTEST_PROMPT, Scale
 from canary.steps.edge import Edge
 from canary.steps.variants import Variants
 from canary.text import printable
+from canary.wire.credentials import without_secrets
 from canary.wire.discovery import Discovery, discover, wait_for_start
 from canary.wire.endpoint import Endpoint
-from canary.wire.http import allow_connections
+from canary.wire.http import VERSION, allow_connections
 
 ASK_ABOVE = 1_000_000
 _ASSUMED_CONTEXT = 8192
@@ -40,6 +43,38 @@ class Plan:
     estimate: Callable[[str], int]
     deadlines: Deadlines
     retest: Retest | None = None
+    carried: Earlier | None = None  # the run whose evidence counts in this one
+    not_carried: str | None = None  # why the evidence of a run that was cut short does not
+    usual: Usual = field(default_factory=Usual)
+
+    @property
+    def warnings(self) -> list[str]:
+        options = self.options
+        if self.carried:
+            options = options.model_copy(update={"from_run": None})
+        return self.probe.unheeded(options) + ([self.not_carried] if self.not_carried else [])
+
+    @property
+    def usual_cost(self) -> int | None:
+        """Of a sound engine, where it can be told."""
+        is_open_ended = any(step.fills_its_time for step in self.probe.steps)
+        return self.usual.in_all if self.sized and not is_open_ended else None
+
+    @property
+    def shortfall(self) -> str | None:
+        """Says so, if the budget cannot reach a verdict."""
+        usual, budget = self.usual, f"the budget of {self.priced(self.budget)}"
+        if not self.sized or self.budget >= usual.to_pass:
+            return None
+        if self.budget < usual.to_cross_the_edge:
+            return (
+                f"{budget} cannot reach a verdict: one prompt on each side of the edge takes "
+                f"about {self.priced(usual.to_cross_the_edge)}"
+            )
+        return (
+            f"{budget} can show a fault, but is unlikely to reach `clean`, which takes about "
+            f"{self.priced(usual.to_pass)}"
+        )
 
     @property
     def worst_case(self) -> int:
@@ -53,6 +88,39 @@ class Plan:
     def dollars(self, tokens: int) -> float | None:
         return tokens * self.options.price / 1e6 if self.options.price else None
 
+    def priced(self, tokens: int) -> str:
+        dollars = self.dollars(tokens)
+        return f"{tokens:,} tokens" + ("" if dollars is None else f" (${dollars:,.2f})")
+
+    def start(self, name: str, remembered: int) -> Start:
+        """The first event of its history."""
+        endpoint = self.endpoint
+        options: dict[str, Any] = self.options.model_dump(mode="json", exclude_defaults=True)
+        if "header" in options:
+            options["header"] = [line.partition(":")[0].strip() for line in options["header"]]
+        if "body" in options:
+            options["body"] = without_secrets(options["body"])
+        if "variant" in options:
+            numbered = enumerate(options["variant"], 1)
+            options["variant"] = [without_secrets(each, f"hidden-{n}") for n, each in numbered]
+        return Start(
+            format=FORMAT,
+            run=name,
+            at=datetime.now(UTC),
+            version=VERSION,
+            url=endpoint.shown,
+            dialect=endpoint.dialect.name,
+            model=endpoint.model and endpoint.scrub(endpoint.model),
+            probe=self.probe.name,
+            steps=[as_table(step) for step in self.probe.steps],
+            options=options,
+            accounts=endpoint.accounts,
+            budget=self.budget,
+            worst_case=sum(self.costs) if self.sized else None,
+            remembered=remembered,
+            retest=self.retest,
+        )
+
 
 async def make_plan(
     url: str,
@@ -63,14 +131,15 @@ async def make_plan(
 ) -> Plan:
     """`earlier` holds what a past run learnt; it fills in what is not known otherwise."""
     deadlines = Deadlines.from_now(options)
+    may_carry_on = probe is None  # a watch and `verify` ask about the engine as it is now
     probe = probe or chosen_probe(options)
     if options.variant and not any(isinstance(step, Variants) for step in probe.steps):
         probe = replace(probe, steps=(*probe.steps, Variants()))
     endpoint = Endpoint(url, options)
     estimate = tokenizer.counter(options.tokenizer)
     allow_connections(max(options.tenants or 0, *(step.most_tenants for step in probe.steps)))
-    if options.from_run:
-        earlier = hints_from(Judge(Survey(store.read(options.from_run))))
+    if source := options.from_run and Earlier.read(options.from_run):
+        earlier = hints_from(source.judge)
     if options.wait:
         await wait_for_start(endpoint, deadlines.wait_left)
     found = await discover(endpoint, min(options.timeout, deadlines.time_left))
@@ -82,8 +151,20 @@ async def make_plan(
         endpoint.credentials.make_public(model)  # `verify` and `repro` need its name
     hints = _hints(options, found, earlier)
     plan = Plan(endpoint, options, probe, hints, [], 0, False, estimate, deadlines)
+    if may_carry_on and source and source.was_cut_short and probe.can_carry_on:
+        plan = _carrying_on(plan, source, found)
     is_still_starting = bool(options.wait) and found.is_starting
     return costed(plan, unreachable=found.trouble is not None or is_still_starting)
+
+
+def _carrying_on(plan: Plan, source: Earlier, found: Discovery) -> Plan:
+    if objection := source.objection(plan.start("", 0), found.hints):
+        run = source.evidence.start.run
+        return replace(plan, not_carried=f"run {run} gives only its limits, since {objection}")
+    current = given_hints(plan.options) + found.hints
+    given = {hint.source for hint in current}
+    learnt = [hint for hint in source.evidence.hints if hint.source not in given]
+    return replace(plan, hints=current + learnt, carried=source)
 
 
 def chosen_probe(options: Options) -> Probe:
@@ -119,6 +200,7 @@ def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
         except ValueError as error:
             raise UsageError(f"{plan.probe.name}, step `{step.kind}`: {error}") from None
     costs = [step.worst_case(scale) for step in plan.probe.steps]
+    usual = Usual.of(plan.probe, scale)
     sized = bool(known) or not searches
     # With nothing to go by, a scan may spend what needs no consent.
     budget = default_budget(plan.probe, costs) if sized else ASK_ABOVE
@@ -128,6 +210,7 @@ def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
             update={"keep_going": options.keep_going or plan.probe.keep_going}
         ),
         costs=costs,
+        usual=usual.after(plan.carried.evidence) if plan.carried else usual,
         budget=budget if options.token_cap is None else options.token_cap,
         sized=sized,
     )

@@ -6,23 +6,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from canary.errors import Halt
-from canary.history.events import FORMAT, End, Event, Party, Start
+from canary.history.events import End, Event, Party
 from canary.history.evidence import Evidence
 from canary.history.store import History
 from canary.planning.plan import Plan
-from canary.planning.probe import as_table
 from canary.prompts.canaries import Registry
 from canary.prompts.ruler import Ruler
 from canary.sending.lengths import settle_lengths
 from canary.sending.narrowing import narrow_safe_length
 from canary.sending.session import Proof, Session
 from canary.text import seconds
-from canary.wire.credentials import without_secrets
 from canary.wire.exchange import Wire
-from canary.wire.http import VERSION
 
 
 def new_run_name() -> str:
@@ -39,12 +35,15 @@ async def execute(
 ) -> Evidence:
     """Cancelling this hangs up on every open request, and returns what was gathered."""
     earlier = earlier or Registry()
-    start = _start(plan, name, len(earlier.owners))
+    start = plan.start(name, len(earlier.owners))
     history, evidence, wire = (
         History(folder, start),
         Evidence(start),
         Wire(plan.endpoint, plan.options),
     )
+    for event in plan.carried.carried_into(start) if plan.carried else ():
+        history.append(event)
+        evidence.add(event)
     session = Session(
         plan.options,
         plan.deadlines,
@@ -76,9 +75,12 @@ async def execute(
 
 
 async def _run_steps(session: Session, plan: Plan) -> None:
+    carried = set(session.evidence.steps)
     with suppress(Proof):
-        for step in plan.probe.steps:
-            session.begin(step.kind)
+        for number, step in enumerate(plan.probe.steps, 1):
+            if number + 1 in carried and not step.runs_again:
+                continue  # the earlier run finished it
+            session.begin(step.kind, number if number in carried else None)
             await step.run(session)
             if session.proven and not session.may_go_on:
                 return
@@ -106,6 +108,7 @@ async def _within_time_limit(plan: Plan) -> AsyncIterator[None]:
         raise Halt(
             f"the time limit of {seconds(limit or 0)} ended the run",
             "Raise --time-limit, or use a shorter probe.",
+            stopped_by="time-limit",
         ) from None
 
 
@@ -113,32 +116,3 @@ def _end(at: float, halt: Halt | None) -> End:
     if not halt:
         return End(at=at)
     return End(at=at, cause=halt.cause, next_step=halt.next_step, stopped_by=halt.stopped_by)
-
-
-def _start(plan: Plan, name: str, remembered: int) -> Start:
-    endpoint = plan.endpoint
-    options: dict[str, Any] = plan.options.model_dump(mode="json", exclude_defaults=True)
-    if "header" in options:
-        options["header"] = [line.partition(":")[0].strip() for line in options["header"]]
-    if "body" in options:
-        options["body"] = without_secrets(options["body"])
-    if "variant" in options:
-        numbered = enumerate(options["variant"], 1)
-        options["variant"] = [without_secrets(each, f"hidden-{n}") for n, each in numbered]
-    return Start(
-        format=FORMAT,
-        run=name,
-        at=datetime.now(UTC),
-        version=VERSION,
-        url=endpoint.shown,
-        dialect=endpoint.dialect.name,
-        model=endpoint.model and endpoint.scrub(endpoint.model),
-        probe=plan.probe.name,
-        steps=[as_table(step) for step in plan.probe.steps],
-        options=options,
-        accounts=endpoint.accounts,
-        budget=plan.budget,
-        worst_case=sum(plan.costs) if plan.sized else None,
-        remembered=remembered,
-        retest=plan.retest,
-    )

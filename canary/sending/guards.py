@@ -123,6 +123,8 @@ class HangGuard:
         self._longest_answered: list[int] = []
         self._longest_of: dict[str | None, int] = {}
         self.hangs = 0
+        for carried in survey.answers.values():
+            self._learn(carried)
 
     @property
     def exhausted(self) -> bool:
@@ -214,6 +216,13 @@ class HangGuard:
         return (10 + 3 * expected) * (3 if retried else 1)
 
     def observe(self, answer: Answer) -> None:
+        self._learn(answer)
+        is_silent = answer.response.outcome in ("hung", "unreachable")
+        self._silences = self._silences + 1 if is_silent else 0
+        if self._silences >= _MOST_SILENCES:
+            raise Halt(*obstacle(answer))
+
+    def _learn(self, answer: Answer) -> None:
         request, response, tokens = answer.request, answer.response, answer.tokens
         hung = response.outcome == "hung" or response.timed_out
         is_long = request.purpose == "probe" or not self._survey.is_short(tokens)
@@ -227,9 +236,6 @@ class HangGuard:
         is_timed = response.alone and request.is_plain and not request.repeat
         if answer.reading == "read" and is_timed and longest:
             self._longest_timed = answer
-        self._silences = self._silences + 1 if response.outcome in ("hung", "unreachable") else 0
-        if self._silences >= _MOST_SILENCES:
-            raise Halt(*obstacle(answer))
 
     def _note_answer(self, tokens: int, replica: str | None) -> None:
         self._longest_finished = max(self._longest_finished, tokens)

@@ -29,7 +29,8 @@ _INEXACT_GAP = 0.15
 async def declare(session: Session, tokens: int, trials: int, label: str) -> None:
     """Records the claim that this length is sound, unless a stronger one is on record."""
     earlier = session.evidence.experiments.get(tokens)
-    if earlier and not earlier.optional and earlier.trials >= trials:
+    in_all = max(trials, _carried_at(session, tokens, trials) + 1)
+    if earlier and not earlier.optional and earlier.trials >= in_all:
         return
     if tokens < session.survey.short:
         layouts: tuple[Layout, ...] = ("quoted",)  # too short to have three thirds
@@ -42,11 +43,20 @@ async def declare(session: Session, tokens: int, trials: int, label: str) -> Non
             family="overflow",
             label=label,
             tokens=tokens,
-            trials=trials,
+            trials=in_all,
             each_replica=each_replica_at_a_length(session, tokens, trials),
             layouts=layouts,
         )
     )
+
+
+def _carried_at(session: Session, tokens: int, trials: int) -> int:
+    """The engine may have changed since an earlier run, so a decisive length gets a new trial."""
+    survey = session.survey
+    if trials == 1 and tokens not in (survey.edge, survey.beyond):
+        return 0
+    evidence = (p for p in survey.at_length(tokens) if p.hit_or_missed or p.reading == "refused")
+    return sum(session.evidence.is_carried(probe.request.id) for probe in evidence)
 
 
 async def settle_lengths(session: Session) -> None:

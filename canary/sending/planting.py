@@ -6,7 +6,7 @@ from canary.history.events import Hint
 from canary.judging import limits, stats
 from canary.judging.reading import Answer, tally
 from canary.judging.survey import Survey
-from canary.sending.guards import SHORT_REQUEST
+from canary.sending.guards import SHORT_REQUEST, most_tokens
 from canary.sending.lengths import TENANTS
 from canary.sending.replicas import likely_trials, trials_at_a_length
 from canary.sending.search import (
@@ -17,6 +17,7 @@ from canary.sending.search import (
     probe_replica,
 )
 from canary.sending.session import Session, Tenant, together
+from canary.sending.thrift import MISSES_FOR_A_FINDING
 
 PROOF_ROUNDS = (1, 2, 4)  # how many times over the pages are covered
 
@@ -48,7 +49,11 @@ async def plant(session: Session, tokens: int, tenants: int | None = None, times
     survey, options = session.survey, session.options
     cover = times * _pages(session)
     # Planting is worth nothing without the probes that follow it.
-    affordable = (session.remaining - 3 * (survey.beyond or tokens)) // (tokens + SHORT_REQUEST)
+    probes = 1 if session.judge.findings else MISSES_FOR_A_FINDING
+    spare = session.remaining - probes * (
+        most_tokens(survey, survey.beyond or tokens) + SHORT_REQUEST
+    )
+    affordable = spare // (tokens + SHORT_REQUEST)
     planting_accounts = max(1, session.evidence.start.accounts - 1)
     tenants = options.tenants or tenants
 

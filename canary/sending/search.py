@@ -10,10 +10,12 @@ from canary.judging.fleet import Replica
 from canary.judging.reading import Answer
 from canary.judging.signs import Signs
 from canary.judging.survey import Survey
+from canary.sending import thrift
 from canary.sending.calibration import usable
 from canary.sending.session import Session
 
-_FIRST_GUESS = 512
+FIRST_GUESS = 512
+_LARGE_STEP, _WORTH_A_STEP = 4, 1.2  # ratios of lengths
 _FAR_PAST = 4
 _DRAWS = 8
 
@@ -62,6 +64,29 @@ async def attempt(session: Session, tokens: int, layout: Layout | None = None) -
     return answer
 
 
+async def climb(session: Session) -> None:
+    """Where nothing says how large the pool is, the search begins on the cheap side."""
+    survey = session.survey
+    if any(hint.limit != "context" for hint in survey.evidence.hints):
+        return
+    while survey.beyond is None and not session.guard.exhausted and (tokens := _rung(session)):
+        if not await _try_length(session, tokens):
+            return
+
+
+def _rung(session: Session) -> int | None:
+    survey, edge = session.survey, session.survey.edge
+    if _is_far_past_the_context(survey) or limits.reaches_context(survey):
+        return None
+    tokens = max(FIRST_GUESS, 2 * edge)
+    if session.options.token_cap and thrift.is_cheap(session, _LARGE_STEP * edge):
+        tokens = max(FIRST_GUESS, _LARGE_STEP * edge)
+    if survey.context and _WORTH_A_STEP * tokens > (top := limits.under(survey, survey.context)):
+        tokens = top
+    affordable = thrift.longest_to_settle(session)
+    return min(tokens, affordable) if affordable > _WORTH_A_STEP * edge else tokens
+
+
 async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
     survey = session.survey
     while not session.guard.exhausted and (tokens := _next_length(survey, session.options)):
@@ -69,11 +94,23 @@ async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
             under <= survey.edge and tokens == over for under, over in limits.brackets(survey)
         ):
             return
-        if survey.at_length(tokens):
+        if thrift.would_cost_the_proof(session, tokens) or not await _try_length(session, tokens):
             return
-        answer = await attempt(session, tokens)
-        if answer.reading == "miscounted" and (answer.response.prompt_tokens or 0) < tokens:
-            return  # the count has told us where the prompt is cut
+
+
+async def _try_length(session: Session, tokens: int) -> bool:
+    """Returns whether the search should go on."""
+    if any(probe.reading != "abandoned" for probe in session.survey.at_length(tokens)):
+        return False
+    answer = await attempt(session, tokens, thrift.layout_for(session, tokens))
+    is_cut = answer.reading == "miscounted" and (answer.response.prompt_tokens or 0) < tokens
+    return not is_cut  # the count has told us where the prompt is cut
+
+
+def _is_far_past_the_context(survey: Survey) -> bool:
+    """An engine that reads far past every claimed context may have no limit at all."""
+    claims = (hint.tokens for hint in survey.evidence.hints if hint.limit == "context")
+    return 0 < _FAR_PAST * max(claims, default=0) < survey.edge
 
 
 def _next_length(survey: Survey, options: Options) -> int | None:
@@ -83,10 +120,7 @@ def _next_length(survey: Survey, options: Options) -> int | None:
             if edge < tokens < (beyond or tokens + 1):
                 return tokens
     if beyond is None:
-        # An engine that reads far past every claimed context may have no limit at all.
-        claims = (hint.tokens for hint in survey.evidence.hints if hint.limit == "context")
-        is_far_past = 0 < _FAR_PAST * max(claims, default=0) < edge
-        return None if context or is_far_past else max(_FIRST_GUESS, 2 * edge)
+        return None if context or _is_far_past_the_context(survey) else max(FIRST_GUESS, 2 * edge)
     if context and not survey.inexact:
         beyond = min(beyond, context)
     close_enough = max(options.resolution_at(beyond), limits.narrowest_gap(survey))

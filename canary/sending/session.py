@@ -94,9 +94,12 @@ class Session:
         self._pace = Pace(options.rpm)
         self._started = time.perf_counter()
         self._in_flight: dict[int, int] = {}  # request id: tokens
-        self._probers = 0
+        self._probers = len(self.survey.probes)  # so that a carried run's names stay its own
         self._stale_reads = StaleReadGuard(self.survey)
-        self._provoked = False  # something was sent that could make an engine show others' text
+        # Something was sent that could make an engine show others' text.
+        self._provoked = bool(evidence.carried)
+        if evidence.measured:
+            ruler.open_question = evidence.measured.question
 
     @property
     def elapsed(self) -> float:
@@ -133,13 +136,14 @@ class Session:
             self.survey.add(self.evidence.exchanges[event.id])
         self._on_event(event)
 
-    def begin(self, kind: str, *, resume: bool = False) -> None:
-        """With `resume`, what follows belongs to the latest step of this kind."""
-        if resume:
-            self.step = max(n for n, earlier in self.evidence.steps.items() if earlier == kind)
-            return
-        self.step = len(self.evidence.steps) + 1
+    def begin(self, kind: str, number: int | None = None) -> None:
+        """With `number`, this takes up a step that an earlier run began."""
+        self.step = number or len(self.evidence.steps) + 1
         self.record(StepStart(step=self.step, kind=kind))
+
+    def return_to(self, kind: str) -> None:
+        """What follows belongs to the latest step of this kind."""
+        self.step = max(n for n, earlier in self.evidence.steps.items() if earlier == kind)
 
     def tenant(self, number: int) -> Tenant:
         return Tenant(f"tenant-{number + 1}", number % self.evidence.start.accounts)

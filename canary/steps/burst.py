@@ -6,7 +6,7 @@ from canary.sending.calibration import usable, why_unanswered
 from canary.sending.guards import SHORT_REQUEST, TOOL_ALLOWANCE
 from canary.sending.session import Role, Session, together
 from canary.sending.settle import Need
-from canary.steps.base import Scale
+from canary.steps.base import Forecast, Scale
 from canary.steps.pattern import Pattern
 
 _PLAIN, _TOOLS, _AGAIN = "plain", "with tools", "each also sent alone"
@@ -26,6 +26,11 @@ class Burst(Pattern):
         tenants = self.tenants or scale.options.tenants or self.usual_tenants
         requests = 2 * max(self.planned_trials(scale.options), tenants) + tenants
         return requests * (3 * SHORT_REQUEST + TOOL_ALLOWANCE)
+
+    def forecast(self, usual: Forecast) -> None:
+        tenants = self.tenants or usual.scale.options.tenants or self.usual_tenants
+        each_arm = max(self.planned_trials(usual.scale.options) + tenants // 2, tenants)
+        usual.send(3 * each_arm + _SENT_ALONE)
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         tenants = self.tenant_count(session)
@@ -82,9 +87,13 @@ async def _repeat(
 ) -> None:
     """Sends a few prompts alone, and then again and again among others."""
     survey, ruler, tenant = session.survey, session.ruler, session.tenant(0)
-    for _ in range(_SENT_ALONE - len(survey.of_step(session.step, "prime"))):
+
+    primes = survey.of_step(session.step, "prime")
+    # An earlier run's answers were not kept, so nothing can be compared with them.
+    carried = sum(session.evidence.is_carried(prime.request.id) for prime in primes)
+    for _ in range(carried + _SENT_ALONE - len(primes)):
         await session.ask(ruler.short, "prime", tenant, layout)
-    originals = [a.request for a in survey.of_step(session.step, "prime") if a.reading == "read"]
+    originals = [prime.request for prime in primes[carried:] if prime.reading == "read"]
 
     async def again(_: int, job: int) -> None:
         first = random.choice(originals)  # trials and controls must draw from the same

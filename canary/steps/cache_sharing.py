@@ -5,7 +5,7 @@ from canary.history.events import Experiment, Manner, Purpose, Skipped
 from canary.prompts.phrases import Prompt
 from canary.sending.session import Role, Session
 from canary.sending.settle import Need
-from canary.steps.base import Scale
+from canary.steps.base import Forecast, Scale
 from canary.steps.traffic import Traffic
 
 _CACHEABLE = Manner(cacheable=True)
@@ -16,12 +16,16 @@ class CacheSharing(Traffic):
 
     kind = "cache-sharing"
     label = "one prompt under two keys"
-    requests_per_trial = 3
+    requests_per_trial = usual_requests = 3
 
     tokens: LengthText = "edge/2"
 
     def worst_case(self, scale: Scale) -> int:
         return super().worst_case(scale) if len(scale.options.key_env) > 1 else 0
+
+    def forecast(self, usual: Forecast) -> None:
+        if len(usual.scale.options.key_env) > 1:
+            super().forecast(usual)
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         if session.evidence.start.accounts < 2:

@@ -14,7 +14,7 @@ class Cancel(Traffic):
 
     kind = "cancel"
     label = "requests that follow a hang-up"
-    requests_per_trial = 6
+    requests_per_trial = usual_requests = 6
 
     tokens: LengthText = "edge/4"
 

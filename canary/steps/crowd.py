@@ -1,11 +1,12 @@
 import asyncio
+import math
 import random
 
 from canary.config.units import LengthText
 from canary.history.events import Experiment
 from canary.sending.session import Session, Tenant
 from canary.sending.settle import Need
-from canary.steps.base import Scale
+from canary.steps.base import Forecast, Scale
 from canary.steps.sizing import is_relative, planned, resolved
 from canary.steps.traffic import Traffic
 
@@ -38,6 +39,12 @@ class Crowd(Traffic):
             raise ValueError(
                 f"shortest ({self._shortest}) is above tokens ({planned(self.tokens, scale):,})"
             )
+
+    def forecast(self, usual: Forecast) -> None:
+        longest = self.planned_length(usual.scale)
+        spread = planned(self.tokens, usual.scale) / planned(self._shortest, usual.scale)
+        mean = longest * (1 - 1 / spread) / math.log(spread) if spread > 1 else longest
+        usual.send(self.planned_trials(usual.scale.options), round(mean))
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         lead_in = self.lead_in(session, trials)

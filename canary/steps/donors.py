@@ -4,7 +4,7 @@ from canary.sending.guards import SHORT_REQUEST
 from canary.sending.lengths import settle_lengths
 from canary.sending.search import probe
 from canary.sending.session import Session
-from canary.steps.base import FIRST_CONTROLS_COST, LengthStep, Scale
+from canary.steps.base import FIRST_CONTROLS_COST, Forecast, LengthStep, Scale
 
 _LONG_ANSWER = 96  # tokens beyond the usual room
 _ONE_FAR_OVER_IN = 16  # the rest go just over the edge, and so count as trials of that length
@@ -20,6 +20,14 @@ class Donors(LengthStep):
     def worst_case(self, scale: Scale) -> int:
         each = scale.longest + SHORT_REQUEST + _LONG_ANSWER
         return min(self.trials, scale.options.trials or self.trials) * each + FIRST_CONTROLS_COST
+
+    def forecast(self, usual: Forecast) -> None:
+        scale = usual.scale
+        trials = min(self.trials, scale.options.trials or self.trials)
+        far_over = len(range(1, trials, _ONE_FAR_OVER_IN))
+        usual.send(2 * trials)
+        usual.probe(scale.beyond, trials - far_over)
+        usual.probe(scale.over_context, far_over)
 
     async def probe(self, session: Session) -> None:
         survey = session.survey

@@ -1,7 +1,7 @@
 from canary.sending.guards import SHORT_REQUEST
-from canary.sending.search import find_edge
+from canary.sending.search import FIRST_GUESS, climb, find_edge
 from canary.sending.session import Session
-from canary.steps.base import OF_THE_EDGE, Scale, Step
+from canary.steps.base import OF_THE_EDGE, Forecast, Scale, Step
 
 
 class Edge(Step):
@@ -21,6 +21,15 @@ class Edge(Step):
     def worst_case(self, scale: Scale) -> int:
         return scale.search_cost if self.search else 2 * (scale.edge + SHORT_REQUEST)
 
+    def forecast(self, usual: Forecast) -> None:
+        scale = usual.scale
+        if self.search and all(hint.limit == "context" for hint in scale.hints):
+            for halvings in range(1, (scale.edge // FIRST_GUESS).bit_length()):
+                usual.top_up(scale.edge >> halvings, 1)
+        usual.top_up(scale.edge, 1)
+
     async def run(self, session: Session) -> None:
+        if self.search:
+            await climb(session)
         # The first prompt over a known limit waits until canaries fill the pages it might read.
         await find_edge(session, stop_at_limit=True)

@@ -4,10 +4,11 @@ from canary.sending.guards import SHORT_REQUEST, most_tokens
 from canary.sending.lengths import declare, find_lowest_edge, settle_lengths
 from canary.sending.replicas import likely_trials, trials_to_reach_each
 from canary.sending.session import Session
-from canary.steps.base import LengthStep, Scale
+from canary.steps.base import Forecast, LengthStep, Scale
 
 RATIO = 1.26  # three rungs to each doubling
 
+_USUAL_CONTROL = 128
 _SHARE_OF_BUDGET = 0.8  # the rest is for following up a sign
 _PAST_A_REFUSAL = 2  # times the edge, where no context says how far to go
 
@@ -25,6 +26,13 @@ class Ladder(LengthStep):
     def worst_case(self, scale: Scale) -> int:
         trials = scale.options.trials_to_reach_each_replica
         return trials * (5 * scale.longest + 3 * scale.context.bit_length() * SHORT_REQUEST)
+
+    def forecast(self, usual: Forecast) -> None:
+        scale = usual.scale
+        trials = scale.options.trials_to_reach_each_replica
+        tried = [n for n, sent in usual.probed.items() if sent >= trials and n < scale.context]
+        for rung in _rungs(sorted({_USUAL_CONTROL, *tried, scale.context}), RATIO):
+            usual.probe(rung, trials)
 
     async def probe(self, session: Session) -> None:
         trials, climbed = trials_to_reach_each(session), 0

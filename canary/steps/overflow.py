@@ -11,13 +11,14 @@ from canary.sending.lengths import (
 from canary.sending.replicas import trials_at_a_length
 from canary.sending.search import find_edge
 from canary.sending.session import Session
-from canary.steps.base import FIRST_CONTROLS_COST, REPEATS, LengthStep, Scale
+from canary.steps.base import FIRST_CONTROLS_COST, REPEATS, Forecast, LengthStep, Scale
 
 
 class Overflow(LengthStep):
     """Probe just over the edge, near the context and over it. On a sign, plant again for proof."""
 
     kind = "overflow"
+    runs_again = True
     trials: Count = 8
     whole_context: bool = True
 
@@ -28,6 +29,16 @@ class Overflow(LengthStep):
             return (trials + 5) * over_edge + FIRST_CONTROLS_COST
         probing = (2 * trials + REPEATS + 6) * scale.longest + FIRST_CONTROLS_COST
         return probing + (scale.proof_cost if self.prove else 0)
+
+    def forecast(self, usual: Forecast) -> None:
+        scale = usual.scale
+        trials = scale.options.trials_for(self.trials)
+        usual.top_up(scale.edge, trials if scale.holds_context or not scale.knows_context else 1)
+        usual.top_up(scale.beyond, 1 if scale.holds_context else trials)
+        if self.whole_context and scale.knows_context:
+            usual.top_up(scale.context, 1)
+            usual.top_up(scale.over_context, 1)
+        usual.send(min(3 * trials, 24))  # controls
 
     async def probe(self, session: Session) -> None:
         survey, trials = session.survey, trials_at_a_length(session, self.trials)

@@ -8,7 +8,7 @@ from canary.sending.calibration import STORING_SECONDS, why_unanswered
 from canary.sending.guards import IMAGE_ALLOWANCE, SHORT_REQUEST, TOOL_ALLOWANCE
 from canary.sending.session import Proof, Role, Session
 from canary.sending.settle import Need
-from canary.steps.base import Scale
+from canary.steps.base import Forecast, Scale
 from canary.steps.pattern import Pattern
 
 _AUDITIONS = 6  # requests in which the model may show that it reads a carrier
@@ -29,6 +29,9 @@ class Pairs(Pattern):
         extra = {"image": IMAGE_ALLOWANCE, "tool": TOOL_ALLOWANCE, "tool-result": TOOL_ALLOWANCE}
         requests = 2 * self.planned_trials(scale.options) + _FIRST_CONTROLS
         return requests * sum(SHORT_REQUEST + extra.get(carrier, 0) for carrier in self.carriers)
+
+    def forecast(self, usual: Forecast) -> None:
+        usual.send(2 * self.planned_trials(usual.scale.options) * len(self.carriers))
 
     async def test(self, session: Session, trials: int) -> None:
         untried = list(dict.fromkeys(self.carriers))

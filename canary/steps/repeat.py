@@ -5,7 +5,7 @@ from canary.sending.calibration import usable
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.session import Role, Session, Tenant
 from canary.sending.settle import Need
-from canary.steps.base import REPEATS, Scale
+from canary.steps.base import REPEATS, Forecast, Scale
 from canary.steps.pattern import Pattern
 
 _PAGE, _MOST_PAGES = 16, 4
@@ -19,6 +19,9 @@ class Repeat(Pattern):
 
     def worst_case(self, scale: Scale) -> int:
         return (3 * self.planned_trials(scale.options) + 2 * REPEATS) * SHORT_REQUEST
+
+    def forecast(self, usual: Forecast) -> None:
+        usual.send(2 * self.planned_trials(usual.scale.options))
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         planned = self.experiment(session, trials, layouts=await usable(session, ("whole",)))

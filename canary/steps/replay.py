@@ -9,7 +9,7 @@ from canary.sending.calibration import STORING_SECONDS
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.session import Role, Session, Tenant
 from canary.sending.settle import Need
-from canary.steps.base import REPEATS, Scale
+from canary.steps.base import REPEATS, Forecast, Scale
 from canary.steps.pattern import Pattern
 
 
@@ -23,6 +23,10 @@ class Replay(Pattern):
     def worst_case(self, scale: Scale) -> int:
         trials = self.planned_trials(scale.options) + REPEATS
         return 3 * trials * SHORT_REQUEST if len(scale.options.key_env) > 1 else 0
+
+    def forecast(self, usual: Forecast) -> None:
+        if len(usual.scale.options.key_env) > 1:
+            usual.send(3 * self.planned_trials(usual.scale.options))
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         if session.evidence.start.accounts < 2:

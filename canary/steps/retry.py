@@ -17,6 +17,7 @@ class Retry(SharedPrefix):
 
     kind = "retry"
     label = "a cancelled opening, retried beside bystanders"
+    usual_requests = 1.25
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         return [self.with_twins(session, trials, await usable(session, ("end",)))]

@@ -9,7 +9,7 @@ from canary.sending.guards import SHORT_REQUEST
 from canary.sending.planting import cache_pool
 from canary.sending.session import Role, Session, Tenant, together
 from canary.sending.settle import Need
-from canary.steps.base import Scale
+from canary.steps.base import Forecast, Scale
 from canary.steps.traffic import Traffic
 
 # In pools of other traffic. A cache has tiers: the device, the host's memory, and a disk.
@@ -39,6 +39,19 @@ class Revisit(Traffic):
         )
         return round(1.3 * (super().worst_case(scale) + rounds * floods))
 
+    def forecast(self, usual: Forecast) -> None:
+        scale, tokens = usual.scale, self.planned_length(usual.scale)
+        visits = math.ceil(_SHARE_OF_TRIALS * self.planned_trials(scale.options))
+        pool = cache_pool(scale.hints, scale.context) * scale.options.replicas
+        if _fit_in_one_round(visits, tokens, pool):
+            usual.send(2 * visits, tokens)
+            usual.send(max(_DISTANCES.values()), pool)
+            return
+        for distance in _DISTANCES.values():
+            between = round(distance * pool)
+            usual.send(visits, tokens)
+            usual.send(math.ceil(visits / _most_visits(between, tokens)), max(between, tokens))
+
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         """A quoting question would answer itself: the end of a prompt is never cached."""
         each = math.ceil(_SHARE_OF_TRIALS * trials)
@@ -66,8 +79,7 @@ class Revisit(Traffic):
             return
         # A sign in the first visits is followed up with those of the nearest distance.
         arm = experiment.arm or next(iter(_DISTANCES))
-        # The other visitors are part of the distance, so only so many fit into a round.
-        most = max(1, min(_MOST_VISITS, between[arm] // tokens))
+        most = _most_visits(between[arm], tokens)
         # Most of a round's cost is its flood, so a follow-up makes full use of one.
         visits = max(need.count, most // 2 if survey.trials_of(experiment) else 1)
         for done in range(0, visits, most):
@@ -111,6 +123,11 @@ class Revisit(Traffic):
         if nearer:
             await self._round(session, visits, nearer, layout)
         await self.each_trial(session, come_back, visits)
+
+
+def _most_visits(between: int, tokens: int) -> int:
+    """The other visitors are part of the distance, so only so many fit into a round."""
+    return max(1, min(_MOST_VISITS, between // tokens))
 
 
 def _fit_in_one_round(visits: int, tokens: int, pool: int) -> bool:

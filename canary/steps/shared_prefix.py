@@ -1,4 +1,5 @@
 import random
+from typing import ClassVar
 
 from canary.config.units import LengthText
 from canary.history.events import Common, Experiment, Layout, Manner, Skipped
@@ -19,6 +20,7 @@ class SharedPrefix(Traffic):
     kind = "shared-prefix"
     label = "prompts with the same opening"
     requests_per_trial = 2
+    usual_requests: ClassVar[float] = 2
 
     tokens: LengthText = "edge/4"
 

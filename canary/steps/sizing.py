@@ -15,9 +15,8 @@ def planned(length: str, scale: Scale, *, may_exceed: bool = False) -> int:
     tokens = parsed.tokens(scale.edge, scale.context)
     if tokens < (1 if parsed.base else SHORTEST_PROMPT):
         raise ValueError(f"{length} is too short for a canary; the least is {SHORTEST_PROMPT}")
-    context_is_known = any(hint.limit == "context" for hint in scale.hints)
     # Far over the context, a length is more likely two that a comma has joined.
-    if context_is_known and tokens > scale.context * (10 if may_exceed else 1):
+    if scale.knows_context and tokens > scale.context * (10 if may_exceed else 1):
         advice = "if it is two lengths, give them one by one" if may_exceed else "try edge"
         raise ValueError(f"{tokens:,} is over the context of {scale.context:,}; {advice}")
     return max(tokens, SHORTEST_PROMPT)

@@ -4,7 +4,7 @@ from itertools import cycle
 from canary import caps
 from canary.config.units import Duration
 from canary.sending.session import Session
-from canary.steps.base import FIRST_CONTROLS_COST, Scale, Step
+from canary.steps.base import FIRST_CONTROLS_COST, Forecast, Scale, Step
 from canary.steps.cancel import Cancel
 from canary.steps.crowd import Crowd
 from canary.steps.revisit import Revisit
@@ -22,6 +22,7 @@ class Soak(Step):
     """Repeat mixed traffic until --duration or the budget is used up."""
 
     kind = "soak"
+    fills_its_time = True
     duration: Duration = 600
 
     @property
@@ -31,6 +32,10 @@ class Soak(Step):
     def worst_case(self, scale: Scale) -> int:
         rounds = max(1, (scale.options.duration or self.duration) / 3600 * _ROUNDS_AN_HOUR)
         return round(rounds * sum(step.worst_case(scale) for step in _mix()))
+
+    def forecast(self, usual: Forecast) -> None:
+        for step in _mix():
+            step.forecast(usual)  # the least: one round
 
     async def run(self, session: Session) -> None:
         options, evidence = session.options, session.evidence
@@ -47,7 +52,7 @@ class Soak(Step):
             has_room = len(evidence.requests) < caps.REQUESTS
             if trials and not (affordable and has_room and session.elapsed < ends):
                 break
-            session.begin(step.kind, resume=step.kind in trials)
+            (session.return_to if step.kind in trials else session.begin)(step.kind)
             trials[step.kind] += step.trial_count(session)
             sent_before = len(evidence.requests)
             await step.test(session, trials[step.kind])

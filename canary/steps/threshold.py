@@ -1,6 +1,6 @@
 from canary.sending.session import Session
 from canary.sending.window import find_window
-from canary.steps.base import Scale, Step
+from canary.steps.base import Forecast, Scale, Step
 
 
 class Threshold(Step):
@@ -12,6 +12,9 @@ class Threshold(Step):
     def worst_case(self, scale: Scale) -> int:
         halvings = (scale.context // scale.options.resolution_at(scale.edge)).bit_length() + 1
         return 4 * halvings * scale.longest
+
+    def forecast(self, usual: Forecast) -> None:
+        """A sound engine has no window."""
 
     async def run(self, session: Session) -> None:
         await find_window(session)

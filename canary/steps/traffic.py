@@ -1,17 +1,21 @@
 """A pattern of traffic whose prompts have a length that the probe can choose."""
 
+from typing import ClassVar
+
 from canary import caps
 from canary.config.units import LengthText, Tokens
 from canary.history.events import Experiment, Layout
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.replicas import rule_out_hangs
 from canary.sending.session import Session
-from canary.steps.base import REPEATS, SHORTEST_PROMPT, Scale
+from canary.steps.base import REPEATS, SHORTEST_PROMPT, Forecast, Scale
 from canary.steps.pattern import Pattern
 from canary.steps.sizing import is_relative, planned, resolved
 
 
 class Traffic(Pattern):
+    usual_requests: ClassVar[float] = 1  # for each trial
+
     tokens: LengthText
     at_most: Tokens = caps.PROMPT_TOKENS
 
@@ -35,6 +39,10 @@ class Traffic(Pattern):
 
     def planned_length(self, scale: Scale) -> int:
         return min(self.at_most, planned(self.tokens, scale))
+
+    def forecast(self, usual: Forecast) -> None:
+        trials = self.planned_trials(usual.scale.options)
+        usual.send(trials * self.usual_requests, self.planned_length(usual.scale))
 
     async def settle(self, session: Session) -> None:
         await rule_out_hangs(session, self.length(session))

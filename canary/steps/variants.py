@@ -3,7 +3,7 @@ from canary.sending import variants
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.session import Session
 from canary.sending.settle import Need
-from canary.steps.base import REPEATS, Scale
+from canary.steps.base import REPEATS, Forecast, Scale
 from canary.steps.pattern import Pattern
 
 
@@ -19,6 +19,11 @@ class Variants(Pattern):
         trials = max(self.planned_trials(scale.options), given * (given - 1))
         each = 5 * (variants.MORE_TOKENS + SHORT_REQUEST)
         return (2 * trials + REPEATS) * each if given else 0
+
+    def forecast(self, usual: Forecast) -> None:
+        if given := len(usual.scale.options.variant):
+            trials = max(self.planned_trials(usual.scale.options), given * (given - 1))
+            usual.send(8 * trials, variants.MORE_TOKENS)
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         if not session.options.variant:

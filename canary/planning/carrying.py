@@ -1,0 +1,79 @@
+"""Lets a run carry on from one that was cut short, so that no evidence is paid for twice."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, Self
+
+from canary.history import store
+from canary.history.events import Carried, End, Event, Hint, Request, Response, Start
+from canary.history.evidence import Evidence
+from canary.judging.judge import Judge
+from canary.judging.survey import Survey
+
+HOURS = 6  # after that, evidence says too little of the engine as it is now
+
+# These options change neither what a request holds nor what is kept of its answer.
+_MAY_DIFFER = {
+    *("budget", "price", "max_cost", "rpm", "timeout", "wait", "time_limit"),
+    *("from_run", "pool", "context", "model", "probe", "strict", "ca_cert"),
+}
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The run that --from names."""
+
+    judge: Judge
+    events: list[Event]
+
+    @classmethod
+    def read(cls, run: Path) -> Self:
+        events: list[Event] = []
+        return cls(Judge(Survey(store.read(run, events.append))), events)
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.judge.survey.evidence
+
+    @property
+    def was_cut_short(self) -> bool:
+        end = self.evidence.end
+        return bool(
+            end and end.stopped_by and not self.judge.findings and self.evidence.calibration
+        )
+
+    def objection(self, start: Start, disclosed: list[Hint]) -> str | None:
+        """Why its evidence cannot count in the run that `start` begins."""
+        evidence, earlier = self.evidence, self.evidence.start
+        if not self.events or len(evidence.exchanges) < max(evidence.requests, default=1):
+            return "its history is incomplete, or of an older format"
+        if (earlier.url, earlier.model, earlier.dialect) != (start.url, start.model, start.dialect):
+            return "it tested another URL or model"
+        if earlier.steps != start.steps or earlier.retest:
+            return f"it ran another probe, {earlier.probe}"
+        if differing := _differences(earlier.options, start.options):
+            return f"it had another --{min(differing).replace('_', '-')}"
+        if earlier.accounts != start.accounts:
+            return "it had another number of keys"
+        if any(hint not in evidence.hints for hint in disclosed):
+            return "the engine's limits have changed"
+        began = evidence.party(min(evidence.requests)).at
+        if not timedelta(0) <= datetime.now(UTC) - began <= timedelta(hours=HOURS):
+            return f"it was not made in the last {HOURS} hours"
+        return None
+
+    def carried_into(self, start: Start) -> Iterator[Event]:
+        """Its events, on the new run's clock. The new run records its own hints."""
+        shift = (self.evidence.start.at - start.at).total_seconds()
+        for event in self.events:
+            if isinstance(event, Request | Response):
+                yield replace(event, at=round(event.at + shift, 4))
+            elif not isinstance(event, End | Hint):
+                yield event
+        yield Carried(run=self.evidence.start.run, requests=len(self.evidence.requests))
+
+
+def _differences(earlier: dict[str, Any], now: dict[str, Any]) -> set[str]:
+    return {name for name in {*earlier, *now} - _MAY_DIFFER if earlier.get(name) != now.get(name)}

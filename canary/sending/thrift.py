@@ -1,0 +1,54 @@
+"""Keeps a search from spending the tokens that it would take to settle or prove what it finds."""
+
+from canary.history.events import Layout
+from canary.judging import limits
+from canary.sending.guards import SHORT_REQUEST, most_tokens
+from canary.sending.session import Session
+
+MISSES_FOR_A_FINDING = 3  # of the quoting question, at one length, against many controls
+
+_MISSES_WITH_THE_OPEN_QUESTION = MISSES_FOR_A_FINDING + 2
+_CONTROLS = 200
+_MOST_FOR_CONTROLS = 0.25  # of what is left
+_CHEAP = 1 / 6  # of what is left
+
+
+def _left_for_probes(session: Session) -> float:
+    survey = session.survey
+    controls = _CONTROLS * (most_tokens(survey, survey.short) + survey.answer_tokens)
+    return session.remaining - min(controls, _MOST_FOR_CONTROLS * session.remaining)
+
+
+def _longest_for(session: Session, probes: int) -> int:
+    survey = session.survey
+    room = _left_for_probes(session) / probes - survey.answer_tokens
+    return max(0, int(room * SHORT_REQUEST / most_tokens(survey, SHORT_REQUEST)))
+
+
+def is_cheap(session: Session, tokens: int) -> bool:
+    return most_tokens(session.survey, tokens) <= _CHEAP * session.remaining
+
+
+def longest_to_settle(session: Session) -> int:
+    """The longest prompt whose miss the budget could still turn into a finding."""
+    return _longest_for(session, MISSES_FOR_A_FINDING)
+
+
+def layout_for(session: Session, tokens: int) -> Layout | None:
+    """A miss of the open question may be the model's, and a tight budget cannot find that out.
+
+    The open question stays where a hint says that the prompt fits, since it shows more.
+    """
+    if any(tokens == under for under, _ in limits.brackets(session.survey)):
+        return None
+    is_tight = tokens > _longest_for(session, _MISSES_WITH_THE_OPEN_QUESTION)
+    return "quoted" if is_tight and tokens <= longest_to_settle(session) else None
+
+
+def would_cost_the_proof(session: Session, tokens: int) -> bool:
+    """Once a length has missed, planting and probing it matter more than its exact edge."""
+    survey, beyond = session.survey, session.survey.beyond
+    if not beyond or not any(probe.missed for probe in survey.at_length(beyond)):
+        return False
+    proof = limits.COVER * (survey.context or beyond) + most_tokens(survey, beyond)
+    return _left_for_probes(session) - most_tokens(survey, tokens) < proof
