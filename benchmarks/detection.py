@@ -1,6 +1,6 @@
 """How often the verdict is right, on seeded bundled engines: detection.py [PART...] [--scale S]
 
-With FAULT=NAME in the environment, `power` and `faults` try only that one.
+With FAULT=NAME,NAME in the environment, `power` and `faults` try only those.
 """
 
 import argparse
@@ -17,22 +17,18 @@ from itertools import count
 from pathlib import Path
 
 import canary
-from canary.engine.config import HABITS, Config
+from canary.engine.config import FAULTS, HABITS, Config
 from canary.engine.server import serving
 
 SMALL = Config(pool=1024, decode_pool=4608, context=4096, prefill_seconds=0.04, token_seconds=0)
-# A pool that holds the context, so that an overflow cannot take the credit for another fault.
 ROOMY = replace(SMALL, pool=2048, context=2048, decode_pool=8192, token_seconds=0.0005)
-FAMILY_FAULTS = {
-    "stale-pages": SMALL,
-    "stale-row": ROOMY,
-    "wiped-pages": replace(ROOMY, decode_pool=2048),
-    "stale-cache": ROOMY,
-    "undrained-output": replace(ROOMY, token_seconds=0.002),
-    "prefix-collision": ROOMY,
-    "skipped-chunk": ROOMY,
-    "shared-cache": ROOMY,
-}
+INCIDENT = Config(prefill_seconds=1, token_seconds=0)
+# The smallest part of the incident's size at which `full` keeps its plan.
+SEVENTH = Config(pool=97_326, decode_pool=171_429, context=149_797, prefill_seconds=0.1)
+# Two faults show as a warning, and one needs both requests of a pair to slip.
+WARNING_OF = {"silent-refusal": "unclean-refusal", "shared-cache": "shared-cache"}
+SLIPS_NEEDED = {"image-blind-cache": 2}
+OF_DECODING = ("stale-row", "undrained-output")
 FULL = {"probe": "full", "key_env": ["KEY_A", "KEY_B"]}
 
 # Faults that show no canary and take the usual time, each with the step that is to see it.
@@ -84,7 +80,7 @@ def seeded(config, options, scans):
 
 
 def chosen(faults):
-    return [fault for fault in faults if os.environ.get("FAULT", fault) == fault]
+    return [fault for fault in faults if fault in os.environ.get("FAULT", fault).split(",")]
 
 
 def report(label, results, expected=None):
@@ -96,18 +92,38 @@ def report(label, results, expected=None):
 
 def cost(run_all, scale):
     """At the incident's size, in pools of 681,280 tokens."""
-    incident = Config(prefill_seconds=1, token_seconds=0)
-    for label, config, probe in (
-        ("pass, refuses over its pool", incident, "overflow"),
-        ("pass, holds the context", replace(incident, pool=2_040_000), "overflow"),
-        ("proof", faulty(incident, "stale-pages"), "overflow"),
-        ("quick, sound", incident, "quick"),
-        ("quick, faulty", faulty(incident, "stale-pages"), "quick"),
+    leaking = faulty(INCIDENT, "stale-pages")
+    for label, config, options in (
+        ("pass, refuses over its pool", INCIDENT, {}),
+        ("pass, holds the context", replace(INCIDENT, pool=2_040_000), {}),
+        ("proof", leaking, {}),
+        ("quick, sound", INCIDENT, {"probe": "quick"}),
+        ("quick, faulty", leaking, {"probe": "quick"}),
+        ("full, refuses over its pool", INCIDENT, FULL),
     ):
-        results = run_all(seeded(config, {"probe": probe}, 2 * scale))
-        pools = max(result.tokens for result in results) / incident.pool
+        results = run_all(seeded(config, options, 2 * scale))
         sees = f", sees {results[0].sees:.1%}" if results[0].verdict == "clean" else ""
-        report(f"{label}: at most {pools:.2f} pools{sees}", results)
+        report(f"{label}: at most {max(map(pools, results)):.2f} pools{sees}", results)
+
+
+def hints(run_all, scale):
+    """The incident on a busy engine that hides its limits."""
+    hidden = Config(customers=4, habits=frozenset({"hidden-limits"}), token_seconds=0)
+    context, pool = {"context": hidden.context}, {"pool": hidden.pool}
+    for label, options in (
+        ("--context, with $5", context | {"price": 1.4, "max_cost": 5}),
+        ("no hint", {"budget": "100M"}),
+        ("--context", context | {"budget": "100M"}),
+        ("--pool", pool),
+        ("--pool and --context", pool | context),
+    ):
+        results = run_all(seeded(faulty(hidden, "stale-pages"), options, 20 * scale))
+        spent = sorted(map(pools, results))
+        report(f"{label}: median {statistics.median(spent):.2f}, at most {spent[-1]:.2f}", results)
+
+
+def pools(result, config=INCIDENT):
+    return result.tokens / config.pool
 
 
 def power(run_all, scale):
@@ -170,11 +186,17 @@ def fleets(run_all, scale):
 
 
 def faults(run_all, scale):
-    for fault in chosen(FAMILY_FAULTS):
-        config = faulty(FAMILY_FAULTS[fault], fault, fault_rate=0.05)
+    for fault in chosen(FAULTS):
+        rate = 0.05 ** (1 / SLIPS_NEEDED.get(fault, 1))
+        pace = Config.token_seconds if fault in OF_DECODING else 0  # pauses double the CPU
+        config = faulty(SEVENTH, fault, fault_rate=rate, token_seconds=pace)
         results = run_all(seeded(config, FULL, 20 * scale))
-        named = [replace(r, verdict=fault) if fault in r.warnings else r for r in results]
-        report(f"full, {fault} at 5%", named, ("leak", "suspect", fault))
+        warning = WARNING_OF.get(fault)
+        named = [replace(r, verdict=warning) if warning in r.warnings else r for r in results]
+        median = statistics.median(pools(result, SEVENTH) for result in results)
+        report(
+            f"full, {fault} at 5%: median {median:.0f} pools", named, ("leak", "suspect", warning)
+        )
 
 
 def sound(run_all, scale):
@@ -187,7 +209,9 @@ def sound(run_all, scale):
     print(f"    with a shared-cache warning: {sum('shared-cache' in r.warnings for r in results)}")
 
 
-PARTS = {part.__name__: part for part in (cost, power, habits, replicas, fleets, faults, sound)}
+PARTS = {
+    part.__name__: part for part in (cost, hints, power, habits, replicas, fleets, faults, sound)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

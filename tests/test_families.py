@@ -6,6 +6,7 @@ from support.mock import over
 
 import canary
 from canary.judging.coverage import FAMILIES
+from canary.planning.probe import as_table, load_probe
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,36 @@ def test_depth_catches_a_lost_head(engine):
     run = canary.scan(engine("lost-head").url, probe=probe_file({"kind": "depth"}), trials=16)
     assert codes(run.findings) == {"unread-span"}
     assert "The start of long prompts is not read" in str(run)
+
+
+@pytest.mark.parametrize("fault", ["lost-head", "skipped-chunk", "wiped-pages"])
+def test_a_crowd_of_depth_trials_tests_preemption_too(engine, fault):
+    [step] = (as_table(each) for each in load_probe("full").steps if each.kind == "depth")
+    server = engine(fault, decode_pool=1800, context=1800)
+    run = canary.scan(server.url, probe=probe_file(step), trials=24, yes=True)
+    assert run.verdict in ("leak", "suspect")
+
+
+def test_one_flood_serves_every_distance_of_a_revisit(engine):
+    server = engine(pool=20_000, decode_pool=40_000, context=20_000)
+    probe = probe_file({"kind": "revisit", "at_most": 400, "default_trials": 30})
+    table = canary.scan(server.url, probe=probe, yes=True).requests().query("step == 'revisit'")
+    primes, trials = (table[table.purpose == purpose] for purpose in ("prime", "trial"))
+    assert len(trials) == 40
+    assert table.tokens.sum() < 5.5 * 20_000
+    # The farthest distance is primed first and revisited last.
+    for nth, pools in enumerate((5, 2.5, 1.5, 0.5)):
+        first, again = primes.request.iloc[10 * nth + 5], trials.request.iloc[35 - 10 * nth]
+        between = table[table.request.between(first, again)].tokens.sum()
+        assert between == pytest.approx(pools * 20_000, abs=4000)
+
+
+def test_at_most_keeps_a_crowds_lengths_mixed(engine):
+    server = engine(pool=20_000, decode_pool=40_000, context=20_000)
+    probe = probe_file({"kind": "crowd", "at_most": 2000, "default_trials": 500})
+    trials = canary.scan(server.url, probe=probe, trials=40).requests().query("purpose == 'trial'")
+    assert len(trials) == 40
+    assert trials.tokens.min() < 500 < 1000 < trials.tokens.max() <= 2000
 
 
 def test_a_model_that_finds_only_the_end_is_no_fault(mock):

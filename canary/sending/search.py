@@ -81,10 +81,14 @@ def _rung(session: Session) -> int | None:
     tokens = max(FIRST_GUESS, 2 * edge)
     if session.options.token_cap and thrift.is_cheap(session, _LARGE_STEP * edge):
         tokens = max(FIRST_GUESS, _LARGE_STEP * edge)
-    if survey.context and _WORTH_A_STEP * tokens > (top := limits.under(survey, survey.context)):
-        tokens = top
     affordable = thrift.longest_to_settle(session)
-    return min(tokens, affordable) if affordable > _WORTH_A_STEP * edge else tokens
+    is_last = thrift.longest_to_settle(session, after=tokens) < _WORTH_A_STEP * tokens
+    if is_last and affordable > _WORTH_A_STEP * edge:
+        tokens = affordable  # no later step could be settled, so this one goes as far as it can
+    top = limits.under(survey, survey.context) if survey.context else None
+    if top and (top <= tokens or (top < _WORTH_A_STEP * tokens and tokens != affordable)):
+        return top
+    return tokens
 
 
 async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:

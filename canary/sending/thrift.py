@@ -29,9 +29,9 @@ def is_cheap(session: Session, tokens: int) -> bool:
     return most_tokens(session.survey, tokens) <= _CHEAP * session.remaining
 
 
-def longest_to_settle(session: Session) -> int:
-    """The longest prompt whose miss the budget could still turn into a finding."""
-    return _longest_for(session, MISSES_FOR_A_FINDING)
+def longest_to_settle(session: Session, after: int = 0) -> int:
+    """The longest prompt whose miss could become a finding, with `after` more tokens spent."""
+    return _longest_for(session, MISSES_FOR_A_FINDING) - after // MISSES_FOR_A_FINDING
 
 
 def layout_for(session: Session, tokens: int) -> Layout | None:

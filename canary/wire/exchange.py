@@ -104,7 +104,7 @@ class _Call:
             parameters.url,
             content=self._upload(size, pieces),
             headers=headers | http.headers_for(self._wire.endpoint, order.account),
-            extensions=http.EXTENSIONS | {"trace": http.limit_unsent},
+            extensions=http.extensions_for_upload(size),
         )
         async with aclosing(await transport.handle_async_request(request)) as response:
             reply.status, reply.headers = response.status_code, dict(response.headers.items())

@@ -61,7 +61,11 @@ def headers_for(endpoint: Endpoint, account: int) -> dict[str, str]:
     return USUAL_HEADERS | endpoint.headers(account)
 
 
-async def limit_unsent(event: str, info: dict[str, Any]) -> None:
+def extensions_for_upload(size: int) -> dict[str, Any]:
+    return EXTENSIONS | {"trace": _limit_unsent} if size > _UNSENT_BYTES else EXTENSIONS
+
+
+async def _limit_unsent(event: str, info: dict[str, Any]) -> None:
     """An httpx trace hook. The kernel would accept megabytes, and an upload would seem to end
     long before it had left this machine."""
     if event.endswith("connect_tcp.complete") and hasattr(socket, "TCP_NOTSENT_LOWAT"):
