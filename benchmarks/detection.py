@@ -19,12 +19,31 @@ from pathlib import Path
 import canary
 from canary.engine.config import FAULTS, HABITS, Config
 from canary.engine.server import serving
+from canary.planning.probe import as_table, load_probe
 
 SMALL = Config(pool=1024, decode_pool=4608, context=4096, prefill_seconds=0.04, token_seconds=0)
 ROOMY = replace(SMALL, pool=2048, context=2048, decode_pool=8192, token_seconds=0.0005)
 INCIDENT = Config(prefill_seconds=1, token_seconds=0)
-# The smallest part of the incident's size at which `full` keeps its plan.
-SEVENTH = Config(pool=97_326, decode_pool=171_429, context=149_797, prefill_seconds=0.1)
+SCALED = Config(pool=21_290, decode_pool=37_500, context=32_768, prefill_seconds=0.04)  # 1/32
+# The steps of `full` that are meant for each fault. Its other steps could only add chances.
+OVER_THE_POOL = ("plant", "overflow", "donors")
+STEPS_FOR = {
+    "stale-pages": OVER_THE_POOL,
+    "silent-refusal": OVER_THE_POOL,
+    "truncation": OVER_THE_POOL,
+    "lost-refusal": OVER_THE_POOL,
+    "stale-row": ("burst", "crowd"),
+    "stale-cache": ("revisit",),
+    "undrained-output": ("cancel",),
+    "prefix-collision": ("shared-prefix",),
+    "image-blind-cache": ("pairs",),
+    "shared-cache": ("cache-sharing",),
+    "wiped-pages": ("depth",),
+    "skipped-chunk": ("depth",),
+    "crossed-transfer": ("depth",),
+    "lost-head": ("depth",),
+}
+POOLS_LEFT = 950  # of the default budget of `full` at the incident's size, after a whole pass
 # Two faults show as a warning, and one needs both requests of a pair to slip.
 WARNING_OF = {"silent-refusal": "unclean-refusal", "shared-cache": "shared-cache"}
 SLIPS_NEEDED = {"image-blind-cache": 2}
@@ -51,16 +70,18 @@ class Result:
     safe_tokens: int | None
 
 
+def as_toml(step):
+    return "[[step]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in step.items())
+
+
 def scan(job):
     config, options = job
     os.environ.update(KEY_A="key-a", KEY_B="key-b")
     random.seed(config.seed)
     with serving(config) as server, tempfile.TemporaryDirectory() as folder:
-        if step := options.get("step"):
-            probe = Path(folder, "probe.toml")
-            keys = "".join(f"{key} = {json.dumps(value)}\n" for key, value in step.items())
-            probe.write_text(f"[[step]]\n{keys}")
-            options = {"probe": str(probe), "stream": False}  # a third of the CPU
+        if steps := (options := dict(options)).pop("steps", None):
+            options["probe"] = str(probe := Path(folder, "probe.toml"))
+            probe.write_text("".join(map(as_toml, steps)))
         run = canary.scan(server.url, out=Path(folder, "run"), yes=True, **options)
         saved = json.loads((run.path / "verdict.json").read_text())
     sees = min((row["sees"] for row in saved["coverage"] if row["sees"]), default=None)
@@ -132,7 +153,10 @@ def power(run_all, scale):
         config, step = SILENT_FAULTS[fault]
         for rate in (0.5, 0.25, 0.1, 0.05):
             for trials in count(math.ceil(math.log(0.05) / math.log(1 - rate))):
-                options = {"step": step | {"trials": trials}}
+                options = {
+                    "steps": [step | {"trials": trials}],
+                    "stream": False,
+                }  # a third of the CPU
                 [sound] = run_all(seeded(config, options, 1))
                 assert sound.verdict == "clean", sound
                 if sound.sees <= rate:
@@ -189,11 +213,13 @@ def faults(run_all, scale):
     for fault in chosen(FAULTS):
         rate = 0.05 ** (1 / SLIPS_NEEDED.get(fault, 1))
         pace = Config.token_seconds if fault in OF_DECODING else 0  # pauses double the CPU
-        config = faulty(SEVENTH, fault, fault_rate=rate, token_seconds=pace)
-        results = run_all(seeded(config, FULL, 20 * scale))
+        config = faulty(SCALED, fault, fault_rate=rate, token_seconds=pace)
+        steps = [as_table(s) for s in load_probe("full").steps if s.kind in STEPS_FOR[fault]]
+        options = {"steps": steps, "key_env": FULL["key_env"], "budget": POOLS_LEFT * config.pool}
+        results = run_all(seeded(config, options, 20 * scale))
         warning = WARNING_OF.get(fault)
         named = [replace(r, verdict=warning) if warning in r.warnings else r for r in results]
-        median = statistics.median(pools(result, SEVENTH) for result in results)
+        median = statistics.median(pools(result, SCALED) for result in results)
         report(
             f"full, {fault} at 5%: median {median:.0f} pools", named, ("leak", "suspect", warning)
         )

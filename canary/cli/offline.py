@@ -87,7 +87,7 @@ def probes(**flags: Any) -> None:
     from canary.planning.plan import default_budget
     from canary.planning.probe import built_in, load_probe
     from canary.planning.usual import Usual
-    from canary.steps.base import Scale
+    from canary.steps.scale import Scale
 
     options = to_options(flags)
     context = options.context or 2 * (options.pool or 65_536)

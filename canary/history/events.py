@@ -223,8 +223,8 @@ class Manner(Record):
 USUAL = Manner()
 
 
-# A run may hold 400,000 requests and responses, and slots take a fraction of a model's memory.
-@dataclass(frozen=True, slots=True, kw_only=True, config=_CONFIG)
+# A run may hold 400,000 requests and responses, so these two are dataclasses; see `compact`.
+@dataclass(frozen=True, kw_only=True, config=_CONFIG)
 class Request:
     """With the run's calibration, this is a recipe from which the request can be made again."""
 
@@ -258,7 +258,7 @@ class Request:
         return is_one_message and self.manner.variant is None and self.expects != "anything"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, config=_CONFIG)
+@dataclass(frozen=True, kw_only=True, config=_CONFIG)
 class Response:
     event: Literal["response"] = "response"
     id: int

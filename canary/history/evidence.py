@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
+from canary.history.compact import compact, shared
 from canary.history.events import (
     CALIBRATING,
     Calibrated,
@@ -90,14 +91,16 @@ class Evidence:
             case Skipped():
                 self.skipped.append(event)
             case Request():
+                event = compact(event)
                 self.requests[event.id] = event
                 self.spent += event.reserved
                 for canary in event.canaries:
                     self.issued.add(canary, event.id)
             case Response():
                 request = self.requests[event.id]
-                exchange = Exchange(request, event, self.calibration, len(self.issued.owners))
-                self.exchanges[event.id] = exchange
+                issued = shared(len(self.issued.owners))
+                exchange = Exchange(request, compact(event), self.calibration, issued)
+                self.exchanges[request.id] = exchange
                 self.spent += exchange.cost - request.reserved
                 if request.purpose in CALIBRATING and event.prompt_tokens:
                     self._note_addition(event.prompt_tokens - request.tokens)

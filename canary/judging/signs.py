@@ -13,7 +13,7 @@ class Signs:
         # Replicas differ in speed, so each is timed against its own floors.
         apart = survey.fleet.judged_apart
         own = {request for replica in apart for request in replica.answers}
-        rest = {n: answer for n, answer in survey.answers.items() if n not in own}
+        rest = {n: a for n, a in survey.answers.items() if n not in own} if own else survey.answers
         self.speeds = [Speed(survey, answers) for answers in (rest, *(r.answers for r in apart))]
         self.too_fast = {request for speed in self.speeds for request in speed.too_fast}
         self.unclean_limit = limits.explaining_failures(survey)

@@ -27,6 +27,7 @@ class Survey(Answers):
     def add(self, exchange: Exchange) -> None:
         self._learn_counting(exchange)
         answer = read(exchange, self._counting)
+        self.evidence.exchanges[answer.request.id] = answer  # so that a long run holds it once
         self.leaks.add(answer)
         self.borrowing.add(answer)
         self.fleet.add(answer)

@@ -9,16 +9,14 @@ from canary.config.options import Options
 from canary.config.reading import nearest
 from canary.errors import UsageError
 from canary.history.events import FORMAT, Hint, Retest, Start
-from canary.judging import limits
-from canary.judging.judge import Judge
-from canary.judging.verdict import verdict_of
 from canary.planning.carrying import Earlier
+from canary.planning.hints import gathered, given_hints, hints_from
 from canary.planning.probe import Probe, as_table, load_probe, steps_from
 from canary.planning.usual import Usual
 from canary.prompts import tokenizer
 from canary.sending.deadlines import Deadlines
-from canary.steps.base import SHORTEST_PROMPT, Scale
 from canary.steps.edge import Edge
+from canary.steps.scale import Scale
 from canary.steps.variants import Variants
 from canary.text import printable
 from canary.wire.credentials import without_secrets
@@ -149,7 +147,7 @@ async def make_plan(
     endpoint.model = model = chosen_model(endpoint, found)
     if model and (model == usual_model or not endpoint.credentials.is_quoted_by(model)):
         endpoint.credentials.make_public(model)  # `verify` and `repro` need its name
-    hints = _hints(options, found, earlier)
+    hints = gathered(options, found, earlier)
     plan = Plan(endpoint, options, probe, hints, [], 0, False, estimate, deadlines)
     if may_carry_on and source and source.was_cut_short and probe.can_carry_on:
         plan = _carrying_on(plan, source, found)
@@ -227,39 +225,3 @@ def chosen_model(endpoint: Endpoint, found: Discovery) -> str | None:
     if model and served and model.partition(":")[0] not in listed and not may_be_unlisted:
         raise UsageError(f"the engine does not serve {model!r}; {nearest(model, names)}")
     return model or next(iter(served), None)
-
-
-def given_hints(options: Options) -> list[Hint]:
-    hints = []
-    if options.context:
-        hints.append(Hint(limit="context", tokens=options.context, source="--context"))
-    if options.pool:
-        hints.append(Hint(limit="pool", tokens=options.pool, source="--pool"))
-    for hint in hints:
-        if hint.tokens < 4 * SHORTEST_PROMPT:
-            raise UsageError(f"the {hint.limit} is {hint.tokens}; sizes are in tokens, as in 681k")
-    return hints
-
-
-def _hints(options: Options, found: Discovery, earlier: Sequence[Hint]) -> list[Hint]:
-    hints = given_hints(options) + found.hints
-    known = {hint.limit for hint in hints}
-    return hints + [hint for hint in earlier if hint.limit not in known]
-
-
-def hints_from(judge: Judge) -> list[Hint]:
-    """What a finished run can tell the next about the engine's limits."""
-    run, verdict = judge.survey, verdict_of(judge)
-    source, edge, beyond = f"run {verdict.run}", verdict.edge, run.beyond
-    hints = [Hint(limit="context", tokens=run.context, source=source)] if run.context else []
-    if edge and verdict.window and edge < run.edge:
-        # The window lies under a length that was read, so no search would come upon it.
-        return [*hints, Hint(limit="edge", tokens=edge, beyond=verdict.window[0], source=source)]
-    if not edge or not beyond or beyond - edge > max(beyond / 4, limits.narrowest_gap(run)):
-        return hints  # that run did not look for the edge
-    for limit in limits.known(run):
-        if limits.under(run, limit) <= edge and beyond <= limits.over(run, limit):
-            if limit != run.context:
-                hints.append(Hint(limit="pool", tokens=limit, source=source))
-            return hints
-    return [*hints, Hint(limit="edge", tokens=edge, beyond=beyond, source=source)]

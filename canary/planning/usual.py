@@ -5,7 +5,7 @@ from typing import Self
 
 from canary.history.evidence import Evidence
 from canary.planning.probe import Probe
-from canary.steps.base import Forecast, Scale
+from canary.steps.scale import Forecast, Scale
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from canary.judging.judge import Judge
 from canary.judging.reading import tally
 from canary.judging.survey import Survey
 from canary.judging.verdict import verdict_of
-from canary.planning.plan import Plan, hints_from, make_plan
+from canary.planning.hints import hints_from
+from canary.planning.plan import Plan, make_plan
 from canary.planning.probe import Probe, steps_from
 from canary.steps import STEPS
 from canary.steps.pattern import TRIALS, Pattern

@@ -6,8 +6,8 @@ from canary.sending.calibration import usable, why_unanswered
 from canary.sending.guards import SHORT_REQUEST, TOOL_ALLOWANCE
 from canary.sending.session import Role, Session, together
 from canary.sending.settle import Need
-from canary.steps.base import Forecast, Scale
 from canary.steps.pattern import Pattern
+from canary.steps.scale import Forecast, Scale
 
 _PLAIN, _TOOLS, _AGAIN = "plain", "with tools", "each also sent alone"
 _LONGEST_ANSWER = 96  # tokens beyond the usual room

@@ -5,7 +5,7 @@ from canary.history.events import Experiment, Manner, Purpose, Skipped
 from canary.prompts.phrases import Prompt
 from canary.sending.session import Role, Session
 from canary.sending.settle import Need
-from canary.steps.base import Forecast, Scale
+from canary.steps.scale import Forecast, Scale
 from canary.steps.traffic import Traffic
 
 _CACHEABLE = Manner(cacheable=True)

@@ -2,7 +2,8 @@ from canary.sending.calibration import MOST_REASONING, calibrate, meet_caches_wi
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.replicas import take_census
 from canary.sending.session import Session
-from canary.steps.base import Forecast, Scale, Step
+from canary.steps.base import Step
+from canary.steps.scale import Forecast, Scale
 
 _OF_CACHES = ("pairs", "replay")
 

@@ -6,7 +6,7 @@ from canary.config.units import LengthText
 from canary.history.events import Experiment
 from canary.sending.session import Session, Tenant
 from canary.sending.settle import Need
-from canary.steps.base import Forecast, Scale
+from canary.steps.scale import Forecast, Scale
 from canary.steps.sizing import is_relative, planned, resolved
 from canary.steps.traffic import Traffic
 

@@ -4,7 +4,8 @@ from canary.sending.guards import SHORT_REQUEST
 from canary.sending.lengths import settle_lengths
 from canary.sending.search import probe
 from canary.sending.session import Session
-from canary.steps.base import FIRST_CONTROLS_COST, Forecast, LengthStep, Scale
+from canary.steps.base import LengthStep
+from canary.steps.scale import FIRST_CONTROLS_COST, Forecast, Scale
 
 _LONG_ANSWER = 96  # tokens beyond the usual room
 _ONE_FAR_OVER_IN = 16  # the rest go just over the edge, and so count as trials of that length

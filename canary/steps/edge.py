@@ -1,7 +1,8 @@
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.search import FIRST_GUESS, climb, find_edge
 from canary.sending.session import Session
-from canary.steps.base import OF_THE_EDGE, Forecast, Scale, Step
+from canary.steps.base import OF_THE_EDGE, Step
+from canary.steps.scale import Forecast, Scale
 
 
 class Edge(Step):

@@ -4,7 +4,8 @@ from canary.sending.guards import SHORT_REQUEST, most_tokens
 from canary.sending.lengths import declare, find_lowest_edge, settle_lengths
 from canary.sending.replicas import likely_trials, trials_to_reach_each
 from canary.sending.session import Session
-from canary.steps.base import Forecast, LengthStep, Scale
+from canary.steps.base import LengthStep
+from canary.steps.scale import Forecast, Scale
 
 RATIO = 1.26  # three rungs to each doubling
 

@@ -7,7 +7,8 @@ from canary.sending.guards import SHORT_REQUEST
 from canary.sending.lengths import declare, settle_lengths
 from canary.sending.replicas import trials_at_a_length
 from canary.sending.session import Session
-from canary.steps.base import FIRST_CONTROLS_COST, REPEATS, Forecast, LengthStep, Scale
+from canary.steps.base import LengthStep
+from canary.steps.scale import FIRST_CONTROLS_COST, REPEATS, Forecast, Scale
 from canary.steps.sizing import is_relative, planned, resolved
 
 

@@ -11,7 +11,8 @@ from canary.sending.lengths import (
 from canary.sending.replicas import trials_at_a_length
 from canary.sending.search import find_edge
 from canary.sending.session import Session
-from canary.steps.base import FIRST_CONTROLS_COST, REPEATS, Forecast, LengthStep, Scale
+from canary.steps.base import LengthStep
+from canary.steps.scale import FIRST_CONTROLS_COST, REPEATS, Forecast, Scale
 
 
 class Overflow(LengthStep):

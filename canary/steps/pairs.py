@@ -8,8 +8,8 @@ from canary.sending.calibration import STORING_SECONDS, why_unanswered
 from canary.sending.guards import IMAGE_ALLOWANCE, SHORT_REQUEST, TOOL_ALLOWANCE
 from canary.sending.session import Proof, Role, Session
 from canary.sending.settle import Need
-from canary.steps.base import Forecast, Scale
 from canary.steps.pattern import Pattern
+from canary.steps.scale import Forecast, Scale
 
 _AUDITIONS = 6  # requests in which the model may show that it reads a carrier
 _FIRST_CONTROLS = 16

@@ -3,7 +3,8 @@ import math
 from canary.config.units import Tenants
 from canary.sending.planting import pages_to_cover, plant_under_the_edge
 from canary.sending.session import Session
-from canary.steps.base import Forecast, Scale, Step
+from canary.steps.base import Step
+from canary.steps.scale import Forecast, Scale
 
 
 class Plant(Step):

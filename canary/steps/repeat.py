@@ -5,8 +5,8 @@ from canary.sending.calibration import usable
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.session import Role, Session, Tenant
 from canary.sending.settle import Need
-from canary.steps.base import REPEATS, Forecast, Scale
 from canary.steps.pattern import Pattern
+from canary.steps.scale import REPEATS, Forecast, Scale
 
 _PAGE, _MOST_PAGES = 16, 4
 

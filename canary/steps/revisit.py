@@ -9,7 +9,7 @@ from canary.sending.guards import SHORT_REQUEST
 from canary.sending.planting import cache_pool
 from canary.sending.session import Role, Session, Tenant, together
 from canary.sending.settle import Need
-from canary.steps.base import Forecast, Scale
+from canary.steps.scale import Forecast, Scale
 from canary.steps.traffic import Traffic
 
 # In pools of other traffic. A cache has tiers: the device, the host's memory, and a disk.

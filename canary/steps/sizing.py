@@ -2,7 +2,7 @@
 
 from canary.config.units import Length
 from canary.sending.session import Session
-from canary.steps.base import SHORTEST_PROMPT, Scale
+from canary.steps.scale import SHORTEST_PROMPT, Scale
 
 
 def is_relative(length: str) -> bool:

@@ -4,10 +4,11 @@ from itertools import cycle
 from canary import caps
 from canary.config.units import Duration
 from canary.sending.session import Session
-from canary.steps.base import FIRST_CONTROLS_COST, Forecast, Scale, Step
+from canary.steps.base import Step
 from canary.steps.cancel import Cancel
 from canary.steps.crowd import Crowd
 from canary.steps.revisit import Revisit
+from canary.steps.scale import FIRST_CONTROLS_COST, Forecast, Scale
 from canary.steps.shared_prefix import SharedPrefix
 from canary.steps.traffic import Traffic
 

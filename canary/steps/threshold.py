@@ -1,6 +1,7 @@
 from canary.sending.session import Session
 from canary.sending.window import find_window
-from canary.steps.base import Forecast, Scale, Step
+from canary.steps.base import Step
+from canary.steps.scale import Forecast, Scale
 
 
 class Threshold(Step):

@@ -8,8 +8,8 @@ from canary.history.events import Experiment, Layout
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.replicas import rule_out_hangs
 from canary.sending.session import Session
-from canary.steps.base import REPEATS, SHORTEST_PROMPT, Forecast, Scale
 from canary.steps.pattern import Pattern
+from canary.steps.scale import REPEATS, SHORTEST_PROMPT, Forecast, Scale
 from canary.steps.sizing import is_relative, planned, resolved
 
 

@@ -3,8 +3,8 @@ from canary.sending import variants
 from canary.sending.guards import SHORT_REQUEST
 from canary.sending.session import Session
 from canary.sending.settle import Need
-from canary.steps.base import REPEATS, Forecast, Scale
 from canary.steps.pattern import Pattern
+from canary.steps.scale import REPEATS, Forecast, Scale
 
 
 class Variants(Pattern):

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from canary.errors import UsageError
 from canary.history.events import Hint
-from canary.planning.plan import chosen_model, given_hints
+from canary.planning.hints import given_hints
+from canary.planning.plan import chosen_model
 from canary.watch.config import Config, Target
 from canary.watch.models import matching
 from canary.watch.slots import LOOKS_AT_ONCE

@@ -14,7 +14,8 @@ from canary.config.options import Names, Options
 from canary.config.reading import Settings, read_toml, validate
 from canary.config.units import Duration, Size
 from canary.errors import UsageError
-from canary.planning.plan import chosen_probe, given_hints
+from canary.planning.hints import given_hints
+from canary.planning.plan import chosen_probe
 from canary.planning.probe import Probe, built_in
 from canary.prompts import tokenizer
 from canary.steps.base import LengthStep

@@ -15,7 +15,8 @@ from canary.history import store
 from canary.history.evidence import Evidence
 from canary.judging.retest import answering_models
 from canary.judging.verdict import VerdictName
-from canary.planning.plan import Plan, hints_from, make_plan
+from canary.planning.hints import hints_from
+from canary.planning.plan import Plan, make_plan
 from canary.planning.runner import execute, new_run_name
 from canary.preflight import Preflight, Status, preflight
 from canary.prompts.canaries import Registry
