@@ -49,18 +49,20 @@ def test_one_flood_serves_every_distance_of_a_revisit(engine):
     table = canary.scan(server.url, probe=probe, yes=True).requests().query("step == 'revisit'")
     primes, trials = (table[table.purpose == purpose] for purpose in ("prime", "trial"))
     assert len(trials) == 40
-    assert table.tokens.sum() < 5.5 * 20_000
+    assert table.tokens.sum() < 6 * 20_000
     # The farthest distance is primed first and revisited last.
     for nth, pools in enumerate((5, 2.5, 1.5, 0.5)):
         first, again = primes.request.iloc[10 * nth + 5], trials.request.iloc[35 - 10 * nth]
-        between = table[table.request.between(first, again)].tokens.sum()
-        assert between == pytest.approx(pools * 20_000, abs=4000)
+        between = table[table.request.between(first, again)].query("purpose != 'trial'")
+        assert between.tokens.sum() == pytest.approx(pools * 20_000, abs=2500)
 
 
 def test_at_most_keeps_a_crowds_lengths_mixed(engine):
     server = engine(pool=20_000, decode_pool=40_000, context=20_000)
     probe = probe_file({"kind": "crowd", "at_most": 2000, "default_trials": 500})
-    trials = canary.scan(server.url, probe=probe, trials=40).requests().query("purpose == 'trial'")
+    run = canary.scan(server.url, probe=probe, trials=40)
+    trials = run.requests().query("purpose == 'trial'")
+    assert f"in longer prompts: crowd over {trials.tokens.max():,} tokens" in str(run)
     assert len(trials) == 40
     assert trials.tokens.min() < 500 < 1000 < trials.tokens.max() <= 2000
 

@@ -271,7 +271,7 @@ def test_the_safe_length_is_searched_from_below_after_an_early_proof(mock):
     server = mock(over(1024, lambda call: call.say(call.earlier_canary)))
     run = canary.scan(server.url, context=4096)
     assert (run.verdict, 512 <= run.safe_tokens <= 1024) == ("leak", True)
-    assert sum(call.tokens > 1024 for call in server.calls) == 2
+    assert sum(call.tokens > 1024 for call in server.calls) == 1
     assert f"block prompts over {run.safe_tokens:,} tokens" in str(run)
 
 

@@ -1,6 +1,7 @@
 """A scan plans for its budget, says what it will cost, and pays for no evidence twice."""
 
 import json
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -149,6 +150,40 @@ def test_a_sign_that_the_budget_left_undecided_is_carried_too(mock):
     assert min(second.findings[0].requests) in set(first.requests().request)
 
 
+def test_a_finished_pattern_stays_sound(engine):
+    probe = probe_file({"kind": "crowd", "tokens": 300}, {"kind": "repeat"})
+    server, options = engine(), {"probe": probe, "trials": 16}
+    first = cut_short(server, budget=17_000, **options)
+    assert "repeat" in set(first.requests().step)
+    second = canary.scan(server.url, from_run=first.path, **options)
+    assert second.verdict == "clean"
+    assert (second.requests().step == "crowd").sum() == (first.requests().step == "crowd").sum()
+
+
+def test_an_engine_that_is_slower_now_does_not_make_carried_answers_too_fast(mock):
+    server = mock(lambda call: call.honest(1024))
+    first = cut_short(server, context=1024, budget=8000)
+
+    def slower(call):
+        time.sleep(0.12)
+        call.honest(1024)
+
+    server.behave = slower
+    second = canary.scan(server.url, from_run=first.path)
+    assert (second.verdict, second.warnings) == ("clean", [])
+
+
+def test_requests_that_a_time_limit_cut_off_are_not_held_against_the_engine(mock):
+    def stalls_in_a_crowd(call):
+        in_crowd = sum(each.tokens == 300 for each in call.server.calls) > 1
+        call.hang() if in_crowd else call.honest()
+
+    server, probe = mock(stalls_in_a_crowd), probe_file({"kind": "crowd", "tokens": 300})
+    first = cut_short(server, probe=probe, trials=20, time_limit=4)
+    server.behave = lambda call: call.honest()
+    assert canary.scan(server.url, probe=probe, trials=20, from_run=first.path).verdict == "clean"
+
+
 def aged(run, hours):
     start, *rest = history_of(run)
     start["at"] = (datetime.now(UTC) - timedelta(hours=hours)).isoformat()
@@ -162,12 +197,14 @@ def aged(run, hours):
         (-1, {}, "it was not made in the last 6 hours"),
         (0, {"stream": False}, "it had another --stream"),
         (0, {"probe": "threshold"}, "it ran another probe"),
+        (0, {"header": "x-route: other"}, "it had another header"),
         (0, {"url": True}, "it tested another URL or model"),
     ],
 )
 def test_evidence_of_another_time_or_target_does_not_count(engine, caplog, hours, options, why):
     server, options = engine(), dict(options)
-    first = cut_short(server, budget=12_000)
+    first = cut_short(server, budget=12_000, header="x-route: staging")
+    options.setdefault("header", "x-route: staging")
     aged(first, hours)
     url = engine().url if options.pop("url", False) else server.url
     second = canary.scan(url, from_run=first.path, **options)
@@ -175,10 +212,13 @@ def test_evidence_of_another_time_or_target_does_not_count(engine, caplog, hours
     assert all(event["event"] != "carried" for event in history_of(second))
 
 
-@pytest.mark.parametrize(("probe", "budget"), [("overflow", "1M"), ("quick", 4000)])
-def test_a_finished_or_scheduled_run_is_never_carried(engine, probe, budget):
+@pytest.mark.parametrize(
+    ("budget", "options"), [("1M", {}), (4000, {"probe": "quick"}), (12_000, {"replicas": 2})]
+)
+def test_a_finished_run_a_quick_one_and_a_fleets_are_never_carried(engine, budget, options):
     server = engine()
-    first = canary.scan(server.url, probe=probe, budget=budget)
-    second = canary.scan(server.url, probe=probe, from_run=first.path)
+    first = canary.scan(server.url, budget=budget, **options)
+    assert "--from" not in str(first)
+    second = canary.scan(server.url, from_run=first.path, **options)
     assert all(event["event"] != "carried" for event in history_of(second))
     assert second.edge == SMALL.pool - 40

@@ -13,7 +13,8 @@ from canary.prompts.canaries import WORDS
 
 def rungs(run):
     rows = saved_verdict(run)["coverage"]
-    return [row["tokens"] for row in rows if row["label"] == "a rung of the ladder"]
+    labels = ("a rung of the ladder", "met in a search")
+    return [row["tokens"] for row in rows if row["label"] in labels]
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,7 @@ class Start(Record):
     probe: str
     steps: list[dict[str, Any]]
     options: dict[str, Any]
+    route: str = ""  # a digest of the settings that are not saved, and may choose an engine
     accounts: int
     budget: int
     worst_case: int | None = None  # of the whole probe, whatever the budget
@@ -147,6 +148,11 @@ class Calibrated(Record):
     def short(self) -> int:
         """The length of a short control."""
         return self.overhead + CONTROL_LINES * self.line
+
+    @property
+    def controls(self) -> tuple[object, ...]:
+        """Calibrations that agree on this can share their controls."""
+        return self.wording, self.short, self.answer_tokens, self.jitter, self.estimated
 
 
 class Measured(Record):

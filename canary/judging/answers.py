@@ -30,6 +30,9 @@ class Answers(ABC):
         self.answers[request.id] = answer
         if answer.response.outcome == "busy":
             return  # it is sent again, and says nothing of this prompt
+        was_cut_off = answer.reading == "abandoned" and not request.manner.hang_up
+        if was_cut_off and self.evidence.is_carried(request.id):
+            return  # its run ended before it did
         for arm in (None, request.arm):
             self._by_step[request.step, request.purpose, arm].append(answer)
         if request.purpose == "probe":

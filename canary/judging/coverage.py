@@ -30,6 +30,8 @@ FAMILIES = (
     "depth",
     "cache-sharing",
 )
+_OF_ANY_LENGTH = FAMILIES[FAMILIES.index("crowd") :]
+_NEAR = 0.8  # of the edge
 
 Status = Literal["sound", "faulty", "unclean", "excused", "untested"]
 
@@ -96,13 +98,11 @@ def not_covered(judge: Judge) -> Iterator[str]:
     for skip in dict.fromkeys(evidence.skipped):
         yield f"{evidence.steps.get(skip.step)}: {skip.reason}"
     if carried := evidence.carried:
-        yield (
-            f"changes to the engine since run {carried[0].run}: "
-            f"{carried[-1].requests:,} earlier requests count here, and only the decisive "
-            "lengths were tried again"
-        )
+        earlier = counted(carried[-1].requests, "earlier request")
+        yield f"changes to the engine since run {carried[0].run}: the evidence includes {earlier}"
     if evidence.calibration:
         yield from _untested_lengths(judge)
+        yield from _patterns_at_longer_lengths(survey)
         yield from _unread_parts(judge)
         yield from _blind_spots(survey)
         yield from replicas.not_covered(judge)
@@ -140,6 +140,16 @@ def _untested_lengths(judge: Judge) -> Iterator[str]:
     longest = max(request.tokens for request in survey.evidence.requests.values())
     if not (beyond and context and longest >= limits.under(survey, context)):
         yield f"lengths over {longest:,} tokens"
+
+
+def _patterns_at_longer_lengths(survey: Survey) -> Iterator[str]:
+    longest: dict[str, int] = {}
+    for experiment in survey.evidence.experiments.values():
+        if experiment.family in _OF_ANY_LENGTH and (trials := survey.trials_of(experiment)):
+            lengths = (longest.get(experiment.family, 0), *(trial.tokens for trial in trials))
+            longest[experiment.family] = max(lengths)
+    if short := [f"{name} over {n:,}" for name, n in longest.items() if n < _NEAR * survey.edge]:
+        yield f"patterns of traffic in longer prompts: {', '.join(short)} tokens"
 
 
 def _unread_parts(judge: Judge) -> Iterator[str]:

@@ -1,5 +1,8 @@
 """What a whole run shows without any control: foreign canaries, wrong counts, speed, limits."""
 
+import math
+from itertools import pairwise
+
 from canary.judging import limits, replays, token_count
 from canary.judging.finding import ids
 from canary.judging.reading import Answer
@@ -14,7 +17,8 @@ class Signs:
         apart = survey.fleet.judged_apart
         own = {request for replica in apart for request in replica.answers}
         rest = {n: a for n, a in survey.answers.items() if n not in own} if own else survey.answers
-        self.speeds = [Speed(survey, answers) for answers in (rest, *(r.answers for r in apart))]
+        groups = (rest, *(replica.answers for replica in apart))
+        self.speeds = [Speed(survey, part) for group in groups for part in _by_run(survey, group)]
         self.too_fast = {request for speed in self.speeds for request in speed.too_fast}
         self.unclean_limit = limits.explaining_failures(survey)
         replayed = replays.declared(survey)
@@ -33,3 +37,14 @@ class Signs:
 
     def floor_for(self, answer: Answer) -> Floor | None:
         return self.speed_of(answer.request.id).floor_for(answer)
+
+
+def _by_run(survey: Survey, answers: dict[int, Answer]) -> list[dict[int, Answer]]:
+    """An engine's speed changes with its load, so carried answers keep their own floors."""
+    if not (carried := survey.evidence.carried):
+        return [answers]
+    borders = [0, *(run.requests for run in carried), math.inf]
+    return [
+        {number: answer for number, answer in answers.items() if after < number <= last}
+        for after, last in pairwise(borders)
+    ]

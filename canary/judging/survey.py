@@ -25,6 +25,8 @@ class Survey(Answers):
             self.add(exchange)
 
     def add(self, exchange: Exchange) -> None:
+        if any(exchange.request.id == run.requests + 1 for run in self.evidence.carried):
+            self._calibrating, self.fleet.since_new_name = True, 0  # a new run looks afresh
         self._learn_counting(exchange)
         answer = read(exchange, self._counting)
         self.evidence.exchanges[answer.request.id] = answer  # so that a long run holds it once
@@ -39,11 +41,11 @@ class Survey(Answers):
         """Only controls sent before any test may loosen the check on counts."""
         request, counted = exchange.request, exchange.response.prompt_tokens
         if (calibration := exchange.calibration) and calibration is not self._calibration:
+            if not self._calibration or calibration.controls != self._calibration.controls:
+                for answers in (self, *self.fleet.members):
+                    answers.forget_controls()
             self._calibration = calibration
-            for answers in (self, *self.fleet.members):
-                answers.forget_controls()
             self._counting = Counting(calibration.estimated or calibration.jitter > 0, True)
-        self._calibrating |= any(request.id == c.requests + 1 for c in self.evidence.carried)
         self._calibrating &= request.purpose in ("measure", "audition", "control")
         self._calibrating &= request.layout != "leading"  # its length is a few tokens off
         is_the_models = exchange.answered and not exchange.response.stand_in
@@ -95,8 +97,6 @@ class Survey(Answers):
             tokens
             for tokens, probes in self._by_length.items()
             if tokens > self.edge
-            for probe in probes
-            if probe.reading != "abandoned"
-            if not probe.answered or probe.request.max_tokens >= self.answer_tokens
+            and any(not p.answered or p.request.max_tokens >= self.answer_tokens for p in probes)
         )
         return min(lengths, default=None)

@@ -6,6 +6,7 @@ from canary.judging.coverage import name_of
 from canary.judging.judge import Judge
 from canary.judging.obstacles import Obstacle, obstacle
 from canary.judging.rulings import Sound, Undecided
+from canary.judging.survey import Survey
 
 _CONTROLS_TO_DECIDE = 200
 
@@ -66,7 +67,7 @@ def _out_of_budget(
     advice = ["Raise --budget, which is in tokens."]
     if more:
         advice.append(f"About {_cost(more, judge)} more would decide what was begun.")
-    if survey.edge > survey.short:
+    if survey.edge > survey.short and not why_not_carried(survey):
         advice.append("With --from and this run's folder, a scan carries on from here.")
     if start.worst_case and start.worst_case > start.budget:
         advice.append(f"The whole probe takes at most {_cost(start.worst_case, judge)}.")
@@ -75,6 +76,17 @@ def _out_of_budget(
     if not any(hint.limit == "pool" for hint in survey.evidence.hints):
         advice.append("With --pool and --context, a scan needs fewer.")
     return Obstacle(cause, " ".join(advice))
+
+
+def why_not_carried(survey: Survey) -> str | None:
+    """Why no later run can count this one's evidence, whatever its options."""
+    start = survey.evidence.start
+    is_timely = any(s.get("kind") == "soak" or s.get("search") is False for s in start.steps)
+    if is_timely or start.retest:
+        return f"{start.probe} asks about the engine as it is now"
+    if survey.fleet.size > 1:
+        return "it met several replicas, and each would have to be tried again"
+    return None
 
 
 def _cost(tokens: int, judge: Judge) -> str:

@@ -1,6 +1,6 @@
 """Lets a run carry on from one that was cut short, so that no evidence is paid for twice."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -11,13 +11,14 @@ from canary.history.events import Carried, End, Event, Hint, Request, Response, 
 from canary.history.evidence import Evidence
 from canary.judging.judge import Judge
 from canary.judging.survey import Survey
+from canary.judging.undecided import why_not_carried
 
 HOURS = 6  # after that, evidence says too little of the engine as it is now
 
 # These options change neither what a request holds nor what is kept of its answer.
 _MAY_DIFFER = {
     *("budget", "price", "max_cost", "rpm", "timeout", "wait", "time_limit"),
-    *("from_run", "pool", "context", "model", "probe", "strict", "ca_cert"),
+    *("from_run", "pool", "context", "model", "probe", "strict", "keep_going", "ca_cert"),
 }
 
 
@@ -40,21 +41,27 @@ class Earlier:
     @property
     def was_cut_short(self) -> bool:
         end = self.evidence.end
-        return bool(
-            end and end.stopped_by and not self.judge.findings and self.evidence.calibration
+        return (
+            bool(end and end.stopped_by and self.evidence.calibration) and not self.judge.findings
         )
 
-    def objection(self, start: Start, disclosed: list[Hint]) -> str | None:
+    def objection(
+        self, start: Start, disclosed: list[Hint], route_of: Callable[[str], str]
+    ) -> str | None:
         """Why its evidence cannot count in the run that `start` begins."""
         evidence, earlier = self.evidence, self.evidence.start
+        if cause := why_not_carried(self.judge.survey):
+            return cause
         if not self.events or len(evidence.exchanges) < max(evidence.requests, default=1):
             return "its history is incomplete, or of an older format"
         if (earlier.url, earlier.model, earlier.dialect) != (start.url, start.model, start.dialect):
             return "it tested another URL or model"
-        if earlier.steps != start.steps or earlier.retest:
+        if earlier.steps != start.steps:
             return f"it ran another probe, {earlier.probe}"
         if differing := _differences(earlier.options, start.options):
             return f"it had another --{min(differing).replace('_', '-')}"
+        if earlier.route != route_of(earlier.run):
+            return "it had another header, query or hidden field"
         if earlier.accounts != start.accounts:
             return "it had another number of keys"
         if any(hint not in evidence.hints for hint in disclosed):

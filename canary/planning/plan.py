@@ -112,6 +112,7 @@ class Plan:
             probe=self.probe.name,
             steps=[as_table(step) for step in self.probe.steps],
             options=options,
+            route=endpoint.route_digest(name),
             accounts=endpoint.accounts,
             budget=self.budget,
             worst_case=sum(self.costs) if self.sized else None,
@@ -149,14 +150,14 @@ async def make_plan(
         endpoint.credentials.make_public(model)  # `verify` and `repro` need its name
     hints = gathered(options, found, earlier)
     plan = Plan(endpoint, options, probe, hints, [], 0, False, estimate, deadlines)
-    if may_carry_on and source and source.was_cut_short and probe.can_carry_on:
+    if may_carry_on and source and source.was_cut_short:
         plan = _carrying_on(plan, source, found)
     is_still_starting = bool(options.wait) and found.is_starting
     return costed(plan, unreachable=found.trouble is not None or is_still_starting)
 
 
 def _carrying_on(plan: Plan, source: Earlier, found: Discovery) -> Plan:
-    if objection := source.objection(plan.start("", 0), found.hints):
+    if objection := source.objection(plan.start("", 0), found.hints, plan.endpoint.route_digest):
         run = source.evidence.start.run
         return replace(plan, not_carried=f"run {run} gives only its limits, since {objection}")
     current = given_hints(plan.options) + found.hints

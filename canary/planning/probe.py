@@ -32,12 +32,6 @@ class Probe:
     description: str = ""
     keep_going: bool = False
 
-    @property
-    def can_carry_on(self) -> bool:
-        """A probe for a schedule or a span of time asks about the engine as it is now."""
-        is_scheduled = any(isinstance(step, Edge) and not step.search for step in self.steps)
-        return not is_scheduled and not any(step.fills_its_time for step in self.steps)
-
     def unheeded(self, options: Options) -> list[str]:
         """A warning for each option that was given, and that none of the steps reads."""
         heeded = {name for step in self.steps for name in step.heeds}

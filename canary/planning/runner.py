@@ -78,13 +78,18 @@ async def _run_steps(session: Session, plan: Plan) -> None:
     carried = set(session.evidence.steps)
     with suppress(Proof):
         for number, step in enumerate(plan.probe.steps, 1):
-            if number + 1 in carried and not step.runs_again:
+            if number + 1 in carried and not step.runs_again and not _lacks(session, number):
                 continue  # the earlier run finished it
             session.begin(step.kind, number if number in carried else None)
             await step.run(session)
             if session.proven and not session.may_go_on:
                 return
         await settle_lengths(session)  # a search may have met a sign that no step followed up
+
+
+def _lacks(session: Session, step: int) -> bool:
+    doubts = session.judge.doubts()
+    return any(d.need for each, its in doubts if each.step == step and not each.tokens for d in its)
 
 
 async def _within_budget(work: Awaitable[None]) -> Halt | None:

@@ -104,7 +104,7 @@ async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
 
 async def _try_length(session: Session, tokens: int) -> bool:
     """Returns whether the search should go on."""
-    if any(probe.reading != "abandoned" for probe in session.survey.at_length(tokens)):
+    if session.survey.at_length(tokens):
         return False
     answer = await attempt(session, tokens, thrift.layout_for(session, tokens))
     is_cut = answer.reading == "miscounted" and (answer.response.prompt_tokens or 0) < tokens

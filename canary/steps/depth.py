@@ -8,6 +8,7 @@ from canary.sending.calibration import usable
 from canary.sending.session import Session, Tenant
 from canary.sending.settle import Need, layouts_for
 from canary.steps.crowd import Crowd
+from canary.steps.scale import Scale
 from canary.steps.traffic import Traffic
 
 Place = Literal["start", "middle", "end"]
@@ -29,6 +30,10 @@ class Depth(Traffic):
     def tenant_count(self, session: Session) -> int:
         given = self.tenants or session.options.tenants
         return given or (Crowd.usual_tenants if self.crowd else self.usual_tenants)
+
+    def worst_case(self, scale: Scale) -> int:
+        """A rare miss in a crowd has more causes to rule out, and each takes many trials."""
+        return super().worst_case(scale) * (2 if self.crowd else 1)
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         wanted = tuple(dict.fromkeys(self.places))

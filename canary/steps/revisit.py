@@ -15,7 +15,7 @@ from canary.steps.traffic import Traffic
 # In pools of other traffic. A cache has tiers: the device, the host's memory, and a disk.
 _DISTANCES = {"half a pool": 0.5, "1.5 pools": 1.5, "2.5 pools": 2.5, "5 pools": 5}
 _SHARE_OF_TRIALS = 1 / 3  # at each distance
-_MOST_VISITS = 64  # in a round of one distance
+_FEW_VISITS, _MOST_VISITS = 16, 64  # in a round of one distance
 
 
 class Revisit(Traffic):
@@ -32,7 +32,7 @@ class Revisit(Traffic):
         return True
 
     def worst_case(self, scale: Scale) -> int:
-        rounds = 1 + math.ceil(_SHARE_OF_TRIALS * self.planned_trials(scale.options) / _MOST_VISITS)
+        rounds = math.ceil(_SHARE_OF_TRIALS * self.planned_trials(scale.options) / _FEW_VISITS)
         pool = cache_pool(scale.hints, scale.context) * scale.options.replicas
         floods = sum(
             distance * pool + scale.edge + SHORT_REQUEST for distance in _DISTANCES.values()
@@ -44,7 +44,7 @@ class Revisit(Traffic):
         visits = math.ceil(_SHARE_OF_TRIALS * self.planned_trials(scale.options))
         pool = cache_pool(scale.hints, scale.context) * scale.options.replicas
         if _fit_in_one_round(visits, tokens, pool):
-            usual.send(2 * visits, tokens)
+            usual.send(len(_DISTANCES) * visits, tokens)
             usual.send(max(_DISTANCES.values()), pool)
             return
         for distance in _DISTANCES.values():
@@ -93,7 +93,7 @@ class Revisit(Traffic):
         first: dict[int, tuple[Tenant, Prompt, int]] = {}
         *others, (arm, distance) = between.items()
         nearer = dict(others)
-        inside = max(nearer.values()) + visits * tokens if nearer else 0
+        inside = max(nearer.values(), default=0)  # its return visits may take no new pages
         to_flood = max(0, distance - visits * tokens - inside)
         floods = math.ceil(to_flood / session.survey.edge)
 

@@ -1,6 +1,7 @@
 """Where requests go, and the secrets that go with them."""
 
 import base64
+import hashlib
 import os
 import re
 import ssl
@@ -52,13 +53,15 @@ class Endpoint:
             )
         logins = [self.dialect.auth(key) for key in keys] or [shared]
         self._headers = [{**self.dialect.headers, **each, **extra} for each in logins]
+        hidden_fields = sorted(secret_values([options.body, *options.variant]))
+        self._unsaved = [*sorted(extra.items()), *given.params.multi_items(), *hidden_fields]
         self.credentials = Credentials(
             certain=[*keys, given.password, login if given.userinfo else "", *keys_in_path(path)],
             possible=[
                 given.username,
                 *(value for _, value in given.params.multi_items()),
                 *(part for header in extra.items() for part in parts_of_header(*header)),
-                *secret_values([options.body, *options.variant]),
+                *hidden_fields,
             ],
         )
         self.credentials.make_public(
@@ -76,6 +79,12 @@ class Endpoint:
     def url(self, path: str) -> httpx.URL:
         """Only the path varies, so a key cannot reach any other host."""
         return self._url.copy_with(path=quote(path, safe="/@:"))
+
+    def route_digest(self, run: str) -> str:
+        """Sixteen bits tell a changed header or query, and are too few to give away a secret."""
+        if not self._unsaved:
+            return ""
+        return hashlib.sha256(repr([run, self._unsaved]).encode()).hexdigest()[:4]
 
     def scrub(self, text: str) -> str:
         return self.credentials.scrub(text)
