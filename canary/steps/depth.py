@@ -13,6 +13,8 @@ from canary.steps.traffic import Traffic
 
 Place = Literal["start", "middle", "end"]
 
+_FOLLOW_UPS = 4  # for each trial
+
 
 class Depth(Traffic):
     """Many trials of one length, each with its canary in one third of the prompt."""
@@ -33,7 +35,8 @@ class Depth(Traffic):
 
     def worst_case(self, scale: Scale) -> int:
         """A rare miss in a crowd has more causes to rule out, and each takes many trials."""
-        return super().worst_case(scale) * (2 if self.crowd else 1)
+        follow_ups = _FOLLOW_UPS * self.planned_trials(scale.options) if self.crowd else 0
+        return super().worst_case(scale) + follow_ups * self.planned_length(scale)
 
     async def experiments(self, session: Session, trials: int) -> list[Experiment]:
         wanted = tuple(dict.fromkeys(self.places))
