@@ -65,7 +65,7 @@ def test_imports_point_one_way():
 
 def test_only_the_wire_talks_to_an_engine():
     for part in FOUNDATION | JUDGING | SENDING | {"cli", "api", "auditing"}:
-        network = imports_of(part) & {"httpx", "aiohttp", "socket", "http"}
+        network = imports_of(part) & {"httpcore", "httpx", "aiohttp", "socket", "http"}
         assert not network or part == "wire", part
 
 

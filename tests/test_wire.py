@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import socket
 import socketserver
 import ssl
 import threading
@@ -12,6 +13,7 @@ import httpx
 import pytest
 import tokenizers
 import trustme
+from support.engines import probe_file
 from support.mock import Call, event, over
 
 import canary
@@ -166,11 +168,38 @@ def test_a_base_that_has_no_v1(mock):
     assert canary.scan(f"{server.url}/openai", probe="quick", context=4096).verdict == "clean"
 
 
-def test_a_private_ca(mock):
+def private_tls():
+    """A server's TLS context, signed by the authority in ca.pem."""
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path("ca.pem")
-    url, options = mock(tls=tls).url, {"probe": "quick", "context": 4096}
+    return tls
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_a_refusal_that_cuts_the_upload_short_is_still_read(mock, monkeypatch, is_secure):
+    def refuse_unread(call, read_and_answer=Call.do_POST):
+        if int(call.headers["content-length"]) < 100_000:
+            return read_and_answer(call)
+        call.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return call.reply(413, "Too Large")
+
+    monkeypatch.setattr(Call, "do_POST", refuse_unread)
+    tls, probe = private_tls(), probe_file({"kind": "lengths", "tokens": 2_000_000, "trials": 1})
+    url = mock(tls=tls if is_secure else None).url
+    run = canary.scan(url, probe=probe, ca_cert=Path("ca.pem").resolve(), budget="50M", yes=True)
+    assert set(run.requests().query("tokens == 2_000_000").outcome) == {"capped"}
+
+
+def test_a_host_is_reached_by_its_name(mock):
+    server = mock()
+    url = server.url.replace("127.0.0.1", "localhost")
+    assert canary.scan(url, probe="quick", context=4096).verdict == "clean"
+    assert server.calls[0].headers["host"] == f"localhost:{server.server_port}"
+
+
+def test_a_private_ca(mock):
+    url, options = mock(tls=private_tls()).url, {"probe": "quick", "context": 4096}
     assert "--ca-cert" in str(canary.scan(url, **options))
     assert canary.scan(url, ca_cert=Path("ca.pem").resolve(), **options).verdict == "clean"
 

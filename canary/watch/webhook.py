@@ -2,10 +2,10 @@
 
 import asyncio
 import html
+import json
 import re
 import ssl
 from collections.abc import Callable
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +14,7 @@ import httpx
 from canary.errors import UsageError
 from canary.watch.alerts import Message
 from canary.wire import http
+from canary.wire.endpoint import basic_login
 from canary.wire.proxies import proxy_for
 
 Service = Literal["slack", "discord", "teams", "pagerduty"]
@@ -46,26 +47,24 @@ class Webhook:
 
     async def post(self, message: Message) -> Trouble | None:
         try:
-            async with http.new_transport(self.tls, proxy_for(self.url)) as transport:
-                for body in _BODIES[self.service](self, message):
-                    if (status := await self._send(transport, body)) >= 300:
-                        is_final = status < 500 and status not in _WORTH_RETRYING
-                        return Trouble(f"HTTP {status}", is_final)
+            client = http.Client(self.tls, proxy_for(self.url))
+            for body in _BODIES[self.service](self, message):
+                if (status := await self._send(client, body)) >= 300:
+                    is_final = status < 500 and status not in _WORTH_RETRYING
+                    return Trouble(f"HTTP {status}", is_final)
         except UsageError as error:
             return Trouble(str(error))
         except Exception as error:  # whatever went wrong, the message stays queued
             return Trouble(http.explain(error))
         return None
 
-    async def _send(self, transport: httpx.AsyncHTTPTransport, body: Body) -> int:
-        request = httpx.Request("POST", self.url, json=body, headers=http.USUAL_HEADERS)
+    async def _send(self, client: http.Client, body: Body) -> int:
+        content = json.dumps(body).encode()
+        upload, headers = http.Upload(len(content), content), http.USUAL_HEADERS
         if self.url.userinfo:
-            next(httpx.BasicAuth(self.url.username, self.url.password).auth_flow(request))
-        async with (
-            asyncio.timeout(_SECONDS),
-            aclosing(await transport.handle_async_request(request)) as response,
-        ):
-            return response.status_code
+            headers = headers | {"authorization": f"Basic {basic_login(self.url)}"}
+        async with asyncio.timeout(_SECONDS), client.request(self.url, headers, upload) as response:
+            return response.status
 
 
 def service_at(url: httpx.URL) -> Service:

@@ -60,6 +60,8 @@ class Attribution:
 
     def _label(self, value: str) -> str | None:
         """Short, with no credential, and with no character that a page or a metric minds."""
+        if not value:
+            return None
         label = _plain(self._credentials.scrub(value[:2000]))
         whole = label if self._credentials.has_a_key(value) else _plain(value)
         if label == whole and len(label) <= _LONGEST_NAME:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import zlib
 from collections.abc import Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,17 +63,16 @@ async def discover(
     found = Discovery()
     root = endpoint.base.removesuffix("/v1")
     headers = http.headers_for(endpoint, account=0)
-    async with http.new_transport(endpoint.tls, endpoint.proxy) as transport:
+    client = http.Client(endpoint.tls, endpoint.proxy)
 
-        async def get(route: str, **query: int) -> Any:
-            url = endpoint.url(root + route)
-            url = url.copy_merge_params(query) if query else url
-            request = httpx.Request("GET", url, headers=headers, extensions=http.EXTENSIONS)
-            return await _get(transport, request, min(timeout, _SECONDS), found)
+    async def get(route: str, **query: int) -> Any:
+        url = endpoint.url(root + route)
+        url = url.copy_merge_params(query) if query else url
+        return await _get(client, url, headers, min(timeout, _SECONDS), found)
 
-        pages = dict(zip(routes, await asyncio.gather(*map(get, routes)), strict=True))
-        if as_dict(pages.get(_MODELS)).get("has_more"):
-            pages[_MODELS] = await get(_MODELS, limit=1000) or pages[_MODELS]
+    pages = dict(zip(routes, await asyncio.gather(*map(get, routes)), strict=True))
+    if as_dict(pages.get(_MODELS)).get("has_more"):
+        pages[_MODELS] = await get(_MODELS, limit=1000) or pages[_MODELS]
     listing = as_dict(pages.get(_MODELS))
     entries = [as_dict(entry) for entry in as_list(listing.get("data"))]
     found.models = list(dict.fromkeys(e["id"] for e in entries if isinstance(e.get("id"), str)))
@@ -101,26 +100,21 @@ async def wait_for_start(endpoint: Endpoint, seconds: float) -> None:
     retry_error_callback=lambda state: None,
 )
 async def _get(
-    transport: httpx.AsyncHTTPTransport, request: httpx.Request, timeout: float, found: Discovery
+    client: http.Client, url: httpx.URL, headers: dict[str, str], timeout: float, found: Discovery
 ) -> Any:
     """The page as JSON or, failing that, as text. Routers label JSON as plain text."""
     try:
-        async with (
-            asyncio.timeout(timeout),
-            aclosing(await transport.handle_async_request(request)) as response,
-        ):
-            if response.status_code == 429:
+        async with asyncio.timeout(timeout), client.request(url, headers) as response:
+            if response.status == 429:
                 raise _Throttled
-            if response.status_code in (401, 403) and not request.url.path.endswith(_FOR_ADMINS):
-                found.trouble = f"it refused the key (HTTP {response.status_code})"
-            if response.status_code != 200:
-                found.is_starting |= response.status_code in (500, 502, 503, 504)
+            if response.status in (401, 403) and not url.path.endswith(_FOR_ADMINS):
+                found.trouble = f"it refused the key (HTTP {response.status})"
+            if response.status != 200:
+                found.is_starting |= response.status in (500, 502, 503, 504)
                 return None
-            if request.url.path.endswith("metrics"):
+            if url.path.endswith("metrics"):
                 return await _wanted_metrics(response)
-            text = b"".join([chunk async for chunk in http.chunks(response)]).decode(
-                errors="replace"
-            )
+            text = b"".join([chunk async for chunk in response.chunks()]).decode(errors="replace")
     except (*http.FAILURES, TimeoutError) as error:
         found.trouble, found.is_starting = found.trouble or http.explain(error), True
         return None
@@ -132,10 +126,10 @@ async def _get(
         return text
 
 
-async def _wanted_metrics(response: httpx.Response) -> str:
+async def _wanted_metrics(response: http.Response) -> str:
     """A large fleet's page runs to many megabytes, so only the wanted lines are kept."""
     wanted, unfinished = [], b""
-    async for chunk in http.chunks(response, caps.METRICS_BYTES):
+    async for chunk in response.chunks(caps.METRICS_BYTES):
         lines, _, unfinished = (unfinished[: caps.MB] + chunk).rpartition(b"\n")
         wanted += WANTED_METRIC.findall(lines.decode(errors="replace"))
     return "\n".join([*wanted, unfinished.decode(errors="replace")])

@@ -44,7 +44,7 @@ class Endpoint:
 
         extra = dict(map(_header, options.header))
         keys = read_keys(options.key_env)
-        login = base64.b64encode(f"{given.username}:{given.password}".encode()).decode()
+        login = basic_login(given)
         shared = {"authorization": f"Basic {login}"} if given.userinfo else {}
         if len(keys) > 1 and (replaced := extra.keys() & self.dialect.auth("").keys()):
             raise UsageError(
@@ -99,6 +99,10 @@ def parse_url(url: str) -> httpx.URL:
         pass
     # The URL may hold a password, so the message leaves it out.
     raise UsageError("the URL is not valid; write it in full, as in http://localhost:8000/v1")
+
+
+def basic_login(url: httpx.URL) -> str:
+    return base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
 
 
 def is_name_of_a_variable(given: str) -> bool:

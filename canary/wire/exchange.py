@@ -4,10 +4,7 @@ import asyncio
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing
 from dataclasses import dataclass
-
-import httpx
 
 from canary.config.options import Options
 from canary.history.events import Manner
@@ -43,6 +40,7 @@ class _HungUp(Exception):
 class Wire:
     def __init__(self, endpoint: Endpoint, options: Options) -> None:
         self.endpoint = endpoint
+        self.client = http.Client(endpoint.tls, endpoint.proxy)
         self.parameters = Parameters(endpoint, options)
         self.attribution = Attribution(endpoint, options)
         self.resemblance = Resemblance()
@@ -51,12 +49,8 @@ class Wire:
         self.turnstile = asyncio.Lock()
 
     async def exchange(self, order: Order, reply: Reply, on_text: Callable[[], None]) -> None:
-        """Fills `reply` as it arrives, so that what came before an interruption is still seen.
-
-        Each request has its own connection, since some balancers pick a replica per connection.
-        """
-        async with http.new_transport(self.endpoint.tls, self.endpoint.proxy) as transport:
-            await _Call(self, order, reply, on_text).run(transport)
+        """Fills `reply` as it arrives, so that what came before an interruption is still seen."""
+        await _Call(self, order, reply, on_text).run()
 
 
 class _Call:
@@ -67,11 +61,11 @@ class _Call:
         self._latest = asyncio.get_running_loop().time() + wire.timeout
         self._clock = asyncio.timeout_at(self._latest)
 
-    async def run(self, transport: httpx.AsyncHTTPTransport) -> None:
+    async def run(self) -> None:
         reply, started = self._reply, time.perf_counter()
         try:
             async with self._clock:
-                await self._converse(transport)
+                await self._converse()
         except _HungUp:
             reply.broke_off = "abandoned"
         except asyncio.CancelledError:
@@ -94,21 +88,15 @@ class _Call:
         finally:
             self._finish()
 
-    async def _converse(self, transport: httpx.AsyncHTTPTransport) -> None:
+    async def _converse(self) -> None:
         order, reply, parameters = self._order, self._reply, self._wire.parameters
         size, pieces = parameters.body(order.prompt, order.max_tokens, order.manner)
-        headers = {"content-type": "application/json", "content-length": str(size)}
-        headers |= {} if order.manner.cacheable else _BYPASS_CACHE
-        request = httpx.Request(
-            "POST",
-            parameters.url,
-            content=self._upload(size, pieces),
-            headers=headers | http.headers_for(self._wire.endpoint, order.account),
-            extensions=http.extensions_for_upload(size),
-        )
-        async with aclosing(await transport.handle_async_request(request)) as response:
-            reply.status, reply.headers = response.status_code, dict(response.headers.items())
-            async for chunk in http.chunks(response):
+        upload = http.Upload(size, self._upload(size, pieces))
+        headers = http.headers_for(self._wire.endpoint, order.account)
+        headers = headers if order.manner.cacheable else _BYPASS_CACHE | headers
+        async with self._wire.client.request(parameters.url, headers, upload) as response:
+            reply.status, reply.headers = response.status, response.headers
+            async for chunk in response.chunks():
                 arrived = time.perf_counter()
                 for item in self._reader.feed(chunk):
                     self._take(item)

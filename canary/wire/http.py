@@ -6,32 +6,110 @@ import ssl
 import sys
 import zlib
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
+import httpcore
 import httpx
 import socksio
 
 from canary import caps
 from canary.errors import UsageError
 from canary.wire.endpoint import Endpoint
+from canary.wire.sockets import Sockets
 
 VERSION = version("tenant-canary")
 USUAL_HEADERS = {"user-agent": f"canary/{VERSION}", "accept": "*/*", "accept-encoding": "identity"}
-EXTENSIONS: dict[str, Any] = {"timeout": {"connect": 10}}  # callers bound the rest
-FAILURES = (httpx.HTTPError, socksio.SOCKSError)  # httpx lets the second kind through
-NO_WAY_IN = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, socksio.SOCKSError)
+NO_WAY_IN = (
+    httpcore.ConnectError,
+    httpcore.ConnectTimeout,
+    httpcore.ProxyError,
+    socksio.SOCKSError,
+)
+FAILURES = (*NO_WAY_IN, httpcore.NetworkError, httpcore.TimeoutException, httpcore.ProtocolError)
 
-# A server may close an idle connection just as the next request goes out on it.
-_NO_REUSE = httpx.Limits(max_keepalive_connections=0)
+_EXTENSIONS: dict[str, Any] = {"timeout": {"connect": 10}}  # callers bound the rest
 _HIGHEST_PORT = 65535
 _SPARE_FILES = 128
-_UNSENT_BYTES = 64 * 1024
 
 
 class Oversized(Exception):
     pass
+
+
+class Upload(NamedTuple):
+    """A JSON body."""
+
+    size: int
+    content: bytes | AsyncIterator[bytes]
+
+
+class Response(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    raw: AsyncIterator[bytes]
+
+    async def chunks(self, room: int = caps.RESPONSE_BYTES) -> AsyncIterator[bytes]:
+        """The body, inflated no further than the limit."""
+        compressed = self.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
+        async for raw in self.raw:
+            chunk = inflater.decompress(raw, room + 1) if inflater else raw
+            yield chunk[:room]
+            room -= max(len(chunk), len(raw))
+            if room < 0:
+                raise Oversized
+
+
+class Client:
+    """Gives each request a connection of its own, with no redirects, cookies or log of the URL.
+
+    Some balancers pick a replica per connection, and a server may close an idle one just as the
+    next request goes out on it.
+    """
+
+    def __init__(self, tls: ssl.SSLContext, proxy: str | None) -> None:
+        through = _parse_proxy(proxy) if proxy else None
+        pool = httpcore.AsyncConnectionPool(tls, through, network_backend=Sockets())
+        self._connection_to = pool.create_connection
+
+    @asynccontextmanager
+    async def request(
+        self, url: httpx.URL, headers: dict[str, str], upload: Upload | None = None
+    ) -> AsyncIterator[Response]:
+        """A POST of the upload, or a GET if there is none."""
+        own = {"host": url.netloc.decode()}
+        if upload:
+            own |= {"content-type": "application/json", "content-length": str(upload.size)}
+        request = httpcore.Request(
+            "POST" if upload else "GET",
+            _core_url(url),
+            headers=list((own | headers).items()),
+            content=upload.content if upload else None,
+            extensions=_EXTENSIONS,
+        )
+        connection = self._connection_to(request.url.origin)
+        try:
+            response = await connection.handle_async_request(request)
+            received = dict(httpx.Headers(response.headers).items())
+            yield Response(response.status, received, response.aiter_stream())
+        finally:
+            await connection.aclose()
+
+
+def _core_url(url: httpx.URL) -> httpcore.URL:
+    return httpcore.URL(
+        scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
+    )
+
+
+def _parse_proxy(url: str) -> httpcore.Proxy:
+    with suppress(ValueError, httpx.InvalidURL):
+        proxy = httpx.Proxy(url)
+        if 0 <= (proxy.url.port or 0) <= _HIGHEST_PORT:
+            return httpcore.Proxy(_core_url(proxy.url), proxy.raw_auth)
+    raise UsageError("a proxy variable is not usable; set it to an http:// or socks5:// URL")
 
 
 def allow_connections(count: int) -> None:
@@ -49,68 +127,32 @@ def allow_connections(count: int) -> None:
         raise UsageError(f"{count:,} tenants need more open files; raise `ulimit -n`") from None
 
 
-def new_transport(tls: ssl.SSLContext, proxy: str | None) -> httpx.AsyncHTTPTransport:
-    """httpx below its client: no redirects, no cookies to pin a replica, no log of the URL."""
-    with suppress(ValueError, httpx.InvalidURL):
-        if 0 <= (httpx.URL(proxy or "").port or 0) <= _HIGHEST_PORT:
-            return httpx.AsyncHTTPTransport(verify=tls, proxy=proxy, limits=_NO_REUSE)
-    raise UsageError("a proxy variable is not usable; set it to an http:// or socks5:// URL")
-
-
 def headers_for(endpoint: Endpoint, account: int) -> dict[str, str]:
     return USUAL_HEADERS | endpoint.headers(account)
 
 
-def extensions_for_upload(size: int) -> dict[str, Any]:
-    return EXTENSIONS | {"trace": _limit_unsent} if size > _UNSENT_BYTES else EXTENSIONS
-
-
-async def _limit_unsent(event: str, info: dict[str, Any]) -> None:
-    """An httpx trace hook. The kernel would accept megabytes, and an upload would seem to end
-    long before it had left this machine."""
-    if event.endswith("connect_tcp.complete") and hasattr(socket, "TCP_NOTSENT_LOWAT"):
-        with suppress(OSError):
-            connection = info["return_value"].get_extra_info("socket")
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-
-
-async def chunks(response: httpx.Response, room: int = caps.RESPONSE_BYTES) -> AsyncIterator[bytes]:
-    """The body, up to the limit. httpx would inflate a compressed chunk whole, however large."""
-    compressed = response.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-    assert isinstance(response.stream, httpx.AsyncByteStream)
-    async for raw in response.stream:
-        chunk = inflater.decompress(raw, room + 1) if compressed else raw
-        yield chunk[:room]
-        room -= max(len(chunk), len(raw))
-        if room < 0:
-            raise Oversized
-
-
 def explain(error: BaseException) -> str:
-    """Names a network failure in our own words: httpx's may quote a header or a body."""
+    """Names a network failure in our own words: httpcore's may quote a header or a body."""
     cause: BaseException | None = error
     while cause:
         match cause:
             case ssl.SSLCertVerificationError():
                 return f"its certificate is not trusted ({cause.verify_message})"
-            case ssl.SSLError() if isinstance(error, httpx.ConnectError):
+            case ssl.SSLError() if isinstance(error, httpcore.ConnectError):
                 return "the TLS handshake failed"
             case socket.gaierror():
                 return "the host name was not found"
             case ConnectionError(errno=int(number)):
                 return os.strerror(number).lower()
-            case OSError(errno=int(number)) if isinstance(error, httpx.ConnectError):
+            case OSError(errno=int(number)) if isinstance(error, httpcore.ConnectError):
                 return os.strerror(number).lower()
-            case BaseExceptionGroup():
-                cause = cause.exceptions[0]
             case _:
                 cause = cause.__cause__ or cause.__context__
     match error:
-        case httpx.ConnectTimeout() | TimeoutError():
+        case httpcore.ConnectTimeout() | TimeoutError():
             return "the connection timed out"
-        case httpx.ProxyError() | socksio.SOCKSError():
+        case httpcore.ProxyError() | socksio.SOCKSError():
             return "the proxy refused the connection"
-        case httpx.ConnectError():
+        case httpcore.ConnectError():
             return "the connection failed"
     return "the connection broke"

@@ -22,7 +22,7 @@ class Resemblance:
     def __init__(self) -> None:
         self._first_with_id: dict[int, int] = {}
         self._openings: dict[int, int] = {}
-        self._neighbours: deque[str] = deque()
+        self._neighbours: deque[tuple[str, set[canaries.Pair]]] = deque()
         self._senders: dict[str, int] = {}
         self._by_pair: dict[canaries.Pair, set[str]] = {}
 
@@ -30,16 +30,16 @@ class Resemblance:
         for canary in request.canaries:
             if canary in self._senders:
                 continue
-            self._neighbours.append(canary)
+            self._neighbours.append((canary, pairs := canaries.pairs_in(canary)))
             self._senders[canary] = request.id
-            for pair in canaries.pairs_in(canary):
+            for pair in pairs:
                 self._by_pair.setdefault(pair, set()).add(canary)
         while len(self._neighbours) > canaries.NEIGHBOURS:
-            self._forget(self._neighbours.popleft())
+            self._forget(*self._neighbours.popleft())
 
-    def _forget(self, canary: str) -> None:
+    def _forget(self, canary: str, pairs: set[canaries.Pair]) -> None:
         del self._senders[canary]
-        for pair in canaries.pairs_in(canary):
+        for pair in pairs:
             self._by_pair[pair].discard(canary)
             if not self._by_pair[pair]:
                 del self._by_pair[pair]

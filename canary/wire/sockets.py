@@ -1,0 +1,128 @@
+"""httpcore's way to the network: bare sockets, since asyncio's transports lose an early refusal.
+
+A gateway may refuse a long prompt and close the connection while the upload is under way. A
+transport then closes its socket at the failed write, with the refusal unread.
+"""
+
+import asyncio
+import socket
+import ssl
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import httpcore
+from aiohappyeyeballs import start_connection
+from anyio.abc import ByteStream
+from anyio.streams.tls import TLSStream
+
+_NEXT_ADDRESS_AFTER = 0.25  # seconds, as RFC 8305 advises
+_UNSENT_BYTES = 64 * 1024
+_BROKEN = (OSError, anyio.BrokenResourceError, anyio.EndOfStream)
+
+
+class Sockets(httpcore.AsyncNetworkBackend):
+    async def connect_tcp(
+        self, host: str, port: int, timeout: float | None = None, *_: Any, **__: Any
+    ) -> httpcore.AsyncNetworkStream:
+        try:
+            async with asyncio.timeout(timeout):
+                addresses = await _addresses(host, port)
+                connected = await start_connection(
+                    addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER
+                )
+        except OSError as error:
+            raise _connect_error(error) from error
+        with suppress(OSError, AttributeError):  # Windows has only the first
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # The kernel would accept megabytes, and an upload would seem to end long before it
+            # had left this machine.
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        return _Stream(_Socket(connected))
+
+
+async def _addresses(host: str, port: int) -> list[Any]:
+    """Only a name is worth the thread that a lookup takes."""
+    where = (host.encode(), port)
+    with suppress(socket.gaierror):
+        return socket.getaddrinfo(*where, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    return await asyncio.get_running_loop().getaddrinfo(*where, type=socket.SOCK_STREAM)
+
+
+def _connect_error(cause: Exception) -> Exception:
+    return httpcore.ConnectTimeout() if isinstance(cause, TimeoutError) else httpcore.ConnectError()
+
+
+class _Socket(ByteStream):
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket, self._loop = connected, asyncio.get_running_loop()
+        self.write_error: OSError | None = None
+
+    async def receive(self, max_bytes: int = 65536) -> bytes:
+        await asyncio.sleep(0)  # or a server that never pauses would hold up every other task
+        if received := await self._loop.sock_recv(self._socket, max_bytes):
+            return received
+        raise anyio.EndOfStream
+
+    async def send(self, item: bytes) -> None:
+        """Never raises, since TLS would then refuse to read what the server has said."""
+        try:
+            await self._loop.sock_sendall(self._socket, item)
+        except OSError as error:
+            self.write_error = error
+
+    async def send_eof(self) -> None:
+        self._socket.shutdown(socket.SHUT_WR)
+
+    async def aclose(self) -> None:
+        self._socket.close()
+
+
+class _Stream(httpcore.AsyncNetworkStream):
+    """Reads and writes take no timeout here, since each caller bounds its whole exchange."""
+
+    def __init__(self, bare: _Socket) -> None:
+        self._bare = bare
+        self._stream: ByteStream = bare
+
+    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        try:
+            return await self._stream.receive(max_bytes)
+        except anyio.EndOfStream:
+            return b""
+        except _BROKEN as error:
+            raise httpcore.ReadError from error
+
+    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        try:
+            if buffer:
+                await self._stream.send(buffer)
+        except _BROKEN as error:
+            raise httpcore.WriteError from error
+        if self._bare.write_error:
+            raise httpcore.WriteError from self._bare.write_error
+
+    async def start_tls(
+        self,
+        ssl_context: ssl.SSLContext,
+        server_hostname: str | None = None,
+        timeout: float | None = None,
+    ) -> httpcore.AsyncNetworkStream:
+        try:
+            async with asyncio.timeout(timeout):
+                self._stream = await TLSStream.wrap(
+                    self._stream,
+                    server_side=False,
+                    hostname=server_hostname,
+                    ssl_context=ssl_context,
+                    standard_compatible=False,  # HTTP servers close without a TLS goodbye
+                )
+        except BaseException as error:
+            await self.aclose()
+            if isinstance(error, _BROKEN):
+                raise _connect_error(error) from error
+            raise
+        return self
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
