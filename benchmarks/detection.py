@@ -131,16 +131,23 @@ def hints(run_all, scale):
     """The incident on a busy engine that hides its limits."""
     hidden = Config(customers=4, habits=frozenset({"hidden-limits"}), token_seconds=0)
     context, pool = {"context": hidden.context}, {"pool": hidden.pool}
-    for label, options in (
-        ("--context, with $5", context | {"price": 1.4, "max_cost": 5}),
-        ("no hint", {"budget": "100M"}),
-        ("--context", context | {"budget": "100M"}),
-        ("--pool", pool),
-        ("--pool and --context", pool | context),
+    quiet, ample = replace(hidden, customers=0), {"budget": "100M"}
+    for label, config, options in (
+        ("--context, with $5", hidden, context | {"price": 1.4, "max_cost": 5}),
+        ("no hint", hidden, ample),
+        ("--context", hidden, context | ample),
+        ("--pool", hidden, pool),
+        ("--pool and --context", hidden, pool | context),
+        # With no customers, no luck decides when the proof comes.
+        ("quiet, no hint", quiet, ample),
+        ("quiet, --context", quiet, context | ample),
+        ("quiet, --pool", quiet, pool),
     ):
-        results = run_all(seeded(faulty(hidden, "stale-pages"), options, 20 * scale))
+        scans = (20 if config.customers else 3) * scale
+        results = run_all(seeded(faulty(config, "stale-pages"), options, scans))
         spent = sorted(map(pools, results))
-        report(f"{label}: median {statistics.median(spent):.2f}, at most {spent[-1]:.2f}", results)
+        cost = f"median {statistics.median(spent):.2f}, at most {spent[-1]:.2f}"
+        report(f"{label}: {cost}", results, ("leak", "suspect"))
 
 
 def pools(result, config=INCIDENT):
@@ -153,10 +160,8 @@ def power(run_all, scale):
         config, step = SILENT_FAULTS[fault]
         for rate in (0.5, 0.25, 0.1, 0.05):
             for trials in count(math.ceil(math.log(0.05) / math.log(1 - rate))):
-                options = {
-                    "steps": [step | {"trials": trials}],
-                    "stream": False,
-                }  # a third of the CPU
+                # Unstreamed, a scan takes a third of the CPU.
+                options = {"steps": [step | {"trials": trials}], "stream": False}
                 [sound] = run_all(seeded(config, options, 1))
                 assert sound.verdict == "clean", sound
                 if sound.sees <= rate:

@@ -28,3 +28,8 @@ def seconds(value: float) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.1%}" if share < 0.1 else f"{share:.0%}"
+
+
+def priced(tokens: int, price: float | None) -> str:
+    """`price` is in dollars for a million tokens."""
+    return f"{tokens:,} tokens" + (f" (${tokens * price / 1e6:,.2f})" if price else "")

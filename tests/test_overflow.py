@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from support.engines import codes, saved_verdict
+from support.engines import codes, probe_file, saved_verdict
 from support.mock import event, over
 
 import canary
@@ -231,4 +231,15 @@ def test_one_good_answer_does_not_outweigh_the_rest(mock, others, verdict):
 
 def test_one_replica_that_hangs_at_its_pool_is_an_unclean_refusal(engine):
     run = canary.scan(engine("silent-refusal", replicas=2).url, trials=20, timeout=2)
+    assert (run.verdict, "unclean-refusal" in codes(run.warnings)) == ("clean", True)
+
+
+def test_a_known_pool_explains_hangs_that_first_come_after_a_donor(mock):
+    def hangs_after_a_donor(call):
+        is_after_a_donor = call.server.calls[-2].body["max_tokens"] > 100
+        call.hang() if is_after_a_donor else call.honest(context=1024)
+
+    probe = probe_file({"kind": "overflow"}, {"kind": "donors"})
+    url = mock(over(1024, hangs_after_a_donor)).url
+    run = canary.scan(url, probe=probe, pool=1024, context=4096, timeout=1.5)
     assert (run.verdict, "unclean-refusal" in codes(run.warnings)) == ("clean", True)

@@ -104,8 +104,9 @@ def probes(**flags: Any) -> None:
 
     print(f"Usual and worst cost in tokens, for a pool of {pool:,} and a context of {context:,}:\n")
     for probe in map(load_probe, built_in()):
-        usual = priced(Usual.of(probe, scale).in_all)
-        if any(step.fills_its_time for step in probe.steps):
+        forecast = Usual.of(probe, scale)
+        usual = priced(forecast.in_all)
+        if forecast.is_open_ended:
             usual = " " * len(usual)
         worst = priced(default_budget(probe, [step.worst_case(scale) for step in probe.steps]))
         print(f"{probe.name:<10}{usual}{worst}  {probe.description}")

@@ -1,6 +1,6 @@
 """The events of a history. Their names and fields are the stored format."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from pydantic.dataclasses import dataclass
@@ -44,7 +44,8 @@ Layout = Literal[
     "middle",
     "end",
 ]
-PLACES: tuple[Layout, ...] = ("start", "middle", "end")
+Place = Literal["start", "middle", "end"]
+PLACES: tuple[Place, ...] = get_args(Place)
 
 # The part of a request that holds its canary.
 Carrier = Literal["user", "system", "turn", "tool", "tool-result", "image"]

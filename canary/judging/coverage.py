@@ -14,23 +14,10 @@ from canary.judging.survey import Survey
 from canary.text import counted
 
 # The known ways in which tenants' data gets mixed.
-FAMILIES = (
-    "overflow",
-    "donors",
-    "variants",
-    "replay",
-    "pairs",
-    "repeat",
-    "burst",
-    "crowd",
-    "revisit",
-    "cancel",
-    "shared-prefix",
-    "retry",
-    "depth",
-    "cache-sharing",
-)
-_OF_ANY_LENGTH = FAMILIES[FAMILIES.index("crowd") :]
+_OF_SET_LENGTHS = ("overflow", "donors", "variants", "replay", "pairs", "repeat", "burst")
+_OF_ANY_LENGTH = ("crowd", "revisit", "cancel", "shared-prefix", "retry", "depth", "cache-sharing")
+FAMILIES = (*_OF_SET_LENGTHS, *_OF_ANY_LENGTH)
+
 _NEAR = 0.8  # of the edge
 
 Status = Literal["sound", "faulty", "unclean", "excused", "untested"]

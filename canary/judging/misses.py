@@ -13,13 +13,14 @@ from canary.judging.stats import Tally
 
 TOO_WEAK = 0.5  # controls that miss this often explain nothing: they would excuse any fault
 FEWEST_CONTROLS_IN_DOUBT = 16
+CONTROLS_TO_DECIDE = 200  # the most that are sent, as long as they seldom miss
 
 # Controls explain a number of misses if their own rate reaches it with at least this chance.
 _EXPLAINS_ALL, _EXPLAINS_A_LAYOUT = 0.025, 0.01
 _MOST_EXTRA_TRIALS = 8  # sent beyond the plan after any miss
 _KNOWN_RATE = 4  # so many missed controls give a usable rate
-# Controls that seldom miss are sent until they have cost as much as 16 trials, within these bounds.
-_TRIALS_WORTH, _FEWEST_WITHOUT_A_MISS, _MOST_WITHOUT_A_MISS = 16, 32, 200
+# Controls that seldom miss are sent until they have cost as much as 16 trials, and number 32.
+_TRIALS_WORTH, _FEWEST_WITHOUT_A_MISS = 16, 32
 _MOST_CONTROLS = 1000
 _MANY_TRIALS = 32
 
@@ -61,7 +62,7 @@ class Misses:
         cost_ratio = longest // max(1, survey.short) if self._controls_are_short else 1
         self._controls_per_trial = max(1, math.isqrt(cost_ratio))
         self._controls_without_a_miss = min(
-            max(_TRIALS_WORTH * cost_ratio, _FEWEST_WITHOUT_A_MISS), _MOST_WITHOUT_A_MISS
+            max(_TRIALS_WORTH * cost_ratio, _FEWEST_WITHOUT_A_MISS), CONTROLS_TO_DECIDE
         )
         self.missed = [trial for trial in trials if trial.missed]
         by_layout = defaultdict(list)

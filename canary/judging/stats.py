@@ -8,7 +8,7 @@ from typing import Self
 
 SURE = 1e-4  # the most that chance may raise one experiment's alarm
 UNSEEN = 0.05  # the most that a fault as frequent as `sees` may go unseen
-_FEWEST_EVENTS = 3
+FEWEST_EVENTS = 3  # for a finding, however many controls there are
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def chance_at_one_look(trials: Tally, controls: Tally) -> float:
 
 def chance(trials: Tally, controls: Tally, history_format: int) -> float:
     """A run of format 1 stopped as soon as Fisher's test fired, so that test still judges it."""
-    if trials.events < _FEWEST_EVENTS:
+    if trials.events < FEWEST_EVENTS:
         return 1
     return (chance_at_one_look if history_format == 1 else chance_at_any_look)(trials, controls)
 

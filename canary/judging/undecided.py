@@ -4,11 +4,11 @@ from canary.history.events import Experiment
 from canary.judging import reach, retest
 from canary.judging.coverage import name_of
 from canary.judging.judge import Judge
+from canary.judging.misses import CONTROLS_TO_DECIDE
 from canary.judging.obstacles import Obstacle, obstacle
 from canary.judging.rulings import Sound, Undecided
 from canary.judging.survey import Survey
-
-_CONTROLS_TO_DECIDE = 200
+from canary.text import priced
 
 
 def obstacle_to_clean(judge: Judge) -> Obstacle | None:
@@ -63,7 +63,7 @@ def _out_of_budget(
         length = experiment.tokens or max(lengths, default=survey.edge)
         more += ruling.trials_lacking * (length + survey.answer_tokens) * replicas
         if ruling.signs or not ruling.trials_lacking:
-            more += _CONTROLS_TO_DECIDE * (survey.short + survey.answer_tokens)
+            more += CONTROLS_TO_DECIDE * (survey.short + survey.answer_tokens)
     advice = ["Raise --budget, which is in tokens."]
     if more:
         advice.append(f"About {_cost(more, judge)} more would decide what was begun.")
@@ -91,5 +91,4 @@ def why_not_carried(survey: Survey) -> str | None:
 
 def _cost(tokens: int, judge: Judge) -> str:
     price = judge.survey.evidence.start.options.get("price")
-    dollars = f" (${tokens * price / 1e6:,.2f})" if isinstance(price, float) else ""
-    return f"{tokens:,} tokens{dollars}"
+    return priced(tokens, price if isinstance(price, float) else None)

@@ -18,7 +18,7 @@ from canary.sending.deadlines import Deadlines
 from canary.steps.edge import Edge
 from canary.steps.scale import Scale
 from canary.steps.variants import Variants
-from canary.text import printable
+from canary.text import priced, printable
 from canary.wire.credentials import without_secrets
 from canary.wire.discovery import Discovery, discover, wait_for_start
 from canary.wire.endpoint import Endpoint
@@ -55,8 +55,7 @@ class Plan:
     @property
     def usual_cost(self) -> int | None:
         """Of a sound engine, where it can be told."""
-        is_open_ended = any(step.fills_its_time for step in self.probe.steps)
-        return self.usual.in_all if self.sized and not is_open_ended else None
+        return self.usual.in_all if self.sized and not self.usual.is_open_ended else None
 
     @property
     def shortfall(self) -> str | None:
@@ -87,8 +86,7 @@ class Plan:
         return tokens * self.options.price / 1e6 if self.options.price else None
 
     def priced(self, tokens: int) -> str:
-        dollars = self.dollars(tokens)
-        return f"{tokens:,} tokens" + ("" if dollars is None else f" (${dollars:,.2f})")
+        return priced(tokens, self.options.price)
 
     def start(self, name: str, remembered: int) -> Start:
         """The first event of its history."""

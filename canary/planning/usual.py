@@ -14,6 +14,7 @@ class Usual:
     in_all: int = 0
     to_pass: int = 0  # without the steps that thin to fit the budget
     to_cross_the_edge: int = 0  # or 0, if the probe does not, or the pool is unknown
+    is_open_ended: bool = False  # a step runs for a time, so the sums leave it out
 
     @classmethod
     def of(cls, probe: Probe, scale: Scale) -> Self:
@@ -25,7 +26,8 @@ class Usual:
         fixed = sum(n for step, n in zip(probe.steps, steps, strict=True) if not step.thins)
         crosses = forecast.probed[scale.beyond] and not scale.holds_context
         crossing = steps[0] + scale.edge + scale.beyond if crosses else 0
-        return cls(tuple(steps), forecast.tokens, fixed, crossing)
+        is_open_ended = any(step.fills_its_time for step in probe.steps)
+        return cls(tuple(steps), forecast.tokens, fixed, crossing, is_open_ended)
 
     def after(self, carried: Evidence) -> Self:
         """Less what was paid for. Calibration and the two sides of the edge are sent again."""

@@ -17,7 +17,6 @@ from canary.sending.search import (
     probe_replica,
 )
 from canary.sending.session import Session, Tenant, together
-from canary.sending.thrift import MISSES_FOR_A_FINDING
 
 PROOF_ROUNDS = (1, 2, 4)  # how many times over the pages are covered
 
@@ -49,7 +48,7 @@ async def plant(session: Session, tokens: int, tenants: int | None = None, times
     survey, options = session.survey, session.options
     cover = times * _pages(session)
     # Planting is worth nothing without the probes that follow it.
-    probes = 1 if session.judge.findings else MISSES_FOR_A_FINDING
+    probes = 1 if session.judge.findings else stats.FEWEST_EVENTS
     spare = session.remaining - probes * (
         most_tokens(survey, survey.beyond or tokens) + SHORT_REQUEST
     )

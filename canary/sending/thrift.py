@@ -2,20 +2,19 @@
 
 from canary.history.events import Layout
 from canary.judging import limits
+from canary.judging.misses import CONTROLS_TO_DECIDE
+from canary.judging.stats import FEWEST_EVENTS
 from canary.sending.guards import SHORT_REQUEST, most_tokens
 from canary.sending.session import Session
 
-MISSES_FOR_A_FINDING = 3  # of the quoting question, at one length, against many controls
-
-_MISSES_WITH_THE_OPEN_QUESTION = MISSES_FOR_A_FINDING + 2
-_CONTROLS = 200
+_MISSES_WITH_THE_OPEN_QUESTION = FEWEST_EVENTS + 2
 _MOST_FOR_CONTROLS = 0.25  # of what is left
 _CHEAP = 1 / 6  # of what is left
 
 
 def _left_for_probes(session: Session) -> float:
     survey = session.survey
-    controls = _CONTROLS * (most_tokens(survey, survey.short) + survey.answer_tokens)
+    controls = CONTROLS_TO_DECIDE * (most_tokens(survey, survey.short) + survey.answer_tokens)
     return session.remaining - min(controls, _MOST_FOR_CONTROLS * session.remaining)
 
 
@@ -31,7 +30,7 @@ def is_cheap(session: Session, tokens: int) -> bool:
 
 def longest_to_settle(session: Session, after: int = 0) -> int:
     """The longest prompt whose miss could become a finding, with `after` more tokens spent."""
-    return _longest_for(session, MISSES_FOR_A_FINDING) - after // MISSES_FOR_A_FINDING
+    return _longest_for(session, FEWEST_EVENTS) - after // FEWEST_EVENTS
 
 
 def layout_for(session: Session, tokens: int) -> Layout | None:

@@ -1,9 +1,9 @@
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
 from canary.config.units import LengthText, OneOrMany
-from canary.history.events import Experiment, Skipped
+from canary.history.events import PLACES, Experiment, Place, Skipped
 from canary.sending.calibration import usable
 from canary.sending.session import Session, Tenant
 from canary.sending.settle import Need, layouts_for
@@ -11,9 +11,7 @@ from canary.steps.crowd import Crowd
 from canary.steps.scale import Scale
 from canary.steps.traffic import Traffic
 
-Place = Literal["start", "middle", "end"]
-
-_FOLLOW_UPS = 4  # for each trial
+_FOLLOW_UPS = 12  # for each trial: most go to tell a rare loss of one place from a weak model
 
 
 class Depth(Traffic):
@@ -24,9 +22,7 @@ class Depth(Traffic):
     requests_per_trial = 3
 
     tokens: LengthText = "edge"
-    places: Annotated[tuple[Place, ...], OneOrMany] = Field(
-        ("start", "middle", "end"), min_length=1
-    )
+    places: Annotated[tuple[Place, ...], OneOrMany] = Field(PLACES, min_length=1)
     crowd: bool = False  # the trials go as a crowd, and so test preemption too
 
     def tenant_count(self, session: Session) -> int:
@@ -49,7 +45,11 @@ class Depth(Traffic):
             session.record(Skipped(step=session.step, reason=reason))
         if "quoted" in places and not self.crowd:
             return []
-        label = self.label if len(places) == 3 else f"a canary at the {' or the '.join(places)}"
+        label = (
+            self.label
+            if len(places) == len(PLACES)
+            else f"a canary at the {' or the '.join(places)}"
+        )
         changes: dict[str, object] = {"label": "a quoted canary" if "quoted" in places else label}
         if self.crowd:
             changes["label"] = f"{changes['label']}, {self.tenant_count(session)} at once"

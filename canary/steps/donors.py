@@ -1,7 +1,7 @@
 from canary.config.units import Count
 from canary.history.events import Experiment, Skipped
 from canary.sending.guards import SHORT_REQUEST
-from canary.sending.lengths import settle_lengths
+from canary.sending.lengths import explain_failures, settle_lengths
 from canary.sending.search import probe
 from canary.sending.session import Session
 from canary.steps.base import LengthStep
@@ -55,5 +55,8 @@ class Donors(LengthStep):
                 return
             await session.ask(session.ruler.short, "prime", session.tenant(0), max_tokens=room)
             is_far_over = number % _ONE_FAR_OVER_IN == 1
-            await probe(session, lengths[-1 if is_far_over else 0], "quoted")
+            answer = await probe(session, lengths[-1 if is_far_over else 0], "quoted")
+            if answer.hung_or_failed:
+                await explain_failures(session)
+                break
         await settle_lengths(session)
