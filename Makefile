@@ -8,8 +8,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/canary demo
 
+# Many tests wait, so there are more workers than cores. The variables make a process start sooner.
 test: .venv/installed-dev
-	$(BIN)/pytest -n 4
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 6 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Loads the templates. Each format says how a value is made harmless in it."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -9,7 +10,12 @@ from canary.render import judged
 from canary.text import percent, seconds
 
 
-def fill(name: str, escape: Callable[[Any], Any], **values: Any) -> str:
+def fill(name: str, escape: Callable[[Any], Any] | None, **values: Any) -> str:
+    return _template(name, escape).render(values)
+
+
+@cache
+def _template(name: str, escape: Callable[[Any], Any] | None) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("canary.render"),
         autoescape=name.endswith(".html"),
@@ -29,4 +35,4 @@ def fill(name: str, escape: Callable[[Any], Any], **values: Any) -> str:
         "condensed": judged.condensed,
         "outcomes": judged.outcomes,
     }
-    return environment.get_template(name).render(values)
+    return environment.get_template(name)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from canary.config.options import Options
@@ -71,6 +72,7 @@ class Attribution:
         return f"{label[: _LONGEST_NAME - 9]}-{digest}"
 
 
+@lru_cache(maxsize=256)
 def _plain(value: str) -> str:
     cleaned = _CREDENTIAL.sub("", value[:2000])
     last_tried = re.split(r", | : ", cleaned)[-1]  # nginx lists every server that it tried

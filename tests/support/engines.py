@@ -14,6 +14,7 @@ import pytest
 from canary.api import judge_saved
 from canary.engine.config import Config
 from canary.render.repro import script
+from support.forking import run_forked
 
 ROOT = Path(__file__).parents[2]
 CANARY = [sys.executable, "-m", "canary"]
@@ -38,11 +39,13 @@ def everything_in(folder):
     return "".join(path.read_text() for path in Path(folder).rglob("*") if path.is_file())
 
 
-def cli(*arguments, **kwargs):
-    command = [*CANARY, *map(str, arguments)]
-    return subprocess.run(
-        command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=150, **kwargs
-    )
+def cli(*arguments, **settings):
+    """With `settings` for `subprocess.run`, it starts from nothing, as a user's command does."""
+    arguments = list(map(str, arguments))
+    if not settings:
+        return run_forked(arguments, timeout=150)
+    captured = {"capture_output": True, "text": True, "stdin": subprocess.DEVNULL}
+    return subprocess.run([*CANARY, *arguments], timeout=150, **captured, **settings)
 
 
 def reproduce(run, *arguments, packages=False):

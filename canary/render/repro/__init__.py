@@ -52,7 +52,7 @@ def script(run: Judged) -> str:
     likes = [recipe.like for wave in sequence.waves for recipe in wave.recipes]
     return fill(
         "repro.py.jinja",
-        lambda value: value,
+        None,
         # Everything that came from a run is written as a literal, so it cannot become code.
         literal=ascii,
         settings=settings,
