@@ -43,7 +43,7 @@ STEPS_FOR = {
     "crossed-transfer": ("depth",),
     "lost-head": ("depth",),
 }
-POOLS_LEFT = 1080  # of the default budget of `full` at the incident's size, after a whole pass
+POOLS_LEFT = 1460  # of the default budget of `full` at the incident's size, after a whole pass
 # Two faults show as a warning, and one needs both requests of a pair to slip.
 WARNING_OF = {"silent-refusal": "unclean-refusal", "shared-cache": "shared-cache"}
 SLIPS_NEEDED = {"image-blind-cache": 2}

@@ -43,6 +43,19 @@ def test_a_tight_budget_keeps_enough_to_settle_a_silent_fault(mock, pool):
     assert codes(run.findings) == {"unread-prompt"}
 
 
+def test_a_tight_budget_is_not_spent_on_timing_a_slow_moment_again(mock):
+    def silent_after_a_slow_moment(call):
+        if TENTH.pool < call.tokens < TENTH.context:
+            return call.say("Dear customer")
+        is_first = [each.tokens for each in call.server.calls].count(call.tokens) == 1
+        time.sleep(2 if is_first and call.tokens > 30_000 else 0)
+        return call.honest(TENTH.context)
+
+    url = mock(silent_after_a_slow_moment).url
+    run = canary.scan(url, context=TENTH.context, budget=FIVE_POOLS)
+    assert "unread-prompt" in codes(run.findings)
+
+
 @pytest.mark.parametrize("pool", [9000, 40_000, 68_128])
 def test_a_hint_never_makes_the_search_dearer(mock, pool):
     def leaks(call):

@@ -85,8 +85,10 @@ class Hearing:
 
     def _same_fault(self, elsewhere: Finding | None) -> Faulty | None:
         """Once one length is faulty, another that is never read belongs to the same window."""
+        if not elsewhere or not self._experiment.tokens:
+            return None
         misses = self._misses(self._trials)
-        if elsewhere and self._experiment.tokens and 2 <= len(misses.missed) == misses.trials.total:
+        if 2 <= len(misses.missed) == misses.trials.total:
             return Faulty(elsewhere.model_copy(update={"requests": ids(misses.missed)}))
         return None
 
@@ -100,6 +102,10 @@ class Hearing:
             what = "came from a cache that another request had filled"
         seen = f"{counted(len(odd), 'answer')} at {lengths_of(odd)} {what}"
         lacking = trials_to_clear_a_lone_sign(self._experiment.trials) - self._with_evidence
+        quoted = self._quoted
+        has_enough_misses = quoted.trials.events >= stats.FEWEST_EVENTS
+        if has_enough_misses and (controls := quoted.controls_lacking(in_doubt=True)):
+            return self._doubt(seen, controls, odd)  # they may decide it, for far less than a floor
         if fast and (floor := signs.speed_of(fast[0]).floor_to_remeasure(fast[0])):
             return self._doubt(seen, Need("floor", tokens=floor.tokens), odd)
         if len(odd) > 1 or lacking > 0:

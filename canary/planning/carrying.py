@@ -27,12 +27,14 @@ class Earlier:
     """The run that --from names."""
 
     judge: Judge
-    events: list[Event]
+    events: list[Event]  # only of a run that was cut short
 
     @classmethod
     def read(cls, run: Path) -> Self:
-        events: list[Event] = []
-        return cls(Judge(Survey(store.read(run, events.append))), events)
+        earlier = cls(Judge(Survey(store.read(run))), [])
+        if earlier.was_cut_short:
+            store.read(run, earlier.events.append)
+        return earlier
 
     @property
     def evidence(self) -> Evidence:

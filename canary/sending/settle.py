@@ -11,6 +11,7 @@ from canary.history.events import Experiment, ExperimentKey, Layout
 from canary.judging.rulings import Faulty, Need, Undecided
 from canary.sending.calibration import send_controls
 from canary.sending.session import Session
+from canary.sending.thrift import would_cost_the_finding
 
 __all__ = ["Need", "layouts_for", "settle", "settle_accounts"]
 
@@ -89,7 +90,11 @@ def _first_need(session: Session, doubts: list[Undecided]) -> Need:
 
 async def _send(session: Session, experiment: Experiment, need: Need, send: Sender) -> None:
     layout = need.layout or "quoted"
-    if need.tokens:
+    if need.role == "floor" and would_cost_the_finding(
+        session, need.tokens or 0, experiment.tokens or 0
+    ):
+        await send(session, experiment, Need("trial", 1, "quoted"))
+    elif need.tokens:
         for _ in range(need.count):
             purpose: Literal["bisect", "control"] = "bisect" if need.role == "bisect" else "control"
             await session.ask(need.tokens, purpose, session.tenant(0), layout)

@@ -51,3 +51,12 @@ def would_cost_the_proof(session: Session, tokens: int) -> bool:
         return False
     proof = limits.COVER * (survey.context or beyond) + most_tokens(survey, beyond)
     return _left_for_probes(session) - most_tokens(survey, tokens) < proof
+
+
+def would_cost_the_finding(session: Session, floor: int, tokens: int) -> bool:
+    """Timing `floor` again may settle nothing, where the misses still owed at `tokens` would."""
+    probes = session.survey.at_length(tokens)
+    if not probes or not all(p.missed and p.request.layout == "quoted" for p in probes):
+        return False
+    owed = (FEWEST_EVENTS - len(probes)) * most_tokens(session.survey, tokens)
+    return 0 < owed <= session.remaining < owed + floor

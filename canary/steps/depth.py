@@ -11,7 +11,7 @@ from canary.steps.crowd import Crowd
 from canary.steps.scale import Scale
 from canary.steps.traffic import Traffic
 
-_FOLLOW_UPS = 12  # for each trial: most go to tell a rare loss of one place from a weak model
+_FOLLOW_UPS = 8  # for each trial: most go to tell a rare loss of one place from a weak model
 
 
 class Depth(Traffic):
