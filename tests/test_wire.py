@@ -1,5 +1,6 @@
 """Dialects, real servers' replies, and replies that are broken on purpose."""
 
+import errno
 import gzip
 import json
 import socket
@@ -9,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+import httpcore
 import httpx
 import pytest
 import tokenizers
@@ -18,6 +20,7 @@ from support.mock import Call, event, over
 
 import canary
 from canary.config.options import Options
+from canary.wire import http
 from canary.wire.endpoint import Endpoint
 from canary.wire.outcomes import limits_named, outcome_of
 from canary.wire.proxies import proxy_for
@@ -214,7 +217,35 @@ def test_the_proxy_variables(mock, monkeypatch):
     assert target.calls
 
 
-@pytest.mark.parametrize("proxy", ["http://127.0.0.1:99999", "gopher://127.0.0.1:1"])
+def test_a_header_that_frames_the_body_is_refused(mock):
+    with pytest.raises(canary.UsageError, match="leave out Content-Length"):
+        canary.scan(mock().url, header=["Content-Length: 5"])
+
+
+def test_a_reset_during_the_upload_is_named(mock, monkeypatch):
+    def reset_if_long(call, read_and_answer=Call.do_POST):
+        if int(call.headers["content-length"]) < 100_000:
+            return read_and_answer(call)
+        call.rfile.close()
+        return call.connection.close()  # with unread bytes, that is a reset
+
+    monkeypatch.setattr(Call, "do_POST", reset_if_long)
+    run = canary.scan(mock().url, lengths=[2_000_000], trials=1, budget="50M")
+    assert (run.verdict, "connection reset by peer" in str(run)) == ("inconclusive", True)
+
+
+def test_a_refusal_by_one_of_several_addresses_is_named():
+    failure = httpcore.ConnectError()
+    causes = [OSError(errno.EADDRNOTAVAIL, "no IPv6"), OSError(errno.ECONNREFUSED, "refused")]
+    failure.__cause__ = OSError(f"Multiple exceptions: {', '.join(map(str, causes))}")
+    assert http.explain(failure) == "connection refused"
+
+
+@pytest.mark.parametrize(
+    "proxy",
+    ["http://127.0.0.1:99999", "gopher://127.0.0.1:1", f"socks5://me:{'x' * 256}@127.0.0.1:1"],
+    ids=["port", "scheme", "login"],
+)
 def test_an_unusable_proxy_is_named(mock, monkeypatch, proxy):
     monkeypatch.setenv("HTTP_PROXY", proxy)
     with pytest.raises(canary.UsageError, match="proxy variable"):

@@ -129,6 +129,8 @@ def _header(line: str) -> tuple[str, str]:
     name, colon, value = (part.strip() for part in line.partition(":"))
     if not colon or not _HEADER_NAME.fullmatch(name):
         raise UsageError("a header is not valid; write it as 'Name: value'")
+    if name.lower() in ("content-length", "transfer-encoding"):
+        raise UsageError(f"canary sets the length of each request itself; leave out {name}")
     try:
         # Not string.Template: a bare `$` or `$$` in a value must stay as it is.
         value = re.sub(r"\$\{(\w+)\}", lambda match: os.environ[match[1]].strip(), value)

@@ -1,5 +1,6 @@
 """HTTP with bounds: no redirects, no endless bodies, and failures put into plain words."""
 
+import errno
 import os
 import socket
 import ssl
@@ -31,6 +32,7 @@ FAILURES = (*NO_WAY_IN, httpcore.NetworkError, httpcore.TimeoutException, httpco
 
 _EXTENSIONS: dict[str, Any] = {"timeout": {"connect": 10}}  # callers bound the rest
 _HIGHEST_PORT = 65535
+_LONGEST_SOCKS_LOGIN = 255  # bytes, of the name and of the password
 _SPARE_FILES = 128
 
 
@@ -107,7 +109,9 @@ def _core_url(url: httpx.URL) -> httpcore.URL:
 def _parse_proxy(url: str) -> httpcore.Proxy:
     with suppress(ValueError, httpx.InvalidURL):
         proxy = httpx.Proxy(url)
-        if 0 <= (proxy.url.port or 0) <= _HIGHEST_PORT:
+        is_socks = proxy.url.scheme.startswith("socks")
+        too_long = is_socks and any(len(p) > _LONGEST_SOCKS_LOGIN for p in proxy.raw_auth or ())
+        if 0 <= (proxy.url.port or 0) <= _HIGHEST_PORT and not too_long:
             return httpcore.Proxy(_core_url(proxy.url), proxy.raw_auth)
     raise UsageError("a proxy variable is not usable; set it to an http:// or socks5:// URL")
 
@@ -146,6 +150,8 @@ def explain(error: BaseException) -> str:
                 return os.strerror(number).lower()
             case OSError(errno=int(number)) if isinstance(error, httpcore.ConnectError):
                 return os.strerror(number).lower()
+            case OSError() if f"[Errno {errno.ECONNREFUSED}]" in str(cause):
+                return "connection refused"  # by one of several addresses
             case _:
                 cause = cause.__cause__ or cause.__context__
     match error:

@@ -87,11 +87,15 @@ class _Stream(httpcore.AsyncNetworkStream):
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         try:
-            return await self._stream.receive(max_bytes)
+            received = await self._stream.receive(max_bytes)
         except anyio.EndOfStream:
+            if self._bare.write_error:  # the kernel reports a reset only once
+                raise httpcore.ReadError from self._bare.write_error
             return b""
         except _BROKEN as error:
             raise httpcore.ReadError from error
+        self._bare.write_error = None  # the server has answered, so it explains itself
+        return received
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         try:
@@ -120,7 +124,7 @@ class _Stream(httpcore.AsyncNetworkStream):
         except BaseException as error:
             await self.aclose()
             if isinstance(error, _BROKEN):
-                raise _connect_error(error) from error
+                raise _connect_error(error) from (self._bare.write_error or error)
             raise
         return self
 
