@@ -24,6 +24,7 @@ HERE = Path(__file__).parent.resolve()
 AIPERF = HERE.parent / ".engines/aiperf"
 CANARY = Path(sys.executable).with_name("canary")
 LOADS = {"A": (32, 32, 680_000), "B": (256, 2000, 1000), "C": (1000, 1000, 1_048_576)}
+PAIRS = 9
 PATIENCE = (
     "SERVICE_PROFILE_CONFIGURE_TIMEOUT",
     "SERVICE_PROFILE_START_TIMEOUT",
@@ -91,8 +92,12 @@ def install_aiperf():
 
 
 def compare(url, name, with_aiperf):
-    ours = run_canary(url, name, *LOADS[name])
-    others = {"bare httpx": measure([sys.executable, HERE / "bare_client.py", url, *LOADS[name]])}
+    """The machine's speed drifts, so the two take turns, and the median pair is shown."""
+    bare = [sys.executable, HERE / "bare_client.py", url, *LOADS[name]]
+    pairs = [(run_canary(url, f"{name}{n}", *LOADS[name]), measure(bare)) for n in range(PAIRS)]
+    pairs.sort(key=lambda pair: pair[0].cpu / pair[1].cpu)
+    ours, least = pairs[PAIRS // 2]
+    others = {"bare httpx": least}
     if with_aiperf:
         others["aiperf"] = run_aiperf(url, *LOADS[name])
     print(f"{name}  {'canary':<11}{ours}")
@@ -101,6 +106,7 @@ def compare(url, name, with_aiperf):
         print(
             f"   {other:<11}{cost}   canary uses {ratio(cpu)} the CPU, {ratio(memory)} the memory"
         )
+    print(f"   ratios of CPU, all pairs: {' '.join(f'{a.cpu / b.cpu:.2f}' for a, b in pairs)}")
 
 
 def ratio(value):

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from canary import caps
 from canary.errors import Halt, UsageError
@@ -15,8 +16,6 @@ from canary.history.events import FORMAT, Event, Start
 from canary.history.evidence import Evidence
 
 FILE = "history.jsonl"
-
-_WRITER: TypeAdapter[Event] = TypeAdapter(Event, config=ConfigDict(defer_build=True))
 
 
 class History:
@@ -59,8 +58,13 @@ class History:
         self._file.close()
 
 
+@cache
+def _writer(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
 def _line(event: Event) -> str:
-    fields = _WRITER.dump_json(event, exclude_defaults=True).decode()
+    fields = _writer(type(event)).dump_json(event, exclude_defaults=True).decode()
     return f'{{"event":"{event.event}",{fields[1:]}\n'
 
 

@@ -8,6 +8,7 @@ import asyncio
 import socket
 import ssl
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import anyio
@@ -27,7 +28,9 @@ class Sockets(httpcore.AsyncNetworkBackend):
     ) -> httpcore.AsyncNetworkStream:
         try:
             async with asyncio.timeout(timeout):
-                addresses = await _addresses(host, port)
+                addresses = _numeric(host, port) or await asyncio.get_running_loop().getaddrinfo(
+                    host.encode(), port, type=socket.SOCK_STREAM
+                )
                 connected = await start_connection(
                     addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER
                 )
@@ -41,12 +44,14 @@ class Sockets(httpcore.AsyncNetworkBackend):
         return _Stream(_Socket(connected))
 
 
-async def _addresses(host: str, port: int) -> list[Any]:
-    """Only a name is worth the thread that a lookup takes."""
-    where = (host.encode(), port)
+@lru_cache
+def _numeric(host: str, port: int) -> list[Any]:
+    """The address, unless the host is a name. Only a name is worth the thread of a lookup."""
     with suppress(socket.gaierror):
-        return socket.getaddrinfo(*where, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
-    return await asyncio.get_running_loop().getaddrinfo(*where, type=socket.SOCK_STREAM)
+        return socket.getaddrinfo(
+            host.encode(), port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
+        )
+    return []
 
 
 def _connect_error(cause: Exception) -> Exception:
