@@ -6,6 +6,7 @@ import json
 import socket
 import socketserver
 import ssl
+import struct
 import threading
 import time
 from pathlib import Path
@@ -226,8 +227,9 @@ def test_a_reset_during_the_upload_is_named(mock, monkeypatch):
     def reset_if_long(call, read_and_answer=Call.do_POST):
         if int(call.headers["content-length"]) < 100_000:
             return read_and_answer(call)
+        call.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         call.rfile.close()
-        return call.connection.close()  # with unread bytes, that is a reset
+        return call.connection.close()
 
     monkeypatch.setattr(Call, "do_POST", reset_if_long)
     run = canary.scan(mock().url, lengths=[2_000_000], trials=1, budget="50M")
