@@ -10,7 +10,7 @@ demo: install
 
 # Many tests wait, so there are more workers than cores. The variables make a process start sooner.
 test: .venv/installed-dev
-	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 6 --maxschedchunk 1
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 6 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@ import random
 import subprocess
 from contextlib import ExitStack
 from dataclasses import replace
+from multiprocessing import forkserver
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,10 +25,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """The files with the longest tests go first, so that no worker is left with one at the end."""
-    longest = ("test_watch_fleet", "test_families", "test_caches", "test_project", "test_gateways")
-    items.sort(key=lambda item: item.path.stem not in longest)
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server():
+    """Started before any test can change the environment or the temporary folder."""
+    forkserver.ensure_running()
 
 
 @pytest.fixture(autouse=True)

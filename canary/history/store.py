@@ -60,11 +60,13 @@ class History:
 
 @cache
 def _writer(kind: type) -> TypeAdapter[Any]:
+    """One for all kinds of event would try each in turn."""
     return TypeAdapter(kind)
 
 
 def _line(event: Event) -> str:
-    fields = _writer(type(event)).dump_json(event, exclude_defaults=True).decode()
+    kind: type = type(event)
+    fields = _writer(kind).dump_json(event, exclude_defaults=True).decode()
     return f'{{"event":"{event.event}",{fields[1:]}\n'
 
 

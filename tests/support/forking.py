@@ -30,6 +30,7 @@ def run_forked(arguments, timeout):
 def _main(arguments, environment, outputs):
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None  # so that TMPDIR is read afresh
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for descriptor, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
