@@ -65,7 +65,7 @@ class Result:
     warnings: set[str]
     tokens: int
     reason: str
-    sees: float | None  # the best of its rows
+    sees: float | None  # the best of its `overflow` rows, or else of all its rows
     replicas: dict[str, str]
     safe_tokens: int | None
 
@@ -84,7 +84,8 @@ def scan(job):
             probe.write_text("".join(map(as_toml, steps)))
         run = canary.scan(server.url, out=Path(folder, "run"), yes=True, **options)
         saved = json.loads((run.path / "verdict.json").read_text())
-    sees = min((row["sees"] for row in saved["coverage"] if row["sees"]), default=None)
+    rows = [row for row in saved["coverage"] if row["family"] == "overflow"] or saved["coverage"]
+    sees = min((row["sees"] for row in rows if row["sees"]), default=None)
     warnings = {warning.code for warning in run.warnings}
     reason = f"seed {config.seed}: {saved['reason']}"
     return Result(
