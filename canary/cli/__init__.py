@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that --help is instant."""
 
+import gc
 import signal
 import sys
 from typing import Any
@@ -72,6 +73,8 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     guard_streams()
+    # httpx imports its own command line if it can, which takes click, pygments and most of rich.
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]
     try:
         app(prog_name="canary")
     except UsageError as error:
@@ -80,3 +83,4 @@ def main() -> None:
     finally:
         if cause := why_output_was_lost():
             print(f"canary: the output could not be written: {cause}", file=sys.stderr)
+        gc.freeze()  # collecting garbage on the way out takes a tenth of a short run's CPU
