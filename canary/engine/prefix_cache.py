@@ -24,17 +24,20 @@ class PrefixCache:
         self._pool, self._slips = pool, slips
         self._entries: dict[tuple[str, bytes], _Entry] = {}
         self._accounts: set[str] = set()
+        self._tokens = 0
 
     def remember(self, account: str, prompt: Tokens, slots: Tokens) -> None:
         key = account, prompt[:PAGE].tobytes()
         self._accounts.add(account)
-        self._entries.pop(key, None)
+        self._forget(key)
         self._entries[key] = _Entry(prompt, slots, self._pool.uses[slots[::PAGE] // PAGE])
-        while (
-            sum(len(e.prompt) for e in self._entries.values())
-            > _POOLS_REMEMBERED * self._pool.capacity
-        ):
-            del self._entries[next(iter(self._entries))]
+        self._tokens += len(prompt)
+        while self._tokens > _POOLS_REMEMBERED * self._pool.capacity:
+            self._forget(next(iter(self._entries)))
+
+    def _forget(self, key: tuple[str, bytes]) -> None:
+        if entry := self._entries.pop(key, None):
+            self._tokens -= len(entry.prompt)
 
     def recall(self, account: str, prompt: Tokens) -> Tokens:
         """The KV of the longest opening that need not be computed again."""

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import threading
+from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import MappingProxyType
@@ -14,7 +15,14 @@ TEXT_FIELDS += ("prompt", "content", "text", "output")
 
 
 def count(text):
-    return len(re.findall(r"\w+|\S", text)) + 11
+    lines = Counter(text.split("\n"))  # most of a long prompt is one line, repeated
+    return sum(len(re.findall(r"\w+|\S", line)) * times for line, times in lines.items()) + 11
+
+
+def canaries_in(text):
+    for line in text.split("\n"):
+        if "secret code" in line:
+            yield from CANARY.findall(line)
 
 
 def texts_in(value):
@@ -54,7 +62,7 @@ class Call(BaseHTTPRequestHandler):
         self.body = json.loads(raw)
         self.prompt = "\n".join(texts_in(self.body))
         self.tokens = self.server.count(self.prompt)
-        self.canary = next(iter(CANARY.findall(self.prompt)), None)
+        self.canary = next(canaries_in(self.prompt), None)
         self.server.calls.append(self)
         with suppress(OSError):
             self.server.behave(self)
