@@ -67,6 +67,13 @@ def test_clean_never_stands_beside_more_misses_than_the_controls_explain(hits, m
         assert ruling.need
 
 
+def test_controls_that_missed_too_seldom_by_chance_are_outweighed_by_more_controls():
+    story = length(1350, 150, controls=(920, 80))
+    assert story.ruling(2000).need.role == "control"
+    story.controls(1800, 200)
+    assert kind(story) is Sound
+
+
 @pytest.mark.parametrize(("hits", "ruling"), [(8, Undecided), (23, Undecided), (24, Sound)])
 def test_one_hang_is_cleared_like_one_miss(hits, ruling):
     assert kind(length(hits, 1, outcome="hung")) is ruling

@@ -21,8 +21,8 @@ _MOST_EXTRA_TRIALS = 8  # sent beyond the plan after any miss
 _KNOWN_RATE = 4  # so many missed controls give a usable rate
 # Controls that seldom miss are sent until they have cost as much as 16 trials, and number 32.
 _TRIALS_WORTH, _FEWEST_WITHOUT_A_MISS = 16, 32
-_MOST_CONTROLS = 1000
-_MANY_TRIALS = 32
+_PLENTY_OF_CONTROLS = 1000
+_MANY_TRIALS, _LONG_EXPERIMENT = 32, 100
 
 
 def trials_to_clear_a_lone_sign(planned: int) -> int:
@@ -127,16 +127,21 @@ class Misses:
         focused = in_doubt and total < _MANY_TRIALS
         for each in [self.worst] if focused else self.comparisons:
             sent = each.controls.total
-            wanted = (
-                min(self._controls_per_trial * each.trials.total, _MOST_CONTROLS) if in_doubt else 0
-            )
-            if in_doubt:
-                wanted = max(wanted, FEWEST_CONTROLS_IN_DOUBT)
+            wanted = self._controls_in_doubt(each.trials.total) if in_doubt else 0
             if each.controls.events < _KNOWN_RATE:
                 wanted = max(wanted, min(32 * total, self._controls_without_a_miss))
             if each.trials.events and sent < wanted:
                 return Need("control", max(4, min(wanted - sent, sent)), each.layout)
         return None
+
+    def _controls_in_doubt(self, trials: int) -> int:
+        """Controls must keep up with a long experiment.
+
+        If their rate is low by chance, more trials only confirm a difference that is not there.
+        """
+        cheapest_split = min(self._controls_per_trial * trials, _PLENTY_OF_CONTROLS)
+        keeping_up = trials * (1 if self.has_twins else 2) if trials >= _LONG_EXPERIMENT else 0
+        return max(FEWEST_CONTROLS_IN_DOUBT, cheapest_split, keeping_up)
 
     def sees(self, planned: int, with_evidence: int) -> float:
         """The rarest fault that would give more misses than this run would have let pass."""
