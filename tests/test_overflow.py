@@ -1,5 +1,6 @@
 """The main job, over real sockets."""
 
+import itertools
 import random
 
 import pytest
@@ -232,6 +233,19 @@ def test_one_good_answer_does_not_outweigh_the_rest(mock, others, verdict):
 def test_one_replica_that_hangs_at_its_pool_is_an_unclean_refusal(engine):
     run = canary.scan(engine("silent-refusal", replicas=2).url, trials=20, timeout=2)
     assert (run.verdict, "unclean-refusal" in codes(run.warnings)) == ("clean", True)
+
+
+@pytest.mark.parametrize(("missed", "verdict"), [({3}, "clean"), (range(0, 999, 6), "suspect")])
+def test_a_donors_miss_is_followed_up_until_it_is_decided(mock, missed, verdict):
+    donors = itertools.count()
+
+    def behave(call):
+        is_lost = call.body["max_tokens"] > 100 and next(donors) in missed
+        call.say("Nothing.") if is_lost else call.honest(context=1024)
+
+    probe = probe_file({"kind": "overflow"}, {"kind": "donors", "trials": 8})
+    run = canary.scan(mock(behave).url, probe=probe, pool=1024, context=4096, budget="1M")
+    assert run.verdict == verdict
 
 
 def test_a_known_pool_explains_hangs_that_first_come_after_a_donor(mock):

@@ -4,6 +4,7 @@ from canary.sending.guards import SHORT_REQUEST
 from canary.sending.lengths import explain_failures, settle_lengths
 from canary.sending.search import probe
 from canary.sending.session import Session
+from canary.sending.settle import Need, settle
 from canary.steps.base import LengthStep
 from canary.steps.scale import FIRST_CONTROLS_COST, Forecast, Scale
 
@@ -44,19 +45,28 @@ class Donors(LengthStep):
             return
         trials = min(self.trials, session.options.trials or self.trials)
         label = "answers just before a prompt over the edge"
-        session.record(
-            Experiment(
-                step=session.step, family=self.kind, label=label, purpose="prime", optional=True
-            )
+        donors = Experiment(
+            step=session.step, family=self.kind, label=label, purpose="prime", optional=True
         )
-        room = survey.answer_tokens + _LONG_ANSWER
-        for number in range(trials):
-            if not session.may_go_on:
-                return
-            await session.ask(session.ruler.short, "prime", session.tenant(0), max_tokens=room)
-            is_far_over = number % _ONE_FAR_OVER_IN == 1
-            answer = await probe(session, lengths[-1 if is_far_over else 0], "quoted")
-            if answer.hung_or_failed:
-                await explain_failures(session)
-                break
-        await settle_lengths(session)
+        session.record(donors)
+        far_over = [number % _ONE_FAR_OVER_IN == 1 for number in range(trials)]
+        await _send_pairs(session, [lengths[-1 if is_far else 0] for is_far in far_over])
+
+        async def follow_up(session: Session, experiment: Experiment, need: Need) -> None:
+            """A donor may miss because of the long prompt before it, so those are sent too."""
+            if not session.guard.forbids(lengths[0]):
+                await _send_pairs(session, [lengths[0]] * need.count)
+
+        await settle(session, lambda experiment: experiment.key == donors.key, follow_up)
+
+
+async def _send_pairs(session: Session, lengths: list[int]) -> None:
+    room = session.survey.answer_tokens + _LONG_ANSWER
+    for tokens in lengths:
+        if not session.may_go_on:
+            return
+        await session.ask(session.ruler.short, "prime", session.tenant(0), max_tokens=room)
+        if (await probe(session, tokens, "quoted")).hung_or_failed:
+            await explain_failures(session)
+            break
+    await settle_lengths(session)
