@@ -52,6 +52,24 @@ def test_other_families_are_reproduced_and_verified(engine, kind, fault):
     assert canary.verify(run, sound.url, yes=True).verdict == "clean"
 
 
+def test_the_script_tries_again_after_signs_that_decide_nothing(mock):
+    def leaks(call):
+        call.say(call.earlier_canary)
+
+    probe = probe_file({"kind": "crowd", "tokens": 700})
+    run = canary.scan(mock(over(600, leaks)).url, probe=probe, trials=4, yes=True)
+    sound = mock()
+    assert reproduce(run, sound.url, "--yes").returncode == 0
+    first_attempt = len(sound.calls)
+
+    def misses_once_and_leaks_late(call):
+        if call is call.server.calls[0]:
+            return call.say("Nothing.")
+        return leaks(call) if len(call.server.calls) > first_attempt else call.honest()
+
+    assert reproduce(run, mock(misses_once_and_leaks_late).url, "--yes").returncode == 3
+
+
 @pytest.mark.parametrize(
     ("status", "message"),
     [

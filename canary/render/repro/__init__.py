@@ -48,6 +48,7 @@ def script(run: Judged) -> str:
         "OVERHEAD, LINE": (calibration.overhead, calibration.line),
         "OPEN_OVERHEAD, NEUTRAL, OPENING": (sizes.overhead, sizes.neutral_line, sizes.opening),
         "ROUNDS": sequence.rounds,
+        "ATTEMPTS": sequence.attempts,
     }
     likes = [recipe.like for wave in sequence.waves for recipe in wave.recipes]
     return fill(

@@ -12,7 +12,8 @@ from canary.judging import limits
 from canary.judging.reading import holds_own_canary, tally
 from canary.render.judged import Judged
 
-_FEWEST_ROUNDS = 4
+_FEWEST_ROUNDS = 4  # a race can be missed by a whole round, however many trials that holds
+_ATTEMPTS_AT_A_PATTERN = 3
 _TIMES_AS_MANY = 3  # trials as the run needed for each sign, since the fault may be rare
 
 
@@ -37,6 +38,7 @@ class Sequence:
     waves: list[Wave]
     rounds: int
     controls: list[Wave]  # the trial again, without its trigger
+    attempts: int = 1  # at all the rounds, as long as their signs decide nothing
 
 
 def failure_of(run: Judged) -> Exchange:
@@ -59,7 +61,8 @@ def sequence_for(run: Judged, failed: Exchange) -> Sequence:
     signs = set(run.verdict.findings[0].requests) & {trial.request.id for trial in trials}
     each_round = sum(r.count for wave in waves for r in wave.recipes if r.role == "trial")
     wanted = max(12, _TIMES_AS_MANY * len(trials) / max(1, len(signs)) * (1 if run.leaks else 4))
-    return Sequence(waves, max(2, math.ceil(wanted / each_round)), _controls(run, request))
+    rounds = max(_FEWEST_ROUNDS, math.ceil(wanted / each_round))
+    return Sequence(waves, rounds, _controls(run, request), _ATTEMPTS_AT_A_PATTERN)
 
 
 def _one(request: Request, role: Literal["setup", "trial", "control"], count: int = 1) -> Recipe:
