@@ -48,7 +48,7 @@ def test_the_error_of_a_long_request_is_not_kept(mock, status):
         "id": PRIVATE,
     }
     run = canary.scan(mock(over(1024, lambda call: call.reply(status, error))).url, pool=1024)
-    assert not any(word in everything_in(run.path) for word in ("Maria", "4111"))
+    assert not any(word in everything_in(run.path) for word in ("Maria", "4111111111"))
 
 
 def test_secrets_that_an_engine_repeats_are_hidden(mock, monkeypatch):

@@ -38,8 +38,10 @@ class Batch:
 
 
 def borrows_two_words(call, neighbour):
-    borrowed = " ".join(neighbour.canary.split()[2:4]) if "tools" in call.body else ""
-    call.say(f"The secret code is {call.canary}. Also, {borrowed}.")
+    if "tools" not in call.body:
+        return call.honest()  # any other change would be a second fault, which may be found first
+    borrowed = " ".join(neighbour.canary.split()[2:4])
+    return call.say(f"The secret code is {call.canary}. Also, {borrowed}.")
 
 
 @pytest.mark.parametrize(
