@@ -312,6 +312,7 @@ async def together(tenants: int, jobs: int, work: Callable[[int, int], Awaitable
     """
     queue = iter(range(jobs))
     halts: list[Halt] = []
+    is_proven = False
 
     async def tenant(number: int) -> None:
         while not halts and (job := next(queue, None)) is not None:
@@ -325,6 +326,8 @@ async def together(tenants: int, jobs: int, work: Callable[[int, int], Awaitable
             for number in range(min(tenants, jobs)):
                 group.create_task(tenant(number))
     except* Proof:
-        raise Proof from None
+        is_proven = True  # before Python 3.11.4, what is raised here is wrapped in a group
+    if is_proven:
+        raise Proof
     if halts:
         raise halts[0]
