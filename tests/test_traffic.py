@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from support.engines import cli, codes, probe_file, reproduce
+from support.engines import cli, codes, history_of, probe_file, reproduce
 
 import canary
 
@@ -30,7 +30,7 @@ class Batch:
 
     def __call__(self, call):
         with self.joined(call):
-            time.sleep(0.3 if len(self.running) > 4 else 0.02)
+            time.sleep(0.3 if len(self.running) > 1 else 0.02)
             others = [each for each in self.running if each is not call and each.canary]
         if len(others) >= 8 and self.dice.random() < 0.5:
             return self.under_load(call, self.dice.choice(others))
@@ -56,6 +56,31 @@ def test_what_goes_wrong_only_in_a_burst(mock, under_load, code):
     probe = probe_file({"kind": "burst", "trials": 8})
     run = canary.scan(mock(Batch(under_load)).url, probe=probe, yes=True)
     assert (run.verdict, codes(run.findings)) == ("suspect", {code})
+
+
+def with_trials_in_flight(run):
+    """Each request, with the number of trials that were in flight once it was sent."""
+    in_flight = set()
+    for event in history_of(run):
+        if event["event"] == "response":
+            in_flight.discard(event["id"])
+        elif event["event"] == "request":
+            in_flight |= {event["id"]} if event["purpose"] == "trial" else set()
+            yield event, len(in_flight)
+
+
+@pytest.mark.parametrize("habits", [[], ["split-words"]])
+def test_a_burst_has_all_its_tenants_in_flight(engine, habits):
+    probe = probe_file({"kind": "burst", "tenants": 24, "trials": 8})
+    run = canary.scan(engine(habits=habits, customers=0).url, probe=probe)
+    assert len({each["arm"] for each, trials in with_trials_in_flight(run) if trials == 24}) == 3
+
+
+@pytest.mark.parametrize("kind", ["crowd", "shared-prefix"])
+def test_no_tenant_of_a_round_waits_for_its_canary_to_be_screened(engine, kind):
+    probe = probe_file({"kind": kind, "tenants": 12, "trials": 13, "tokens": 300})
+    run = canary.scan(engine(habits=["split-words"], customers=0).url, probe=probe)
+    assert {each["purpose"] for each, trials in with_trials_in_flight(run) if trials} == {"trial"}
 
 
 def test_a_burst_mixes_its_requests_and_answers_differ_from_their_first_word(mock):

@@ -71,6 +71,12 @@ class Ruler:
                 await self._prepare()
             return self._ready.pop()
 
+    async def stock(self, count: int) -> None:
+        """Screens canaries ahead. Tenants that queue for a screening do not arrive together."""
+        async with self._screening:
+            while len(self._ready) < count:
+                await self._prepare()
+
     async def _prepare(self) -> None:
         """Screens many canaries with one request until a word is split, then one at a time."""
         drawn: list[str] = []
@@ -84,7 +90,7 @@ class Ruler:
             return await self._prepare()
         if extra:
             self._extra[drawn[0]] = extra
-        self._ready = drawn
+        self._ready += drawn
         return None
 
     async def _screen(self, words: list[str]) -> int:

@@ -64,6 +64,7 @@ class Burst(Pattern):
             # Batching moves a GPU's sums a little, so the controls are batched too.
             await _repeat(session, layout, purpose, tenants if is_burst else _FEW_AT_ONCE, count)
         else:
+            await self.stock_canaries(session, count)
             await together(
                 tenants if is_burst else 1,
                 count,

@@ -67,4 +67,6 @@ class Crowd(Traffic):
             room = session.survey.answer_tokens + random.randrange(16)
             return (await session.ask(tokens, "trial", tenant, max_tokens=room)).answered
 
-        await self.each_trial(session, trial, self.crowd_size(session, experiment, need))
+        count = self.crowd_size(session, experiment, need)
+        await self.stock_canaries(session, count)
+        await self.each_trial(session, trial, count)

@@ -65,4 +65,5 @@ class Depth(Traffic):
         async def trial(tenant: Tenant, job: int) -> bool:
             return (await session.ask(tokens, "span", tenant, layouts[job])).answered
 
+        await self.stock_canaries(session, count)
         await self.each_trial(session, trial, count)

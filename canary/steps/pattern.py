@@ -18,6 +18,7 @@ from canary.steps.base import Step
 TRIALS = 110  # a fault that strikes 5% of them goes unseen once in 280 runs
 
 _MOST_LEAD_IN = 8
+_MOST_STOCKED = 512
 
 
 class Pattern(Step):
@@ -113,6 +114,10 @@ class Pattern(Step):
         per_round = self.trial_count(session)
         crowd = min(self.tenant_count(session), per_round)
         return min(crowd // 2, _MOST_LEAD_IN) * math.ceil(trials / per_round)
+
+    async def stock_canaries(self, session: Session, trials: int) -> None:
+        """For trials that must meet. A very long round must not spend its budget on this."""
+        await session.ruler.stock(min(trials, max(self.tenant_count(session), _MOST_STOCKED)))
 
     async def each_trial(
         self, session: Session, trial: Callable[[Tenant, int], Awaitable[bool]], count: int

@@ -45,4 +45,5 @@ class Retry(SharedPrefix):
                     prompt, "trial", tenant, repeat=True, manner=_CACHEABLE, role=role
                 )
 
+            await self.stock_canaries(session, tenants)
             await together(tenants, tenants, take_part)

@@ -46,6 +46,7 @@ class SharedPrefix(Traffic):
             return (await sent).answered
 
         if need.role == "trial":
+            await self.stock_canaries(session, need.count)
             await self.each_trial(session, trial, need.count)
             return
         whole_words = sorted(session.ruler.whole_words - {common_word}) or WORDS
