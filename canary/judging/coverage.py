@@ -182,6 +182,8 @@ def _blind_spots(survey: Survey) -> Iterator[str]:
     yield f"{mode} requests; scan with {other_mode} for those"
     longest = max((answer.response.answer_tokens for answer in survey.answers.values()), default=0)
     yield f"answers longer than {counted(longest, 'token')}"
+    if evidence.start.options.get("rpm"):
+        yield "requests that arrive together, as in a burst or a crowd: --rpm spread them out"
     if evidence.start.accounts == 1:
         yield "isolation between accounts: with one key, tenants are requests of one account"
     if calibration.estimated or not any(control.response.prompt_tokens for control in controls):
