@@ -1,5 +1,8 @@
 """`canary scan` and `canary verify`."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,9 +23,10 @@ def scan(
     **flags: Any,
 ) -> None:
     """Test an engine for leaks between tenants."""
-    from canary.api import wait_for
-    from canary.cli.attended import run_attended
-    from canary.planning.plan import make_plan
+    with _importing():
+        from canary.api import wait_for
+        from canary.cli.attended import run_attended
+        from canary.planning.plan import make_plan
 
     plan = wait_for(make_plan(url, to_options(flags)))
     run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json)
@@ -45,10 +49,22 @@ def verify(
 
     Repeats what failed, then finds the new edge and probes over it.
     """
-    from canary.api import wait_for
-    from canary.cli.attended import run_attended
-    from canary.history import store
-    from canary.planning.verification import plan_verification
+    with _importing():
+        from canary.api import wait_for
+        from canary.cli.attended import run_attended
+        from canary.history import store
+        from canary.planning.verification import plan_verification
 
     plan = wait_for(plan_verification(store.read(run), url, to_options(flags), expect))
     run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Imported modules are never garbage, so the collector is kept off them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

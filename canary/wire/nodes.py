@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
-
-from prometheus_client.parser import text_string_to_metric_families as parse_metrics
-from prometheus_client.samples import Sample
+from typing import TYPE_CHECKING, Any
 
 from canary import caps
 from canary.wire.reply import as_dict, as_list
+
+if TYPE_CHECKING:
+    from prometheus_client.samples import Sample
 
 _ROLES = ("prefill", "decode")
 _KEPT_BACK = 6  # tokens of its limit that SGLang leaves out of `max_req_input_len`
@@ -96,9 +96,12 @@ def _shared_by(dump: dict[str, Any], pool: int) -> float:
     return max(ranks, (admitted + _KEPT_BACK) / pool) if admitted > pool else 1
 
 
-def _samples(page: str) -> Iterator[Sample]:
+def _samples(page: str) -> Iterator["Sample"]:
     """Parsed a line at a time, so that one malformed line does not hide the others."""
     for line in WANTED_METRIC.findall(page):
+        # Imported here, because it brings a web server with it, and most gateways show no metrics.
+        from prometheus_client.parser import text_string_to_metric_families as parse_metrics
+
         with suppress(ValueError, IndexError):
             yield from (sample for family in parse_metrics(line) for sample in family.samples)
 
@@ -122,7 +125,7 @@ def _metrics(page: Any, model: str | None) -> Iterator[Node]:
             yield replace(node, pool=_tokens(value), ranks_seen=rank)
 
 
-def _dynamo(samples: list[Sample], model: str | None) -> Iterator[Node]:
+def _dynamo(samples: list["Sample"], model: str | None) -> Iterator[Node]:
     """Its frontend states one set of figures for each model."""
     by_model: dict[str, dict[str, int]] = {}
     for name, labels, value, *_ in samples:
