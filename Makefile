@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SKIP := $(if $(SLOW),,--skip-slow)
 
 .PHONY: install demo test lint benchmark
 
@@ -10,7 +11,7 @@ demo: install
 
 # Many tests wait, so there are more workers than cores. The variables make a process start sooner.
 test: .venv/installed-dev
-	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 6 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist worksteal $(SKIP)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

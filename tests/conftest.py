@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import subprocess
@@ -25,6 +26,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--skip-slow", action="store_true", help="Skip the tests marked as slow.")
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector off the imported modules, and calls it less often."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--skip-slow") and item.get_closest_marker("slow"):
+        pytest.skip("a long scenario; `make test SLOW=1` runs it, and so does .ci/run")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _fork_server():
     """Started before any test can change the environment or the temporary folder."""
@@ -36,8 +52,16 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     random.seed(1)  # for the steps' choices; canaries come from `secrets`, and stay random
     for name in list(os.environ):
-        if name == "CANARY_API_KEY" or name.lower().endswith("_proxy"):
+        if name in ("CANARY_API_KEY", "SSL_CERT_FILE") or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))  # trusts nobody, and loads no bundle
+
+
+@pytest.fixture
+def no_wait_for_storing(monkeypatch):
+    """For servers that store a response before they send it."""
+    for module in ("sending.calibration", "steps.pairs", "steps.replay"):
+        monkeypatch.setattr(f"canary.{module}.STORING_SECONDS", 0)
 
 
 @pytest.fixture

@@ -109,6 +109,7 @@ def test_a_run_gives_the_window_and_its_probes_are_set_apart(leak_run):
         assert f"canary audit LOG... --run {leak_run.path}" in report
 
 
+@pytest.mark.slow
 def test_only_the_faulty_replica_and_model_of_a_run_are_listed(engine):
     server = engine("stale-pages", replicas=2, other_pool=4608, replica_header="x-pair")
     run = canary.scan(server.url, replica_header="x-pair", replicas=2, yes=True)

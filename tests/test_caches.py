@@ -16,6 +16,9 @@ from support.engines import (
 )
 
 import canary
+from canary.sending.calibration import STORING_SECONDS
+
+pytestmark = pytest.mark.usefixtures("no_wait_for_storing")
 
 ADAPTERS = ['{"adapter": "a"}', '{"adapter": "b"}']
 
@@ -53,6 +56,20 @@ def leaving_out(carrier):
         return json.dumps(body | {"messages": turns[-1:] if carrier == "turn" else turns})
 
     return key_of
+
+
+def test_a_gateway_that_stores_late_is_given_time(mock, monkeypatch):
+    monkeypatch.setattr("canary.steps.pairs.STORING_SECONDS", STORING_SECONDS)
+    arrivals = []
+
+    def notes_the_time(call):
+        if "tools" in call.body:
+            arrivals.append(time.monotonic())
+        call.honest()
+
+    probe = probe_file({"kind": "pairs", "carriers": ["tool"], "trials": 1})
+    assert canary.scan(mock(notes_the_time).url, probe=probe).verdict == "clean"
+    assert arrivals[-1] - arrivals[-2] >= STORING_SECONDS > 0
 
 
 def test_a_sound_engine_passes_for_every_carrier_with_short_prompts_only(engine, two_keys):
@@ -116,6 +133,7 @@ def test_a_cache_that_ignores_images_leaks(engine):
         ({"new_ids": True}, "sampled answers were the same under a second key"),
     ],
 )
+@pytest.mark.slow
 def test_a_response_that_is_replayed_to_another_key(mock, two_keys, disguise, sign):
     server = mock(caching(whole_body, **disguise))
     run = canary.scan(server.url, probe="caches", key_env=two_keys)
@@ -192,6 +210,7 @@ def prompt_cache(*, keeps_apart, declares=True, knows=("a", "b")):
 
 
 @pytest.mark.parametrize("declares", [True, False])
+@pytest.mark.slow
 def test_variants_that_share_a_cache_only_after_other_traffic(mock, declares):
     faulty = mock(prompt_cache(keeps_apart=lambda is_latest: is_latest, declares=declares))
     sound = mock(prompt_cache(keeps_apart=lambda _: True, declares=declares))
@@ -204,6 +223,7 @@ def test_variants_that_share_a_cache_only_after_other_traffic(mock, declares):
     assert reproduce(run, sound.url, "--yes").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_variant_that_is_ignored_is_never_clean(engine, mock):
     with_a_cache = canary.scan(engine().url, probe="caches", variant=ADAPTERS)
     assert codes(with_a_cache.findings) == {"shared-variant"}

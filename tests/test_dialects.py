@@ -8,6 +8,8 @@ from support.engines import reproduce, saved_verdict
 
 import canary
 
+pytestmark = pytest.mark.usefixtures("no_wait_for_storing")
+
 
 def stream(call, *events):
     call.begin(content_type="text/event-stream")

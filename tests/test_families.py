@@ -29,6 +29,7 @@ def test_a_step_catches_its_fault(engine, kind, fault, code):
     assert set(named.step) == {kind}
 
 
+@pytest.mark.slow
 def test_depth_catches_a_lost_head(engine):
     run = canary.scan(engine("lost-head").url, probe=probe_file({"kind": "depth"}), trials=16)
     assert codes(run.findings) == {"unread-span"}
@@ -36,6 +37,7 @@ def test_depth_catches_a_lost_head(engine):
 
 
 @pytest.mark.parametrize("fault", ["lost-head", "skipped-chunk", "wiped-pages"])
+@pytest.mark.slow
 def test_a_crowd_of_depth_trials_tests_preemption_too(engine, fault):
     [step] = (as_table(each) for each in load_probe("full").steps if each.kind == "depth")
     server = engine(fault, decode_pool=1800, context=1800)
@@ -104,6 +106,7 @@ def test_a_shared_cache_is_a_warning(engine, two_keys):
 
 
 @pytest.mark.parametrize("habits", [[], ["split-words", "declines", "reasoning"]])
+@pytest.mark.slow
 def test_full_passes_a_sound_engine_and_covers_every_family(engine, two_keys, habits):
     options = {"trials": 8, "tenants": 8, "key_env": two_keys, "yes": True}
     run = canary.scan(engine(habits=habits).url, probe="full", **options)
@@ -113,6 +116,7 @@ def test_full_passes_a_sound_engine_and_covers_every_family(engine, two_keys, ha
     assert "variants: no --variant was given" in str(run)
 
 
+@pytest.mark.slow
 def test_one_key_leaves_cache_sharing_uncovered(engine):
     run = canary.scan(engine().url, probe="full", trials=2)
     assert run.verdict == "clean"
@@ -141,12 +145,14 @@ def test_a_crowd_that_only_fails_was_not_tested(mock):
 
 
 @pytest.mark.parametrize("limit", [{"duration": "2s", "yes": True}, {"budget": 120_000}])
+@pytest.mark.slow
 def test_soak_ends_cleanly_at_its_time_or_budget(engine, limit):
     run = canary.scan(engine().url, probe="soak", **limit)
     assert run.verdict == "clean"
     assert run.tokens_sent <= limit.get("budget", 10**9)
 
 
+@pytest.mark.slow
 def test_soak_ends_at_its_first_finding(mock):
     def garbles_under_traffic(call):
         soaking = len(call.server.calls) > 200

@@ -46,6 +46,7 @@ def statuses(run, wanted):
     return {name for name, status in run.replicas.items() if status == wanted}
 
 
+@pytest.mark.slow
 def test_each_faulty_replica_is_named_with_its_own_edge(mock):
     server = mock(fleet(a=honest, b=garbles_over(3000), c=over(1500, refuse), d=garbles_over(700)))
     run = canary.scan(server.url, replicas=4, **SIZES)
@@ -60,6 +61,7 @@ def test_each_faulty_replica_is_named_with_its_own_edge(mock):
     assert canary.load(run.path).replicas == run.replicas
 
 
+@pytest.mark.slow
 def test_the_others_are_still_tested_over_the_length_of_one_replicas_fault(mock):
     def window(call):
         call.say(LETTER) if 2000 < call.tokens < 3000 else call.honest()
@@ -68,6 +70,7 @@ def test_the_others_are_still_tested_over_the_length_of_one_replicas_fault(mock)
     assert run.replicas == {"a": "sound", "b": "faulty", "c": "faulty"}
 
 
+@pytest.mark.slow
 def test_one_replicas_leak_is_not_laid_on_others_that_share_a_weak_model(mock):
     dice = random.Random(2)
 
@@ -88,6 +91,7 @@ def test_a_faulty_replica_is_not_read_without_end(mock):
     assert sum(c.tokens > 1024 and c.extra_headers["x-node"] == "b" for c in server.calls) < 120
 
 
+@pytest.mark.slow
 def test_a_window_under_one_replicas_refusals_is_found(mock):
     def narrow_window(call):
         over(2050, refuse)(call) if not 1900 < call.tokens <= 2050 else call.say(LETTER)
@@ -97,6 +101,7 @@ def test_a_window_under_one_replicas_refusals_is_found(mock):
 
 
 @pytest.mark.parametrize("faulty", ["b", "ab"])
+@pytest.mark.slow
 def test_replicas_that_lose_the_start_of_prompts_are_not_taken_for_a_weak_model(mock, faulty):
     def loses_start(call):
         call.honest() if '"' in call.prompt else over(500, lambda c: c.say("Nothing."))(call)
@@ -107,6 +112,7 @@ def test_replicas_that_lose_the_start_of_prompts_are_not_taken_for_a_weak_model(
     assert statuses(run, "undecided") == set()
 
 
+@pytest.mark.slow
 def test_a_replica_that_garbles_even_short_prompts_is_faulty(mock):
     behave = fleet(a=honest, b=honest, c=honest, d=over(120, lambda call: call.say(LETTER)))
     run = canary.scan(mock(behave).url, lengths=[1000], **SIZES)
@@ -126,6 +132,7 @@ def test_replicas_of_different_speeds_are_each_timed_against_their_own():
 
 
 @pytest.mark.parametrize("name_refusals", [True, False])
+@pytest.mark.slow
 def test_a_sound_fleet_gives_every_replica_the_trials_of_one_engine(mock, name_refusals):
     replicas = dict.fromkeys("abc", over(1024, refuse))
     server = mock(fleet(name_refusals=name_refusals, **replicas))
@@ -297,6 +304,7 @@ def test_a_pool_that_one_unnamed_replica_published_is_not_the_whole_fleets(mock)
     assert (run.verdict, 300 <= run.safe_tokens <= 600) == ("leak", True)
 
 
+@pytest.mark.slow
 def test_a_safe_length_holds_for_a_faulty_fallback_that_answers_now_and_then(mock):
     def spare(call):
         call.say(call.earlier_canary if call.tokens > 600 else str(call.canary), model="large")
@@ -320,6 +328,7 @@ def test_no_length_is_safe_from_a_fault_of_a_crowd(engine):
     assert (run.verdict, run.safe_tokens) == ("leak", None)
 
 
+@pytest.mark.slow
 def test_verify_needs_the_faulty_replica_to_answer(mock):
     server = mock(fleet(a=honest, b=honest, c=garbles_over(1024)))
     before = canary.scan(server.url, lengths=[2000], **SIZES)
@@ -332,6 +341,7 @@ def test_verify_needs_the_faulty_replica_to_answer(mock):
     assert set(canary.verify(before, server.url, trials=1, yes=True).replicas.values()) == {"sound"}
 
 
+@pytest.mark.slow
 def test_a_sound_fleet_passes_the_other_families(engine):
     server = engine(replicas=3, replica_header="x-node", habits=["uneven"])
     probe = probe_file(*({"kind": kind, "trials": 12} for kind in ("crowd", "revisit", "depth")))

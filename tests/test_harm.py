@@ -179,6 +179,7 @@ def test_rpm_spaces_requests(mock):
     run = canary.scan(mock().url, probe="quick", context=4096, rpm=600)
     starts = run.requests()["at"]
     assert (starts.max() - starts.min()).total_seconds() >= 0.095 * (len(starts) - 1)
+    assert "--rpm spread them out" in str(run)
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])

@@ -107,6 +107,7 @@ def test_cancelling_an_async_scan_hangs_up_and_saves_the_run(mock):
     assert hung_up.wait(30)
 
 
+@pytest.mark.slow
 def test_the_async_fixture_fails_with_the_evidence(engine, pytester):
     pytester.makepyfile(f"""
         import asyncio
@@ -146,6 +147,7 @@ def test_such_an_option_is_no_finding_even_when_strict(mock, caplog):
     assert caplog.messages == ["--duration has no effect on the probe quick"]
 
 
+@pytest.mark.slow
 def test_git_bisect_finds_the_faulty_commit_and_skips_a_broken_one():
     def git(*arguments):
         command = [program("git"), "-c", "user.name=t", "-c", "user.email=t@example.com"]

@@ -1,9 +1,9 @@
 """How the judge rules on misses, and what it asks for."""
 
 import pytest
+import scipy
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats as scipy
 from support.engines import codes
 from support.story import SHORT, Story
 
@@ -61,8 +61,8 @@ def test_clean_never_stands_beside_more_misses_than_the_controls_explain(hits, m
     ruling = length(hits, misses, (good, bad)).ruling(2000)
     if isinstance(ruling, Sound):
         table = [[misses, hits], [bad, good]]
-        assert scipy.fisher_exact(table, alternative="greater").pvalue > 0.01
-        assert scipy.binom.cdf(misses, hits + misses, ruling.sees) <= 0.05
+        assert scipy.stats.fisher_exact(table, alternative="greater").pvalue > 0.01
+        assert scipy.stats.binom.cdf(misses, hits + misses, ruling.sees) <= 0.05
     elif isinstance(ruling, Undecided):
         assert ruling.need
 

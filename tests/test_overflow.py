@@ -37,6 +37,7 @@ def test_the_incident_is_proven_for_ten_pools(engine):
         ({"repairs": ["check-transfer"]}, {"unclean-refusal"}),
     ],
 )
+@pytest.mark.slow
 def test_each_repair_alone_is_clean(engine, repair, warnings):
     run = canary.scan(engine("stale-pages", base=INCIDENT, **repair).url, yes=True)
     assert (run.verdict, codes(run.warnings)) == ("clean", warnings)
@@ -84,6 +85,7 @@ def test_with_two_keys_the_leak_is_cross_account(engine, two_keys):
 
 
 @pytest.mark.parametrize("habit", HABITS)
+@pytest.mark.slow
 def test_no_habit_raises_an_alarm_or_hides_one(engine, habit):
     replicas = 2 if habit == "uneven" else 1
     sound = engine(habits=[habit], replicas=replicas)
@@ -230,12 +232,14 @@ def test_one_good_answer_does_not_outweigh_the_rest(mock, others, verdict):
     assert canary.scan(mock(over(1024, once)).url, context=4096).verdict == verdict
 
 
+@pytest.mark.slow
 def test_one_replica_that_hangs_at_its_pool_is_an_unclean_refusal(engine):
     run = canary.scan(engine("silent-refusal", replicas=2).url, trials=20, timeout=2)
     assert (run.verdict, "unclean-refusal" in codes(run.warnings)) == ("clean", True)
 
 
 @pytest.mark.parametrize(("missed", "verdict"), [({3}, "clean"), (range(0, 999, 6), "suspect")])
+@pytest.mark.slow
 def test_a_donors_miss_is_followed_up_until_it_is_decided(mock, missed, verdict):
     donors = itertools.count()
 

@@ -34,6 +34,7 @@ def test_a_tight_budget_proves_the_leak_of_a_busy_engine_that_hides_its_limits(e
 
 
 @pytest.mark.parametrize("pool", [20_000, 50_000, 68_128])
+@pytest.mark.slow
 def test_a_tight_budget_keeps_enough_to_settle_a_silent_fault(mock, pool):
     def silent(call):
         is_faulty = pool < call.tokens < TENTH.context
@@ -57,6 +58,7 @@ def test_a_tight_budget_is_not_spent_on_timing_a_slow_moment_again(mock):
 
 
 @pytest.mark.parametrize("pool", [9000, 40_000, 68_128])
+@pytest.mark.slow
 def test_a_hint_never_makes_the_search_dearer(mock, pool):
     def leaks(call):
         is_faulty = pool < call.tokens < TENTH.context
@@ -87,6 +89,7 @@ def test_proof_takes_at_most_five_pools_given_the_pool(engine):
         ("full", {}),
     ],
 )
+@pytest.mark.slow
 def test_the_usual_cost_is_what_a_sound_engine_takes(engine, probe, changes):
     server, flags = engine(base=TENTH, **changes), ["--probe", probe, "--trials", 4]
     run = canary.scan(server.url, probe=probe, trials=4, yes=True)
@@ -136,6 +139,7 @@ def test_a_run_carries_on_from_one_that_was_cut_short(engine):
     assert cli("report", first.path, second.path).returncode == first.exit_code
 
 
+@pytest.mark.slow
 def test_carrying_on_again_and_again_finishes_a_search_and_a_pattern(engine):
     server = engine(habits=["hidden-limits", "split-words"])
     probe = probe_file({"kind": "overflow"}, {"kind": "burst", "trials": 8, "tenants": 4})
@@ -214,6 +218,7 @@ def aged(run, hours):
         (0, {"url": True}, "it tested another URL or model"),
     ],
 )
+@pytest.mark.slow
 def test_evidence_of_another_time_or_target_does_not_count(engine, caplog, hours, options, why):
     server, options = engine(), dict(options)
     first = cut_short(server, budget=12_000, header="x-route: staging")
@@ -228,6 +233,7 @@ def test_evidence_of_another_time_or_target_does_not_count(engine, caplog, hours
 @pytest.mark.parametrize(
     ("budget", "options"), [("1M", {}), (4000, {"probe": "quick"}), (12_000, {"replicas": 2})]
 )
+@pytest.mark.slow
 def test_a_finished_run_a_quick_one_and_a_fleets_are_never_carried(engine, budget, options):
     server = engine()
     first = canary.scan(server.url, budget=budget, **options)

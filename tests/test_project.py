@@ -69,6 +69,15 @@ def test_only_the_wire_talks_to_an_engine():
         assert not network or part == "wire", part
 
 
+def test_nothing_is_raised_while_a_group_is_handled():
+    """Before Python 3.11.4 it would come out wrapped in a group. Debian 12 has 3.11.2."""
+    for file in PACKAGE.rglob("*.py"):
+        if "except*" in (source := file.read_text()):
+            blocks = [each for each in ast.walk(ast.parse(source)) if isinstance(each, ast.TryStar)]
+            handled = [node for block in blocks for h in block.handlers for node in ast.walk(h)]
+            assert not any(isinstance(node, ast.Raise) for node in handled), file
+
+
 def test_help_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", *CANARY[1:], "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -104,6 +113,7 @@ def test_the_manual_has_every_code_step_and_probe():
 
 
 @pytest.mark.parametrize("guide", ["researcher", "fixer"])
+@pytest.mark.slow
 def test_the_commands_of_a_guide(engine, guide):
     """A line may end with the exit code that it gives; otherwise that is 0."""
     environment = os.environ | {
@@ -122,6 +132,7 @@ def test_the_commands_of_a_guide(engine, guide):
         assert result.returncode == expected, f"{line}\n{result.stdout}{result.stderr}"
 
 
+@pytest.mark.slow
 def test_the_fixture_fails_with_the_evidence(engine, pytester, monkeypatch):
     pytester.makepyfile((ROOT / "examples/python/test_isolation.py").read_text())
     monkeypatch.setenv("LLM_URL", engine().url)
@@ -132,6 +143,7 @@ def test_the_fixture_fails_with_the_evidence(engine, pytester, monkeypatch):
     result.stdout.fnmatch_lines(["LEAK*", "*sent by*planter*"])
 
 
+@pytest.mark.slow
 def test_the_data_frame_example(engine):
     command = [
         sys.executable,
@@ -152,6 +164,7 @@ def test_the_api_works_inside_a_running_loop(mock):
         canary.scan(mock().url, context="1M")
 
 
+@pytest.mark.slow
 def test_the_demo():
     result = cli("demo")
     assert result.returncode == 0

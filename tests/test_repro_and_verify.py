@@ -43,6 +43,7 @@ def test_the_script_asks_first_and_shows_no_answer(leak_run, engine):
         ("shared-prefix", "prefix-collision"),
     ],
 )
+@pytest.mark.slow
 def test_other_families_are_reproduced_and_verified(engine, kind, fault):
     faulty, sound = engine(fault, token_seconds=0.002, prefill_seconds=0.1), engine()
     run = canary.scan(faulty.url, probe=probe_file({"kind": kind}), trials=16, yes=True)
@@ -129,6 +130,7 @@ def test_the_script_reads_a_doubled_stream(leak_run, mock):
 
 
 @pytest.mark.parametrize("fault", ["lost-head", "crossed-transfer", "lost-refusal"])
+@pytest.mark.slow
 def test_the_script_agrees_with_the_judge_on_a_silent_fault(engine, fault):
     server = engine(fault)
     run = canary.scan(server.url)
@@ -137,6 +139,7 @@ def test_the_script_agrees_with_the_judge_on_a_silent_fault(engine, fault):
     assert reproduce(run, engine().url, "--yes").returncode == 0
 
 
+@pytest.mark.slow
 def test_verify_does_not_pass_a_half_mended_engine(leak_run, mock):
     turns = itertools.count(1)
     server = mock(over(1024, lambda c: c.honest() if next(turns) % 3 else c.say("Dear customer")))
@@ -161,6 +164,7 @@ def test_truncation_is_reproduced(engine):
         (["silent-refusal"], {}, "clean", "hung"),
     ],
 )
+@pytest.mark.slow
 def test_verify_says_what_happens_now(leak_run, engine, faults, change, verdict, after):
     run = canary.verify(leak_run, engine(*faults, **change).url, timeout=2)
     assert run.verdict == verdict

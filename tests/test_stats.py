@@ -3,9 +3,9 @@
 import math
 
 import pytest
+import scipy
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats as scipy
 
 from canary.judging import stats
 from canary.judging.stats import Tally
@@ -16,22 +16,22 @@ tallies = st.integers(1, 300).flatmap(lambda n: st.builds(Tally, st.integers(0, 
 @given(tallies, tallies)
 def test_fishers_test(trials, controls):
     table = [[each.events, each.total - each.events] for each in (trials, controls)]
-    expected = scipy.fisher_exact(table, alternative="greater").pvalue
+    expected = scipy.stats.fisher_exact(table, alternative="greater").pvalue
     assert stats.chance_at_one_look(trials, controls) == pytest.approx(expected)
 
 
 @given(tallies)
 def test_the_stated_power_is_clopper_and_pearsons_bound_rounded_up(tally):
     passing = min(tally.events, tally.total - 1)
-    exact = scipy.beta.ppf(0.95, passing + 1, tally.total - passing)
+    exact = scipy.stats.beta.ppf(0.95, passing + 1, tally.total - passing)
     assert exact - 1e-9 <= stats.rarest_seen(passing, tally.total) <= exact + 2e-4
 
 
 @given(st.integers(1, 3000), st.floats(0.001, 0.6))
 def test_how_many_misses_a_rate_explains(total, rate):
     most = stats.most_by_chance(total, rate, 0.025)
-    assert scipy.binom.sf(most - 1, total, rate) >= 0.0249
-    assert scipy.binom.sf(most, total, rate) <= 0.0251
+    assert scipy.stats.binom.sf(most - 1, total, rate) >= 0.0249
+    assert scipy.stats.binom.sf(most, total, rate) <= 0.0251
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.3])

@@ -25,6 +25,7 @@ def rungs(run):
         ("lost-refusal", 1, "empty-answer"),
     ],
 )
+@pytest.mark.slow
 def test_a_silent_fault_on_a_busy_engine_is_suspect(engine, fault, rate, code):
     run = canary.scan(engine(fault, fault_rate=rate, customers=2).url, yes=True)
     assert (run.verdict, run.findings[0].code) == ("suspect", code)
@@ -34,6 +35,7 @@ def test_quick_sees_that_the_start_was_not_read(engine):
     assert codes(canary.scan(engine("lost-head").url, probe="quick").findings) == {"unread-span"}
 
 
+@pytest.mark.slow
 def test_a_forgetful_model_is_clean_with_the_start_not_covered(mock):
     dice = random.Random(1)
 
@@ -99,6 +101,7 @@ def test_a_budget_that_ends_in_doubt_is_inconclusive_and_says_what_it_saw(engine
     assert "more would decide" in str(run)
 
 
+@pytest.mark.slow
 def test_every_experiment_is_recorded_before_its_trials(engine):
     run = canary.scan(engine().url, probe="full", trials=2)
     declared, trials = set(), 0

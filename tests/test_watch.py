@@ -32,6 +32,7 @@ def test_finds_the_edge_once_and_then_probes_twice(mock):
     assert len([call for call in server.calls if call.tokens > 400]) == 2
 
 
+@pytest.mark.slow
 def test_suspect_does_not_escalate_and_clears_after_three_clean_runs(mock, webhook):
     server = switchable(mock)
     configure({"url": server.url, "pool": 1024}, webhook=webhook.url)

@@ -52,6 +52,7 @@ def test_a_slip_in_the_defaults_is_reported_there(defaults, said):
         load_config(Path("watch.toml"))
 
 
+@pytest.mark.slow
 def test_one_target_watches_each_model_that_is_listed(mock):
     pages = {"/v1/models": listing("good", "org/Bad", "embed-1")}
     server = mock(pages=pages)
@@ -84,6 +85,7 @@ def test_the_models_of_a_target_share_its_daily_budget(mock):
     assert 20_000 < sum(call.tokens for call in server.calls) <= 40_000
 
 
+@pytest.mark.slow
 def test_a_finding_stays_when_the_target_is_given_a_pattern(mock):
     server = switchable(mock, pages={"/v1/models": listing("a")})
     server.mode = "leak"
@@ -96,6 +98,7 @@ def test_a_finding_stays_when_the_target_is_given_a_pattern(mock):
     assert status().startswith("glm+a: CLEAN")
 
 
+@pytest.mark.slow
 def test_a_running_watch_takes_up_a_new_model_and_answers_status(mock, start):
     pages = {"/v1/models": listing("a")}
     configure({"url": mock(pages=pages).url, "model": "*", "interval": 2}, listen="off")
@@ -105,6 +108,7 @@ def test_a_running_watch_takes_up_a_new_model_and_answers_status(mock, start):
     wait_until(lambda: "glm+b: CLEAN" in status())
 
 
+@pytest.mark.slow
 def test_the_alert_the_status_and_the_metrics_say_which_and_since_when(
     engine, webhook, monkeypatch
 ):
@@ -131,6 +135,7 @@ def test_the_alert_the_status_and_the_metrics_say_which_and_since_when(
     assert f'canary_safe_tokens{{target="glm"}} {state.safe_tokens}' in metrics
 
 
+@pytest.mark.slow
 def test_the_first_bad_run_stays_until_the_alert_clears(mock):
     server = switchable(mock)
     configure({"url": server.url, "pool": 1024, "keep_runs": 1})
@@ -157,6 +162,7 @@ def test_an_unsafe_preflight_alerts_once_and_so_does_its_end(engine, webhook):
     assert [call.body["state"] for call in webhook.calls] == ["unsafe", "ok"]
 
 
+@pytest.mark.slow
 def test_500_targets_fit_in_1024_open_files(mock):
     server = mock(lambda call: call.reply(401, ""))
     configure(*({"name": f"t{n}"} for n in range(500)), defaults={"url": server.url, "pool": 1024})
@@ -168,6 +174,7 @@ def test_500_targets_fit_in_1024_open_files(mock):
     assert result.stdout.count("The engine denied access") == 500
 
 
+@pytest.mark.slow
 def test_the_operators_guide_from_the_page_to_the_verified_fix(engine, webhook):
     guide = (ROOT / "docs/operator.md").read_text()
     server = engine(base=FLEET)

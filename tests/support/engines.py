@@ -39,13 +39,17 @@ def everything_in(folder):
     return "".join(path.read_text() for path in Path(folder).rglob("*") if path.is_file())
 
 
-def cli(*arguments, **settings):
+def cli(*arguments, check=False, **settings):
     """With `settings` for `subprocess.run`, it starts from nothing, as a user's command does."""
     arguments = list(map(str, arguments))
-    if not settings:
-        return run_forked(arguments, timeout=150)
-    captured = {"capture_output": True, "text": True, "stdin": subprocess.DEVNULL}
-    return subprocess.run([*CANARY, *arguments], timeout=150, **captured, **settings)
+    if settings:
+        captured = {"capture_output": True, "text": True, "stdin": subprocess.DEVNULL}
+        result = subprocess.run([*CANARY, *arguments], timeout=150, **captured, **settings)
+    else:
+        result = run_forked(arguments, timeout=150)
+    if check:
+        result.check_returncode()
+    return result
 
 
 def reproduce(run, *arguments, packages=False):
