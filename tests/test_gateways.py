@@ -22,6 +22,8 @@ KEY = "sk-test-master-0123456789"
 LOCAL_LISTS = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS")
 LOCAL_LISTS += ("POLICY_TEMPLATES", "BLOG_POSTS")
 OFFLINE = {f"LITELLM_LOCAL_{name}": "True" for name in LOCAL_LISTS} | {"HF_HUB_OFFLINE": "1"}
+# LiteLLM's finalizers set context variables, which can crash Python 3.11 during a collection.
+NO_GARBAGE_COLLECTION = {"PYTHON_GC_THRESHOLD": "0,0,0"}
 
 
 @pytest.fixture
@@ -43,8 +45,13 @@ def configured(name, ports):
 
 @contextmanager
 def running(command, port, **environment):
+    def assert_alive():
+        assert process.poll() is None, (
+            f"The gateway exited with {process.returncode}:\n{Path('gateway.log').read_text()}"
+        )
+
     def is_listening():
-        assert process.poll() is None, Path("gateway.log").read_text()
+        assert_alive()
         with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
             return True
 
@@ -53,6 +60,7 @@ def running(command, port, **environment):
     try:
         wait_until(is_listening, seconds=240)
         yield f"http://127.0.0.1:{port}/v1"
+        assert_alive()
     finally:
         process.kill()
         process.wait()
@@ -77,7 +85,7 @@ def test_behind_nginx(ports):
 def litellm(config, port):
     command = [program(str(ROOT / ".engines/litellm-1.108.22/bin/litellm")), "--telemetry", "False"]
     command += ["--config", config, "--host", "127.0.0.1", "--port", port]
-    return running(command, port, LITELLM_MASTER_KEY=KEY, **OFFLINE)
+    return running(command, port, LITELLM_MASTER_KEY=KEY, **OFFLINE, **NO_GARBAGE_COLLECTION)
 
 
 def test_behind_litellm(ports, monkeypatch):

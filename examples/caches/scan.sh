@@ -57,8 +57,9 @@ else
     [ "$CACHE" = on ] || sed -i '/^  cache/d' "$scratch/litellm.yaml"
     # The engine's own cache is off, so that whatever is shared is shared by the proxy.
     llama $((PORT + 1)) --cache-ram 0 --no-cache-prompt
-    # LiteLLM needs a master key, and would fetch these lists as it starts.
-    serve "http://127.0.0.1:$PORT/health/liveliness" env HF_HUB_OFFLINE=1 \
+    # LiteLLM needs a master key, and would fetch these lists as it starts. Its garbage collector is
+    # off, because its finalizers set context variables, which can crash Python 3.11.
+    serve "http://127.0.0.1:$PORT/health/liveliness" env HF_HUB_OFFLINE=1 PYTHON_GC_THRESHOLD=0,0,0 \
         BACKEND="http://127.0.0.1:$((PORT + 1))/v1" LITELLM_MASTER_KEY="sk-$RANDOM$RANDOM$RANDOM" \
         LITELLM_LOCAL_{MODEL_COST_MAP,ANTHROPIC_BETA_HEADERS,AUTOROUTER_PRESETS}=True \
         LITELLM_LOCAL_{POLICY_TEMPLATES,BLOG_POSTS}=True \
