@@ -144,8 +144,10 @@ def test_a_crowd_that_only_fails_was_not_tested(mock):
     assert canary.scan(server.url, probe=probe).verdict == "inconclusive"
 
 
-@pytest.mark.parametrize("limit", [{"duration": "2s", "yes": True}, {"budget": 120_000}])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "limit",
+    [pytest.param({"duration": "2s", "yes": True}, marks=pytest.mark.slow), {"budget": 120_000}],
+)
 def test_soak_ends_cleanly_at_its_time_or_budget(engine, limit):
     run = canary.scan(engine().url, probe="soak", **limit)
     assert run.verdict == "clean"
