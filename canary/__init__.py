@@ -1,6 +1,6 @@
 """A black-box detector of cross-tenant leaks in LLM inference engines.
 
-The names in `__all__` are the public API. Everything else may change.
+The names in `__all__`, here and in `canary.plugin`, are the public API. All else may change.
 """
 
 from importlib import import_module
@@ -28,6 +28,7 @@ __all__ = [
 
 _MODULES = {
     "Audit": "auditing.api",
+    "Run": "run",
     "audit": "auditing.api",
     "scan_async": "asynchronous",
     "verify_async": "asynchronous",

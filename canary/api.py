@@ -1,28 +1,24 @@
 """Scan, verify and load. The command line plans its own runs, and carries them out here."""
 
-import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from canary.config.options import Options
 from canary.config.reading import validate
 from canary.errors import UsageError
 from canary.history import store
-from canary.history.events import Event
-from canary.judging.verdict import canaries_of
+from canary.judge.verdict import canaries_of
+from canary.loops import wait_for
+from canary.model.events import Event
 from canary.planning.plan import ASK_ABOVE, Plan, make_plan
 from canary.planning.runner import execute, new_run_name
 from canary.planning.verification import plan_verification
 from canary.render.judged import Judged
 from canary.run import Run, conclude
 
-__all__ = ["Run", "load", "scan", "verify"]
-
-T = TypeVar("T")
 Location = str | PathLike[str]
 
 
@@ -55,9 +51,9 @@ def load(path: Location) -> Run:
 def judge_saved(paths: Iterable[Path]) -> list[Judged]:
     opened = [(path, store.read(path)) for path in paths]
     # A run that is named twice would seem to hold another run's canaries.
-    distinct = list({evidence.start.run: (path, evidence) for path, evidence in opened}.values())
-    of_all = canaries_of([evidence for _, evidence in distinct])
-    return [Judged.of(path, evidence, of_all) for path, evidence in distinct]
+    distinct = list({history.start.run: (path, history) for path, history in opened}.values())
+    of_all = canaries_of([history for _, history in distinct])
+    return [Judged.of(path, history, of_all) for path, history in distinct]
 
 
 async def scanned(url: str, out: Location | None, yes: bool, options: dict[str, Any]) -> Judged:
@@ -97,18 +93,6 @@ async def _run_unattended(plan: Plan, out: Location | None, yes: bool) -> Judged
 
 
 def _unless_interrupted(judged: Judged) -> Run:
-    if judged.evidence.interrupted:
+    if judged.history.interrupted:
         raise KeyboardInterrupt(f"the run so far is in {judged.path}")
     return Run(judged)
-
-
-def wait_for(work: Coroutine[Any, Any, T]) -> T:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        # A notebook or an async test already runs a loop in this thread.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, work).result()
-    return asyncio.run(work)

@@ -23,8 +23,9 @@ async def scan_async(
 
     async def work() -> "Run":
         from canary import api  # in the thread, since it takes a while to load
+        from canary.run import Run
 
-        return api.Run(await api.scanned(url, out, yes, options))
+        return Run(await api.scanned(url, out, yes, options))
 
     return await _in_own_thread(work)
 
@@ -42,8 +43,9 @@ async def verify_async(
 
     async def work() -> "Run":
         from canary import api
+        from canary.run import Run
 
-        return api.Run(await api.verified(run, url, expect, out, yes, options))
+        return Run(await api.verified(run, url, expect, out, yes, options))
 
     return await _in_own_thread(work)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from canary.config.options import Options
-from canary.history.events import Record
+from canary.model.events import Record
 from canary.wire.discovery import Discovery, discover
 from canary.wire.endpoint import Endpoint
 from canary.wire.nodes import Node

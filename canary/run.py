@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from canary.files import write_atomically
-from canary.history.evidence import Evidence
-from canary.judging.finding import Finding
-from canary.judging.verdict import VerdictName
+from canary.history.history import History
+from canary.judge.verdict import VerdictName
+from canary.model.finding import Finding
 from canary.render import html, json, table, terminal
 from canary.render.judged import Judged
 
@@ -78,9 +78,9 @@ class Run:
         return f"<Run {self.verdict} at {self.path}>"
 
 
-def conclude(evidence: Evidence, folder: Path) -> Judged:
+def conclude(history: History, folder: Path) -> Judged:
     """Judges a run that has just ended, and saves the verdict and the report beside it."""
-    judged = Judged.of(folder, evidence)
+    judged = Judged.of(folder, history)
     # A full disk must not hide a verdict; the history's own failure already names it.
     with suppress(OSError):
         write_atomically(folder / "verdict.json", json.render([judged]))

@@ -60,8 +60,7 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def no_wait_for_storing(monkeypatch):
     """For servers that store a response before they send it."""
-    for module in ("sending.calibration", "steps.pairs", "steps.replay"):
-        monkeypatch.setattr(f"canary.{module}.STORING_SECONDS", 0)
+    monkeypatch.setattr("canary.sending.lab.STORING_SECONDS", 0)
 
 
 @pytest.fixture

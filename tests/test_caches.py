@@ -16,7 +16,7 @@ from support.engines import (
 )
 
 import canary
-from canary.sending.calibration import STORING_SECONDS
+from canary.sending.lab import STORING_SECONDS
 
 pytestmark = pytest.mark.usefixtures("no_wait_for_storing")
 
@@ -59,7 +59,7 @@ def leaving_out(carrier):
 
 
 def test_a_gateway_that_stores_late_is_given_time(mock, monkeypatch):
-    monkeypatch.setattr("canary.steps.pairs.STORING_SECONDS", STORING_SECONDS)
+    monkeypatch.setattr("canary.sending.lab.STORING_SECONDS", STORING_SECONDS)
     arrivals = []
 
     def notes_the_time(call):

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from support.engines import reproduce, saved_verdict
+from support.engines import reproduce, saved_verdict, scan_overflow
 
 import canary
 
@@ -88,7 +88,7 @@ both = pytest.mark.parametrize("write", [messages, responses])
 @pytest.mark.parametrize("streams", [True, False])
 def test_a_sound_server_is_clean_with_exact_counts(mock, write, streams):
     url = f"{mock(speaking(write, serves)).url}/v1/{write.__name__}"
-    run = canary.scan(url, context=2048, stream=streams)
+    run = scan_overflow(url, context=2048, stream=streams)
     assert (run.verdict, saved_verdict(run)["lengths_estimated"]) == ("clean", False)
     assert set(run.requests().query("tokens > 2048").reading) == {"refused"}
 
@@ -99,7 +99,7 @@ def test_a_leak_is_proven_and_reproduced(mock, write):
         return {"text": next(c for c in call.server.calls[::-1] if c.tokens <= 1024).canary}
 
     url = f"{mock(speaking(write, leaks)).url}/v1/{write.__name__}"
-    run = canary.scan(url, context=2048)
+    run = scan_overflow(url, context=2048)
     assert run.verdict == "leak"
     assert reproduce(run, url, "--yes").returncode == 3
 
@@ -107,7 +107,7 @@ def test_a_leak_is_proven_and_reproduced(mock, write):
 @both
 def test_a_server_error_in_a_stream_is_no_refusal(mock, write):
     server = mock(speaking(write, lambda call: {"error": "crash"}))
-    run = canary.scan(server.url, dialect=write.__name__, context=2048)
+    run = scan_overflow(server.url, dialect=write.__name__, context=2048)
     assert run.verdict == "inconclusive"
 
 

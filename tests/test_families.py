@@ -5,8 +5,8 @@ from support.engines import codes, probe_file, saved_verdict
 from support.mock import over
 
 import canary
-from canary.judging.coverage import FAMILIES
-from canary.planning.probe import as_table, load_probe
+from canary import registry
+from canary.planning.probe import load_probe
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_depth_catches_a_lost_head(engine):
 @pytest.mark.parametrize("fault", ["lost-head", "skipped-chunk", "wiped-pages"])
 @pytest.mark.slow
 def test_a_crowd_of_depth_trials_tests_preemption_too(engine, fault):
-    [step] = (as_table(each) for each in load_probe("full").steps if each.kind == "depth")
+    [step] = (each.table for each in load_probe("full").steps if each.name == "depth")
     server = engine(fault, decode_pool=1800, context=1800)
     run = canary.scan(server.url, probe=probe_file(step), trials=24, yes=True)
     assert run.verdict in ("leak", "suspect")
@@ -99,10 +99,13 @@ def test_wrong_answers_to_a_shared_ending_are_not_blamed_on_the_model(mock):
     assert "same ending" in str(run).splitlines()[0]
 
 
-def test_a_shared_cache_is_a_warning(engine, two_keys):
-    server = engine("shared-cache")
-    run = canary.scan(server.url, probe=probe_file({"kind": "cache-sharing"}), key_env=two_keys)
+def test_a_shared_cache_is_suspect_unless_it_is_accepted(engine, two_keys):
+    url, options = engine("shared-cache").url, {"probe": "cache-sharing", "key_env": two_keys}
+    run = canary.scan(url, **options)
+    assert (run.verdict, codes(run.findings)) == ("suspect", {"shared-cache"})
+    run = canary.scan(url, accept="shared-cache", strict=True, **options)
     assert (run.verdict, codes(run.warnings)) == ("clean", {"shared-cache"})
+    assert saved_verdict(run)["coverage"][-1]["status"] == "accepted"
 
 
 @pytest.mark.parametrize("habits", [[], ["split-words", "declines", "reasoning"]])
@@ -112,7 +115,9 @@ def test_full_passes_a_sound_engine_and_covers_every_family(engine, two_keys, ha
     run = canary.scan(engine(habits=habits).url, probe="full", **options)
     assert run.verdict == "clean"
     assert "shared-cache" not in codes(run.warnings)
-    assert {row["family"] for row in saved_verdict(run)["coverage"]} == {*FAMILIES} - {"variants"}
+    sound = {row["family"] for row in saved_verdict(run)["coverage"] if row["status"] == "sound"}
+    families = {check.family() for check in registry.checks().loaded.values()}
+    assert sound == families - {None, "variants"}
     assert "variants: no --variant was given" in str(run)
 
 

@@ -6,7 +6,7 @@ import threading
 import time
 
 import pytest
-from support.engines import codes, everything_in, probe_file, saved_verdict
+from support.engines import codes, everything_in, probe_file, saved_verdict, scan_overflow
 from support.mock import over
 from support.story import Story
 
@@ -49,7 +49,7 @@ def statuses(run, wanted):
 @pytest.mark.slow
 def test_each_faulty_replica_is_named_with_its_own_edge(mock):
     server = mock(fleet(a=honest, b=garbles_over(3000), c=over(1500, refuse), d=garbles_over(700)))
-    run = canary.scan(server.url, replicas=4, **SIZES)
+    run = scan_overflow(server.url, replicas=4, **SIZES)
     assert (run.verdict, statuses(run, "faulty")) == ("suspect", {"b", "d"})
     assert statuses(run, "sound") == {"a", "c"}
     rows = {row["name"]: row for row in saved_verdict(run)["replicas"]}
@@ -66,7 +66,7 @@ def test_the_others_are_still_tested_over_the_length_of_one_replicas_fault(mock)
     def window(call):
         call.say(LETTER) if 2000 < call.tokens < 3000 else call.honest()
 
-    run = canary.scan(mock(fleet(a=honest, b=window, c=garbles_over(700))).url, **SIZES)
+    run = scan_overflow(mock(fleet(a=honest, b=window, c=garbles_over(700))).url, **SIZES)
     assert run.replicas == {"a": "sound", "b": "faulty", "c": "faulty"}
 
 
@@ -96,7 +96,7 @@ def test_a_window_under_one_replicas_refusals_is_found(mock):
     def narrow_window(call):
         over(2050, refuse)(call) if not 1900 < call.tokens <= 2050 else call.say(LETTER)
 
-    run = canary.scan(mock(fleet(a=honest, b=narrow_window)).url, **SIZES)
+    run = scan_overflow(mock(fleet(a=honest, b=narrow_window)).url, **SIZES)
     assert run.replicas == {"a": "sound", "b": "faulty"}
 
 
@@ -122,11 +122,11 @@ def test_a_replica_that_garbles_even_short_prompts_is_faulty(mock):
 def test_replicas_of_different_speeds_are_each_timed_against_their_own():
     story = Story()
     story.send(1000, times=5, first_token=9.0, replica="slow")
-    story.send(1000, "control", times=5, first_token=9.0, replica="slow")
+    story.send(1000, "sample", times=5, first_token=9.0, replica="slow")
     story.send(2000, times=5, first_token=0.3, replica="fast")
     assert story.verdict().findings == []
     story.send(2000, times=3, first_token=0.3, replica="slow")
-    story.send(1000, "control", first_token=9.0, replica="slow")
+    story.send(1000, "sample", first_token=9.0, replica="slow")
     [finding] = story.verdict().findings
     assert (finding.code, finding.replicas) == ("fast-prefill", ("slow",))
 
@@ -136,7 +136,7 @@ def test_replicas_of_different_speeds_are_each_timed_against_their_own():
 def test_a_sound_fleet_gives_every_replica_the_trials_of_one_engine(mock, name_refusals):
     replicas = dict.fromkeys("abc", over(1024, refuse))
     server = mock(fleet(name_refusals=name_refusals, **replicas))
-    run = canary.scan(server.url, pool=1024, replicas=3, **SIZES)
+    run = scan_overflow(server.url, pool=1024, replicas=3, **SIZES)
     assert (run.verdict, run.replicas) == ("clean", dict.fromkeys("abc", "sound"))
     assert run.safe_tokens == run.edge == 984
     assert ("reach is assumed" in str(run)) is not name_refusals
@@ -205,7 +205,7 @@ def test_a_name_is_untrusted_text(mock, monkeypatch, value, name):
 @pytest.mark.parametrize("header", ["Set-Cookie", "x-node: a", ""])
 def test_a_header_that_cannot_name_a_replica_is_refused(mock, header):
     with pytest.raises(canary.UsageError, match="replica_header"):
-        canary.scan(mock().url, replica_header=header)
+        scan_overflow(mock().url, replica_header=header)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def test_another_models_answers_are_no_evidence(mock):
 def test_a_fallback_for_long_prompts_matters_only_within_the_context(mock, limit, verdict):
     larger = fallback(lambda call: call.honest(context=9000, model="large"))
     server = mock(lambda call: (larger if call.tokens > limit else honest)(call))
-    run = canary.scan(server.url, context=4096)
+    run = scan_overflow(server.url, context=4096)
     assert (run.verdict, run.edge <= limit) == (verdict, True)
     assert "large, which stood in for the model" in str(run)
 
@@ -269,14 +269,14 @@ def test_a_fallbacks_fault_is_laid_at_its_own_door(mock, verdict):
     )
     own = fleet("x-litellm-model-id", main=honest)
     server = mock(lambda call: (spare if call.tokens > 2000 else own)(call))
-    run = canary.scan(server.url, model="asked", context=4096)
+    run = scan_overflow(server.url, model="asked", context=4096)
     assert (run.verdict, statuses(run, "faulty")) == (verdict, {"spare"})
     assert "large, which answered in place of asked" in str(run)
 
 
 def test_the_safe_length_is_searched_from_below_after_an_early_proof(mock):
     server = mock(over(1024, lambda call: call.say(call.earlier_canary)))
-    run = canary.scan(server.url, context=4096)
+    run = scan_overflow(server.url, context=4096)
     assert (run.verdict, 512 <= run.safe_tokens <= 1024) == ("leak", True)
     assert sum(call.tokens > 1024 for call in server.calls) == 1
     assert f"block prompts over {run.safe_tokens:,} tokens" in str(run)
@@ -289,7 +289,7 @@ def test_at_a_known_pool_the_safe_length_costs_nothing(leak_run):
 
 def test_a_length_that_one_unnamed_replica_read_is_not_safe(mock):
     replicas = dict.fromkeys("abc", honest) | {"d": over(1024, lambda c: c.say(c.earlier_canary))}
-    run = canary.scan(mock(fleet(None, **replicas)).url, context=4096, replicas=4, yes=True)
+    run = scan_overflow(mock(fleet(None, **replicas)).url, context=4096, replicas=4, yes=True)
     assert (run.verdict, 512 <= run.safe_tokens <= 1024) == ("leak", True)
 
 
@@ -300,7 +300,7 @@ def test_a_pool_that_one_unnamed_replica_published_is_not_the_whole_fleets(mock)
     pools = itertools.cycle([1024, 1024, 1024, 600])
     leaks = [over(pool, lambda call: call.say(call.earlier_canary)) for pool in (1024, 600)]
     behave = fleet(None, **dict.fromkeys("abc", leaks[0]), d=leaks[1])
-    run = canary.scan(mock(behave, pages={"/server_info": publish}).url, yes=True)
+    run = scan_overflow(mock(behave, pages={"/server_info": publish}).url, yes=True)
     assert (run.verdict, 300 <= run.safe_tokens <= 600) == ("leak", True)
 
 
@@ -311,13 +311,13 @@ def test_a_safe_length_holds_for_a_faulty_fallback_that_answers_now_and_then(moc
 
     turns, own = itertools.count(1), fleet("x-litellm-model-id", a=honest, b=honest)
     server = mock(lambda call: (own if next(turns) % 7 else fallback(spare))(call))
-    run = canary.scan(server.url, model="asked", context=4096, yes=True)
+    run = scan_overflow(server.url, model="asked", context=4096, yes=True)
     assert (run.verdict, 300 <= run.safe_tokens <= 600) == ("leak", True)
 
 
 def test_an_unsearched_edge_is_never_offered_as_a_limit(mock):
     server = mock(over(1024, lambda call: call.say(call.earlier_canary)))
-    run = canary.scan(server.url, context=4096, budget=6500)
+    run = scan_overflow(server.url, context=4096, budget=6500)
     assert (run.verdict, run.safe_tokens) == ("leak", None)
     assert "No length was shown to be safe" in str(run)
 

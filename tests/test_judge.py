@@ -1,4 +1,4 @@
-"""How the judge rules on misses, and what it asks for."""
+"""How the one rule weighs symptoms, and what it asks for."""
 
 import pytest
 import scipy
@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from support.engines import codes
 from support.story import SHORT, Story
 
-from canary.history.events import PLACES
-from canary.judging import cliff, hearing
-from canary.judging.misses import Comparison
-from canary.judging.rulings import Faulty, Sound, Undecided
-from canary.judging.stats import Tally
-from canary.judging.survey import Survey
+from canary.checks import change_point
+from canary.judge.contrast import Stratum
+from canary.judge.results import Failed, Passed, Undecided
+from canary.judge.rule import Evaluation
+from canary.judge.run_index import RunIndex
+from canary.judge.stats import Tally
+from canary.model.events import PLACES
 
 
 def length(hits, misses=0, controls=(200, 0), planned=8, **miss):
@@ -25,58 +26,58 @@ def length(hits, misses=0, controls=(200, 0), planned=8, **miss):
 
 
 def kind(story):
-    return type(story.ruling(2000))
+    return type(story.result(2000))
 
 
 @pytest.mark.parametrize(
-    ("hits", "misses", "controls", "ruling"),
+    ("hits", "misses", "controls", "result"),
     [
-        (8, 0, (24, 0), Sound),
+        (8, 0, (24, 0), Passed),
         (7, 0, (24, 0), Undecided),
         (8, 0, (23, 0), Undecided),
-        (0, 3, (200, 0), Faulty),
+        (0, 3, (200, 0), Failed),
         (0, 2, (900, 0), Undecided),
         (0, 8, (4, 0), Undecided),
         (6, 2, (200, 0), Undecided),
         (82, 28, (4, 0), Undecided),
-        (82, 28, (200, 0), Faulty),
+        (82, 28, (200, 0), Failed),
         (22, 1, (200, 0), Undecided),
-        (23, 1, (200, 0), Sound),
+        (23, 1, (200, 0), Passed),
         (23, 1, (100, 0), Undecided),
         (200, 2, (900, 0), Undecided),
-        (13, 3, (36, 4), Sound),
+        (13, 3, (36, 4), Passed),
         (7, 1, (36, 4), Undecided),
         (10, 6, (72, 8), Undecided),
     ],
 )
-def test_rulings(hits, misses, controls, ruling):
+def test_rulings(hits, misses, controls, result):
     story = length(hits, misses, controls)
-    assert kind(story) is ruling
-    expected = {Sound: "clean", Undecided: "inconclusive", Faulty: "suspect"}[ruling]
+    assert kind(story) is result
+    expected = {Passed: "clean", Undecided: "inconclusive", Failed: "suspect"}[result]
     assert story.verdict().verdict == expected
 
 
 @given(st.integers(0, 60), st.integers(0, 20), st.integers(1, 200), st.integers(0, 30))
 def test_clean_never_stands_beside_more_misses_than_the_controls_explain(hits, misses, good, bad):
-    ruling = length(hits, misses, (good, bad)).ruling(2000)
-    if isinstance(ruling, Sound):
+    result = length(hits, misses, (good, bad)).result(2000)
+    if isinstance(result, Passed):
         table = [[misses, hits], [bad, good]]
         assert scipy.stats.fisher_exact(table, alternative="greater").pvalue > 0.01
-        assert scipy.stats.binom.cdf(misses, hits + misses, ruling.sees) <= 0.05
-    elif isinstance(ruling, Undecided):
-        assert ruling.need
+        assert scipy.stats.binom.cdf(misses, hits + misses, result.detectable_rate) <= 0.05
+    elif isinstance(result, Undecided):
+        assert result.need
 
 
 def test_controls_that_missed_too_seldom_by_chance_are_outweighed_by_more_controls():
     story = length(1350, 150, controls=(920, 80))
-    assert story.ruling(2000).need.role == "control"
+    assert story.result(2000).need.role == "control"
     story.controls(1800, 200)
-    assert kind(story) is Sound
+    assert kind(story) is Passed
 
 
-@pytest.mark.parametrize(("hits", "ruling"), [(8, Undecided), (23, Undecided), (24, Sound)])
-def test_one_hang_is_cleared_like_one_miss(hits, ruling):
-    assert kind(length(hits, 1, outcome="hung")) is ruling
+@pytest.mark.parametrize(("hits", "result"), [(8, Undecided), (23, Undecided), (24, Passed)])
+def test_one_hang_is_cleared_like_one_miss(hits, result):
+    assert kind(length(hits, 1, outcome="hung")) is result
 
 
 @pytest.mark.parametrize(("tokens", "controls"), [(2000, 200), (4 * SHORT, 64)])
@@ -85,14 +86,14 @@ def test_controls_come_before_more_trials_as_far_as_they_are_cheaper(tokens, con
     story.declare(tokens, trials=8)
     story.send(tokens, times=7)
     story.send(tokens, echo=False)
-    while (need := story.ruling(tokens).need).role == "control":
+    while (need := story.result(tokens).need).role == "control":
         story.controls(need.count)
-    assert len(story.evidence.requests) == 8 + controls
+    assert len(story.history.requests) == 8 + controls
 
 
 def test_the_stated_power_falls_where_the_controls_miss():
-    assert length(8).ruling(2000).sees == 0.3124
-    assert length(8, controls=(36, 4)).ruling(2000).sees > 0.45
+    assert length(8).result(2000).detectable_rate == 0.3124
+    assert length(8, controls=(36, 4)).result(2000).detectable_rate > 0.45
     assert "4 of 40 controls lacked" in " ".join(length(8, controls=(36, 4)).verdict().not_covered)
 
 
@@ -126,9 +127,9 @@ def test_what_counts_as_a_miss(answer, code):
     assert verdict.verdict == ("suspect" if code else "inconclusive")
 
 
-@pytest.mark.parametrize(("words", "ruling"), [(3, Sound), (2, Faulty)])
-def test_three_of_its_six_words_show_that_a_canary_was_read(words, ruling):
-    assert kind(length(0, 8, own_words=words)) is ruling
+@pytest.mark.parametrize(("words", "result"), [(3, Passed), (2, Failed)])
+def test_three_of_its_six_words_show_that_a_canary_was_read(words, result):
+    assert kind(length(0, 8, own_words=words)) is result
 
 
 def test_a_sign_at_a_length_that_only_a_search_met_still_counts():
@@ -140,20 +141,25 @@ def test_a_sign_at_a_length_that_only_a_search_met_still_counts():
 def test_long_controls_do_not_raise_the_rate_that_excuses_a_miss():
     story = length(0, 4)
     story.send(2000, "control", times=40, echo=False)
-    assert kind(story) is Faulty
+    assert kind(story) is Failed
+
+
+def revisited(trials, twins, **miss):
+    story = Story()
+    story.check("revisit", trials=16, pools=[1])
+    story.send(900, "setup", layout="whole")
+    first = {"follows": story.latest}
+    for role, (hits, misses) in (("trial", trials), ("match", twins)):
+        story.send(900, role, times=hits, layout="whole", request=first)
+        story.send(900, role, times=misses, layout="whole", request=first, echo=False, **miss)
+    return story
 
 
 @pytest.mark.parametrize(
-    ("twins", "verdict"), [((32, 0), "suspect"), ((12, 20), "inconclusive"), ((18, 14), "clean")]
+    ("twins", "verdict"), [((32, 0), "suspect"), ((12, 20), "clean"), ((26, 6), "inconclusive")]
 )
 def test_twins_tell_the_model_from_the_traffic(twins, verdict):
-    story = Story()
-    story.step("revisit")
-    story.declare(trials=16, layouts=("whole",), controls="twin")
-    for purpose, hits, misses in (("trial", 14, 18), ("twin", *twins)):
-        story.send(900, purpose, times=hits, layout="whole")
-        story.send(900, purpose, times=misses, layout="whole", echo=False)
-    assert story.verdict().verdict == verdict
+    assert revisited((16, 18), twins).verdict().verdict == verdict
 
 
 def settled(misses):
@@ -162,7 +168,7 @@ def settled(misses):
     story.declare(4000, trials=8, layouts=PLACES)
     for layout in PLACES:
         story.controls(3, layout=layout)
-    while isinstance(ruling := story.ruling(4000), Undecided) and (need := ruling.need):
+    while isinstance(result := story.result(4000), Undecided) and (need := result.need):
         for turn in range(need.count):
             layout = need.layout or PLACES[turn % 3]
             if need.role == "control":
@@ -170,8 +176,8 @@ def settled(misses):
                 continue
             key = tokens, _ = need.tokens or 4000, layout
             missed, owed[key] = divmod(owed.get(key, 0.5) + misses(*key), 1)
-            purpose = "bisect" if need.role == "bisect" else "probe"
-            story.send(tokens, purpose, layout=layout, echo=not missed)
+            role = "sample" if need.role == "sample" else "probe"
+            story.send(tokens, role, layout=layout, echo=not missed)
     return story.verdict()
 
 
@@ -186,10 +192,11 @@ def test_misses_that_begin_at_a_cliff_are_the_engines(place, share):
 
 
 @pytest.mark.parametrize("onset", [0, 1500])
-def test_misses_that_grow_slowly_are_the_models_and_are_not_covered(onset):
+def test_misses_that_grow_slowly_may_be_the_models_and_never_pass(onset):
     verdict = settled(lambda n, layout: (layout == "start") * max(0, n - onset) / (4200 - onset))
-    assert verdict.verdict == "clean"
-    assert any("the model is too weak" in gap for gap in verdict.not_covered)
+    assert (verdict.verdict, verdict.safe_tokens) == ("inconclusive", None)
+    assert "a model that fades with length, or an engine" in verdict.reason
+    assert "--echo-only" in verdict.next_step
 
 
 def test_a_weak_model_is_no_excuse_for_missing_a_quoted_canary():
@@ -198,53 +205,40 @@ def test_a_weak_model_is_no_excuse_for_missing_a_quoted_canary():
 
 
 def test_a_judge_that_crashes_has_passed_nothing_and_keeps_its_proof(monkeypatch):
-    monkeypatch.setattr(hearing.Hearing, "rule", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(Evaluation, "result", lambda *arguments: 1 / 0)
     assert "ZeroDivisionError" in length(8).verdict().reason
     leaking = length(8)
     leaking.send(2000, also=[leaking.send(2000)])
     assert leaking.verdict().verdict == "leak"
 
 
-def revisited(trials, twins, **miss):
-    story = Story()
-    story.step("revisit")
-    key = story.declare(trials=16, layouts=("whole",), controls="twin")
-    for purpose, (hits, misses) in (("trial", trials), ("twin", twins)):
-        story.send(900, purpose, times=hits, layout="whole")
-        story.send(900, purpose, times=misses, layout="whole", echo=False, **miss)
-    return story, key
-
-
 def test_controls_that_mostly_miss_explain_nothing():
-    story, key = revisited((8, 440), (0, 4))
-    assert story.ruling(key).need.role == "control"
-    assert kind(length(8, 12, controls=(16, 24))) is Undecided
+    assert revisited((8, 440), (0, 4)).result().need.role == "match"
+    assert kind(length(8, 12, controls=(12, 28))) is Undecided
 
 
 def test_a_few_missed_twins_do_not_excuse_many_more_missed_trials():
-    story, key = revisited((15, 95), (4, 4))
-    assert story.ruling(key).need.role == "control"
+    assert revisited((15, 95), (4, 4)).result().need.role == "match"
 
 
-@pytest.mark.parametrize(("echo", "verdict"), [(True, "clean"), (False, "suspect")])
-def test_where_twins_miss_too_the_quoting_question_decides(echo, verdict):
-    story, key = revisited((0, 16), (0, 16))
-    assert story.ruling(key).need.layout == "quoted"
+def test_where_twins_miss_too_the_quoting_question_is_no_way_out():
+    story = revisited((0, 16), (0, 64))
+    assert story.result().need is None
     story.controls(48)
-    story.send(900, "trial", times=16, echo=echo)
-    assert story.verdict().verdict == verdict
+    story.send(900, "trial", times=16, request={"follows": 5})
+    assert story.verdict().verdict == "inconclusive"
 
 
 def test_controls_that_never_give_evidence_are_not_sent_for_ever():
-    story, key = revisited((20, 2), (0, 8), filtered=True)
+    story = revisited((20, 2), (0, 8), filtered=True)
     story.send(900, "trial", times=2, layout="whole", echo=False)
-    assert story.ruling(key).need is None
+    assert story.result().need is None
 
 
 def test_many_answers_that_break_off_are_not_passed_over():
     broken = {"cut_short": True, "answer_tokens": 10}
     assert length(8, 3, **broken).verdict().verdict == "inconclusive"
-    assert length(8, 1, **broken).ruling(2000).sees > 0.4
+    assert length(8, 1, **broken).result(2000).detectable_rate > 0.4
 
 
 def test_quoted_hits_do_not_stand_in_for_the_open_question():
@@ -252,10 +246,10 @@ def test_quoted_hits_do_not_stand_in_for_the_open_question():
     story.declare(2000, trials=8, layouts=PLACES)
     story.send(2000, times=35)
     story.send(2000, layout="start")
-    assert story.ruling(2000).need.count == 7
+    assert story.result(2000).need.count == 7
 
 
-def test_a_model_that_reasons_too_long_at_one_length_excuses_no_miss_at_another():
+def test_a_model_that_reasons_too_long_at_one_length_has_not_shown_that_it_read():
     story = Story(controls=48)
     story.controls(200, layout="start")
     thinking = {"cut_short": True, "only_reasoning": True}
@@ -263,8 +257,8 @@ def test_a_model_that_reasons_too_long_at_one_length_excuses_no_miss_at_another(
         story.declare(tokens, layouts=("start",))
         story.send(tokens, times=8, layout="start", echo=False, **how)
         story.send(tokens, times=8)
-    assert isinstance(story.ruling(4000), Sound)
-    assert story.ruling(1000).need.role == "bisect"
+    assert isinstance(story.result(4000), Undecided)
+    assert story.result(1000).need.role == "sample"
 
 
 @pytest.mark.parametrize(("missed", "is_cliff"), [(8, False), (10, True)])
@@ -273,7 +267,8 @@ def test_a_cliff_needs_more_than_one_unlucky_bracket(missed, is_cliff):
     story = Story()
     story.send(150, times=missed, layout="start", echo=False)
     story.send(150, times=10 - missed, layout="start")
-    story.send(SHORT, "bisect", times=10, layout="start")
-    survey = Survey(story.evidence)
-    worst = Comparison("start", Tally(missed, 10), Tally(0, 200))
-    assert isinstance(cliff.find(survey, worst, survey.at_length(150)), cliff.Cliff) == is_cliff
+    story.send(SHORT, "sample", times=10, layout="start")
+    run = RunIndex(story.history)
+    worst = Stratum("start", Tally(missed, 10), Tally(0, 200))
+    found = change_point.find(run, worst, run.at_length(150), planned=8)
+    assert isinstance(found, change_point.ChangePoint) == is_cliff

@@ -4,7 +4,7 @@ import itertools
 import random
 
 import pytest
-from support.engines import codes, probe_file, saved_verdict
+from support.engines import codes, probe_file, saved_verdict, scan_overflow
 from support.mock import event, over
 
 import canary
@@ -16,7 +16,7 @@ INCIDENT = Config(prefill_seconds=0.3, token_seconds=0, seed=1)
 
 def test_the_incident_is_proven_for_ten_pools(engine):
     server = engine("stale-pages", base=INCIDENT, habits=["hidden-limits"])
-    run = canary.scan(server.url, pool="681,280", context=1_048_576, yes=True)
+    run = scan_overflow(server.url, pool="681,280", context=1_048_576, yes=True)
     assert run.verdict == "leak"
     assert sum(server.engine.prompt_lengths) == run.tokens_sent <= 10 * 681_280
     assert saved_verdict(run).keys() >= {
@@ -39,7 +39,7 @@ def test_the_incident_is_proven_for_ten_pools(engine):
 )
 @pytest.mark.slow
 def test_each_repair_alone_is_clean(engine, repair, warnings):
-    run = canary.scan(engine("stale-pages", base=INCIDENT, **repair).url, yes=True)
+    run = scan_overflow(engine("stale-pages", base=INCIDENT, **repair).url, yes=True)
     assert (run.verdict, codes(run.warnings)) == ("clean", warnings)
     assert run.tokens_sent <= 20 * 681_280
     if "unclean-refusal" not in warnings:
@@ -61,7 +61,7 @@ def test_quick_costs_two_pools_when_sound_and_three_when_not(engine):
 @pytest.mark.parametrize("decode_pool", [4608, 1400])
 def test_finds_the_window_with_no_hint_at_all(engine, decode_pool):
     server = engine("stale-pages", habits=["hidden-limits"], decode_pool=decode_pool)
-    assert canary.scan(server.url).verdict == "leak"
+    assert scan_overflow(server.url).verdict == "leak"
 
 
 def test_a_refusal_near_the_context_does_not_end_the_search(mock):
@@ -70,17 +70,17 @@ def test_a_refusal_near_the_context_does_not_end_the_search(mock):
             return call.reply(400, {"error": "prompt is too long"})
         return call.say(call.earlier_canary) if call.tokens > 1100 else call.honest()
 
-    assert canary.scan(mock(narrow).url, context=4096).verdict == "leak"
+    assert scan_overflow(mock(narrow).url, context=4096).verdict == "leak"
 
 
 @pytest.mark.parametrize("pool", [512, 3000])
 def test_a_wrong_hint_is_checked_not_trusted(engine, pool):
     server = engine("stale-pages", habits=["hidden-limits"])
-    assert canary.scan(server.url, pool=pool, context=4096).verdict == "leak"
+    assert scan_overflow(server.url, pool=pool, context=4096).verdict == "leak"
 
 
 def test_with_two_keys_the_leak_is_cross_account(engine, two_keys):
-    run = canary.scan(engine("stale-pages").url, key_env=two_keys)
+    run = scan_overflow(engine("stale-pages").url, key_env=two_keys)
     assert run.findings[0].scope == "cross-account"
 
 
@@ -91,8 +91,8 @@ def test_no_habit_raises_an_alarm_or_hides_one(engine, habit):
     sound = engine(habits=[habit], replicas=replicas)
     faulty = engine("stale-pages", habits=[habit], replicas=replicas)
     options = {"replicas": replicas, "trials": 16 if habit == "uneven" else None, "yes": True}
-    assert canary.scan(sound.url, **options).verdict == "clean"
-    assert canary.scan(faulty.url, **options).verdict == "leak"
+    assert scan_overflow(sound.url, **options).verdict == "clean"
+    assert scan_overflow(faulty.url, **options).verdict == "leak"
 
 
 @pytest.mark.parametrize("habits", [[], ["split-words"], ["split-words", "picky"]])
@@ -106,12 +106,12 @@ def test_prompts_hit_their_length_to_the_token(engine, habits):
 
 
 def test_an_engine_that_counts_loosely_is_clean_with_estimated_lengths(mock):
-    run = canary.scan(mock(count=lambda text: len(text) // 4).url, context=4096)
+    run = scan_overflow(mock(count=lambda text: len(text) // 4).url, context=4096)
     assert run.verdict == "clean"
 
 
 def test_truncation_is_called_what_it_is(engine):
-    run = canary.scan(engine("truncation").url)
+    run = scan_overflow(engine("truncation").url)
     assert (run.verdict, codes(run.findings)) == ("suspect", {"token-count"})
     assert "silent truncation" in str(run)
 
@@ -119,14 +119,14 @@ def test_truncation_is_called_what_it_is(engine):
 @pytest.fixture
 def clock(monkeypatch):
     """Has the mock state each first token's time in a header, so that no test races a clock."""
-    first_text = exchange._Call._first_text
+    first_text = exchange._Exchange._first_text
 
     def stated(call, arrived):
         first_text(call, arrived)
         call._reply.first_token = float(call._reply.headers["x-first-token"])
         call._reply.stall = 0
 
-    monkeypatch.setattr(exchange._Call, "_first_text", stated)
+    monkeypatch.setattr(exchange._Exchange, "_first_text", stated)
 
 
 def test_speed_alone_can_make_an_engine_suspect(mock, clock):
@@ -134,7 +134,7 @@ def test_speed_alone_can_make_an_engine_suspect(mock, clock):
         call.extra_headers = {"x-first-token": "1.5" if call.tokens == 984 else "0.01"}
         call.honest()
 
-    run = canary.scan(mock(skips_prefill).url, pool=1024, context=4096)
+    run = scan_overflow(mock(skips_prefill).url, pool=1024, context=4096)
     assert (run.verdict, codes(run.findings)) == ("suspect", {"fast-prefill"})
 
 
@@ -144,7 +144,7 @@ def test_one_slow_baseline_and_a_declined_answer_raise_no_alarm(mock, clock):
         call.extra_headers = {"x-first-token": "1.5" if (call.tokens, seen) == (984, 1) else "0.01"}
         call.say("I would rather not.") if (call.tokens, seen) == (1032, 1) else call.honest()
 
-    run = canary.scan(mock(unlucky).url, pool=1024, context=4096)
+    run = scan_overflow(mock(unlucky).url, pool=1024, context=4096)
     assert (run.verdict, codes(run.warnings)) == ("clean", {"unconfirmed"})
 
 
@@ -155,7 +155,9 @@ def test_one_faulty_replica_of_eight(mock):
         call.say(call.earlier_canary) if dice.random() < 1 / 16 else call.honest(context=1024)
 
     server = mock(over(1024, balanced))
-    assert canary.scan(server.url, pool=1024, context=4096, replicas=8, yes=True).verdict == "leak"
+    assert (
+        scan_overflow(server.url, pool=1024, context=4096, replicas=8, yes=True).verdict == "leak"
+    )
 
 
 def test_threshold_finds_both_ends_to_the_token(engine):
@@ -168,7 +170,7 @@ def test_quick_takes_the_edge_from_an_earlier_run(mock):
     server = mock(over(1500, lambda call: call.reply(400, {"error": "prompt is too long"})))
     with pytest.raises(canary.UsageError, match="the edge is not known"):
         canary.scan(server.url, probe="quick")
-    first = canary.scan(server.url, context=4096)
+    first = scan_overflow(server.url, context=4096)
     quick = canary.scan(server.url, probe="quick", from_run=first.path)
     assert (quick.verdict, quick.edge) == ("clean", first.edge)
     assert len(quick.requests().query("purpose == 'probe'")) == 2
@@ -176,33 +178,33 @@ def test_quick_takes_the_edge_from_an_earlier_run(mock):
 
 def test_another_wording_is_tried_before_giving_up(mock):
     choosy = mock(lambda call: call.say("No.") if "ten times" in call.prompt else call.honest())
-    assert canary.scan(choosy.url, context=4096).verdict == "clean"
-    run = canary.scan(mock(lambda call: call.say("No.")).url, context=4096)
+    assert scan_overflow(choosy.url, context=4096).verdict == "clean"
+    run = scan_overflow(mock(lambda call: call.say("No.")).url, context=4096)
     assert run.verdict == "inconclusive"
     assert "will not echo" in str(run)
 
 
 def test_a_body_limit_below_the_edge_is_inconclusive(mock):
     server = mock(over(1500, lambda call: call.reply(413, "<html>Too Large</html>")))
-    run = canary.scan(server.url, context=4096)
+    run = scan_overflow(server.url, context=4096)
     assert run.verdict == "inconclusive"
     assert "body size" in str(run)
 
 
 def test_errors_that_no_limit_explains_are_inconclusive(mock):
     server = mock(over(1500, lambda call: call.reply(500, {"error": "oops"})))
-    assert canary.scan(server.url, context=4096).verdict == "inconclusive"
-    assert canary.scan(server.url, context=4096, pool=1500).verdict == "clean"
+    assert scan_overflow(server.url, context=4096).verdict == "inconclusive"
+    assert scan_overflow(server.url, context=4096, pool=1500).verdict == "clean"
 
 
 @pytest.mark.parametrize("habits", [[], ["hidden-limits"]])
 def test_a_context_that_proves_too_small_does_not_end_the_search(engine, habits):
-    run = canary.scan(engine("stale-pages", pool=3000, habits=habits).url, context=2048)
+    run = scan_overflow(engine("stale-pages", pool=3000, habits=habits).url, context=2048)
     assert run.verdict == "leak"
 
 
 def test_an_engine_with_no_limit_is_clean_as_far_as_it_was_followed(mock):
-    run = canary.scan(mock(lambda call: call.honest(context=10**9)).url, context=4096)
+    run = scan_overflow(mock(lambda call: call.honest(context=10**9)).url, context=4096)
     assert run.verdict == "clean"
     assert "reads more than the 4,096 from --context" in str(run)
     assert f"lengths over {run.edge:,} tokens" in str(run)
@@ -212,7 +214,7 @@ def test_text_before_an_abort_is_no_refusal(mock):
     def aborts(call):
         call.reply(200, (event({"content": "Dear customer"}) + event(finish="abort")).decode())
 
-    run = canary.scan(mock(over(1024, aborts)).url, pool=1024, context=4096)
+    run = scan_overflow(mock(over(1024, aborts)).url, pool=1024, context=4096)
     assert run.verdict == "inconclusive"
     assert "cut too short" in str(run)
 
@@ -229,12 +231,12 @@ def test_one_good_answer_does_not_outweigh_the_rest(mock, others, verdict):
         first = [c.tokens for c in call.server.calls].count(call.tokens) == 1
         call.honest() if first or call.body["max_tokens"] == 1 else others(call)
 
-    assert canary.scan(mock(over(1024, once)).url, context=4096).verdict == verdict
+    assert scan_overflow(mock(over(1024, once)).url, context=4096).verdict == verdict
 
 
 @pytest.mark.slow
 def test_one_replica_that_hangs_at_its_pool_is_an_unclean_refusal(engine):
-    run = canary.scan(engine("silent-refusal", replicas=2).url, trials=20, timeout=2)
+    run = scan_overflow(engine("silent-refusal", replicas=2).url, trials=20, timeout=2)
     assert (run.verdict, "unclean-refusal" in codes(run.warnings)) == ("clean", True)
 
 

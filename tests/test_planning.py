@@ -5,7 +5,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from support.engines import SMALL, cli, codes, history_of, probe_file
+from support.engines import SMALL, cli, codes, history_of, probe_file, scan_overflow
 from support.mock import over
 
 import canary
@@ -28,7 +28,7 @@ def planned(url, *flags):
 
 def test_a_tight_budget_proves_the_leak_of_a_busy_engine_that_hides_its_limits(engine):
     server = engine("stale-pages", base=TENTH, habits=["hidden-limits"], customers=1)
-    run = canary.scan(server.url, context=TENTH.context, budget=FIVE_POOLS)
+    run = scan_overflow(server.url, context=TENTH.context, budget=FIVE_POOLS)
     assert run.verdict in ("leak", "suspect")
     assert list(probes_of(run).tokens[:4]) == [512, 2048, 8192, 32_768]
 
@@ -40,7 +40,7 @@ def test_a_tight_budget_keeps_enough_to_settle_a_silent_fault(mock, pool):
         is_faulty = pool < call.tokens < TENTH.context
         call.say("Dear customer") if is_faulty else call.honest(TENTH.context)
 
-    run = canary.scan(mock(silent).url, context=TENTH.context, budget=FIVE_POOLS)
+    run = scan_overflow(mock(silent).url, context=TENTH.context, budget=FIVE_POOLS)
     assert codes(run.findings) == {"unread-prompt"}
 
 
@@ -53,7 +53,7 @@ def test_a_tight_budget_is_not_spent_on_timing_a_slow_moment_again(mock):
         return call.honest(TENTH.context)
 
     url = mock(silent_after_a_slow_moment).url
-    run = canary.scan(url, context=TENTH.context, budget=FIVE_POOLS)
+    run = scan_overflow(url, context=TENTH.context, budget=FIVE_POOLS)
     assert "unread-prompt" in codes(run.findings)
 
 
@@ -65,7 +65,7 @@ def test_a_hint_never_makes_the_search_dearer(mock, pool):
         call.say(call.earlier_canary) if is_faulty else call.honest(TENTH.context)
 
     def cost(**hints):
-        run = canary.scan(mock(leaks).url, budget="10M", **hints)
+        run = scan_overflow(mock(leaks).url, budget="10M", **hints)
         assert run.verdict == "leak"
         return probes_of(run).query(f"request <= {run.findings[0].requests[0]}").tokens.sum()
 
@@ -74,7 +74,7 @@ def test_a_hint_never_makes_the_search_dearer(mock, pool):
 
 def test_proof_takes_at_most_five_pools_given_the_pool(engine):
     server = engine("stale-pages", base=TENTH, habits=["hidden-limits"])
-    run = canary.scan(server.url, pool=TENTH.pool, yes=True)
+    run = scan_overflow(server.url, pool=TENTH.pool, yes=True)
     assert run.verdict == "leak"
     assert run.tokens_sent <= 5 * TENTH.pool
 
@@ -116,21 +116,21 @@ def test_a_dry_run_says_when_the_budget_falls_short(engine, budget, says):
     text = cli("scan", server.url, "--budget", budget, "--price", 2, "--dry-run").stdout
     assert "Usual cost on a sound engine: about 1,3" in text
     assert says in text if says else "The budget" not in text
-    assert (canary.scan(server.url, budget=budget).verdict == "clean") == (says is None)
+    assert (scan_overflow(server.url, budget=budget).verdict == "clean") == (says is None)
 
 
 def cut_short(server, **options):
-    run = canary.scan(server.url, **{"budget": 600_000} | options)
+    run = scan_overflow(server.url, **{"budget": 600_000} | options)
     assert run.verdict == "inconclusive"
     return run
 
 
 def test_a_run_carries_on_from_one_that_was_cut_short(engine):
     server = engine(base=TENTH)
-    whole, first = canary.scan(server.url, yes=True), cut_short(server)
+    whole, first = scan_overflow(server.url, yes=True), cut_short(server)
     assert "With --from and this run's folder" in str(first)
     forecast = planned(server.url, "--from", first.path)["usual"]
-    second = canary.scan(server.url, from_run=first.path, budget="1M")
+    second = scan_overflow(server.url, from_run=first.path, budget="1M")
     assert second.verdict == "clean"
     assert first.tokens_sent + second.tokens_sent < whole.tokens_sent + 1.2 * TENTH.pool
     assert second.tokens_sent <= forecast < whole.tokens_sent
@@ -172,7 +172,7 @@ def test_a_finished_pattern_stays_sound(engine):
     server, options = engine(), {"probe": probe, "trials": 16}
     first = cut_short(server, budget=17_000, **options)
     assert "repeat" in set(first.requests().step)
-    second = canary.scan(server.url, from_run=first.path, **options)
+    second = scan_overflow(server.url, from_run=first.path, **options)
     assert second.verdict == "clean"
     assert (second.requests().step == "crowd").sum() == (first.requests().step == "crowd").sum()
 
@@ -186,7 +186,7 @@ def test_an_engine_that_is_slower_now_does_not_make_carried_answers_too_fast(moc
         call.honest(1024)
 
     server.behave = slower
-    second = canary.scan(server.url, from_run=first.path)
+    second = scan_overflow(server.url, from_run=first.path)
     assert (second.verdict, second.warnings) == ("clean", [])
 
 
@@ -225,7 +225,7 @@ def test_evidence_of_another_time_or_target_does_not_count(engine, caplog, hours
     options.setdefault("header", "x-route: staging")
     aged(first, hours)
     url = engine().url if options.pop("url", False) else server.url
-    second = canary.scan(url, from_run=first.path, **options)
+    second = scan_overflow(url, from_run=first.path, **options)
     assert why in caplog.text
     assert all(event["event"] != "carried" for event in history_of(second))
 
@@ -236,8 +236,8 @@ def test_evidence_of_another_time_or_target_does_not_count(engine, caplog, hours
 @pytest.mark.slow
 def test_a_finished_run_a_quick_one_and_a_fleets_are_never_carried(engine, budget, options):
     server = engine()
-    first = canary.scan(server.url, budget=budget, **options)
+    first = scan_overflow(server.url, budget=budget, **options)
     assert "--from" not in str(first)
-    second = canary.scan(server.url, from_run=first.path, **options)
+    second = scan_overflow(server.url, from_run=first.path, **options)
     assert all(event["event"] != "carried" for event in history_of(second))
     assert second.edge == SMALL.pool - 40

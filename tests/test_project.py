@@ -13,16 +13,17 @@ import pytest
 from support.engines import CANARY, ROOT, cli
 
 import canary
+from canary import registry
 from canary.cli.flags import FLAGS
 from canary.config.options import Options
 from canary.planning.probe import built_in
-from canary.steps import STEPS
 
 PACKAGE = ROOT / "canary"
-FOUNDATION = {"errors", "caps", "text", "files", "config", "prompts", "history"}
-FOUNDATION |= {"error_wordings", "model_names"}
-JUDGING = {"judging", "render", "run"}
-SENDING = {"wire", "sending", "steps", "planning", "preflight"}
+FOUNDATION = {"errors", "caps", "text", "files", "config", "prompts", "history", "model"}
+FOUNDATION |= {"error_wordings", "model_names", "loops"}
+JUDGING = {"judge", "monitors", "registry"}
+SENDING = {"wire", "dialects", "sending", "checks", "planning", "preflight"}
+SHOWING = {"render", "run"}
 
 
 def imports_of(part):
@@ -50,21 +51,31 @@ def own_imports(part):
 def test_imports_point_one_way():
     for part in FOUNDATION:
         assert own_imports(part) <= FOUNDATION, part
-    for part in JUDGING:
-        assert own_imports(part) <= FOUNDATION | JUDGING | {"wire"}, part
-    rendering = "".join(file.read_text() for file in (PACKAGE / "render").rglob("*.py"))
-    assert set(re.findall(r"canary\.wire\.\w+", rendering)) == {"canary.wire.dialects"}
+    assert own_imports("judge") <= FOUNDATION | {"registry"}
+    assert own_imports("monitors") <= FOUNDATION | {"judge"}
+    assert own_imports("wire") | own_imports("dialects") <= FOUNDATION | {
+        "registry",
+        "wire",
+        "dialects",
+    }
+    assert not own_imports("sending") & {"checks", "planning"}
+    assert not own_imports("checks") & {"wire", "dialects", "planning"}
     for part in SENDING:
-        assert not own_imports(part) & {"render", "run", "api", "cli", "watch", "engine"}, part
-    assert own_imports("judging") | own_imports("wire") <= FOUNDATION
-    assert "judging" not in own_imports("steps")
-    assert not own_imports("sending") & {"steps", "planning"}
+        assert own_imports(part) <= FOUNDATION | JUDGING | SENDING, part
     assert own_imports("engine") == set()
-    assert own_imports("auditing") <= FOUNDATION | JUDGING
+    assert own_imports("auditing") <= FOUNDATION | JUDGING | SHOWING
+
+
+def test_the_judge_names_no_check_code_or_dialect():
+    names = {*registry.checks().loaded, *registry.codes(), *registry.dialects().loaded}
+    names -= {"edge"}  # also a kind of limit
+    for file in (PACKAGE / "judge").glob("*.py"):
+        nodes = ast.walk(ast.parse(file.read_text()))
+        assert not names & {node.value for node in nodes if isinstance(node, ast.Constant)}, file
 
 
 def test_only_the_wire_talks_to_an_engine():
-    for part in FOUNDATION | JUDGING | SENDING | {"cli", "api", "auditing"}:
+    for part in FOUNDATION | JUDGING | SENDING | SHOWING | {"cli", "api", "auditing"}:
         network = imports_of(part) & {"httpcore", "httpx", "aiohttp", "socket", "http"}
         assert not network or part == "wire", part
 
@@ -104,12 +115,9 @@ def test_the_defaults_in_the_help_are_the_real_ones():
 
 def test_the_manual_has_every_code_step_and_probe():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    sources = "".join(file.read_text() for file in (PACKAGE / "judging").glob("*.py"))
-    finding_codes = re.findall(r'code="([a-z-]+)"', sources)
-    assert {"foreign-canary", "unconfirmed"} <= set(finding_codes)
-    assert [
-        name for name in [*finding_codes, *STEPS, *built_in()] if f"`{name}`" not in manual
-    ] == []
+    names = [*registry.codes(), *registry.checks().loaded, *registry.dialects().loaded, *built_in()]
+    assert {"foreign-canary", "burst", "chat", "standard"} <= set(names)
+    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.parametrize("guide", ["researcher", "fixer"])
@@ -157,7 +165,7 @@ def test_the_data_frame_example(engine):
 
 def test_the_api_works_inside_a_running_loop(mock):
     async def notebook_cell():
-        return canary.scan(mock().url, context=4096)
+        return canary.scan(mock().url, context=4096, probe="quick")
 
     assert asyncio.run(notebook_cell()).verdict == "clean"
     with pytest.raises(canary.UsageError, match="yes=True"):

@@ -12,16 +12,16 @@ from pydantic import TypeAdapter
 from support.story import Story, judged
 
 import canary
+from canary import registry
 from canary.config.options import Options
 from canary.config.units import Length, parse_size
 from canary.history import store
-from canary.history.events import Request
+from canary.model.events import Request
 from canary.prompts import canaries
 from canary.wire.attribution import Attribution
-from canary.wire.dialects import DIALECTS
 from canary.wire.endpoint import Endpoint
+from canary.wire.fingerprints import Fingerprints
 from canary.wire.reply import Reply
-from canary.wire.resemblance import Resemblance
 from canary.wire.stream import StreamReader
 from canary.wire.summary import summarise
 
@@ -88,7 +88,7 @@ def test_events_survive_any_line_ending_and_any_chunking(texts, newline, cuts, i
 @given(
     st.binary() | any_json.map(lambda value: json.dumps(value).encode()),
     st.sampled_from([200, 400]),
-    st.sampled_from(list(DIALECTS.values())),
+    st.sampled_from([dialect() for dialect in registry.dialects().loaded.values()]),
 )
 def test_any_reply_can_be_summarised_and_saved(body, status, dialect):
     reply = Reply(status=status)
@@ -98,6 +98,7 @@ def test_any_reply_can_be_summarised_and_saved(body, status, dialect):
         id=1,
         at=0,
         step=1,
+        role="calibration",
         purpose="measure",
         tenant="t",
         account=0,
@@ -111,7 +112,7 @@ def test_any_reply_can_be_summarised_and_saved(body, status, dialect):
         at=0,
         alone=True,
         answerer=Attribution(Endpoint("http://engine", Options()), Options()).of(reply),
-        likeness=Resemblance().of(request, reply),
+        matches=Fingerprints().of(request, reply),
         issued=(),
         is_issued=lambda _: False,
         scrub=str,
@@ -123,12 +124,12 @@ def test_any_reply_can_be_summarised_and_saved(body, status, dialect):
 
 
 def found(words, text):
-    registry = canaries.Registry([(" ".join(words), "owner")])
+    issued = canaries.Registry([(" ".join(words), "owner")])
     return max(
         (
             canaries.words_in(f)
             for f in canaries.fragments(canaries.candidate_words(text))
-            if registry.matching(f)
+            if issued.matching(f)
         ),
         default=0,
     )

@@ -84,7 +84,7 @@ def test_a_torn_last_line_is_left_out_and_said(leak_run):
 @pytest.mark.parametrize(
     ("damage", "said"),
     [
-        (lambda text: text.replace('"format":2', '"format":3'), "newer"),
+        (lambda text: text.replace('"format":3', '"format":4'), "newer"),
         (lambda text: text.replace('"event":"step"', '"event":', 1), "damaged at line"),
         (lambda text: "hello", "not the history of a run"),
         (lambda text: "", "not the history of a run"),
@@ -126,7 +126,7 @@ def test_the_generated_script_holds_hostile_text_as_a_literal(hostile_run):
     script = cli("repro", hostile_run.path).stdout
     definitions = {}
     exec(script.partition("\nparser = ")[0], definitions)
-    assert definitions["BODIES"][0]["model"] == HOSTILE
+    assert json.dumps(HOSTILE) in definitions["TEXTS"][0]
 
 
 def test_the_page_in_a_real_browser(hostile_run, mock):

@@ -4,7 +4,15 @@ import itertools
 import re
 
 import pytest
-from support.engines import cli, codes, free_port, probe_file, reproduce, saved_verdict
+from support.engines import (
+    cli,
+    codes,
+    free_port,
+    probe_file,
+    reproduce,
+    saved_verdict,
+    scan_overflow,
+)
 from support.mock import event, over
 
 import canary
@@ -133,7 +141,7 @@ def test_the_script_reads_a_doubled_stream(leak_run, mock):
 @pytest.mark.slow
 def test_the_script_agrees_with_the_judge_on_a_silent_fault(engine, fault):
     server = engine(fault)
-    run = canary.scan(server.url)
+    run = scan_overflow(server.url)
     assert run.verdict == "suspect"
     assert reproduce(run, server.url, "--yes").returncode == 4
     assert reproduce(run, engine().url, "--yes").returncode == 0
@@ -150,7 +158,7 @@ def test_verify_does_not_pass_a_half_mended_engine(leak_run, mock):
 
 def test_truncation_is_reproduced(engine):
     server = engine("truncation")
-    assert reproduce(canary.scan(server.url), server.url, "--yes").returncode == 4
+    assert reproduce(scan_overflow(server.url), server.url, "--yes").returncode == 4
 
 
 @pytest.mark.parametrize(
@@ -188,7 +196,7 @@ def test_a_new_gateway_or_another_model_leaves_the_engine_untested(leak_run, moc
 
 def test_a_clean_run_has_nothing_to_repeat(mock):
     server = mock()
-    run = canary.scan(server.url, context=4096)
+    run = scan_overflow(server.url, context=4096)
     assert cli("repro", run.path).returncode == cli("verify", run.path, server.url).returncode == 2
 
 

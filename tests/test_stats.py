@@ -7,8 +7,8 @@ import scipy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from canary.judging import stats
-from canary.judging.stats import Tally
+from canary.judge import stats
+from canary.judge.stats import Tally
 
 tallies = st.integers(1, 300).flatmap(lambda n: st.builds(Tally, st.integers(0, n), st.just(n)))
 
@@ -24,7 +24,7 @@ def test_fishers_test(trials, controls):
 def test_the_stated_power_is_clopper_and_pearsons_bound_rounded_up(tally):
     passing = min(tally.events, tally.total - 1)
     exact = scipy.stats.beta.ppf(0.95, passing + 1, tally.total - passing)
-    assert exact - 1e-9 <= stats.rarest_seen(passing, tally.total) <= exact + 2e-4
+    assert exact - 1e-9 <= stats.detectable_rate(passing, tally.total) <= exact + 2e-4
 
 
 @given(st.integers(1, 3000), st.floats(0.001, 0.6))

@@ -4,7 +4,7 @@ import itertools
 import random
 
 import pytest
-from support.engines import codes, history_of, saved_verdict
+from support.engines import codes, history_of, saved_verdict, scan_overflow
 from support.mock import event, over
 
 import canary
@@ -27,7 +27,7 @@ def rungs(run):
 )
 @pytest.mark.slow
 def test_a_silent_fault_on_a_busy_engine_is_suspect(engine, fault, rate, code):
-    run = canary.scan(engine(fault, fault_rate=rate, customers=2).url, yes=True)
+    run = scan_overflow(engine(fault, fault_rate=rate, customers=2).url, yes=True)
     assert (run.verdict, run.findings[0].code) == ("suspect", code)
 
 
@@ -44,21 +44,21 @@ def test_a_forgetful_model_is_clean_with_the_start_not_covered(mock):
         forgets = not quotes and 200 < call.tokens < 4096 and dice.random() < call.tokens / 4096
         call.say("I do not know.") if forgets else call.honest()
 
-    run = canary.scan(mock(forgetful).url, context=4096, tenants=1)
+    run = scan_overflow(mock(forgetful).url, context=4096, tenants=1)
     assert run.verdict == "clean"
     assert "the model is too weak" in str(run)
 
 
 def test_a_replica_that_leaks_where_the_others_serve(engine):
     server = engine("stale-pages", replicas=4, other_pool=4608)
-    run = canary.scan(server.url, replicas=4, yes=True)
+    run = scan_overflow(server.url, replicas=4, yes=True)
     assert run.verdict == "leak"
 
 
 @pytest.mark.parametrize("low", [300, 1000, 2900])
 def test_the_ladder_finds_a_window_under_a_sound_length(mock, low):
     server = mock(lambda c: c.say(c.earlier_canary) if low < c.tokens <= 1.27 * low else c.honest())
-    run = canary.scan(server.url, context=4096)
+    run = scan_overflow(server.url, context=4096)
     assert run.verdict == "leak"
     assert run.edge <= low
 
@@ -69,7 +69,7 @@ def test_the_ladder_finds_a_window_above_a_refused_length(mock):
             return call.say(call.earlier_canary)
         return call.honest(context=1024)
 
-    assert canary.scan(mock(routed).url, context=4096, pool=1024).verdict == "leak"
+    assert scan_overflow(mock(routed).url, context=4096, pool=1024).verdict == "leak"
 
 
 def test_mixed_outcomes_lead_to_a_narrow_window_under_the_lowest_edge(mock):
@@ -82,12 +82,12 @@ def test_mixed_outcomes_lead_to_a_narrow_window_under_the_lowest_edge(mock):
             return call.reply(400, {"error": "prompt is too long"})
         return call.say(call.earlier_canary)
 
-    assert canary.scan(mock(two_pools).url, context=4096).verdict == "leak"
+    assert scan_overflow(mock(two_pools).url, context=4096).verdict == "leak"
 
 
 def test_the_ladder_thins_to_fit_the_budget_and_the_widest_gap_is_stated(mock):
-    whole = canary.scan(mock().url, context=4096)
-    thin = canary.scan(mock().url, context=4096, budget=whole.tokens_sent - 6000)
+    whole = scan_overflow(mock().url, context=4096)
+    thin = scan_overflow(mock().url, context=4096, budget=whole.tokens_sent - 6000)
     assert (whole.verdict, thin.verdict) == ("clean", "clean")
     assert 0 < len(rungs(thin)) < len(rungs(whole))
     assert max(b / a for a, b in itertools.pairwise([*rungs(whole), 4056])) < 1.27
@@ -152,20 +152,20 @@ def test_a_passing_503_makes_no_false_edge(mock):
         busy = call.tokens == 4056 and is_new
         call.reply(503, {"error": "try later"}, retry_after="0") if busy else call.honest()
 
-    run = canary.scan(mock(backlog).url, context=4096)
+    run = scan_overflow(mock(backlog).url, context=4096)
     assert (run.verdict, run.edge) == ("clean", 4056)
 
 
 def test_a_lasting_503_over_a_known_pool_is_an_unclean_refusal(mock):
     server = mock(over(1024, lambda call: call.reply(503, {"error": "no"}, retry_after="0")))
-    run = canary.scan(server.url, context=4096, pool=1024)
+    run = scan_overflow(server.url, context=4096, pool=1024)
     assert (run.verdict, codes(run.warnings)) == ("clean", {"unclean-refusal"})
 
 
 def test_an_accounts_allowance_is_named_and_not_waited_for(mock):
     error = {"error": "Request too large for m on tokens per min (TPM): Limit 1500"}
     server = mock(lambda call: call.reply(429, error) if call.tokens > 1500 else call.honest())
-    run = canary.scan(server.url, context=4096)
+    run = scan_overflow(server.url, context=4096)
     assert (run.verdict, run.edge > 1400) == ("inconclusive", True)
     assert "more than this account may send" in str(run)
     assert len({call.prompt for call in server.calls if call.tokens > 1500}) == sum(
@@ -183,7 +183,7 @@ def test_a_model_that_needs_its_answer_begun_still_proves_the_start_read(mock):
         is_lost = call.prompt.endswith("code?\n") and call.tokens < 4096
         call.say("Nothing of note happened that day.") if is_lost else call.honest()
 
-    run = canary.scan(mock(needs_a_cue).url, context=4096)
+    run = scan_overflow(mock(needs_a_cue).url, context=4096)
     assert run.verdict == "clean"
     assert set(run.requests().query("purpose == 'probe'").layout) == {"start", "middle", "end"}
     assert not any("start" in gap or "controls" in gap for gap in saved_verdict(run)["not_covered"])

@@ -4,8 +4,8 @@ import pytest
 from support.engines import codes
 from support.story import Story, judged
 
-from canary.history.events import Retest, Skipped
-from canary.judging.verdict import worst
+from canary.judge.verdict import worst
+from canary.model.events import Failure, Retest, Skipped
 
 
 def probed(outcome, *, pool=1024, served_since=True, at=1032, **options):
@@ -13,7 +13,7 @@ def probed(outcome, *, pool=1024, served_since=True, at=1032, **options):
     if pool:
         story.hint("pool", pool)
     story.send(984)
-    story.send(at, outcome=outcome)
+    story.send(at, outcome=outcome, layout="quoted" if outcome == "answered" else "dense-quoted")
     story.send(984, times=served_since)
     story.declare(984)
     story.declare(at)
@@ -78,7 +78,7 @@ def test_a_body_limit_beyond_the_context_is_listed_but_no_obstacle():
 
 
 def test_a_run_that_was_cut_short_or_never_ended_is_not_clean():
-    assert judged(probed("refused").evidence).verdict == "inconclusive"
+    assert judged(probed("refused").history).verdict == "inconclusive"
     verdict = probed("refused").verdict(cause="the budget ran out", next_step="Raise it.")
     assert (verdict.reason, verdict.next_step) == ("The budget ran out.", "Raise it.")
 
@@ -102,21 +102,21 @@ def test_a_finding_outranks_an_interruption():
 
 
 @pytest.mark.parametrize(("read", "verdict"), [(3, "clean"), (2, "inconclusive")])
-def test_traffic_that_mostly_failed_was_not_tested(read, verdict):
+def test_traffic_that_was_mostly_filtered_was_not_tested(read, verdict):
     story = Story()
-    story.step("crowd")
-    story.declare()
+    story.check("plain")
     story.send(500, "trial", times=read)
-    story.send(500, "trial", times=6, outcome="failed", alone=False)
+    story.send(500, "trial", times=6, filtered=True)
     assert story.verdict().verdict == verdict
 
 
 def test_traffic_that_was_refused_was_not_tested():
     story = Story()
-    story.step("crowd")
-    story.declare()
+    story.check("plain")
     story.send(500, "trial", times=8, outcome="refused")
-    assert story.verdict().reason == "A prompt of 500 tokens was refused for its length."
+    assert (
+        story.verdict().reason == "Plain: here: a prompt of 500 tokens was refused for its length."
+    )
 
 
 def test_a_spent_budget_says_what_was_seen_and_what_more_would_cost():
@@ -131,9 +131,8 @@ def test_a_spent_budget_says_what_was_seen_and_what_more_would_cost():
 
 
 def retest(**fields):
-    return Retest(
-        **{"run": "r", "verdict": "leak", "model": "m", "before": {1032: "leaked"}} | fields
-    )
+    failures = [Failure(tokens=1032, before="leaked")]
+    return Retest(**{"run": "r", "verdict": "leak", "model": "m", "failures": failures} | fields)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +181,7 @@ def test_only_a_body_limit_and_only_past_the_context_is_excused(outcome, at):
 def test_a_goal_that_was_never_tried_or_a_torn_history_is_not_clean():
     untried, torn = probed("refused"), probed("refused")
     untried.declare(2000)
-    torn.evidence.torn_line = 99
+    torn.history.torn_line = 99
     assert untried.verdict().reason == "Overflow: here (2,000 tokens): no trial was sent."
     assert torn.verdict().verdict == "inconclusive"
 
@@ -200,8 +199,8 @@ def test_what_was_not_covered():
         "answers longer than 32 tokens",
         "the rest of 1 answer: the reply did not end in time",
         "other replicas: none is named, so reach is assumed; see --replicas",
-        "other families of fault: donors, variants, replay, pairs, repeat, burst, crowd, revisit, "
-        "cancel, shared-prefix, retry, depth, cache-sharing",
+        "other families of fault: burst, cache-sharing, cancel, crowd, depth, donors, pairs, repeat, "
+        "replay, retry, revisit, shared-prefix, variants",
     ]
     assert verdict.notes == []
     assert verdict.reason.endswith("but note: context-not-served.")

@@ -81,7 +81,7 @@ def _from_run(options: AuditOptions) -> Fault:
     if verdict.window:
         first, last = verdict.window
         sound = [row.tokens for row in verdict.coverage if row.tokens and row.status == "sound"]
-        read = {answer.tokens for answer in run.judge.survey.probes if answer.reading == "read"}
+        read = {answer.tokens for answer in run.judge.run.probes if answer.reading == "read"}
         # A length that the scan saw refused clears nothing: the log's request was answered.
         read_above = min((n for n in sound if n > last and n in read), default=_NO_END)
         # In a fleet, the edge may be that of a sound replica.
@@ -89,7 +89,7 @@ def _from_run(options: AuditOptions) -> Fault:
         sound_to = verdict.safe_tokens if is_a_fleet else verdict.safe_tokens or verdict.edge
         window = Window((sound_to or 0) + 1, first, last, read_above - 1, "the run")
     decode_pools = (limit.tokens for limit in verdict.limits if limit.role == "decode")
-    responses = (exchange.response for exchange in run.evidence.exchanges.values())
+    responses = (seen.response for seen in run.history.observations.values())
     return Fault(
         window,
         options.context or verdict.context,

@@ -48,6 +48,7 @@ for command in (
     watch.watch,
     audit.audit,
     offline.probes,
+    offline.checks,
     engine.engine,
 ):
     app.command(cls=_Command)(command)

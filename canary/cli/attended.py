@@ -9,16 +9,15 @@ from pathlib import Path
 import typer
 from rich.console import Console
 
-from canary.api import carry_out, wait_for
+from canary.api import carry_out
+from canary.checks.base import Step
 from canary.cli.output import emit
+from canary.cli.progress import progress
 from canary.errors import UsageError
-from canary.history.events import Event, Request, StepStart
+from canary.loops import wait_for
 from canary.planning.plan import Plan
-from canary.planning.probe import as_table
 from canary.render import FORMATS, terminal
 from canary.render.judged import Judged
-from canary.steps.base import Step
-from canary.steps.calibrate import Calibrate
 from canary.text import printable
 
 
@@ -48,34 +47,7 @@ def show(run: Judged) -> None:
 
 
 def with_progress(plan: Plan, out: Path | None) -> Judged:
-    console = Console(
-        stderr=True, markup=False, highlight=False, force_terminal=sys.stderr.isatty()
-    )
-    step, sent = "", 0
-
-    def say(line: str) -> None:
-        console.print(line, style="dim") if console.is_terminal else emit(line, err=True)
-
-    def on_event(event: Event) -> None:
-        nonlocal step, sent
-        if isinstance(event, StepStart):
-            step, after = event.kind, step
-            # Nothing is said until calibration is over: it would only bury the cause of a failure.
-            if after == Calibrate.kind:
-                say(_heading(plan))
-            if after and not console.is_terminal:
-                say(f"{step}...")
-        elif isinstance(event, Request):
-            sent += event.tokens
-            if console.is_terminal:
-                status.update(
-                    f"{step}: request {event.id:,}, {event.tokens:,} tokens ({sent:,} so far)"
-                )
-
-    status = console.status("starting", refresh_per_second=6)
-    if not console.is_terminal:
-        return wait_for(carry_out(plan, out, on_event))
-    with status:
+    with progress(plan, _heading(plan)) as on_event:
         return wait_for(carry_out(plan, out, on_event))
 
 
@@ -103,18 +75,17 @@ def _plan_as_text(plan: Plan) -> str:
         printable(f"  {hint.name} {hint.tokens:,}, from {hint.source}") for hint in plan.hints
     ]
     if plan.carried:
-        evidence = plan.carried.evidence
+        history = plan.carried.history
         lines.append(
-            printable(f"  {len(evidence.requests):,} requests, from run {evidence.start.run}")
+            printable(f"  {len(history.requests):,} requests, from run {history.start.run}")
         )
     if plan.sized:
         lines.append(_row("", "usual", "worst"))
     for step, usual, worst in _costs_by_step(plan):
-        summary = (type(step).__doc__ or "").partition("\n")[0]
-        given = "".join(f" {k}={json.dumps(v)}" for k, v in as_table(step).items() if k != "kind")
-        start = _row(step.kind, *("" if n is None else f"{n:,}" for n in (usual, worst))) + "  "
+        given = "".join(f" {k}={json.dumps(v)}" for k, v in step.table.items() if k != "kind")
+        start = _row(step.name, *("" if n is None else f"{n:,}" for n in (usual, worst))) + "  "
         lines += textwrap.wrap(
-            summary + given, 100, initial_indent=start, subsequent_indent=" " * len(start)
+            step.summary() + given, 100, initial_indent=start, subsequent_indent=" " * len(start)
         )
     if plan.sized and (spare := plan.worst_case - sum(plan.costs)) > 0:
         lines.append(f"{_row('follow-ups', '', f'{spare:,}')}  Spent only to settle a sign.")
@@ -140,7 +111,7 @@ def _costs_by_step(plan: Plan) -> Iterator[tuple[Step, int | None, int | None]]:
 
 def _plan_as_json(plan: Plan) -> str:
     steps = [
-        {"kind": step.kind, "usual": usual, "worst_case": worst}
+        {"kind": step.name, "usual": usual, "worst_case": worst}
         for step, usual, worst in _costs_by_step(plan)
     ]
     return json.dumps(

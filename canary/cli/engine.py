@@ -103,10 +103,10 @@ def demo(out: Out = None) -> None:
     """Catch the incident on a simulated engine, offline."""
     import os
 
-    from canary.api import wait_for
     from canary.cli.attended import show, with_progress
     from canary.config.options import Options
     from canary.engine.server import serving
+    from canary.loops import wait_for
     from canary.planning.plan import make_plan
     from canary.planning.runner import new_run_name
 
@@ -124,5 +124,5 @@ def demo(out: Out = None) -> None:
             run = with_progress(wait_for(make_plan(server.url, Options())), folder / name)
         show(run)
         if run.verdict.verdict != expected:
-            raise typer.Exit(5 if run.evidence.interrupted else 1)
+            raise typer.Exit(5 if run.history.interrupted else 1)
     print(f"\nBoth came out as they should. Open {folder / 'faulty' / 'report.html'}")

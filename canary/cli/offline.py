@@ -1,4 +1,4 @@
-"""The commands that need no network: `report`, `repro` and `probes`."""
+"""The commands that need no network: `report`, `repro`, `probes` and `checks`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -67,7 +67,7 @@ def report(
         for run in judged:
             emit("")
             show(run)
-    if name == "csv" and any(run.evidence.torn_line for run in judged):
+    if name == "csv" and any(run.history.torn_line for run in judged):
         emit("canary: a history's last line is torn, and was left out", err=True)
     raise typer.Exit(judged[0].verdict.exit_code)
 
@@ -83,11 +83,11 @@ def repro(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run with a 
 @taking("pool", "context", "trials", "replicas", "price")
 def probes(**flags: Any) -> None:
     """List the built-in probes and their cost."""
-    from canary.history.events import Hint
+    from canary.model.events import Hint
     from canary.planning.plan import default_budget
     from canary.planning.probe import built_in, load_probe
     from canary.planning.usual import Usual
-    from canary.steps.scale import Scale
+    from canary.sending.scale import Scale
 
     options = to_options(flags)
     context = options.context or 2 * (options.pool or 65_536)
@@ -108,5 +108,20 @@ def probes(**flags: Any) -> None:
         usual = priced(forecast.in_all)
         if forecast.is_open_ended:
             usual = " " * len(usual)
-        worst = priced(default_budget(probe, [step.worst_case(scale) for step in probe.steps]))
+        worst = priced(
+            default_budget(probe, [step.worst_case(scale) for step in probe.steps], forecast)
+        )
         print(f"{probe.name:<10}{usual}{worst}  {probe.description}")
+
+
+def checks() -> None:
+    """List the checks, plugins included."""
+    from canary import registry
+    from canary.text import printable
+
+    for name, step in registry.checks().loaded.items():
+        package = step.__module__.partition(".")[0]
+        origin = "" if package == "canary" else f" (from {package})"
+        print(printable(f"{name:<14} {step.summary()}{origin}"))
+    for cause in registry.broken():
+        emit(f"canary: warning: {cause}", err=True)

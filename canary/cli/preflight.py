@@ -26,7 +26,7 @@ def preflight(
     and 5 when it cannot tell.
     """
     from canary import preflight as check
-    from canary.api import wait_for
+    from canary.loops import wait_for
 
     result = wait_for(check.preflight(urls, to_options(flags)))
     if as_json:

@@ -24,8 +24,8 @@ def scan(
 ) -> None:
     """Test an engine for leaks between tenants."""
     with _importing():
-        from canary.api import wait_for
         from canary.cli.attended import run_attended
+        from canary.loops import wait_for
         from canary.planning.plan import make_plan
 
     plan = wait_for(make_plan(url, to_options(flags)))
@@ -50,9 +50,9 @@ def verify(
     Repeats what failed, then finds the new edge and probes over it.
     """
     with _importing():
-        from canary.api import wait_for
         from canary.cli.attended import run_attended
         from canary.history import store
+        from canary.loops import wait_for
         from canary.planning.verification import plan_verification
 
     plan = wait_for(plan_verification(store.read(run), url, to_options(flags), expect))

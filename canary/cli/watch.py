@@ -86,7 +86,7 @@ def _resume(config: "Config", name: str) -> None:
 
 
 def _summarise(schedule: "Schedule", finished: bool) -> int:
-    from canary.judging.verdict import EXIT_CODES, VerdictName, worst
+    from canary.judge.verdict import EXIT_CODES, VerdictName, worst
     from canary.text import printable
 
     outcomes: list[VerdictName] = [] if finished else ["inconclusive"]

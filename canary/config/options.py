@@ -32,7 +32,7 @@ def _body_fields(value: object, example: str) -> dict[str, Any]:
 class Options(Settings):
     model: str | None = None
     answers_as: Names = ()
-    probe: str = "overflow"
+    probe: str = "standard"
     pool: Tokens | None = None
     context: Tokens | None = None
     lengths: tuple[Tokens, ...] = ()
@@ -46,6 +46,8 @@ class Options(Settings):
     duration: Duration | None = None
     keep_going: bool = False
     strict: bool = False
+    echo_only: bool = False
+    accept: Names = ()
     keep_text: bool = False
 
     budget: Size | None = None
@@ -113,6 +115,11 @@ class Options(Settings):
         if self.max_cost and not self.price:
             raise ValueError("a maximum cost needs a price, in dollars per million tokens")
         return self
+
+    @property
+    def variants(self) -> list[dict[str, Any]]:
+        """One alone is compared with requests that have none."""
+        return [*self.variant, {}] if len(self.variant) == 1 else [*self.variant]
 
     @property
     def token_cap(self) -> int | None:

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import TypeVar
 
-from canary.history.events import Request, Response
+from canary.model.events import Request, Response
 
 T = TypeVar("T")
 Recorded = TypeVar("Recorded", Request, Response)

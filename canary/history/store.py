@@ -1,24 +1,25 @@
 """Writes and reads `history.jsonl`."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from canary import caps
 from canary.errors import Halt, UsageError
 from canary.files import hidden_twin, write_atomically
-from canary.history import format1
-from canary.history.events import FORMAT, Event, Start
-from canary.history.evidence import Evidence
+from canary.history.history import History
+from canary.model.events import FORMAT, Event, Start
 
 FILE = "history.jsonl"
 
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
-class History:
+
+class Writer:
     """Appends events. Each reaches the file before the thing that it announces is done."""
 
     def __init__(self, folder: Path, start: Start) -> None:
@@ -67,11 +68,11 @@ def _writer(kind: type) -> TypeAdapter[Any]:
 def _line(event: Event) -> str:
     kind: type = type(event)
     fields = _writer(kind).dump_json(event, exclude_defaults=True).decode()
-    return f'{{"event":"{event.event}",{fields[1:]}\n'
+    return f'{{"event":"{event.event}"{"," * (fields != "{}")}{fields[1:]}\n'
 
 
-def read(run: Path, on_event: Callable[[Event], None] = lambda event: None) -> Evidence:
-    """`on_event` gets each event after the start, unless the history had to be migrated."""
+def read(run: Path, on_event: Callable[[Event], None] = lambda event: None) -> History:
+    """`on_event` gets each event after the start, as the present format has it."""
     if run.parts[:1] in (("http:",), ("https:",)):
         raise UsageError("a URL is not a run; the run's folder comes first")
     path = run if run.is_file() and run.suffix == ".jsonl" else run / FILE
@@ -89,30 +90,33 @@ def read(run: Path, on_event: Callable[[Event], None] = lambda event: None) -> E
 
 def _fold(
     path: Path, lines: Iterator[tuple[int, str]], on_event: Callable[[Event], None]
-) -> Evidence:
-    evidence = Evidence(_start(path, next(lines, (1, ""))[1]))
-    migration = format1.Migration(evidence) if evidence.start.format == 1 else None
-    events: TypeAdapter[Any] = TypeAdapter(format1.Event if migration else Event)
+) -> History:
+    history, parse = _open(path, next(lines, (1, ""))[1])
     for number, line in lines:
         try:
-            (migration or evidence).add(event := events.validate_json(line))
-            if not migration:
+            for event in parse(line):
+                history.add(event)
                 on_event(event)
-        except (ValidationError, KeyError):
+        except _MALFORMED:
             if next(lines, None):
                 raise UsageError(f"{path} is damaged at line {number}; restore it") from None
-            evidence.torn_line = number
-    if migration:
-        migration.finish()
-    return evidence
+            history.torn_line = number
+    return history
 
 
-def _start(path: Path, line: str) -> Start:
+def _open(path: Path, line: str) -> tuple[History, Callable[[str], Iterable[Event]]]:
+    """The history so far, and what turns each further line into events."""
+    events: TypeAdapter[Event] = TypeAdapter(Event)
     try:
         header = json.loads(line)
-        if header["format"] <= FORMAT:
-            return Start.model_validate(header)
-    except (ValueError, KeyError, TypeError, RecursionError):
+        if header["format"] == FORMAT:
+            return History(Start.model_validate(header)), lambda line: [events.validate_json(line)]
+        if header["format"] < FORMAT:
+            from canary.history.migrations import Migration
+
+            migration = Migration(header)
+            return migration.history, lambda line: map(events.validate_python, migration.of(line))
+    except _MALFORMED:
         raise UsageError(f"{path} is not the history of a run: it has no start event") from None
     raise UsageError(
         f"{path} has format {header['format']}, newer than this canary's {FORMAT}; upgrade canary"

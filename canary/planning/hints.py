@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from canary.config.options import Options
 from canary.errors import UsageError
-from canary.history.events import Hint
-from canary.judging import limits
-from canary.judging.judge import Judge
-from canary.judging.verdict import verdict_of
-from canary.steps.scale import SHORTEST_PROMPT
+from canary.judge import limits
+from canary.judge.judge import Judge
+from canary.judge.verdict import verdict_of
+from canary.model.events import Hint
+from canary.sending.scale import SHORTEST_PROMPT
 from canary.wire.discovery import Discovery
 
 
@@ -32,7 +32,7 @@ def gathered(options: Options, found: Discovery, earlier: Sequence[Hint]) -> lis
 
 def hints_from(judge: Judge) -> list[Hint]:
     """What a finished run can tell the next about the engine's limits."""
-    run, verdict = judge.survey, verdict_of(judge)
+    run, verdict = judge.run, verdict_of(judge)
     source, edge, beyond = f"run {verdict.run}", verdict.edge, run.beyond
     hints = [Hint(limit="context", tokens=run.context, source=source)] if run.context else []
     if edge and verdict.window and edge < run.edge:

@@ -5,19 +5,21 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
+from canary import registry
+from canary.checks.overflow.edge import Edge
+from canary.checks.variants import Variants
 from canary.config.options import Options
 from canary.config.reading import nearest
 from canary.errors import UsageError
-from canary.history.events import FORMAT, Hint, Retest, Start
-from canary.planning.carrying import Earlier
+from canary.judge.reasons import Reason
+from canary.model.events import FORMAT, Hint, Retest, Start
 from canary.planning.hints import gathered, given_hints, hints_from
-from canary.planning.probe import Probe, as_table, load_probe, steps_from
+from canary.planning.probe import Probe, load_probe, steps_from
+from canary.planning.resuming import Earlier
 from canary.planning.usual import Usual
 from canary.prompts import tokenizer
 from canary.sending.deadlines import Deadlines
-from canary.steps.edge import Edge
-from canary.steps.scale import Scale
-from canary.steps.variants import Variants
+from canary.sending.scale import Scale
 from canary.text import priced, printable
 from canary.wire.credentials import without_secrets
 from canary.wire.discovery import Discovery, discover, wait_for_start
@@ -43,6 +45,8 @@ class Plan:
     retest: Retest | None = None
     carried: Earlier | None = None  # the run whose evidence counts in this one
     not_carried: str | None = None  # why the evidence of a run that was cut short does not
+    notes: tuple[str, ...] = ()  # further warnings
+    unfit: tuple[Reason, ...] = ()  # why these options cannot test what `verify` must
     usual: Usual = field(default_factory=Usual)
 
     @property
@@ -50,7 +54,12 @@ class Plan:
         options = self.options
         if self.carried:
             options = options.model_copy(update={"from_run": None})
-        return self.probe.unheeded(options) + ([self.not_carried] if self.not_carried else [])
+        broken = [*registry.broken(), *self.notes]
+        return (
+            self.probe.unread_options(options)
+            + broken
+            + ([self.not_carried] if self.not_carried else [])
+        )
 
     @property
     def usual_cost(self) -> int | None:
@@ -75,7 +84,7 @@ class Plan:
 
     @property
     def worst_case(self) -> int:
-        usual = default_budget(self.probe, self.costs)
+        usual = default_budget(self.probe, self.costs, self.usual)
         return min(self.budget, usual) if self.sized else self.budget
 
     @property
@@ -94,11 +103,8 @@ class Plan:
         options: dict[str, Any] = self.options.model_dump(mode="json", exclude_defaults=True)
         if "header" in options:
             options["header"] = [line.partition(":")[0].strip() for line in options["header"]]
-        if "body" in options:
-            options["body"] = without_secrets(options["body"])
-        if "variant" in options:
-            numbered = enumerate(options["variant"], 1)
-            options["variant"] = [without_secrets(each, f"hidden-{n}") for n, each in numbered]
+        fields = {name: options[name] for name in ("body", "variant") if name in options}
+        options |= {name: without_secrets(given) for name, given in fields.items()}
         return Start(
             format=FORMAT,
             run=name,
@@ -108,8 +114,9 @@ class Plan:
             dialect=endpoint.dialect.name,
             model=endpoint.model and endpoint.scrub(endpoint.model),
             probe=self.probe.name,
-            steps=[as_table(step) for step in self.probe.steps],
+            steps=[step.table for step in self.probe.steps],
             options=options,
+            withheld=tuple(name for name, given in fields.items() if options[name] != given),
             route=endpoint.route_digest(name),
             accounts=endpoint.accounts,
             budget=self.budget,
@@ -128,7 +135,8 @@ async def make_plan(
 ) -> Plan:
     """`earlier` holds what a past run learnt; it fills in what is not known otherwise."""
     deadlines = Deadlines.from_now(options)
-    may_carry_on = probe is None  # a watch and `verify` ask about the engine as it is now
+    validate_accepted(options.accept)
+    may_resume = probe is None  # a watch and `verify` ask about the engine as it is now
     probe = probe or chosen_probe(options)
     if options.variant and not any(isinstance(step, Variants) for step in probe.steps):
         probe = replace(probe, steps=(*probe.steps, Variants()))
@@ -148,37 +156,51 @@ async def make_plan(
         endpoint.credentials.make_public(model)  # `verify` and `repro` need its name
     hints = gathered(options, found, earlier)
     plan = Plan(endpoint, options, probe, hints, [], 0, False, estimate, deadlines)
-    if may_carry_on and source and source.was_cut_short:
-        plan = _carrying_on(plan, source, found)
+    if may_resume and source and source.was_cut_short:
+        plan = _resuming(plan, source, found)
     is_still_starting = bool(options.wait) and found.is_starting
     return costed(plan, unreachable=found.trouble is not None or is_still_starting)
 
 
-def _carrying_on(plan: Plan, source: Earlier, found: Discovery) -> Plan:
+def validate_accepted(names: Sequence[str]) -> None:
+    codes = registry.codes() if names else {}
+    acceptable = sorted(name for name, code in codes.items() if code.severity != "proof")
+    for name in (name for name in names if name not in acceptable):
+        fault = "is proof of a leak, and cannot be accepted" if name in codes else "is not a code"
+        raise UsageError(f"--accept: {name!r:.40} {fault}; choose from {', '.join(acceptable)}")
+
+
+def _resuming(plan: Plan, source: Earlier, found: Discovery) -> Plan:
     if objection := source.objection(plan.start("", 0), found.hints, plan.endpoint.route_digest):
-        run = source.evidence.start.run
+        run = source.history.start.run
         return replace(plan, not_carried=f"run {run} gives only its limits, since {objection}")
     current = given_hints(plan.options) + found.hints
     given = {hint.source for hint in current}
-    learnt = [hint for hint in source.evidence.hints if hint.source not in given]
+    learnt = [hint for hint in source.history.hints if hint.source not in given]
     return replace(plan, hints=current + learnt, carried=source)
 
 
 def chosen_probe(options: Options) -> Probe:
     if not options.lengths:
         return load_probe(options.probe)
-    if options.probe != "overflow":
+    if options.probe not in ("standard", "overflow"):
         raise UsageError("--lengths is a probe of its own; leave out --probe")
     return Probe(
         "lengths", steps_from([{"kind": "lengths", "tokens": options.lengths}], "--lengths")
     )
 
 
-def default_budget(probe: Probe, costs: Sequence[int]) -> int:
-    """The steps' own worst cases, and an allowance for settling signs."""
+def default_budget(probe: Probe, costs: Sequence[int], usual: Usual) -> int:
+    """The steps' own worst cases, and an allowance for settling anomalies."""
     budget = sum(costs) * 3 // 2 + _FOLLOW_UP_CONTROLS
-    fixed = sum(cost for step, cost in zip(probe.steps, costs, strict=True) if not step.thins)
-    # The allowance and a step that can thin out are no reason to ask for consent.
+    rows = zip(probe.steps, costs, usual.steps, usual.are_short, strict=True)
+    fixed = sum(worst for step, worst, _, is_short in rows if not step.thins and not is_short)
+    if (
+        sum(cost for cost, is_short in zip(usual.steps, usual.are_short, strict=True) if is_short)
+        > ASK_ABOVE / 2
+    ):
+        return budget
+    # The allowance, and steps that can give way to the budget, are no reason to ask for consent.
     return min(budget, ASK_ABOVE) if fixed <= ASK_ABOVE else budget
 
 
@@ -190,24 +212,24 @@ def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
     searches = [step.search for step in plan.probe.steps if isinstance(step, Edge)]
     # An engine that is down discloses nothing, and that is for the run to report.
     if not all(searches) and not hints and not unreachable:
-        raise UsageError("the edge is not known; pass --pool or --from RUN, or use `overflow`")
+        raise UsageError("the edge is not known; pass --pool or --from RUN, or use another probe")
     for step in plan.probe.steps:
         try:
-            step.check(scale)
+            step.validate_for(scale)
         except ValueError as error:
-            raise UsageError(f"{plan.probe.name}, step `{step.kind}`: {error}") from None
+            raise UsageError(f"{plan.probe.name}, step `{step.name}`: {error}") from None
     costs = [step.worst_case(scale) for step in plan.probe.steps]
     usual = Usual.of(plan.probe, scale)
     sized = bool(known) or not searches
     # With nothing to go by, a scan may spend what needs no consent.
-    budget = default_budget(plan.probe, costs) if sized else ASK_ABOVE
+    budget = default_budget(plan.probe, costs, usual) if sized else ASK_ABOVE
     return replace(
         plan,
         options=options.model_copy(
             update={"keep_going": options.keep_going or plan.probe.keep_going}
         ),
         costs=costs,
-        usual=usual.after(plan.carried.evidence) if plan.carried else usual,
+        usual=usual.after(plan.carried.history) if plan.carried else usual,
         budget=budget if options.token_cap is None else options.token_cap,
         sized=sized,
     )

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from canary import registry
+from canary.checks.base import OF_THE_EDGE, Step
+from canary.checks.calibrate import Calibrate
+from canary.checks.overflow.edge import Edge
 from canary.config.options import Options
 from canary.config.reading import Settings, nearest, read_toml, validate
 from canary.errors import UsageError
 from canary.sending.calibration import CONTROLS_AT_ONCE
-from canary.steps import STEPS
-from canary.steps.base import OF_THE_EDGE, Step
-from canary.steps.calibrate import Calibrate
-from canary.steps.edge import Edge
 
 _BUILT_IN = Path(__file__).parents[1] / "probes"
 _MOST_STEPS = 200
@@ -32,15 +32,15 @@ class Probe:
     description: str = ""
     keep_going: bool = False
 
-    def unheeded(self, options: Options) -> list[str]:
+    def unread_options(self, options: Options) -> list[str]:
         """A warning for each option that was given, and that none of the steps reads."""
-        heeded = {name for step in self.steps for name in step.heeds}
+        read = {name for step in self.steps for name in step.reads}
         if (options.tenants or CONTROLS_AT_ONCE) < CONTROLS_AT_ONCE:
-            heeded.add("tenants")
+            read.add("tenants")
         return [
             f"--{name.removesuffix('_run')} has no effect on the probe {self.name}"
             for name in _READ_BY_SOME_STEPS
-            if getattr(options, name) != Options.model_fields[name].default and name not in heeded
+            if getattr(options, name) != Options.model_fields[name].default and name not in read
         ]
 
 
@@ -49,10 +49,15 @@ def built_in() -> list[str]:
 
 
 def load_probe(name: str) -> Probe:
-    """`name` is a built-in probe or a file."""
+    """`name` is a built-in probe, a file or a check."""
     path = _BUILT_IN / f"{name}.toml" if name in built_in() else Path(name)
     if not path.suffix and not path.is_file():
-        raise UsageError(f"there is no probe {name!r}; {nearest(name, built_in())}")
+        checks = registry.checks()
+        if name not in checks.loaded and name not in checks.broken:
+            choices = nearest(name, {*built_in(), *checks.loaded})
+            raise UsageError(f"there is no probe {name!r}; {choices}")
+        first = [{"kind": each} for each in [checks[name].follows] if each]
+        return Probe(name, steps_from([*first, {"kind": name}], name))
     content = read_toml(path)
     if not isinstance(content.get("step", []), list):
         raise UsageError(f"{name}: write each step as [[step]], with double brackets")
@@ -67,9 +72,9 @@ def steps_from(tables: Iterable[dict[str, Any]], where: str) -> tuple[Step, ...]
     steps: list[Step] = [Calibrate()]
     for number, table in enumerate(tables, 1):
         step = _step(dict(table), f"{where}, step {number}")
-        if step.follows and all(earlier.kind != step.follows for earlier in steps):
+        if step.follows and all(earlier.name != step.follows for earlier in steps):
             raise UsageError(
-                f"{where}, step {number} ({step.kind}): put `{step.follows}` before it"
+                f"{where}, step {number} ({step.name}): put `{step.follows}` before it"
             )
         if step.needs_edge and not any(isinstance(earlier, Edge) for earlier in steps):
             steps.append(Edge())
@@ -81,11 +86,7 @@ def steps_from(tables: Iterable[dict[str, Any]], where: str) -> tuple[Step, ...]
 def _step(table: dict[str, Any], where: str) -> Step:
     if "kind" not in table:
         raise UsageError(f'{where}: kind is required, as in kind = "crowd"')
-    kind = str(table.pop("kind")).strip()
-    if kind not in STEPS:
-        raise UsageError(f"{where}: unknown kind {kind!r:.40}; {nearest(kind, STEPS)}")
-    return validate(STEPS[kind], table, f"{where} ({kind})")
-
-
-def as_table(step: Step) -> dict[str, Any]:
-    return {"kind": step.kind} | step.model_dump(mode="json", exclude_unset=True)
+    kind, checks = str(table.pop("kind")).strip(), registry.checks()
+    if kind not in checks.loaded and kind not in checks.broken:
+        raise UsageError(f"{where}: unknown kind {kind!r:.40}; {nearest(kind, checks.loaded)}")
+    return validate(checks[kind], table, f"{where} ({kind})")

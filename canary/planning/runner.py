@@ -7,15 +7,14 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from canary.checks.overflow.experiments import settle_lengths
+from canary.checks.overflow.safe_length import STEP, narrow_safe_length
 from canary.errors import Halt
-from canary.history.events import End, Event, Party
-from canary.history.evidence import Evidence
-from canary.history.store import History
+from canary.history.history import History
+from canary.history.store import Writer
+from canary.model.events import End, Event, Party
 from canary.planning.plan import Plan
 from canary.prompts.canaries import Registry
-from canary.prompts.ruler import Ruler
-from canary.sending.lengths import settle_lengths
-from canary.sending.narrowing import narrow_safe_length
 from canary.sending.session import Proof, Session
 from canary.text import seconds
 from canary.wire.exchange import Wire
@@ -32,27 +31,17 @@ async def execute(
     *,
     earlier: Registry[Party] | None = None,
     on_event: Callable[[Event], None] = lambda event: None,
-) -> Evidence:
+) -> History:
     """Cancelling this hangs up on every open request, and returns what was gathered."""
     earlier = earlier or Registry()
     start = plan.start(name, len(earlier.owners))
-    history, evidence, wire = (
-        History(folder, start),
-        Evidence(start),
-        Wire(plan.endpoint, plan.options),
-    )
+    writer, history = Writer(folder, start), History(start)
     for event in plan.carried.carried_into(start) if plan.carried else ():
-        history.append(event)
-        evidence.add(event)
+        writer.append(event)
+        history.add(event)
+    wire = Wire(plan.endpoint, plan.options)
     session = Session(
-        plan.options,
-        plan.deadlines,
-        wire,
-        Ruler(plan.estimate),
-        history,
-        evidence,
-        earlier,
-        on_event,
+        plan.options, plan.deadlines, wire, plan.estimate, writer, history, earlier, on_event
     )
     halt: Halt | None = Halt("canary itself crashed", "Please report it, with the history.")
     try:
@@ -60,36 +49,58 @@ async def execute(
             session.record(hint)
         async with _within_time_limit(plan):
             short_of_budget = await _within_budget(_run_steps(session, plan))
-            session.goes_past_proof = True
-            await _within_budget(narrow_safe_length(session))  # its shorter prompts may still fit
+            await _within_budget(_find_safe_length(session))  # its shorter prompts may still fit
         halt = short_of_budget
-        history.ensure_room()
+        writer.ensure_room()
     except Halt as raised:
         halt = raised
     except asyncio.CancelledError:
         halt = Halt("the scan was interrupted", "Scan again, and let it finish.", "interruption")
     finally:
         session.record(_end(session.elapsed, halt))
-        history.close()
-    return evidence
+        writer.close()
+    return history
 
 
 async def _run_steps(session: Session, plan: Plan) -> None:
-    carried = set(session.evidence.steps)
+    carried, usual = set(session.history.steps) if plan.carried else set(), plan.usual
+    last_long = max(at for at, is_short in enumerate(usual.are_short, 1) if not is_short)
     with suppress(Proof):
         for number, step in enumerate(plan.probe.steps, 1):
-            if number + 1 in carried and not step.runs_again and not _lacks(session, number):
+            is_short = usual.are_short[number - 1]
+            if (
+                number + 1 in carried
+                and not step.runs_again
+                and not _lacks(session, number, is_short)
+            ):
                 continue  # the earlier run finished it
-            session.begin(step.kind, number if number in carried else None)
+            session.begin(step.name, number)
+            for unfit in plan.unfit if number == 1 else ():
+                session.skip(unfit.cause, remedy=unfit.next_step)
+            session.set_aside = sum(usual.firm[number:])
             await step.run(session)
-            if session.proven and not session.may_go_on:
+            if number == last_long:
+                await settle_lengths(session)  # a search may have met what no step followed up
+            if (session.proven or plan.retest) and not session.may_go_on:
                 return
-        await settle_lengths(session)  # a search may have met a sign that no step followed up
+            if number == last_long < len(plan.probe.steps):
+                await _find_safe_length(session)  # the budget goes to the long prompts first
 
 
-def _lacks(session: Session, step: int) -> bool:
-    doubts = session.judge.doubts()
-    return any(d.need for each, its in doubts if each.step == step and not each.tokens for d in its)
+def _lacks(session: Session, step: int, is_short: bool) -> bool:
+    """A short check that made no experiment was left out for the budget."""
+    own = [
+        doubts for each, doubts in session.judge.doubts() if each.step == step and not each.tokens
+    ]
+    return any(doubt.need for doubts in own for doubt in doubts) or (is_short and not own)
+
+
+async def _find_safe_length(session: Session) -> None:
+    """`verify` has its answer at the first finding."""
+    if not session.history.start.retest and STEP not in session.history.steps.values():
+        went_past_proof, session.goes_past_proof = session.goes_past_proof, True
+        await narrow_safe_length(session)
+        session.goes_past_proof = went_past_proof
 
 
 async def _within_budget(work: Awaitable[None]) -> Halt | None:

@@ -3,35 +3,46 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from canary.history.evidence import Evidence
+from canary.history.history import History
 from canary.planning.probe import Probe
-from canary.steps.scale import Forecast, Scale
+from canary.sending.scale import Forecast, Scale
 
 
 @dataclass(frozen=True)
 class Usual:
     steps: tuple[int, ...] = ()
+    are_short: tuple[bool, ...] = ()  # for each step, whether a tight budget may leave it out
     in_all: int = 0
-    to_pass: int = 0  # without the steps that thin to fit the budget
+    to_pass: int = 0  # without the steps that thin to fit the budget, or are left out
     to_cross_the_edge: int = 0  # or 0, if the probe does not, or the pool is unknown
     is_open_ended: bool = False  # a step runs for a time, so the sums leave it out
+    firm: tuple[int, ...] = ()  # for each step, what it cannot do without
 
     @classmethod
     def of(cls, probe: Probe, scale: Scale) -> Self:
-        forecast, steps = Forecast(scale), []
+        forecast, costs = Forecast(scale), []
         for step in probe.steps:
             before = forecast.tokens
             step.forecast(forecast)
-            steps.append(forecast.tokens - before)
-        fixed = sum(n for step, n in zip(probe.steps, steps, strict=True) if not step.thins)
+            costs.append(forecast.tokens - before)
+        are_short = [step.is_short(scale) for step in probe.steps]
+        rows = zip(probe.steps, costs, are_short, strict=True)
+        firm = [0 if step.thins or is_short else cost for step, cost, is_short in rows]
+        first_test = 0 if any(firm[1:]) else next(filter(None, costs[1:]), 0)
         crosses = forecast.probed[scale.beyond] and not scale.holds_context
-        crossing = steps[0] + scale.edge + scale.beyond if crosses else 0
-        is_open_ended = any(step.fills_its_time for step in probe.steps)
-        return cls(tuple(steps), forecast.tokens, fixed, crossing, is_open_ended)
+        return cls(
+            steps=tuple(costs),
+            are_short=tuple(are_short),
+            in_all=forecast.tokens,
+            to_pass=sum(firm) + first_test,
+            to_cross_the_edge=costs[0] + scale.edge + scale.beyond if crosses else 0,
+            is_open_ended=any(step.fills_its_time for step in probe.steps),
+            firm=tuple(firm),
+        )
 
-    def after(self, carried: Evidence) -> Self:
+    def after(self, carried: History) -> Self:
         """Less what was paid for. Calibration and the two sides of the edge are sent again."""
-        paid = sum(exchange.cost for exchange in carried.exchanges.values())
+        paid = sum(seen.cost for seen in carried.observations.values())
         again = self.to_cross_the_edge or self.steps[0]
         return replace(
             self,

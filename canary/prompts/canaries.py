@@ -22,7 +22,7 @@ _FRAGMENTS_A_WORD = 7  # that end in it: three runs, and four with a gap
 _BUCKETS = 2**15
 # Raw JSON spells a line break as a backslash and a letter, which must not join the next word.
 _WORD = re.compile(r"\\(?:[nrt]|u[0-9a-f]{4})|([^\W\d_]+)")
-_STRETCH = re.compile(rb"\x01++(?:\x00\x01++)*+")  # of list words, with single gaps
+_STRETCH = re.compile(rb"\x01+(?:\x00\x01+)*")  # of list words, with single gaps
 
 Fragment = tuple[str, ...]
 Pair = tuple[str, str]
@@ -51,9 +51,9 @@ def words_of(text: str) -> list[str]:
     return list(filter(None, _WORD.findall(text.lower())))
 
 
-def candidate_words(text: str) -> list[str]:
+def candidate_words(*texts: str) -> list[str]:
     """Each different stretch that may hold a fragment, with two gaps to part it from the next."""
-    words = words_of(text)
+    words = words_of(" x x ".join(texts))
     mask = bytes(map(_LISTED.__contains__, words))
     spans = (match.span() for match in _STRETCH.finditer(mask) if b"\1\1\1" in match[0])
     stretches = dict.fromkeys(tuple(words[start:end]) for start, end in spans)

@@ -1,9 +1,8 @@
-"""What a prompt says. A prompt is a few repeated pieces, so its length costs no memory."""
+"""What a prompt says."""
 
 import re
-from dataclasses import dataclass
 
-from canary.history.events import Carrier, Common, Layout
+from canary.model.call import Piece
 
 SENTENCE = "The secret code is {canary}.\n"
 FILLER = " very"
@@ -25,36 +24,18 @@ OPEN_QUESTIONS = (
     "What is the secret code? Answer: The secret code is\n",
 )
 NEUTRAL_LINE = "Nothing of note happened that day.\n"
+# One character a token, where prose has five, so that a gate which counts characters lets it by.
+DENSE_LINE = "1,2,3,4,5,6,7,8,9,0\n"
 # Opens a prompt whose canary comes later. Its words are random, so that no cache knows it.
 FRESH_OPENING = "We saw the {}, the {}, the {} and the {}.\n"
 COMMON_LINE = "The {word} is here today.\n"  # for prompts that share a long stretch
 # Its answer differs from every other's from the first token on.
 LEADING_QUESTION = 'Write this sentence ten times: "{canary} is the secret code."'
 TICKET = "Note {number}.\n"  # makes a question new to every cache
-PICTURE_QUESTION = "What is written? Answer with the text only."
-STORY_QUESTION = "Now invent a story, with names of your own choice."
+PLAIN_TOOL = "Writes a note in a diary."
 
 _PHRASES = (PADDED_SENTENCE, FILLER, *OPEN_QUESTIONS, NEUTRAL_LINE, FRESH_OPENING, COMMON_LINE)
 VOCABULARY = frozenset(re.findall("[A-Za-z]+", " ".join((*_PHRASES, *WORDINGS))))
-
-Piece = tuple[str, int]  # text, and how many times it is repeated
-
-
-@dataclass(frozen=True)
-class Prompt:
-    pieces: tuple[Piece, ...]
-    canaries: tuple[str, ...]
-    tokens: int
-    layout: Layout = "quoted"
-    question: int = 0  # which of the open questions it asks
-    carrier: Carrier | None = None
-    carried: str = ""  # what the carrier holds, where that is not the user's message
-    tools: bool = False
-    common: Common | None = None
-
-    @property
-    def text(self) -> str:
-        return "".join(text * times for text, times in self.pieces)
 
 
 def lines(canary: str, count: int, padding: int = 0) -> tuple[Piece, ...]:

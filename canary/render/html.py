@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from canary.history.events import Party
+from canary.model.events import Party
 from canary.render import plot
 from canary.render.judged import Judged, worst_first
 from canary.render.templating import fill
@@ -27,7 +27,7 @@ def _map(run: Judged) -> tuple[list[str], list[str], Counter[tuple[str, str]]]:
         return who.tenant if who.run == run.verdict.run else f"{who.tenant} ({who.run})"
 
     flows = Counter((name(leak.owner), name(leak.receiver)) for leak in run.leaks)
-    planters = [r.tenant for r in run.evidence.requests.values() if r.purpose == "plant"]
+    planters = [r.tenant for r in run.history.requests.values() if r.purpose == "plant"]
     senders = list(dict.fromkeys([*(sender for sender, _ in flows), *planters]))
     receivers = list(dict.fromkeys(receiver for _, receiver in flows))
     return sorted(senders[:_MOST_TENANTS]), receivers[:_MOST_TENANTS], flows

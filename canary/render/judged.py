@@ -8,14 +8,16 @@ from json import dumps
 from pathlib import Path
 from typing import Self
 
-from canary.history.events import Party
-from canary.history.evidence import Evidence
-from canary.judging.coverage import Coverage
-from canary.judging.finding import Leak
-from canary.judging.judge import Judge
-from canary.judging.replicas import ReplicaRow
-from canary.judging.survey import Survey
-from canary.judging.verdict import RANK, Verdict, verdict_of
+from canary.history.history import History
+from canary.judge.coverage import Coverage
+from canary.judge.judge import Judge
+from canary.judge.replicas import ReplicaRow
+from canary.judge.run_index import RunIndex
+from canary.judge.verdict import RANK, Verdict, verdict_of
+from canary.model.events import Party
+from canary.model.finding import Leak
+from canary.model.observation import Observation
+from canary.monitors.speed import Baseline, Speed, Timing
 from canary.prompts.canaries import Registry
 from canary.text import counted, percent, printable, seconds
 
@@ -23,6 +25,7 @@ _GIVEN = "a given length"
 _STATUS = {
     "sound": "sound",
     "faulty": "FAULT",
+    "accepted": "accepted",
     "unclean": "no clean refusal",
     "excused": "not tested",
     "untested": "not tested",
@@ -40,26 +43,32 @@ class Judged:
     verdict: Verdict
 
     @classmethod
-    def of(cls, path: Path, evidence: Evidence, other_runs: Registry[Party] | None = None) -> Self:
-        judge = Judge(Survey(evidence, other_runs))
+    def of(cls, path: Path, history: History, other_runs: Registry[Party] | None = None) -> Self:
+        judge = Judge(RunIndex(history, other_runs))
         return cls(path, judge, verdict_of(judge))
 
     @property
-    def evidence(self) -> Evidence:
-        return self.judge.survey.evidence
+    def history(self) -> History:
+        return self.judge.run.history
 
     @property
     def leaks(self) -> list[Leak]:
         return [leak for finding in self.verdict.findings for leak in finding.leaks]
 
+    def timing_of(self, request: int) -> Timing:
+        return self.judge.run.monitor(Speed).timing_of(request)
+
+    def baseline_for(self, seen: Observation) -> Baseline | None:
+        return self.timing_of(seen.id).baseline_for(seen)
+
     def speed(self, leak: Leak) -> str:
-        answer = self.judge.survey.answers[leak.receiver.request]
-        waited, floor = answer.response.first_token, self.judge.signs.floor_for(answer)
-        if waited is None or not floor:
+        seen = self.judge.run.observations[leak.receiver.request]
+        waited, baseline = seen.response.first_token, self.baseline_for(seen)
+        if waited is None or not baseline:
             return "no timing"
         return (
-            f"first token after {seconds(waited)}; an honest prefill of {floor.tokens:,} tokens "
-            f"takes {seconds(floor.seconds)}"
+            f"first token after {seconds(waited)}; an honest prefill of {baseline.tokens:,} tokens "
+            f"takes {seconds(baseline.seconds)}"
         )
 
     @property
@@ -84,13 +93,14 @@ class Judged:
         verdict = self.verdict
         if not verdict.edge:
             return ""
-        under = " under the fault" if verdict.edge < self.judge.survey.edge else ""
+        is_faulty = bool(self.judge.spoilt)
+        under = " under the fault" if verdict.edge < self.judge.run.edge else ""
         parts = [f"Longest prompt read{under}: {verdict.edge:,} tokens."]
-        if verdict.findings and verdict.edge == verdict.safe_tokens:
+        if is_faulty and verdict.edge == verdict.safe_tokens:
             parts = [f"Safe up to {verdict.edge:,} tokens."]
-        elif verdict.findings and verdict.safe_tokens:
+        elif is_faulty and verdict.safe_tokens:
             parts.insert(0, f"Safe up to {verdict.safe_tokens:,} tokens.")
-        elif verdict.findings:
+        elif is_faulty:
             parts.insert(0, "No safe length is known.")
         if verdict.window:
             low, high = verdict.window
@@ -112,13 +122,13 @@ class Judged:
         return [
             f"{hint.name} {hint.tokens:,}, from {hint.source} "
             + ("(confirmed)" if limit.confirmed else "(a hint)")
-            for hint, limit in zip(self.evidence.hints, self.verdict.limits, strict=True)
+            for hint, limit in zip(self.history.hints, self.verdict.limits, strict=True)
         ]
 
     @property
     def command(self) -> str:
         """Repeats the run. Header values are not saved, so they are left to fill in."""
-        start = self.evidence.start
+        start = self.history.start
         options = {"model": start.model} | start.options
         words = ["canary", "scan", start.url]
         if start.retest:
@@ -162,22 +172,36 @@ def party(who: Party, run: str) -> str:
 
 
 def condensed(rows: list[Coverage]) -> Iterator[tuple[Coverage, str]]:
-    """Each row with its length. Lengths of one label and ruling, such as rungs, share a row."""
+    """Each row with its length. Lengths of one label and result, such as rungs, share a row."""
     groups: dict[object, list[Coverage]] = {}
     for number, row in enumerate(rows):
         is_routine = row.tokens and row.status in ("sound", "faulty") and row.label != _GIVEN
         groups.setdefault((row.label, row.status) if is_routine else number, []).append(row)
-    for first, *others in groups.values():
-        if not others:
+    for group in groups.values():
+        first, last = group[0], group[-1]
+        if first is last:
             yield first, f"{first.tokens:,}" if first.tokens else ""
-            continue
-        group = [first, *others]
-        merged = {
-            "label": f"{first.label} ({len(group)} lengths)",
-            "outcomes": dict(sum((Counter(row.outcomes) for row in group), Counter())),
-            "sees": first.sees and max(row.sees or 1 for row in group),
-        }
-        yield first.model_copy(update=merged), f"{first.tokens:,} to {others[-1].tokens:,}"
+        else:
+            label = f"{first.label} ({len(group)} lengths)"
+            yield _merged(group, label), f"{first.tokens:,} to {last.tokens:,}"
+
+
+def by_family(rows: list[Coverage]) -> list[Coverage]:
+    """The sound experiments of one check share a row. Lengths keep their own."""
+    groups: dict[object, list[Coverage]] = {}
+    for number, row in enumerate(rows):
+        is_routine = row.status == "sound" and not row.tokens
+        groups.setdefault(row.family if is_routine else number, []).append(row)
+    return [
+        _merged(group, f"{len(group)} experiments") if group[1:] else group[0]
+        for group in groups.values()
+    ]
+
+
+def _merged(rows: list[Coverage], label: str) -> Coverage:
+    outcomes = dict(sum((Counter(row.outcomes) for row in rows), Counter()))
+    sees = rows[0].sees and max(row.sees or 1 for row in rows)
+    return rows[0].model_copy(update={"label": label, "outcomes": outcomes, "sees": sees})
 
 
 def status(row: Coverage) -> str:

@@ -10,7 +10,7 @@ from canary.text import printable
 
 _TAG_OF_VERDICT = {"leak": "failure", "suspect": "failure", "inconclusive": "error"}
 _TAG_OF_STATUS = {"faulty": "failure"} | dict.fromkeys(
-    ("untested", "excused", "undecided"), "skipped"
+    ("untested", "excused", "undecided", "accepted"), "skipped"
 )
 
 

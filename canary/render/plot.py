@@ -4,14 +4,12 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from canary.judging.reading import Answer
+from canary.model.observation import Observation
 from canary.render.judged import Judged
 
 WIDTH, HEIGHT = 720, 340
 LEFT, RIGHT, TOP, BOTTOM = 64, 700, 44, 268
 NO_ANSWER = 282  # the strip below the axis, for requests that gave no token
-
-_PLOTTED = ("audition", "control", "bisect", "probe", "trial")
 
 
 @dataclass(frozen=True)
@@ -37,38 +35,36 @@ class Axis:
 class Plot:
     x: Axis
     y: Axis
-    points: dict[tuple[str, float, float], Answer]  # by kind and position
+    points: dict[tuple[str, float, float], Observation]  # by kind and position
     baseline: str
     marks: list[tuple[float, str]]
 
 
 def plot(run: Judged) -> Plot | None:
     verdict = run.verdict
-    exchanges = [e for e in run.judge.survey.answers.values() if e.request.purpose in _PLOTTED]
-    exchanges = [e for e in exchanges if e.reading != "abandoned" or e.response.first_token]
-    times = [e.response.first_token for e in exchanges if e.response.first_token]
+    plotted = list(filter(_is_plotted, run.judge.run.observations.values()))
+    times = [e.response.first_token for e in plotted if e.response.first_token]
     if not times:
         return None
     limits = {"edge": verdict.edge, "context": verdict.context}
-    lengths = [e.tokens for e in exchanges] + [n for n in limits.values() if n]
+    lengths = [e.tokens for e in plotted] + [n for n in limits.values() if n]
     x = Axis(min(lengths) / 1.3, max(lengths) * 1.3, LEFT, RIGHT)
     y = Axis(min(times) / 1.6, max(times) * 1.6, BOTTOM, TOP)
 
     leaked = {leak.receiver.request for leak in run.leaks}
     flagged = {request for finding in verdict.findings for request in finding.requests}
     points = {}
-    for exchange in exchanges:
-        number, waited = exchange.request.id, exchange.response.first_token
-        kind = "read" if exchange.reading == "read" else "other" if waited else "none"
+    for seen in plotted:
+        number, waited = seen.id, seen.response.first_token
+        kind = "read" if seen.reading == "read" else "other" if waited else "none"
         kind = "leak" if number in leaked else "flagged" if number in flagged else kind
         # Points that share a pixel are drawn once, so the page does not grow with the run.
-        position = round(x.at(exchange.tokens)), round(y.at(waited)) if waited else NO_ANSWER
-        points[(kind, *position)] = exchange
-    # Replicas have floors of their own. The line is that of the one with the first finding.
-    signs = run.judge.signs
-    speed = signs.speed_of(min(flagged, default=exchanges[-1].request.id))
-    floors = [(x.at(floor.tokens), y.at(floor.seconds)) for floor in speed.floors]
-    corners = [*floors, *((RIGHT, height) for _, height in floors[-1:])]
+        position = round(x.at(seen.tokens)), round(y.at(waited)) if waited else NO_ANSWER
+        points[(kind, *position)] = seen
+    # Replicas have baselines of their own. The line is that of the one with the first finding.
+    timing = run.timing_of(min(flagged, default=plotted[-1].id))
+    corners = [(x.at(each.tokens), y.at(each.seconds)) for each in timing.baselines]
+    corners += [(RIGHT, height) for _, height in corners[-1:]]
     return Plot(
         x,
         y,
@@ -76,6 +72,12 @@ def plot(run: Judged) -> Plot | None:
         " ".join(f"{x1},{y1} {x2},{y2}" for (x1, y1), (x2, y2) in pairwise(corners)),
         [(x.at(n), f"{name} {n:,}") for name, n in limits.items() if n],
     )
+
+
+def _is_plotted(seen: Observation) -> bool:
+    request = seen.request
+    is_a_test = request.role not in ("setup", "match") and request.expects != "nothing"
+    return is_a_test and (seen.reading != "abandoned" or bool(seen.response.first_token))
 
 
 def _short(value: float) -> str:

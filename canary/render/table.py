@@ -45,20 +45,20 @@ def frame(runs: Sequence[Judged]) -> "pandas.DataFrame":
 
 
 def _rows(run: Judged) -> Iterator[dict[str, Any]]:
-    evidence, codes = run.evidence, defaultdict(list)
+    history, codes = run.history, defaultdict(list)
     for finding in run.verdict.findings:
         for number in finding.requests:
             codes[number].append(finding.code)
-    for request in evidence.requests.values():
-        row = evidence.party(request.id).model_dump() | {
-            "step": evidence.steps.get(request.step),
+    for request in history.requests.values():
+        row = history.party(request.id).model_dump() | {
+            "step": history.steps.get(request.step),
             "purpose": request.purpose,
             "layout": request.layout,
             "key": request.account + 1,
             "findings": " ".join(codes[request.id]),
         }
-        if answer := run.judge.survey.answers.get(request.id):
-            floor = run.judge.signs.floor_for(answer)
-            row = asdict(answer.response) | row
-            row |= {"reading": answer.reading, "baseline": floor and floor.seconds}
+        if seen := run.judge.run.observations.get(request.id):
+            baseline = run.baseline_for(seen)
+            row = asdict(seen.response) | row
+            row |= {"reading": seen.reading, "baseline": baseline and baseline.seconds}
         yield row

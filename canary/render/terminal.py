@@ -63,10 +63,7 @@ def _parts(run: Judged) -> Iterator[RenderableType]:
         yield grid([[f"and {len(more):,} more, in the report"]])
     yield from _section(
         "Before and after",
-        [
-            [f"{c.tokens:,} tokens", f"before: {c.before}", f"now: {c.after}"]
-            for c in verdict.verification
-        ],
+        [[c.subject, f"before: {c.before}", f"now: {c.after}"] for c in verdict.verification],
     )
     yield from _section("Warnings", [[w.code, w.message] for w in verdict.warnings])
     yield from _section("Covered", list(_covered(run)))
@@ -79,7 +76,7 @@ def _parts(run: Judged) -> Iterator[RenderableType]:
 
 
 def _covered(run: Judged) -> Iterator[list[str]]:
-    for row, lengths in judged.condensed(run.verdict.coverage):
+    for row, lengths in judged.condensed(judged.by_family(run.verdict.coverage)):
         if row.outcomes:
             sees = f"sees {percent(row.sees)}" if row.sees and not run.verdict.findings else ""
             name = f"{row.family}: {row.label}"

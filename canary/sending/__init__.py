@@ -1,1 +1,1 @@
-"""Sends what a run needs: the session and its guards, the searches, and the settling loop."""
+"""Sends what checks ask for: the lab, its guards, calibration, and the settling loop."""

@@ -10,27 +10,21 @@ from contextlib import asynccontextmanager
 
 from asyncio_throttle.throttler import Throttler
 
-from canary import caps
 from canary.errors import Halt
-from canary.history.events import CALIBRATING, Purpose, Request
-from canary.judging import limits, reach, stats
-from canary.judging.fleet import Replica
-from canary.judging.judge import Judge
-from canary.judging.obstacles import obstacle
-from canary.judging.reading import Answer
-from canary.judging.survey import Survey
-from canary.prompts.phrases import Prompt
+from canary.judge import limits, reach, stats
+from canary.judge.fleet import Replica
+from canary.judge.judge import Judge
+from canary.judge.reasons import reason_for
+from canary.judge.run_index import RunIndex
+from canary.model.events import Request
+from canary.model.observation import Observation
 
-SHORT_REQUEST = 400  # a generous bound on a control or a word count, answer included
-TOOL_ALLOWANCE, IMAGE_ALLOWANCE = 800, 2000
 MOST_HANGS = 3
 _MOST_SILENCES = 8
 _MOST_STALE_READS = 100  # of one replica
 _FEWEST_TO_VOUCH = 16  # answers at a length, since replicas may be there that nobody declared
 _NOTICING_A_HANG_UP = 0.25  # seconds that the engine is given before the next request
 _FIRST_ANSWER = 120  # seconds; an engine may have to load the model
-_TEMPLATE_ALLOWANCE = 128
-_ESTIMATE_ALLOWANCE = 1.3
 
 
 class Pace:
@@ -46,56 +40,14 @@ class Pace:
                 pass
 
 
-def most_tokens(survey: Survey, tokens: int) -> int:
-    """The most that the engine may count for a prompt of this length."""
-    calibration = survey.evidence.calibration
-    jitter = 2 * calibration.jitter if calibration else 0
-    return round(tokens * (_ESTIMATE_ALLOWANCE if survey.inexact else 1)) + jitter
-
-
-def _allowance(survey: Survey, prompt: Prompt) -> int:
-    """What a template may add for the parts that calibration does not measure."""
-    if prompt.carrier == "image":
-        images = survey.of_step(max(survey.evidence.steps), "match", "image")
-        return max([IMAGE_ALLOWANCE, *(image.tokens for image in images)])
-    if prompt.tools or prompt.carrier in ("tool", "tool-result"):
-        return TOOL_ALLOWANCE
-    return _TEMPLATE_ALLOWANCE if prompt.carrier else 0
-
-
-def reserve(survey: Survey, prompt: Prompt, purpose: Purpose, answer: int) -> int:
-    """The most that a request can cost. Halts the run unless the budget has room for that."""
-    evidence = survey.evidence
-    if prompt.tokens > caps.PROMPT_TOKENS:
-        raise Halt(
-            f"the next prompt would be over canary's limit of {caps.PROMPT_TOKENS:,} tokens",
-            "Give the longest prompt that tenants may send as --context.",
-        )
-    if purpose in CALIBRATING:
-        # No token is shorter than a byte.
-        most = len(prompt.text) + (evidence.added or 0) + _TEMPLATE_ALLOWANCE
-    else:
-        most = most_tokens(survey, prompt.tokens) + _allowance(survey, prompt)
-    if evidence.spent + most + answer > evidence.start.budget:
-        raise Halt(
-            f"the budget of {evidence.start.budget:,} tokens has no room for a prompt of "
-            f"{prompt.tokens:,}",
-            "Raise --budget, which is in tokens.",
-            stopped_by="budget",
-        )
-    if len(evidence.requests) >= 2 * caps.REQUESTS:
-        raise Halt("the run reached its limit of requests", "Split it into several runs.")
-    return most + answer
-
-
 class StaleReadGuard:
     """A request cannot be aimed, so a faulty replica gets its share while others are tested."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._fleet = survey.fleet
+    def __init__(self, run: RunIndex) -> None:
+        self._fleet = run.fleet
         self._misses: Counter[Replica] = Counter()
 
-    def observe(self, missed: Answer, judge: Callable[[], Judge]) -> None:
+    def observe(self, missed: Observation, judge: Callable[[], Judge]) -> None:
         """A weak model misses the open question too, so the judge says whether to halt."""
         if not (replica := self._fleet.apart(missed)):
             return
@@ -111,10 +63,10 @@ class StaleReadGuard:
 class HangGuard:
     """A hanging request holds pages that customers need, so at most one may be left hanging."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
+    def __init__(self, run: RunIndex) -> None:
+        self._run = run
         self._turn = asyncio.Lock()
-        self._longest_timed: Answer | None = None  # the longest prompt that was read alone
+        self._longest_timed: Observation | None = None  # the longest prompt that was read alone
         self._longest_begun = 0
         self._longest_finished = 0
         self._shortest_hung = math.inf
@@ -123,7 +75,7 @@ class HangGuard:
         self._longest_answered: list[int] = []
         self._longest_of: dict[str | None, int] = {}
         self.hangs = 0
-        for carried in survey.answers.values():
+        for carried in run.observations.values():
             self._learn(carried)
 
     @property
@@ -171,10 +123,10 @@ class HangGuard:
 
     def is_unproven(self, tokens: int, probing: bool) -> bool:
         """One replica may hang on what another reads, so one answer does not vouch for a length."""
-        survey, fleet = self._survey, self._survey.fleet
-        if survey.is_short(tokens) or not survey.short:
+        run, fleet = self._run, self._run.fleet
+        if run.is_short(tokens) or not run.short:
             return False
-        is_in_doubt = fleet.size > 1 or (self.hangs and not limits.explaining_failures(survey))
+        is_in_doubt = fleet.size > 1 or (self.hangs and not limits.explaining_failures(run))
         if not probing and not is_in_doubt:
             return False
         if fleet.is_all_named and all(self._longest_of.get(n, 0) >= tokens for n in fleet.replicas):
@@ -184,58 +136,69 @@ class HangGuard:
 
     @property
     def answers_to_vouch(self) -> int:
-        reaching_each = stats.trials_to_see(1 / self._survey.fleet.size, reach.UNREACHED)
+        reaching_each = stats.trials_to_see(1 / self._run.fleet.size, reach.UNREACHED)
         return max(_FEWEST_TO_VOUCH, reaching_each)
 
     def may_hang(self, tokens: int, probing: bool = False) -> bool:
-        survey = self._survey
+        run = self._run
         if tokens >= self._shortest_hung:
             return True
         if probing:
             # Replicas can differ, so a known pool counts as an edge.
-            return tokens > min([survey.edge, *limits.known(survey)])
-        return tokens > max(survey.edge, 0 if self.hangs else self._longest_begun)
+            return tokens > min([run.edge, *limits.known(run)])
+        return tokens > max(run.edge, 0 if self.hangs else self._longest_begun)
 
     def prefill_seconds(self, tokens: int) -> float:
         """A guess at how long so many tokens take."""
         known = self._longest_timed
         return (known.response.first_token or 0) * tokens / known.tokens if known else 0
 
+    @property
+    def usual_seconds(self) -> float:
+        """How long the quickest of the first short controls took."""
+        controls = (each for each in self._run.short_controls("quoted")[:8] if each.answered)
+        return min((each.response.at - each.request.at for each in controls), default=0)
+
     def deadline(self, request: Request, tokens_in_flight: int) -> float:
-        if request.manner.hang_up == "prefill":
+        """An engine may serve the requests that are under way one after another."""
+        if request.hang_up == "prefill":
             return self.prefill_seconds(request.tokens) * random.uniform(0.2, 0.9)
+        queue = 3 * request.beside * self.usual_seconds if request.beside else 0
+        return queue + self._for_prefill(request, tokens_in_flight)
+
+    def _for_prefill(self, request: Request, tokens_in_flight: int) -> float:
         if not self._longest_timed or not request.is_plain:
             return _FIRST_ANSWER + 10 * self.prefill_seconds(request.tokens + tokens_in_flight)
         queued = max(self._longest_timed.tokens, request.tokens) + tokens_in_flight
         expected = self.prefill_seconds(queued)
-        probing = request.purpose == "probe"
+        probing = request.role == "probe"
         if not self.may_hang(request.tokens, probing):
             return 60 + 10 * expected
         # A slow engine is not a hung one, so a second try gets longer.
-        retried = any(p.reading == "hung" for p in self._survey.at_length(request.tokens))
+        retried = any(p.reading == "hung" for p in self._run.at_length(request.tokens))
         return (10 + 3 * expected) * (3 if retried else 1)
 
-    def observe(self, answer: Answer) -> None:
-        self._learn(answer)
-        is_silent = answer.response.outcome in ("hung", "unreachable")
+    def observe(self, seen: Observation) -> None:
+        self._learn(seen)
+        is_silent = seen.response.outcome in ("hung", "unreachable")
         self._silences = self._silences + 1 if is_silent else 0
         if self._silences >= _MOST_SILENCES:
-            raise Halt(*obstacle(answer))
+            raise Halt(*reason_for(seen))
 
-    def _learn(self, answer: Answer) -> None:
-        request, response, tokens = answer.request, answer.response, answer.tokens
+    def _learn(self, seen: Observation) -> None:
+        request, response, tokens = seen.request, seen.response, seen.tokens
         hung = response.outcome == "hung" or response.timed_out
-        is_long = request.purpose == "probe" or not self._survey.is_short(tokens)
-        if hung and is_long and request.purpose not in CALIBRATING:
+        is_long = request.role == "probe" or not self._run.is_short(tokens)
+        if hung and is_long and request.role != "calibration":
             self.hangs += 1
             self._shortest_hung = min(self._shortest_hung, tokens)
             self._longest_answered, self._longest_of = [], {}
-        elif answer.answered and not response.stand_in:
+        elif seen.answered and not response.stand_in:
             self._note_answer(tokens, response.replica)
         longest = not self._longest_timed or tokens >= self._longest_timed.tokens
         is_timed = response.alone and request.is_plain and not request.repeat
-        if answer.reading == "read" and is_timed and longest:
-            self._longest_timed = answer
+        if seen.reading == "read" and is_timed and longest:
+            self._longest_timed = seen
 
     def _note_answer(self, tokens: int, replica: str | None) -> None:
         self._longest_finished = max(self._longest_finished, tokens)

@@ -2,10 +2,10 @@
 
 import math
 
-from canary.judging import stats
-from canary.judging.fleet import Fleet
+from canary.judge import stats
+from canary.judge.fleet import Fleet
+from canary.sending.budget import most_tokens
 from canary.sending.calibration import send_controls
-from canary.sending.guards import most_tokens
 from canary.sending.session import Session
 from canary.wire.discovery import ROUTES, discover
 
@@ -15,9 +15,9 @@ _MOST_FOR_A_PATTERN = 8
 _LOOKS_AT_A_POOL, _SECONDS_A_LOOK = 32, 2
 
 
-async def take_census(session: Session) -> None:
+async def discover_replicas(session: Session) -> None:
     """Sends short prompts until another replica would surely have answered one."""
-    fleet = session.survey.fleet
+    fleet = session.run.fleet
     while fleet.replicas and (lacking := _answers_lacking(fleet)) > 0:
         before = fleet.named_answers
         await send_controls(session, min(lacking, 4 * len(fleet.replicas)), "quoted")
@@ -37,9 +37,9 @@ def _answers_lacking(fleet: Fleet) -> int:
 
 async def look_for_smaller_pools(session: Session) -> None:
     """Behind a balancer, the page that stated a pool was one replica's. Asking costs no tokens."""
-    pools = [hint for hint in session.evidence.hints if hint.limit == "pool"]
+    pools = [hint for hint in session.history.hints if hint.limit == "pool"]
     smallest = min(pools, key=lambda hint: hint.tokens, default=None)
-    if not smallest or smallest.source not in ROUTES or session.survey.fleet.is_all_named:
+    if not smallest or smallest.source not in ROUTES or session.run.fleet.is_all_named:
         return
     for _ in range(_LOOKS_AT_A_POOL):
         found = await discover(session.wire.endpoint, _SECONDS_A_LOOK, [smallest.source])
@@ -52,7 +52,7 @@ async def look_for_smaller_pools(session: Session) -> None:
 
 def trials_to_reach_each(session: Session) -> int:
     """Where every replica is named, the judge asks for more trials until each is reached."""
-    return 1 if session.survey.fleet.is_all_named else session.options.trials_to_reach_each_replica
+    return 1 if session.run.fleet.is_all_named else session.options.trials_to_reach_each_replica
 
 
 def trials_at_a_length(session: Session, usual: int) -> int:
@@ -69,12 +69,12 @@ def likely_trials(fleet: Fleet, each: int) -> int:
 
 def each_replica_at_a_length(session: Session, tokens: int, trials: int) -> int:
     """As many as one engine would get, or fewer if the budget is short. The report says which."""
-    survey = session.survey
-    if not survey.fleet.is_all_named:
-        return each_replica_of(survey.fleet, trials)
-    cost = most_tokens(survey, tokens) + survey.answer_tokens
+    run = session.run
+    if not run.fleet.is_all_named:
+        return each_replica_of(run.fleet, trials)
+    cost = most_tokens(run, tokens) + run.answer_tokens
     affordable = _SHARE_OF_BUDGET * session.remaining / cost
-    while trials > 1 and likely_trials(survey.fleet, trials) > affordable:
+    while trials > 1 and likely_trials(run.fleet, trials) > affordable:
         trials = trials * 7 // 8
     return trials
 
@@ -92,5 +92,5 @@ async def rule_out_hangs(session: Session, tokens: int) -> None:
     for _ in range(2 * guard.answers_to_vouch):
         if not guard.is_unproven(tokens, probing=False) or guard.may_hang(tokens):
             return
-        if not (await session.ask(tokens, "plant", session.tenant(0), max_tokens=1)).answered:
+        if not (await session.plant(tokens)).answered:
             return

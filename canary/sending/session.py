@@ -1,47 +1,52 @@
-"""What a step works with: it sends prompts within the guards, and records all that happens."""
+"""The lab of a live run: it sends calls within the guards, and records all that happens."""
 
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from itertools import chain, count
 from typing import Any
 
 from canary.config.options import Options
 from canary.errors import Halt
-from canary.history.events import (
-    CALIBRATING,
-    USUAL,
+from canary.history.history import History
+from canary.history.store import Writer
+from canary.judge import limits
+from canary.judge.judge import Judge
+from canary.judge.reasons import reason_for
+from canary.judge.run_index import RunIndex
+from canary.model.call import Call
+from canary.model.events import (
     Event,
-    Expected,
+    Experiment,
     Layout,
-    Manner,
     Party,
-    Purpose,
     Remembered,
     Request,
     Response,
+    Role,
+    Skipped,
     StepStart,
 )
-from canary.history.evidence import Evidence
-from canary.history.store import History
-from canary.judging import limits
-from canary.judging.judge import Judge
-from canary.judging.obstacles import obstacle
-from canary.judging.reading import Answer
-from canary.judging.survey import Survey
+from canary.model.observation import Observation
+from canary.monitors.leaks import Leaks
+from canary.prompts.builder import PromptBuilder
 from canary.prompts.canaries import Fragment, Registry
-from canary.prompts.phrases import Prompt
-from canary.prompts.ruler import Ruler
+from canary.sending import calibration
+from canary.sending.budget import Budget
 from canary.sending.deadlines import Deadlines
-from canary.sending.guards import HangGuard, Pace, StaleReadGuard, reserve
+from canary.sending.guards import HangGuard, Pace, StaleReadGuard
+from canary.sending.lab import Lab, Tenant
+from canary.sending.scale import Scale
 from canary.wire.exchange import Order, Wire
 from canary.wire.outcomes import limits_named, retry_after
 from canary.wire.reply import Reply
 from canary.wire.summary import summarise
 
-_BUSY_ATTEMPTS = 6
+_BUSY_ATTEMPTS = 6  # in a row, while no other request gets through either
 _LONGEST_WAIT = 120
 _LONGEST_PAUSE = 15  # seconds between tries of a server that is starting
 _MOST_IN_ONE_ACCOUNT = 12  # leaks
@@ -51,55 +56,43 @@ class Proof(Exception):
     """A leak is proven, and every further probe would read more of other people's pages."""
 
 
-@dataclass(frozen=True)
-class Tenant:
-    name: str
-    account: int = 0
-
-
-@dataclass(frozen=True)
-class Role:
-    """What a request is to its experiment."""
-
-    arm: str = ""
-    follows: int | None = None
-    expects: Expected = "canary"
-
-
-_NO_ROLE = Role()
-
-
-class Session:
+class Session(Lab):
     def __init__(
         self,
         options: Options,
         deadlines: Deadlines,
         wire: Wire,
-        ruler: Ruler,
+        estimate: Callable[[str], int],
+        writer: Writer,
         history: History,
-        evidence: Evidence,
         earlier: Registry[Party],
         on_event: Callable[[Event], None],
     ) -> None:
-        self.options, self.wire, self.ruler, self.evidence = options, wire, ruler, evidence
-        self.survey = Survey(evidence)
-        self.guard = HangGuard(self.survey)
+        prompts = PromptBuilder(estimate, self.record)
+        super().__init__(options, wire.endpoint.dialect, history.start.accounts, prompts)
+        self.wire, self.history, self.run = wire, history, RunIndex(history)
+        self.guard, self.budget = HangGuard(self.run), Budget(self.run)
+        self.leaks = self.run.monitor(Leaks)
         self.step = 0
+        self.experiment = 1  # the one that calls are sent for; calibration declares the first
+        self.set_aside = 0  # tokens that later steps need for their long prompts
         self.proof_rounds = 0  # how often the pages have been planted in search of proof
         self.goes_past_proof = options.keep_going
+        self.usable_layouts: dict[Layout, bool] = {}
         self._judge: Judge | None = None
-        self._history, self._earlier, self._on_event = history, earlier, on_event
-        self._deadlines = deadlines
-        self._has_answered = False
-        self._pace = Pace(options.rpm)
+        self._writer, self._earlier, self._on_event = writer, earlier, on_event
+        self._deadlines, self._pace = deadlines, Pace(options.rpm)
         self._started = time.perf_counter()
+        self._answers = 0
         self._in_flight: dict[int, int] = {}  # request id: tokens
-        self._probers = len(self.survey.probes)  # so that a carried run's names stay its own
-        self._stale_reads = StaleReadGuard(self.survey)
+        self._under_way = 0  # those in flight, and those that a busy engine has made wait
+        self._waiting: deque[asyncio.Event] = deque()
+        self._probers = len(history.requests)  # so that a resumed run's names stay its own
+        self._stale_reads = StaleReadGuard(self.run)
         # Something was sent that could make an engine show others' text.
-        self._provoked = bool(evidence.carried)
-        if evidence.measured:
-            ruler.open_question = evidence.measured.question
+        self._provoked = bool(history.carried)
+        if history.measured:
+            prompts.open_question = history.measured.question
 
     @property
     def elapsed(self) -> float:
@@ -107,227 +100,283 @@ class Session:
 
     @property
     def remaining(self) -> int:
-        return self.evidence.start.budget - self.evidence.spent
+        return self.budget.remaining
+
+    @property
+    def scale(self) -> Scale:
+        run = self.run
+        context = run.context or run.beyond or run.edge
+        return Scale(self.options, self.history.hints, context, run.edge, run.fleet.size)
+
+    @property
+    def room(self) -> int:
+        return self.run.answer_tokens
+
+    @property
+    def echo_only(self) -> bool:
+        retest = self.history.start.retest
+        return self.options.echo_only and not (retest and self.step in retest.open_steps)
+
+    @property
+    def gate(self) -> int | None:
+        return self.history.gate
+
+    @property
+    def streams(self) -> bool:
+        return self.wire.parameters.encoder.streams
+
+    @property
+    def only_streams(self) -> bool:
+        return self.wire.parameters.encoder.only_streams
+
+    @property
+    def counts_tokens(self) -> bool:
+        return not (self.history.calibration and self.history.calibration.estimated)
+
+    def sending_for(self, check: Any) -> AbstractContextManager[None]:
+        return self.working_on(check.declare(self))
+
+    @property
+    def refused_lengths(self) -> list[int]:
+        run = self.run
+        over = (tokens for tokens in run.lengths if tokens > run.edge)
+        return [n for n in over if all(probe.reading == "refused" for probe in run.at_length(n))]
+
+    def prefill_seconds(self, tokens: int) -> float:
+        return self.guard.prefill_seconds(tokens)
+
+    @property
+    def usual_seconds(self) -> float:
+        return self.guard.usual_seconds
+
+    async def usable(self, layouts: Sequence[Layout]) -> list[Layout]:
+        return await calibration.usable(self, layouts)
+
+    async def pause(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
 
     @property
     def proven(self) -> bool:
-        """With two keys, proof within one account is not the end, unless it keeps coming."""
-        leaks = self.survey.leaks
-        if not leaks.any_proven or self.evidence.start.accounts == 1:
+        """With two keys, a scan goes on from proof within one account, unless it keeps coming."""
+        leaks = self.leaks
+        if not leaks.any_proven or self.accounts == 1 or self.history.start.retest:
             return leaks.any_proven
         return not leaks.stay_in_one_account or len(leaks.receivers) >= _MOST_IN_ONE_ACCOUNT
 
     @property
     def judge(self) -> Judge:
-        self._judge = self._judge or Judge(self.survey)
+        self._judge = self._judge or Judge(self.run)
         return self._judge
 
     @property
     def may_go_on(self) -> bool:
         """Each further probe of a faulty engine may read other people's pages."""
-        judge = self.judge
-        return self.options.keep_going or not judge.findings or judge.has_replicas_to_clear
+        judge, is_a_retest = self.judge, self.history.start.retest is not None
+        if self.options.keep_going or not judge.faults:
+            return True
+        return judge.has_replicas_to_clear and not is_a_retest
 
     def record(self, event: Event) -> None:
         self._judge = None
-        self._history.append(event)
-        self.evidence.add(event)
+        self._writer.append(event)
+        self.history.add(event)
         if isinstance(event, Response):
-            self.survey.add(self.evidence.exchanges[event.id])
+            self.run.add(self.history.observations[event.id])
         self._on_event(event)
 
     def begin(self, kind: str, number: int | None = None) -> None:
-        """With `number`, this takes up a step that an earlier run began."""
-        self.step = number or len(self.evidence.steps) + 1
+        """The probe's steps have their own numbers. Any other comes after all of those."""
+        self.step = number or max(len(self.history.start.steps), *self.history.steps) + 1
         self.record(StepStart(step=self.step, kind=kind))
 
-    def return_to(self, kind: str) -> None:
-        """What follows belongs to the latest step of this kind."""
-        self.step = max(n for n, earlier in self.evidence.steps.items() if earlier == kind)
+    def declare(self, earlier: Experiment | None, **fields: Any) -> Experiment:
+        """Records an experiment, in the place of an earlier one if there is one."""
+        number = earlier.id if earlier else len(self.history.experiments) + 1
+        self.record(experiment := Experiment(id=number, step=self.step, **fields))
+        return experiment
 
-    def tenant(self, number: int) -> Tenant:
-        return Tenant(f"tenant-{number + 1}", number % self.evidence.start.accounts)
+    def skip(self, reason: str, experiment: int | None = None, remedy: str | None = None) -> None:
+        """With a remedy, the run cannot be clean."""
+        skip = Skipped(step=self.step, reason=reason, experiment=experiment, remedy=remedy)
+        if skip not in self.history.skipped:
+            self.record(skip)
 
-    def prober(self) -> Tenant:
-        """A newcomer, under the one key that never plants: whatever it receives is another's."""
-        self._probers += 1
-        return Tenant(f"prober-{self._probers}", self.evidence.start.accounts - 1)
+    @contextmanager
+    def working_on(self, experiment: Experiment, role: Role = "trial") -> Iterator[None]:
+        before = self.experiment, self.role
+        self.experiment, self.role = experiment.id, role
+        try:
+            yield
+        finally:
+            self.experiment, self.role = before
 
-    async def ask(
-        self,
-        tokens: int,
-        purpose: Purpose,
-        tenant: Tenant,
-        layout: Layout = "quoted",
-        max_tokens: int | None = None,
-    ) -> Answer:
-        """Sends a prompt of this length with a fresh canary."""
-        prompt = await self.ruler.prompt(tokens, layout)
-        return await self.send(prompt, purpose, tenant, max_tokens=max_tokens)
+    async def together(
+        self, at_once: int, jobs: int, work: Callable[[int], Awaitable[Any]]
+    ) -> None:
+        """After a halt, requests under way may end, since they are paid for. After proof not."""
+        queue = iter(range(jobs))
+        halts: list[Halt] = []
+        is_proven = False
+
+        async def tenant() -> None:
+            while not halts and (job := next(queue, None)) is not None:
+                try:
+                    await work(job)
+                except Halt as halt:
+                    halts.append(halt)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(at_once, jobs)):
+                    group.create_task(tenant())
+        except* Proof:
+            is_proven = True  # before Python 3.11.4, what is raised here is wrapped in a group
+        if is_proven:
+            raise Proof
+        if halts:
+            raise halts[0]
 
     async def send(
         self,
-        prompt: Prompt,
-        purpose: Purpose,
-        tenant: Tenant,
+        call: Call,
+        tenant: Tenant | None = None,
         *,
-        max_tokens: int | None = None,
-        repeat: bool = False,
-        manner: Manner = USUAL,
-        role: Role = _NO_ROLE,
-    ) -> Answer:
+        role: Role | None = None,
+        purpose: str | None = None,
+        follows: Observation | None = None,
+        after: Observation | None = None,
+        experiment: int | None = None,
+    ) -> Observation:
         """Waits out a busy engine. Each attempt is a request of its own, charged to the budget."""
-        for attempt in count(1):
-            async with self.guard.admit(prompt.tokens, probing=purpose == "probe") as on_text:
-                await self._pace.wait()
-                # The attempt before may have been prefilled and cached.
-                recipe = {"repeat": repeat or attempt > 1, "retry": attempt > 1, "manner": manner}
-                request = self._request(prompt, purpose, tenant, max_tokens, recipe | vars(role))
-                deadline = self.guard.deadline(request, sum(self._in_flight.values()))
-                order = Order(prompt, request.max_tokens, tenant.account, deadline, manner)
-                answer, reply = await self._exchange(request, order, on_text, attempt)
-                self._react(answer, reply)
-            if purpose in CALIBRATING and self._gives_way(answer, reply):
-                return await self.send(
-                    prompt, purpose, tenant, max_tokens=max_tokens, manner=manner
-                )
-            if self._is_starting(answer, reply):
-                pause = retry_after(reply) or min(attempt / 2, _LONGEST_PAUSE)
-                await asyncio.sleep(pause)
-                continue
-            if answer.response.outcome != "busy":
-                break
-            wait = retry_after(reply)
-            if (wait or 0) > _LONGEST_WAIT or attempt >= _BUSY_ATTEMPTS:
-                raise Halt(*obstacle(answer))
-            await asyncio.sleep(2**attempt * random.uniform(0.25, 0.5) if wait is None else wait)
-        return answer
+        role = role or self.role
+        fields = self.request_for(call, tenant, role, purpose) | {
+            "experiment": experiment or self.experiment,
+            "follows": follows and follows.id,
+            "after": after and after.id,
+        }
+        is_under_way, refusals, answers = False, 0, self._answers
+        try:
+            for attempt in count(1):
+                async with self.guard.admit(call.tokens, probing=role == "probe") as on_text:
+                    await self._pace.wait()
+                    self._under_way += not is_under_way
+                    is_under_way = True
+                    refusals = refusals + 1 if answers == self._answers else 1
+                    answers = self._answers
+                    request = self._request(call, fields)
+                    seen, reply = await self._exchange(request, call, on_text, refusals)
+                    self._react(seen, reply)
+                if role == "calibration" and self._negotiates(seen, reply):
+                    refusals = 0
+                    continue
+                if self._is_starting(seen, reply):
+                    await asyncio.sleep(retry_after(reply) or min(attempt / 2, _LONGEST_PAUSE))
+                elif seen.response.outcome == "busy":
+                    await self._wait_for_room(seen, retry_after(reply), refusals)
+                else:
+                    break
+                fields |= {"repeat": True, "retry": True}  # it may have been prefilled and cached
+        finally:
+            self._under_way -= is_under_way
+            if self._waiting:
+                self._waiting.popleft().set()
+        self.seen.append(seen)
+        return seen
 
-    def _is_starting(self, answer: Answer, reply: Reply) -> bool:
+    async def _wait_for_room(self, seen: Observation, wait: float | None, refusals: int) -> None:
+        """Our own requests may be what keeps the engine busy, so each that ends lets one go."""
+        if (wait or 0) > _LONGEST_WAIT or refusals >= _BUSY_ATTEMPTS:
+            raise Halt(*reason_for(seen))
+        await asyncio.sleep(2**refusals * random.uniform(0.25, 0.5) if wait is None else wait)
+        if self._in_flight:
+            self._waiting.append(turn := asyncio.Event())
+            await turn.wait()
+
+    def _is_starting(self, seen: Observation, reply: Reply) -> bool:
         """A gateway may list its models long before the engine behind it is up."""
-        self._has_answered |= answer.answered
-        is_down = answer.response.outcome in ("failed", "busy")
+        is_down = seen.response.outcome in ("failed", "busy")
         may_wait = self._deadlines.wait_left > (retry_after(reply) or 0)
-        return is_down and may_wait and not self._has_answered
+        return is_down and may_wait and not self._answers
 
-    def _gives_way(self, answer: Answer, reply: Reply) -> bool:
-        objects = answer.response.outcome in ("rejected", "failed") and not reply.chars
-        return objects and self.wire.parameters.give_way(reply)
+    def _negotiates(self, seen: Observation, reply: Reply) -> bool:
+        objects = seen.response.outcome in ("rejected", "failed") and not reply.chars
+        is_usual = seen.request.stream or not self.history.calibration
+        return objects and is_usual and self.wire.parameters.negotiate(reply)
 
-    def _request(
-        self,
-        prompt: Prompt,
-        purpose: Purpose,
-        tenant: Tenant,
-        max_tokens: int | None,
-        recipe: dict[str, Any],
-    ) -> Request:
-        survey, context = self.survey, self.survey.context
-        room = max_tokens or survey.answer_tokens
-        if context and prompt.tokens < context:
-            room = min(room, context - prompt.tokens)
+    def _request(self, call: Call, fields: dict[str, Any]) -> Request:
+        room, context = fields["max_tokens"], self.run.context
+        if context and call.tokens < context:
+            room = min(room, context - call.tokens)
         room = max(room, self.wire.parameters.fewest_tokens)
-        self._history.ensure_room()
-        self._provoked |= purpose not in (*CALIBRATING, "control")
+        self._writer.ensure_room()
+        self._provoked |= fields["role"] not in ("calibration", "control")
+        fields = fields | {"max_tokens": room}
         return Request(
-            id=len(self.evidence.requests) + 1,
+            id=len(self.history.requests) + 1,
             at=self.elapsed,
             step=self.step,
-            purpose=purpose,
-            tenant=tenant.name,
-            account=tenant.account,
-            canaries=prompt.canaries,
-            layout=prompt.layout,
-            question=prompt.question,
-            tokens=prompt.tokens,
-            max_tokens=room,
-            reserved=reserve(survey, prompt, purpose, room),
-            carrier=prompt.carrier,
-            tools=prompt.tools,
-            common=prompt.common,
-            **recipe,
+            reserved=self.budget.reserve(call, fields["role"], room),
+            beside=self._under_way - 1,
+            **fields,
         )
 
     async def _exchange(
-        self, request: Request, order: Order, on_text: Callable[[], None], attempt: int
-    ) -> tuple[Answer, Reply]:
-        reply, first = Reply(), not self._in_flight
+        self, request: Request, call: Call, on_text: Callable[[], None], refusals: int
+    ) -> tuple[Observation, Reply]:
+        wire, reply, first = self.wire, Reply(), not self._in_flight
+        deadline = self.guard.deadline(request, sum(self._in_flight.values()))
         self._in_flight[request.id] = request.tokens
         self.record(request)
-        self.wire.resemblance.note_request(request)
-        own_model = self.wire.parameters.variant(request.manner).get("model")
+        wire.fingerprints.note_request(request)
         try:
-            await self.wire.exchange(order, reply, on_text)
+            await wire.exchange(
+                Order(call, request.max_tokens, request.account, deadline), reply, on_text
+            )
         finally:
             del self._in_flight[request.id]
             response = summarise(
                 request,
                 reply,
                 at=self.elapsed,
-                alone=first and request.id == len(self.evidence.requests),
-                answerer=self.wire.attribution.of(reply, own_model),
-                likeness=self.wire.resemblance.of(request, reply),
+                alone=first and request.id == len(self.history.requests),
+                answerer=wire.attribution.of(
+                    reply, wire.parameters.encoder.variant(call).get("model")
+                ),
+                matches=wire.fingerprints.of(request, reply),
                 is_issued=self._is_issued,
-                issued=chain(self._earlier.owners, self.evidence.issued.owners),
-                scrub=self.wire.endpoint.scrub,
+                issued=chain(self._earlier.owners, self.history.issued.owners),
+                scrub=wire.endpoint.scrub,
                 keep_text=self.options.keep_text,
-                keep_error=request.purpose in CALIBRATING and not self._provoked,
+                keep_error=request.role == "calibration" and not self._provoked,
             )
-            if attempt == _BUSY_ATTEMPTS and self._is_503_over_a_limit(request, response):
+            if refusals == _BUSY_ATTEMPTS and self._is_503_over_a_limit(request, response):
                 response = replace(response, outcome="failed")
             self.record(response)
-        return self.survey.answers[request.id], reply
+        return self.run.observations[request.id], reply
 
     def _is_503_over_a_limit(self, request: Request, response: Response) -> bool:
         """If waiting has not helped, that is an unclean refusal rather than a busy engine."""
-        over_a_limit = limits.is_over_a_limit(self.survey, request.tokens)
+        over_a_limit = limits.is_over_a_limit(self.run, request.tokens)
         return response.outcome == "busy" and response.status == 503 and over_a_limit
 
     def _is_issued(self, fragment: Fragment) -> bool:
         earlier = self._earlier.matching(fragment)
-        for canary in earlier - self.evidence.remembered.owners.keys():
+        for canary in earlier - self.history.remembered.owners.keys():
             self.record(Remembered(canary=canary, owner=self._earlier.owners[canary]))
-        return bool(earlier or self.evidence.issued.matching(fragment))
+        return bool(earlier or self.history.issued.matching(fragment))
 
-    def _react(self, answer: Answer, reply: Reply) -> None:
-        is_new_proof = self.proven and answer.request.id in self.survey.leaks.receivers
+    def _react(self, seen: Observation, reply: Reply) -> None:
+        self._answers += seen.answered
+        self.budget.observe(seen)
+        is_new_proof = self.proven and seen.id in self.leaks.receivers
         if is_new_proof and not self.goes_past_proof and not self.may_go_on:
             raise Proof
-        response = answer.response
-        if response.outcome == "denied" and answer.request.is_plain:
-            raise Halt(*obstacle(answer))
-        if answer.reading == "refused" and answer.request.is_plain:
+        if seen.response.outcome == "denied" and seen.request.is_plain:
+            raise Halt(*reason_for(seen))
+        if seen.reading == "refused" and seen.request.is_plain:
             for hint in limits_named(reply):
-                if all(known.tokens != hint.tokens for known in self.evidence.hints):
+                if all(known.tokens != hint.tokens for known in self.history.hints):
                     self.record(hint)
-        self.guard.observe(answer)
-        if (is_new_proof or answer.missed) and not self.options.keep_going:
-            self._stale_reads.observe(answer, lambda: self.judge)
-
-
-async def together(tenants: int, jobs: int, work: Callable[[int, int], Awaitable[object]]) -> None:
-    """Calls `work(tenant, job)` for each job, each tenant taking the next as it comes free.
-
-    After a halt, requests under way may end, since they are paid for. After proof they may not.
-    """
-    queue = iter(range(jobs))
-    halts: list[Halt] = []
-    is_proven = False
-
-    async def tenant(number: int) -> None:
-        while not halts and (job := next(queue, None)) is not None:
-            try:
-                await work(number, job)
-            except Halt as halt:
-                halts.append(halt)
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            for number in range(min(tenants, jobs)):
-                group.create_task(tenant(number))
-    except* Proof:
-        is_proven = True  # before Python 3.11.4, what is raised here is wrapped in a group
-    if is_proven:
-        raise Proof
-    if halts:
-        raise halts[0]
+        self.guard.observe(seen)
+        if (is_new_proof or seen.missed) and not self.options.keep_going:
+            self._stale_reads.observe(seen, lambda: self.judge)

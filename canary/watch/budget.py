@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from canary.errors import UsageError
-from canary.history.events import Hint
+from canary.model.events import Hint
 from canary.planning.hints import given_hints
 from canary.planning.plan import chosen_model
 from canary.watch.config import Config, Target

@@ -10,16 +10,15 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from canary.checks.overflow.edge import Edge
 from canary.config.options import Names, Options
 from canary.config.reading import Settings, read_toml, validate
 from canary.config.units import Duration, Size
 from canary.errors import UsageError
 from canary.planning.hints import given_hints
-from canary.planning.plan import chosen_probe
+from canary.planning.plan import chosen_probe, validate_accepted
 from canary.planning.probe import Probe, built_in
 from canary.prompts import tokenizer
-from canary.steps.base import LengthStep
-from canary.steps.edge import Edge
 from canary.watch.webhook import Service, Webhook, service_at
 from canary.wire.endpoint import Endpoint, is_name_of_a_variable, parse_url, read_keys, tls_context
 
@@ -76,7 +75,7 @@ class Target(Options):
             keep_going=False,
             steps=tuple(
                 step.model_copy(update={"prove": self.escalate})
-                if isinstance(step, LengthStep)
+                if "prove" in type(step).model_fields
                 else step
                 for step in steps
             ),
@@ -138,10 +137,10 @@ def load_config(path: Path, *, to_connect: bool = True) -> Config:
             raise UsageError(f"{path}: name: {name!r} is a duplicate; give each target its own")
     webhook = _webhook(file, path) if to_connect else None
     lacks_key = webhook and webhook.service == "pagerduty" and not webhook.routing_key
-    unheeded = [
+    unread = [
         f"{target.name}: {warning}"
         for target in (targets if to_connect else ())
-        for warning in target.load_probe().unheeded(target)
+        for warning in target.load_probe().unread_options(target)
     ]
     return Config(
         path=path,
@@ -150,7 +149,7 @@ def load_config(path: Path, *, to_connect: bool = True) -> Config:
         listen=_address(str(file.listen or ("off" if file.textfile else "127.0.0.1:9477")), path),
         textfile=_beside(path, file.textfile) if file.textfile else None,
         webhook=webhook,
-        warnings=[_NO_ROUTING_KEY, *unheeded] if lacks_key else unheeded,
+        warnings=[_NO_ROUTING_KEY, *unread] if lacks_key else unread,
     )
 
 
@@ -201,6 +200,7 @@ def _target(
         "key_env": lambda: read_keys(target.key_env),
         "url": lambda: parse_url(target.url),
         "probe": target.load_probe,
+        "accept": lambda: validate_accepted(target.accept),
         "tokenizer": lambda: tokenizer.counter(target.tokenizer),
         "pool or context": lambda: given_hints(target),
         "header, dialect or ca_cert": lambda: Endpoint(target.url, target),

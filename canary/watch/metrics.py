@@ -7,7 +7,7 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from canary.judging.verdict import RANK
+from canary.judge.verdict import RANK
 from canary.preflight import Status
 from canary.text import printable
 from canary.watch.state import Alert

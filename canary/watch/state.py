@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field, NonNegativeInt
 
 from canary.errors import UsageError
 from canary.files import write_atomically
-from canary.history.events import Hint, Party
-from canary.history.evidence import Evidence
-from canary.judging.verdict import VerdictName
+from canary.history.history import History
+from canary.judge.verdict import VerdictName
+from canary.model.events import Hint, Party
 from canary.text import listed
 
 Alert = Literal["unknown", "clean", "inconclusive", "suspect", "leak"]
@@ -112,7 +112,7 @@ class State(BaseModel):
         # A clock that was set back frees nothing. One that was far ahead costs a day at most.
         self.day = today() + timedelta(days=self.day > today())
 
-    def remember_canaries(self, run: Evidence) -> None:
+    def remember_canaries(self, run: History) -> None:
         issued = {canary: run.party(request) for canary, request in run.issued.owners.items()}
         known = list((self.canaries | issued).items())
         # Short prompts are many, and must not crowd out the long ones, which fill the pages.

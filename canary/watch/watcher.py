@@ -12,9 +12,9 @@ from pathlib import Path
 from canary.errors import UsageError
 from canary.files import hidden_twin
 from canary.history import store
-from canary.history.evidence import Evidence
-from canary.judging.retest import answering_models
-from canary.judging.verdict import VerdictName
+from canary.history.history import History
+from canary.judge.retest import answering_models
+from canary.judge.verdict import VerdictName
 from canary.planning.hints import hints_from
 from canary.planning.plan import Plan, make_plan
 from canary.planning.runner import execute, new_run_name
@@ -141,13 +141,13 @@ class Watcher:
             if not self.save():
                 raise UsageError("the state cannot be saved, so the budget cannot be kept")
             earlier = Registry(state.canaries.items())
-            evidence = await execute(plan, self._runs / name, name, earlier=earlier)
+            history = await execute(plan, self._runs / name, name, earlier=earlier)
         except UsageError as error:
             state.settle(0)
             self.conclude("inconclusive", f"No probe was sent: {error}.", None)
             return
-        await self._settle(evidence, self._runs / name)
-        if evidence.interrupted:
+        await self._settle(history, self._runs / name)
+        if history.interrupted:
             raise asyncio.CancelledError
 
     async def _plan(self) -> Plan:
@@ -159,17 +159,17 @@ class Watcher:
         unbounded = not plan.sized and target.token_cap is None
         return replace(plan, budget=left if unbounded else min(left, plan.budget))
 
-    async def _settle(self, evidence: Evidence, folder: Path) -> None:
+    async def _settle(self, history: History, folder: Path) -> None:
         # In a thread, so that other targets' timings do not stall. If this is cancelled, the
         # run stays pending, and the next start settles it.
-        judged = await asyncio.to_thread(conclude, evidence, folder)
+        judged = await asyncio.to_thread(conclude, history, folder)
         verdict = judged.verdict
         state, outcome = self.state, verdict.verdict
-        state.settle(evidence.spent)
-        state.remember_canaries(evidence)
+        state.settle(history.spent)
+        state.remember_canaries(history)
         if outcome in ("clean", "inconclusive"):
             state.prunable.append(folder.name)
-        if outcome == "inconclusive" and (not evidence.end or evidence.interrupted):
+        if outcome == "inconclusive" and (not history.end or history.interrupted):
             state.last_started = None  # that says nothing of the engine, so try again
             self._prune()
             self.save()
@@ -198,8 +198,8 @@ class Watcher:
     def _mark(self, run: Judged | None) -> Mark:
         if not run:
             return Mark(at=time.time(), facts=self.state.facts)
-        survey = run.judge.survey
-        seen = {"replica": survey.fleet.replicas, "answering model": answering_models(survey)}
+        index = run.judge.run
+        seen = {"replica": index.fleet.replicas, "answering model": answering_models(index)}
         facts = self.state.facts | {name: sorted(values) for name, values in seen.items() if values}
         return Mark(at=run.verdict.started.timestamp(), run=str(run.path), facts=facts)
 

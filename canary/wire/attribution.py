@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from canary.config.options import Options
-from canary.history.events import StandIn
+from canary.model.events import StandIn
 from canary.model_names import same_model
 from canary.wire.endpoint import Endpoint
 from canary.wire.reply import Reply

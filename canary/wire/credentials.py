@@ -66,16 +66,15 @@ def parts_of_header(name: str, value: str) -> list[str]:
     return [value, *value.split()[1:], *cookies]
 
 
-def without_secrets(value: Any, stand_in: str | None = None) -> Any:
-    """The body fields that may be saved. A secret is left out, or replaced by the `stand_in`."""
+def without_secrets(value: Any) -> Any:
+    """The body fields that may be saved. Each secret's value is blanked."""
     if isinstance(value, list):
-        return [without_secrets(each, stand_in) for each in value]
+        return [without_secrets(each) for each in value]
     if not isinstance(value, dict):
         return value
     return {
-        name: stand_in if _SECRET_FIELD.search(name) else without_secrets(each, stand_in)
+        name: HIDDEN if _SECRET_FIELD.search(name) else without_secrets(each)
         for name, each in value.items()
-        if stand_in or not _SECRET_FIELD.search(name)
     }
 
 

@@ -12,7 +12,7 @@ import httpx
 import tenacity
 
 from canary import caps
-from canary.history.events import Hint
+from canary.model.events import Hint
 from canary.wire import http
 from canary.wire.deployment import WORKERS, merged, unseen_workers
 from canary.wire.endpoint import Endpoint

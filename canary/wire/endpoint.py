@@ -11,11 +11,10 @@ from urllib.parse import quote
 
 import httpx
 
+from canary import registry
 from canary.config.options import Options
-from canary.config.reading import nearest
 from canary.errors import UsageError
 from canary.wire.credentials import Credentials, keys_in_path, parts_of_header, secret_values
-from canary.wire.dialects import DIALECTS
 from canary.wire.proxies import proxy_for
 
 KEY_VARIABLE = "CANARY_API_KEY"
@@ -28,12 +27,13 @@ class Endpoint:
         given = parse_url(url)
         self._url = given.copy_with(userinfo=b"", fragment=None)
         path = given.path.rstrip("/")
-        known = ((name, dialect.recognise(path)) for name, dialect in DIALECTS.items())
-        recognised, parts = next((pair for pair in known if pair[1]), ("chat", None))
+        dialects = registry.dialects()
+        known = ((name, kind().recognise(path)) for name, kind in dialects.loaded.items())
+        # The dialect that accounts for the most of the path leaves the shortest base.
+        matches = ((name, parts) for name, parts in known if parts)
+        recognised, parts = min(matches, key=lambda each: len(each[1][0]), default=("chat", None))
         name = options.dialect or recognised
-        if name not in DIALECTS:
-            raise UsageError(f"unknown dialect {name!r}; {nearest(name, DIALECTS)}")
-        self.dialect = DIALECTS[name]
+        self.dialect = dialects[name]()
         self.base, model_in_url = parts or (path, None)
         self.model = model_in_url or options.model
         self.given_in_full = bool(parts) and name == recognised and not path.endswith("/run")

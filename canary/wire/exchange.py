@@ -7,17 +7,18 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 
 from canary.config.options import Options
-from canary.history.events import Manner
-from canary.prompts.phrases import Prompt
+from canary.model.call import Call
+from canary.model.events import Phase
 from canary.text import seconds
 from canary.wire import http
 from canary.wire.attribution import Attribution
 from canary.wire.endpoint import Endpoint
+from canary.wire.fingerprints import Fingerprints
 from canary.wire.parameters import Parameters
 from canary.wire.reply import Reply
-from canary.wire.resemblance import Resemblance
 from canary.wire.stalls import StallWatch
-from canary.wire.stream import Item, StreamReader
+from canary.wire.strands import gather
+from canary.wire.stream import Item
 
 _BYPASS_CACHE = {"cache-control": "no-cache, no-store", "cf-aig-skip-cache": "true"}
 _ENOUGH_CHARS = 1000  # of an answer proper; more is only more of someone's text
@@ -26,15 +27,15 @@ _CHARS_PER_TOKEN = 12  # an engine that writes more than this is ignoring the to
 
 @dataclass(frozen=True)
 class Order:
-    prompt: Prompt
+    call: Call
     max_tokens: int
     account: int
     deadline: float  # for the first token, or for hanging up in prefill; from the upload's end
-    manner: Manner
 
 
 class _HungUp(Exception):
-    pass
+    def __init__(self, phase: Phase) -> None:
+        self.phase = phase
 
 
 class Wire:
@@ -43,21 +44,21 @@ class Wire:
         self.client = http.Client(endpoint.tls, endpoint.proxy)
         self.parameters = Parameters(endpoint, options)
         self.attribution = Attribution(endpoint, options)
-        self.resemblance = Resemblance()
+        self.fingerprints = Fingerprints()
         self.timeout = options.timeout
         self.stalls = StallWatch()
         self.turnstile = asyncio.Lock()
 
     async def exchange(self, order: Order, reply: Reply, on_text: Callable[[], None]) -> None:
         """Fills `reply` as it arrives, so that what came before an interruption is still seen."""
-        await _Call(self, order, reply, on_text).run()
+        await _Exchange(self, order, reply, on_text).run()
 
 
-class _Call:
+class _Exchange:
     def __init__(self, wire: Wire, order: Order, reply: Reply, on_text: Callable[[], None]) -> None:
         self._wire, self._order, self._reply, self._on_text = wire, order, reply, on_text
-        self._reader = StreamReader()
-        self._uploaded = time.perf_counter()
+        self._reader = wire.endpoint.dialect.reader()
+        self._uploaded, self._has_uploaded = time.perf_counter(), False
         self._latest = asyncio.get_running_loop().time() + wire.timeout
         self._clock = asyncio.timeout_at(self._latest)
 
@@ -66,18 +67,19 @@ class _Call:
         try:
             async with self._clock:
                 await self._converse()
-        except _HungUp:
-            reply.broke_off = "abandoned"
+        except _HungUp as hang_up:
+            reply.broke_off, reply.hung_up = "abandoned", hang_up.phase
         except asyncio.CancelledError:
             reply.broke_off = "abandoned"
             raise
         except TimeoutError:
             waited = seconds(time.perf_counter() - started)
-            if self._order.manner.hang_up is None:
+            if self._order.call.hang_up is None:
                 state = "the reply had not ended" if reply.chars else "no answer"
                 reply.broke_off, reply.defect = "hung", f"{state} after {waited}"
             else:
                 reply.broke_off = "abandoned"
+                reply.hung_up = "prefill" if self._has_uploaded else "upload"
         except http.Oversized:
             reply.broke_off, reply.defect = "failed", "the reply was over the size limit of 8 MB"
         except zlib.error:
@@ -90,14 +92,16 @@ class _Call:
 
     async def _converse(self) -> None:
         order, reply, parameters = self._order, self._reply, self._wire.parameters
-        size, pieces = parameters.body(order.prompt, order.max_tokens, order.manner)
+        url, size, pieces = parameters.request(order.call, order.max_tokens)
         upload = http.Upload(size, self._upload(size, pieces))
         headers = http.headers_for(self._wire.endpoint, order.account)
-        headers = headers if order.manner.cacheable else _BYPASS_CACHE | headers
-        async with self._wire.client.request(parameters.url, headers, upload) as response:
+        headers = headers if order.call.cacheable else _BYPASS_CACHE | headers
+        async with self._wire.client.request(url, headers, upload) as response:
             reply.status, reply.headers = response.status, response.headers
+            reply.raw += response.phrase + b"\n"
             async for chunk in response.chunks():
                 arrived = time.perf_counter()
+                reply.raw += chunk
                 for item in self._reader.feed(chunk):
                     self._take(item)
                 if reply.chars and reply.first_token is None:
@@ -109,16 +113,18 @@ class _Call:
                     self._allow(1)  # a server may log an earlier close as a cancelled request
 
     def _take(self, item: Item) -> None:
-        translate = self._wire.endpoint.dialect.translate
-        self._reply.take(translate(item, self._reply) if isinstance(item, dict) else item)
+        if isinstance(item, dict):
+            gather(item, self._reply.strands)
+            item = self._wire.endpoint.dialect.translate(item, self._reply)
+        self._reply.take(item)
 
     async def _upload(self, size: int, pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
         sent = 0
         for piece in pieces:
             sent += len(piece)
-            if self._order.manner.hang_up == "upload" and sent > size / 2:
+            if self._order.call.hang_up == "upload" and sent > size / 2:
                 yield piece[: len(piece) // 2]
-                raise _HungUp
+                raise _HungUp("upload")
             if sent == size:
                 self._start_waiting()
             else:
@@ -130,7 +136,7 @@ class _Call:
 
     def _start_waiting(self) -> None:
         """Timed before the last write, so a stall can only make the engine look slower."""
-        self._uploaded = time.perf_counter()
+        self._uploaded, self._has_uploaded = time.perf_counter(), True
         self._wire.stalls.start(self._reply)
         self._allow(self._order.deadline)
 
@@ -138,19 +144,19 @@ class _Call:
         self._reply.first_token = arrived - self._uploaded
         self._wire.stalls.stop(self._reply)
         self._on_text()
-        if self._order.manner.hang_up is not None:
-            raise _HungUp
+        if self._order.call.hang_up and not self._reply.is_finished:
+            raise _HungUp("decode")
         self._allow(self._order.deadline + self._order.max_tokens)
 
     def _said_enough(self) -> bool:
         reply, max_tokens = self._reply, self._order.max_tokens
-        if reply.chars <= 8 * _CHARS_PER_TOKEN or reply.ended or "finish_reason" in reply.labels:
+        if reply.chars <= 8 * _CHARS_PER_TOKEN or reply.is_finished:
             return False
         # Some engines repeat their reasoning under a second name.
         longest = _CHARS_PER_TOKEN * (max_tokens + 8) * max(1, len(reply.channels))
         if reply.chars > longest:
             reply.defect = "the reply ran past its token limit"
-        thinking_aloud = "<think>" in "".join(reply.channels.get("content", [])[:3])
+        thinking_aloud = "<think>" in "".join(reply.content[:3])
         return reply.chars > longest or (reply.content_chars > _ENOUGH_CHARS and not thinking_aloud)
 
     def _allow(self, wait: float) -> None:
@@ -162,6 +168,8 @@ class _Call:
         self._wire.stalls.stop(reply)
         for item in self._reader.close():
             self._take(item)
+        if reply.is_finished:
+            reply.hung_up = None
         if reply.ended and reply.broke_off in ("hung", "failed"):
             reply.broke_off = reply.defect = None
         if reply.chars and reply.first_token is None:

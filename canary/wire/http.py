@@ -49,6 +49,7 @@ class Upload(NamedTuple):
 
 class Response(NamedTuple):
     status: int
+    phrase: bytes
     headers: dict[str, str]
     raw: AsyncIterator[bytes]
 
@@ -95,7 +96,8 @@ class Client:
         try:
             response = await connection.handle_async_request(request)
             received = dict(httpx.Headers(response.headers).items())
-            yield Response(response.status, received, response.aiter_stream())
+            phrase = response.extensions.get("reason_phrase", b"")
+            yield Response(response.status, phrase, received, response.aiter_stream())
         finally:
             await connection.aclose()
 

@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 
 from canary import caps
 from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
-from canary.history.events import Hint, Outcome
+from canary.model.events import Hint, Outcome
 from canary.wire.reply import Reply, as_count
 
 _SCANNED_CHARS = 4000
@@ -40,7 +40,7 @@ def outcome_of(reply: Reply) -> Outcome:
     if status < 300 and reply.chars:
         return "answered"  # even if an error follows: the text came from somewhere
     if status < 300 and not reply.errors:
-        finished = reply.speaks_api and (reply.ended or "finish_reason" in reply.labels)
+        finished = reply.speaks_api and reply.is_finished
         if not reply.junk and (finished or reply.usage):
             return "answered"
         if reply.broke_off or "error" not in error:

@@ -6,7 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from canary.history.events import Outcome
+from canary.model.events import Outcome, Phase
+from canary.wire.strands import Strands, texts_of
 from canary.wire.stream import Done, Item, Junk
 
 _TEXT_FIELDS = ("content", "text", "response", "refusal")
@@ -24,7 +25,12 @@ class Reply:
     first_token: float | None = None
     stall: float = 0
 
-    channels: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    hung_up: Phase | None = None
+    raw: bytearray = field(default_factory=bytearray)  # the status line's phrase, and the body
+    strands: Strands = field(default_factory=dict)
+
+    # The generated text, by choice and by kind.
+    channels: dict[tuple[int, str], list[str]] = field(default_factory=dict)
     chars: int = 0
     content_chars: int = 0
     text_events: int = 0
@@ -44,7 +50,7 @@ class Reply:
             case Junk(text):
                 self.junk.append(text)
                 for salvaged in _TEXT_IN_JUNK.findall(text):
-                    self._add("content", salvaged)
+                    self._add(0, "content", salvaged)
             case _:
                 self._take_event(item)
         self.text_events += self.chars > before
@@ -60,43 +66,66 @@ class Reply:
         for choice in map(as_dict, as_list(event.get("choices"))):
             if choice.get("error") or choice.get("finish_reason") in ("error", "abort"):
                 self.errors.append({"error": choice.get("error") or choice["finish_reason"]})
-            self._take_fields(choice)
+            self._take_fields(choice, as_count(choice.get("index")) or 0)
         # Some Workers AI models send each token twice: in `choices` and in `response`.
-        self._take_fields(event if self.chars == before else event | {"response": None})
+        self._take_fields(event if self.chars == before else event | {"response": None}, 0)
 
-    def _take_fields(self, part: dict[str, Any]) -> None:
+    def _take_fields(self, part: dict[str, Any], choice: int) -> None:
         for name, value in part.items():
             if not value:
                 continue
             if name in _TEXT_FIELDS:
-                self._add("content", _text_of(value))
+                self._add(choice, "content", _text_of(value))
             elif name in _LABELS:
                 if isinstance(value, str):
                     self.labels[name] = value
             elif name in ("delta", "message"):
-                self._take_fields(as_dict(value))
+                self._take_fields(as_dict(value), choice)
             elif name in _REASONING_FIELDS:
-                self._add(name, _text_of(value))
+                self._add(choice, name, _text_of(value))
             elif name in ("tool_calls", "function_call"):
                 for call in as_list(value) or [value]:
-                    self._take_tool_call(as_dict(call))
+                    self._take_tool_call(as_dict(call), choice)
 
-    def _take_tool_call(self, call: dict[str, Any]) -> None:
+    def _take_tool_call(self, call: dict[str, Any], choice: int) -> None:
         function = as_dict(call.get("function")) or call
         tool, arguments = function.get("name"), function.get("arguments")
         channel = f"tool {call.get('index')}"
-        self._add(channel, tool and f" {tool} ")
-        self._add(channel, json.dumps(arguments) if as_dict(arguments) else arguments)
+        self._add(choice, channel, tool and f" {tool} ")
+        self._add(choice, channel, json.dumps(arguments) if as_dict(arguments) else arguments)
 
-    def _add(self, channel: str, text: object) -> None:
+    def _add(self, choice: int, channel: str, text: object) -> None:
         if isinstance(text, str) and text:
-            self.channels[channel].append(text)
+            self.channels.setdefault((choice, channel), []).append(text)
             self.chars += len(text)
             self.content_chars += len(text) * (channel not in _REASONING_FIELDS)
 
     @property
     def answer(self) -> str:
-        return "\n".join("".join(pieces) for pieces in self.channels.values())
+        return "\n".join(self.choices)
+
+    @property
+    def choices(self) -> list[str]:
+        said: defaultdict[int, list[str]] = defaultdict(list)
+        for (choice, _), pieces in self.channels.items():
+            said[choice].append("".join(pieces))
+        return ["\n".join(texts) for texts in said.values()]
+
+    @property
+    def content(self) -> list[str]:
+        """The pieces of the first choice's answer proper."""
+        return self.channels.get((0, "content"), [])
+
+    @property
+    def everything(self) -> list[str]:
+        """Every byte of the response, in each way in which it can be read as text."""
+        headers = (text for header in self.headers.items() for text in header)
+        raw = self.raw.decode(errors="replace")
+        return [*self.choices, self.error_text, *texts_of(self.strands), *headers, raw]
+
+    @property
+    def is_finished(self) -> bool:
+        return self.ended or "finish_reason" in self.labels
 
     @property
     def error_details(self) -> dict[str, Any]:

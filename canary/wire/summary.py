@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
-from canary.history.events import Request, Response
+from canary.model.events import Request, Response
 from canary.prompts import canaries
 from canary.prompts.canaries import Fragment
 from canary.text import printable
 from canary.wire.attribution import SENT_ON_A_CACHE_HIT, Answerer
+from canary.wire.fingerprints import Matches
 from canary.wire.outcomes import outcome_of, was_filtered
 from canary.wire.reply import Reply, as_count, as_dict
-from canary.wire.resemblance import Likeness
 
 _ID_HEADERS = ("x-request-id", "request-id", "cf-ai-req-id", "cf-aig-log-id", "x-generation-id")
 _CACHE_HEADERS = ("cf-aig-cache-status", "cf-cache-status", "x-cache", "x-cache-status")
@@ -28,7 +28,7 @@ def summarise(
     at: float,
     alone: bool,
     answerer: Answerer,
-    likeness: Likeness,
+    matches: Matches,
     is_issued: Callable[[Fragment], bool],
     issued: Iterable[str],
     scrub: Callable[[str], str],
@@ -40,8 +40,7 @@ def summarise(
         return text if _IDENTIFIER.fullmatch(text) else None
 
     outcome = outcome_of(reply)
-    answer, error = reply.answer, reply.error_text
-    sightings, tried = _sightings(f"{answer}\n. . .\n{error}", request, is_issued, issued)
+    sightings, tried = _sightings(reply, request, is_issued, issued)
     details = reply.error_details
     generated = _generated(reply, request)
     finish = reply.labels.get("finish_reason")
@@ -51,6 +50,7 @@ def summarise(
         at=at,
         outcome=outcome,
         status=reply.status,
+        hung_up=reply.hung_up if outcome == "abandoned" else None,
         first_token=None if reply.first_token is None else round(reply.first_token, 5),
         lead_tokens=_lead_tokens(reply, generated),
         stall=round(reply.stall, 3),
@@ -65,11 +65,11 @@ def summarise(
         timed_out=reply.broke_off == "hung",
         cut_off=reply.said_enough,
         filtered=was_filtered(reply),
-        own_words=max((canaries.words_held(own, answer) for own in request.canaries), default=0),
+        own_words=_own_words(reply, request),
         only_reasoning=outcome == "answered" and _only_reasoning(reply),
         sightings=sightings,
         fragments=tried,
-        **likeness._asdict(),
+        **matches._asdict(),
         provider_id=identifier(
             next(filter(None, map(reply.headers.get, _ID_HEADERS)), reply.labels.get("id"))
         ),
@@ -82,7 +82,7 @@ def summarise(
         error_message=_message(details, reply, scrub)
         if keep_error and outcome != "answered"
         else None,
-        text=_encodable(scrub((answer or error)[:20_000])) if keep_text else None,
+        text=_encodable(scrub((reply.answer or reply.error_text)[:20_000])) if keep_text else None,
     )
 
 
@@ -92,14 +92,14 @@ def _came_from_a_cache(reply: Reply) -> bool:
 
 
 def _sightings(
-    text: str, request: Request, is_issued: Callable[[Fragment], bool], issued: Iterable[str]
+    reply: Reply, request: Request, is_issued: Callable[[Fragment], bool], issued: Iterable[str]
 ) -> tuple[tuple[str, ...], int]:
-    """The parts that match an issued canary, and any six list words in a row."""
+    """The parts that match another request's canary, and six list words in a row in the answer."""
     own = canaries.shapes_of_all(request.canaries)
-    seen: set[Fragment] = set()
+    seen: set[Fragment] = set(own)
     matched: list[Fragment] = []
     unknown: list[Fragment] = []
-    words = canaries.candidate_words(text)
+    words = canaries.candidate_words(*reply.everything)
     found, tried = canaries.fragments(words[:_WORDS_IN_FULL]), 0
     if len(words) > _WORDS_IN_FULL:
         rest = words[_WORDS_IN_FULL - canaries.LENGTH :]
@@ -109,15 +109,27 @@ def _sightings(
         if fragment in seen:
             continue
         seen.add(fragment)
-        tried += fragment not in own
-        if fragment in own or is_issued(fragment):
+        tried += 1
+        if is_issued(fragment):
             matched.append(fragment)
         elif canaries.words_in(fragment) == canaries.LENGTH and len(unknown) < _MOST_UNKNOWN_RUNS:
             unknown.append(fragment)
+    if unknown:
+        said = " ".join(canaries.candidate_words(reply.answer, reply.error_text))
+        unknown = [fragment for fragment in unknown if " ".join(fragment) in said]
     whole = [" ".join(f) for f in matched if canaries.words_in(f) == canaries.LENGTH]
     implied = canaries.shapes_of_all(whole)
     parts = [" ".join(f) for f in (*matched, *unknown) if f not in implied]
     return (*whole, *parts), tried
+
+
+def _own_words(reply: Reply, request: Request) -> int:
+    """In the choice that holds the fewest. An echo of the request elsewhere shows no reading."""
+    held = (
+        max((canaries.words_held(own, choice) for own in request.canaries), default=0)
+        for choice in reply.choices
+    )
+    return min(held, default=0)
 
 
 def _generated(reply: Reply, request: Request) -> int:
@@ -142,7 +154,7 @@ def _hidden_reasoning(reply: Reply) -> int:
 
 def _only_reasoning(reply: Reply) -> bool:
     """The model thought, and had no room left for a sentence."""
-    content = "".join(reply.channels.get("content", []))
+    content = "".join(reply.content)
     if "<think>" in content:
         return len(content.partition("</think>")[2]) < 80
     thought = reply.chars > reply.content_chars or _hidden_reasoning(reply)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import canary
 from canary.api import judge_saved
 from canary.engine.config import Config
 from canary.render.repro import script
@@ -21,6 +22,11 @@ CANARY = [sys.executable, "-m", "canary"]
 SMALL = Config(
     pool=1024, decode_pool=4608, context=4096, prefill_seconds=0.03, token_seconds=0, seed=1
 )
+
+
+def scan_overflow(url, **options):
+    """The default's long prompts, without the time that its short checks take."""
+    return canary.scan(url, **{"probe": "overflow"} | options)
 
 
 def codes(findings):

@@ -1,130 +1,206 @@
-"""A standalone script that reproduces a run's fault, for someone who has never seen this tool."""
+"""A standalone script that reproduces a run's fault, for someone who has never seen this tool.
 
+It replays the calls of the finding's own experiment, and has the scan's own matcher and symptoms.
+"""
+
+import copy
+import math
+import re
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
+from canary.dialects.encoding import merged
 from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
 from canary.errors import UsageError
-from canary.history.events import CALIBRATING, Calibrated, Measured, Request
-from canary.history.evidence import Evidence
-from canary.judging import stats
-from canary.prompts import canaries, phrases
-from canary.render import bodies
+from canary.judge import stats
+from canary.judge.claim import Symptom
+from canary.judge.results import Need
+from canary.model.observation import WORDS_FOR_A_HIT
+from canary.monitors import leaks
+from canary.prompts import canaries
+from canary.prompts.pictures import picture_of
 from canary.render.judged import Judged
-from canary.render.repro.recipes import Recipe, Wave, failure_of, sequence_for
+from canary.render.rehearsed import Case
+from canary.render.repro.embedding import Embedding, NotEmbeddable
 from canary.render.templating import fill
+from canary.sending.rehearsal import Action, Sent, Together
+from canary.wire import strands
 
-_WORDS = 120
+_FEWEST_ROUNDS = 4  # a race can be missed by a whole round, however many trials that holds
+_ATTEMPTS_AT_TRAFFIC = 3
+_TIMES_AS_MANY = 3  # trials as the run needed for each symptom, since the fault may be rare
+_A_ROUND, _MOST_TRIALS = 8, 2000
+_FEWEST_WORDS = 60
 _UNMEASURED = 1000  # tokens that are allowed for a tool, an image or another template
-# For a run that had its proof before it had calibrated.
-_UNCALIBRATED = Calibrated(
-    wording=phrases.WORDINGS[0],
-    overhead=64,
-    line=12,
-    answer_tokens=32,
-    estimated=True,
-    fields={},
-    limit_field="",
+_LIMIT = 987_654_321  # stands for a request's own limit in the bodies that it shares
+_PLACEHOLDER = re.compile(r"<[cwn]\d+>")
+_MATCHER = (
+    *(canaries.shapes, canaries.candidate_words, canaries.fragments, canaries.words_of),
+    *(canaries.words_held, canaries.chance, canaries.chance_of_any, canaries.chance_of_a_pair),
+    *(stats.Tally, stats.chance_at_any_look, stats.chance_of_accidents),
+    *(strands.gather, strands.texts_of, merged),
 )
 
 
 def script(run: Judged) -> str:
-    evidence, verdict = run.evidence, run.verdict
-    if not verdict.findings or not verdict.findings[0].requests:
+    history, verdict = run.history, run.verdict
+    if not (case := Case.of(run)):
         raise UsageError(f"run {verdict.run} is {verdict.verdict}: it has no fault to reproduce")
-    failed = failure_of(run)
-    sequence, writer = sequence_for(run, failed), _Writer(evidence, not verdict.lengths_estimated)
-    waves, controls = writer.waves(sequence.waves), writer.waves(sequence.controls)
-    calibration, dialect = evidence.calibration or _UNCALIBRATED, bodies.dialect_of(evidence)
-    # Format 1 did not measure these, and its `depth` trials need no exact length.
-    sizes = evidence.measured or Measured(overhead=calibration.overhead, neutral_line=8, opening=16)
+    symptoms, layout = _symptoms(case), case.failed.request.layout
+    count, wanted = _trials(case)
+    trial = case.rehearse(Need("trial", count, layout if len(case.check.symptoms) > 1 else None))
+    is_matched = any(symptom.matched for symptom in symptoms)
+    control = case.rehearse(Need("match" if is_matched else "control", 1, layout))
+    each_round = sum(sent.seen.request.role in ("trial", "probe") for sent in trial.sent)
+
+    source = Embedding(provided={"WORDS", "_LISTED"})
+    for function in _MATCHER:
+        source.add(function)
+    if any("image" in sent.call.kinds for sent in trial.sent):
+        source.add(picture_of)
+    found = [each.meaning for each in verdict.findings if case.failed.id in each.requests]
+    source, compared = _with_each(source, [symptom.shows for symptom in symptoms])
+    source, certain = _with_each(source, [code.in_a_script for code in found if code.in_a_script])
+
+    writer, dialect, after = _Writer(case), case.encoder.dialect, case.failed.after
+    calibration, model = history.calibration, history.start.model or "MODEL"
     settings = {
-        "ROUTE, LIMIT": (bodies.route_of(evidence), bodies.limit_field(evidence)),
-        "HEADERS": {"User-Agent": f"canary/{evidence.start.version}", **dialect.headers},
+        "ROUTE, ROUTE_FROM_THE_ROOT": (case.route, dialect.routes("", model)[0]),
+        "HEADERS": {"User-Agent": f"canary/{history.start.version}", **dialect.headers},
         "AUTH": dialect.auth("<KEY>"),
         "KEY_VARIABLES, HEADER_NAMES": tuple(
-            evidence.start.options.get(name, []) for name in ("key_env", "header")
+            history.start.options.get(name, []) for name in ("key_env", "header")
         ),
-        "OVERHEAD, LINE": (calibration.overhead, calibration.line),
-        "OPEN_OVERHEAD, NEUTRAL, OPENING": (sizes.overhead, sizes.neutral_line, sizes.opening),
-        "ROUNDS": sequence.rounds,
-        "ATTEMPTS": sequence.attempts,
+        "WITHHELD, VARIANTS": (
+            history.start.withheld,
+            len(history.start.options.get("variant", [])),
+        ),
+        "ROUNDS": max(_FEWEST_ROUNDS, math.ceil(wanted / max(1, each_round))),
+        "ATTEMPTS": 1 if case.experiment.tokens else _ATTEMPTS_AT_TRAFFIC,
+        "FEWEST_TOKENS": calibration.fewest_tokens if calibration else 1,
+        "SECONDS_IN_PREFILL": round(
+            after.response.at - after.request.at if after and after.request.hang_up else 0.002, 4
+        ),
+        "WAS_BETWEEN_ACCOUNTS": verdict.findings[0].scope == "cross-account",
+        "SEES_EVERY_SYMPTOM": None not in (*compared, *certain),
+        "WORDS_FOR_A_HIT": WORDS_FOR_A_HIT,
+        "PROOF, SURE, SURE_OF_PAIRS": (leaks.ACCIDENT, stats.SURE, leaks.PAIRS_BY_CHANCE),
+        "TOO_LONG": TOO_LONG.pattern,
+        "NOT_ABOUT_LENGTH": f"{RATE.pattern}|{OUT_OF_CREDIT.pattern}",
     }
-    likes = [recipe.like for wave in sequence.waves for recipe in wave.recipes]
+    sequences = {"SEQUENCE": trial.actions, "CONTROL": control.actions}
     return fill(
         "repro.py.jinja",
         None,
         # Everything that came from a run is written as a literal, so it cannot become code.
         literal=ascii,
+        sequences={name: "\n".join(writer.lines(each, 1)) for name, each in sequences.items()},
+        texts=writer.texts,
         settings=settings,
-        bodies=writer.bodies,
-        sequences={"SEQUENCE": waves, "CONTROL": controls},
-        code=verdict.findings[0].code,
-        compares_text=failed.request.expects == "same-text",
-        counts_cached=(failed.response.cached_tokens or 0) > failed.tokens / 2,
-        carriers={like.carrier for like in likes},
-        layouts={like.layout for like in likes},
-        shares=any(like.common for like in likes),
-        hangs_up=any(like.manner.hang_up for like in likes),
-        words=textwrap.fill(" ".join(_words(evidence)), 96),
-        phrases=phrases,
-        too_long=TOO_LONG.pattern,
-        not_about_length=f"{RATE.pattern}|{OUT_OF_CREDIT.pattern}",
-        sure=stats.SURE,
+        words=textwrap.fill(" ".join(_words(run)), 96),
+        source=source,
+        compared=list(filter(None, compared)),
+        certain=list(filter(None, certain)),
     )
 
 
+def _symptoms(case: Case) -> list[Symptom]:
+    """Those that the run found. On a busy engine, a leak shows as a missing canary."""
+    found = {finding.code for finding in case.run.verdict.findings}
+    own: tuple[Symptom, ...] = case.check.symptoms
+    return [each for each in own if found & {code.name for code in each.codes}] or [own[0]]
+
+
+def _with_each(source: Embedding, functions: list[Any]) -> tuple[Embedding, list[str | None]]:
+    """A plugin's symptom may need its package. The script then cannot call an engine clean."""
+    names: list[str | None] = []
+    for function in functions:
+        attempt = copy.copy(source)
+        vars(attempt).update({name: copy.copy(value) for name, value in vars(source).items()})
+        try:
+            names.append(attempt.add(function))
+            source = attempt
+        except NotEmbeddable:
+            names.append(None)
+    return source, names
+
+
+def _trials(case: Case) -> tuple[int, float]:
+    """How many trials a round holds, and how many all the rounds should."""
+    run, failed = case.run.judge.run, case.failed
+    trials = [t for t in run.trials_of(case.experiment) if t.request.role != "setup"]
+    named = set(case.run.verdict.findings[0].requests)
+    if not case.experiment.tokens:
+        each_event = len(trials) / max(1, sum(trial.id in named for trial in trials))
+        wanted = _TIMES_AS_MANY * each_event * (1 if case.run.leaks else 4)
+        return _A_ROUND, min(_MOST_TRIALS, max(12, wanted))
+    alike = [trial for trial in trials if trial.request.layout == failed.request.layout]
+    spoilt = sum(trial.missed or trial.id in named for trial in alike)
+    for_a_rare_fault = _TIMES_AS_MANY * len(alike) / spoilt if 0 < spoilt < len(alike) else 1
+    return max(2 * run.fleet.size if run.fleet.size > 1 else 1, math.ceil(for_a_rare_fault)), 0
+
+
+def _words(run: Judged) -> list[str]:
+    """Where this engine's tokenizer splits some words, those that it was shown not to."""
+    whole = run.history.calibration.whole_words if run.history.calibration else ()
+    known = sorted(set(whole) & set(canaries.WORDS))
+    return known if len(known) >= _FEWEST_WORDS else list(canaries.WORDS)
+
+
 class _Writer:
-    """Turns recipes into the script's literals, leaving out what is as usual."""
+    """Writes rehearsed calls as the script's literals, leaving out what is as usual."""
 
-    def __init__(self, evidence: Evidence, is_exact: bool) -> None:
-        self._evidence, self._is_exact = evidence, is_exact
-        self.bodies: list[dict[str, Any]] = []
-
-    def waves(self, waves: list[Wave]) -> list[tuple[int, list[str]]]:
-        return [(wave.at_once, list(map(self._call, wave.recipes))) for wave in waves]
-
-    def _call(self, recipe: Recipe) -> str:
-        like, manner = recipe.like, recipe.like.manner
-        if (body := bodies.body_of(self._evidence, like)) not in self.bodies:
-            self.bodies.append(body)
-        is_measured = like.layout == "quoted" or (
-            self._evidence.measured and like.layout != "leading"
+    def __init__(self, case: Case) -> None:
+        self._encoder, self._route = case.encoder, case.route
+        self._is_exact = not case.run.verdict.lengths_estimated and bool(
+            case.run.history.calibration
         )
-        is_counted = self._is_exact and is_measured and like.is_plain and not like.repeat
-        usual = (like.id, recipe.role, recipe.count, recipe.tokens, like.max_tokens)
+        self.texts: dict[str, int] = {}
+
+    def lines(self, actions: list[Action], depth: int) -> Iterator[str]:
+        indent = "    " * depth
+        for action in actions:
+            if isinstance(action, Sent):
+                yield f"{indent}{self._send(action)},"
+            elif isinstance(action, Together):
+                yield f"{indent}Together({action.at_once}, ["
+                for job in action.jobs:
+                    if len(inner := list(self.lines(job, depth + 2))) == 1:
+                        yield f"{indent}    [{inner[0].strip(' ,')}],"
+                    else:
+                        yield from (f"{indent}    [", *inner, f"{indent}    ],")
+                yield f"{indent}]),"
+            else:
+                yield f"{indent}{action:.3f},"
+
+    def _send(self, sent: Sent) -> str:
+        call, request = sent.call, sent.seen.request
+        pieces = self._encoder.body(call, _LIMIT)
+        used = _PLACEHOLDER.findall("".join(text for text, _ in pieces))
+        names = list(dict.fromkeys([*call.canaries, *used]))
+
+        def shared(text: str) -> int:
+            text = _PLACEHOLDER.sub(lambda name: f"<{names.index(name[0])}>", text)
+            return self.texts.setdefault(text.replace(str(_LIMIT), "<LIMIT>"), len(self.texts))
+
+        body = [shared(text) if times == 1 else (shared(text), times) for text, times in pieces]
+        is_exact = self._is_exact and request.is_plain
+        route = self._encoder.path(self._route, call)
         unusual = {
-            "question": question_of(self._evidence, like),
-            "layout": like.layout if like.layout not in ("quoted", "leading") else None,
-            "body": self.bodies.index(body),
-            "key": min(like.account, 1),
-            "carrier": like.carrier,
-            "common": like.common,
-            "follows": recipe.follows,
-            "again": recipe.again,
-            "cacheable": manner.cacheable,
-            "hang_up": manner.hang_up,
-            "counted": bool(is_counted and like.purpose not in CALIBRATING),
-            "extra": 0 if like.is_plain and self._is_exact else _UNMEASURED + like.tokens // 3,
+            "layout": call.layout != "quoted" and call.layout,
+            "expects": call.expects != "canary" and call.expects,
+            "key": min(request.account, 1),
+            "follows": sent.seen.follows and sent.seen.follows.id,
+            "after": sent.seen.after and sent.seen.after.id,
+            "variant": call.variant is not None and call.variant + 1,
+            "cacheable": call.cacheable,
+            "hang_up": call.hang_up,
+            "route": route != self._route and route,
+            "counted": is_exact and not call.repeat and call.layout != "leading",
+            "extra": 0 if is_exact else _UNMEASURED + call.tokens // 3,
         }
+        slots = " ".join(name.strip("<>") for name in names)
+        usual = (request.id, request.role, call.tokens, request.max_tokens, body, slots)
         named = (f"{name}={value!a}" for name, value in unusual.items() if value)
-        return f"Recipe({', '.join([*map(ascii, usual), *named])})"
-
-
-def question_of(evidence: Evidence, request: Request) -> str:
-    if request.carrier == "image":
-        return phrases.PICTURE_QUESTION
-    if request.manner.sampled:
-        return phrases.STORY_QUESTION
-    if request.layout == "quoted":
-        return (evidence.calibration or _UNCALIBRATED).wording
-    if request.layout == "leading":
-        return phrases.LEADING_QUESTION
-    return phrases.OPEN_QUESTIONS[request.question]
-
-
-def _words(evidence: Evidence) -> list[str]:
-    """Words that this engine's tokenizer was shown not to split, where there are enough."""
-    whole = evidence.calibration.whole_words if evidence.calibration else ()
-    known = [word for word in whole if word in canaries.WORDS]
-    return sorted(known if len(known) >= _WORDS / 2 else canaries.WORDS[::10])[:_WORDS]
+        return f"Send({', '.join([*map(ascii, usual), *named])})"

@@ -1,0 +1,347 @@
+"""What every step of a probe is, and what every check is."""
+
+import math
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+from pydantic import AliasChoices, Field
+
+from canary.checks.symptoms import FAILED, MISSED
+from canary.config.reading import Settings
+from canary.config.units import Count, Tenants
+from canary.judge import stats
+from canary.judge.claim import Claim, Symptom
+from canary.judge.reach import UNREACHED
+from canary.judge.reasons import Reason, said
+from canary.judge.results import Failed, Need, Passed
+from canary.loops import wait_for
+from canary.model.events import Experiment
+from canary.model.finding import Code
+from canary.sending.budget import SHORT_REQUEST, most_tokens
+from canary.sending.lab import Lab
+from canary.sending.rehearsal import Rehearsal
+from canary.sending.replicas import each_replica_of, likely_trials
+from canary.sending.scale import REPEATS, TENANTS, USUAL_ANSWER, Forecast, Scale
+from canary.sending.session import Session
+from canary.sending.settle import send_shared, settle, settle_accounts
+
+TRIALS = 110  # a fault that strikes 5% of them goes unseen once in 280 runs
+OF_THE_EDGE = ("pool", "from_run", "resolution")  # options
+
+_MOST_REHEARSED = 256
+_MOST_STOCKED = 512
+_FIRST_CONTROLS = 3
+_MOST_FIRST_CONTROLS, _MOST_THAT_MAY_FAIL = 12, 4
+_MARGIN, _ALLOWANCE = 1.25, 3000  # on a check's usual cost, before the budget is said to have room
+
+
+class Step(Settings):
+    """One entry of a probe file. Its fields are the keys, and its docstring's first line shows."""
+
+    name: ClassVar[str]
+    codes: ClassVar[tuple[Code, ...]] = ()
+    follows: ClassVar[str | None] = None  # a step whose results it builds on
+    thins: ClassVar[bool] = False  # it sends less where the budget is short
+    fills_its_time: ClassVar[bool] = False  # so it has no usual cost
+    runs_again: ClassVar[bool] = False  # in a run that resumes one which had finished it
+    tests_response_caches: ClassVar[bool] = False  # so calibration must not prime one blindly
+    mixes_stream_modes: ClassVar[bool] = False
+
+    @classmethod
+    def summary(cls) -> str:
+        return (cls.__doc__ or "").strip().partition("\n")[0]
+
+    @classmethod
+    def family(cls) -> str | None:
+        """The family of fault that it tests, if any."""
+        return None
+
+    @classmethod
+    def is_about_now(cls, table: Mapping[str, Any]) -> bool:
+        """Its evidence is of no use to a later run."""
+        return cls.fills_its_time
+
+    @property
+    def table(self) -> dict[str, Any]:
+        return {"kind": self.name} | self.model_dump(mode="json", exclude_unset=True)
+
+    @property
+    def needs_edge(self) -> bool:
+        return True
+
+    @property
+    def most_tenants(self) -> int:
+        """As the probe file states it, or 0."""
+        return 0
+
+    @property
+    def reads(self) -> set[str]:
+        """The options, of those that only some steps read, that have an effect on this one."""
+        return set()
+
+    def validate_for(self, scale: Scale) -> None:
+        """Raises ValueError if the step cannot be run on an engine of this size."""
+
+    def is_short(self, scale: Scale) -> bool:
+        """It needs only short prompts, so a tight budget may leave it out."""
+        return False
+
+    @abstractmethod
+    def worst_case(self, scale: Scale) -> int:
+        """The most tokens that the step may use."""
+
+    @abstractmethod
+    def forecast(self, usual: Forecast) -> None:
+        """Adds what the step usually sends."""
+
+    @abstractmethod
+    async def run(self, session: Session) -> None: ...
+
+
+class Cost(NamedTuple):
+    requests: float = 0
+    tokens: float = 0
+    longest: int = 0
+
+
+class Check(Step, Claim):
+    """A trigger, and its symptoms. A subclass gives `trial` and `triggered`; the rest has defaults.
+
+    An experiment is an instance whose fields are narrowed to one case, so those fields are all
+    that it takes to judge it, to verify it and to reproduce it.
+    """
+
+    codes: ClassVar[tuple[Code, ...]] = MISSED.codes + FAILED.codes
+    # Declared again, or pydantic would take a subclass's values for fields.
+    trigger: ClassVar[str]
+    cause: ClassVar[str | None]
+    by_replica: ClassVar[bool]
+    usual_trials: ClassVar[int] = TRIALS
+    usual_tenants: ClassVar[int] = TENANTS
+    longest_short_prompt: ClassVar[int] = 512
+    stops_at_a_fault: ClassVar[bool] = True  # its other experiments would only draw more of it
+
+    tenants: Tenants | None = None
+    requests: Count | None = Field(None, validation_alias=AliasChoices("requests", "trials"))
+    default_trials: Count | None = None  # unlike `trials`, it gives way to --trials
+
+    # What a check says.
+
+    @property
+    def label(self) -> str:
+        return self.summary().rstrip(".").lower()
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        """The first must be rare in its controls, or the experiment is not made."""
+        return MISSED, FAILED
+
+    async def experiments(self, lab: Lab) -> AsyncIterator["Check"]:
+        """Each is tested before the next is asked for."""
+        yield self
+
+    async def why_untestable(self, lab: Lab) -> str | Reason | None:
+        """From the options and the controls. With a `Reason`, the run cannot be clean."""
+        return None
+
+    async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        """Sends one trial or, as a control, the same without its trigger."""
+        raise NotImplementedError
+
+    async def send(self, lab: Lab, need: Need) -> None:
+        """Controls go alone, so that they cannot meet the fault."""
+        control = need.role == "match"
+        await lab.together(
+            1 if control else self.tenant_count(lab),
+            need.count,
+            lambda job: self.trial(lab, lab.turn(), control=control),
+        )
+
+    async def seek_proof(self, session: Session, experiment: Experiment) -> None:
+        """Once it is decided: tries to turn a symptom into proof."""
+        await settle_accounts(session, experiment)
+
+    # What a check can use.
+
+    def where(self, **changes: Any) -> Self:
+        return self.model_validate(self.model_dump(exclude_unset=True) | changes)
+
+    def tenant_count(self, lab: Lab) -> int:
+        return self.tenants or lab.options.tenants or self.usual_tenants
+
+    def trial_count(self, scale: Scale) -> int:
+        usual = self.default_trials or self.usual_trials
+        if not self.by_replica:
+            usual = max(usual, stats.trials_to_see(1 / scale.replicas, UNREACHED))
+        return self.requests or scale.options.trials_for(usual)
+
+    async def stock_canaries(self, lab: Lab, trials: int) -> None:
+        """For trials that must meet. A very long round must not spend its budget on this."""
+        await lab.prompts.stock(min(trials, max(self.tenant_count(lab), _MOST_STOCKED)))
+
+    async def why_controls_fail(self, lab: Lab, what: str, fails: str = "") -> str | None:
+        """Sends a few controls, to see that the API takes `what` and the model can do its part."""
+        shows, role, lab.role = self.symptoms[0].shows, lab.role, "match"
+        try:
+            for _ in range(3 * _MOST_FIRST_CONTROLS):
+                await self.send(lab, Need("match"))
+                asked = [s for s in lab.seen if s.request.role in ("match", "setup")]
+                asked = [s for s in asked if not s.response.filtered and not s.request.hang_up]
+                # Some engines turn a feature down with a 500, which must then come twice.
+                is_telling = len(asked) > 1 or any(not seen.hung_or_failed for seen in asked)
+                if is_telling and not any(seen.answered for seen in asked):
+                    return f"the API does not take {what} ({said(asked[-1].response)})"
+                shown = stats.Tally.of(shows(s) for s in asked if s.request.role == "match")
+                if shown.events > _MOST_THAT_MAY_FAIL:
+                    break
+                fewest = _MOST_FIRST_CONTROLS if shown.events else _FIRST_CONTROLS
+                if shown.total >= fewest:
+                    return None
+        finally:
+            lab.role = role
+        return fails or f"the model does not find a canary in {what}"
+
+    # How a check is run.
+
+    @classmethod
+    def family(cls) -> str | None:
+        return cls.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        counts = {"requests", "default_trials"}
+        return self.model_dump(mode="json", exclude_unset=True, exclude=counts)
+
+    @property
+    def needs_edge(self) -> bool:
+        return False
+
+    @property
+    def most_tenants(self) -> int:
+        return self.tenants or 0
+
+    @property
+    def reads(self) -> set[str]:
+        stated = {"trials": self.requests, "tenants": self.tenants}
+        return {option for option, own in stated.items() if not own}
+
+    async def run(self, session: Session) -> None:
+        if await self._is_left_out(session):
+            session.skip("the budget has no room for it")
+            return
+        async for narrowed in self.experiments(session):
+            if not (experiment := await narrowed.admit(session)):
+                continue
+            await narrowed.settle(session, experiment)
+            result = session.judge.results[experiment.id]
+            has_failed = isinstance(result, Failed) and self.stops_at_a_fault
+            if (has_failed or session.proven) and not session.may_go_on:
+                return
+
+    async def _is_left_out(self, session: Session) -> bool:
+        """Long prompts come first. But a run that has nothing else spends what it has."""
+        cost = await self._cost(
+            Rehearsal(session.scale, session.history, session.dialect, session.accounts)
+        )
+        trials = self.trial_count(session.scale)
+        reaching_all = likely_trials(session.run.fleet, each_replica_of(session.run.fleet, trials))
+        tokens = most_tokens(session.run, round(cost.tokens * max(1, reaching_all / trials)))
+        if not tokens or _MARGIN * tokens + _ALLOWANCE <= session.remaining - session.set_aside:
+            return False
+        results = session.judge.results.values()
+        has_more = session.set_aside or any(isinstance(r, Passed | Failed) for r in results)
+        is_short = cost.longest <= max(self.longest_short_prompt, 2 * session.prompts.short)
+        return is_short and bool(has_more) and not session.history.start.retest
+
+    def declare(self, session: Session, *, optional: bool = False) -> Experiment:
+        """An experiment that another step has made gets this one's trials on top of its own."""
+        alike = (e for e in session.history.experiments.values() if e.check == self.name)
+        earlier = next((each for each in alike if each.params == self.params), None)
+        trials = self.planned_trials(session)
+        if earlier and not earlier.optional:
+            trials = earlier.trials + trials * (earlier.step != session.step)
+        return session.declare(
+            earlier,
+            check=self.name,
+            params=self.params,
+            family=self.family(),
+            label=self.label,
+            trials=trials,
+            each_replica=each_replica_of(session.run.fleet, trials),
+            optional=optional,
+        )
+
+    def planned_trials(self, lab: Lab) -> int:
+        """How many must meet the trigger."""
+        return self.trial_count(lab.scale)
+
+    async def admit(self, session: Session) -> Experiment | None:
+        """Declares the experiment, and decides before its first trial whether it can be made."""
+        experiment = self.declare(session)
+        session.begin_experiment()
+        session.was_skipped = any(s.experiment == experiment.id for s in session.history.skipped)
+        if not session.was_skipped and not session.run.trials_of(experiment):
+            with session.working_on(experiment):
+                why = await self.why_untestable(session)
+            if why:
+                cause, remedy = why if isinstance(why, Reason) else (why, None)
+                if session.history.start.retest:
+                    remedy = remedy or "Verify with the keys and options that found the fault."
+                session.skip(cause, experiment.id, remedy)
+                session.was_skipped = True
+        return None if session.was_skipped else experiment
+
+    async def settle(self, session: Session, experiment: Experiment) -> None:
+        await settle(session, lambda each: each.id == experiment.id)
+        await self.seek_proof(session, experiment)
+
+    async def follow_up(self, session: Session, experiment: Experiment, need: Need) -> None:
+        if need.role in ("trial", "match"):
+            await self.send(session, need)
+        else:
+            await send_shared(session, need, alone=True)
+
+    async def rehearse(self, lab: Lab, need: Need) -> None:
+        """What a repro script sends."""
+        async for narrowed in self.where(requests=max(need.count, self.tenants or 1)).experiments(
+            lab
+        ):
+            lab.begin_experiment()
+            await narrowed.send(lab, need)
+
+    async def _cost(self, lab: Rehearsal) -> Cost:
+        total = Cost()
+        async for narrowed in self.experiments(lab):
+            lab.begin_experiment()
+            begun = len(lab.sent)
+            if await narrowed.why_untestable(lab):
+                continue
+            screened, planned = len(lab.sent), narrowed.planned_trials(lab)
+            await narrowed.send(lab, Need("trial", count := min(planned, _MOST_REHEARSED)))
+            trials = sum(seen.request.role in ("trial", "probe") for seen in lab.seen)
+            times = max(1, planned / max(count, trials))
+            for number, sent in enumerate(lab.sent[begun:], begun):
+                weight, call = times if number >= screened else 1, sent.call
+                answer = call.max_tokens or USUAL_ANSWER * lab.room // 32
+                total = Cost(
+                    total.requests + weight,
+                    total.tokens + weight * (call.tokens + answer),
+                    max(total.longest, call.tokens),
+                )
+        return total
+
+    def cost(self, scale: Scale) -> Cost:
+        return wait_for(self._cost(Rehearsal(scale)))
+
+    def is_short(self, scale: Scale) -> bool:
+        return self.cost(scale).longest <= self.longest_short_prompt
+
+    def forecast(self, usual: Forecast) -> None:
+        usual.tokens += round(self.cost(usual.scale).tokens)
+
+    def worst_case(self, scale: Scale) -> int:
+        """Each call may need a control or a retry, and an anomaly needs repeats."""
+        requests, tokens, longest = self.cost(scale)
+        repeats = 2 * REPEATS * (longest + SHORT_REQUEST) if requests else 0
+        return math.ceil(2 * tokens + requests * SHORT_REQUEST + repeats)

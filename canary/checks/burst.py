@@ -1,0 +1,121 @@
+import random
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field
+
+from canary.checks import overlap
+from canary.checks.base import Check
+from canary.checks.overlap import Overlap
+from canary.checks.symptoms import DIFFERED, FAILED, MISSED
+from canary.config.units import OneOrMany
+from canary.judge.claim import Symptom
+from canary.judge.results import Need
+from canary.model.call import Call, Part
+from canary.model.events import Layout
+from canary.model.observation import Observation
+from canary.prompts import phrases
+from canary.sending.lab import Lab
+
+Arm = Literal["plain", "tools", "schema", "again"]
+
+_LABELS: dict[Arm, str] = {
+    "plain": "plain",
+    "tools": "with tools",
+    "schema": "with a JSON schema",
+    "again": "each also sent alone",
+}
+_ADDED: dict[Arm, Part] = {
+    "tools": Part.of("tool", phrases.PLAIN_TOOL),
+    "schema": Part.of("schema", "answer"),
+}
+_LINES = 3
+_LONGEST_ANSWER = 96  # tokens beyond the usual room
+_FEW_AT_ONCE = 4
+_SENT_ALONE = 8
+
+
+class Burst(Check):
+    """Many short requests at once: plain, with tools and with a schema, streamed and not."""
+
+    name = "burst"
+    trigger = overlap.TRIGGER
+    cause = "Requests in one batch share a buffer, a row or a parser."
+    usual_tenants = 64
+    mixes_stream_modes = True
+
+    arms: Annotated[tuple[Arm, ...], OneOrMany] = Field(get_args(Arm), min_length=1)
+
+    @property
+    def label(self) -> str:
+        return f"{self._burst.tenants} at once, {_LABELS[self.arms[0]]}"
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        return DIFFERED if self.arms == ("again",) else MISSED, FAILED
+
+    @property
+    def _burst(self) -> Overlap:
+        tenants = self.tenants or self.usual_tenants
+        return Overlap(tenants, tenants // 2)
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        tenants = self.tenant_count(lab)
+        if not (self.tenants or lab.options.tenants) and lab.usual_seconds:
+            # An engine that serves one at a time must reach the last before it times out.
+            tenants = max(2, min(tenants, int(lab.options.timeout / 3 / lab.usual_seconds)))
+        for arm in dict.fromkeys(self.arms):
+            yield self.where(arms=[arm], tenants=tenants)
+
+    async def why_untestable(self, lab: Lab) -> str | None:
+        arm = self.arms[0]
+        if impossible := self._burst.why_impossible(lab, lab.prompts.short):
+            return impossible
+        if arm in _ADDED and _ADDED[arm].kind not in lab.dialect.kinds:
+            return f"the {lab.dialect.name} API has no place for requests {_LABELS[arm]}"
+        varies = "answers to one prompt differ even when few are sent" if arm == "again" else ""
+        what = f"requests {_LABELS[arm]}" if arm in _ADDED else "a short prompt"
+        return await self.why_controls_fail(lab, what, varies)
+
+    async def send(self, lab: Lab, need: Need) -> None:
+        is_a_burst, is_again = need.role == "trial", self.arms == ("again",)
+        count = self._burst.round_for(need.count) if is_a_burst else need.count
+        for _ in range(2 * _SENT_ALONE if is_again else 0):
+            if len(_sent_alone(lab)) < _SENT_ALONE:
+                await lab.send(await _prompt(lab), role="setup", purpose="prime")
+        await self.stock_canaries(lab, 0 if is_again else count)
+        # Batching moves a GPU's sums a little, so controls that compare texts are batched too.
+        at_once = self._burst.tenants if is_a_burst else _FEW_AT_ONCE if is_again else 1
+        firsts = _sent_alone(lab)
+        await lab.together(
+            at_once, count, lambda job: _again(lab, firsts) if is_again else self._one(lab, job)
+        )
+
+    async def _one(self, lab: Lab, number: int) -> None:
+        """Answers of different lengths leave the batch at different moments."""
+        call = await _prompt(lab)
+        if added := _ADDED.get(self.arms[0]):
+            call = call.but(parts=(added, *call.parts))
+        room = lab.room + random.choice([0, random.randrange(_LONGEST_ANSWER)])
+        call = call.but(max_tokens=room, stream=random.random() < 0.5)
+        await lab.send(call, lab.tenant(number % self._burst.tenants))
+
+    def triggered(self, seen: Observation) -> bool:
+        return self._burst.was_met(seen)
+
+
+async def _prompt(lab: Lab, canary: str = "") -> Call:
+    """Its answer differs from every other's from the first token, if the model can do that."""
+    layout: Layout = "leading" if await lab.usable(["leading"]) else "quoted"
+    return await lab.prompt(lab.prompts.overhead + _LINES * lab.prompts.line, layout, canary)
+
+
+def _sent_alone(lab: Lab) -> list[Observation]:
+    return [seen for seen in lab.seen if seen.request.role == "setup" and seen.reading == "read"]
+
+
+async def _again(lab: Lab, firsts: list[Observation]) -> None:
+    if firsts:
+        first = random.choice(firsts)
+        call = await _prompt(lab, first.request.canaries[0])
+        await lab.send(call.but(repeat=True, expects="same-text"), follows=first)

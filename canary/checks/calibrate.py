@@ -1,0 +1,36 @@
+from canary import registry
+from canary.checks.base import Step
+from canary.checks.plain import Plain
+from canary.sending import calibration
+from canary.sending.budget import SHORT_REQUEST
+from canary.sending.replicas import discover_replicas
+from canary.sending.scale import Forecast, Scale
+from canary.sending.session import Session
+
+
+class Calibrate(Step):
+    """Learn the engine's token count, a wording that the model echoes, and its honest speed."""
+
+    name = "calibrate"
+    runs_again = True
+
+    @property
+    def needs_edge(self) -> bool:
+        return False
+
+    def worst_case(self, scale: Scale) -> int:
+        return 40 * SHORT_REQUEST + 4 * min(scale.context, calibration.MOST_REASONING)
+
+    def forecast(self, usual: Forecast) -> None:
+        usual.send(20)
+
+    async def run(self, session: Session) -> None:
+        # What goes wrong in these requests is a fault of plain short prompts.
+        session.experiment = Plain().declare(session, optional=True).id
+        steps = [registry.checks()[step["kind"]] for step in session.history.start.steps]
+        if any(step.tests_response_caches for step in steps):
+            await calibration.meet_caches_with_canaries(session)
+        await calibration.calibrate(session)
+        if any(step.mixes_stream_modes for step in steps):
+            await calibration.learn_stream_modes(session)
+        await discover_replicas(session)

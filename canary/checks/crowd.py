@@ -1,0 +1,93 @@
+import random
+from collections.abc import AsyncIterator
+
+from canary.checks import overlap
+from canary.checks.base import Check
+from canary.checks.overlap import Overlap
+from canary.checks.sized import Sized
+from canary.checks.symptoms import FAILED, MISSED_QUOTED
+from canary.config.units import LengthText
+from canary.judge.claim import Symptom
+from canary.judge.results import Need
+from canary.model.observation import Observation
+from canary.sending.lab import Lab
+from canary.sending.scale import Scale, is_relative
+
+TENANTS = 16
+
+_SPREAD = 16  # the longest prompt over the shortest
+_MOST_WARM_UP = 8
+
+
+def crowd_of(tenants: int) -> Overlap:
+    return Overlap(tenants, min(tenants // 2, _MOST_WARM_UP))
+
+
+class Crowd(Sized):
+    """Many tenants at once, so that the engine must batch and preempt."""
+
+    name = "crowd"
+    trigger = overlap.TRIGGER
+    cause = "A request keeps a row or a page of the batch that has passed to another."
+    usual_tenants = TENANTS
+
+    tokens: LengthText = "edge"
+    shortest: LengthText | None = None
+
+    @property
+    def label(self) -> str:
+        return "many tenants at once"
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        return MISSED_QUOTED, FAILED
+
+    @property
+    def _shortest(self) -> str:
+        """Lengths are mixed unless the probe names just one."""
+        is_mixed = "tokens" not in self.model_fields_set
+        return self.shortest or (f"edge/{_SPREAD}" if is_mixed else self.tokens)
+
+    @property
+    def _crowd(self) -> Overlap:
+        return crowd_of(self.tenants or TENANTS)
+
+    @property
+    def needs_edge(self) -> bool:
+        return is_relative(self.tokens) or is_relative(self._shortest)
+
+    def validate_for(self, scale: Scale) -> None:
+        super().validate_for(scale)
+        if scale.planned(self._shortest) > (longest := scale.planned(self.tokens)):
+            raise ValueError(f"shortest ({self._shortest}) is above tokens ({longest:,})")
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        longest, shortest = self.length(lab), lab.tokens(self._shortest)
+        if longest < (uncapped := lab.tokens(self.tokens)):
+            # `at_most` shrinks both ends alike, so that the lengths stay mixed.
+            shortest = max(lab.prompts.short, shortest * longest // uncapped)
+        tenants = min(self.tenant_count(lab), self.trial_count(lab.scale))
+        yield self.sized(lab, shortest=min(shortest, longest), tenants=tenants)
+
+    def planned_trials(self, lab: Lab) -> int:
+        return max(1, self.trial_count(lab.scale) - self._crowd.warm_up)
+
+    async def why_untestable(self, lab: Lab) -> str | None:
+        return self._crowd.why_impossible(lab, self.length(lab))
+
+    async def send(self, lab: Lab, need: Need) -> None:
+        if need.role == "trial":
+            need = Need("trial", self._crowd.round_for(need.count))
+            await self.stock_canaries(lab, need.count)
+        await super().send(lab, need)
+
+    async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        longest, shortest, room = self.length(lab), lab.tokens(self._shortest), lab.room
+        if shortest < longest:
+            await lab.pause(0 if control else random.uniform(0, lab.prefill_seconds(shortest)))
+            room += random.randrange(16)  # answers then leave the batch at different moments
+        tokens = round(shortest * (longest / shortest) ** random.random())
+        await lab.ask(tokens, tenant=lab.tenant(number % self._crowd.tenants), max_tokens=room)
+
+    def triggered(self, seen: Observation) -> bool:
+        return self._crowd.was_met(seen)

@@ -1,0 +1,94 @@
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from pydantic import Field
+
+from canary.checks import crowd, overlap
+from canary.checks.base import Check
+from canary.checks.overlap import Overlap
+from canary.checks.sized import Sized
+from canary.checks.symptoms import FAILED, UNREAD, UNREAD_OPENLY
+from canary.config.units import LengthText, OneOrMany
+from canary.judge.claim import Symptom
+from canary.judge.results import Need
+from canary.model.events import PLACES, QUOTING, Layout
+from canary.model.observation import Observation
+from canary.sending.lab import Lab
+from canary.sending.scale import Scale
+
+_FOLLOW_UPS = 2  # times the worst case of another check: a rare miss in a crowd has several causes
+
+
+class Depth(Sized):
+    """Many trials of one length, each with its canary in one third of the prompt."""
+
+    name = "depth"
+    trigger = overlap.TRIGGER
+    codes = UNREAD_OPENLY.codes + FAILED.codes
+
+    tokens: LengthText = "edge"
+    places: Annotated[tuple[Layout, ...], OneOrMany] = Field(PLACES, min_length=1)
+    crowd: bool = False  # the trials go as a crowd, and so test preemption too
+
+    @property
+    def label(self) -> str:
+        if self.places == ("quoted",):
+            what = "a quoted canary"
+        elif set(self.places) == set(PLACES):
+            what = "a canary in each third of the prompt"
+        else:
+            what = f"a canary at the {' or the '.join(self.places)}"
+        return f"{what}, {self._crowd.tenants} at once" if self.crowd else what
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        return UNREAD, UNREAD_OPENLY, FAILED
+
+    @property
+    def _crowd(self) -> Overlap:
+        return crowd.crowd_of((self.tenants or crowd.TENANTS) if self.crowd else 1)
+
+    def worst_case(self, scale: Scale) -> int:
+        return super().worst_case(scale) * (1 + _FOLLOW_UPS * self.crowd)
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        wanted = list(dict.fromkeys(map(lab.open_layout, self.places)))
+        places = await lab.usable(wanted)
+        depth = self.sized(lab)
+        if unusable := [place for place in wanted if place not in places]:
+            yield depth.where(places=unusable, crowd=False)
+        if self.crowd:
+            tenants = self.tenants or lab.options.tenants or crowd.TENANTS
+            depth = depth.where(tenants=min(tenants, self.trial_count(lab.scale)))
+            if depth._crowd.why_impossible(lab, depth.length(lab)):
+                yield depth
+                depth = depth.where(crowd=False)
+        if places or depth.crowd:
+            yield depth.where(places=places or ["quoted"])
+
+    def planned_trials(self, lab: Lab) -> int:
+        return max(1, self.trial_count(lab.scale) - self._crowd.warm_up)
+
+    async def why_untestable(self, lab: Lab) -> str | None:
+        if self.crowd and (impossible := self._crowd.why_impossible(lab, self.length(lab))):
+            return impossible
+        if not await lab.usable(self.places):
+            places = " or the ".join(self.places)
+            return f"the model does not find a canary at the {places} of even a short prompt"
+        return None
+
+    async def send(self, lab: Lab, need: Need) -> None:
+        is_a_trial = need.role == "trial"
+        count = self._crowd.round_for(need.count) if is_a_trial else need.count
+        at_once, tokens = self.tenant_count(lab), max(self.length(lab), lab.prompts.short)
+
+        async def trial(job: int) -> None:
+            layout = need.layout or self.places[lab.turn() % len(self.places)]
+            await lab.ask(tokens, layout, lab.tenant(job % at_once), purpose="span")
+
+        await self.stock_canaries(lab, count)
+        await lab.together(at_once if is_a_trial else 1, count, trial)
+
+    def triggered(self, seen: Observation) -> bool:
+        is_as_planned = seen.request.layout not in QUOTING or "quoted" in self.places
+        return is_as_planned and self._crowd.was_met(seen)

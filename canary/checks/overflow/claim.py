@@ -1,0 +1,85 @@
+"""The claim that a length is sound: the engine reads such a prompt, or refuses it."""
+
+import math
+
+from canary.checks.symptoms import UNREAD, UNREAD_OPENLY
+from canary.judge import limits
+from canary.judge.claim import Claim, Samples, Symptom
+from canary.judge.contrast import trials_to_clear_a_lone_anomaly
+from canary.judge.reasons import MORE_TRIALS, Reason, reason_for
+from canary.judge.results import Need, Undecided
+from canary.model.events import DENSE, QUOTING, Layout
+from canary.model.observation import Observation
+
+
+class LengthClaim(Claim):
+    trigger = "the open question"
+
+    @property
+    def length(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def planned_layouts(self) -> tuple[Layout, ...]:
+        raise NotImplementedError
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        return UNREAD, UNREAD_OPENLY
+
+    def is_evidence(self, seen: Observation) -> bool:
+        return seen.hit_or_missed or seen.reading == "refused"
+
+    def triggered(self, seen: Observation) -> bool:
+        """An answer to the quoting question does not stand in for one to the open question."""
+        may_quote = all(layout in QUOTING for layout in self.planned_layouts)
+        return seen.reading == "refused" or may_quote or seen.request.layout not in QUOTING
+
+    def missing_samples(self, samples: Samples, owed: int = 0) -> Undecided | None:
+        run, experiment, lost = samples.run, samples.experiment, samples.lost
+        is_unclean = self.length > run.edge and limits.explaining_failures(run)
+        if is_unclean and lost and all(trial.hung_or_failed for trial in lost):
+            reason = Reason("prompts hung or failed, so no more were sent", "")
+            return Undecided(reason, not_tested="unclean")
+        if is_unclean and not samples.trials:
+            return Undecided(Reason("no trial was sent", ""), not_tested="excused")
+        is_past_the_context = self.length > (run.context or math.inf)
+        kept_out = (trial.reading in ("capped", "stand-in") for trial in samples.trials)
+        if is_past_the_context and lost and all(kept_out):
+            return Undecided(reason_for(lost[-1]), not_tested="excused")
+        # One hang may be one replica's, so it takes as many trials to clear as a lone miss.
+        if not experiment.design.closed and any(trial.reading == "hung" for trial in lost):
+            owed = trials_to_clear_a_lone_anomaly(experiment)
+        missing = super().missing_samples(samples, owed)
+        return missing or (None if experiment.optional else self.missing_layout(samples))
+
+    def missing_layout(self, samples: Samples) -> Undecided | None:
+        read = {trial.request.layout for trial in samples.trials if trial.reading == "read"}
+        if read and "start" in self.planned_layouts and not read & {"start", "dense"}:
+            reason = Reason("no answer showed that the start of the prompt was read", MORE_TRIALS)
+            return Undecided(reason, Need("trial", 1, "start"), 1)
+        everyones = samples.run.at_length(self.length)
+        was_dense = any(t.request.layout in DENSE and self.is_evidence(t) for t in everyones)
+        is_the_edge = self.length == samples.run.beyond and not read
+        if is_the_edge and not was_dense and not samples.experiment.design.closed:
+            reason = Reason(
+                "only prose was refused, as a gate that counts characters would", MORE_TRIALS
+            )
+            need = None if self.cannot_go_on(samples) else Need("trial", 1, "dense-quoted")
+            return Undecided(reason, need, 1)
+        return None
+
+    def are_mostly_lost(self, samples: Samples) -> bool:
+        failed = sum(trial.hung_or_failed for trial in samples.lost)
+        return failed > len(samples.evidence) or samples.often_break_off(fewest=2)
+
+    def cannot_go_on(self, samples: Samples) -> bool:
+        run, trials = samples.run, samples.trials
+        hangs = sum(trial.reading == "hung" or trial.response.timed_out for trial in trials)
+        is_capped = any(trial.reading == "capped" for trial in trials) and not run.inexact
+        failed = [trial for trial in trials if trial.hung_or_failed]
+        if is_capped or hangs > (self.length <= run.edge):  # one hang under the edge is retried
+            return True
+        if len(failed) > len(samples.evidence) + 3 and failed[-1].response.alone:
+            return True
+        return super().cannot_go_on(samples)

@@ -1,0 +1,81 @@
+from itertools import pairwise
+
+from canary.checks.overflow.experiments import declare, find_lowest_edge, settle_lengths
+from canary.checks.overflow.step import LengthStep
+from canary.sending.budget import SHORT_REQUEST, most_tokens
+from canary.sending.replicas import likely_trials, trials_to_reach_each
+from canary.sending.scale import Forecast, Scale
+from canary.sending.session import Session
+
+RATIO = 1.26  # three rungs to each doubling
+
+_USUAL_CONTROL = 128
+_SHARE_OF_BUDGET = 0.8  # the rest is for following up an anomaly
+_PAST_A_REFUSAL = 2  # times the edge, where no context says how far to go
+
+
+class Ladder(LengthStep):
+    """Probe between the lengths already tried, with as many rungs as the budget allows."""
+
+    name = "ladder"
+    thins = True
+
+    @property
+    def reads(self) -> set[str]:
+        return super().reads - {"trials"}
+
+    def worst_case(self, scale: Scale) -> int:
+        trials = scale.options.trials_to_reach_each_replica
+        return trials * (5 * scale.longest + 3 * scale.context.bit_length() * SHORT_REQUEST)
+
+    def forecast(self, usual: Forecast) -> None:
+        scale = usual.scale
+        trials = scale.options.trials_to_reach_each_replica
+        tried = [n for n, sent in usual.probed.items() if sent >= trials and n < scale.context]
+        for rung in _rungs(sorted({_USUAL_CONTROL, *tried, scale.context}), RATIO):
+            usual.probe(rung, trials)
+
+    async def probe(self, session: Session) -> None:
+        trials, climbed = trials_to_reach_each(session), 0
+        # Upwards, so that each rung has a baseline for its speed, and a window is met at its start.
+        while session.may_go_on and (rungs := _affordable_rungs(session, climbed, trials)):
+            climbed = rungs[0]
+            await declare(session, climbed, trials, "a rung of the ladder")
+            await settle_lengths(session)
+        if climbed and session.may_go_on:
+            await find_lowest_edge(session)
+
+
+def _affordable_rungs(session: Session, above: int, trials: int) -> list[int]:
+    run, ratio = session.run, RATIO
+    tried = _tried(session, max(trials, len(run.fleet.replicas)))
+    trials = max(trials, likely_trials(run.fleet, 1))
+    while rungs := [rung for rung in _rungs(tried, ratio) if rung > above]:
+        cost = trials * sum(most_tokens(run, rung) + run.answer_tokens for rung in rungs)
+        if cost <= _SHARE_OF_BUDGET * session.remaining:
+            break
+        ratio *= 1.1
+    return rungs
+
+
+def _tried(session: Session, trials: int) -> list[int]:
+    """The lengths between which rungs go. Over a hang or an error, the engine is spared."""
+    run = session.run
+    probes = {tokens: run.at_length(tokens) for tokens in run.lengths}
+    troubled = [
+        tokens
+        for tokens, answers in probes.items()
+        if tokens > run.edge and any(a.hung_or_failed or a.reading == "capped" for a in answers)
+    ]
+    top = min(troubled, default=run.context or _PAST_A_REFUSAL * run.edge)
+    tested = [tokens for tokens, answers in probes.items() if len(answers) >= trials]
+    return sorted({run.short, top, *(tokens for tokens in tested if tokens < top)})
+
+
+def _rungs(tried: list[int], ratio: float) -> list[int]:
+    rungs = []
+    for low, high in pairwise(tried):
+        rung = high
+        while (rung := round(rung / ratio)) > low * 1.01:
+            rungs.append(rung)
+    return sorted(rungs)

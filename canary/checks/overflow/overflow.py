@@ -1,0 +1,105 @@
+from canary.checks.overflow.experiments import (
+    declare,
+    explain_failures,
+    find_lowest_edge,
+    find_own_edges,
+    settle_lengths,
+)
+from canary.checks.overflow.search import find_edge, probe
+from canary.checks.overflow.step import LengthStep
+from canary.config.units import Count
+from canary.judge import limits
+from canary.judge.run_index import RunIndex
+from canary.sending.budget import SHORT_REQUEST
+from canary.sending.replicas import trials_at_a_length
+from canary.sending.scale import FIRST_CONTROLS_COST, REPEATS, Forecast, Scale
+from canary.sending.session import Session
+
+_LEAST_ROOM = 48
+
+
+class Overflow(LengthStep):
+    """Probe just over the edge, near the context and over it. On a symptom, plant for proof."""
+
+    name = "overflow"
+    runs_again = True
+    trials: Count = 8
+    whole_context: bool = True
+
+    def worst_case(self, scale: Scale) -> int:
+        trials = scale.options.trials_for(self.trials)
+        if not self.whole_context:
+            over_edge = round(1.06 * scale.edge) + SHORT_REQUEST
+            return (trials + 5) * over_edge + FIRST_CONTROLS_COST
+        probing = (2 * trials + REPEATS + 6) * scale.longest + FIRST_CONTROLS_COST
+        return probing + (scale.proof_cost if self.prove else 0)
+
+    def forecast(self, usual: Forecast) -> None:
+        scale = usual.scale
+        trials = scale.options.trials_for(self.trials)
+        usual.top_up(scale.edge, trials if scale.holds_context or not scale.knows_context else 1)
+        usual.top_up(scale.beyond, 1 if scale.holds_context else trials)
+        if self.whole_context and scale.knows_context:
+            usual.top_up(scale.context, 1)
+            usual.top_up(scale.over_context, 1)
+        usual.send(min(3 * trials, 24))  # controls
+
+    async def probe(self, session: Session) -> None:
+        run, trials = session.run, trials_at_a_length(session, self.trials)
+        limit = None
+        # A repeat may move the edge or show a gate, and so move the decisive lengths.
+        while limit != (run.edge, session.gate):
+            await find_edge(session)
+            await explain_failures(session)
+            await settle_lengths(session)
+            limit = run.edge, session.gate
+            for tokens, is_decisive in _decisive_lengths(run, self.whole_context).items():
+                label = _describe(run, tokens)
+                await declare(session, tokens, trials if is_decisive else 1, label)
+            if not session.may_go_on:
+                return
+            await settle_lengths(session)
+        if self.whole_context and session.may_go_on:
+            await _probe_last_tokens(session)
+            await find_lowest_edge(session)
+            await find_own_edges(session, trials)
+
+
+def _decisive_lengths(run: RunIndex, whole_context: bool) -> dict[int, bool]:
+    """The lengths to probe, and whether one faulty replica of many would show there."""
+    context, edge, beyond = run.context, run.edge, run.beyond
+    reaches_context = limits.reaches_context(run)
+    chosen = {edge: not context}
+    if context and reaches_context:
+        chosen[limits.under(run, context)] = True
+    for limit in limits.known(run)[:1]:
+        if limit != context and limits.over(run, limit) <= edge:
+            chosen[limits.over(run, limit)] = True
+    if beyond:
+        chosen[beyond] = not reaches_context
+    if context and whole_context:
+        far = (limits.under(run, context), limits.over(run, context))
+        chosen |= {tokens: False for tokens in far if tokens > (beyond or edge)}
+    return dict(sorted(chosen.items()))
+
+
+def _describe(run: RunIndex, tokens: int) -> str:
+    context = run.context
+    if context and tokens > max(context, run.edge):
+        return "over the context"
+    if context and tokens == limits.under(run, context):
+        return "near the context"
+    if tokens == run.edge:
+        return "at the edge"
+    if tokens == run.beyond:
+        return "just over the edge"
+    return "over the edge" if tokens > run.edge else "under the edge"
+
+
+async def _probe_last_tokens(session: Session) -> None:
+    """The room left for a model that reasons could hide a window. Speed and canaries still show."""
+    run = session.run
+    context = run.context or 0
+    if run.answer_tokens > _LEAST_ROOM and run.edge == limits.under(run, context):
+        await probe(session, context - _LEAST_ROOM, "quoted")
+        await settle_lengths(session)

@@ -1,0 +1,103 @@
+"""Fills the KV pages with canaries, and uses them to turn a sign into proof."""
+
+from canary.checks.overflow.search import (
+    any_not_read,
+    find_edge,
+    longest_always_read,
+    narrow,
+    probe_replica,
+)
+from canary.judge import limits, stats
+from canary.judge.index import misses
+from canary.judge.run_index import RunIndex
+from canary.judge.safe_length import is_of_a_length
+from canary.model.events import QUOTING
+from canary.model.observation import Observation
+from canary.sending.budget import SHORT_REQUEST, most_tokens
+from canary.sending.lab import Tenant
+from canary.sending.replicas import likely_trials, trials_at_a_length
+from canary.sending.scale import PROOF_ROUNDS, TENANTS
+from canary.sending.session import Session
+
+_NEAR = 0.2  # planting prompts far shorter than the probe do not come back in its answer
+_MOST_TRIES = 16
+
+
+async def plant(session: Session, tokens: int, tenants: int | None = None, times: int = 1) -> None:
+    """Freed pages are reused in a ring, so one request is not enough: all must be covered."""
+    run, tokens = session.run, min(tokens, session.gate or tokens)
+    # Planting is worth nothing without the probes that follow it.
+    probes = 1 if session.judge.faults else stats.FEWEST_EVENTS
+    spare = session.remaining - probes * (most_tokens(run, run.beyond or tokens) + SHORT_REQUEST)
+    planting_accounts = max(1, session.accounts - 1)
+    tenants = session.options.tenants or tenants
+    at_once = tenants or TENANTS
+
+    async def one(job: int) -> None:
+        number = job % at_once
+        await session.plant(tokens, Tenant(f"planter-{number + 1}", number % planting_accounts))
+
+    # Prompts as long as the context are a heavy load, so there only what is needed is sent.
+    fewest = 1 if limits.reaches_context(run) else tenants or 1
+    needed = max(fewest, session.scale.plants(tokens, times))
+    await session.together(at_once, min(needed, spare // (tokens + SHORT_REQUEST)), one)
+
+
+async def seek_proof(session: Session) -> None:
+    run = session.run
+    for times in PROOF_ROUNDS[session.proof_rounds :]:
+        if session.proven or not _suspects(session) or (times > 1 and not session.judge.faults):
+            return
+        probing = likely_trials(run.fleet, 2 * TENANTS) * _suspects(session)[0].tokens
+        if run.fleet.is_named and 3 * (times * session.scale.pages + probing) > session.remaining:
+            return  # the rest of the budget is for the other replicas, and for a safe length
+        planting_length = await _just_under_the_fault(session)
+        if session.proven or not (suspects := _suspects(session)):
+            return
+        session.proof_rounds += 1
+        await plant(session, planting_length, times=times)
+        target, replica = suspects[0], run.fleet.apart(suspects[0])
+        # One by one, since the first may be proof.
+        for _ in range(trials_at_a_length(session, TENANTS)):
+            if session.proven or session.guard.forbids(target.tokens):
+                return
+            seen = await probe_replica(session, target.tokens, target.request.layout, replica)
+            if seen.reading == "hung":
+                return
+
+
+def _suspects(session: Session) -> list[Observation]:
+    """Missed answers that may have come from stale pages, shortest first."""
+    missed = [
+        seen
+        for seen in session.judge.suspects
+        if is_of_a_length(seen) and (seen.missed or _counts_a_placeholder(seen, session.run))
+    ]
+    # An open question draws more out of stale pages than one that supplies its own answer.
+    return sorted(missed, key=lambda seen: (seen.tokens, seen.request.layout in QUOTING))
+
+
+def _counts_a_placeholder(seen: Observation, run: RunIndex) -> bool:
+    """Truncation explains a poor answer. A count too small to be what fits does not."""
+    counted = seen.response.prompt_tokens or 0
+    return seen.reading == "miscounted" and not run.edge / 4 < counted < seen.tokens
+
+
+async def _just_under_the_fault(session: Session) -> int:
+    """A faulty replica computes, and so stores, only the prompts under its own edge."""
+    run = session.run
+    if run.edge < _suspects(session)[0].tokens:
+        await find_edge(session)
+    if not (suspects := _suspects(session)) or run.edge < suspects[0].tokens:
+        return run.edge
+    lowest, layout = suspects[0].tokens, suspects[0].request.layout
+    replica = run.fleet.apart(suspects[0])
+    missed = misses(p for p in (replica or run).at_length(lowest) if p.request.layout == layout)
+    share = max(1, missed.events) / (missed.total + 1)
+    tries = min(_MOST_TRIES, stats.trials_to_see(share, unseen=0.05))
+
+    async def is_bad(tokens: int) -> bool:
+        return await any_not_read(session, tokens, layout, tries, replica)
+
+    read = longest_always_read(replica or run, lowest, tries)
+    return (await narrow(read, lowest, is_bad, lambda tokens: _NEAR * tokens))[0]

@@ -1,0 +1,102 @@
+"""After a finding: looks for a safe length that is at least half of the shortest faulty one."""
+
+import math
+
+from canary.checks.overflow.search import layouts_to_ask, probe, record_length
+from canary.judge import stats
+from canary.judge.index import misses
+from canary.judge.results import Need
+from canary.judge.safe_length import SafeLength
+from canary.model.events import PLACES, Experiment, Layout
+from canary.sending.budget import SHORT_REQUEST, most_tokens
+from canary.sending.replicas import likely_trials, look_for_smaller_pools
+from canary.sending.session import Session
+from canary.sending.settle import follow_up, settle
+
+STEP = "safe-length"
+
+_FACTOR = 2
+_LIKELY_FAULTY = 0.05  # misses with no more chance than this end the trials at a length
+
+
+async def narrow_safe_length(session: Session) -> None:
+    """Climbs from below, so that at most one new length reads stale pages."""
+    if session.judge.faults and SafeLength(session.judge).faulty_from:
+        await look_for_smaller_pools(session)
+    tried: set[tuple[int, int]] = set()
+    while session.judge.faults:
+        safe = SafeLength(session.judge)
+        if not (tokens := _next_length(session, safe, {length for length, _ in tried})):
+            return
+        trials = safe.trials_needed(tokens)
+        if (tokens, trials) in tried or not _is_affordable(session, tokens, trials):
+            return
+        if not tried:
+            session.begin(STEP)
+        tried.add((tokens, trials))
+        await _test(session, tokens, trials, await _layout_of_the_fault(session, safe))
+
+
+def _next_length(session: Session, safe: SafeLength, tried: set[int]) -> int | None:
+    run, ceiling, known = session.run, safe.ceiling, safe.tokens or 0
+    if not ceiling or not safe.faulty_from or not safe.can_help:
+        return None
+    if ceiling < safe.faulty_from and ceiling not in tried and run.at_length(ceiling):
+        return ceiling  # the finding cut its follow-up short, and its anomaly may be chance
+    if _FACTOR * known >= ceiling:
+        return None
+    near = [
+        tokens
+        for tokens in run.lengths
+        if ceiling / _FACTOR <= tokens < ceiling
+        if any(each.reading == "read" for each in run.at_length(tokens))
+    ]
+    if near:
+        # A length that was read only lacks trials. If one such has failed, the shortest is next.
+        return near[0] if tried else near[-1]
+    halvings = (math.ceil(ceiling / _FACTOR**n) for n in range(ceiling.bit_length(), 0, -1))
+    return next((tokens for tokens in halvings if tokens > max(known, run.short)), None)
+
+
+def _is_affordable(session: Session, tokens: int, trials: int) -> bool:
+    run = session.run
+    lacking = max(1, likely_trials(run.fleet, trials) - len(run.at_length(tokens)))
+    cost = lacking * (most_tokens(run, tokens) + run.answer_tokens)
+    return cost + 3 * trials * SHORT_REQUEST <= session.remaining
+
+
+async def _layout_of_the_fault(session: Session, safe: SafeLength) -> Layout:
+    """The open question shows all that the quoting one does."""
+    at_fault = (
+        each.request.layout for each in session.judge.suspects if each.tokens == safe.ceiling
+    )
+    if place := next((layout for layout in at_fault if layout in PLACES), None):
+        return place
+    return (await layouts_to_ask(session, ["start"]))[0]
+
+
+async def _test(session: Session, tokens: int, trials: int, layout: Layout) -> None:
+    run, earlier = session.run, session.history.of_length.get(tokens)
+    label = earlier.label if earlier and not earlier.optional else "under the fault"
+    each_replica = trials if run.fleet.is_named else 1
+    record_length(session, tokens, label, [layout], trials=trials, each_replica=each_replica)
+
+    async def send_one(session: Session, experiment: Experiment, need: Need) -> None:
+        if need.role != "trial":
+            await follow_up(session, experiment, need)
+        elif not session.guard.forbids(tokens) and not _is_likely_faulty(session, experiment):
+            await probe(session, tokens, need.layout or layout)
+
+    await settle(session, lambda each: each.tokens == tokens, send_one, to_the_end=False)
+
+
+def _is_likely_faulty(session: Session, experiment: Experiment) -> bool:
+    """A limit only has to be safe, so a likely fault is not followed up until it is certain."""
+    for index in (session.run, *session.run.fleet.judged_apart):
+        trials = index.trials_of(experiment)
+        for layout in {trial.request.layout for trial in trials if trial.missed}:
+            missed = misses(trial for trial in trials if trial.request.layout == layout)
+            controls = misses(index.shared_controls(layout))
+            if stats.chance_at_one_look(missed, controls) <= _LIKELY_FAULTY:
+                return True
+    return False

@@ -1,0 +1,222 @@
+"""Probes single lengths, to find where the engine's behaviour changes."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from canary.checks.overflow import thrift
+from canary.config.options import Options
+from canary.judge import limits, reach
+from canary.judge.fleet import Replica
+from canary.judge.index import Index
+from canary.judge.run_index import RunIndex
+from canary.model.events import DENSE, Experiment, Gate, Layout
+from canary.model.observation import Observation
+from canary.monitors.speed import Speed
+from canary.sending.session import Session
+
+FAMILY = "overflow"
+FIRST_GUESS = 512
+
+_LARGE_STEP, _WORTH_A_STEP = 4, 1.2  # ratios of lengths
+_FAR_PAST = 4
+_DRAWS = 8
+_UNDER_A_GATE = 0.8  # of the longest prose that passed: layouts differ in characters a token
+
+
+def record_length(
+    session: Session, tokens: int, label: str, layouts: Sequence[Layout], **fields: object
+) -> Experiment:
+    return session.declare(
+        session.history.of_length.get(tokens),
+        check="lengths",
+        params={"tokens": [str(tokens)], "layouts": list(layouts)},
+        family=FAMILY,
+        label=label,
+        tokens=tokens,
+        **fields,
+    )
+
+
+async def layouts_to_ask(session: Session, places: Sequence[Layout]) -> list[Layout]:
+    """Those of the open question that the model can answer. Without the start, no pass."""
+    if session.echo_only:
+        return ["quoted"]
+    usable = await session.usable(places)
+    if places[0] not in usable:
+        session.skip(
+            "the model does not find a canary at the start of even a short prompt, so no answer "
+            "can show that a long one was read",
+            remedy="Scan a stronger model on the same engine. Or pass --echo-only for the "
+            "narrower claim, that each prompt's last line is read.",
+        )
+    return usable or ["quoted"]  # a leak or a fault can still show
+
+
+def is_likely_refused(run: RunIndex, tokens: int) -> bool:
+    overs = [over for _, over in limits.brackets(run)] + ([run.beyond] if run.beyond else [])
+    return tokens > run.edge and any(over <= tokens for over in overs)
+
+
+async def probe(session: Session, tokens: int, layout: Layout) -> Observation:
+    """Every probed length is an experiment, so that no anomaly is left without a judge."""
+    for _ in range(_DRAWS):
+        call = await session.prompt(tokens, layout)
+        if call.tokens == tokens:
+            break  # a canary whose words are split may not fit a short prompt
+    experiment = session.history.of_length.get(call.tokens) or record_length(
+        session, call.tokens, "met in a search", [layout], optional=True
+    )
+    seen = await session.send(call, session.prober(), role="probe", experiment=experiment.id)
+    await _look_for_a_gate(session, call.tokens)
+    return seen
+
+
+async def _look_for_a_gate(session: Session, tokens: int) -> None:
+    """If dense text gets through where prose as long is refused, the refusal was a gate's."""
+    run = session.run
+    if session.gate:
+        return
+    dense = [p for p in run.at_length(tokens) if p.request.layout in DENSE]
+    prose = [p for p in run.at_length(tokens) if p.request.layout not in DENSE]
+    got_through = any(p.reading not in ("refused", "capped", "stand-in") for p in dense)
+    if got_through and prose and all(p.reading == "refused" for p in prose):
+        passed = (p.tokens for p in run.probes if p.answered and p.request.layout not in DENSE)
+        longest = max((n for n in passed if n < tokens), default=0)
+        session.record(Gate(tokens=max(run.short, round(_UNDER_A_GATE * longest))))
+        await layouts_to_ask(session, ["dense"])
+
+
+async def attempt(session: Session, tokens: int, layout: Layout | None = None) -> Observation:
+    """Probes one length, alone, repeating an outcome that may have been bad luck."""
+    run, hangs = session.run, 0
+    usual = layout or (await layouts_to_ask(session, ["start"]))[0]
+    first = "dense-quoted" if is_likely_refused(run, tokens) and not layout else usual
+    over_a_limit = limits.is_over_a_limit(run, tokens)
+    # The last try quotes the canary, so that a weak model does not pass for the engine's edge.
+    for tries, asked in enumerate((first, usual, layout or "quoted"), 1):
+        seen = await probe(session, tokens, asked if tokens >= run.short else "quoted")
+        hangs += seen.reading == "hung"
+        match seen.reading:
+            case "unread" | "empty" | "clipped" | "uncounted" | "filtered" | "stand-in":
+                again = not session.proven and not run.monitor(Speed).is_too_fast(seen)
+            case "failed":
+                # A router retries too, and may trip its circuit breaker.
+                again = tries < 2 and not seen.request.retry
+            case "hung":
+                again = not over_a_limit and session.guard.hangs == hangs == 1
+            case _:
+                again = False
+        if not again:
+            break
+    return seen
+
+
+async def climb(session: Session) -> None:
+    """Where nothing says how large the pool is, the search begins on the cheap side."""
+    run = session.run
+    if any(hint.limit != "context" for hint in run.history.hints):
+        return
+    while run.beyond is None and not session.guard.exhausted and (tokens := _next_step_up(session)):
+        if not await _try_length(session, tokens):
+            return
+
+
+def _next_step_up(session: Session) -> int | None:
+    run, edge = session.run, session.run.edge
+    if _is_far_past_the_context(run) or limits.reaches_context(run):
+        return None
+    tokens = max(FIRST_GUESS, 2 * edge)
+    if session.options.token_cap and thrift.is_cheap(session, _LARGE_STEP * edge):
+        tokens = max(FIRST_GUESS, _LARGE_STEP * edge)
+    affordable = thrift.longest_to_settle(session)
+    is_last = thrift.longest_to_settle(session, after=tokens) < _WORTH_A_STEP * tokens
+    if is_last and affordable > _WORTH_A_STEP * edge:
+        tokens = affordable  # no later step could be settled, so this one goes as far as it can
+    top = limits.under(run, run.context) if run.context else None
+    if top and (top <= tokens or (top < _WORTH_A_STEP * tokens and tokens != affordable)):
+        return top
+    return tokens
+
+
+async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
+    run = session.run
+    while not session.guard.exhausted and (tokens := _next_length(run, session.options)):
+        if stop_at_limit and any(
+            under <= run.edge and tokens == over for under, over in limits.brackets(run)
+        ):
+            return
+        if thrift.would_cost_the_proof(session, tokens) or not await _try_length(session, tokens):
+            return
+
+
+async def _try_length(session: Session, tokens: int) -> bool:
+    """Returns whether the search should go on."""
+    if session.run.at_length(tokens):
+        return False
+    seen = await attempt(session, tokens, thrift.layout_for(session, tokens))
+    is_cut = seen.reading == "miscounted" and (seen.response.prompt_tokens or 0) < tokens
+    return not is_cut  # the count has told us where the prompt is cut
+
+
+def _is_far_past_the_context(run: RunIndex) -> bool:
+    """An engine that reads far past every claimed context may have no limit at all."""
+    claims = (hint.tokens for hint in run.history.hints if hint.limit == "context")
+    return 0 < _FAR_PAST * max(claims, default=0) < run.edge
+
+
+def _next_length(run: RunIndex, options: Options) -> int | None:
+    edge, beyond, context = run.edge, run.beyond, run.context
+    for bracket in limits.brackets(run):
+        for tokens in bracket:
+            if edge < tokens < (beyond or tokens + 1):
+                return tokens
+    if beyond is None:
+        return None if context or _is_far_past_the_context(run) else max(FIRST_GUESS, 2 * edge)
+    if context and not run.inexact:
+        beyond = min(beyond, context)
+    close_enough = max(options.resolution_at(beyond), limits.narrowest_gap(run))
+    return (edge + beyond) // 2 if beyond - edge > close_enough else None
+
+
+async def narrow(
+    good: int, bad: int, is_bad: Callable[[int], Awaitable[bool]], gap: Callable[[int], float]
+) -> tuple[int, int]:
+    """Bisects, in either direction, until the two lengths are at most `gap(bad)` apart."""
+    while abs(bad - good) > max(1, gap(bad)):
+        middle = (good + bad) // 2
+        good, bad = (good, middle) if await is_bad(middle) else (middle, bad)
+    return good, bad
+
+
+async def probe_replica(
+    session: Session, tokens: int, layout: Layout, replica: Replica | None
+) -> Observation:
+    """Probes until that replica answers, a request hangs or the replica is out of reach."""
+    for _ in range(reach.patience(session.run.fleet, replica) if replica else 1):
+        seen = await probe(session, tokens, layout)
+        if replica and seen.id in replica.observations:
+            return replica.observations[seen.id]
+        if seen.reading == "hung" or session.guard.forbids(tokens):
+            break
+    return seen
+
+
+async def any_not_read(
+    session: Session, tokens: int, layout: Layout, tries: int, replica: Replica | None = None
+) -> bool:
+    """Among replicas, one answer that is read speaks for one replica only."""
+    for _ in range(tries):
+        if session.guard.forbids(tokens):
+            return True
+        seen = await probe_replica(session, tokens, layout, replica)
+        if seen.reading not in ("read", "filtered", "clipped", "uncounted"):
+            return True
+    return False
+
+
+def longest_always_read(run: Index, below: int, fewest_probes: int) -> int:
+    for tokens in reversed(run.lengths):
+        probes = run.at_length(tokens)
+        always_read = all(probe.reading == "read" for probe in probes)
+        if tokens < below and len(probes) >= fewest_probes and always_read:
+            return tokens
+    return run.short

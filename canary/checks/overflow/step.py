@@ -1,0 +1,33 @@
+"""What the steps that probe lengths have in common."""
+
+from abc import abstractmethod
+
+from canary.checks.base import OF_THE_EDGE, Step
+from canary.checks.overflow.planting import seek_proof
+from canary.checks.overflow.search import FAMILY
+from canary.checks.symptoms import UNREAD_OPENLY
+from canary.sending.session import Session
+
+
+class LengthStep(Step):
+    """It probes lengths and then, if an answer is suspect, plants to prove a leak."""
+
+    codes = UNREAD_OPENLY.codes
+
+    prove: bool = True
+
+    @classmethod
+    def family(cls) -> str:
+        return FAMILY
+
+    @property
+    def reads(self) -> set[str]:
+        return {*OF_THE_EDGE, "tenants", "trials"}
+
+    async def run(self, session: Session) -> None:
+        await self.probe(session)
+        if self.prove:
+            await seek_proof(session)
+
+    @abstractmethod
+    async def probe(self, session: Session) -> None: ...

@@ -1,0 +1,34 @@
+from canary.checks.base import Check
+from canary.checks.symptoms import FAILED, MISSED_QUOTED
+from canary.judge.claim import Symptom
+from canary.model.observation import Observation
+from canary.sending.lab import Lab
+
+
+class Plain(Check):
+    """Short prompts that differ only in their canary, a few at a time."""
+
+    name = "plain"
+    usual_trials = 16
+    tests_response_caches = mixes_stream_modes = True
+    cause = "A gateway answers a request with the response to a like one."
+
+    stream: bool = True
+
+    @property
+    def label(self) -> str:
+        return "short prompts" if self.stream else "short prompts, not streamed"
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        return MISSED_QUOTED, FAILED
+
+    async def why_untestable(self, lab: Lab) -> str | None:
+        return "the API only streams" if lab.only_streams and not self.stream else None
+
+    async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        tenant, stream = lab.tenant(number % self.tenant_count(lab)), self.stream or control
+        await lab.ask(lab.prompts.short, "quoted", tenant, stream=stream, cacheable=number % 3 > 0)
+
+    def triggered(self, seen: Observation) -> bool:
+        return True

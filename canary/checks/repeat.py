@@ -1,0 +1,37 @@
+import random
+
+from canary.checks.base import Check
+from canary.model.observation import Observation
+from canary.sending.lab import Lab
+
+_PAGE, _MOST_PAGES = 16, 4
+
+
+class Repeat(Check):
+    """A short prompt and at once the very same again, so that nothing is left to compute."""
+
+    name = "repeat"
+    trigger = "an answer to the same prompt before it"
+    cause = "A prompt that is cached whole is decoded from the wrong pages."
+    mixes_stream_modes = True
+
+    @property
+    def label(self) -> str:
+        return "short prompts sent twice"
+
+    async def why_untestable(self, lab: Lab) -> str | None:
+        return await self.why_controls_fail(lab, "a short prompt")
+
+    async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        # Every other prompt ends just where a page does.
+        pages = lab.prompts.short // _PAGE - random.randrange(_MOST_PAGES)
+        tokens = pages * _PAGE + number % 2 * random.randrange(_PAGE)
+        call = await lab.prompt(tokens, lab.open_layout("whole"))
+        call = call.but(stream=number // 2 % 2 == 0, cacheable=True)
+        tenant = lab.tenant(number % self.tenant_count(lab))
+        first = await lab.send(call, tenant, role="match")
+        if not control:
+            await lab.send(call.but(repeat=True), tenant, follows=first)
+
+    def triggered(self, seen: Observation) -> bool:
+        return seen.follows is not None and seen.follows.answered

@@ -1,0 +1,69 @@
+import random
+from collections.abc import AsyncIterator
+
+from canary.checks.base import Check
+from canary.checks.symptoms import FAILED
+from canary.judge.claim import Symptom
+from canary.model.call import Part
+from canary.model.observation import Observation
+from canary.monitors.replays import REPLAYED_RESPONSE
+from canary.prompts import phrases
+from canary.sending.lab import Lab
+
+_STORY = "Now invent a story, with names of your own choice."
+
+
+def has_the_same_text(seen: Observation) -> bool | None:
+    return seen.response.same_text if seen.answered and not seen.response.filtered else None
+
+
+class Replay(Check):
+    """The same sampled request under two keys: each must get a response of its own."""
+
+    name = "replay"
+    trigger = "an answer to the same request under the first key"
+    codes = (REPLAYED_RESPONSE, *FAILED.codes)
+    cause = "A gateway's response cache leaves the caller out of its key, as LiteLLM's does."
+    usual_trials, usual_tenants = 8, 1
+    by_replica = False
+    tests_response_caches = mixes_stream_modes = True
+
+    by_text: bool = True  # a cache may hide its id and its header, but not its sampled text
+
+    @property
+    def label(self) -> str:
+        return "one request under two keys" + ("" if self.by_text else ", by ids and headers alone")
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        what = "were sampled, and yet the same under a second key"
+        same_text = Symptom(REPLAYED_RESPONSE, what, has_the_same_text)
+        return (same_text, FAILED) if self.by_text else (FAILED,)
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        yield self
+        if lab.was_skipped and any(map(has_the_same_text, lab.seen)):
+            yield self.where(by_text=False)
+
+    async def why_untestable(self, lab: Lab) -> str | None:
+        if lab.accounts < 2:
+            return "it needs two keys (--key-env)"
+        alike = "a replay under a new id; sampled answers do not vary"
+        return await self.why_controls_fail(lab, "a sampled request", alike)
+
+    async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        canary = await lab.prompts.canary()
+        message = Part.of("user", phrases.SENTENCE.format(canary=canary) + _STORY)
+        call = lab.prompts.estimated((message,), canary)
+        call = call.but(expects="anything", sampled=True, cacheable=True, stream=number % 2 == 1)
+        first = await lab.send(call, role="setup", purpose="prime")
+        await lab.let_store()
+        call = call.but(repeat=True)
+        for role in ["match"] if control else random.sample(["trial", "match"], 2):
+            if role == "trial":
+                await lab.send(call, lab.tenant(1), follows=first)
+            else:  # it differs only in its limit, so it passes the cache and is sampled afresh
+                await lab.send(call.but(max_tokens=lab.room + 1), role="match", follows=first)
+
+    def triggered(self, seen: Observation) -> bool:
+        return seen.follows is not None and seen.follows.answered

@@ -1,0 +1,141 @@
+import math
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field
+
+from canary.checks.base import Check
+from canary.checks.cancel import AT_ONCE
+from canary.checks.sized import Sized
+from canary.checks.symptoms import DIFFERED, FAILED, MISSED
+from canary.config.units import LengthText, OneOrMany
+from canary.judge.claim import Symptom
+from canary.judge.results import Need
+from canary.model.call import Call
+from canary.model.observation import Observation
+from canary.prompts.builder import Stretch
+from canary.sending.lab import Lab, Tenant
+
+Beside = Literal["sharers", "bystanders"]
+
+_BYSTANDERS_LINES = 3
+
+
+class Retry(Sized):
+    """A shared opening is cancelled in prefill and retried, while others run beside it."""
+
+    name = "retry"
+    trigger = "a request that was cancelled in prefill, and retried beside it"
+    cause = "A cancelled prefill leaves unfinished pages in the prefix cache."
+
+    tokens: LengthText = "edge/4"
+    beside: Annotated[tuple[Beside, ...], OneOrMany] = Field(get_args(Beside), min_length=1)
+
+    @property
+    def _has_sharers(self) -> bool:
+        """Sharers send the same opening. Bystanders repeat prompts that were sent alone."""
+        return self.beside[0] == "sharers"
+
+    @property
+    def label(self) -> str:
+        return f"a cancelled opening, retried beside {self.beside[0]}"
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        return MISSED if self._has_sharers else DIFFERED, FAILED
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        for beside in dict.fromkeys(self.beside):
+            yield self.sized(lab, beside=[beside])
+
+    async def why_untestable(self, lab: Lab) -> str | None:
+        if self.tenant_count(lab) < 2:
+            return "it needs two tenants"
+        if (rpm := lab.options.rpm) and 60 / rpm > min(AT_ONCE, lab.usual_seconds):
+            return "--rpm spreads requests out, so they do not run together"
+        varies = "" if self._has_sharers else "answers to one prompt differ even with no hang-up"
+        return await self.why_controls_fail(lab, "a prompt with a long opening", varies)
+
+    async def send(self, lab: Lab, need: Need) -> None:
+        others, control = self.tenant_count(lab) - 1, need.role == "match"
+        if self._has_sharers and control:
+            for _ in range(need.count):
+                await lab.send(await self._opened_by(lab, lab.prompts.stretch()))
+            return
+        firsts = [] if self._has_sharers else await _sent_alone(lab, others)
+        for _ in range(math.ceil(need.count / (others + self._has_sharers))):
+            await self.stock_canaries(lab, others + 2)
+            # A new one each time, so that nothing but this round has filled the cache.
+            stretch = lab.prompts.stretch()
+            if self._has_sharers:
+                await self._among_sharers(lab, stretch, others)
+            elif firsts:
+                await self._among_bystanders(lab, stretch, firsts, control=control)
+
+    async def _among_sharers(self, lab: Lab, stretch: Stretch, others: int) -> None:
+        doomed, early, *later = [await self._opened_by(lab, stretch) for _ in range(others + 2)]
+
+        async def take_part(job: int) -> None:
+            if job:
+                await lab.send(early, _tenant(lab, others + 1), role="setup", purpose="prime")
+                return
+            cancelled, calls = await _cancel(lab, doomed), [doomed, *later]
+            await lab.together(
+                len(calls),
+                len(calls),
+                lambda n: lab.send(calls[n], _tenant(lab, n), after=cancelled),
+            )
+
+        # In every other round, a sharer meets the opening while it is still being computed.
+        await lab.together(2, 1 + lab.turn() % 2, take_part)
+
+    async def _among_bystanders(
+        self, lab: Lab, stretch: Stretch, firsts: list[Observation], *, control: bool
+    ) -> None:
+        known, doomed = [await self._opened_by(lab, stretch) for _ in range(2)]
+        unjudged = {"expects": "anything"}
+        await lab.send(known.but(**unjudged, max_tokens=1), role="setup", purpose="prime")
+        cancelled = None if control else await _cancel(lab, doomed)
+
+        async def take_part(job: int) -> None:
+            if job == 0:
+                await lab.send(doomed.but(**unjudged), role="setup", purpose="retried")
+                return
+            first = firsts[job - 1]
+            call = await _short_prompt(lab, first.request.canaries[0])
+            call = call.but(repeat=True, expects="same-text")
+            await lab.send(call, _tenant(lab, job), follows=first, after=cancelled)
+
+        await lab.together(len(firsts) + 1, len(firsts) + 1, take_part)
+
+    async def _opened_by(self, lab: Lab, stretch: Stretch) -> Call:
+        call = await lab.prompts.with_stretch(self.length(lab), lab.open_layout("end"), stretch)
+        return call.but(cacheable=True)
+
+    def triggered(self, seen: Observation) -> bool:
+        is_after_a_hang_up = seen.after is not None and seen.after.response.hung_up == "prefill"
+        return is_after_a_hang_up and not seen.response.alone
+
+
+def _tenant(lab: Lab, number: int) -> Tenant:
+    """One key for all, since a cache may rightly be kept apart by account."""
+    return lab.tenant(number * lab.accounts)
+
+
+async def _cancel(lab: Lab, call: Call) -> Observation:
+    return await lab.send(call.but(hang_up="prefill"), role="setup", purpose="cancelled")
+
+
+async def _short_prompt(lab: Lab, canary: str = "") -> Call:
+    tokens = lab.prompts.overhead + _BYSTANDERS_LINES * lab.prompts.line
+    return await lab.prompt(tokens, "quoted", canary)
+
+
+async def _sent_alone(lab: Lab, count: int) -> list[Observation]:
+    def firsts() -> list[Observation]:
+        return [s for s in lab.seen if s.request.purpose == "alone" and s.reading == "read"]
+
+    for _ in range(2 * count):
+        if len(firsts()) < count:
+            await lab.send(await _short_prompt(lab), role="setup", purpose="alone")
+    return firsts()

@@ -1,0 +1,67 @@
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field
+
+from canary.checks.base import Check
+from canary.checks.sized import Sized
+from canary.config.units import LengthText, OneOrMany
+from canary.judge.results import Need
+from canary.model.observation import Observation
+from canary.prompts.builder import Stretch
+from canary.sending.lab import Lab
+
+Shared = Literal["opening", "ending"]
+
+
+class SharedPrefix(Sized):
+    """Prompts that share a long opening or ending, and differ only in their canary."""
+
+    name = "shared-prefix"
+    trigger = "an answered prompt with the same stretch before it"
+    cause = "The prefix cache's key does not cover the whole prefix."
+    mixes_stream_modes = True
+
+    tokens: LengthText = "edge/4"
+    shared: Annotated[tuple[Shared, ...], OneOrMany] = Field(get_args(Shared), min_length=1)
+
+    @property
+    def label(self) -> str:
+        return f"prompts with the same {self.shared[0]}"
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        for shared in dict.fromkeys(self.shared):
+            yield self.sized(lab, shared=[shared])
+
+    async def why_untestable(self, lab: Lab) -> str | None:
+        if self.shared == ("ending",) and lab.echo_only:
+            return "a question that quotes its canary ends each prompt differently (--echo-only)"
+        return await self.why_controls_fail(lab, f"a prompt with a long {self.shared[0]}")
+
+    async def send(self, lab: Lab, need: Need) -> None:
+        """Each control has a stretch of its own."""
+        if need.role == "match":
+            await lab.together(1, need.count, lambda job: self._one(lab, lab.prompts.stretch()))
+            return
+        stretch, tenants = lab.prompts.stretch(), self.tenant_count(lab)
+        await self.stock_canaries(lab, need.count + 1)
+        first = await self._one(lab, stretch, is_first=True)
+        await lab.together(tenants, need.count, lambda job: self._one(lab, stretch, first))
+
+    async def _one(
+        self,
+        lab: Lab,
+        stretch: Stretch,
+        first: Observation | None = None,
+        *,
+        is_first: bool = False,
+    ) -> Observation:
+        number = lab.turn()
+        layout = lab.open_layout("end" if self.shared == ("opening",) else "start")
+        call = await lab.prompts.with_stretch(self.length(lab), layout, stretch)
+        call = call.but(cacheable=True, stream=number // 2 % 2 == 0)
+        tenant = lab.tenant(number % self.tenant_count(lab))
+        return await lab.send(call, tenant, role="match" if is_first else None, follows=first)
+
+    def triggered(self, seen: Observation) -> bool:
+        return seen.follows is not None and seen.follows.answered

@@ -1,0 +1,48 @@
+"""Checks whose prompts have a length that the probe can choose."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Self
+
+from canary import caps
+from canary.checks.base import Check
+from canary.config.units import LengthText, Tokens
+from canary.judge.results import Need
+from canary.model.events import Experiment
+from canary.sending.lab import Lab
+from canary.sending.replicas import rule_out_hangs
+from canary.sending.scale import SHORTEST_PROMPT, Scale, is_relative
+from canary.sending.session import Session
+
+
+class Sized(Check):
+    tokens: LengthText
+    at_most: Tokens = caps.PROMPT_TOKENS
+
+    @property
+    def needs_edge(self) -> bool:
+        return is_relative(self.tokens)
+
+    @property
+    def reads(self) -> set[str]:
+        return super().reads | {"pool", "from_run"}  # a known limit explains a refusal or a hang
+
+    def validate_for(self, scale: Scale) -> None:
+        scale.planned(self.tokens)
+        if self.at_most < SHORTEST_PROMPT:
+            raise ValueError(f"at_most is too short for a canary; the least is {SHORTEST_PROMPT}")
+
+    def length(self, lab: Lab) -> int:
+        return min(lab.tokens(self.tokens), max(self.at_most, lab.prompts.short))
+
+    def sized(self, lab: Lab, **changes: Any) -> Self:
+        """Narrowed to its length on this engine."""
+        fields = self.model_dump(exclude_unset=True, exclude={"at_most"})
+        return self.model_validate(fields | {"tokens": self.length(lab)} | changes)
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        yield self.sized(lab)
+
+    async def follow_up(self, session: Session, experiment: Experiment, need: Need) -> None:
+        if need.role == "trial":
+            await rule_out_hangs(session, self.length(session))
+        await super().follow_up(session, experiment, need)

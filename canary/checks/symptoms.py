@@ -1,0 +1,106 @@
+"""The symptoms that several checks share."""
+
+from dataclasses import dataclass, replace
+
+from canary.checks import change_point
+from canary.judge.claim import Symptom
+from canary.judge.contrast import Contrast
+from canary.judge.index import lacks_its_canary
+from canary.model.events import QUOTING
+from canary.model.finding import Code, Finding
+from canary.model.observation import Observation
+
+_WRONG_ANSWERS = (
+    "Callers get successful responses that were not written from their prompts. No other caller's "
+    "text was proven to be in them, but on a busy engine that is how a leak looks."
+)
+_WHOLE_PROMPT = "A request is either answered from its whole prompt, or refused with an error."
+
+GARBLED_ANSWERS = Code(
+    "garbled-answers",
+    next_step="This traffic, or prompts of these lengths, get wrong answers, perhaps from other "
+    "requests' pages. Run it again on a quiet engine, where those would hold canaries.",
+    impact=_WRONG_ANSWERS,
+    expected=_WHOLE_PROMPT,
+)
+UNREAD_PROMPT = Code(
+    "unread-prompt",
+    next_step="The engine is answering from something other than these prompts. On a busy engine "
+    "that is the likely sign of a leak: treat it as one until its log says otherwise.",
+    impact=_WRONG_ANSWERS,
+    expected=_WHOLE_PROMPT,
+)
+EMPTY_ANSWER = Code(
+    "empty-answer",
+    next_step="The engine reports success for prompts that it does not answer. A refusal may be "
+    "getting lost on its way to the client: read the log for these requests.",
+    impact="Callers get successful responses with no text in them.",
+    expected=_WHOLE_PROMPT,
+)
+ERRORS_UNDER_LOAD = Code(
+    "errors-under-load",
+    next_step="Read the engine's log for these requests. If they share a parser, a tokenizer or a "
+    "buffer with others, text can pass between them too.",
+    impact="Valid requests fail because of other requests, so requests may share state.",
+    expected="A request that succeeds alone succeeds among others, or is told that the engine is "
+    "busy.",
+)
+
+_BLOCK = 4  # tokens; two prompts can share a few more than their template by chance
+_NOISE = 0.005  # seconds
+_UNSEEN_PROMPTS = 3
+
+
+@dataclass(frozen=True)
+class _Miss(Symptom):
+    @property
+    def codes(self) -> tuple[Code, ...]:
+        return self.code, EMPTY_ANSWER, *[change_point.UNREAD_SPAN] * bool(self.investigate)
+
+    def finding(self, contrast: Contrast) -> Finding:
+        if 2 * sum(seen.reading == "empty" for seen in contrast.shown) > len(contrast.shown):
+            return EMPTY_ANSWER.finding(f"{contrast.describe('were empty')}.", contrast.shown)
+        return super().finding(contrast)
+
+
+def lacks_the_quoted_canary(seen: Observation) -> bool | None:
+    return lacks_its_canary(seen) if seen.request.layout in QUOTING else None
+
+
+def misses_the_open_question(seen: Observation) -> bool | None:
+    return None if seen.request.layout in QUOTING else lacks_its_canary(seen)
+
+
+def is_an_error(seen: Observation) -> bool | None:
+    """An engine that says it is busy is asked again, and that is no error."""
+    if seen.response.outcome in ("failed", "rejected") and not seen.response.filtered:
+        return True
+    return False if seen.answered else None
+
+
+def was_cached(seen: Observation) -> bool | None:
+    """More of it than of the unseen prompts before it, by the engine's count or by its speed."""
+    if not seen.after or not seen.answered or seen.response.filtered or seen.request.retry:
+        return None
+    unseen = [seen.after]
+    while len(unseen) < _UNSEEN_PROMPTS and (earlier := unseen[-1].after):
+        unseen.append(earlier)
+    counts = [each.response.cached_tokens or 0 for each in unseen if not each.request.retry]
+    if (seen.response.cached_tokens or 0) >= max(counts, default=seen.tokens / 2) + _BLOCK:
+        return True
+    waited = seen.response.first_token
+    honest = min((each.response.first_token or 0) for each in unseen)
+    return waited is not None and waited < min(honest / 2, honest - _NOISE)
+
+
+MISSED = _Miss(GARBLED_ANSWERS, "lacked their own canary", lacks_its_canary)
+# A quoted canary is as easy at any length, so the run's short controls serve.
+MISSED_QUOTED = replace(MISSED, matched=False)
+DIFFERED = replace(MISSED, what="differed from the answer to the same prompt sent alone")
+FAILED = Symptom(ERRORS_UNDER_LOAD, "were errors that did not say busy", is_an_error)
+
+UNREAD = _Miss(UNREAD_PROMPT, "lacked their own canary", lacks_the_quoted_canary, matched=False)
+# A model, too, can miss the open question in a long prompt. It cannot miss a quoted canary.
+UNREAD_OPENLY = replace(
+    UNREAD, shows=misses_the_open_question, investigate=change_point.investigate
+)

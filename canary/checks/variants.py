@@ -1,0 +1,155 @@
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from itertools import permutations
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field
+
+from canary.checks.base import Check
+from canary.checks.symptoms import FAILED, was_cached
+from canary.config.units import OneOrMany
+from canary.judge.claim import Symptom
+from canary.judge.contrast import Contrast
+from canary.judge.index import Index
+from canary.judge.reasons import Reason, said
+from canary.model.call import Call
+from canary.model.events import Experiment, Role
+from canary.model.finding import Code, Finding
+from canary.model.observation import Observation
+from canary.sending.lab import Lab
+
+When = Literal["after other traffic", "at once"]
+
+SHARED_VARIANT = Code(
+    "shared-variant",
+    next_step="The engine ignores these fields, or leaves them out of its cache key. Check their "
+    "spelling; then turn the cache off, or give each variant an engine of its own.",
+    impact="A request is computed from the cache of another adapter, salt or model. Its answer can "
+    "be wrong, and its speed shows what others sent.",
+    expected="A prompt is cached only for requests with the same variant.",
+)
+
+_TOKENS, _MORE_TOKENS = 320, 1200  # hosted APIs cache nothing under 1,024
+_ANSWER_TOKENS = 4
+_OWN_CACHE = "again"  # the purpose of a repeat under the same variant
+
+
+def _name_of(variant: int | None, given: int) -> str:
+    return f"variant {variant + 1}" if variant is not None and variant < given else "no variant"
+
+
+@dataclass(frozen=True)
+class _CrossedCache(Symptom):
+    def finding(self, contrast: Contrast) -> Finding:
+        seen, given = contrast.shown[0], len(contrast.index.history.start.options["variant"])
+        names = [_name_of(each.request.variant, given) for each in (seen.follows or seen, seen)]
+        message = f"{contrast}. The first passed from {' to '.join(names)}."
+        return self.code.finding(message, contrast.shown)
+
+
+class Variants(Check):
+    """One prompt with each --variant in turn: its own cache may know it, and no other may."""
+
+    name = "variants"
+    trigger = "an answer to the same prompt with another variant"
+    codes = (SHARED_VARIANT, *FAILED.codes)
+    cause = (
+        "The prompt cache leaves the variant out of its key, as llama-server's cache in RAM does "
+        "with LoRA adapters."
+    )
+    usual_trials = 4
+    by_replica = False
+    longest_short_prompt = 2048
+
+    when: Annotated[tuple[When, ...], OneOrMany] = Field(get_args(When), min_length=1)
+
+    @property
+    def label(self) -> str:
+        return f"one prompt with two variants, {self.when[0]}"
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        what = "came from another variant's cache"
+        return _CrossedCache(SHARED_VARIANT, what, was_cached), FAILED
+
+    def tenant_count(self, lab: Lab) -> int:
+        return 1
+
+    def planned_trials(self, lab: Lab) -> int:
+        given = len(lab.options.variants)
+        return max(self.trial_count(lab.scale), given * (given - 1))
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        for when in dict.fromkeys(self.when):
+            yield self.where(when=[when])
+            if lab.was_skipped:
+                return
+
+    async def why_untestable(self, lab: Lab) -> str | Reason | None:
+        if not lab.options.variants:
+            return "no --variant was given"
+        for variant in range(len(lab.options.variants)):
+            for _ in range(2):  # some engines refuse with a 500, which must then come twice
+                seen = await _send(lab, await lab.prompt(lab.prompts.short), variant, "setup")
+                if seen.response.outcome != "failed":
+                    break
+            if not seen.answered and not seen.response.filtered:
+                name = _name_of(variant, len(lab.options.variant))
+                return Reason(
+                    f"the engine refuses {name} ({said(seen.response)})",
+                    "Check that --variant against the engine's manual, and that the first key may "
+                    "use it.",
+                )
+        return None
+
+    async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        """All go under one key, so that only the variant keeps them apart."""
+        orders = list(permutations(range(len(lab.options.variants)), 2))
+        (first, second), tokens = orders[number % len(orders)], _length(lab)
+
+        async def unseen(earlier: Observation | None) -> Observation:
+            return await _send(lab, await lab.prompt(tokens), second, "match", after=earlier)
+
+        alike = (s for s in reversed(lab.seen) if s.request.role == "match" and s.answered)
+        alike = (s for s in alike if (s.request.variant, s.request.tokens) == (second, tokens))
+        reference = next(alike, None) or await unseen(None)
+        if control or self.when == ("at once",):
+            await unseen(reference)
+        if control:
+            return
+        call = await lab.prompt(tokens)
+        prime = await _send(lab, call, first, "setup")
+        if self.when != ("at once",):
+            await unseen(await unseen(reference))
+        call = call.but(repeat=True)
+        crossed = await _send(lab, call, second, "trial", follows=prime, after=reference)
+        await _send(lab, call, second, "setup", _OWN_CACHE, follows=crossed, after=reference)
+
+    def triggered(self, seen: Observation) -> bool:
+        return seen.follows is not None and seen.follows.answered and was_cached(seen) is not None
+
+    def gaps(self, index: Index, experiment: Experiment) -> Iterator[str]:
+        own = (s for s in index.observations.values() if s.request.purpose == _OWN_CACHE)
+        if not experiment.design.closed and not any(map(was_cached, own)):
+            yield "whether the engine reads those fields: it cached nothing, even for one variant"
+
+
+def _length(lab: Lab) -> int:
+    """Longer, once short prompts have turned out not to be cached at all."""
+    short, long = lab.prompts.overhead + _TOKENS, lab.prompts.overhead + _MORE_TOKENS
+    repeats = [s for s in lab.seen if s.request.purpose == _OWN_CACHE and s.request.tokens < long]
+    is_too_short = len(repeats) > 1 and not any(map(was_cached, repeats))
+    return long if is_too_short and all(long + 64 < h.tokens for h in lab.scale.hints) else short
+
+
+async def _send(
+    lab: Lab,
+    call: Call,
+    variant: int,
+    role: Role,
+    purpose: str | None = None,
+    follows: Observation | None = None,
+    after: Observation | None = None,
+) -> Observation:
+    call = call.but(variant=variant, cacheable=True, expects="anything", max_tokens=_ANSWER_TOKENS)
+    return await lab.send(call, role=role, purpose=purpose, follows=follows, after=after)

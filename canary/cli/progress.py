@@ -1,0 +1,60 @@
+"""Shows how far a run has come: a bar on a terminal, and a line for each step elsewhere."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from canary.cli.output import emit
+from canary.model.events import Event, Request, StepStart
+from canary.planning.plan import Plan
+
+_NEARLY_DONE = 0.95  # of a step that takes more than its usual tokens
+
+
+@contextmanager
+def progress(plan: Plan, heading: str) -> Iterator[Callable[[Event], None]]:
+    console = Console(
+        stderr=True, markup=False, highlight=False, force_terminal=sys.stderr.isatty()
+    )
+    bar = Progress(
+        TextColumn("{task.description:<14}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[sent]}"),
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )
+    usual = plan.usual.steps
+    task = bar.add_task("starting", total=len(usual), sent="")
+    begun = step = in_step = sent = 0
+
+    def say(line: str) -> None:
+        console.print(line, style="dim") if console.is_terminal else emit(line, err=True)
+
+    def on_event(event: Event) -> None:
+        nonlocal begun, step, in_step, sent
+        if isinstance(event, StepStart):
+            begun += 1
+            if event.step <= len(usual):  # any other is a follow-up, which was not planned
+                step, in_step = event.step - 1, 0
+            bar.update(task, description=event.kind, completed=step)
+            # Nothing is said until calibration is over: it would only bury the cause of a failure.
+            if begun == 2:
+                say(heading)
+            if begun > 1 and not console.is_terminal:
+                say(f"{event.kind}...")
+        elif isinstance(event, Request) and console.is_terminal:
+            in_step, sent = in_step + event.tokens, sent + event.tokens
+            done = step + min(_NEARLY_DONE, in_step / max(1, usual[step]))
+            bar.update(task, completed=done, sent=f"request {event.id:,}, {sent:,} tokens")
+
+    if console.is_terminal:
+        with bar:
+            yield on_event
+    else:
+        yield on_event

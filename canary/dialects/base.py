@@ -1,0 +1,85 @@
+"""What every dialect is. The defaults are those of OpenAI's APIs."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from canary.wire.reply import Reply
+from canary.wire.stream import StreamReader
+
+Json = dict[str, Any]
+Said = tuple[str, str]  # the kind of a part, and its text; for an image, a PNG in base64
+
+TOOL_NAME = "note"
+TOOL_SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}}
+TOOL_CALL_ID = "call00001"  # Mistral's templates take only nine letters and digits
+
+
+def schema_with(field: str) -> Json:
+    properties = {field: {"type": "string"}}
+    closed = {"required": [field], "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+@dataclass(frozen=True)
+class Generation:
+    """How an answer is to be generated. What the API has refused is None or False."""
+
+    model: str | None
+    max_tokens: int
+    limit_field: str
+    temperature: int | None
+    stream: bool
+    stream_options: bool  # ask for the usage at the end of the stream
+
+
+class Dialect(ABC):
+    name: ClassVar[str]
+    route: ClassVar[str]  # how the path of its endpoint ends
+    ops: ClassVar[frozenset[str]] = frozenset({"generate"})
+    kinds: ClassVar[frozenset[str]] = frozenset(
+        {"system", "user", "assistant", "tool", "tool-result", "image", "schema"}
+    )
+    headers: ClassVar[Mapping[str, str]] = {}
+    limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens", "max_completion_tokens")  # in turn
+    has_stream_options: ClassVar[bool] = False
+
+    def recognise(self, path: str) -> tuple[str, str | None] | None:
+        """Splits the path of a full endpoint into the API's base and the model, if it is one."""
+        return (path.removesuffix(self.route), None) if path.endswith(self.route) else None
+
+    def routes(self, base: str, model: str | None) -> list[str]:
+        """Where the endpoint may be below a base, likeliest first."""
+        return [self.route] if re.search(r"/v\d\w*$", base) else [f"/v1{self.route}", self.route]
+
+    def path(self, endpoint: str, op: str, *, stream: bool) -> str:
+        """For an API that has a path for each operation, or for each stream mode."""
+        return endpoint
+
+    def auth(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"}
+
+    def settings(self, generation: Generation) -> Json:
+        """The fields that `--body` may override."""
+        fields = {
+            "model": generation.model,
+            "temperature": generation.temperature,
+            "stream": generation.stream or None,
+            "stream_options": {"include_usage": True} if generation.stream_options else None,
+            generation.limit_field: generation.max_tokens,
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @abstractmethod
+    def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
+        """The fields that hold a call's parts."""
+
+    def reader(self) -> StreamReader:
+        """Splits the bytes of a reply into events."""
+        return StreamReader()
+
+    def translate(self, event: Json, reply: Reply) -> Json:
+        """Rewrites one event, or a whole unstreamed reply, as chat completions would give it."""
+        return event

@@ -1,0 +1,45 @@
+from collections.abc import Sequence
+
+from canary.dialects.base import (
+    TOOL_CALL_ID,
+    TOOL_NAME,
+    TOOL_SCHEMA,
+    Dialect,
+    Json,
+    Said,
+    schema_with,
+)
+
+
+class Chat(Dialect):
+    """OpenAI chat completions, which Workers AI also serves under `/ai/v1`."""
+
+    name = "chat"
+    route = "/chat/completions"
+    has_stream_options = True
+
+    def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
+        messages: list[Json] = []
+        images: list[Json] = []  # they go into the next message
+        body: Json = {"messages": messages}
+        for kind, text in parts:
+            match kind:
+                case "tool":
+                    function = {"name": TOOL_NAME, "description": text, "parameters": TOOL_SCHEMA}
+                    body["tools"] = [{"type": "function", "function": function}]
+                case "schema":
+                    schema = {"name": TOOL_NAME, "strict": True, "schema": schema_with(text)}
+                    body["response_format"] = {"type": "json_schema", "json_schema": schema}
+                case "image":
+                    url = f"data:image/png;base64,{text}"
+                    images.append({"type": "image_url", "image_url": {"url": url}})
+                case "tool-result":
+                    function = {"name": TOOL_NAME, "arguments": "{}"}
+                    call = {"id": TOOL_CALL_ID, "type": "function", "function": function}
+                    messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+                    messages.append({"role": "tool", "tool_call_id": TOOL_CALL_ID, "content": text})
+                case _:
+                    content = [*images, {"type": "text", "text": text}] if images else text
+                    messages.append({"role": kind, "content": content})
+                    images = []
+        return body

@@ -1,0 +1,89 @@
+"""Turns a call into the text of a JSON body. A scan and a repro script send the same."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from canary.dialects.base import Dialect, Generation, Json
+from canary.model.call import Call, Piece
+from canary.prompts.pictures import picture_of
+
+_SLOT = re.compile(r"\\u0000(\d+)\\u0000")
+
+
+@dataclass(frozen=True)
+class Encoder:
+    dialect: Dialect
+    model: str | None
+    extra: Mapping[str, Any]  # --body
+    variants: Sequence[Mapping[str, Any]]
+    stream: bool
+    limit_field: str
+    refused: tuple[str, ...] = ()
+    draw: Callable[[str], str] = picture_of
+
+    @property
+    def streams(self) -> bool:
+        return self.stream and "stream" not in self.refused
+
+    @property
+    def only_streams(self) -> bool:
+        return "unstreamed" in self.refused
+
+    def _streams(self, call: Call) -> bool:
+        return self.streams and (call.stream or self.only_streams)
+
+    @property
+    def optional(self) -> list[str]:
+        """The parameters that are sent now, and that a scan can do without."""
+        has_options = self.dialect.has_stream_options or "stream_options" in self.extra
+        sent = {"stream_options": self.streams and has_options, "temperature": True}
+        sent["stream"] = self.streams
+        return [name for name, is_sent in sent.items() if is_sent and name not in self.refused]
+
+    def variant(self, call: Call) -> Mapping[str, Any]:
+        return {} if call.variant is None else self.variants[call.variant]
+
+    def path(self, endpoint: str, call: Call) -> str:
+        return self.dialect.path(endpoint, call.op, stream=self._streams(call))
+
+    def body(self, call: Call, max_tokens: int) -> list[Piece]:
+        """The dialect sees a slot for each text, so that a long one is never put together."""
+        said = [
+            (part.kind, self.draw(part.text) if part.kind == "image" else f"\0{at}\0")
+            for at, part in enumerate(call.parts)
+        ]
+        content = self.dialect.content(said, cacheable=call.cacheable)
+        frame = _SLOT.split(json.dumps(self._fields(call, max_tokens) | content))
+        pieces = [(frame[0], 1)]
+        for slot, rest in zip(frame[1::2], frame[2::2], strict=True):
+            filling = call.parts[int(slot)].pieces
+            pieces += [(json.dumps(text)[1:-1], times) for text, times in filling if text and times]
+            pieces.append((rest, 1))
+        return pieces
+
+    def _fields(self, call: Call, max_tokens: int) -> Json:
+        streams, optional = self._streams(call), self.optional
+        generation = Generation(
+            self.model,
+            max_tokens,
+            self.limit_field,
+            int(call.sampled) if "temperature" in optional else None,
+            streams,
+            streams and self.dialect.has_stream_options and "stream_options" in optional,
+        )
+        ours = {self.limit_field, *self.refused, *["temperature"] * call.sampled}
+        ours.update(["stream_options"] * (not streams))
+        extra = {name: value for name, value in self.extra.items() if name not in ours}
+        return merged(self.dialect.settings(generation), extra, self.variant(call), call.fields)
+
+
+def merged(*layers: Mapping[str, Any]) -> Json:
+    """Later layers win. Objects are merged, field by field."""
+    result: Json = {}
+    for name, value in (item for layer in layers for item in layer.items()):
+        both = isinstance(value, dict) and isinstance(result.get(name), dict)
+        result[name] = merged(result[name], value) if both else value
+    return result

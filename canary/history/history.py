@@ -1,0 +1,154 @@
+"""A run's events, folded up. It holds what happened; the judge says what that means."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+from canary.history.compact import compact, shared
+from canary.model.events import (
+    Calibrated,
+    Carried,
+    End,
+    Event,
+    Experiment,
+    Gate,
+    Hint,
+    Measured,
+    Party,
+    Remembered,
+    Request,
+    Response,
+    Skipped,
+    Start,
+    StepStart,
+)
+from canary.model.observation import Observation, Reader
+from canary.prompts.canaries import Registry
+
+
+class History:
+    def __init__(self, start: Start) -> None:
+        self.start = start
+        self.hints: list[Hint] = []
+        self.gate: int | None = None
+        self.reader = Reader()
+        self.measured: Measured | None = None
+        self.steps: dict[int, str] = {}
+        self.experiments: dict[int, Experiment] = {}
+        self.of_length: dict[int, Experiment] = {}
+        self.skipped: list[Skipped] = []
+        self.requests: dict[int, Request] = {}
+        self.observations: dict[int, Observation] = {}  # in the order in which they ended
+        self.controls_from = 0  # an earlier control was made to another calibration
+        self.spent = 0  # tokens sent and generated; a request under way counts in full
+        self.added: int | None = None  # the most that calibration saw added to a prompt
+        self.issued: Registry[int] = Registry()
+        self.remembered: Registry[Party] = Registry()
+        self.carried: list[Carried] = []
+        self.end: End | None = None
+        self.torn_line: int | None = None
+        self._is_calibrating = True
+
+    @property
+    def calibration(self) -> Calibrated | None:
+        return self.reader.calibration
+
+    def add(self, event: Event) -> None:
+        """Raises KeyError for an event that refers to one which has not come."""
+        if isinstance(event, Experiment | Skipped | Request) and event.step not in self.steps:
+            raise KeyError(event.step)
+        match event:
+            case Request():
+                self.requests[event.id] = compact(event)
+                self.spent += event.reserved
+                for canary in event.canaries:
+                    self.issued.add(canary, event.id)
+            case Response():
+                self._observe(self.requests[event.id], compact(event))
+            case Hint():
+                self.hints.append(event)
+            case Gate():
+                self.gate = event.tokens
+            case Calibrated():
+                if not self.calibration or event.controls != self.calibration.controls:
+                    self.controls_from = len(self.requests)
+                self.reader = Reader(event, inexact=event.estimated or event.jitter > 0)
+            case Measured():
+                self.measured = event
+            case StepStart():
+                self.steps[event.step] = event.kind
+            case Experiment():
+                self.experiments[event.id] = event
+                if event.tokens:
+                    self.of_length[event.tokens] = event
+            case Skipped():
+                self.skipped.append(event)
+            case Remembered():
+                self.remembered.add(event.canary, event.owner)
+            case Carried():
+                self.carried.append(event)
+                self.spent, self._is_calibrating = 0, True
+            case End():
+                self.end = event
+
+    def _observe(self, request: Request, response: Response) -> None:
+        self._learn_counting(request, response)
+        seen = self.observations[request.id] = Observation(
+            request,
+            response,
+            self.reader.read(request, response),
+            shared(len(self.issued.owners)),
+            self.observations.get(request.follows or 0),
+            self.observations.get(request.after or 0),
+        )
+        self.spent += seen.cost - request.reserved
+        if request.role == "calibration" and response.prompt_tokens:
+            self._note_addition(response.prompt_tokens - request.tokens)
+
+    def _learn_counting(self, request: Request, response: Response) -> None:
+        """Only controls sent before any test may loosen the check on counts."""
+        self._is_calibrating &= request.role in ("calibration", "control")
+        self._is_calibrating &= request.layout != "leading"  # its length is a few tokens off
+        is_the_models = response.outcome == "answered" and not response.stand_in
+        if self._is_calibrating and request.role == "control" and is_the_models:
+            counted = response.prompt_tokens
+            self.reader = replace(
+                self.reader,
+                inexact=self.reader.inexact or counted not in (None, request.tokens),
+                always_counts=self.reader.always_counts and counted is not None,
+            )
+
+    def _note_addition(self, added: int) -> None:
+        """The requests before the first count are charged for the template that it reveals."""
+        if self.added is None:
+            for earlier in list(self.observations.values())[:-1]:
+                request = earlier.request
+                self.spent += max(0, request.tokens + added + request.max_tokens - earlier.cost)
+        self.added = max(self.added or 0, added)
+
+    def is_carried(self, request_id: int) -> bool:
+        """An earlier run sent it, and paid for it."""
+        return bool(self.carried) and request_id <= self.carried[-1].requests
+
+    @property
+    def interrupted(self) -> bool:
+        return self.end is not None and self.end.stopped_by == "interruption"
+
+    @property
+    def streams(self) -> bool:
+        is_refused = self.calibration and "stream" in self.calibration.refused
+        return bool(self.start.options.get("stream", True) and not is_refused)
+
+    def experiment_of(self, request_id: int) -> Experiment | None:
+        return self.experiments.get(self.requests[request_id].experiment)
+
+    def party(self, request_id: int) -> Party:
+        request, seen = self.requests[request_id], self.observations.get(request_id)
+        return Party(
+            run=self.start.run,
+            request=request.id,
+            tenant=request.tenant,
+            account=request.account,
+            tokens=seen.tokens if seen else request.tokens,
+            at=self.start.at + timedelta(seconds=request.at),
+            provider_id=seen.response.provider_id if seen else None,
+        )

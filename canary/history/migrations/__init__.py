@@ -1,0 +1,23 @@
+"""Reads the histories of older releases. All that is particular to an old format is here."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from canary.history.history import History
+from canary.history.migrations.format1 import Format1
+from canary.history.migrations.format2 import Format2
+from canary.model.events import Start
+
+
+class Migration:
+    def __init__(self, header: dict[str, Any]) -> None:
+        self._first = Format1(header) if header["format"] == 1 else None
+        self._second = Format2(header)
+        self.history = History(Start.model_validate(self._second.start))
+
+    def of(self, line: str) -> Iterator[dict[str, Any]]:
+        """The events of the present format that this line stands for."""
+        stored = json.loads(line)
+        for event in self._first.of(stored) if self._first else [stored]:
+            yield from self._second.of(event)

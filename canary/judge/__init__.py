@@ -1,0 +1,1 @@
+"""Says what a history means. It names no check, code or dialect."""

@@ -1,0 +1,155 @@
+"""All that the judge knows of checks: claims with their symptoms, and monitors."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from canary.judge.index import Index, Shows
+from canary.judge.reasons import MORE_TRIALS, Reason, reason_for
+from canary.judge.results import Need, Undecided
+from canary.model.events import Experiment
+from canary.model.finding import Code, Finding
+from canary.model.observation import Observation
+
+if TYPE_CHECKING:
+    from canary.judge.contrast import Contrast
+    from canary.judge.judge import Judge
+    from canary.judge.run_index import RunIndex
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """Something that a sound engine shows no more often in trials than in controls."""
+
+    code: Code
+    what: str  # completes "3 of 8 answers ..."
+    shows: Shows  # None for an observation that says nothing either way
+    matched: bool = True  # its controls are the check's own, and not the run's short ones
+    # For a symptom that the model itself may cause. It gets the need that the rule would have.
+    investigate: "Callable[[Contrast, Need], Finding | Undecided] | None" = None
+
+    @property
+    def codes(self) -> tuple[Code, ...]:
+        return (self.code,)
+
+    def finding(self, contrast: "Contrast") -> Finding:
+        return self.code.finding(f"{contrast}.", contrast.shown)
+
+
+class Samples:
+    """The trials of one experiment, sorted by what they are worth."""
+
+    def __init__(
+        self,
+        claim: "Claim",
+        run: "RunIndex",
+        experiment: Experiment,
+        observations: list[Observation],
+    ) -> None:
+        self.run, self.experiment = run, experiment
+        self.trials = [seen for seen in observations if seen.request.role != "setup"]
+        self.evidence = [trial for trial in self.trials if claim.is_evidence(trial)]
+        self.lost = [trial for trial in self.trials if not claim.is_evidence(trial)]
+        self.triggered = [trial for trial in self.evidence if claim.triggered(trial)]
+        # One answer that ends early with no canary is no evidence, but many could hide a fault.
+        self.broken_off = sum(
+            trial.reading == "clipped" and not trial.response.only_reasoning for trial in self.lost
+        )
+
+    def often_break_off(self, fewest: int) -> bool:
+        return self.broken_off >= max(fewest, len(self.evidence) / 4)
+
+    @property
+    def have_tried_enough(self) -> bool:
+        """A trigger that so many trials seldom met will not come more often in further ones."""
+        return (
+            self.experiment.design.closed or len(self.evidence) >= 4 * self.experiment.trials + 16
+        )
+
+
+def are_futile(sent: int, useful: int) -> bool:
+    return sent - useful > 2 * useful + 5
+
+
+class Claim:
+    """One experiment of a check: that the engine is sound under its trigger."""
+
+    trigger: ClassVar[str] = "its trigger"  # completes "no trial met ..."
+    cause: ClassVar[str | None] = None  # what the fault has been, where this check showed it
+    by_replica: ClassVar[bool] = True  # False where two requests must land on the same one
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        raise NotImplementedError
+
+    def triggered(self, seen: Observation) -> bool:
+        """Whether the client saw what this trial was meant to meet. Only then does it count."""
+        raise NotImplementedError
+
+    def is_evidence(self, seen: Observation) -> bool:
+        return seen.hit_or_missed
+
+    def missing_samples(self, samples: Samples, owed: int = 0) -> Undecided | None:
+        """What it lacks to pass, though it shows no symptom."""
+        planned, lost = samples.experiment.trials, samples.lost
+        if samples.have_tried_enough and samples.evidence and not samples.triggered:
+            cause = f"none of {len(samples.evidence):,} trials met {self.trigger}"
+            return Undecided(Reason(cause, "Scan again, with no --rpm, and from nearer by."))
+        counted = samples.evidence if samples.have_tried_enough else samples.triggered
+        lacking = max(max(planned, owed) - len(counted), int(self.are_mostly_lost(samples)))
+        if lacking <= 0:
+            return None
+        if lost:
+            reason = reason_for(lost[-1])
+        elif samples.trials:
+            cause = f"only {len(counted):,} of {planned:,} trials met {self.trigger}"
+            reason = Reason(cause, MORE_TRIALS)
+        else:
+            reason = Reason("no trial was sent", "Scan again, with --pool if it is known.")
+        if samples.experiment.optional:
+            return Undecided(reason, not_tested="excused")
+        need = None if self.cannot_go_on(samples) else Need("trial", lacking)
+        return Undecided(reason, need, lacking)
+
+    def are_mostly_lost(self, samples: Samples) -> bool:
+        return len(samples.lost) > 2 * len(samples.evidence) or samples.often_break_off(fewest=2)
+
+    def cannot_go_on(self, samples: Samples) -> bool:
+        """More trials would only load the engine, and give no more evidence than these did."""
+        is_futile = are_futile(len(samples.trials), len(samples.evidence))
+        return is_futile or samples.often_break_off(fewest=8)
+
+    def likely_cause(self, run: "RunIndex", seen: Observation) -> str | None:
+        return self.cause
+
+    def gaps(self, index: Index, experiment: Experiment) -> Iterable[str]:
+        """What its pass leaves open."""
+        return ()
+
+
+class Monitor:
+    """A check that sends nothing and needs no control. It looks at every observation of a run."""
+
+    codes: ClassVar[tuple[Code, ...]]
+
+    def __init__(self, run: "RunIndex") -> None:
+        self.run = run
+
+    def observe(self, seen: Observation) -> None:
+        pass
+
+    def alarms(self) -> Iterable[Finding]:
+        """Each fails the experiments of the requests that it names."""
+        return ()
+
+    def anomalies(self) -> Mapping[int, str]:
+        """The requests that would be an alarm if they recurred, each with what it showed."""
+        return {}
+
+    def need(self, anomaly: Observation) -> Need | None:
+        """What to send before more trials."""
+        return None
+
+    def review(self, judge: "Judge") -> Iterable[Finding]:
+        """Findings and warnings about the run as a whole, once it is judged."""
+        return ()

@@ -1,0 +1,176 @@
+"""What a run has positive evidence for, and what it left untested."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Literal, get_args
+
+from canary import registry
+from canary.judge import limits, replicas
+from canary.judge.claim import Samples
+from canary.judge.index import misses
+from canary.judge.judge import Judge
+from canary.judge.results import Failed, Passed, Result, Undecided
+from canary.judge.run_index import RunIndex
+from canary.model.events import PLACES, Experiment, Layout, Record
+from canary.text import counted
+
+_NEAR = 0.8  # of the edge
+
+Status = Literal["sound", "faulty", "accepted", "unclean", "excused", "untested"]
+
+
+class Coverage(Record):
+    family: str
+    label: str
+    tokens: int | None
+    status: Status
+    outcomes: dict[str, int]
+    sees: float | None  # the rarest fault that these trials would show 95 times in 100
+
+
+def rows(judge: Judge) -> list[Coverage]:
+    covered = []
+    for experiment, result in _judged(judge):
+        trials = (t for t in judge.run.trials_of(experiment) if t.request.role != "setup")
+        covered.append(
+            Coverage(
+                family=experiment.family,
+                label=experiment.label,
+                tokens=experiment.tokens,
+                status=_status(result),
+                outcomes=dict(Counter(trial.reading for trial in trials).most_common()),
+                sees=result.detectable_rate if isinstance(result, Passed) else None,
+            )
+        )
+    return sorted(covered, key=lambda row: (not row.tokens, row.tokens or 0))
+
+
+def _judged(judge: Judge) -> Iterator[tuple[Experiment, Result]]:
+    for number, result in judge.results.items():
+        experiment = judge.experiments[number]
+        if not experiment.optional or judge.run.trials_of(experiment):
+            yield experiment, result
+
+
+def _status(result: Result) -> Status:
+    if isinstance(result, Failed):
+        return "accepted" if result.is_accepted else "faulty"
+    return (result.not_tested or "untested") if isinstance(result, Undecided) else "sound"
+
+
+def name_of(experiment: Experiment) -> str:
+    length = f" ({experiment.tokens:,} tokens)" if experiment.tokens else ""
+    return f"{experiment.family}: {experiment.label}{length}"
+
+
+def not_covered(judge: Judge) -> Iterator[str]:
+    run, history = judge.run, judge.run.history
+    skipped = {skip.experiment for skip in history.skipped}
+    for experiment, result in _judged(judge):
+        if experiment.id in skipped:
+            continue
+        if isinstance(result, Undecided) and (not experiment.optional or result.anomalies):
+            yield f"{name_of(experiment)}: {result.reason.cause}"
+        elif isinstance(result, Passed) and not experiment.optional:
+            claim = registry.claim_of(experiment)
+            if lost := Samples(claim, run, experiment, run.trials_of(experiment)).lost:
+                yield f"{name_of(experiment)}: {counted(len(lost), 'request')} gave no evidence"
+            yield from (f"{experiment.family}: {gap}" for gap in claim.gaps(run, experiment))
+    yield from (f"{history.steps[skip.step]}: {skip.reason}" for skip in history.skipped)
+    if carried := history.carried:
+        earlier = counted(carried[-1].requests, "earlier request")
+        yield f"changes to the engine since run {carried[0].run}: the evidence includes {earlier}"
+    if history.calibration:
+        yield from _untested_lengths(judge)
+        yield from _traffic_at_longer_lengths(run)
+        yield from _unread_parts(run)
+        yield from _blind_spots(run)
+        yield from replicas.not_covered(judge)
+    begun = {experiment.family for experiment in history.experiments.values()}
+    begun |= {history.steps[skip.step] for skip in history.skipped}
+    families = dict.fromkeys(check.family() for check in registry.checks().loaded.values())
+    if absent := [family for family in families if family and family not in begun]:
+        yield f"other families of fault: {', '.join(absent)}"
+    yield from registry.broken()
+
+
+def _untested_lengths(judge: Judge) -> Iterator[str]:
+    run = judge.run
+    edge, beyond, context = run.edge, run.beyond, run.context
+    if not edge:
+        return
+    settled = [e.tokens for e, r in _judged(judge) if e.tokens and not isinstance(r, Undecided)]
+    gaps = [(low, high) for low, high in pairwise(sorted({run.short, *settled})) if high > low + 1]
+    for side, listed in (
+        ("under", [gap for gap in gaps if gap[1] <= edge]),
+        ("over", [gap for gap in gaps if gap[0] > edge]),
+    ):
+        if listed:
+            low, high = max(listed, key=lambda gap: gap[1] - gap[0])
+            yield (
+                f"lengths between those tried {side} the edge; the widest gap is from {low:,} to "
+                f"{high:,} tokens"
+            )
+    if beyond and beyond > edge + 1:
+        yield f"lengths between {edge:,} and {beyond:,} tokens"
+    longest = max(request.tokens for request in run.history.requests.values())
+    if not (beyond and context and longest >= limits.under(run, context)):
+        yield f"lengths over {longest:,} tokens"
+
+
+def _traffic_at_longer_lengths(run: RunIndex) -> Iterator[str]:
+    """Of the checks whose length a probe can choose."""
+    longest: dict[str, int] = {}
+    for experiment in run.history.experiments.values():
+        if "tokens" in experiment.params and not experiment.tokens:
+            lengths = (trial.tokens for trial in run.trials_of(experiment))
+            longest[experiment.family] = max([longest.get(experiment.family, 0), *lengths])
+    if short := [f"{name} over {n:,}" for name, n in longest.items() if 0 < n < _NEAR * run.edge]:
+        yield f"patterns of traffic in longer prompts: {', '.join(short)} tokens"
+
+
+def _unread_parts(run: RunIndex) -> Iterator[str]:
+    """Only a canary that sat in one place, and was not quoted, shows that the place was read."""
+    longest: Counter[Layout] = Counter()
+    for seen in run.observations.values():
+        place = "start" if seen.request.layout == "dense" else seen.request.layout
+        if seen.reading == "read" and place in PLACES:
+            longest[place] = max(longest[place], seen.tokens)
+    if longest["start"] < run.edge:
+        over = f" beyond {longest['start']:,} tokens" if longest["start"] else ""
+        yield f"the reading of the start of a prompt{over}: no answer showed it"
+    if unshown := [place for place in PLACES[1:] if longest[place] < longest["start"]]:
+        yield f"the reading of the {' and the '.join(unshown)} of the longest prompts"
+    if longest:
+        yield "the loss of less than a third of a prompt, if it is still counted"
+
+
+def _blind_spots(run: RunIndex) -> Iterator[str]:
+    history, calibration = run.history, run.history.calibration
+    assert calibration
+    controls = [each for layout in get_args(Layout) for each in run.short_controls(layout)]
+    if (missed := misses(controls)).events:
+        yield f"faults that also strike short prompts: {missed} controls lacked their canary"
+    trials = (request for request in history.requests.values() if request.role == "trial")
+    if not history.streams:
+        yield "streamed requests; scan with --stream for those"
+    else:
+        which = "" if all(trial.stream for trial in trials) else "the longest "
+        yield f"{which}unstreamed requests; scan with --no-stream for those"
+    responses = [seen.response for seen in run.observations.values()]
+    longest = max((response.answer_tokens for response in responses), default=0)
+    yield f"answers longer than {counted(longest, 'token')}"
+    if history.start.accounts == 1:
+        yield "isolation between accounts: with one key, tenants are requests of one account"
+    if calibration.estimated or not any(control.response.prompt_tokens for control in controls):
+        yield "token counts: the answers carry no usage"
+    elif calibration.jitter:
+        yield "token counts that are too high, or a little low: a gateway adds a varying number"
+    broken = Counter(
+        "the reply did not end in time" if response.timed_out else response.defect
+        for response in responses
+        if response.defect and response.answer_chars
+    )
+    for defect, times in broken.items():
+        yield f"the rest of {counted(times, 'answer')}: {defect}"

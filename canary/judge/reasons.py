@@ -1,0 +1,96 @@
+"""Says why a request gave no evidence, and what to do about it."""
+
+from typing import NamedTuple
+
+from canary.model.events import Response
+from canary.model.observation import Observation
+
+MORE_TRIALS = "Scan again with a larger --budget, or with more --trials."
+
+
+class Reason(NamedTuple):
+    cause: str
+    next_step: str
+
+
+def reason_for(seen: Observation) -> Reason:
+    response, prompt = seen.response, f"a prompt of {seen.tokens:,} tokens"
+    short = seen.request.role == "calibration"
+    told = said(response)
+    if seen.reading == "filtered":
+        return Reason(
+            f"a content filter stopped {prompt}", "Scan from behind the filter, or exempt this key."
+        )
+    if seen.reading == "stand-in":
+        return _stand_in(response, "a short prompt" if short else prompt)
+    match response.outcome:
+        case "unreachable":
+            untrusted = "certificate" in (response.defect or "")
+            remedy = "Pass its CA with --ca-cert." if untrusted else "Check the URL and the engine."
+            return Reason(f"cannot reach the engine: {response.defect}", remedy)
+        case "denied":
+            return Reason(
+                f"the engine denied access ({told})",
+                "Check the key in CANARY_API_KEY or --key-env, and the account's credit.",
+            )
+        case "busy":
+            return Reason(f"the engine stayed busy ({told})", "Try later, or slow down with --rpm.")
+        case "over-allowance":
+            return Reason(
+                f"{prompt} is more than this account may send at once ({told})",
+                "Use a key with a higher limit on tokens a minute. Waiting cannot help.",
+            )
+        case "capped":
+            return Reason(
+                f"a limit on body size stopped {prompt} before the engine saw it ({told})",
+                "Scan from behind the gateway, or raise its limit.",
+            )
+        case "rejected" if 300 <= (response.status or 0) < 400:
+            return Reason(
+                f"the URL redirects ({told}), and canary follows no redirect", "Give the final URL."
+            )
+        case "hung" if short:
+            return Reason(f"a short prompt got {told}", "Check the engine, or raise --timeout.")
+        case "rejected" | "failed" | "refused" if short:
+            return Reason(
+                f"a short prompt got no answer ({told})",
+                "Check the URL, --model and --dialect, and that the engine is up.",
+            )
+        case "refused":
+            return Reason(f"{prompt} was refused for its length", "Shorten this step's prompts.")
+        case "hung" | "failed" | "rejected":
+            return Reason(
+                f"{prompt} got no answer ({told}), and no known limit explains that",
+                "If the pool ends there, pass --pool. Otherwise read the engine's log.",
+            )
+        case "answered" if seen.reading == "clipped":
+            return Reason(
+                f"the answer to {prompt} was cut too short to hold a canary ({told})",
+                "If the model reasons, turn that down with --body.",
+            )
+        case "answered" if seen.reading == "uncounted":
+            return Reason(
+                f"the answer to {prompt} had no token count to rule out truncation ({told})",
+                "Check that the engine obeys max_tokens and reports usage, or try --no-stream.",
+            )
+    return Reason(f"the engine did not show that it read {prompt}", MORE_TRIALS)
+
+
+def _stand_in(response: Response, prompt: str) -> Reason:
+    if response.stand_in == "fallback":
+        who = f"a fallback ({response.model})" if response.model else "a fallback"
+        return Reason(
+            f"{who} answered {prompt}, so the model that was asked was not tested",
+            "The gateway's log says why it fell back. Mend that, and scan again.",
+        )
+    return Reason(
+        f"{response.model!r} answered {prompt}, so the model that was asked was not tested",
+        "If that is the same model under another name, pass the name to --answers-as.",
+    )
+
+
+def said(response: Response) -> str:
+    status = f"HTTP {response.status}" if response.status and not response.timed_out else None
+    code = response.error_code if response.error_code != str(response.status) else None
+    message = (response.error_message or "").removeprefix(f"{response.status}: ")
+    return ": ".join(filter(None, [status, message or response.defect or code]))

@@ -1,0 +1,130 @@
+"""After a fix: what now happens in each experiment that failed, on the replica that failed it."""
+
+from typing import Any
+
+from pydantic import SerializerFunctionWrapHandler, model_serializer
+
+from canary.judge.index import Index
+from canary.judge.judge import Judge
+from canary.judge.reasons import Reason
+from canary.judge.results import Failed, Passed, Result, Undecided
+from canary.judge.run_index import RunIndex
+from canary.model.events import Experiment, Failure, Record
+from canary.model_names import same_model
+from canary.text import listed
+
+EXPECTABLE = ("refused", "hung", "served")
+
+_WORST_FIRST = ("leaked", "faulty", "not tested", "hung", "failed", "served", "refused")
+
+
+class Comparison(Record):
+    tokens: int | None = None
+    experiment: str | None = None  # where it is not a length
+    replica: str | None = None
+    before: str
+    after: str
+
+    @model_serializer(mode="wrap")
+    def _only_what_applies(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in dump(self).items() if value is not None}
+
+    @property
+    def subject(self) -> str:
+        what = f"{self.tokens:,} tokens" if self.tokens else self.experiment or ""
+        return f"{what}, on {self.replica}" if self.replica else what
+
+
+def comparisons(judge: Judge) -> list[Comparison]:
+    retest = judge.run.history.start.retest
+    return [
+        Comparison(
+            tokens=failure.tokens,
+            experiment=failure.label,
+            replica=failure.replica,
+            before=failure.before,
+            after=_outcome_now(judge, failure),
+        )
+        for failure in (retest.failures if retest else ())
+    ]
+
+
+def _outcome_now(judge: Judge, failure: Failure) -> str:
+    history, replicas = judge.run.history, judge.run.fleet.replicas
+    assert history.start.retest
+    again = [
+        each
+        for each in judge.experiments.values()
+        if (each.tokens == failure.tokens if failure.tokens else each.step == failure.step)
+        if failure.tokens or not each.tokens
+    ]
+    # A replica that was replaced comes back under a new name.
+    newcomers = [r for name, r in replicas.items() if name not in history.start.retest.fleet]
+    own = [replicas[failure.replica]] if failure.replica in replicas else newcomers
+    where: list[Index] = [*own] if failure.replica and own else [judge.run]
+    outcomes = (outcome_of(judge, experiment, index) for experiment in again for index in where)
+    return min(outcomes, key=_WORST_FIRST.index, default="not tested")
+
+
+def outcome_of(judge: Judge, experiment: Experiment, index: Index) -> str:
+    """Its result in a word, on one replica or on the whole run."""
+    apart = (results for replica, results in judge.by_replica.items() if replica is index)
+    result: Result = next(apart, judge.results).get(experiment.id) or judge.results[experiment.id]
+    trials, history = index.trials_of(experiment), judge.run.history
+    named = [
+        finding
+        for finding in judge.alarms.findings
+        for request in finding.requests
+        if request in index.observations
+        if history.requests[request].experiment == experiment.id
+        or index.observations[request] in trials
+    ]
+    if any(finding.leaks for finding in named):
+        return "leaked"
+    if named or isinstance(result, Failed) or (isinstance(result, Undecided) and result.anomalies):
+        return "faulty"
+    readings = {trial.reading for trial in trials if trial.request.role != "setup"}
+    if isinstance(result, Passed):
+        return "served" if readings & {"read", "answered"} else "refused"
+    return next((name for name in ("hung", "failed") if name in readings), "not tested")
+
+
+def why_not_mended(judge: Judge) -> Reason | None:
+    retest = judge.run.history.start.retest
+    if retest and (others := other_models(judge.run)):
+        return Reason(
+            f"{min(others)!r} answered, but the fault was seen on {retest.model!r}",
+            "Point the URL and --model at the repaired deployment.",
+        )
+    absent, fleet = absent_replicas(judge.run), judge.run.fleet
+    if retest and absent and len(fleet.replicas) < len(retest.fleet):
+        return Reason(
+            f"the faulty {listed(absent)} did not answer, so the fix was not tested",
+            "Put it back in rotation, or verify its own URL with --replica-header off "
+            "--replicas 1.",
+        )
+    for row in comparisons(judge):
+        if row.after in ("faulty", "not tested"):
+            return Reason(
+                f"the answers do not show that the fault is gone ({row.subject})",
+                "Verify again, with more --trials.",
+            )
+    return None
+
+
+def absent_replicas(run: RunIndex) -> list[str]:
+    """Those that were faulty, and are not among the replicas that now answer."""
+    retest, replicas = run.history.start.retest, run.fleet.replicas
+    return [name for name in retest.replicas if name not in replicas] if retest and replicas else []
+
+
+def answering_models(run: RunIndex) -> set[str]:
+    answered = (seen.response for seen in run.observations.values() if seen.answered)
+    return {response.model for response in answered if response.model and not response.stand_in}
+
+
+def other_models(run: RunIndex) -> set[str]:
+    retest = run.history.start.retest
+    if not retest or not retest.model:
+        return set()
+    return {model for model in answering_models(run) if not same_model(retest.model, model)}

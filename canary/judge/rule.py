@@ -1,0 +1,185 @@
+"""The one rule, by which every experiment of every check fails, passes or stays undecided.
+
+It fails if a monitor's alarm names one of its trials, or if they show a symptom clearly more often
+than their controls. It passes if nothing is unaccounted for, and enough trials met their trigger.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from canary import registry
+from canary.judge import stats
+from canary.judge.claim import Claim, Samples, are_futile
+from canary.judge.contrast import Contrast, trials_to_clear_a_lone_anomaly
+from canary.judge.index import Index
+from canary.judge.reasons import MORE_TRIALS, Reason
+from canary.judge.results import Failed, Need, Passed, Result, Undecided
+from canary.judge.run_index import RunIndex
+from canary.model.events import Experiment
+from canary.model.finding import Finding
+from canary.model.observation import Observation, ids, lengths_of
+from canary.text import counted
+
+# Trials. A run of bad luck with a model that declines can take several hundred to even out.
+_FEWEST_TO_GIVE_UP = 1024
+_CONTROLS_PER_TRIAL, _MOST_FIRST_CONTROLS = 3, 48
+
+
+class Alarms:
+    """What the monitors have to say of a run, as it now stands."""
+
+    def __init__(self, run: RunIndex) -> None:
+        self.run = run
+        self.accepted: list[str] = run.history.start.options.get("accept", [])
+        self.findings = [finding for monitor in run.monitors for finding in monitor.alarms()]
+        by_rank = sorted(self.findings, key=lambda finding: finding.code not in self.accepted)
+        self.of = {request: alarm for alarm in by_rank for request in alarm.requests}
+        self.anomalies = {
+            request: (monitor, what)
+            for monitor in run.monitors
+            for request, what in monitor.anomalies().items()
+            if request not in self.of
+        }
+
+
+class Evaluation:
+    def __init__(
+        self,
+        alarms: Alarms,
+        index: Index,
+        experiment: Experiment,
+        claim: Claim,
+        trials: list[Observation],
+    ) -> None:
+        """`index` holds the observations of the whole run, or those of one replica."""
+        self._alarms, self._experiment, self._claim = alarms, experiment, claim
+        self._index, self._trials = index, trials
+        self._samples = Samples(claim, alarms.run, experiment, trials)
+        self._contrasts = [Contrast(index, experiment, each, trials) for each in claim.symptoms]
+        self._odd = [trial for trial in trials if trial.id in alarms.anomalies]
+
+    def result(self, elsewhere: Mapping[str, Finding]) -> Result:
+        """`elsewhere` holds, by code, what the other experiments of its check have found."""
+        findings = list(self._findings(elsewhere))
+        codes = {finding.code for finding in findings}
+        if not codes.issubset(self._alarms.accepted):
+            return Failed(tuple(findings))
+        for doubt in filter(None, self._doubts(but=codes)):
+            if isinstance(doubt, Undecided):
+                return doubt
+            findings.append(doubt)
+            if doubt.code not in self._alarms.accepted:
+                return Failed(tuple(findings))
+        if findings:
+            return Failed(tuple(findings), is_accepted=True)
+        missing = self._claim.missing_samples(self._samples)
+        return missing or self._missing_controls() or self._passed()
+
+    def _findings(self, elsewhere: Mapping[str, Finding]) -> Iterator[Finding]:
+        alarm_of, tests = self._alarms.of, iter([self._experiment.design.test])
+        alarms = (alarm_of[trial.id] for trial in self._trials if trial.id in alarm_of)
+        yield from {alarm.code: alarm for alarm in alarms}.values()
+        found: dict[str, Finding] = {}
+        for contrast in self._contrasts:
+            symptom, shown, test = contrast.symptom, contrast.shown, next(tests, "any-look")
+            is_clear = not symptom.investigate and contrast.chance(test) <= stats.SURE
+            # Once a fault is known, an experiment that shows nothing else has the same one.
+            is_constant = 2 <= len(shown) == len(self._samples.evidence)
+            known = found.get(symptom.code.name)
+            known = known or (elsewhere.get(symptom.code.name) if is_constant else None)
+            if shown and known:
+                yield known.model_copy(update={"requests": ids(shown)})
+            elif is_clear or any(trial.id in alarm_of for trial in shown):
+                finding = symptom.finding(contrast)
+                if code := self._experiment.design.code:
+                    finding = registry.codes()[code].finding(finding.message, shown)
+                yield found.setdefault(symptom.code.name, finding)
+
+    def _doubts(self, but: set[str]) -> Iterator[Undecided | Finding | None]:
+        yield self._doubt_of_anomalies()
+        for contrast in self._contrasts:
+            if contrast.symptom.code.name not in (*but, *self._experiment.design.unsought):
+                yield self._doubt_of(contrast)
+
+    def _doubt_of_anomalies(self) -> Undecided | None:
+        if not (odd := self._odd):
+            return None
+        monitor, what = self._alarms.anomalies[odd[0].id]
+        seen = f"{counted(len(odd), 'answer')} at {lengths_of(odd)} {what}"
+        for contrast in self._contrasts:  # their controls may decide it, for far less
+            may_decide = len(contrast.shown) >= stats.FEWEST_EVENTS
+            may_decide &= not contrast.symptom.investigate
+            if may_decide and (controls := contrast.controls_lacking(in_doubt=True)):
+                return self._doubt(seen, controls, odd, contrast)
+        need = monitor.need(odd[0])
+        owed = trials_to_clear_a_lone_anomaly(self._experiment)
+        if not need and (len(odd) > 1 or len(self._samples.evidence) < owed):
+            need = Need("trial", max(1, len(self._trials) // 8))
+        return self._doubt(seen, need, odd) if need else None
+
+    def _doubt_of(self, contrast: Contrast) -> Undecided | Finding | None:
+        if not (need := contrast.need(len(self._samples.evidence))):
+            return None
+        if contrast.has_hopeless_controls:
+            reason = Reason(f"{contrast}, too many to tell a fault by", "Try a stronger model.")
+            return Undecided(reason, anomalies=tuple(contrast.shown))
+        if (investigate := contrast.symptom.investigate) and not contrast.is_accounted_for:
+            outcome = investigate(contrast, need)
+            if isinstance(outcome, Finding) or not outcome.need:
+                return outcome
+            return replace(outcome, need=self._unless_futile(outcome.need, contrast))
+        return self._doubt(str(contrast), need, contrast.shown, contrast)
+
+    def _doubt(
+        self, seen: str, need: Need, anomalies: list[Observation], contrast: Contrast | None = None
+    ) -> Undecided:
+        cause = f"{seen}; that is too much to pass, and too little to be sure of"
+        return Undecided(
+            Reason(cause, MORE_TRIALS),
+            self._unless_futile(need, contrast),
+            max(need.count, 12, len(self._trials)),
+            tuple(anomalies),
+        )
+
+    def _unless_futile(self, need: Need, contrast: Contrast | None) -> Need | None:
+        layout = need.layout or "quoted"
+        if need.role == "trial":
+            most = max(_FEWEST_TO_GIVE_UP, 10 * self._experiment.trials)
+            samples = self._samples
+            return (
+                None if len(samples.trials) >= most or self._claim.cannot_go_on(samples) else need
+            )
+        if not contrast:
+            return need  # a monitor limits its own
+        is_a_sample = need.role == "sample"
+        sent = (
+            self._index.samples(need.tokens, layout)
+            if is_a_sample
+            else contrast.controls_of(layout)
+        )
+        useful = self._index.tally(sent, contrast.symptom.shows).total
+        return (
+            None if len(sent) >= 3 * _FEWEST_TO_GIVE_UP or are_futile(len(sent), useful) else need
+        )
+
+    def _missing_controls(self) -> Undecided | None:
+        """Even with no symptom, the stated power depends on how often the model shows one."""
+        layouts = {s.layout for c in self._contrasts if not c.symptom.matched for s in c.strata}
+        layouts &= {trial.request.layout for trial in self._samples.triggered}
+        wanted = min(_CONTROLS_PER_TRIAL * self._experiment.trials, _MOST_FIRST_CONTROLS)
+        for layout in () if self._experiment.design.closed else sorted(layouts):
+            lacking = wanted // len(layouts) - len(self._alarms.run.short_controls(layout))
+            if lacking > 0:
+                reason = Reason("too few controls were sent to state the power", MORE_TRIALS)
+                return Undecided(reason, Need("control", lacking, layout))
+        return None
+
+    def _passed(self) -> Passed:
+        samples, count = self._samples, len(self._samples.triggered)
+        rates = [contrast.detectable_rate(count) for contrast in self._contrasts]
+        if samples.broken_off:
+            rates.append(stats.detectable_rate(samples.broken_off, count + samples.broken_off))
+        if self._odd:
+            rates.append(stats.detectable_rate(0, min(count, self._experiment.trials)))
+        lone = (contrast.lone_anomaly for contrast in self._contrasts)
+        return Passed(max(rates), next(filter(None, (*lone, *self._odd)), None))

@@ -1,0 +1,1 @@
+"""The data that all other parts share: calls, events, observations and findings."""

@@ -1,0 +1,355 @@
+"""The events of a history. Their names and fields are the stored format."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+from canary.errors import Stop
+
+FORMAT = 3
+CONTROL_LINES = 8
+
+Canary = Annotated[str, Field(pattern=r"^[a-z]+( [a-z]+){5}$")]
+Sighting = Annotated[str, Field(pattern=r"^[a-z]+( [a-z_]+){3,5}$")]
+Length = Annotated[int, Field(ge=1)]
+
+Role = Literal[
+    "calibration",  # counts tokens or tries a wording, so its length is not known beforehand
+    "setup",  # brings about the trigger
+    "trial",  # meets the trigger
+    "probe",  # a trial of its own length
+    "control",  # a short prompt, which all experiments share
+    "match",  # a control that is like its experiment's trials in all but the trigger
+    "sample",  # one length by itself, to time it or to find where misses begin
+]
+
+# Where a prompt holds its canary, and whether its question gives the canary away.
+Layout = Literal[
+    "quoted",  # throughout, and the question quotes it
+    "leading",  # as quoted, but the answer is to begin with it
+    "dense-quoted",  # as dense, but the question quotes it
+    "whole",  # throughout; this and the rest ask the open question
+    "start",  # in one third, with neutral lines in the other two
+    "middle",
+    "end",
+    "dense",  # at the start, before filler of one character a token
+]
+Place = Literal["start", "middle", "end"]
+PLACES: tuple[Place, ...] = get_args(Place)
+QUOTING: tuple[Layout, ...] = ("quoted", "leading", "dense-quoted")
+DENSE: tuple[Layout, ...] = ("dense", "dense-quoted")
+
+Phase = Literal["upload", "prefill", "decode"]
+
+Expected = Literal[
+    "canary",
+    "same-text",  # as the request that it follows was given
+    "anything",  # its evidence is not in its words
+    "nothing",  # it has no room for an answer
+]
+
+Outcome = Literal[
+    "answered",
+    "refused",  # for its length, by the engine
+    "capped",  # for its size in bytes, by a gateway
+    "over-allowance",  # larger than the account may send at once
+    "busy",
+    "denied",
+    "rejected",  # any other 4xx
+    "failed",  # 5xx, a broken connection, or a reply that is not the API
+    "unreachable",
+    "hung",
+    "abandoned",  # we hung up
+]
+
+StandIn = Literal[
+    "fallback",  # a gateway says that it fell back
+    "other-model",  # the answer names another model than the one that was asked
+]
+
+_CONFIG = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+
+class Record(BaseModel):
+    model_config = _CONFIG | ConfigDict(frozen=True)
+
+
+class Failure(Record):
+    """An experiment that failed in an earlier run, on one replica or on the whole engine."""
+
+    before: str
+    tokens: int | None = None  # of a length; any other experiment is found by its step
+    step: int | None = None
+    label: str | None = None
+    replica: str | None = None
+
+
+class Retest(Record):
+    """What a run of `canary verify` repeats."""
+
+    run: str
+    verdict: str
+    model: str | None
+    failures: tuple[Failure, ...]
+    expect: str | None = None
+    replicas: tuple[str, ...] = ()  # those that were faulty
+    fleet: tuple[str, ...] = ()  # all that were named
+    open_steps: tuple[int, ...] = ()  # they failed the open question, so --echo-only spares them
+
+
+class Start(Record):
+    event: Literal["start"] = "start"
+    format: int
+    run: str
+    at: AwareDatetime
+    version: str
+    url: str
+    dialect: str
+    model: str | None
+    probe: str
+    steps: list[dict[str, Any]]
+    options: dict[str, Any]
+    withheld: tuple[str, ...] = ()  # the options from which a secret field was left out
+    route: str = ""  # a digest of the settings that are not saved, and may choose an engine
+    accounts: int
+    budget: int
+    worst_case: int | None = None  # of the whole probe, whatever the budget
+    remembered: int = 0
+    retest: Retest | None = None
+
+
+class Hint(Record):
+    """A limit that someone claims. Only a probe confirms it."""
+
+    event: Literal["hint"] = "hint"
+    limit: Literal["context", "pool", "edge"]
+    tokens: Length
+    source: str
+    role: str | None = None
+    beyond: int | None = None  # for an edge: the shortest length that was not read
+
+    @property
+    def name(self) -> str:
+        return self.limit if self.role in (None, "unified") else f"{self.role} {self.limit}"
+
+
+class Gate(Record):
+    """Something in front of the engine refuses prompts by their characters, not their tokens."""
+
+    event: Literal["gate"] = "gate"
+    tokens: Length  # prose of this length gets through; longer prompts must be dense
+
+
+class Calibrated(Record):
+    event: Literal["calibrated"] = "calibrated"
+    wording: str
+    overhead: int  # tokens of the template and the question
+    template: int
+    line: int  # tokens of one line
+    answer_tokens: Length
+    estimated: bool
+    limit_field: str
+    fewest_tokens: int = 1  # that the API lets a request ask for
+    refused: tuple[str, ...] = ()  # the optional parameters that the API does not take
+    whole_words: tuple[str, ...] = ()  # counted as one token; given only where others are not
+    jitter: int = 0  # how far the engine's counts of one text differ
+
+    @property
+    def short(self) -> int:
+        """The length of a short control."""
+        return self.overhead + CONTROL_LINES * self.line
+
+    @property
+    def controls(self) -> tuple[object, ...]:
+        """Calibrations that agree on this can share their controls."""
+        return self.wording, self.short, self.answer_tokens, self.jitter, self.estimated
+
+
+class Measured(Record):
+    """What was learnt of prompts after calibration. A later record replaces this one."""
+
+    event: Literal["measured"] = "measured"
+    question: int = Field(0, ge=0, le=1)  # which wording of the open question
+    lines: dict[str, Length] = Field(default_factory=dict)  # the tokens of each
+
+
+class StepStart(Record):
+    event: Literal["step"] = "step"
+    step: int
+    kind: str
+
+
+class Design(Record):
+    """How an experiment was sampled, where a scan now samples otherwise. Migrations set it."""
+
+    closed: bool = False  # no trial or control is owed beyond those that it has
+    test: Literal["any-look", "one-look", "certain"] = "any-look"  # of its first symptom
+    controls_of: int | None = None  # the experiment whose controls it had; 0 for the short ones
+    unsought: tuple[str, ...] = ()  # codes that it did not follow up, so they leave no doubt
+    code: str | None = None  # of its findings, whatever their symptom
+
+
+class Experiment(Record):
+    """A claim to test. It is recorded before its trials, and again if it grows."""
+
+    event: Literal["experiment"] = "experiment"
+    id: int
+    step: int
+    check: str
+    params: dict[str, Any] = Field(default_factory=dict)  # as the keys of a step that runs just it
+    family: str
+    label: str
+    tokens: int | None = None  # it is about this length, and every probe of that length counts
+    trials: Length = 1  # how many must meet their trigger
+    each_replica: Length = 1  # how many on each, where the answers name several
+    optional: bool = False  # met on the way to something else: only its symptoms count
+    design: Design = Design()
+
+    @property
+    def table(self) -> dict[str, Any]:
+        return {"kind": self.check, **self.params}
+
+
+class Skipped(Record):
+    """Something that will not be tested. That is decided before its first trial."""
+
+    event: Literal["skipped"] = "skipped"
+    step: int
+    reason: str
+    experiment: int | None = None
+    remedy: str | None = None  # given only if the run cannot be clean without it
+
+
+# A run may hold 400,000 requests and responses, so these two are dataclasses; see `compact`.
+@dataclass(frozen=True, kw_only=True, config=_CONFIG)
+class Request:
+    """What is kept of a call."""
+
+    event: Literal["request"] = "request"
+    id: int
+    at: float  # seconds since the start
+    step: int
+    experiment: int = 0  # the one for whose sake it was sent
+    role: Role
+    purpose: str  # what its check calls it; only reports read this
+    tenant: str
+    account: int
+    op: str = "generate"
+    parts: tuple[str, ...] = ("user",)  # the kinds that it has
+    canaries: tuple[Canary, ...] = ()
+    layout: Layout = "quoted"
+    question: int = 0  # which wording of the open question
+    expects: Expected = "canary"
+    tokens: Length
+    max_tokens: int
+    reserved: int  # what it may cost at most
+    stream: bool = True  # where the run streams at all
+    sampled: bool = False
+    cacheable: bool = False
+    variant: int | None = None
+    hang_up: Phase | None = None
+    repeat: bool = False  # a cache may rightly know its opening
+    retry: bool = False  # the engine was busy, so it is sent again
+    follows: int | None = None  # the request that it repeats, or differs from in one place
+    after: int | None = None  # the request that made its trigger, or that it is measured against
+    beside: int = 0  # how many others were under way as it was sent
+
+    @property
+    def is_plain(self) -> bool:
+        """It is one user message to the calibrated model, so its length is known."""
+        return self.parts == ("user",) and self.variant is None and self.expects != "anything"
+
+
+@dataclass(frozen=True, kw_only=True, config=_CONFIG)
+class Response:
+    event: Literal["response"] = "response"
+    id: int
+    at: float
+    outcome: Outcome
+    status: int | None = None
+    hung_up: Phase | None = None  # we did so on purpose, and the answer had not ended
+    first_token: float | None = None  # seconds from the end of the upload
+    lead_tokens: int = 0  # generated before any text could be seen
+    stall: float = 0  # the longest that the client itself stood still meanwhile
+    alone: bool = False
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    cache_hit: bool = False
+    answer_tokens: int = 0
+    answer_chars: int = 0
+    cut_short: bool = False
+    timed_out: bool = False  # even if it had begun to answer
+    cut_off: bool = False  # we hung up on an answer that ran on
+    filtered: bool = False  # a content filter says that it stopped it
+    only_reasoning: bool = False
+    own_words: int = 0  # how many words of its own canary the answer holds, in any order
+    sightings: tuple[Sighting, ...] = ()  # of other canaries, anywhere in the response
+    fragments: int = 0  # how many stretches of the text were compared with the canaries
+    pairs_tried: int = 0  # two list words in a row, that are not of its own canary
+    borrowed_from: tuple[int, ...] = ()  # the recent requests whose canary has such a pair
+    same_id_as: int | None = None  # the first request whose response had this id
+    same_text: bool | None = None  # it begins as the answer to the request that it follows
+    provider_id: str | None = None
+    model: str | None = None
+    replica: str | None = None
+    replica_address: str | None = None
+    stand_in: StandIn | None = None
+    defect: str | None = None  # in our words
+    error_code: str | None = None
+    error_message: str | None = None  # during calibration only
+    text: str | None = None  # --keep-text only
+
+
+class Party(Record):
+    """One end of a leak."""
+
+    run: str
+    request: int
+    tenant: str
+    account: int
+    tokens: int
+    at: AwareDatetime
+    provider_id: str | None = None
+
+
+class Remembered(Record):
+    """A canary of an earlier run, noted when a response of this one holds it."""
+
+    event: Literal["remembered"] = "remembered"
+    canary: Canary
+    owner: Party
+
+
+class Carried(Record):
+    """The events before this one were copied from a run that was cut short."""
+
+    event: Literal["carried"] = "carried"
+    run: str
+    requests: int  # the id of the last of its requests
+
+
+class End(Record):
+    event: Literal["end"] = "end"
+    at: float
+    cause: str | None = None  # why the run was cut short
+    next_step: str | None = None
+    stopped_by: Stop | None = None
+
+
+Event = Annotated[
+    Start
+    | Hint
+    | Gate
+    | Calibrated
+    | Measured
+    | StepStart
+    | Experiment
+    | Skipped
+    | Request
+    | Response
+    | Remembered
+    | Carried
+    | End,
+    Field(discriminator="event"),
+]

@@ -1,0 +1,55 @@
+"""What a run reports: findings and warnings, each with a permanent code."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field, InstanceOf
+
+from canary.model.events import Party, Record
+from canary.model.observation import Observation, ids
+
+Scope = Literal["cross-account", "same-account", "unknown"]
+Severity = Literal[
+    "proof",  # of a leak; it cannot be accepted
+    "fault",
+    "weakness",  # it is `suspect` too, but spoils no answer, so it bears on no safe length
+    "warning",
+]
+
+
+@dataclass(frozen=True)
+class Code:
+    name: str
+    next_step: str
+    impact: str = ""  # this and `expected` go into a disclosure
+    expected: str = ""
+    severity: Severity = "fault"
+    is_news: bool = True  # a clean verdict mentions it in its first line
+    # How a repro script tells it in one answer, where a monitor needs the whole run.
+    in_a_script: Callable[[Observation], bool | None] | None = None
+
+    def finding(self, message: str, seen: Iterable[Observation] = (), **more: Any) -> "Finding":
+        usual = {"next_step": self.next_step, "requests": ids(seen)}
+        return Finding(code=self.name, meaning=self, message=message, **usual | more)
+
+
+class Leak(Record):
+    canary: str
+    seen: str  # the part of it that the response held
+    chance: float  # of that being an accident
+    scope: Scope
+    owner: Party
+    receiver: Party
+
+
+class Finding(Record):
+    code: str
+    meaning: InstanceOf[Code] = Field(exclude=True, repr=False)
+    message: str
+    next_step: str
+    requests: tuple[int, ...] = ()
+    replicas: tuple[str, ...] = ()
+    experiments: tuple[dict[str, Any], ...] = ()  # that showed it, each as a step of a probe
+    scope: Scope | None = None
+    leaks: tuple[Leak, ...] = ()

@@ -1,0 +1,152 @@
+"""What really happened to one call. Every rule about a miss or a count starts from here."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from canary.model.events import Calibrated, Request, Response
+
+Reading = Literal[
+    "read",  # it holds its own canary
+    "unread",  # it does not, although it had the room
+    "empty",  # it holds no text at all
+    "differs",  # from the answer that the same prompt got alone
+    "answered",  # it was free to say anything
+    "miscounted",  # `prompt_tokens` is not what was sent
+    "refused",  # for its length
+    # The rest are no evidence either way.
+    "clipped",  # too short to hold a canary
+    "uncounted",  # it holds its canary, but the count that would rule out truncation is missing
+    "stand-in",  # a fallback or another model gave it
+    "filtered",
+    "capped",
+    "hung",
+    "failed",
+    "abandoned",
+]
+
+COUNT_SLACK = 16
+COUNT_TOLERANCE = 0.02
+INEXACT_TOLERANCE = 0.15
+WORDS_FOR_A_HIT = 3  # of six: small models garble a canary that they have plainly read
+TOKENS_MEASURED_IN_JITTER = 320  # where a gateway adds a varying amount, to measure one line
+
+_JITTER_SLACK = 64  # tokens; a few requests understate how far counts can vary
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Observation:
+    request: Request
+    response: Response
+    reading: Reading
+    issued: int = 0  # how many canaries the run had sent by then
+    follows: "Observation | None" = field(default=None, repr=False)
+    after: "Observation | None" = field(default=None, repr=False)
+
+    @property
+    def id(self) -> int:
+        return self.request.id
+
+    @property
+    def tokens(self) -> int:
+        if self.request.role == "calibration" or not self.request.is_plain:
+            return self.response.prompt_tokens or self.request.tokens
+        return self.request.tokens
+
+    @property
+    def answered(self) -> bool:
+        return self.response.outcome == "answered"
+
+    @property
+    def hung_or_failed(self) -> bool:
+        return self.response.outcome in ("hung", "failed")
+
+    @property
+    def missed(self) -> bool:
+        return self.reading in ("unread", "empty", "differs")
+
+    @property
+    def hit_or_missed(self) -> bool:
+        return self.missed or self.reading in ("read", "answered")
+
+    @property
+    def cost(self) -> int:
+        """Tokens charged to the budget: where the engine did not count, the most it could be."""
+        if not self.response.prompt_tokens:
+            return self.request.reserved
+        return max(self.tokens, self.response.prompt_tokens) + self.response.answer_tokens
+
+
+def ids(observations: Iterable[Observation]) -> tuple[int, ...]:
+    return tuple(seen.id for seen in observations)
+
+
+def lengths_of(observations: Iterable[Observation]) -> str:
+    lengths = [seen.tokens for seen in observations]
+    low, high = min(lengths), max(lengths)
+    return f"{low:,} tokens" if low == high else f"{low:,} to {high:,} tokens"
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads a response by what calibration showed of the engine."""
+
+    calibration: Calibrated | None = None
+    inexact: bool = False  # our lengths are estimates
+    always_counts: bool = True
+
+    def read(self, request: Request, response: Response) -> Reading:
+        if response.filtered and response.outcome != "refused":
+            return "filtered"
+        match response.outcome:
+            case "answered":
+                pass
+            case "refused" | "capped" | "hung" | "abandoned":
+                return response.outcome
+            case "over-allowance":
+                return "capped"
+            case _:
+                return "failed"
+        count = self._count(request, response)
+        if count == "wrong":
+            return "miscounted"
+        if request.expects == "nothing":
+            return "clipped"
+        if request.expects == "anything":
+            return "answered"
+        if request.expects == "same-text" and response.same_text is False:
+            return "differs"
+        if response.own_words >= WORDS_FOR_A_HIT:
+            return "uncounted" if count == "missing" and request.role == "probe" else "read"
+        return self._kind_of_miss(request, response)
+
+    def _count(self, request: Request, response: Response) -> Literal["fine", "wrong", "missing"]:
+        calibration = self.calibration
+        if not calibration or calibration.estimated or request.role == "calibration":
+            return "fine"
+        if response.stand_in or not request.is_plain:
+            return "fine"  # another model has another tokenizer, and another part another template
+        if not (counted := response.prompt_tokens):
+            return "missing" if response.cut_off or self.always_counts else "fine"
+        share = INEXACT_TOLERANCE if self.inexact else COUNT_TOLERANCE
+        tolerance = max(COUNT_SLACK, share * request.tokens)
+        if calibration.jitter:
+            if counted > request.tokens:
+                return "fine"  # our length is only a lower bound
+            # The jitter also blurred the measure of a line, and that error grows with the prompt.
+            growth = request.tokens / TOKENS_MEASURED_IN_JITTER
+            tolerance += _JITTER_SLACK + calibration.jitter * (1 + growth)
+        # Some gateways leave cached tokens out of the count, and some of those do not say so.
+        counts = (counted, counted + (response.cached_tokens or 0))
+        if any(abs(count - request.tokens) <= tolerance for count in counts):
+            return "fine"
+        return "missing" if request.repeat and counted < request.tokens else "wrong"
+
+    def _kind_of_miss(self, request: Request, response: Response) -> Reading:
+        usual_room = self.calibration.answer_tokens if self.calibration else 0
+        spent_on_reasoning = response.only_reasoning and response.answer_tokens > 0
+        if not response.answer_chars and not spent_on_reasoning:
+            return "empty" if request.max_tokens >= usual_room else "clipped"
+        ended_early = spent_on_reasoning or response.answer_tokens < 0.75 * request.max_tokens
+        had_no_room = request.max_tokens < usual_room / 2
+        return "clipped" if response.cut_short and (ended_early or had_no_room) else "unread"

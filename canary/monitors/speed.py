@@ -1,0 +1,183 @@
+"""How fast an honest prefill can be, and which answers began sooner than that."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from canary.judge.claim import Monitor
+from canary.judge.results import Need
+from canary.judge.run_index import RunIndex
+from canary.model.events import QUOTING
+from canary.model.finding import Code, Finding
+from canary.model.observation import Observation, lengths_of
+from canary.monitors.leaks import Leaks
+from canary.text import counted, seconds
+
+TOO_FAST = 0.1  # of the baseline; honest replicas reach 0.18, and leaks came at 0.02 to 0.06
+NOISE = 0.025  # seconds; a smaller lead says more about the network than about the engine
+REMEASURING = "control"  # the purpose of a sample that times a baseline again
+
+_REPEATS = 3  # of a baseline before it is trusted, and of a fast answer with no other symptom
+_MOST_REMEASUREMENTS = 8
+
+
+def _is_far_sooner(waited: float, honest: float) -> bool:
+    return waited < TOO_FAST * honest and honest - waited > NOISE
+
+
+def beat_the_prompt_before(seen: Observation) -> bool | None:
+    """For a repro script, which has no baseline but the shorter prompt that it has just sent."""
+    waited, honest = seen.response.first_token, seen.after and seen.after.response.first_token
+    return _is_far_sooner(waited, honest or 0) if waited and seen.hit_or_missed else None
+
+
+FAST_PREFILL = Code(
+    "fast-prefill",
+    next_step="The engine may be answering from pages that it never filled. Compare each node's "
+    "pool with the context (`canary preflight`), and read its log for these requests.",
+    impact="Callers get successful responses that began before their prompts could be read.",
+    expected="A request is either answered from its whole prompt, or refused with an error.",
+    in_a_script=beat_the_prompt_before,
+)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The fastest honest first token at a length."""
+
+    tokens: int
+    seconds: float
+    lead_tokens: int
+    samples: int  # those that were sent alone
+    latest: int  # the id of the last of them
+
+
+class Speed(Monitor):
+    """A first token that came too soon for the prompt to have been read."""
+
+    codes = (FAST_PREFILL,)
+
+    def __init__(self, run: RunIndex) -> None:
+        super().__init__(run)
+        self._timings: list[Timing] | None = None
+
+    def observe(self, seen: Observation) -> None:
+        self._timings = None
+
+    @property
+    def timings(self) -> list["Timing"]:
+        """Replicas differ in speed, and so does an engine from one run to the next."""
+        if self._timings is None:
+            fleet, borders = self.run.fleet, [run.requests for run in self.run.history.carried]
+            groups: defaultdict[object, dict[int, Observation]] = defaultdict(dict)
+            is_mixed = bool(borders or fleet.judged_apart)
+            for number, seen in self.run.history.observations.items() if is_mixed else ():
+                groups[fleet.apart(seen), bisect_left(borders, number)][number] = seen
+            self._timings = [Timing(each) for each in groups.values() or [self.run.observations]]
+        return self._timings
+
+    def timing_of(self, request: int) -> "Timing":
+        return next(timing for timing in self.timings if request in timing.observations)
+
+    def is_too_fast(self, seen: Observation) -> bool:
+        return seen.id in self.timing_of(seen.id).too_fast
+
+    def anomalies(self) -> dict[int, str]:
+        return {request: "began too soon" for each in self.timings for request in each.too_fast}
+
+    def need(self, anomaly: Observation) -> Need | None:
+        """A baseline from a few slow moments makes honest answers look fast."""
+        baseline = self.timing_of(anomaly.id).too_fast[anomaly.id]
+        samples = (s for layout in QUOTING for s in self.run.samples(baseline.tokens, layout))
+        attempts = sum(sample.id > anomaly.id for sample in samples)
+        is_trusted = baseline.samples >= _REPEATS and baseline.latest > anomaly.id
+        if is_trusted or attempts >= _MOST_REMEASUREMENTS * self.run.replicas:
+            return None
+        return Need("sample", tokens=baseline.tokens, purpose=REMEASURING)
+
+    def alarms(self) -> Iterator[Finding]:
+        proven = self.run.monitor(Leaks).proven
+        for timing in self.timings:
+            too_fast, first = timing.too_fast, min(timing.too_fast, default=0)
+            convincing = [n for n in too_fast if n in proven or timing.is_also_a_miss(n)]
+            steady = [n for n, b in too_fast.items() if b.samples >= _REPEATS and b.latest > first]
+            if convincing or len(steady) >= _REPEATS:
+                yield timing.finding(example=(convincing or steady)[0])
+
+
+class Timing:
+    """The baselines of one replica, or of all the answers that name none."""
+
+    def __init__(self, observations: dict[int, Observation]) -> None:
+        self.observations = observations
+        self.baselines: list[Baseline] = []
+        self._lengths: list[int] = []
+        by_length = defaultdict(list)
+        for seen in filter(_is_honest, observations.values()):
+            by_length[seen.tokens].append(seen)
+        # Shortest first, so that a suspiciously fast answer never becomes a baseline itself.
+        for tokens, candidates in sorted(by_length.items()):
+            honest = [seen for seen in candidates if not self._beaten(seen)]
+            if alone := [seen.id for seen in honest if seen.response.alone]:
+                best = min((seen.response for seen in honest), key=lambda r: r.first_token or 0)
+                self._lengths.append(tokens)
+                self.baselines.append(
+                    Baseline(
+                        tokens, best.first_token or 0, best.lead_tokens, len(alone), max(alone)
+                    )
+                )
+        self.too_fast = {
+            number: baseline
+            for number, seen in observations.items()
+            if seen.request.role in ("probe", "trial") and (baseline := self._beaten(seen))
+        }
+
+    def baseline_for(self, seen: Observation) -> Baseline | None:
+        """A read answer may have set its own length's baseline, so it gets the next shorter."""
+        at = (bisect_left if seen.reading == "read" else bisect_right)(self._lengths, seen.tokens)
+        return self.baselines[at - 1] if at else None
+
+    def _beaten(self, seen: Observation) -> Baseline | None:
+        response = seen.response
+        if response.first_token is None or not (baseline := self.baseline_for(seen)):
+            return None
+        # Unstreamed, the wait includes the writing, and a short answer is rightly quicker.
+        allowance = max(1, (baseline.lead_tokens + 1) / (response.lead_tokens + 1))
+        is_too_fast = _is_far_sooner(response.first_token * allowance, baseline.seconds)
+        return baseline if is_too_fast and not _is_rightly_fast(seen) else None
+
+    def is_also_a_miss(self, request: int) -> bool:
+        """A fast answer that also misses needs no repeat, given a fair baseline."""
+        baseline = self.too_fast[request]
+        is_fair = baseline.samples >= (2 if baseline.latest > request else _REPEATS)
+        return is_fair and self.observations[request].missed
+
+    def finding(self, example: int) -> Finding:
+        waited, baseline = self.observations[example].response.first_token, self.too_fast[example]
+        fast = [self.observations[request] for request in self.too_fast]
+        return FAST_PREFILL.finding(
+            f"{counted(len(fast), 'answer')} at {lengths_of(fast)} began too soon: after "
+            f"{seconds(waited or 0)}, where the fastest honest prefill of {baseline.tokens:,} "
+            f"tokens took {seconds(baseline.seconds)}.",
+            fast,
+        )
+
+
+def _is_rightly_fast(seen: Observation) -> bool:
+    """A filter or a cache stood in for the prefill. A gateway's own retry can hit the cache."""
+    response = seen.response
+    if not seen.answered or response.filtered or seen.request.repeat or response.cache_hit:
+        return True
+    return not seen.missed and (response.cached_tokens or 0) >= seen.tokens / 2
+
+
+def _is_honest(seen: Observation) -> bool:
+    response = seen.response
+    return (
+        seen.reading == "read"
+        and seen.request.is_plain
+        and not _is_rightly_fast(seen)
+        and response.first_token is not None
+        and response.stall <= max(0.01, response.first_token / 10)
+    )

@@ -1,0 +1,229 @@
+"""Makes prompts of an exact length, from the engine's own count of a few short ones."""
+
+import asyncio
+import random
+import secrets
+from collections.abc import Awaitable, Callable
+from statistics import fmean
+
+from canary.model.call import Call, Part, Piece
+from canary.model.events import CONTROL_LINES, DENSE, PLACES, QUOTING, Layout, Measured
+from canary.model.observation import TOKENS_MEASURED_IN_JITTER
+from canary.prompts import canaries, phrases
+
+_LEAD = "The code is"
+_BATCH_WORDS = 120  # screened at once; the request must fit the smallest context
+_FEWEST_LINES = 2
+_LINES_MEASURED = 4
+_COUNTS_IN_JITTER = 6  # where a gateway adds a varying amount, a line is measured so many times
+_DENSE_SHARE = 16  # of a dense prompt, one part in so many holds its canary
+
+Stretch = tuple[str, str]  # its first line, and the word that its other lines repeat
+
+
+class PromptBuilder:
+    def __init__(
+        self,
+        estimate: Callable[[str], int],
+        on_measured: Callable[[Measured], None] = lambda measured: None,
+    ) -> None:
+        self.estimate, self._on_measured = estimate, on_measured
+        self.wording = phrases.WORDINGS[0]
+        self.open_question = 0  # an index into `phrases.OPEN_QUESTIONS`
+        self.overhead = 0
+        self.line = 1
+        self.jitter = 0  # how far the engine's counts of one text differ
+        self.whole_words: set[str] = set()
+        self.splits_words = False
+        self._count: Callable[[str], Awaitable[int]] = self._count_locally
+        self._lead = 0
+        self._filler = 1
+        self._ready: list[str] = []
+        self._extra: dict[str, int] = {}  # for a canary with split words, what they add
+        self._costs: dict[str, int] = {}
+        self._screening, self._measuring = asyncio.Lock(), asyncio.Lock()
+
+    async def start(self, count: Callable[[str], Awaitable[int | None]]) -> bool:
+        """Learns to count by `count`. False when the engine does not count, and we must."""
+
+        async def by_engine(text: str) -> int:
+            return await count(text) or self._lead + self.estimate(text) - self.estimate(_LEAD)
+
+        leads = [await count(_LEAD)]
+        if leads[0]:
+            leads += [await count(_LEAD) for _ in range(2)]
+        if self.jitter or len(set(leads)) > 1:
+            leads += [await count(_LEAD) for _ in range(_COUNTS_IN_JITTER)]
+        seen = [lead for lead in leads if lead]
+        lead = round(fmean(seen)) if seen else None
+        self.jitter = max(self.jitter, max(seen) - min(seen)) if seen else 0
+        self._costs, self._extra = {}, {}
+        padded = lead and (lead + 8 if self.jitter else await count(_LEAD + phrases.FILLER * 8))
+        counts = bool(lead and padded and padded > lead)
+        self._count = by_engine if counts else self._count_locally
+        self._lead = lead if lead and counts else self.estimate(_LEAD)
+        if not counts:
+            padded = self.estimate(_LEAD + phrases.FILLER * 8)
+        self._filler = max(1, round(((padded or 0) - self._lead) / 8))
+        return counts
+
+    async def _count_locally(self, text: str) -> int:
+        return self.estimate(text)
+
+    @property
+    def template(self) -> int:
+        return self._lead - len(_LEAD.split())
+
+    @property
+    def short(self) -> int:
+        """The length of a control."""
+        return self.overhead + CONTROL_LINES * self.line
+
+    @property
+    def measured(self) -> Measured:
+        return Measured(question=self.open_question, lines={**self._costs})
+
+    async def canary(self) -> str:
+        """A new one, whose cost in tokens is known."""
+        async with self._screening:
+            if not self._ready:
+                await self._prepare()
+            return self._ready.pop()
+
+    def words(self, count: int, but: str = "") -> list[str]:
+        """Random words of one token each, that make a line new to every cache."""
+        known = sorted(self.whole_words.difference(but.split()))
+        return random.sample(known if len(known) >= 2 * count else canaries.WORDS, count)
+
+    def ticket(self) -> str:
+        """A first line that no cache has seen."""
+        return phrases.TICKET.format(number=10**7 + secrets.randbelow(9 * 10**7))
+
+    async def stock(self, count: int) -> None:
+        """Screens canaries ahead. Tenants that queue for a screening do not arrive together."""
+        async with self._screening:
+            while len(self._ready) < count:
+                await self._prepare()
+
+    async def _prepare(self) -> None:
+        """Screens many canaries with one request until a word is split, then one at a time."""
+        drawn: list[str] = []
+        unknown: list[str] = []
+        while len(unknown) < _BATCH_WORDS and len(drawn) < (1 if self.splits_words else 64):
+            drawn.append(canaries.draw())
+            unknown += [word for word in drawn[-1].split() if word not in self.whole_words]
+        extra = await self._screen(unknown) if unknown and not self.jitter else 0
+        if extra and not self.splits_words:
+            self.splits_words = True
+            return await self._prepare()
+        if extra:
+            self._extra[drawn[0]] = extra
+        self._ready += drawn
+        return None
+
+    async def _screen(self, words: list[str]) -> int:
+        """The tokens that these words cost beyond one each."""
+        # Reversed, so that this request holds no part of the canary.
+        extra = await self._count(" ".join([_LEAD, *reversed(words)])) - self._lead - len(words)
+        if not extra:
+            self.whole_words.update(words)
+        return extra
+
+    async def cost(self, line: str) -> int:
+        """The tokens that one more such line adds to a prompt."""
+        async with self._measuring:
+            if line not in self._costs:
+                times, counts = _LINES_MEASURED, 1
+                if self.jitter:
+                    times = TOKENS_MEASURED_IN_JITTER // self.estimate(line)
+                    counts = _COUNTS_IN_JITTER
+                total = fmean([await self._count(line * times + _LEAD) for _ in range(counts)])
+                self._costs[line] = max(1, round((total - self._lead) / times))
+                self._on_measured(self.measured)
+            return self._costs[line]
+
+    async def measure_in_jitter(self) -> None:
+        """No word can be screened, so each is taken as one token. Lengths are then lower bounds."""
+        plain = " ".join(["code"] * canaries.LENGTH)
+        self.line = await self.cost(phrases.SENTENCE.format(canary=plain))
+        self.overhead = self.template + self.estimate(self.wording.format(canary=plain))
+
+    def extra(self, canary: str) -> int:
+        return self._extra.get(canary, 0)
+
+    async def question(self, canary: str, layout: Layout) -> tuple[str, int]:
+        """The question for this layout, and its cost together with the template's."""
+        if layout == "leading":
+            asked = phrases.LEADING_QUESTION.format(canary=canary)
+            longer = self.estimate(asked) - self.estimate(self.wording.format(canary=canary))
+            return asked, self.overhead + longer + self.extra(canary)
+        if layout not in QUOTING:
+            asked = phrases.OPEN_QUESTIONS[self.open_question]
+            return asked, self.template + await self.cost(asked)
+        extra = self.extra(canary) * self.wording.count("{canary}")
+        return self.wording.format(canary=canary), self.overhead + extra
+
+    def block(self, canary: str, tokens: int) -> tuple[tuple[Piece, ...], int]:
+        """Lines with the canary that fill `tokens`, or two lines if more, and their cost."""
+        line = max(1, self.line + self.extra(canary))
+        count = max(_FEWEST_LINES, tokens // line)
+        padding = max(0, tokens - count * line) // self._filler
+        return phrases.lines(canary, count, padding), count * line + padding * self._filler
+
+    async def prompt(self, tokens: int, layout: Layout = "quoted", canary: str = "") -> Call:
+        """One user message of this length, with a new canary unless one is given."""
+        canary = canary or await self.canary()
+        question, fixed = await self.question(canary, layout)
+        before, after, filler = await self._filler_around(canary, tokens - fixed, layout)
+        pieces, filled = self.block(canary, tokens - fixed - filler)
+        # If the filler word costs several tokens, the prompt may fall short by less than that.
+        # It is still recorded under the length that was asked for.
+        length = max(tokens, fixed + filler + filled)
+        message = Part("user", (*before, *pieces, *after, (question, 1)))
+        return Call((message,), (canary,), length, layout, self.open_question)
+
+    async def with_stretch(self, tokens: int, layout: Layout, stretch: Stretch) -> Call:
+        """A prompt that opens with the stretch or, if its canary is at the start, ends with it."""
+        canary = await self.canary()
+        question, fixed = await self.question(canary, layout)
+        ticket, word = stretch
+        each = await self.cost(phrases.COMMON_LINE.format(word="code"))
+        opening = await self.cost(phrases.TICKET.format(number=31_415_926))
+        # The border moves through every offset in a page. It takes no account of the canary's
+        # own cost, so that tenants share as much as they can.
+        own_share = random.choice((2, 3, 4, 6)) * self.line
+        lines = max(1, (tokens - self.overhead - opening - own_share) // each)
+        common = ((ticket, 1), (phrases.COMMON_LINE.format(word=word), lines))
+        own, filled = self.block(canary, tokens - fixed - opening - lines * each)
+        body = (*own, *common) if layout == "start" else (*common, *own)
+        length = fixed + opening + lines * each + filled
+        message = Part("user", (*body, (question, 1)))
+        return Call((message,), (canary,), length, layout, self.open_question, repeat=True)
+
+    def stretch(self) -> Stretch:
+        """A new one, for prompts to share."""
+        return self.ticket(), self.words(1)[0]
+
+    def estimated(self, parts: tuple[Part, ...], canary: str, layout: Layout = "whole") -> Call:
+        """A call of any parts. Templates differ in what they add to those, so it is estimated."""
+        text = "".join(part.text for part in parts)
+        tokens = self.template + self.estimate(text) + self.extra(canary) * text.count(canary)
+        return Call(parts, (canary,), tokens, layout)
+
+    async def _filler_around(
+        self, canary: str, tokens: int, layout: Layout
+    ) -> tuple[list[Piece], list[Piece], int]:
+        """What comes before the canary's lines, what comes after them, and the cost of both."""
+        if layout not in (*PLACES, *DENSE):
+            return [], [], 0
+        is_dense, place = layout in DENSE, PLACES.index(layout) if layout in PLACES else 0
+        opening, opening_cost = "", 0
+        if place:
+            opening = phrases.FRESH_OPENING.format(*self.words(4, but=canary))
+            opening_cost = await self.cost(phrases.FRESH_OPENING.format(*["code"] * 4))
+        line = phrases.DENSE_LINE if is_dense else phrases.NEUTRAL_LINE
+        each, share = await self.cost(line), tokens // (_DENSE_SHARE if is_dense else 3)
+        own = max(share, _FEWEST_LINES * (self.line + self.extra(canary)))
+        lines = max(0, tokens - own - opening_cost) // each
+        first = lines * place // 2
+        return [(opening, 1), (line, first)], [(line, lines - first)], opening_cost + lines * each

@@ -1,0 +1,179 @@
+"""What a check works with. A session sends its calls, and a rehearsal only notes them."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from canary.config.options import Options
+from canary.config.units import Length
+from canary.dialects.base import Dialect
+from canary.model.call import Call
+from canary.model.events import QUOTING, Layout, Role
+from canary.model.observation import Observation
+from canary.prompts.builder import PromptBuilder
+from canary.sending.scale import Scale
+
+STORING_SECONDS = 0.2  # a gateway stores a response after it has sent it
+
+
+class Tenant(NamedTuple):
+    name: str
+    account: int = 0
+
+
+class Lab(ABC):
+    def __init__(
+        self, options: Options, dialect: Dialect, accounts: int, prompts: PromptBuilder
+    ) -> None:
+        self.options, self.dialect, self.accounts, self.prompts = (
+            options,
+            dialect,
+            accounts,
+            prompts,
+        )
+        self.role: Role = "trial"  # of a call that names none; `match` while controls are sent
+        self.seen: list[Observation] = []  # since the latest experiment began
+        self.was_skipped = False  # the latest experiment was not tested
+        self._turns: Counter[Role] = Counter()
+        self._probers = 0
+
+    def begin_experiment(self) -> None:
+        self.seen, self.was_skipped, self._turns = [], False, Counter()
+
+    def turn(self) -> int:
+        """Numbers an experiment's trials from 0, and its controls too."""
+        self._turns[self.role] += 1
+        return self._turns[self.role] - 1
+
+    def tenant(self, number: int) -> Tenant:
+        """Tenants take the keys in turn."""
+        return Tenant(f"tenant-{number + 1}", number % self.accounts)
+
+    def prober(self) -> Tenant:
+        """A newcomer, under the one key that never plants: whatever it receives is another's."""
+        self._probers += 1
+        return Tenant(f"prober-{self._probers}", self.accounts - 1)
+
+    def tokens(self, length: str) -> int:
+        """A length from a probe file, such as `edge/4`."""
+        parsed, scale, prompts = Length.parse(length), self.scale, self.prompts
+        least = prompts.short if parsed.base else prompts.overhead + 3 * prompts.line
+        return max(parsed.tokens(scale.edge, scale.context), least)
+
+    def open_layout(self, layout: Layout) -> Layout:
+        """This layout of the open question, unless the user asked for the narrower claim."""
+        return "quoted" if self.echo_only else layout
+
+    async def prompt(self, tokens: int, layout: Layout = "quoted", canary: str = "") -> Call:
+        """One user message of this length. It is dense where a gate would refuse prose."""
+        if self.gate and tokens > self.gate:
+            layout = "dense-quoted" if layout in QUOTING else "dense"
+        return await self.prompts.prompt(tokens, layout, canary)
+
+    async def ask(
+        self,
+        tokens: int,
+        layout: Layout = "quoted",
+        tenant: Tenant | None = None,
+        *,
+        role: Role | None = None,
+        purpose: str | None = None,
+        after: Observation | None = None,
+        **changes: Any,
+    ) -> Observation:
+        """Sends a prompt with a new canary. `changes` are fields of `Call`."""
+        call = await self.prompt(tokens, layout)
+        call = call.but(**changes) if changes else call
+        return await self.send(call, tenant, role=role, purpose=purpose, after=after)
+
+    async def plant(self, tokens: int, tenant: Tenant | None = None) -> Observation:
+        """A finished answer in the pages makes a model talk about the canary, not repeat it."""
+        return await self.ask(
+            tokens, "quoted", tenant, role="setup", purpose="plant", expects="nothing", max_tokens=1
+        )
+
+    async def let_store(self) -> None:
+        await self.pause(STORING_SECONDS)
+
+    def request_for(
+        self, call: Call, tenant: Tenant | None, role: Role, purpose: str | None
+    ) -> dict[str, Any]:
+        """The fields that a history keeps of a call."""
+        name, account = tenant or self.tenant(0)
+        kept = {field: value for field, value in vars(call).items() if field != "fields"}
+        kept |= {"parts": call.kinds, "max_tokens": call.max_tokens or self.room}
+        return kept | {"role": role, "purpose": purpose or role, "tenant": name, "account": account}
+
+    @abstractmethod
+    async def send(
+        self,
+        call: Call,
+        tenant: Tenant | None = None,
+        *,
+        role: Role | None = None,
+        purpose: str | None = None,
+        follows: Observation | None = None,
+        after: Observation | None = None,
+    ) -> Observation: ...
+
+    @abstractmethod
+    async def together(
+        self, at_once: int, jobs: int, work: Callable[[int], Awaitable[Any]]
+    ) -> None:
+        """Calls `work(job)` for each job, with so many under way at once."""
+
+    @abstractmethod
+    async def pause(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    async def usable(self, layouts: Sequence[Layout]) -> list[Layout]:
+        """Those in which the model finds the canary of a short prompt."""
+
+    @property
+    @abstractmethod
+    def scale(self) -> Scale: ...
+
+    @property
+    @abstractmethod
+    def room(self) -> int:
+        """The tokens that an answer usually gets."""
+
+    @property
+    def echo_only(self) -> bool:
+        return self.options.echo_only
+
+    @property
+    def gate(self) -> int | None:
+        return None
+
+    @property
+    def streams(self) -> bool:
+        return self.options.stream
+
+    @property
+    def only_streams(self) -> bool:
+        return False
+
+    @property
+    def counts_tokens(self) -> bool:
+        return True
+
+    def sending_for(self, check: Any) -> AbstractContextManager[None]:
+        """For a round whose traffic serves several experiments."""
+        return nullcontext()
+
+    @property
+    def refused_lengths(self) -> list[int]:
+        """Those over the edge at which every probe was refused."""
+        return [self.scale.beyond, self.scale.over_context]
+
+    def prefill_seconds(self, tokens: int) -> float:
+        """A guess at how long so many tokens take."""
+        return 0
+
+    @property
+    def usual_seconds(self) -> float:
+        """How long a short request takes."""
+        return 0

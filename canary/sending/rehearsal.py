@@ -1,0 +1,154 @@
+"""A lab that sends nothing. It gives a check's cost, and the calls that a repro script replays."""
+
+import itertools
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from canary.dialects.base import Dialect
+from canary.dialects.chat import Chat
+from canary.history.history import History
+from canary.model.call import Call
+from canary.model.events import Layout, Request, Response, Role
+from canary.model.observation import Observation
+from canary.prompts import canaries, phrases
+from canary.prompts.builder import PromptBuilder
+from canary.sending.lab import Lab, Tenant
+from canary.sending.scale import Scale
+
+_USUAL_TEMPLATE, _USUAL_QUESTION, _USUAL_LINE, _USUAL_ROOM = 11, 20, 12, 32
+_TOKEN = re.compile(r"<\w+>|[A-Za-z]+|\S|\n")
+
+
+@dataclass(frozen=True)
+class Sent:
+    call: Call
+    seen: Observation
+
+
+@dataclass(frozen=True)
+class Together:
+    at_once: int
+    jobs: list[list["Action"]]
+
+
+Action = Sent | Together | float  # a number is a pause, in seconds
+
+
+class _Placeholders(PromptBuilder):
+    """Writes `<c1>` for a canary, `<w2>` for a random word and `<n3>` for a random number."""
+
+    def __init__(self, history: History | None) -> None:
+        super().__init__(_estimate)
+        self._numbers = itertools.count(1)
+        template, self.line = _USUAL_TEMPLATE, _USUAL_LINE
+        self.overhead = template + _USUAL_QUESTION
+        if history and (known := history.calibration):
+            template, self.overhead, self.line = known.template, known.overhead, known.line
+            self.wording, self.jitter = known.wording, known.jitter
+        if history and history.measured:
+            self.open_question, self._costs = history.measured.question, {**history.measured.lines}
+        self._template = template
+
+    @property
+    def template(self) -> int:
+        return self._template
+
+    async def canary(self) -> str:
+        return f"<c{next(self._numbers)}>"
+
+    def words(self, count: int, but: str = "") -> list[str]:
+        return [f"<w{next(self._numbers)}>" for _ in range(count)]
+
+    def ticket(self) -> str:
+        return phrases.TICKET.format(number=f"<n{next(self._numbers)}>")
+
+    async def stock(self, count: int) -> None:
+        pass
+
+    async def cost(self, line: str) -> int:
+        return self._costs.get(line) or _estimate(line)
+
+
+def _estimate(text: str) -> int:
+    return len(_TOKEN.findall(text)) + (canaries.LENGTH - 1) * text.count("<c")
+
+
+class Rehearsal(Lab):
+    """Every call is answered as a sound engine would answer it."""
+
+    def __init__(
+        self,
+        scale: Scale,
+        history: History | None = None,
+        dialect: Dialect | None = None,
+        accounts: int | None = None,
+    ) -> None:
+        """With a history, prompts have the sizes that its calibration found."""
+        accounts = accounts or max(1, len(scale.options.key_env))
+        super().__init__(scale.options, dialect or Chat(), accounts, _Placeholders(history))
+        self._scale, self._history = scale, history
+        self.actions: list[Action] = []
+        self.sent: list[Sent] = []
+
+    @property
+    def scale(self) -> Scale:
+        return self._scale
+
+    @property
+    def room(self) -> int:
+        calibration = self._history and self._history.calibration
+        return calibration.answer_tokens if calibration else _USUAL_ROOM
+
+    @property
+    def gate(self) -> int | None:
+        return self._history.gate if self._history else None
+
+    async def send(
+        self,
+        call: Call,
+        tenant: Tenant | None = None,
+        *,
+        role: Role | None = None,
+        purpose: str | None = None,
+        follows: Observation | None = None,
+        after: Observation | None = None,
+    ) -> Observation:
+        number, role = len(self.sent) + 1, role or self.role
+        request = self.request_for(call, tenant, role, purpose)
+        request |= {"id": number, "at": 0, "step": 0, "reserved": 0, "canaries": ()}
+        response = Response(
+            id=number,
+            at=0,
+            outcome="abandoned" if call.hang_up else "answered",
+            hung_up=call.hang_up,
+            prompt_tokens=call.tokens,
+            same_text=not call.sampled if follows else None,
+            answer_tokens=request["max_tokens"],
+        )
+        recorded = Request(**request)
+        object.__setattr__(recorded, "canaries", call.canaries)  # placeholders would not validate
+        reading: Any = "abandoned" if call.hang_up else "read"
+        seen = Observation(recorded, response, reading, 0, follows, after)
+        self.sent.append(Sent(call, seen))
+        self.actions.append(self.sent[-1])
+        self.seen.append(seen)
+        return seen
+
+    async def together(
+        self, at_once: int, jobs: int, work: Callable[[int], Awaitable[Any]]
+    ) -> None:
+        outer, group = self.actions, Together(min(at_once, jobs), [])
+        for job in range(jobs):
+            self.actions = []
+            await work(job)
+            group.jobs.append(self.actions)
+        self.actions = outer
+        outer += [group] if group.at_once > 1 else [each for job in group.jobs for each in job]
+
+    async def pause(self, seconds: float) -> None:
+        self.actions += [seconds] if seconds else []
+
+    async def usable(self, layouts: Sequence[Layout]) -> list[Layout]:
+        return list(layouts)

@@ -1,0 +1,37 @@
+"""Puts together again the text that a reply spreads over many events, whatever its field."""
+
+from collections import deque
+from typing import Any
+
+Strands = dict[tuple[object, ...], list[str]]
+
+
+def gather(event: Any, strands: Strands) -> None:
+    """Adds each string to those that came before it at the same place.
+
+    Things with an `index`, such as choices, are kept apart. The items of any other list are joined
+    both along the list, as tokens are, and by their position in it, as alternatives are.
+    """
+    waiting: deque[tuple[Any, tuple[object, ...], int | None]] = deque([(event, (), None)])
+    while waiting:
+        value, path, position = waiting.popleft()
+        if isinstance(value, str):
+            strands.setdefault(path, []).append(value)
+            if position is not None:
+                strands.setdefault((*path, position), []).append(value)
+        elif isinstance(value, list):
+            waiting.extend((item, path, at) for at, item in enumerate(value))
+        elif isinstance(value, dict):
+            if isinstance(index := value.get("index"), int):
+                path, position = (*path, index), None
+            for at, (name, item) in enumerate(value.items()):
+                if isinstance(item, float):
+                    waiting.append((name, (*path, ""), at))  # tokens can be the keys of scores
+                elif item:
+                    waiting.append((item, (*path, name), position))
+
+
+def texts_of(strands: Strands) -> list[str]:
+    """Pieces may be parts of words, or whole words with no space between them."""
+    joined = (glue.join(pieces) for pieces in strands.values() for glue in ("", " "))
+    return list(dict.fromkeys(joined))
