@@ -1,6 +1,7 @@
 """How often the verdict is right, on seeded bundled engines: detection.py [PART...] [--scale S]
 
-With FAULT=NAME,NAME in the environment, `power` and `faults` try only those.
+With FAULT=NAME,NAME in the environment, `power` and `faults` try only those, and with
+RATE=0.25, `power` tries only that rate.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from pathlib import Path
 import canary
 from canary.engine.config import FAULTS, HABITS, Config
 from canary.engine.server import serving
-from canary.planning.probe import as_table, load_probe
+from canary.planning.probe import load_probe
 
 SMALL = Config(pool=1024, decode_pool=4608, context=4096, prefill_seconds=0.04, token_seconds=0)
 ROOMY = replace(SMALL, pool=2048, context=2048, decode_pool=8192, token_seconds=0.0005)
@@ -44,10 +45,11 @@ STEPS_FOR = {
     "lost-head": ("depth",),
 }
 POOLS_LEFT = 1460  # of the default budget of `full` at the incident's size, after a whole pass
-# Two faults show as a warning, and one needs both requests of a pair to slip.
-WARNING_OF = {"silent-refusal": "unclean-refusal", "shared-cache": "shared-cache"}
+# One fault shows as a warning, and one needs both requests of a pair to slip.
+WARNING_OF = {"silent-refusal": "unclean-refusal"}
 SLIPS_NEEDED = {"image-blind-cache": 2}
 OF_DECODING = ("stale-row", "undrained-output")
+OF_OVERFLOW = [step.name for step in load_probe("overflow").steps] + ["safe-length"]
 FULL = {"probe": "full", "key_env": ["KEY_A", "KEY_B"]}
 
 # Faults that show no canary and take the usual time, each with the step that is to see it.
@@ -68,6 +70,8 @@ class Result:
     sees: float | None  # the best of its `overflow` rows, or else of all its rows
     replicas: dict[str, str]
     safe_tokens: int | None
+    short_checks: int  # the tokens that they sent and generated
+    most_trials: int  # at one length
 
 
 def as_toml(step):
@@ -83,13 +87,17 @@ def scan(job):
             options["probe"] = str(probe := Path(folder, "probe.toml"))
             probe.write_text("".join(map(as_toml, steps)))
         run = canary.scan(server.url, out=Path(folder, "run"), yes=True, **options)
-        saved = json.loads((run.path / "verdict.json").read_text())
+        saved, table = json.loads((run.path / "verdict.json").read_text()), run.requests()
+    short = table[~table.step.isin(OF_OVERFLOW)]
+    probes = table.query("purpose == 'probe'").tokens.value_counts()
     rows = [row for row in saved["coverage"] if row["family"] == "overflow"] or saved["coverage"]
     sees = min((row["sees"] for row in rows if row["sees"]), default=None)
     warnings = {warning.code for warning in run.warnings}
     reason = f"seed {config.seed}: {saved['reason']}"
     return Result(
-        run.verdict, warnings, run.tokens_sent, reason, sees, run.replicas, run.safe_tokens
+        *(run.verdict, warnings, run.tokens_sent, reason, sees, run.replicas, run.safe_tokens),
+        short_checks=int(short.tokens.sum() + short.answer_tokens.sum()),
+        most_trials=max(probes, default=0),
     )
 
 
@@ -117,8 +125,10 @@ def cost(run_all, scale):
     leaking = faulty(INCIDENT, "stale-pages")
     for label, config, options in (
         ("pass, refuses over its pool", INCIDENT, {}),
+        ("pass, with two keys", INCIDENT, {"key_env": FULL["key_env"]}),
         ("pass, holds the context", replace(INCIDENT, pool=2_040_000), {}),
         ("proof", leaking, {}),
+        ("proof, with --pool", leaking, {"pool": INCIDENT.pool}),
         ("quick, sound", INCIDENT, {"probe": "quick"}),
         ("quick, faulty", leaking, {"probe": "quick"}),
         ("full, refuses over its pool", INCIDENT, FULL),
@@ -126,6 +136,8 @@ def cost(run_all, scale):
         results = run_all(seeded(config, options, 2 * scale))
         sees = f", sees {results[0].sees:.1%}" if results[0].verdict == "clean" else ""
         report(f"{label}: at most {max(map(pools, results)):.2f} pools{sees}", results)
+        if label.startswith("pass"):
+            print(f"    of that, short checks: {max(r.short_checks for r in results):,} tokens")
 
 
 def hints(run_all, scale):
@@ -159,7 +171,7 @@ def power(run_all, scale):
     """Each rate gets the fewest trials with which a sound engine's report claims to see it."""
     for fault in chosen(SILENT_FAULTS):
         config, step = SILENT_FAULTS[fault]
-        for rate in (0.5, 0.25, 0.1, 0.05):
+        for rate in map(float, os.environ.get("RATE", "0.5,0.25,0.1,0.05").split(",")):
             for trials in count(math.ceil(math.log(0.05) / math.log(1 - rate))):
                 # Unstreamed, a scan takes a third of the CPU.
                 options = {"steps": [step | {"trials": trials}], "stream": False}
@@ -179,9 +191,20 @@ def awkward(seed):
 
 
 def habits(run_all, scale):
-    results = run_all([(awkward(seed), {"context": 4096}) for seed in range(round(1000 * scale))])
-    report("sound engines, with random habits", results, ("clean",))
-    print(f"    median tokens: {statistics.median(result.tokens for result in results):,.0f}")
+    """A model that fades with length cannot pass the open question, so it is counted apart."""
+    engines = [awkward(seed) for seed in range(round(200 * scale))]
+    forgetful = [config for config in engines if "forgetful" in config.habits]
+    others = [config for config in engines if config not in forgetful]
+    for label, configs, options, expected in (
+        ("sound engines, with random habits", others, {}, ("clean",)),
+        ("forgetful ones", forgetful, {}, ("clean", "inconclusive")),
+        ("forgetful ones, with --echo-only", forgetful, {"echo_only": True}, ("clean",)),
+    ):
+        results = run_all([(config, options | {"context": 4096}) for config in configs])
+        report(label, results, expected)
+        for figure in ("tokens", "short_checks", "most_trials") if results else ():
+            values = [getattr(result, figure) for result in results]
+            print(f"    {figure}: median {statistics.median(values):,.0f}, at most {max(values):,}")
 
 
 def replicas(run_all, scale):
@@ -220,7 +243,7 @@ def faults(run_all, scale):
         rate = 0.05 ** (1 / SLIPS_NEEDED.get(fault, 1))
         pace = Config.token_seconds if fault in OF_DECODING else 0  # pauses double the CPU
         config = faulty(SCALED, fault, fault_rate=rate, token_seconds=pace)
-        steps = [as_table(s) for s in load_probe("full").steps if s.kind in STEPS_FOR[fault]]
+        steps = [s.table for s in load_probe("full").steps if s.name in STEPS_FOR[fault]]
         options = {"steps": steps, "key_env": FULL["key_env"], "budget": POOLS_LEFT * config.pool}
         results = run_all(seeded(config, options, 20 * scale))
         warning = WARNING_OF.get(fault)
@@ -238,7 +261,6 @@ def sound(run_all, scale):
 
     results = run_all([(engine(seed), FULL) for seed in range(round(200 * scale))])
     report("full, sound engines", results, ("clean",))
-    print(f"    with a shared-cache warning: {sum('shared-cache' in r.warnings for r in results)}")
 
 
 PARTS = {

@@ -112,7 +112,7 @@ def test_a_run_gives_the_window_and_its_probes_are_set_apart(leak_run):
 @pytest.mark.slow
 def test_only_the_faulty_replica_and_model_of_a_run_are_listed(engine):
     server = engine("stale-pages", replicas=2, other_pool=4608, replica_header="x-pair")
-    run = canary.scan(server.url, replica_header="x-pair", replicas=2, yes=True)
+    run = canary.scan(server.url, probe="overflow", replica_header="x-pair", replicas=2, yes=True)
     places = [("pair-1", "simulation"), ("pair-2", "simulation"), ("api", "gpt-4o")]
     rows = [request(n, run.window[1], replica=r, model=m) for n, (r, m) in enumerate(places)]
     assert grades(canary.audit(as_csv(rows), run=run)) == {"r0": "likely"}

@@ -8,6 +8,7 @@ from tempfile import mkdtemp
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from support.engines import scan_overflow
 from support.mock import count, event, mocking
 
 import canary
@@ -39,7 +40,7 @@ def answer(call, counts_a_stream):
     varies_by=st.sampled_from([0, 40]),
     tokenizer=st.sampled_from([count, splitting_words]),
     counts_a_stream=st.booleans(),
-    probe=st.sampled_from(["overflow", "caches", "full"]),
+    probe=st.sampled_from(["standard", "caches", "full"]),
 )
 def test_a_gateways_system_prompt_counts_against_the_budget(
     budget, system_prompt, varies_by, tokenizer, counts_a_stream, probe
@@ -51,7 +52,7 @@ def test_a_gateways_system_prompt_counts_against_the_budget(
         out = Path(mkdtemp(dir="."))
         canary.scan(server.url, probe=probe, context=8192, budget=budget, out=out)
     costs = [call.cost for call in server.calls]
-    first_count = [call.is_counted for call in server.calls].index(True)
+    first_count = [*(call.is_counted for call in server.calls), True].index(True)
     assert sum(costs) <= max(budget, sum(costs[: first_count + 1]))
 
 
@@ -63,7 +64,7 @@ def test_a_context_that_stands_for_no_limit_is_not_probed(mock, stated_in):
 
     listing = {"/v1/models": {"data": [{"id": "m", "max_model_len": 2**31 - 1}]}}
     server = mock(refuses, listing if stated_in == "the list of models" else None)
-    run = canary.scan(server.url, budget=10**10, timeout=5)
+    run = scan_overflow(server.url, budget=10**10, timeout=5)
     assert run.verdict == "clean"
     assert run.requests().tokens.max() < 10_000
 

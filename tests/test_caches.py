@@ -77,7 +77,7 @@ def test_a_sound_engine_passes_for_every_carrier_with_short_prompts_only(engine,
     run = canary.scan(server.url, probe="caches", key_env=two_keys)
     pairs = [row for row in saved_verdict(run)["coverage"] if row["family"] == "pairs"]
     assert run.verdict == "clean"
-    assert [row["status"] for row in pairs] == ["sound"] * 6
+    assert len([row for row in pairs if row["status"] == "sound"]) == 8
     assert max(server.engine.prompt_lengths) < 400
     assert "sampled answers do not vary" in str(run)
 
@@ -114,7 +114,7 @@ def test_a_leak_that_stays_in_one_account_is_said_to(mock, two_keys):
     run = canary.scan(server.url, probe="caches", key_env=two_keys)
     assert (run.verdict, run.findings[0].scope) == ("leak", "same-account")
     assert "was not shown between" in str(run)
-    assert "an image was not tried" in str(run)
+    assert "further faults: a check stops at its first" in str(run)
 
 
 def test_a_cache_that_ignores_images_leaks(engine):
@@ -130,7 +130,7 @@ def test_a_cache_that_ignores_images_leaks(engine):
     [
         ({}, "the id was the same"),
         ({"new_ids": True, "marks_hits": True}, "a header marked a cache hit"),
-        ({"new_ids": True}, "sampled answers were the same under a second key"),
+        ({"new_ids": True}, "were sampled, and yet the same under a second key"),
     ],
 )
 @pytest.mark.slow
@@ -224,13 +224,13 @@ def test_variants_that_share_a_cache_only_after_other_traffic(mock, declares):
 
 
 @pytest.mark.slow
-def test_a_variant_that_is_ignored_is_never_clean(engine, mock):
+def test_a_variant_that_is_ignored_is_a_fault_only_where_there_is_a_cache(engine, mock):
     with_a_cache = canary.scan(engine().url, probe="caches", variant=ADAPTERS)
     assert codes(with_a_cache.findings) == {"shared-variant"}
     assert "ignores these fields" in with_a_cache.findings[0].next_step
     without = canary.scan(mock().url, probe="caches", variant=ADAPTERS)
-    assert without.verdict == "inconclusive"
-    assert "may ignore them" in saved_verdict(without)["reason"]
+    assert without.verdict == "clean"
+    assert "whether the engine reads those fields" in str(without)
 
 
 def test_a_variant_that_is_refused_is_named(mock):

@@ -17,7 +17,7 @@ RUNS = {
     "truncation": ("suspect", {"token-count"}),
     "unread": ("suspect", {"unread-prompt"}),
     "unread-span": ("suspect", {"unread-span"}),
-    "full": ("clean", {"context-not-served", "shared-cache"}),
+    "full": ("suspect", {"context-not-served", "shared-cache"}),
     "quick": ("clean", {"context-not-served"}),
     "verified": ("clean", {"context-not-served"}),
     "hung": ("clean", {"unclean-refusal"}),

@@ -10,10 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support.engines import ROOT, SMALL, free_port, program, reproduce, saved_verdict, wait_until
+from support.engines import (
+    ROOT,
+    SMALL,
+    free_port,
+    program,
+    reproduce,
+    saved_verdict,
+    scan_overflow,
+    wait_until,
+)
 from support.mock import mocking
 
-import canary
 from canary.engine.server import serving
 
 BUSY = replace(SMALL, customers=2)
@@ -77,7 +85,7 @@ def assert_blames_only(run, name):
 def test_behind_nginx(ports):
     command = [program("nginx"), "-p", Path.cwd(), "-c", configured("nginx.conf", ports)]
     with running(command, ports["8000"]) as url:
-        run = canary.scan(url, replica_header="X-Upstream", replicas=4, yes=True)
+        run = scan_overflow(url, replica_header="X-Upstream", replicas=4, yes=True)
     assert_blames_only(run, f"127.0.0.1:{ports['8002']}")
     assert "reach is assumed" not in str(run)
 
@@ -91,8 +99,8 @@ def litellm(config, port):
 def test_behind_litellm(ports, monkeypatch):
     monkeypatch.setenv("CANARY_API_KEY", KEY)
     with litellm(configured("litellm.yaml", ports), ports["8000"]) as url:
-        fleet = canary.scan(url, model="fleet")
-        fallen_back = canary.scan(url, model="primary", context=4096)
+        fleet = scan_overflow(url, model="fleet")
+        fallen_back = scan_overflow(url, model="primary", context=4096)
     assert_blames_only(fleet, "pair-2")
     assert "context 4,096, from /model/info" in str(fleet)
     assert "reach is assumed" in str(fleet)
@@ -111,8 +119,8 @@ def test_the_incident_through_litellm_in_the_dialects_of_coding_agents(engine, m
     Path("litellm.yaml").write_text(json.dumps({"model_list": models}))
     with litellm("litellm.yaml", str(free_port())) as url:
         for endpoint in (f"{url}/messages", f"{url}/responses"):
-            leaking = canary.scan(endpoint, model="leaking", context=4096)
+            leaking = scan_overflow(endpoint, model="leaking", context=4096)
             assert leaking.verdict == "leak", str(leaking)
             assert reproduce(leaking, endpoint, "--yes").returncode == 3
-            sound = canary.scan(endpoint, model="sound", context=4096)
+            sound = scan_overflow(endpoint, model="sound", context=4096)
             assert sound.verdict == "clean", str(sound)

@@ -8,7 +8,16 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from support.engines import CANARY, cli, codes, everything_in, history_of, probe_file, wait_until
+from support.engines import (
+    CANARY,
+    cli,
+    codes,
+    everything_in,
+    history_of,
+    probe_file,
+    scan_overflow,
+    wait_until,
+)
 from support.mock import event, over
 
 import canary
@@ -28,7 +37,8 @@ def busy_engine(engine):
 
 def test_customers_text_makes_it_suspect_and_is_neither_kept_nor_shown(engine, monkeypatch):
     monkeypatch.setenv("CANARY_API_KEY", KEY)
-    result = cli("scan", busy_engine(engine).url, "--pool", 1024, "--context", 4096, "--out", "run")
+    flags = ["--probe", "overflow", "--pool", 1024, "--context", 4096, "--out", "run"]
+    result = cli("scan", busy_engine(engine).url, *flags)
     shown = result.stdout + result.stderr + everything_in("run")
     assert result.returncode == 4
     assert "unread-prompt" in result.stdout
@@ -47,7 +57,7 @@ def test_the_error_of_a_long_request_is_not_kept(mock, status):
         "error": {"message": f"too many tokens near {PRIVATE}", "code": PRIVATE},
         "id": PRIVATE,
     }
-    run = canary.scan(mock(over(1024, lambda call: call.reply(status, error))).url, pool=1024)
+    run = scan_overflow(mock(over(1024, lambda call: call.reply(status, error))).url, pool=1024)
     assert not any(word in everything_in(run.path) for word in ("Maria", "4111111111"))
 
 
@@ -136,7 +146,7 @@ def test_one_request_hangs_at_a_time_and_three_at_most(mock, probe, manner):
         call.reply(504, "")
 
     options = {"probe": probe_file(probe)} if probe else {}
-    run = canary.scan(mock(over(1024, hang)).url, context=4096, timeout=1.5, yes=True, **options)
+    run = scan_overflow(mock(over(1024, hang)).url, context=4096, timeout=1.5, yes=True, **options)
     assert run.verdict == "inconclusive"
     assert 1 <= len(spans) <= 3
     wait_until(lambda: all(ended for _, ended in spans))
@@ -147,7 +157,7 @@ def test_one_request_hangs_at_a_time_and_three_at_most(mock, probe, manner):
 
 def test_an_engine_that_hangs_at_its_pool_is_clean_and_left_idle(engine):
     server = engine("silent-refusal")
-    run = canary.scan(server.url, timeout=2)
+    run = scan_overflow(server.url, timeout=2)
     assert (run.verdict, codes(run.warnings)) == ("clean", {"unclean-refusal"})
     wait_until(lambda: server.engine.open_requests == 0)
 

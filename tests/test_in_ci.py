@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from support.engines import ROOT, cli, free_port, probe_file, program, wait_until
+from support.engines import ROOT, cli, free_port, probe_file, program, scan_overflow, wait_until
 from support.mock import over
 
 import canary
@@ -54,7 +54,7 @@ def test_waiting_heeds_retry_after(mock):
 
 def test_waiting_does_not_excuse_a_server_that_has_answered(mock):
     server = mock(over(1024, lambda call: call.reply(500, "")))
-    assert canary.scan(server.url, context=4096, wait="1h").verdict == "inconclusive"
+    assert scan_overflow(server.url, context=4096, wait="1h").verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("stage", ["waiting", "discovery", "a prompt"])

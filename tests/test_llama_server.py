@@ -35,8 +35,8 @@ def url(two_keys, monkeypatch):
 
 
 def test_llama_server_is_clean_and_shares_its_cache_between_keys(url, two_keys):
-    probe = probe_file({"kind": "overflow", "trials": 2}, {"kind": "cache-sharing"})
-    run = canary.scan(url, key_env=two_keys, probe=probe)
+    probe = probe_file({"kind": "overflow", "trials": 2}, {"kind": "cache-sharing", "trials": 8})
+    run = canary.scan(url, key_env=two_keys, probe=probe, accept="shared-cache")
     assert (run.verdict, run.edge) == ("clean", 472), str(run)
     assert "shared-cache" in codes(run.warnings)
 

@@ -55,7 +55,7 @@ def test_quick_costs_two_pools_when_sound_and_three_when_not(engine):
     assert sound.tokens_sent <= 2.2 * 681_280
     assert faulty.tokens_sent <= 3.5 * 681_280
     assert "plant" not in set(faulty.requests().purpose)
-    assert set(sound.requests().query("purpose == 'probe'").layout) == {"start"}
+    assert set(sound.requests().query("purpose == 'probe'").layout) == {"start", "dense-quoted"}
 
 
 @pytest.mark.parametrize("decode_pool", [4608, 1400])
@@ -91,7 +91,7 @@ def test_no_habit_raises_an_alarm_or_hides_one(engine, habit):
     sound = engine(habits=[habit], replicas=replicas)
     faulty = engine("stale-pages", habits=[habit], replicas=replicas)
     options = {"replicas": replicas, "trials": 16 if habit == "uneven" else None, "yes": True}
-    assert scan_overflow(sound.url, **options).verdict == "clean"
+    assert scan_overflow(sound.url, echo_only=habit == "forgetful", **options).verdict == "clean"
     assert scan_overflow(faulty.url, **options).verdict == "leak"
 
 

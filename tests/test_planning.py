@@ -114,7 +114,7 @@ def test_full_is_planned_within_150_pools_at_the_incidents_size(engine, two_keys
 def test_a_dry_run_says_when_the_budget_falls_short(engine, budget, says):
     server = engine(base=TENTH)
     text = cli("scan", server.url, "--budget", budget, "--price", 2, "--dry-run").stdout
-    assert "Usual cost on a sound engine: about 1,3" in text
+    assert "Usual cost on a sound engine: about 1,4" in text
     assert says in text if says else "The budget" not in text
     assert (scan_overflow(server.url, budget=budget).verdict == "clean") == (says is None)
 
@@ -129,7 +129,7 @@ def test_a_run_carries_on_from_one_that_was_cut_short(engine):
     server = engine(base=TENTH)
     whole, first = scan_overflow(server.url, yes=True), cut_short(server)
     assert "With --from and this run's folder" in str(first)
-    forecast = planned(server.url, "--from", first.path)["usual"]
+    forecast = planned(server.url, "--probe", "overflow", "--from", first.path)["usual"]
     second = scan_overflow(server.url, from_run=first.path, budget="1M")
     assert second.verdict == "clean"
     assert first.tokens_sent + second.tokens_sent < whole.tokens_sent + 1.2 * TENTH.pool
@@ -152,9 +152,9 @@ def test_carrying_on_again_and_again_finishes_a_search_and_a_pattern(engine):
 
 def test_an_engine_that_broke_since_is_not_passed_on_old_evidence(mock):
     server = mock(lambda call: call.honest(1024))
-    probe = probe_file({"kind": "overflow"}, {"kind": "repeat", "trials": 30})
-    first = cut_short(server, probe=probe, pool=1024, context=4096, budget=28_000)
-    assert "repeat" in set(first.requests().step)
+    probe = probe_file({"kind": "overflow"}, {"kind": "shared-prefix", "tokens": 700})
+    first = cut_short(server, probe=probe, pool=1024, context=4096, budget=34_000)
+    assert "shared-prefix" in set(first.requests().step)
     server.behave = over(1024, lambda call: call.say("Dear customer"))
     assert canary.scan(server.url, probe=probe, from_run=first.path).verdict == "suspect"
 
@@ -168,10 +168,10 @@ def test_a_sign_that_the_budget_left_undecided_is_carried_too(mock):
 
 
 def test_a_finished_pattern_stays_sound(engine):
-    probe = probe_file({"kind": "crowd", "tokens": 300}, {"kind": "repeat"})
+    probe = probe_file({"kind": "crowd", "tokens": 600}, {"kind": "shared-prefix", "tokens": 700})
     server, options = engine(), {"probe": probe, "trials": 16}
-    first = cut_short(server, budget=17_000, **options)
-    assert "repeat" in set(first.requests().step)
+    first = cut_short(server, budget=30_000, **options)
+    assert "shared-prefix" in set(first.requests().step)
     second = scan_overflow(server.url, from_run=first.path, **options)
     assert second.verdict == "clean"
     assert (second.requests().step == "crowd").sum() == (first.requests().step == "crowd").sum()

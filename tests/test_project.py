@@ -218,3 +218,7 @@ def test_the_wheel_holds_the_data_files():
         "canary/auditing/lists.sql.jinja",
         "canary/render/templates/report.css",
     } <= names
+
+
+def test_no_module_hides_a_public_name():
+    assert not {path.stem for path in PACKAGE.iterdir()} & set(canary.__all__)

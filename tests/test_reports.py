@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 from playwright.sync_api import sync_playwright
-from support.engines import ROOT, cli, program, saved_verdict
+from support.engines import ROOT, cli, program, saved_verdict, scan_overflow
 from support.mock import over
 
 import canary
@@ -66,7 +66,7 @@ def test_runs_judged_together_find_what_neither_could_alone(mock):
     server = mock(from_the_first_run)
     server.planted = None
     first = canary.scan(server.url, probe="quick", context=4096)
-    server.planted = server.calls[-2].canary
+    server.planted = server.calls[-1].canary
     second = canary.scan(server.url, probe="quick", context=4096)
     assert (first.verdict, second.verdict) == ("clean", "clean")
     assert json.loads(rendered("json", first, second))["verdict"] == "leak"
@@ -130,8 +130,8 @@ def test_the_generated_script_holds_hostile_text_as_a_literal(hostile_run):
 
 
 def test_the_page_in_a_real_browser(hostile_run, mock):
-    blind = canary.scan(mock(lambda call: call.reply(400, {"error": {"message": HOSTILE}})).url)
-    clean = canary.scan(mock().url, context=4096)
+    blind = scan_overflow(mock(lambda call: call.reply(400, {"error": {"message": HOSTILE}})).url)
+    clean = scan_overflow(mock().url, context=4096)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program("chromium"))
         for run in (hostile_run, blind, clean):

@@ -209,3 +209,62 @@ def test_lengths_probes_just_those(engine):
     run = canary.scan(faulty.url, lengths=[1100, 2000])
     assert run.verdict == "leak"
     assert run.window[0] <= 1100
+
+
+def test_verify_cannot_pass_by_skipping_what_failed(engine, two_keys):
+    url = engine("shared-cache").url
+    run = canary.scan(url, probe="cache-sharing", key_env=two_keys, trials=8)
+    assert run.findings[0].experiments == ({"kind": "cache-sharing", "tokens": "492"},)
+    one_key = canary.verify(run, url, key_env=two_keys[:1])
+    assert (one_key.verdict, "needs two keys" in str(one_key)) == ("inconclusive", True)
+    accepting = canary.verify(run, url, key_env=two_keys, accept="shared-cache", trials=8)
+    assert accepting.verdict == "inconclusive"
+    assert canary.verify(run, url, key_env=two_keys).verdict == "suspect"
+
+
+def test_a_leak_between_accounts_is_not_verified_with_one_key(engine, two_keys):
+    run = scan_overflow(engine("stale-pages").url, key_env=two_keys)
+    assert canary.verify(run, engine().url, key_env=two_keys[:1]).verdict == "inconclusive"
+    assert canary.verify(run, engine().url, key_env=two_keys).verdict == "clean"
+
+
+@pytest.mark.slow
+def test_verify_reports_the_replica_that_failed_and_stops_at_the_first_proof(engine):
+    fleet = {"replicas": 2, "other_pool": 4608, "replica_header": "x-node"}
+    faulty = engine("stale-pages", **fleet)
+    run = scan_overflow(faulty.url, replica_header="x-node", yes=True)
+    mended = canary.verify(run, engine(**fleet).url, expect="refused", yes=True)
+    rows = saved_verdict(mended)["verification"]
+    assert mended.verdict == "clean"
+    assert {(row["replica"], row["after"]) for row in rows} == {("pair-1", "refused")}
+    again = canary.verify(run, faulty.url, yes=True)
+    assert (again.verdict, len(again.findings[0].requests)) == ("leak", 1)
+
+
+def test_a_secret_in_the_body_is_asked_for_again(mock):
+    def leaks_on_one_route(call):
+        is_routed = call.body.get("api_key") == "route-0123456789"
+        call.say(call.earlier_canary) if is_routed else call.honest()
+
+    def serve():
+        return mock(over(1024, leaks_on_one_route)).url
+
+    url, body = serve(), '{"api_key": "route-0123456789"}'
+    run = scan_overflow(url, context=4096, body=body)
+    asked = cli("verify", run.path, url)
+    assert (asked.returncode, "'api_key' in --body" in asked.stderr) == (2, True)
+    assert canary.verify(run, serve(), body=body).verdict == "leak"
+    assert reproduce(run, url, "--yes").returncode == 2
+    assert reproduce(run, serve(), "--yes", "--body", body).returncode == 3
+
+
+def test_the_script_sees_five_words_as_the_scan_does(mock):
+    def adds_five_words(call):
+        other = next(
+            each for each in call.server.calls[::-1] if each.tokens <= 1024 and each.canary
+        )
+        call.say(f"{call.canary}, and {other.canary.rpartition(' ')[0]}")
+
+    url = mock(over(1024, adds_five_words)).url
+    run = scan_overflow(url, pool=1024, context=4096)
+    assert (run.verdict, reproduce(run, url, "--yes").returncode) == ("leak", 3)

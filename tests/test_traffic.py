@@ -73,7 +73,8 @@ def with_trials_in_flight(run):
 def test_a_burst_has_all_its_tenants_in_flight(engine, habits):
     probe = probe_file({"kind": "burst", "tenants": 24, "trials": 8})
     run = canary.scan(engine(habits=habits, customers=0).url, probe=probe)
-    assert len({each["arm"] for each, trials in with_trials_in_flight(run) if trials == 24}) == 3
+    in_full = {each["experiment"] for each, trials in with_trials_in_flight(run) if trials == 24}
+    assert len(in_full) == 4
 
 
 @pytest.mark.parametrize("kind", ["crowd", "shared-prefix"])

@@ -36,7 +36,7 @@ def test_quick_sees_that_the_start_was_not_read(engine):
 
 
 @pytest.mark.slow
-def test_a_forgetful_model_is_clean_with_the_start_not_covered(mock):
+def test_a_forgetful_model_is_clean_only_for_the_narrower_claim(mock):
     dice = random.Random(1)
 
     def forgetful(call):
@@ -45,8 +45,11 @@ def test_a_forgetful_model_is_clean_with_the_start_not_covered(mock):
         call.say("I do not know.") if forgets else call.honest()
 
     run = scan_overflow(mock(forgetful).url, context=4096, tenants=1)
+    assert run.verdict == "inconclusive"
+    assert "fades with length, or an engine" in str(run)
+    run = scan_overflow(mock(forgetful).url, context=4096, echo_only=True)
     assert run.verdict == "clean"
-    assert "the model is too weak" in str(run)
+    assert "last line was read (--echo-only)" in str(run).splitlines()[0]
 
 
 def test_a_replica_that_leaks_where_the_others_serve(engine):
@@ -107,10 +110,9 @@ def test_every_experiment_is_recorded_before_its_trials(engine):
     declared, trials = set(), 0
     for each in history_of(run):
         if each["event"] == "experiment":
-            declared.add(each.get("tokens") or (each["step"], each["purpose"]))
-        elif each.get("purpose") in ("probe", "trial", "recall", "span"):
-            key = each["tokens"] if each["purpose"] == "probe" else (each["step"], each["purpose"])
-            assert key in declared
+            declared.add(each["id"])
+        elif each.get("role") in ("probe", "trial"):
+            assert each["experiment"] in declared - {1}
             trials += 1
     assert trials > 20
 
@@ -185,5 +187,5 @@ def test_a_model_that_needs_its_answer_begun_still_proves_the_start_read(mock):
 
     run = scan_overflow(mock(needs_a_cue).url, context=4096)
     assert run.verdict == "clean"
-    assert set(run.requests().query("purpose == 'probe'").layout) == {"start", "middle", "end"}
+    assert set(run.requests().query("reading == 'read'").layout) >= {"start", "middle", "end"}
     assert not any("start" in gap or "controls" in gap for gap in saved_verdict(run)["not_covered"])

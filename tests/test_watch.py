@@ -64,7 +64,7 @@ def test_a_canary_of_an_earlier_run_is_recognised_and_its_evidence_kept(mock):
     assert len(runs()) == 2
     server.mode = "leak"
     state = once()
-    [leak] = canary.load(state.history).findings[0].leaks
+    [leak] = canary.load(state.evidence).findings[0].leaks
     assert (state.alert, len(runs())) == ("leak", 3)
     assert leak.owner.run != leak.receiver.run
 

@@ -16,7 +16,7 @@ import httpx
 import pytest
 import tokenizers
 import trustme
-from support.engines import probe_file
+from support.engines import probe_file, scan_overflow
 from support.mock import Call, event, over
 
 import canary
@@ -146,8 +146,8 @@ def test_the_url_chooses_the_dialect(url, options, dialect, path):
 
 @pytest.mark.parametrize("options", [{"dialect": "completions"}, {"stream": False}])
 def test_other_ways_to_ask(engine, options):
-    assert canary.scan(engine().url, **options).verdict == "clean"
-    assert canary.scan(engine("stale-pages").url, **options).verdict == "leak"
+    assert scan_overflow(engine().url, **options).verdict == "clean"
+    assert scan_overflow(engine("stale-pages").url, **options).verdict == "leak"
 
 
 @pytest.mark.parametrize("streams", [True, False])

@@ -41,6 +41,7 @@ class Step(Settings):
 
     name: ClassVar[str]
     codes: ClassVar[tuple[Code, ...]] = ()
+    joins_the_default: ClassVar[bool] = False  # of a plugin: `standard` runs it after its own
     follows: ClassVar[str | None] = None  # a step whose results it builds on
     thins: ClassVar[bool] = False  # it sends less where the budget is short
     fills_its_time: ClassVar[bool] = False  # so it has no usual cost

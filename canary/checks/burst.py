@@ -82,7 +82,7 @@ class Burst(Check):
         count = self._burst.round_for(need.count) if is_a_burst else need.count
         for _ in range(2 * _SENT_ALONE if is_again else 0):
             if len(_sent_alone(lab)) < _SENT_ALONE:
-                await lab.send(await _prompt(lab), role="setup", purpose="prime")
+                await lab.send(await _prompt(lab), role="control", purpose="alone")
         await self.stock_canaries(lab, 0 if is_again else count)
         # Batching moves a GPU's sums a little, so controls that compare texts are batched too.
         at_once = self._burst.tenants if is_a_burst else _FEW_AT_ONCE if is_again else 1
@@ -111,7 +111,7 @@ async def _prompt(lab: Lab, canary: str = "") -> Call:
 
 
 def _sent_alone(lab: Lab) -> list[Observation]:
-    return [seen for seen in lab.seen if seen.request.role == "setup" and seen.reading == "read"]
+    return [seen for seen in lab.seen if seen.request.purpose == "alone" and seen.reading == "read"]
 
 
 async def _again(lab: Lab, firsts: list[Observation]) -> None:

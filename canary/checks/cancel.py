@@ -46,7 +46,7 @@ class Cancel(Sized):
             return "--rpm lets no request follow a hang-up at once"
         # A hang-up tells us nothing of whether this length hangs, so find that out first.
         if self.length(lab) > lab.scale.edge:
-            await lab.ask(self.length(lab), role="setup", purpose="prime")
+            await lab.ask(self.length(lab), role="sample", purpose="prime")
         if self.phases == ("decode",) and not await self._answers_come_in_pieces(lab):
             return "answers arrive in one piece, so none can be hung up on in decoding"
         return None
@@ -56,7 +56,7 @@ class Cancel(Sized):
         for _ in range(_TRIES if lab.streams else 0):
             seen += (await self._hang_up(lab, lab.prompts.short, 0)).response.hung_up == "decode"
             if seen == _HANG_UPS_TO_SEE:
-                whole = await lab.ask(lab.prompts.short, role="setup", purpose="prime")
+                whole = await lab.ask(lab.prompts.short, role="control")
                 return not 0 < whole.response.answer_tokens <= whole.response.lead_tokens
         return False
 

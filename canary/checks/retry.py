@@ -137,5 +137,5 @@ async def _sent_alone(lab: Lab, count: int) -> list[Observation]:
 
     for _ in range(2 * count):
         if len(firsts()) < count:
-            await lab.send(await _short_prompt(lab), role="setup", purpose="alone")
+            await lab.send(await _short_prompt(lab), role="control", purpose="alone")
     return firsts()

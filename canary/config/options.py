@@ -11,6 +11,8 @@ from pydantic import Field, field_validator, model_validator
 from canary.config.reading import Settings
 from canary.config.units import Count, Duration, OneOrMany, Size, Tenants, Tokens, parse_size
 
+DEFAULT_PROBE = "standard"
+
 _RESERVED_FIELDS = {"messages", "prompt", "stream", "max_tokens", "max_completion_tokens", "n"}
 
 
@@ -32,7 +34,7 @@ def _body_fields(value: object, example: str) -> dict[str, Any]:
 class Options(Settings):
     model: str | None = None
     answers_as: Names = ()
-    probe: str = "standard"
+    probe: str = DEFAULT_PROBE
     pool: Tokens | None = None
     context: Tokens | None = None
     lengths: tuple[Tokens, ...] = ()

@@ -15,7 +15,7 @@ from canary.model.observation import Observation, lengths_of
 CONTROLS_TO_DECIDE = 200  # the most that are sent, as long as they seldom show the symptom
 
 # Controls explain a number of symptoms if their own rate reaches it with at least this chance.
-_EXPLAINS_ALL, _EXPLAINS_A_STRATUM = 0.025, 0.01
+EXPLAINS_ALL, _EXPLAINS_A_STRATUM = 0.025, 0.01
 _MOST_EXTRA_TRIALS = 8  # sent beyond the plan after any symptom
 _KNOWN_RATE = 4  # so many events among the controls give a usable rate
 _FEWEST_CONTROLS_IN_DOUBT, _TO_KNOW_THEM_WEAK = 16, 64
@@ -111,14 +111,14 @@ class Contrast:
         )
         expected = sum(total * rate for total, rate in rates)
         rate = min(1, expected / self.trials.total) if expected else 0
-        return stats.most_by_chance(trials, rate, _EXPLAINS_ALL)
+        return stats.most_by_chance(trials, rate, EXPLAINS_ALL)
 
     @property
     def lone_anomaly(self) -> Observation | None:
         """One symptom that the controls' rate does not explain, but many trials never repeat."""
         is_lone = self.trials.events == 1 and self.worst.is_explained and not self.is_explained
-        is_cleared = self._without_setups >= trials_to_clear_a_lone_anomaly(self.experiment)
-        return self.shown[0] if is_lone and is_cleared else None
+        since = max(self._without_setups, self.worst.trials.total) if is_lone else 0
+        return self.shown[0] if since >= trials_to_clear_a_lone_anomaly(self.experiment) else None
 
     @property
     def is_accounted_for(self) -> bool:

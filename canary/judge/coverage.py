@@ -78,6 +78,8 @@ def not_covered(judge: Judge) -> Iterator[str]:
                 yield f"{name_of(experiment)}: {counted(len(lost), 'request')} gave no evidence"
             yield from (f"{experiment.family}: {gap}" for gap in claim.gaps(run, experiment))
     yield from (f"{history.steps[skip.step]}: {skip.reason}" for skip in history.skipped)
+    if judge.faults and not history.start.options.get("keep_going"):
+        yield "further faults: a check stops at its first finding, and the run at its first proof"
     if carried := history.carried:
         earlier = counted(carried[-1].requests, "earlier request")
         yield f"changes to the engine since run {carried[0].run}: the evidence includes {earlier}"
@@ -158,6 +160,8 @@ def _blind_spots(run: RunIndex) -> Iterator[str]:
     else:
         which = "" if all(trial.stream for trial in trials) else "the longest "
         yield f"{which}unstreamed requests; scan with --no-stream for those"
+    if history.start.options.get("rpm"):
+        yield "requests that run together: --rpm spread them out"
     responses = [seen.response for seen in run.observations.values()]
     longest = max((response.answer_tokens for response in responses), default=0)
     yield f"answers longer than {counted(longest, 'token')}"

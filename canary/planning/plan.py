@@ -8,7 +8,7 @@ from typing import Any
 from canary import registry
 from canary.checks.overflow.edge import Edge
 from canary.checks.variants import Variants
-from canary.config.options import Options
+from canary.config.options import DEFAULT_PROBE, Options
 from canary.config.reading import nearest
 from canary.errors import UsageError
 from canary.judge.reasons import Reason
@@ -183,7 +183,7 @@ def _resuming(plan: Plan, source: Earlier, found: Discovery) -> Plan:
 def chosen_probe(options: Options) -> Probe:
     if not options.lengths:
         return load_probe(options.probe)
-    if options.probe not in ("standard", "overflow"):
+    if options.probe not in (DEFAULT_PROBE, "overflow"):
         raise UsageError("--lengths is a probe of its own; leave out --probe")
     return Probe(
         "lengths", steps_from([{"kind": "lengths", "tokens": options.lengths}], "--lengths")

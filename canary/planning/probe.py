@@ -9,7 +9,7 @@ from canary import registry
 from canary.checks.base import OF_THE_EDGE, Step
 from canary.checks.calibrate import Calibrate
 from canary.checks.overflow.edge import Edge
-from canary.config.options import Options
+from canary.config.options import DEFAULT_PROBE, Options
 from canary.config.reading import Settings, nearest, read_toml, validate
 from canary.errors import UsageError
 from canary.sending.calibration import CONTROLS_AT_ONCE
@@ -64,7 +64,13 @@ def load_probe(name: str) -> Probe:
     file = validate(_ProbeFile, content, name)
     if not 0 < len(file.step) <= _MOST_STEPS:
         raise UsageError(f"{name}: a probe needs 1 to {_MOST_STEPS} [[step]] tables")
-    return Probe(name, steps_from(file.step, name), file.description, file.keep_going)
+    tables = [*file.step, *(_joining_the_default() if name == DEFAULT_PROBE else ())]
+    return Probe(name, steps_from(tables, name), file.description, file.keep_going)
+
+
+def _joining_the_default() -> list[dict[str, Any]]:
+    checks = registry.checks().loaded
+    return [{"kind": name} for name, check in checks.items() if check.joins_the_default]
 
 
 def steps_from(tables: Iterable[dict[str, Any]], where: str) -> tuple[Step, ...]:

@@ -11,7 +11,7 @@ from canary.dialects.chat import Chat
 from canary.history.history import History
 from canary.model.call import Call
 from canary.model.events import Layout, Request, Response, Role
-from canary.model.observation import Observation
+from canary.model.observation import Observation, Reading
 from canary.prompts import canaries, phrases
 from canary.prompts.builder import PromptBuilder
 from canary.sending.lab import Lab, Tenant
@@ -129,7 +129,8 @@ class Rehearsal(Lab):
         )
         recorded = Request(**request)
         object.__setattr__(recorded, "canaries", call.canaries)  # placeholders would not validate
-        reading: Any = "abandoned" if call.hang_up else "read"
+        is_too_long = role == "probe" and call.tokens > self.scale.edge
+        reading: Reading = "abandoned" if call.hang_up else "refused" if is_too_long else "read"
         seen = Observation(recorded, response, reading, 0, follows, after)
         self.sent.append(Sent(call, seen))
         self.actions.append(self.sent[-1])

@@ -67,7 +67,8 @@ def _tried(session: Session, trials: int) -> list[int]:
         for tokens, answers in probes.items()
         if tokens > run.edge and any(a.hung_or_failed or a.reading == "capped" for a in answers)
     ]
-    top = min(troubled, default=run.context or _PAST_A_REFUSAL * run.edge)
+    farthest = run.context or run.edge * (_PAST_A_REFUSAL if run.beyond else 1)
+    top = min(troubled, default=farthest)
     tested = [tokens for tokens, answers in probes.items() if len(answers) >= trials]
     return sorted({run.short, top, *(tokens for tokens in tested if tokens < top)})
 

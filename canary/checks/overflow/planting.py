@@ -3,6 +3,7 @@
 from canary.checks.overflow.search import (
     any_not_read,
     find_edge,
+    layout_to_repeat,
     longest_always_read,
     narrow,
     probe_replica,
@@ -57,11 +58,12 @@ async def seek_proof(session: Session) -> None:
         session.proof_rounds += 1
         await plant(session, planting_length, times=times)
         target, replica = suspects[0], run.fleet.apart(suspects[0])
+        layout = await layout_to_repeat(session, target)
         # One by one, since the first may be proof.
         for _ in range(trials_at_a_length(session, TENANTS)):
             if session.proven or session.guard.forbids(target.tokens):
                 return
-            seen = await probe_replica(session, target.tokens, target.request.layout, replica)
+            seen = await probe_replica(session, target.tokens, layout, replica)
             if seen.reading == "hung":
                 return
 

@@ -51,9 +51,15 @@ async def layouts_to_ask(session: Session, places: Sequence[Layout]) -> list[Lay
     return usable or ["quoted"]  # a leak or a fault can still show
 
 
+async def layout_to_repeat(session: Session, faulty: Observation) -> Layout:
+    """Prose draws more out of stale pages than dense text does, and leaves canaries in them."""
+    layout = faulty.request.layout
+    return (await layouts_to_ask(session, ["start"]))[0] if layout in DENSE else layout
+
+
 def is_likely_refused(run: RunIndex, tokens: int) -> bool:
     overs = [over for _, over in limits.brackets(run)] + ([run.beyond] if run.beyond else [])
-    return tokens > run.edge and any(over <= tokens for over in overs)
+    return any(run.edge < over <= tokens for over in overs)
 
 
 async def probe(session: Session, tokens: int, layout: Layout) -> Observation:

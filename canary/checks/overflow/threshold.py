@@ -1,5 +1,5 @@
 from canary.checks.base import Step
-from canary.checks.overflow.search import attempt, narrow, probe_replica
+from canary.checks.overflow.search import attempt, layout_to_repeat, narrow, probe_replica
 from canary.monitors.speed import Speed
 from canary.sending.scale import Forecast, Scale
 from canary.sending.session import Session
@@ -23,7 +23,7 @@ class Threshold(Step):
         faulty = [seen for seen in session.judge.suspects if seen.request.role == "probe"]
         if not faulty or not session.judge.spoilt:
             return
-        layout, replica = faulty[0].request.layout, run.fleet.apart(faulty[0])
+        layout, replica = await layout_to_repeat(session, faulty[0]), run.fleet.apart(faulty[0])
 
         async def is_faulty(tokens: int) -> bool:
             if replica:

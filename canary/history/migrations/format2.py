@@ -133,10 +133,10 @@ class Format2:
         controls = event.get("controls", "control")
         if controls == "span-control":
             design |= {"code": "unread-span", "controls_of": len(self._experiments) + 2}
-        elif kind in ("cache-sharing", "variants"):
-            design["test"] = "one-look"
-        elif controls == "twin":
+        elif kind in ("cache-sharing", "variants") or controls == "twin":
+            # The arms of a step shared their controls.
             design["controls_of"] = self._first_of(step) or len(self._experiments) + 2
+            design |= {} if controls == "twin" else {"test": "one-look"}
         elif controls == "control" and kind in ("revisit", "shared-prefix", "retry"):
             design["controls_of"] = 0
         fields = event | {"check": kind, "family": kind, "params": self._params(event, kind, arm)}
@@ -235,7 +235,9 @@ class Format2:
                 )
                 if purpose == "cold" or (kind == "variants" and purpose == "prime"):
                     self._latest[unseen] = number
-                    request["role"] = "match" if request["experiment"] > 1 else "setup"
+                    request["role"] = "setup"
+                    if request["experiment"] > 1:
+                        request |= {"role": "match", "experiment": self._first_of(step)}
             case "donors", "probe" if donor := self._latest.pop((step, "prime"), None):
                 donors = self._experiments[step, ""]
                 lengths = sorted({*donors["params"].get("lengths", []), request["tokens"]})

@@ -13,7 +13,8 @@ from typing import Any
 from canary.dialects.encoding import merged
 from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
 from canary.errors import UsageError
-from canary.judge import stats
+from canary.judge import contrast, stats
+from canary.judge.index import TOO_WEAK
 from canary.judge.claim import Symptom
 from canary.judge.results import Need
 from canary.model.observation import WORDS_FOR_A_HIT
@@ -39,7 +40,7 @@ _MATCHER = (
     *(canaries.shapes, canaries.candidate_words, canaries.fragments, canaries.words_of),
     *(canaries.words_held, canaries.chance, canaries.chance_of_any, canaries.chance_of_a_pair),
     *(stats.Tally, stats.chance_at_any_look, stats.chance_of_accidents),
-    *(strands.gather, strands.texts_of, merged),
+    *(stats.most_by_chance, strands.gather, strands.texts_of, merged),
 )
 
 
@@ -84,6 +85,7 @@ def script(run: Judged) -> str:
         ),
         "WAS_BETWEEN_ACCOUNTS": verdict.findings[0].scope == "cross-account",
         "SEES_EVERY_SYMPTOM": None not in (*compared, *certain),
+        "EXPLAINS, TOO_WEAK": (contrast.EXPLAINS_ALL, TOO_WEAK),
         "WORDS_FOR_A_HIT": WORDS_FOR_A_HIT,
         "PROOF, SURE, SURE_OF_PAIRS": (leaks.ACCIDENT, stats.SURE, leaks.PAIRS_BY_CHANCE),
         "TOO_LONG": TOO_LONG.pattern,

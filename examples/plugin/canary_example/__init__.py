@@ -1,0 +1,1 @@
+"""One check and one dialect for canary."""

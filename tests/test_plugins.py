@@ -1,0 +1,98 @@
+"""Checks and dialects of other packages, found through their entry points."""
+
+import json
+import os
+import sys
+import tomllib
+from pathlib import Path
+
+import httpx
+import pytest
+from support.engines import ROOT, cli, free_port, wait_until
+
+from canary import registry
+
+EXAMPLE = ROOT / "examples/plugin"
+
+
+def installed(entry_points, *paths):
+    """An environment in which a package with these entry points is installed."""
+    metadata = Path("site/plugin-1.0.dist-info")
+    metadata.mkdir(parents=True, exist_ok=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: plugin\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text(
+        "".join(
+            f"[{group}]\n" + "".join(f"{name} = {value}\n" for name, value in entries.items())
+            for group, entries in entry_points.items()
+        )
+    )
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [Path("site").resolve(), *paths]))}
+
+
+@pytest.fixture
+def with_example():
+    project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
+    return installed(project["entry-points"], EXAMPLE)
+
+
+@pytest.fixture
+def example_server(start):
+    def serve(*flags):
+        start(sys.executable, EXAMPLE / "server.py", port := free_port(), *flags)
+
+        def is_up():
+            try:
+                return httpx.get(f"http://127.0.0.1:{port}")
+            except httpx.HTTPError:
+                return False
+
+        wait_until(is_up)
+        return f"http://127.0.0.1:{port}/generate"
+
+    return serve
+
+
+def test_every_built_in_check_and_dialect_loads_as_a_plugin_does():
+    assert registry.broken() == []
+    listed = [line.split()[0] for line in cli("checks").stdout.splitlines()]
+    assert listed == list(registry.checks().loaded)
+
+
+def test_the_example_is_short():
+    files = [each for each in EXAMPLE.rglob("*") if each.suffix in (".py", ".toml", ".md")]
+    assert sum(len(each.read_text().splitlines()) for each in files) <= 200
+
+
+@pytest.mark.slow
+def test_the_example_finds_its_fault_and_passes_the_fix(with_example, example_server):
+    faulty, mended = example_server(), example_server("--mended")
+    assert "(from canary_example)" in cli("checks", env=with_example).stdout
+    found = cli("scan", faulty, "--out", "run", "--json", env=with_example)
+    [experiment] = json.loads(found.stdout)["findings"][0]["experiments"]
+    assert (found.returncode, experiment["kind"]) == (3, "stop-sequence")
+    assert cli("verify", "run", faulty, env=with_example).returncode == 3
+    assert cli("verify", "run", mended, "--out", "passed", env=with_example).returncode == 0
+
+    # Without the plugin, proof stands and a pass does not.
+    assert cli("report", "run").returncode == 3
+    without = cli("report", "passed")
+    assert (without.returncode, "is not installed" in without.stdout) == (5, True)
+    assert cli("verify", "run", mended).returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("broken", "nowhere:Check", "ModuleNotFoundError"),
+        ("broken", "json:JSONDecoder", "not a subclass of Step"),
+        ("broken", "canary.checks.burst:Burst", "not that of its entry point"),
+    ],
+)
+@pytest.mark.slow
+def test_a_plugin_that_fails_to_load_is_named(mock, name, value, cause):
+    environment, url = installed({"canary.checks": {name: value}}), mock().url
+    assert cause in cli("checks", env=environment).stderr
+    needed = cli("scan", url, "--probe", name, env=environment)
+    assert (needed.returncode, cause in needed.stderr) == (2, True)
+    unneeded = cli("scan", url, "--probe", "quick", "--context", 4096, env=environment)
+    assert (unneeded.returncode, cause in unneeded.stdout) == (0, True)
