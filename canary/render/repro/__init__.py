@@ -14,8 +14,8 @@ from canary.dialects.encoding import merged
 from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
 from canary.errors import UsageError
 from canary.judge import contrast, stats
-from canary.judge.index import TOO_WEAK
 from canary.judge.claim import Symptom
+from canary.judge.index import TOO_WEAK
 from canary.judge.results import Need
 from canary.model.observation import WORDS_FOR_A_HIT
 from canary.monitors import leaks
