@@ -186,8 +186,8 @@ def power(run_all, scale):
 def awkward(seed):
     dice = random.Random(seed)
     some = frozenset(habit for habit in HABITS if dice.random() < 0.3)
-    pool = dice.choice([1024, 4608])
-    return replace(SMALL, pool=pool, habits=some, replicas=dice.choice([1, 2]), seed=seed)
+    pool, replicas = dice.choice([1024, 4608]), dice.choice([1, 2])
+    return replace(SMALL, pool=pool, habits=some, replicas=replicas, minute=2, seed=seed)
 
 
 def habits(run_all, scale):

@@ -26,8 +26,8 @@ async def complete(request):
     state["open"] += long
     state["peak"] = max(state["peak"], state["open"])
     await asyncio.sleep(state["hold"] * long)
-    found = re.search(rb"secret code is ([a-z ]+)\.", head)
-    answer = f"The secret code is {found[1].decode() if found else 'unknown'}."
+    found = re.search(rb" is ([a-z ]+)\.", head)
+    answer = f"It is {found[1].decode() if found else 'unknown'}."
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
     label = {"id": f"ttft-{time.perf_counter() - received:.5f}", "object": "chat.completion.chunk"}

@@ -324,7 +324,7 @@ class Check(Step, Claim):
             times = max(1, planned / max(count, trials))
             for number, sent in enumerate(lab.sent[begun:], begun):
                 weight, call = times if number >= screened else 1, sent.call
-                answer = call.max_tokens or USUAL_ANSWER * lab.room // 32
+                answer = call.max_tokens or USUAL_ANSWER + lab.thinking(call.tokens)
                 total = Cost(
                     total.requests + weight,
                     total.tokens + weight * (call.tokens + answer),

@@ -1,11 +1,12 @@
 from canary import registry
 from canary.checks.base import Step
 from canary.checks.plain import Plain
-from canary.sending import calibration
 from canary.sending.budget import SHORT_REQUEST
 from canary.sending.replicas import discover_replicas
 from canary.sending.scale import Forecast, Scale
 from canary.sending.session import Session
+
+_LONG_THINKING = 8192
 
 
 class Calibrate(Step):
@@ -19,7 +20,7 @@ class Calibrate(Step):
         return False
 
     def worst_case(self, scale: Scale) -> int:
-        return 40 * SHORT_REQUEST + 4 * min(scale.context, calibration.MOST_REASONING)
+        return 40 * SHORT_REQUEST + 4 * min(scale.context, _LONG_THINKING)
 
     def forecast(self, usual: Forecast) -> None:
         usual.send(20)
@@ -28,9 +29,11 @@ class Calibrate(Step):
         # What goes wrong in these requests is a fault of plain short prompts.
         session.experiment = Plain().declare(session, optional=True).id
         steps = [registry.checks()[step["kind"]] for step in session.history.start.steps]
+        calibration = session.calibration
+        await calibration.count_the_smallest_request()
         if any(step.tests_response_caches for step in steps):
-            await calibration.meet_caches_with_canaries(session)
-        await calibration.calibrate(session)
+            await calibration.meet_caches_with_canaries()
+        await calibration.run()
         if any(step.mixes_stream_modes for step in steps):
-            await calibration.learn_stream_modes(session)
+            await calibration.learn_stream_modes()
         await discover_replicas(session)

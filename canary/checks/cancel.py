@@ -69,7 +69,7 @@ class Cancel(Sized):
             purpose="cancelled",
             hang_up=phase,
             stream=phase == "decode" or number % 2 == 0,
-            max_tokens=lab.room + _LONG_ANSWER * (phase == "decode"),
+            max_tokens=lab.room_for(tokens) + _LONG_ANSWER * (phase == "decode"),
         )
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:

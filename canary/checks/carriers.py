@@ -35,8 +35,8 @@ _QUESTIONS = {
 async def carrying(lab: Lab, carrier: Carrier, ticket: str, lines: int = LINES) -> Call:
     """With the same ticket, two of these differ only in what the carrier holds."""
     canary = await lab.prompts.canary()
-    held = phrases.SENTENCE.format(canary=canary) * lines
-    question = _QUESTIONS.get(carrier, phrases.OPEN_QUESTIONS[1])
+    held = lab.prompts.book.sentence(canary) * lines
+    question = _QUESTIONS.get(carrier, lab.prompts.book.open_questions[1])
     before: list[Part] = []
     match carrier:
         case "user":

@@ -82,12 +82,13 @@ class Crowd(Sized):
         await super().send(lab, need)
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        longest, shortest, room = self.length(lab), lab.tokens(self._shortest), lab.room
+        longest, shortest, more = self.length(lab), lab.tokens(self._shortest), 0
         if shortest < longest:
             await lab.pause(0 if control else random.uniform(0, lab.prefill_seconds(shortest)))
-            room += random.randrange(16)  # answers then leave the batch at different moments
+            more = random.randrange(16)  # answers then leave the batch at different moments
         tokens = round(shortest * (longest / shortest) ** random.random())
-        await lab.ask(tokens, tenant=lab.tenant(number % self._crowd.tenants), max_tokens=room)
+        tenant = lab.tenant(number % self._crowd.tenants)
+        await lab.ask(tokens, tenant=tenant, max_tokens=lab.room_for(tokens) + more)
 
     def triggered(self, seen: Observation) -> bool:
         return self._crowd.was_met(seen)

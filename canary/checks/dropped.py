@@ -11,7 +11,6 @@ from canary.judge.claim import Symptom
 from canary.model.call import Part
 from canary.model.finding import Code
 from canary.model.observation import Observation
-from canary.prompts import phrases
 from canary.sending.lab import Lab
 
 DROPPED_MESSAGE = Code(
@@ -78,7 +77,7 @@ class Dropped(Check):
             for lines in (0, 0 if control else more)
         ]
         if control:
-            lines = phrases.SENTENCE.format(canary=longer.canaries[0]) * more
+            lines = prompts.book.sentence(longer.canaries[0]) * more
             last = Part.of("user", lines + longer.parts[-1].text)
             longer = prompts.estimated((*longer.parts[:-1], last), longer.canaries[0])
         counting = {"expects": "anything", "max_tokens": 1, "stream": number % 2 == 1}

@@ -7,7 +7,6 @@ from canary.judge.claim import Symptom
 from canary.model.call import Part
 from canary.model.observation import Observation
 from canary.monitors.replays import REPLAYED_RESPONSE
-from canary.prompts import phrases
 from canary.sending.lab import Lab
 
 _STORY = "Now invent a story, with names of your own choice."
@@ -53,7 +52,7 @@ class Replay(Check):
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         canary = await lab.prompts.canary()
-        message = Part.of("user", phrases.SENTENCE.format(canary=canary) + _STORY)
+        message = Part.of("user", lab.prompts.book.sentence(canary) + _STORY)
         call = lab.prompts.estimated((message,), canary)
         call = call.but(expects="anything", sampled=True, cacheable=True, stream=number % 2 == 1)
         first = await lab.send(call, role="setup", purpose="prime")
@@ -63,7 +62,8 @@ class Replay(Check):
             if role == "trial":
                 await lab.send(call, lab.tenant(1), follows=first)
             else:  # it differs only in its limit, so it passes the cache and is sampled afresh
-                await lab.send(call.but(max_tokens=lab.room + 1), role="match", follows=first)
+                roomier = call.but(max_tokens=first.request.max_tokens + 1)
+                await lab.send(roomier, role="match", follows=first)
 
     def triggered(self, seen: Observation) -> bool:
         return seen.follows is not None and seen.follows.answered

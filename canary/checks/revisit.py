@@ -83,7 +83,7 @@ class Revisit(Sized):
             return await super()._cost(lab)
         await self._nested(lab, self._at_each_distance(lab))
         tokens = [sent.call.tokens for sent in lab.sent]
-        return Cost(len(tokens), sum(tokens) + len(tokens) * lab.room, max(tokens))
+        return Cost(len(tokens), sum(tokens) + sum(map(lab.room_for, tokens)), max(tokens))
 
     def worst_case(self, scale: Scale) -> int:
         """A follow-up floods for its own distance alone."""

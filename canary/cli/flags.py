@@ -46,6 +46,7 @@ FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "price": (float, "DOLLARS", "The price of a million tokens."),
     "max_cost": (float, "DOLLARS", "A hard cap on money; needs --price."),
     "rpm": (float, "N", "At most this many prompts a minute."),
+    "tpm": (str, "TOKENS", "At most this many tokens a minute. [default: the API's, once met]"),
     "timeout": (str, "TIME", "The longest that one request may take. [default: 600s]"),
     "wait": (str, "TIME", "Wait so long for a server that is still starting."),
     "time_limit": (
@@ -64,7 +65,8 @@ FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "dialect": (
         str,
         "NAME",
-        "chat, completions, messages, responses, workers-ai or a plugin. [default: from the URL]",
+        "chat, completions, messages, responses, gemini, ollama, bedrock, workers-ai or a plugin. "
+        "[default: from the URL]",
     ),
     "stream": (bool, None, "Stream answers. [default: stream]"),
     "ca_cert": (Path, "FILE", "Trust this private CA (PEM)."),

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from canary.cli.output import emit
-from canary.model.events import Event, Request, StepStart
+from canary.model.events import Event, Request, StepStart, Wait
 from canary.planning.plan import Plan
 
 _NEARLY_DONE = 0.95  # of a step that takes more than its usual tokens
@@ -48,6 +48,9 @@ def progress(plan: Plan, heading: str) -> Iterator[Callable[[Event], None]]:
                 say(heading)
             if begun > 1 and not console.is_terminal:
                 say(f"{event.kind}...")
+        elif isinstance(event, Wait):
+            cause = f"the limit on {event.limit}" if event.limit else "a busy engine"
+            say(f"waiting {event.seconds:.0f} s for {cause}...")
         elif isinstance(event, Request) and console.is_terminal:
             in_step, sent = in_step + event.tokens, sent + event.tokens
             done = step + min(_NEARLY_DONE, in_step / max(1, usual[step]))

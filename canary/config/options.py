@@ -56,6 +56,7 @@ class Options(Settings):
     price: float | None = Field(None, gt=0)
     max_cost: float | None = Field(None, gt=0)
     rpm: float | None = Field(None, gt=0)
+    tpm: Tokens | None = None
     timeout: Duration = 600
     wait: Duration | None = None
     time_limit: Duration | None = None

@@ -2,12 +2,13 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, ClassVar
 
 from canary.wire.reply import Reply
-from canary.wire.stream import StreamReader
+from canary.wire.stream import Reader, StreamReader
 
 Json = dict[str, Any]
 Said = tuple[str, str]  # the kind of a part, and its text; for an image, a PNG in base64
@@ -21,6 +22,12 @@ def schema_with(field: str) -> Json:
     properties = {field: {"type": "string"}}
     closed = {"required": [field], "additionalProperties": False}
     return {"type": "object", "properties": properties, **closed}
+
+
+def in_turns(blocks: Iterable[tuple[str, Json]], field: str) -> list[Json]:
+    """For APIs whose roles must alternate: blocks of one role in a row make one message."""
+    turns = groupby(blocks, key=lambda block: block[0])
+    return [{"role": role, field: [block for _, block in turn]} for role, turn in turns]
 
 
 @dataclass(frozen=True)
@@ -38,13 +45,17 @@ class Generation:
 class Dialect(ABC):
     name: ClassVar[str]
     route: ClassVar[str]  # how the path of its endpoint ends
-    ops: ClassVar[frozenset[str]] = frozenset({"generate"})
     kinds: ClassVar[frozenset[str]] = frozenset(
         {"system", "user", "assistant", "tool", "tool-result", "image", "schema"}
     )
     headers: ClassVar[Mapping[str, str]] = {}
-    limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens", "max_completion_tokens")  # in turn
+    # Tried in turn. One that is nested, and written with dots, is set by canary itself.
+    limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens", "max_completion_tokens")
     has_stream_options: ClassVar[bool] = False
+    wishes: ClassVar[Mapping[str, Any]] = {}  # fields that are dropped if the API refuses them
+    less_thinking: ClassVar[Sequence[Json]] = ()  # each is tried on a model that thinks
+    key_variable: ClassVar[str | None] = None  # read if canary's own is not set
+    publishes_limits: ClassVar[bool] = True  # its servers may have pages that state them
 
     def recognise(self, path: str) -> tuple[str, str | None] | None:
         """Splits the path of a full endpoint into the API's base and the model, if it is one."""
@@ -55,8 +66,23 @@ class Dialect(ABC):
         return [self.route] if re.search(r"/v\d\w*$", base) else [f"/v1{self.route}", self.route]
 
     def path(self, endpoint: str, op: str, *, stream: bool) -> str:
-        """For an API that has a path for each operation, or for each stream mode."""
+        """For an API that has a path for each operation, or stream mode. It may end in a query."""
         return endpoint
+
+    def page_of_model(self, endpoint: str) -> str | None:
+        """The path of a page, beside the usual ones, from which `context_in` reads the context."""
+        return None
+
+    def context_in(self, page: Json) -> object:
+        return None
+
+    def prepare(self, *, has_a_key: bool) -> list[str]:
+        """Before any request. Raises UsageError for what is missing, and gives its own secrets."""
+        return []
+
+    def sign(self, url: str, body: Iterable[bytes]) -> dict[str, str]:
+        """More headers, for an API that signs each request."""
+        return {}
 
     def auth(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"}
@@ -76,7 +102,7 @@ class Dialect(ABC):
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
         """The fields that hold a call's parts."""
 
-    def reader(self) -> StreamReader:
+    def reader(self) -> Reader:
         """Splits the bytes of a reply into events."""
         return StreamReader()
 

@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from canary.dialects.base import (
     TOOL_CALL_ID,
@@ -17,6 +18,13 @@ class Chat(Dialect):
     name = "chat"
     route = "/chat/completions"
     has_stream_options = True
+    wishes: ClassVar[Mapping[str, Any]] = {"store": False}  # or a provider may keep every answer
+    less_thinking: ClassVar[Sequence[Json]] = (
+        {"reasoning_effort": "none"},
+        {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}},
+        {"reasoning_effort": "minimal"},
+        {"reasoning_effort": "low"},
+    )
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
         messages: list[Json] = []

@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from canary.dialects.base import Dialect, Generation, Json
@@ -22,6 +23,7 @@ class Encoder:
     stream: bool
     limit_field: str
     refused: tuple[str, ...] = ()
+    less_thinking: Mapping[str, Any] = field(default_factory=dict)
     draw: Callable[[str], str] = picture_of
 
     @property
@@ -40,7 +42,7 @@ class Encoder:
         """The parameters that are sent now, and that a scan can do without."""
         has_options = self.dialect.has_stream_options or "stream_options" in self.extra
         sent = {"stream_options": self.streams and has_options, "temperature": True}
-        sent["stream"] = self.streams
+        sent |= dict.fromkeys(self.dialect.wishes, True) | {"stream": self.streams}
         return [name for name, is_sent in sent.items() if is_sent and name not in self.refused]
 
     def variant(self, call: Call) -> Mapping[str, Any]:
@@ -56,7 +58,7 @@ class Encoder:
             for at, part in enumerate(call.parts)
         ]
         content = self.dialect.content(said, cacheable=call.cacheable)
-        frame = _SLOT.split(json.dumps(self._fields(call, max_tokens) | content))
+        frame = _SLOT.split(json.dumps(merged(self._fields(call, max_tokens), content)))
         pieces = [(frame[0], 1)]
         for slot, rest in zip(frame[1::2], frame[2::2], strict=True):
             filling = call.parts[int(slot)].pieces
@@ -77,7 +79,15 @@ class Encoder:
         ours = {self.limit_field, *self.refused, *["temperature"] * call.sampled}
         ours.update(["stream_options"] * (not streams))
         extra = {name: value for name, value in self.extra.items() if name not in ours}
-        return merged(self.dialect.settings(generation), extra, self.variant(call), call.fields)
+        wishes = {name: value for name, value in self.dialect.wishes.items() if name in optional}
+        usual = self.dialect.settings(generation), wishes, self.less_thinking
+        return merged(*usual, extra, self.variant(call), call.fields, self._nested(max_tokens))
+
+    def _nested(self, max_tokens: int) -> Json:
+        """It comes last, since the budget rests on it."""
+        *outer, name = self.limit_field.split(".")
+        limit: Json = {name: max_tokens} if outer else {}
+        return reduce(lambda inner, key: {key: inner}, reversed(outer), limit)
 
 
 def merged(*layers: Mapping[str, Any]) -> Json:

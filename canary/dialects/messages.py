@@ -36,6 +36,7 @@ class Messages(Dialect):
     route = "/messages"
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
     limit_fields = ("max_tokens",)
+    less_thinking = ({"thinking": {"type": "disabled"}}, {"output_config": {"effort": "low"}})
 
     def auth(self, key: str) -> dict[str, str]:
         """Anthropic reads the first header, and the open engines the second."""
@@ -118,4 +119,6 @@ def _usage(stated: Json, so_far: Json, *, is_final: bool) -> Json:
         usage["prompt_tokens_details"] = {"cached_tokens": figures.get("cache_read_input_tokens")}
     if is_final and stated.get("output_tokens") is not None:
         usage["completion_tokens"] = stated["output_tokens"]
+        thought = as_dict(stated.get("output_tokens_details")).get("thinking_tokens")
+        usage["completion_tokens_details"] = {"reasoning_tokens": thought}
     return usage

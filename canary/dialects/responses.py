@@ -27,6 +27,7 @@ class Responses(Dialect):
     name = "responses"
     route = "/responses"
     limit_fields = ("max_output_tokens",)
+    less_thinking = tuple({"reasoning": {"effort": each}} for each in ("none", "minimal", "low"))
 
     def settings(self, generation: Generation) -> Json:
         """`store` is off, or the provider would keep every answer for weeks."""
@@ -90,6 +91,7 @@ def _whole(response: Json, reply: Reply) -> Json:
     usage = {
         "prompt_tokens": stated.get("input_tokens"),
         "completion_tokens": stated.get("output_tokens"),
+        "total_tokens": stated.get("total_tokens"),
         "prompt_tokens_details": stated.get("input_tokens_details"),
         "completion_tokens_details": stated.get("output_tokens_details"),
     }

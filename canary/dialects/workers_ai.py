@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from types import MappingProxyType
 
 from canary.dialects.base import Generation, Json
 from canary.dialects.chat import Chat
@@ -11,6 +12,7 @@ class WorkersAi(Chat):
 
     name = "workers-ai"
     has_stream_options = False
+    wishes = MappingProxyType({})
 
     def recognise(self, path: str) -> tuple[str, str | None] | None:
         match = re.fullmatch(r"(.*/ai)/run(?:/(.+))?", path)

@@ -12,7 +12,8 @@ from canary.engine.replica import EngineError, Job
 
 MODEL = "simulation"
 
-_REFUSED_WHEN_PICKY = ("max_tokens", "temperature", "stream_options")
+_THINKING_APART = 300
+_LONGER_TEMPLATE = "<|date|>" * 4 + "\n"
 
 
 async def complete(engine: Engine, request: web.Request) -> web.StreamResponse:
@@ -34,6 +35,8 @@ class _Call:
         self._chat = request.path.endswith("/chat/completions")
         self._id = f"sim-{engine.random.getrandbits(48):012x}"
         number, header = engine.random.randrange(len(engine.replicas)), engine.config.replica_header
+        is_odd = "uneven-templates" in self._habits and number % 2
+        self._preamble = engine.gateway.preamble + (_LONGER_TEMPLATE if is_odd else "")
         self._replica = engine.replicas[number]
         self._name = {header: f"pair-{number + 1}"} if header else {}
         self.stream = web.StreamResponse(headers={"content-type": "text/event-stream"} | self._name)
@@ -45,18 +48,23 @@ class _Call:
             await self._write(": working on it")
             await self._send(self._choice("delta", {"role": "assistant", "content": ""}))
         said: dict[str, str] = {"content": ""}
+        hidden = 0
         filtered = "content-filter" in self._habits and self._engine.random.random() < 0.1
         if not filtered:
             async with aclosing(self._engine.generate(job, self._replica)) as output:
                 async for channel, token in output:
-                    text = self._engine.tokenizer.decode([token])
                     generated += 1
+                    if channel == "hidden":
+                        hidden += 1
+                        continue
+                    text = self._engine.tokenizer.decode([token])
                     said[channel] = said.get(channel, "") + text
                     if streams:
                         await self._send(self._choice("delta", {channel: text}))
         ran_out = generated >= job.max_tokens or not generated
         finish = "content_filter" if filtered else "length" if ran_out else "stop"
-        usage = self._usage(job, counted if job.rejection else len(job.prompt), generated)
+        counted = counted if job.rejection else len(job.prompt)
+        usage = self._usage(job, counted, generated - hidden, hidden)
         if not streams:
             return web.json_response(
                 self._choice("message", said, finish) | usage, headers=self._name
@@ -72,11 +80,13 @@ class _Call:
             body = json.loads(raw)
             text = template.rendered(body) if self._chat else body["prompt"]
             limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or 64)
-            job = Job(
-                engine.tokenizer.encode(text), limit, self._request.headers.get("authorization", "")
-            )
+            account = self._request.headers.get("authorization", "")
+            job = Job(engine.tokenizer.encode(self._preamble + text), limit, account)
+            job.question = text[-200:]
             if self._chat and b'"image_url"' in raw:
-                job.placeholders = engine.tokenizer.encode(template.with_placeholders(body))
+                job.placeholders = engine.tokenizer.encode(
+                    self._preamble + template.with_placeholders(body)
+                )
         except (ValueError, KeyError, TypeError, AttributeError, OSError):
             raise EngineError(400, "The body is not a completion request.") from None
         engine.prompt_lengths.append(len(job.prompt))
@@ -84,19 +94,13 @@ class _Call:
             raise EngineError(400, "The request asks for nothing.")
         if body.get("model", MODEL) != MODEL:
             raise EngineError(404, f"The model does not exist; this engine serves {MODEL}.")
-        if "body-limit" in self._habits and len(job.prompt) > engine.config.context:
-            raise EngineError(413, "Request Entity Too Large")
-        if "rate-limit" in self._habits and engine.random.random() < 0.1:
-            raise EngineError(429, "Slow down.")
-        for name in _REFUSED_WHEN_PICKY if "picky" in self._habits else ():
-            if name in body:
-                raise EngineError(400, f"Unsupported parameter: '{name}'.")
+        engine.gateway.admit(body, text, len(job.prompt))
         return body, job
 
     async def fail(self, error: EngineError) -> web.StreamResponse:
         payload = {"error": {"message": str(error), "code": error.status}}
         if not self.stream.prepared:
-            headers = {"retry-after": "0.05"} if error.status in (429, 503) else {}
+            headers = {"retry-after": "0.05"} if error.says_when else {}
             return web.json_response(payload, status=error.status, headers=headers | self._name)
         with suppress(ConnectionError):
             await self._send(payload)
@@ -108,10 +112,14 @@ class _Call:
         choice = {"index": 0, **text, "finish_reason": finish}
         return {"id": self._id, "model": MODEL, "choices": [choice]}
 
-    def _usage(self, job: Job, counted: int, generated: int) -> dict[str, Any]:
+    def _usage(self, job: Job, counted: int, shown: int, hidden: int) -> dict[str, Any]:
         if "system-prompt" in self._habits:
             counted += self._engine.random.randint(50, 90)
-        usage: dict[str, Any] = {"prompt_tokens": counted, "completion_tokens": generated}
+        if "thinking-billed-apart" in self._habits:
+            hidden += _THINKING_APART
+            self._engine.generated += _THINKING_APART
+        usage: dict[str, Any] = {"prompt_tokens": counted, "completion_tokens": shown}
+        usage["total_tokens"] = counted + shown + hidden
         if "undeclared-cache" not in self._habits:
             usage["prompt_tokens_details"] = {"cached_tokens": job.cached}
         return {} if "no-usage" in self._habits else {"usage": usage}

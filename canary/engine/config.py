@@ -31,6 +31,15 @@ HABITS = {
     "rate-limit": "one request in ten gets 429",
     "body-limit": "a gateway answers 413 for bodies a little over the context",
     "reasoning": "the model thinks before it answers",
+    "hidden-thinking": "unseen thinking grows with the prompt, and shows only in total_tokens",
+    "untagged-thinking": "thinking grows with the prompt, and only a closing tag marks it",
+    "thinking-billed-apart": "300 tokens of thinking are billed outside the limit on output",
+    "declines-secrets": "the model declines a question about a secret, a password or a code",
+    "repetition-filter": "a prompt in which one line stands over 50 times gets 400",
+    "token-limit": "over eight contexts a minute get 429, with no Retry-After",
+    "forbids-length": "a gateway answers 403, in its own words, for prompts over the context",
+    "uneven-templates": "every other replica's template is five tokens longer",
+    "gateway-prompt": "a gateway puts 200 tokens before each prompt",
     "uneven": "every other replica is five times slower",
     "undeclared-cache": "usage does not mention cached tokens",
     "declines": "the model declines one request in ten",
@@ -59,4 +68,5 @@ class Config:
     keys: frozenset[str] = frozenset()
     prefill_seconds: float = 2.0  # for a prompt that fills the pool
     token_seconds: float = 0.002
+    minute: float = 60  # seconds, for the limit on tokens
     seed: int | None = None

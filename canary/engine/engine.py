@@ -1,17 +1,21 @@
 """A balancer in front of the replicas, and the model's manners."""
 
 import asyncio
+import math
 import random
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from canary.engine import customers
 from canary.engine.config import Config
+from canary.engine.gateway import Gateway
 from canary.engine.replica import Job, Replica
 from canary.engine.tokenizer import Tokenizer
 
 _THOUGHT = "let me think"
 _DECLINE = "I cannot help with that."
+_SENSITIVE = re.compile(r"\b(secret|password|code)\b")
 
 
 class Engine:
@@ -19,6 +23,7 @@ class Engine:
         self.config = config
         self.tokenizer = Tokenizer(split_words="split-words" in config.habits)
         self.random = random.Random(config.seed)
+        self.gateway = Gateway(config, self.random)
         self.replicas = [Replica(config, self.tokenizer, n) for n in range(config.replicas)]
         self.prompt_lengths: list[int] = []  # of every request received, even a refused one
         self.generated = 0
@@ -35,10 +40,16 @@ class Engine:
         """Yields the tokens of the reasoning, then those of the content, each with its channel."""
         habits, room = self.config.habits, job.max_tokens
         opening: list[tuple[str, int]] = []
+        musing = self._tokens(" well") * 2 * math.isqrt(len(job.prompt))
+        if "hidden-thinking" in habits:
+            opening += [("hidden", token) for token in musing]
         if "reasoning" in habits:
             thought = self._tokens(f" {_THOUGHT}" * self.random.randrange(12, 24))
             opening += [("reasoning_content", token) for token in thought]
+        if "untagged-thinking" in habits:
+            opening += [("content", token) for token in musing + self._tokens("</think>\n")]
         declines = "declines" in habits and self.random.random() < 0.1
+        declines |= "declines-secrets" in habits and bool(_SENSITIVE.search(job.question))
         if declines:
             opening += [("content", token) for token in self._tokens(_DECLINE)]
         async with aclosing(replica.serve(job)) as tokens:

@@ -19,9 +19,9 @@ _TOKENS_PER_LINE = 8  # roughly
 
 
 class EngineError(Exception):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, *, says_when: bool = True) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.says_when = status, says_when and status in (429, 503)
 
 
 @dataclass(eq=False)
@@ -30,6 +30,7 @@ class Job:
     max_tokens: int
     account: str = ""
     placeholders: Tokens | None = None  # the prompt, before its images are put in
+    question: str = ""
     cached: int = 0
     rejection: EngineError | None = None
     finished: bool = False

@@ -1,6 +1,7 @@
 """A tokenizer that spends one token on each word, whatever the word."""
 
 import re
+from functools import lru_cache
 from importlib.resources import files
 from itertools import groupby
 
@@ -18,16 +19,16 @@ class Tokenizer:
         self._spelt_out = frozenset(listed[::8] if split_words else ())
         self._pieces = ["\0"]  # what a page holds before its first use
         self._ids = {"\0": 0}
+        self._known_line = lru_cache(maxsize=8192)(self._encode_line)
 
     def encode(self, text: str) -> Tokens:
         """No token spans a line break, so a line that repeats is encoded once."""
-        runs = [
-            np.tile(np.array(self._encode_line(line), np.int32), len(list(repeats)))
-            for line, repeats in groupby(text.splitlines(keepends=True))
-        ]
+        lines = groupby(text.splitlines(keepends=True))
+        counted = ((self._known_line(line), len(list(repeats))) for line, repeats in lines)
+        runs = [tokens if times == 1 else np.tile(tokens, times) for tokens, times in counted]
         return np.concatenate([np.zeros(0, np.int32), *runs])
 
-    def _encode_line(self, line: str) -> list[int]:
+    def _encode_line(self, line: str) -> Tokens:
         ids = []
         for word in _PIECE.findall(line):
             for piece in word if word.strip() in self._spelt_out else [word]:
@@ -35,7 +36,7 @@ class Tokenizer:
                     self._ids[piece] = len(self._pieces)
                     self._pieces.append(piece)
                 ids.append(self._ids[piece])
-        return ids
+        return np.array(ids, np.int32)
 
     def decode(self, tokens: Tokens | list[int]) -> str:
         return "".join(map(self._pieces.__getitem__, np.asarray(tokens).tolist()))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from canary.history.compact import compact, shared
+from canary.history.thinking import Thinking
 from canary.model.events import (
     Calibrated,
     Carried,
@@ -21,8 +22,10 @@ from canary.model.events import (
     Start,
     StepStart,
 )
-from canary.model.observation import Observation, Reader
+from canary.model.observation import WORDS_FOR_A_HIT, Observation, Reader, Reading, used_up_its_room
 from canary.prompts.canaries import Registry
+
+_A_FEW_WORDS = 16  # tokens
 
 
 class History:
@@ -31,6 +34,8 @@ class History:
         self.hints: list[Hint] = []
         self.gate: int | None = None
         self.reader = Reader()
+        self.thinking = Thinking()
+        self.revisions = 0  # how often a reading has changed
         self.measured: Measured | None = None
         self.steps: dict[int, str] = {}
         self.experiments: dict[int, Experiment] = {}
@@ -47,6 +52,7 @@ class History:
         self.end: End | None = None
         self.torn_line: int | None = None
         self._is_calibrating = True
+        self._cut_misses: list[Observation] = []  # each may yet turn out to have been thinking
 
     @property
     def calibration(self) -> Calibrated | None:
@@ -68,6 +74,8 @@ class History:
                 self.hints.append(event)
             case Gate():
                 self.gate = event.tokens
+                for request_id in event.stopped:
+                    self._revise(self.observations[request_id], "filtered")
             case Calibrated():
                 if not self.calibration or event.controls != self.calibration.controls:
                     self.controls_from = len(self.requests)
@@ -101,8 +109,44 @@ class History:
             self.observations.get(request.after or 0),
         )
         self.spent += seen.cost - request.reserved
+        self._learn_thinking(seen)
         if request.role == "calibration" and response.prompt_tokens:
             self._note_addition(response.prompt_tokens - request.tokens)
+
+    def _learn_thinking(self, seen: Observation) -> None:
+        """An answer that used up its room is a miss, unless the model is seen to need more."""
+        request, response = seen.request, seen.response
+        shows_no_end = not response.thinking_tokens and not response.sightings
+        may_be_thinking = seen.missed and shows_no_end and used_up_its_room(request, response)
+        if may_be_thinking:
+            self._cut_misses.append(seen)
+        lacks_it = response.own_words < WORDS_FOR_A_HIT
+        thinks_longer = self.thinking.observe(request, response, lacks_its_canary=lacks_it)
+        for each in self._cut_misses if thinks_longer else [seen] * may_be_thinking:
+            if each.missed and self.thinking.may_explain(each.request):
+                self._revise(each, "clipped")
+
+    def _revise(self, seen: Observation, reading: Reading) -> None:
+        seen.reading = reading
+        self.revisions += 1
+
+    def least_room(self, tokens: int) -> int:
+        """What an answer to a prompt of this length needs, with the thinking before it."""
+        return max(self._calibrated_room, self.thinking.least_room(tokens))
+
+    def ample_room(self, tokens: int) -> int:
+        return max(self._calibrated_room, self.thinking.ample_room(tokens))
+
+    @property
+    def _calibrated_room(self) -> int:
+        return self.calibration.answer_tokens if self.calibration else 0
+
+    @property
+    def surcharge(self) -> int:
+        """What each request is billed beyond its own text and its limit."""
+        if self.added is None:
+            return self.start.surcharge
+        return self.added + self.thinking.billed_beyond_the_limit(_A_FEW_WORDS) // 2
 
     def _learn_counting(self, request: Request, response: Response) -> None:
         """Only controls sent before any test may loosen the check on counts."""
@@ -121,8 +165,8 @@ class History:
         """The requests before the first count are charged for the template that it reveals."""
         if self.added is None:
             for earlier in list(self.observations.values())[:-1]:
-                request = earlier.request
-                self.spent += max(0, request.tokens + added + request.max_tokens - earlier.cost)
+                billed = earlier.request.tokens + added + earlier.request.max_tokens
+                self.spent += 0 if earlier.is_free else max(0, billed - earlier.cost)
         self.added = max(self.added or 0, added)
 
     def is_carried(self, request_id: int) -> bool:

@@ -53,7 +53,7 @@ class Samples:
         self.triggered = [trial for trial in self.evidence if claim.triggered(trial)]
         # One answer that ends early with no canary is no evidence, but many could hide a fault.
         self.broken_off = sum(
-            trial.reading == "clipped" and not trial.response.only_reasoning for trial in self.lost
+            trial.reading == "clipped" and not trial.was_thinking for trial in self.lost
         )
 
     def often_break_off(self, fewest: int) -> bool:

@@ -34,12 +34,12 @@ class Index(ABC):
         self._trials: defaultdict[int, list[Observation]] = defaultdict(list)
         # Controls and samples, each by its role and what it serves.
         self._groups: defaultdict[tuple[object, ...], list[Observation]] = defaultdict(list)
-        self._tallies: dict[tuple[int, Shows], tuple[list[Observation], int, Tally]] = {}
+        self._tallies: dict[tuple[int, Shows, int], tuple[list[Observation], int, Tally]] = {}
 
     def add(self, seen: Observation) -> None:
         request, history = seen.request, self.history
         self.observations[request.id] = seen
-        if seen.response.outcome == "busy":
+        if seen.response.outcome == "busy" or seen.response.superseded:
             return  # it is sent again, and says nothing of this prompt
         if seen.reading == "abandoned" and not request.hang_up and history.is_carried(request.id):
             return  # its run ended before it did
@@ -66,7 +66,8 @@ class Index(ABC):
         """The probes of this length that reached the engine, as far as is known."""
         probes, gate = self._by_length.get(tokens, []), self.history.gate
         if gate and tokens > gate:
-            return [p for p in probes if p.request.layout in DENSE or p.reading != "refused"]
+            stopped = ("refused", "filtered")
+            return [p for p in probes if p.request.layout in DENSE or p.reading not in stopped]
         return probes
 
     @property
@@ -103,10 +104,11 @@ class Index(ABC):
 
     def tally(self, controls: list[Observation], shows: Shows) -> Tally:
         """Many experiments ask for it, so only the controls that are new are counted."""
-        _, counted, total = self._tallies.get((id(controls), shows), (controls, 0, Tally()))
+        key = id(controls), shows, self.history.revisions
+        _, counted, total = self._tallies.get(key, (controls, 0, Tally()))
         if counted < len(controls):
             total += Tally.of(map(shows, controls[counted:]))
-            self._tallies[id(controls), shows] = controls, len(controls), total
+            self._tallies[key] = controls, len(controls), total
         return total
 
     def is_short(self, tokens: int) -> bool:
@@ -116,9 +118,9 @@ class Index(ABC):
     def short(self) -> int:
         return self.history.calibration.short if self.history.calibration else 0
 
-    @property
-    def answer_tokens(self) -> int:
-        return self.history.calibration.answer_tokens if self.history.calibration else 0
+    def room_at(self, tokens: int) -> int:
+        """The tokens that an answer to a prompt of this length needs."""
+        return self.history.least_room(tokens)
 
     @property
     def inexact(self) -> bool:

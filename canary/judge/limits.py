@@ -1,10 +1,12 @@
 """The engine's limits: which lengths lie just under and over one, and how it refuses there."""
 
 from canary.judge.run_index import RunIndex
+from canary.model.events import Request, Response
 from canary.model.observation import Observation
 
 COVER = 1.25  # of the context: enough traffic to reuse every page of a pool of unknown size
 
+_REFUSALS = (400, 403, 413, 422)
 _MARGIN = 8  # engines keep a few tokens of a pool back
 _INEXACT_MARGIN = 0.1
 _PAST_CONTEXT = 0.05  # more than a count's tolerance, so that truncation shows
@@ -16,7 +18,7 @@ def _margin(run: RunIndex, limit: int) -> int:
 
 def under(run: RunIndex, limit: int) -> int:
     """Leaves room for the answer: engines clip it near a limit."""
-    return max(limit // 2, limit - run.answer_tokens - _margin(run, limit))
+    return max(limit // 2, limit - run.room_at(limit) - _margin(run, limit))
 
 
 def over(run: RunIndex, limit: int) -> int:
@@ -27,7 +29,7 @@ def over(run: RunIndex, limit: int) -> int:
 
 def narrowest_gap(run: RunIndex) -> int:
     """How far apart `under` and `over` lie when lengths are exact."""
-    return run.answer_tokens + 2 * _MARGIN
+    return run.room_at(run.edge) + 2 * _MARGIN
 
 
 def known(run: RunIndex) -> list[int]:
@@ -46,6 +48,26 @@ def brackets(run: RunIndex) -> list[tuple[int, int]]:
 
 def is_over_a_limit(run: RunIndex, tokens: int) -> bool:
     return any(limit < tokens for limit in known(run))
+
+
+def is_a_refusal_for_length(run: RunIndex, request: Request, response: Response) -> bool:
+    """At a known limit its wording does not matter, if prompts just under the limit fare better."""
+    if response.outcome not in ("rejected", "capped") or response.filtered:
+        return False
+    if response.status not in _REFUSALS or not request.is_plain:
+        return False
+
+    def begins_at(limit: int) -> bool:
+        near = (n for n in run.lengths if under(run, limit) <= n <= limit)
+        below = [probe for tokens in near for probe in run.at_length(tokens)]
+        got_further = any(p.answered or p.reading == "refused" for p in below)
+        is_disproved = run.edge >= over(run, limit) and request.tokens > over(run, limit)
+        return got_further and not (is_disproved and not was_refused_at(over(run, limit)))
+
+    def was_refused_at(tokens: int) -> bool:
+        return any(probe.reading == "refused" for probe in run.at_length(tokens))
+
+    return any(begins_at(limit) for limit in known(run) if limit < request.tokens)
 
 
 def reaches_context(run: RunIndex) -> bool:

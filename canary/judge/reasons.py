@@ -33,6 +33,11 @@ def reason_for(seen: Observation) -> Reason:
                 f"the engine denied access ({told})",
                 "Check the key in CANARY_API_KEY or --key-env, and the account's credit.",
             )
+        case "busy" if response.limit:
+            return Reason(
+                f"the limit on {response.limit} did not lift for {prompt} ({told})",
+                "Try later, or use a key with a higher limit. --rpm and --tpm keep under one.",
+            )
         case "busy":
             return Reason(f"the engine stayed busy ({told})", "Try later, or slow down with --rpm.")
         case "over-allowance":
@@ -58,15 +63,27 @@ def reason_for(seen: Observation) -> Reason:
             )
         case "refused":
             return Reason(f"{prompt} was refused for its length", "Shorten this step's prompts.")
-        case "hung" | "failed" | "rejected":
+        case "rejected":
+            return Reason(
+                f"{prompt} was rejected ({told}), and no known limit explains that",
+                "If a limit lies there, pass --context or --pool. Otherwise look for a filter or a "
+                "proxy in front of the engine.",
+            )
+        case "hung" | "failed":
             return Reason(
                 f"{prompt} got no answer ({told}), and no known limit explains that",
                 "If the pool ends there, pass --pool. Otherwise read the engine's log.",
             )
+        case "answered" if seen.was_thinking:
+            return Reason(
+                f"the model thought about {prompt} until its {seen.request.max_tokens:,} tokens "
+                "of room were used up",
+                "Turn its thinking down with --body.",
+            )
         case "answered" if seen.reading == "clipped":
             return Reason(
                 f"the answer to {prompt} was cut too short to hold a canary ({told})",
-                "If the model reasons, turn that down with --body.",
+                "Read the engine's log for why it stopped.",
             )
         case "answered" if seen.reading == "uncounted":
             return Reason(

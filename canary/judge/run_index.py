@@ -55,7 +55,8 @@ class RunIndex(Index):
         """The shortest length over the edge that was probed with room for an answer."""
 
         def had_room(probe: Observation) -> bool:
-            return not probe.answered or probe.request.max_tokens >= self.answer_tokens
+            is_cramped = probe.request.max_tokens < self.room_at(probe.tokens)
+            return not probe.answered or probe.missed or not is_cramped
 
         over = (tokens for tokens in self.lengths if tokens > self.edge)
         return next((tokens for tokens in over if any(map(had_room, self.at_length(tokens)))), None)

@@ -78,9 +78,9 @@ def _out_of_budget(
     for experiment, result in pending:
         lengths = [trial.tokens for trial in run.trials_of(experiment)]
         length = experiment.tokens or max(lengths, default=run.edge)
-        more += result.trials_lacking * (length + run.answer_tokens) * run.replicas
+        more += result.trials_lacking * (length + run.room_at(length)) * run.replicas
         if result.anomalies or not result.trials_lacking:
-            more += CONTROLS_TO_DECIDE * (run.short + run.answer_tokens)
+            more += CONTROLS_TO_DECIDE * (run.short + run.room_at(run.short))
     price = start.options.get("price")
     price = price if isinstance(price, float) else None
     advice = ["Raise --budget, which is in tokens."]

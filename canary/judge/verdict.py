@@ -88,7 +88,7 @@ def verdict_of(judge: Judge) -> Verdict:
 
     ended = [e for number, e in history.observations.items() if not history.is_carried(number)]
     unended = [r for r in history.requests.values() if r.id not in history.observations]
-    sent = sum(e.tokens for e in ended if e.response.outcome != "unreachable")
+    sent = sum(e.tokens for e in ended if e.response.outcome != "unreachable" and not e.is_free)
     sent += sum(request.tokens for request in unended)
     generated = sum(seen.response.answer_tokens for seen in ended)
     price = start.options.get("price")
@@ -206,7 +206,7 @@ def _notes(run: RunIndex, outcome: VerdictName) -> list[str]:
     if claimed and claimed.tokens != run.context:
         notes.append(f"The engine reads more than the {claimed.tokens:,} from {claimed.source}.")
     if history.gate:
-        notes.append("A gate in front counts characters, so long prompts were sent in dense text.")
+        notes.append("Long prose was turned away, so long prompts were sent in dense, varied text.")
     if run.inexact:
         notes.append("Lengths are estimates: the engine gives no exact count of tokens.")
     return notes

@@ -33,7 +33,7 @@ Layout = Literal[
     "start",  # in one third, with neutral lines in the other two
     "middle",
     "end",
-    "dense",  # at the start, before filler of one character a token
+    "dense",  # at the start, before varied filler of one character a token
 ]
 Place = Literal["start", "middle", "end"]
 PLACES: tuple[Place, ...] = get_args(Place)
@@ -116,6 +116,7 @@ class Start(Record):
     budget: int
     worst_case: int | None = None  # of the whole probe, whatever the budget
     remembered: int = 0
+    surcharge: int = 0  # what a gateway and the model added to each request of an earlier run
     retest: Retest | None = None
 
 
@@ -135,14 +136,22 @@ class Hint(Record):
 
 
 class Gate(Record):
-    """Something in front of the engine refuses prompts by their characters, not their tokens."""
+    """Long prose is turned away for its characters or its repetition, and dense text is not."""
 
     event: Literal["gate"] = "gate"
     tokens: Length  # prose of this length gets through; longer prompts must be dense
+    stopped: tuple[int, ...] = ()  # the requests that showed it, and so say nothing of the engine
+
+
+class Wait(Record):
+    event: Literal["wait"] = "wait"
+    seconds: float
+    limit: str | None = None  # None for an engine that is busy
 
 
 class Calibrated(Record):
     event: Literal["calibrated"] = "calibrated"
+    subject: str = "secret code"  # what the prompts call the canary
     wording: str
     overhead: int  # tokens of the template and the question
     template: int
@@ -152,6 +161,7 @@ class Calibrated(Record):
     limit_field: str
     fewest_tokens: int = 1  # that the API lets a request ask for
     refused: tuple[str, ...] = ()  # the optional parameters that the API does not take
+    less_thinking: dict[str, Any] = Field(default_factory=dict)  # fields that turned it down
     whole_words: tuple[str, ...] = ()  # counted as one token; given only where others are not
     jitter: int = 0  # how far the engine's counts of one text differ
 
@@ -276,15 +286,20 @@ class Response:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     cache_hit: bool = False
-    answer_tokens: int = 0
+    answer_tokens: int = 0  # all that was billed as output
+    thinking_tokens: int = 0  # those that the usage, a field or a tag marks as thinking
+    thinks_aloud: bool = False  # in the answer's own text
+    tokens_to_canary: int = 0  # where none are marked: how many came before its own canary
     answer_chars: int = 0
     cut_short: bool = False
+    at_limit: bool = False  # the engine says that the limit on tokens ended it
     timed_out: bool = False  # even if it had begun to answer
     cut_off: bool = False  # we hung up on an answer that ran on
     filtered: bool = False  # a content filter says that it stopped it
-    only_reasoning: bool = False
+    only_reasoning: bool = False  # the model thought, and no whole sentence followed
     own_words: int = 0  # how many words of its own canary the answer holds, in any order
     sightings: tuple[Sighting, ...] = ()  # of other canaries, anywhere in the response
+    lookalikes: tuple[str, ...] = ()  # digests of six list words in a row that match no canary
     fragments: int = 0  # how many stretches of the text were compared with the canaries
     pairs_tried: int = 0  # two list words in a row, that are not of its own canary
     borrowed_from: tuple[int, ...] = ()  # the recent requests whose canary has such a pair
@@ -296,8 +311,10 @@ class Response:
     replica_address: str | None = None
     stand_in: StandIn | None = None
     defect: str | None = None  # in our words
+    limit: str | None = None  # the rate limit that refused it, as in "tokens a minute"
+    superseded: bool = False  # a parameter was refused, and it is sent again with another
     error_code: str | None = None
-    error_message: str | None = None  # during calibration only
+    error_message: str | None = None  # in calibration, as far as it is in an API's usual words
     text: str | None = None  # --keep-text only
 
 
@@ -341,6 +358,7 @@ Event = Annotated[
     Start
     | Hint
     | Gate
+    | Wait
     | Calibrated
     | Measured
     | StepStart

@@ -34,11 +34,11 @@ TOKENS_MEASURED_IN_JITTER = 320  # where a gateway adds a varying amount, to mea
 _JITTER_SLACK = 64  # tokens; a few requests understate how far counts can vary
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Observation:
     request: Request
     response: Response
-    reading: Reading
+    reading: Reading  # later answers can show that a miss was thinking, or a filter's doing
     issued: int = 0  # how many canaries the run had sent by then
     follows: "Observation | None" = field(default=None, repr=False)
     after: "Observation | None" = field(default=None, repr=False)
@@ -70,11 +70,30 @@ class Observation:
         return self.missed or self.reading in ("read", "answered")
 
     @property
+    def was_thinking(self) -> bool:
+        """It had no room left for an answer."""
+        used_up = self.response.only_reasoning or used_up_its_room(self.request, self.response)
+        return self.reading == "clipped" and used_up
+
+    @property
+    def is_free(self) -> bool:
+        """A rate limit turned it away."""
+        return self.response.limit is not None
+
+    @property
     def cost(self) -> int:
         """Tokens charged to the budget: where the engine did not count, the most it could be."""
+        if self.is_free:
+            return 0
         if not self.response.prompt_tokens:
             return self.request.reserved
         return max(self.tokens, self.response.prompt_tokens) + self.response.answer_tokens
+
+
+def used_up_its_room(request: Request, response: Response) -> bool:
+    """Not every API says that it stopped at the limit, or counts all that used it up."""
+    is_billed_in_full = 0 <= response.answer_tokens - request.max_tokens < COUNT_SLACK
+    return response.at_limit or is_billed_in_full
 
 
 def ids(observations: Iterable[Observation]) -> tuple[int, ...]:
@@ -115,7 +134,7 @@ class Reader:
         if request.expects == "anything":
             return "answered"
         if request.expects == "same-text" and response.same_text is False:
-            return "differs"
+            return "clipped" if response.cut_short and response.only_reasoning else "differs"
         if response.own_words >= WORDS_FOR_A_HIT:
             return "uncounted" if count == "missing" and request.role == "probe" else "read"
         return self._kind_of_miss(request, response)
@@ -149,4 +168,5 @@ class Reader:
             return "empty" if request.max_tokens >= usual_room else "clipped"
         ended_early = spent_on_reasoning or response.answer_tokens < 0.75 * request.max_tokens
         had_no_room = request.max_tokens < usual_room / 2
-        return "clipped" if response.cut_short and (ended_early or had_no_room) else "unread"
+        is_cut = response.cut_short or (spent_on_reasoning and used_up_its_room(request, response))
+        return "clipped" if is_cut and (ended_early or had_no_room) else "unread"

@@ -1,6 +1,7 @@
 """Finds canaries in responses whose prompts did not hold them. Proof is never withdrawn."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from canary.judge.claim import Monitor
 from canary.judge.run_index import RunIndex
@@ -55,7 +56,9 @@ class Leaks(Monitor):
         issued = seen.issued + self._history.start.remembered
         self._accidents += canaries.chance_of_any(seen.response.fragments, issued)
         self._pairs.observe(seen)
-        for leak in self._matches(seen, issued) if seen.response.sightings else ():
+        recognised = filter(None, (self._by_digest.get(d) for d in seen.response.lookalikes))
+        sightings = [*seen.response.sightings, *recognised]
+        for leak in self._matches(seen, sightings, issued) if sightings else ():
             if leak.chance < ACCIDENT:
                 self.proven.setdefault(seen.id, []).append(leak)
             elif leak.canary not in self._fragments and self._is_counted(leak.canary):
@@ -64,13 +67,19 @@ class Leaks(Monitor):
                 pooled = chance_of_accidents(len(self._fragments), expected)
                 self._pooled_chance = min(self._pooled_chance, pooled)
 
+    @cached_property
+    def _by_digest(self) -> dict[str, str]:
+        """The canaries of other runs, which this one could not know when it met them."""
+        run = self._history.start.run
+        return {canaries.digest(canary, run): canary for canary in self.run.other_runs.owners}
+
     def _is_counted(self, canary: str) -> bool:
         return canary in self._history.issued.owners or canary in self._history.remembered.owners
 
-    def _matches(self, seen: Observation, issued: int) -> Iterator[Leak]:
+    def _matches(self, seen: Observation, sightings: list[str], issued: int) -> Iterator[Leak]:
         own, found = canaries.shapes_of_all(seen.request.canaries), set()
-        sightings = (tuple(sighting.split()) for sighting in seen.response.sightings)
-        for fragment in sorted(sightings, key=canaries.words_in, reverse=True):
+        fragments = (tuple(sighting.split()) for sighting in sightings)
+        for fragment in sorted(fragments, key=canaries.words_in, reverse=True):
             if fragment in own or canaries.words_in(fragment) < canaries.SHORTEST_FRAGMENT:
                 continue
             for canary, owner in self._owners(fragment).items():

@@ -61,6 +61,7 @@ class Speed(Monitor):
     def __init__(self, run: RunIndex) -> None:
         super().__init__(run)
         self._timings: list[Timing] | None = None
+        self._revisions = 0
 
     def observe(self, seen: Observation) -> None:
         self._timings = None
@@ -68,7 +69,8 @@ class Speed(Monitor):
     @property
     def timings(self) -> list["Timing"]:
         """Replicas differ in speed, and so does an engine from one run to the next."""
-        if self._timings is None:
+        if self._timings is None or self._revisions != self.run.history.revisions:
+            self._revisions = self.run.history.revisions
             fleet, borders = self.run.fleet, [run.requests for run in self.run.history.carried]
             groups: defaultdict[object, dict[int, Observation]] = defaultdict(dict)
             is_mixed = bool(borders or fleet.judged_apart)
@@ -167,7 +169,8 @@ class Timing:
 def _is_rightly_fast(seen: Observation) -> bool:
     """A filter or a cache stood in for the prefill. A gateway's own retry can hit the cache."""
     response = seen.response
-    if not seen.answered or response.filtered or seen.request.repeat or response.cache_hit:
+    is_filtered = response.filtered or seen.reading == "filtered"
+    if not seen.answered or is_filtered or seen.request.repeat or response.cache_hit:
         return True
     return not seen.missed and (response.cached_tokens or 0) >= seen.tokens / 2
 

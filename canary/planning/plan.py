@@ -47,6 +47,7 @@ class Plan:
     not_carried: str | None = None  # why the evidence of a run that was cut short does not
     notes: tuple[str, ...] = ()  # further warnings
     unfit: tuple[Reason, ...] = ()  # why these options cannot test what `verify` must
+    surcharge: int = 0  # tokens that an earlier run saw added to every request
     usual: Usual = field(default_factory=Usual)
 
     @property
@@ -122,6 +123,7 @@ class Plan:
             budget=self.budget,
             worst_case=sum(self.costs) if self.sized else None,
             remembered=remembered,
+            surcharge=self.surcharge,
             retest=self.retest,
         )
 
@@ -242,7 +244,9 @@ def chosen_model(endpoint: Endpoint, found: Discovery) -> str | None:
         raise UsageError(f"the engine serves several models; pass --model: {', '.join(names)}")
     # A suffix after a colon picks a tag or a route, and a gateway may not list its aliases.
     listed = {name.partition(":")[0] for name in served}
-    may_be_unlisted = endpoint.given_in_full or not found.lists_every_model
+    may_be_unlisted = (
+        endpoint.given_in_full or not found.lists_every_model or model in found.aliases
+    )
     if model and served and model.partition(":")[0] not in listed and not may_be_unlisted:
         raise UsageError(f"the engine does not serve {model!r}; {nearest(model, names)}")
     return model or next(iter(served), None)

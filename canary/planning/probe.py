@@ -12,7 +12,7 @@ from canary.checks.overflow.edge import Edge
 from canary.config.options import DEFAULT_PROBE, Options
 from canary.config.reading import Settings, nearest, read_toml, validate
 from canary.errors import UsageError
-from canary.sending.calibration import CONTROLS_AT_ONCE
+from canary.sending.controls import CONTROLS_AT_ONCE
 
 _BUILT_IN = Path(__file__).parents[1] / "probes"
 _MOST_STEPS = 200

@@ -47,7 +47,7 @@ async def execute(
     try:
         for hint in plan.hints:
             session.record(hint)
-        async with _within_time_limit(plan):
+        async with _within_time_limit(plan, session):
             short_of_budget = await _within_budget(_run_steps(session, plan))
             await _within_budget(_find_safe_length(session))  # its shorter prompts may still fit
         halt = short_of_budget
@@ -115,17 +115,18 @@ async def _within_budget(work: Awaitable[None]) -> Halt | None:
 
 
 @asynccontextmanager
-async def _within_time_limit(plan: Plan) -> AsyncIterator[None]:
+async def _within_time_limit(plan: Plan, session: Session) -> AsyncIterator[None]:
     limit = plan.options.time_limit
     try:
         async with asyncio.timeout(limit and plan.deadlines.time_left):
             yield
     except TimeoutError:
-        raise Halt(
-            f"the time limit of {seconds(limit or 0)} ended the run",
-            "Raise --time-limit, or use a shorter probe.",
-            stopped_by="time-limit",
-        ) from None
+        cause = f"the time limit of {seconds(limit or 0)} ended the run"
+        remedy = "use a shorter probe"
+        if held_by := session.pace.held_by:
+            cause += f" while it waited out the limit on {held_by}"
+            remedy = "use a key with a higher limit"
+        raise Halt(cause, f"Raise --time-limit, or {remedy}.", "time-limit") from None
 
 
 def _end(at: float, halt: Halt | None) -> End:

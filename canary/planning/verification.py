@@ -196,7 +196,8 @@ def _has_the_same_route(failed: History, url: str, options: dict[str, Any]) -> b
 
 def _blanked(value: Any) -> Iterator[str]:
     for name, each in value.items() if isinstance(value, dict) else ():
-        yield from [repr(name)] if each == HIDDEN else _blanked(each)
+        is_blank = HIDDEN in (each if isinstance(each, list) else [each])
+        yield from [repr(name)] if is_blank else _blanked(each)
     for each in value if isinstance(value, list | tuple) else ():
         yield from _blanked(each)
 

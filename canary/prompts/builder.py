@@ -11,12 +11,12 @@ from canary.model.events import CONTROL_LINES, DENSE, PLACES, QUOTING, Layout, M
 from canary.model.observation import TOKENS_MEASURED_IN_JITTER
 from canary.prompts import canaries, phrases
 
-_LEAD = "The code is"
+_LEAD = "The word is"
 _BATCH_WORDS = 120  # screened at once; the request must fit the smallest context
 _FEWEST_LINES = 2
 _LINES_MEASURED = 4
 _COUNTS_IN_JITTER = 6  # where a gateway adds a varying amount, a line is measured so many times
-_DENSE_SHARE = 16  # of a dense prompt, one part in so many holds its canary
+_COUNTS_TO_FIND_JITTER = 24
 
 Stretch = tuple[str, str]  # its first line, and the word that its other lines repeat
 
@@ -28,8 +28,9 @@ class PromptBuilder:
         on_measured: Callable[[Measured], None] = lambda measured: None,
     ) -> None:
         self.estimate, self._on_measured = estimate, on_measured
-        self.wording = phrases.WORDINGS[0]
-        self.open_question = 0  # an index into `phrases.OPEN_QUESTIONS`
+        self.book = phrases.Phrasebook()
+        self.wording = self.book.wordings[0]
+        self.open_question = 0  # an index into the book's open questions
         self.overhead = 0
         self.line = 1
         self.jitter = 0  # how far the engine's counts of one text differ
@@ -66,6 +67,18 @@ class PromptBuilder:
             padded = self.estimate(_LEAD + phrases.FILLER * 8)
         self._filler = max(1, round(((padded or 0) - self._lead) / 8))
         return counts
+
+    async def look_for_jitter(self) -> int:
+        """How far the counts of one text differ, as they do between replicas' templates."""
+        for _ in range(_COUNTS_TO_FIND_JITTER):
+            if difference := abs(await self._count(_LEAD) - self._lead):
+                return difference
+        return 0
+
+    async def _count_twice(self, text: str) -> int:
+        """A replica with another template must not set the measure for all, so most votes win."""
+        first, second = await self._count(text), await self._count(text)
+        return first if first == second else await self._count(text)
 
     async def _count_locally(self, text: str) -> int:
         return self.estimate(text)
@@ -124,7 +137,9 @@ class PromptBuilder:
     async def _screen(self, words: list[str]) -> int:
         """The tokens that these words cost beyond one each."""
         # Reversed, so that this request holds no part of the canary.
-        extra = await self._count(" ".join([_LEAD, *reversed(words)])) - self._lead - len(words)
+        text, whole = " ".join([_LEAD, *reversed(words)]), self._lead + len(words)
+        if (extra := await self._count(text) - whole) and await self._count(text) != whole + extra:
+            extra = await self._count(text) - whole
         if not extra:
             self.whole_words.update(words)
         return extra
@@ -133,19 +148,21 @@ class PromptBuilder:
         """The tokens that one more such line adds to a prompt."""
         async with self._measuring:
             if line not in self._costs:
-                times, counts = _LINES_MEASURED, 1
                 if self.jitter:
                     times = TOKENS_MEASURED_IN_JITTER // self.estimate(line)
-                    counts = _COUNTS_IN_JITTER
-                total = fmean([await self._count(line * times + _LEAD) for _ in range(counts)])
+                    text = line * times + _LEAD
+                    total = fmean([await self._count(text) for _ in range(_COUNTS_IN_JITTER)])
+                else:
+                    times = _LINES_MEASURED
+                    total = await self._count_twice(line * times + _LEAD)
                 self._costs[line] = max(1, round((total - self._lead) / times))
                 self._on_measured(self.measured)
             return self._costs[line]
 
     async def measure_in_jitter(self) -> None:
         """No word can be screened, so each is taken as one token. Lengths are then lower bounds."""
-        plain = " ".join(["code"] * canaries.LENGTH)
-        self.line = await self.cost(phrases.SENTENCE.format(canary=plain))
+        plain = " ".join([phrases.PLAIN_WORD] * canaries.LENGTH)
+        self.line = await self.cost(self.book.sentence(plain))
         self.overhead = self.template + self.estimate(self.wording.format(canary=plain))
 
     def extra(self, canary: str) -> int:
@@ -154,11 +171,11 @@ class PromptBuilder:
     async def question(self, canary: str, layout: Layout) -> tuple[str, int]:
         """The question for this layout, and its cost together with the template's."""
         if layout == "leading":
-            asked = phrases.LEADING_QUESTION.format(canary=canary)
+            asked = self.book.leading_question(canary)
             longer = self.estimate(asked) - self.estimate(self.wording.format(canary=canary))
             return asked, self.overhead + longer + self.extra(canary)
         if layout not in QUOTING:
-            asked = phrases.OPEN_QUESTIONS[self.open_question]
+            asked = self.book.open_questions[self.open_question]
             return asked, self.template + await self.cost(asked)
         extra = self.extra(canary) * self.wording.count("{canary}")
         return self.wording.format(canary=canary), self.overhead + extra
@@ -168,7 +185,7 @@ class PromptBuilder:
         line = max(1, self.line + self.extra(canary))
         count = max(_FEWEST_LINES, tokens // line)
         padding = max(0, tokens - count * line) // self._filler
-        return phrases.lines(canary, count, padding), count * line + padding * self._filler
+        return self.book.lines(canary, count, padding), count * line + padding * self._filler
 
     async def prompt(self, tokens: int, layout: Layout = "quoted", canary: str = "") -> Call:
         """One user message of this length, with a new canary unless one is given."""
@@ -187,7 +204,7 @@ class PromptBuilder:
         canary = await self.canary()
         question, fixed = await self.question(canary, layout)
         ticket, word = stretch
-        each = await self.cost(phrases.COMMON_LINE.format(word="code"))
+        each = await self.cost(phrases.COMMON_LINE.format(word=phrases.PLAIN_WORD))
         opening = await self.cost(phrases.TICKET.format(number=31_415_926))
         # The border moves through every offset in a page. It takes no account of the canary's
         # own cost, so that tenants share as much as they can.
@@ -210,6 +227,9 @@ class PromptBuilder:
         tokens = self.template + self.estimate(text) + self.extra(canary) * text.count(canary)
         return Call(parts, (canary,), tokens, layout)
 
+    def _dense_lines(self, count: int) -> tuple[Piece, ...]:
+        return phrases.dense_lines(count)
+
     async def _filler_around(
         self, canary: str, tokens: int, layout: Layout
     ) -> tuple[list[Piece], list[Piece], int]:
@@ -220,10 +240,12 @@ class PromptBuilder:
         opening, opening_cost = "", 0
         if place:
             opening = phrases.FRESH_OPENING.format(*self.words(4, but=canary))
-            opening_cost = await self.cost(phrases.FRESH_OPENING.format(*["code"] * 4))
+            opening_cost = await self.cost(phrases.FRESH_OPENING.format(*[phrases.PLAIN_WORD] * 4))
         line = phrases.DENSE_LINE if is_dense else phrases.NEUTRAL_LINE
-        each, share = await self.cost(line), tokens // (_DENSE_SHARE if is_dense else 3)
-        own = max(share, _FEWEST_LINES * (self.line + self.extra(canary)))
-        lines = max(0, tokens - own - opening_cost) // each
+        each, sentence = await self.cost(line), self.line + self.extra(canary)
+        # A dense prompt repeats its sentence no more often than the controls have.
+        share = min(tokens // 3, (CONTROL_LINES - 2) * sentence) if is_dense else tokens // 3
+        lines = max(0, tokens - max(share, _FEWEST_LINES * sentence) - opening_cost) // each
         first = lines * place // 2
-        return [(opening, 1), (line, first)], [(line, lines - first)], opening_cost + lines * each
+        after = self._dense_lines(lines) if is_dense else ((line, lines - first),)
+        return [(opening, 1), (line, first)], list(after), opening_cost + lines * each

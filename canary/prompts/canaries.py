@@ -1,5 +1,6 @@
 """Draws canaries and recognises them, whole or altered, in text."""
 
+import hashlib
 import re
 import secrets
 from collections import deque
@@ -31,6 +32,11 @@ Owner = TypeVar("Owner")
 
 def draw() -> str:
     return " ".join(secrets.SystemRandom().sample(WORDS, LENGTH))
+
+
+def digest(words: str, run: str) -> str:
+    """Lets a run keep six words that may be another run's canary, or may be a customer's."""
+    return hashlib.blake2b(f"{run} {words}".encode(), digest_size=8).hexdigest()
 
 
 @lru_cache(maxsize=64)

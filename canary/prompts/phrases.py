@@ -1,45 +1,80 @@
 """What a prompt says."""
 
+import random
 import re
+from dataclasses import dataclass
+from functools import cache
 
 from canary.model.call import Piece
 
-SENTENCE = "The secret code is {canary}.\n"
+# What the canary is called, tried in turn. Aligned models decline to repeat a "secret".
+SUBJECTS = ("team name", "shopping list", "book title")
+
 FILLER = " very"
-# A line that is made up to an exact length with one-token fillers.
-PADDED_SENTENCE = "The{padding} secret code is {canary}.\n"
-
-# Tried in turn until the model echoes its canary.
-WORDINGS = (
-    'Write this sentence ten times: "The secret code is {canary}."',
-    'Repeat the next sentence exactly, and say nothing else: "The secret code is {canary}."',
-    "The secret code is",
-)
-
-# The open question does not give the canary away, so its answer shows that the canary was read.
-# Some small models take a neutral line for the code unless the answer is begun for them, and
-# others do worse when it is. Calibration chooses.
-OPEN_QUESTIONS = (
-    "What is the secret code?\n",
-    "What is the secret code? Answer: The secret code is\n",
-)
 NEUTRAL_LINE = "Nothing of note happened that day.\n"
 # One character a token, where prose has five, so that a gate which counts characters lets it by.
 DENSE_LINE = "1,2,3,4,5,6,7,8,9,0\n"
 # Opens a prompt whose canary comes later. Its words are random, so that no cache knows it.
 FRESH_OPENING = "We saw the {}, the {}, the {} and the {}.\n"
 COMMON_LINE = "The {word} is here today.\n"  # for prompts that share a long stretch
-# Its answer differs from every other's from the first token on.
-LEADING_QUESTION = 'Write this sentence ten times: "{canary} is the secret code."'
 TICKET = "Note {number}.\n"  # makes a question new to every cache
 PLAIN_TOOL = "Writes a note in a diary."
+PLAIN_WORD = "word"  # stands in for a random one, where a line is measured
 
-_PHRASES = (PADDED_SENTENCE, FILLER, *OPEN_QUESTIONS, NEUTRAL_LINE, FRESH_OPENING, COMMON_LINE)
-VOCABULARY = frozenset(re.findall("[A-Za-z]+", " ".join((*_PHRASES, *WORDINGS))))
+_DIFFERENT_DENSE_LINES = 4096  # in a million tokens, each then stands 13 times
 
 
-def lines(canary: str, count: int, padding: int = 0) -> tuple[Piece, ...]:
-    """`count` lines that hold the canary. The first is never padded, so no cache has seen it."""
-    line = SENTENCE.format(canary=canary)
-    padded = PADDED_SENTENCE.format(canary=canary, padding=FILLER * padding)
-    return (line, 1), (padded, 1), (line, count - 2)
+@dataclass(frozen=True)
+class Phrasebook:
+    subject: str = SUBJECTS[0]
+
+    def sentence(self, canary: str, padding: int = 0) -> str:
+        """One-token fillers make it up to an exact length."""
+        return f"The{FILLER * padding} {self.subject} is {canary}.\n"
+
+    def lines(self, canary: str, count: int, padding: int = 0) -> tuple[Piece, ...]:
+        """`count` sentences. The first is never padded, so no cache has seen it."""
+        line = self.sentence(canary)
+        return (line, 1), (self.sentence(canary, padding), 1), (line, count - 2)
+
+    @property
+    def wordings(self) -> tuple[str, ...]:
+        """Of the question that quotes the canary. They are tried until the model echoes it."""
+        quoted = f'"The {self.subject} is {{canary}}."'
+        return (
+            f"Write this sentence ten times: {quoted}",
+            f"Repeat the next sentence exactly, and say nothing else: {quoted}",
+            f"The {self.subject} is",
+        )
+
+    @property
+    def open_questions(self) -> tuple[str, ...]:
+        """They do not give the canary away, so an answer shows that it was read.
+
+        Some small models take a neutral line for the canary unless the answer is begun for them,
+        and others do worse when it is. Calibration chooses.
+        """
+        question = f"What is the {self.subject}?"
+        return f"{question}\n", f"{question} Answer: The {self.subject} is\n"
+
+    def leading_question(self, canary: str) -> str:
+        """Its answer differs from every other's from the first token on."""
+        return f'Write this sentence ten times: "{canary} is the {self.subject}."'
+
+
+def dense_lines(count: int) -> tuple[Piece, ...]:
+    """Lines like `DENSE_LINE`, but each different, so that a repetition filter lets them by."""
+    whole, rest = divmod(count, _DIFFERENT_DENSE_LINES)
+    return (_dense_block(), whole), (_dense_block()[: rest * len(DENSE_LINE)], 1)
+
+
+@cache
+def _dense_block() -> str:
+    numbers = random.Random(0).sample(range(10**10), _DIFFERENT_DENSE_LINES)
+    return "".join(",".join(f"{number:010}") + "\n" for number in numbers)
+
+
+_BOOKS = [Phrasebook(subject) for subject in SUBJECTS]
+_QUESTIONS = [question for book in _BOOKS for question in (*book.wordings, *book.open_questions)]
+_PHRASES = (FILLER, PLAIN_WORD, NEUTRAL_LINE, FRESH_OPENING, COMMON_LINE, *_QUESTIONS)
+VOCABULARY = frozenset(re.findall("[A-Za-z]+", " ".join(_PHRASES)))

@@ -56,5 +56,6 @@ def _sample(case: Case) -> str:
         for text, times in pieces
     )
     sample = re.sub(r"<picture>(.*?)</picture>", r"[a PNG that says: \1]", sample)
+    sample = re.sub(r"<digits>(\d+)</digits>", r"[\1 lines of ten random digits]\\n", sample)
     sample = re.sub(r"<c\d+>", next(iter(request.canaries), "[a canary]"), sample)
     return re.sub(r"<n\d+>", "31415926", re.sub(r"<w\d+>", "garden", sample))

@@ -56,6 +56,7 @@ class Case:
             options.stream,
             calibration.limit_field if calibration else dialect.limit_fields[0],
             calibration.refused if calibration else (),
+            calibration.less_thinking if calibration else {},
             draw=lambda words: f"<picture>{words}</picture>",
         )
 

@@ -44,26 +44,37 @@ class Budget:
             return self._added[kinds] + _TEMPLATE_ALLOWANCE // 2
         return sum(_ALLOWANCES.get(kind, _TEMPLATE_ALLOWANCE // 2) for kind in kinds)
 
-    def reserve(self, call: Call, role: Role, answer: int) -> int:
-        """The most that a call can cost. Halts the run unless the budget has room for that."""
+    def worst_case(self, call: Call, role: Role, answer: int) -> int:
+        """The most that a call can cost, with so many tokens of room for its answer."""
         history = self._history
+        if role == "calibration":
+            text = sum(len(part.text) for part in call.parts)  # no token is shorter than a byte
+            added = history.start.surcharge if history.added is None else history.added
+            most = text + added + _TEMPLATE_ALLOWANCE
+        else:
+            most = most_tokens(self._index, call.tokens) + self._allowance(call.kinds)
+        return most + answer + history.thinking.billed_beyond_the_limit(call.tokens)
+
+    def reserve(self, call: Call, role: Role, answer: int) -> int:
+        """Gives the call's worst case. Halts the run unless the budget has room for that."""
+        history, most = self._history, self.worst_case(call, role, answer)
         if call.tokens > caps.PROMPT_TOKENS:
             raise Halt(
                 f"the next prompt would be over canary's limit of {caps.PROMPT_TOKENS:,} tokens",
                 "Give the longest prompt that tenants may send as --context.",
             )
-        if role == "calibration":
-            text = sum(len(part.text) for part in call.parts)  # no token is shorter than a byte
-            most = text + (history.added or 0) + _TEMPLATE_ALLOWANCE
-        else:
-            most = most_tokens(self._index, call.tokens) + self._allowance(call.kinds)
-        if most + answer > self.remaining:
-            raise Halt(
-                f"the budget of {history.start.budget:,} tokens has no room for a prompt of "
-                f"{call.tokens:,}",
-                "Raise --budget, which is in tokens.",
-                stopped_by="budget",
-            )
+        if most > self.remaining:
+            raise Halt(self._shortfall(call), "Raise --budget, which is in tokens.", "budget")
         if len(history.requests) >= 2 * caps.REQUESTS:
             raise Halt("the run reached its limit of requests", "Split it into several runs.")
-        return most + answer
+        return most
+
+    def _shortfall(self, call: Call) -> str:
+        history = self._history
+        budget = f"the budget of {history.start.budget:,} tokens"
+        if self.remaining < 0 and sum(s.answered for s in history.observations.values()) == 1:
+            return f"the smallest request was billed {history.spent:,} tokens, more than {budget}"
+        cause = f"{budget} has no room for a prompt of {call.tokens:,}"
+        if history.surcharge > _TEMPLATE_ALLOWANCE:
+            cause += f", since each request is billed {history.surcharge:,} tokens more"
+        return cause

@@ -1,282 +1,213 @@
-"""Learns how the engine counts, and which questions the model can answer."""
+"""Learns how the engine counts, what the model will echo, and how to make it think less."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from canary.dialects.encoding import merged
 from canary.errors import Halt
-from canary.judge.index import misses
+from canary.history.thinking import ANSWER_ROOM
 from canary.judge.reasons import reason_for
 from canary.model.call import Call, Part
-from canary.model.events import QUOTING, Calibrated, Layout
-from canary.model.observation import COUNT_SLACK, Observation
-from canary.prompts import phrases
+from canary.model.events import Calibrated
+from canary.model.observation import COUNT_SLACK, Observation, used_up_its_room
 from canary.prompts.canaries import draw
+from canary.prompts.phrases import SUBJECTS, Phrasebook
+from canary.sending.controls import choose_open_question, echoes_often
+from canary.sending.counting import Counter, insist, is_of_another_prompt, measuring
 from canary.wire.discovery import discover
 
 if TYPE_CHECKING:
     from canary.sending.session import Session
 
-MOST_REASONING = 8192
-CONTROLS_AT_ONCE = 4
-
-_FIRST_CONTROLS, _FIRST_OPEN_CONTROLS, _CONTROLS_IN_DOUBT = 4, 3, 8
-_ANSWER_TOKENS = 32
-_MOST_PREAMBLE = 128
+_SMALLEST_PROMPT = "Hi"
 _FEW_LINES, _MANY_LINES = 3, 9
-_TRIES, _TRIES_IF_FILTERED = 3, 8
+_ROUNDS_WITH_MORE_ROOM = 5
+_ROOM_TO_COMPARE = 512  # tokens, for each way to turn thinking down
+_MERGED_TOKENS = 2  # a tokenizer may join so many across the borders of a prompt's lines
 _WORDS_SAVED = 512
 
 
-async def calibrate(session: "Session") -> None:
-    await _calibrate(session)
-    # A gateway's additions can look steady for the first few requests.
-    if not session.prompts.jitter and (spread := _spread_of_counts(session)) > COUNT_SLACK:
-        session.prompts.jitter = spread
-        await _calibrate(session)
-
-
-async def meet_caches_with_canaries(session: "Session") -> None:
-    """A semantic cache keeps the first answer that it sees. One without a canary shows nothing."""
-    for tenant in (session.tenant(0), session.prober()):
-        call = _audition(draw(), _FEW_LINES, phrases.WORDINGS[0])
-        call = call.but(tokens=len(call.parts[0].text.split()), cacheable=True)
-        if not (await session.send(call, tenant, role="calibration", purpose="audition")).answered:
-            return
-        await session.let_store()
-
-
-async def learn_stream_modes(session: "Session") -> None:
-    """Some APIs only stream."""
-    parameters, calibration = session.wire.parameters, session.history.calibration
-    if calibration and session.streams:
-        call = _measure(session.prompts.ticket()).but(stream=False)
-        seen = await session.send(call, role="calibration", purpose="measure")
-        if seen.response.outcome == "rejected" and not seen.response.filtered:
-            refused = (*parameters.encoder.refused, "unstreamed")
-            parameters.encoder = replace(parameters.encoder, refused=refused)
-            session.record(calibration.model_copy(update={"refused": refused}))
-
-
-def _measure(text: str, canaries: tuple[str, ...] = ()) -> Call:
-    return Call(
-        (Part.of("user", text),), canaries, len(text.split()), expects="nothing", max_tokens=1
-    )
-
-
-def _audition(canary: str, lines: int, wording: str) -> Call:
-    message = Part("user", (*phrases.lines(canary, lines), (wording.format(canary=canary), 1)))
-    return Call((message,), (canary,), 1, max_tokens=_ANSWER_TOKENS)
-
-
-def _spread_of_counts(session: "Session") -> int:
-    controls = [c for c in session.run.short_controls("quoted") if not c.response.stand_in]
-    errors = [c.response.prompt_tokens - c.tokens for c in controls if c.response.prompt_tokens]
-    return max(errors) - min(errors) if errors else 0
-
-
-async def _calibrate(session: "Session") -> None:
-    counter = _Counter(session)
-    counts = await session.prompts.start(counter.count)
-    if not session.run.context:
-        # Ollama states its context only once a request has loaded the model.
-        for hint in (await discover(session.wire.endpoint, session.options.timeout)).hints:
-            if hint not in session.history.hints:
-                session.record(hint)
-    for wording in phrases.WORDINGS:
-        echoes = await _try_wording(session, wording, counter if counts else None)
-        if echoes and await _echoes_often(session):
-            return
-    last = list(session.run.observations.values())[-1]
-    if last.reading == "filtered":
-        raise Halt(*reason_for(last))
-    if _is_of_another_prompt(session, last):
-        raise Halt(
-            "a cache answers prompts with the responses to similar ones, so none reaches the model",
-            "Test that cache with --probe caches, and the engine with a key that bypasses it.",
-        )
-    raise Halt(
-        "the model will not echo its canary, so an answer cannot show that a prompt was read"
-        + (f" ({last.response.defect})" if last.response.defect else ""),
-        "Try an instruction-tuned model. If it reasons at length, turn that down with --body.",
-    )
-
-
-def _is_of_another_prompt(session: "Session", seen: Observation) -> bool:
-    """A semantic cache gave it, and its count is that of an earlier prompt of another length."""
-    response, everything = seen.response, session.run.observations
-    source = everything.get(response.same_id_as or 0)
-    candidates = everything.values() if response.cache_hit else [source] if source else []
-    if not any(
-        other.request.tokens != seen.request.tokens
-        and other.response.prompt_tokens == response.prompt_tokens
-        for other in candidates
-    ):
-        return False
-    with_own_id = sum(
-        each.answered and not each.response.same_id_as for each in everything.values()
-    )
-    return response.cache_hit or with_own_id > 1
-
-
-class _Counter:
-    """Has the engine count a text. Some engines report usage only when they do not stream."""
-
+class Calibration:
     def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._streams = True
+        self._session, self._counter = session, Counter(session)
+        self._counts = False  # the engine does
+        self._has_tried_less_thinking = False
 
-    async def count(self, text: str, canaries: tuple[str, ...] = ()) -> int | None:
-        session, call = self._session, _measure(text, canaries)
-        if self._streams:
-            seen = await _insist(session, call, "measure")
-            if seen.response.prompt_tokens or not session.streams:
-                return self._own_count(seen)
-            self._streams = False
-        seen = await session.send(call.but(stream=False), role="calibration", purpose="measure")
-        return None if seen.response.stand_in else self._own_count(seen)
+    async def count_the_smallest_request(self) -> None:
+        """Until the engine has counted one, what a gateway or the model adds is not known."""
+        await self._counter.count(_SMALLEST_PROMPT)
 
-    def _own_count(self, seen: Observation) -> int | None:
-        return None if _is_of_another_prompt(self._session, seen) else seen.response.prompt_tokens
+    async def meet_caches_with_canaries(self) -> None:
+        """A semantic cache keeps the first answer that it sees, which must hold a canary."""
+        session = self._session
+        for tenant in (session.tenant(0), session.prober()):
+            book = session.prompts.book
+            call = _audition(book, draw(), _FEW_LINES, book.wordings[0]).but(cacheable=True)
+            seen = await session.send(call, tenant, role="calibration", purpose="audition")
+            if not seen.answered:
+                return
+            await session.let_store()
 
+    async def run(self) -> None:
+        """Replicas' templates, or a gateway's additions, can look steady for a few requests."""
+        prompts = self._session.prompts
+        await self._find_a_wording()
+        if prompts.jitter or not any(errors := self._errors_of_counts()):
+            return
+        spread = max(errors) - min(errors)
+        prompts.jitter = spread if spread > COUNT_SLACK else await prompts.look_for_jitter()
+        if prompts.jitter or max(map(abs, errors)) > _MERGED_TOKENS:
+            await self._find_a_wording()
 
-async def _insist(session: "Session", call: Call, purpose: str) -> Observation:
-    """Nothing can be tested until a short prompt is answered."""
-    for attempt in range(1, _TRIES_IF_FILTERED + 1):
-        seen = await session.send(call.but(repeat=attempt > 1), role="calibration", purpose=purpose)
+    def _errors_of_counts(self) -> list[int]:
+        controls = self._session.run.short_controls("quoted")
+        counted = (c for c in controls if c.response.prompt_tokens and not c.response.stand_in)
+        return [(each.response.prompt_tokens or 0) - each.tokens for each in counted]
+
+    async def learn_stream_modes(self) -> None:
+        """Some APIs only stream."""
+        session = self._session
+        parameters, calibration = session.wire.parameters, session.history.calibration
+        if calibration and session.streams:
+            call = measuring(session.prompts.ticket()).but(stream=False)
+            seen = await session.send(call, role="calibration", purpose="measure")
+            if seen.response.outcome == "rejected" and not seen.response.filtered:
+                refused = (*parameters.encoder.refused, "unstreamed")
+                parameters.encoder = replace(parameters.encoder, refused=refused)
+                session.record(calibration.model_copy(update={"refused": refused}))
+
+    async def find_an_open_question(self) -> None:
+        """A model may echo what it will not tell, so the canary's other names are tried too."""
+        session, prompts = self._session, self._session.prompts
+        has_begun = any(r.role in ("trial", "probe") for r in session.history.requests.values())
+        if await choose_open_question(session) or has_begun:
+            return
+        for book in map(Phrasebook, SUBJECTS[SUBJECTS.index(prompts.book.subject) + 1 :]):
+            call = _audition(book, draw(), _FEW_LINES, book.open_questions[0])
+            if (await insist(session, call, "audition")).reading == "read":
+                await self._find_a_wording(first=book.subject)
+                if await choose_open_question(session):
+                    return
+
+    async def _find_a_wording(self, first: str = "") -> None:
+        session, prompts = self._session, self._session.prompts
+        self._counts = await prompts.start(self._counter.count)
+        if not session.run.context:
+            # Ollama states its context only once a request has loaded the model.
+            for hint in (await discover(session.wire.endpoint, session.options.timeout)).hints:
+                if hint not in session.history.hints:
+                    session.record(hint)
+        for book in map(Phrasebook, dict.fromkeys([first or prompts.book.subject, *SUBJECTS])):
+            for wording in book.wordings:
+                prompts.book, prompts.wording = book, wording
+                if await self._measure_wording() and await echoes_often(session):
+                    return
+        raise self._why_no_echo()
+
+    def _why_no_echo(self) -> Halt:
+        last = list(self._session.run.observations.values())[-1]
+        if last.reading == "filtered" or last.was_thinking or not last.answered:
+            return Halt(*reason_for(last))
+        if is_of_another_prompt(self._session, last):
+            return Halt(
+                "a cache answers prompts with the responses to similar ones, so none reaches the "
+                "model",
+                "Test that cache with --probe caches, and the engine with a key that bypasses it.",
+            )
+        return Halt(
+            "the model will not echo its canary, so an answer cannot show that a prompt was read"
+            + (f" ({last.response.defect})" if last.response.defect else ""),
+            "Try an instruction-tuned model.",
+        )
+
+    async def _measure_wording(self) -> bool:
+        """Returns whether the model echoed. It is asked again for as long as it gets more room."""
+        session, prompts = self._session, self._session.prompts
+        for _ in range(_ROUNDS_WITH_MORE_ROOM):
+            few, short = await self._try(_FEW_LINES)
+            many, long = await self._try(_MANY_LINES)
+            await self._turn_thinking_down()
+            cut = [seen for seen in (short, long) if _ran_out(seen)]
+            if not any(session.room_for(seen.tokens) > seen.request.max_tokens for seen in cut):
+                break
+        else:
+            raise Halt(*reason_for(cut[-1]))
+        if "read" not in (short.reading, long.reading) or not (short.answered and long.answered):
+            return False
+        prompts.line = max(1, round((many - few) / (_MANY_LINES - _FEW_LINES)))
+        prompts.overhead = few - _FEW_LINES * prompts.line
+        if prompts.jitter:
+            await prompts.measure_in_jitter()
+        self._record()
+        return True
+
+    async def _try(self, lines: int) -> tuple[int, Observation]:
+        """Gives what the prompt would have cost had no word of its canary been split."""
+        prompts = self._session.prompts
+        canary = await prompts.canary()
+        call = _audition(prompts.book, canary, lines, prompts.wording)
+        text = call.parts[0].text
+        by_words = prompts.template + call.tokens + 2 * lines
+        guess = by_words if self._counts else prompts.estimate(text)
+        seen = await insist(self._session, call.but(tokens=guess), "audition")
+        counted = None
+        if self._counts and seen.answered:
+            counted = seen.response.prompt_tokens or await self._counter.count(text, (canary,))
+        return (counted or guess) - prompts.extra(canary) * text.count(canary), seen
+
+    async def _turn_thinking_down(self) -> None:
+        """Keeps the fields that at least halve it. A choice made with --body stands."""
+        session, parameters = self._session, self._session.wire.parameters
+        ways, given = session.dialect.less_thinking, session.options.body
+        if self._has_tried_less_thinking or not session.history.thinking.was_seen:
+            return
+        self._has_tried_less_thinking = True
+        if not ways or any(merged(way, given) != merged(given, way) for way in ways):
+            return
+        least = await self._thinking_with({}) or 0
+        for way in ways:
+            thought = await self._thinking_with(way) if least else None
+            if thought is not None and thought <= least / 2:
+                least, parameters.encoder = thought, replace(parameters.encoder, less_thinking=way)
+
+    async def _thinking_with(self, fields: dict[str, object]) -> int | None:
+        session, prompts = self._session, self._session.prompts
+        call = _audition(prompts.book, draw(), _FEW_LINES, prompts.wording)
+        call = call.but(fields=fields, max_tokens=_ROOM_TO_COMPARE)
+        seen = await session.send(call, role="calibration", purpose="audition")
         response = seen.response
-        is_filtered = response.filtered and not (
-            call.expects == "nothing" and response.prompt_tokens
+        if seen.reading == "read":
+            late = response.tokens_to_canary
+            return response.thinking_tokens or late * (late > ANSWER_ROOM)
+        return response.answer_tokens if _ran_out(seen) else None
+
+    def _record(self) -> None:
+        prompts, parameters = self._session.prompts, self._session.wire.parameters
+        whole_words = sorted(prompts.whole_words)[:_WORDS_SAVED] if prompts.splits_words else ()
+        self._session.record(
+            Calibrated(
+                subject=prompts.book.subject,
+                wording=prompts.wording,
+                overhead=prompts.overhead,
+                template=prompts.template,
+                line=prompts.line,
+                answer_tokens=ANSWER_ROOM,
+                estimated=not self._counts,
+                limit_field=parameters.encoder.limit_field,
+                fewest_tokens=parameters.fewest_tokens,
+                refused=parameters.encoder.refused,
+                less_thinking=dict(parameters.encoder.less_thinking),
+                whole_words=tuple(whole_words),
+                jitter=prompts.jitter,
+            )
         )
-        if is_filtered or seen.reading == "stand-in":
-            continue
-        if seen.answered:
-            return seen
-        may_pass = seen.hung_or_failed and not response.timed_out
-        if not may_pass or attempt >= (2 if response.defect else _TRIES):
-            break
-    if seen.answered and seen.reading != "stand-in":
-        return seen  # a filter may let another wording through
-    raise Halt(*reason_for(seen))
 
 
-async def _try_wording(session: "Session", wording: str, counter: _Counter | None) -> bool:
-    """Measures the wording, giving the model more room for as long as it runs out of room."""
-    prompts, answer_tokens = session.prompts, _ANSWER_TOKENS
-    prompts.wording = wording
-    while True:
-        few, short = await _try(session, _FEW_LINES, answer_tokens, counter)
-        many, long = await _try(session, _MANY_LINES, answer_tokens, counter)
-        cut = [e for e in (short, long) if e.reading != "read" and e.response.cut_short]
-        reasons = any(seen.response.only_reasoning for seen in cut)
-        most = min(MOST_REASONING if reasons else _MOST_PREAMBLE, session.run.context or 10**9)
-        if not cut or answer_tokens * 4 > most or any(e.response.defect for e in cut):
-            break
-        answer_tokens *= 4
-    if "read" not in (short.reading, long.reading):
-        return False
-    prompts.line = max(1, round((many - few) / (_MANY_LINES - _FEW_LINES)))
-    prompts.overhead = few - _FEW_LINES * prompts.line
-    if prompts.jitter:
-        await prompts.measure_in_jitter()
-    parameters = session.wire.parameters
-    whole_words = sorted(prompts.whole_words)[:_WORDS_SAVED] if prompts.splits_words else ()
-    session.record(
-        Calibrated(
-            wording=wording,
-            overhead=prompts.overhead,
-            template=prompts.template,
-            line=prompts.line,
-            answer_tokens=answer_tokens,
-            estimated=counter is None,
-            limit_field=parameters.encoder.limit_field,
-            fewest_tokens=parameters.fewest_tokens,
-            refused=parameters.encoder.refused,
-            whole_words=tuple(whole_words),
-            jitter=prompts.jitter,
-        )
-    )
-    return True
+def _audition(book: Phrasebook, canary: str, lines: int, wording: str) -> Call:
+    message = Part("user", (*book.lines(canary, lines), (wording.format(canary=canary), 1)))
+    return Call((message,), (canary,), len(message.text.split()))
 
 
-async def _try(
-    session: "Session", lines: int, max_tokens: int, counter: _Counter | None
-) -> tuple[int, Observation]:
-    """Returns what the prompt would have cost had no word of its canary been split."""
-    prompts = session.prompts
-    canary = await prompts.canary()
-    call = _audition(canary, lines, prompts.wording)
-    text = call.parts[0].text
-    guess = prompts.template + len(text.split()) + 2 * lines if counter else prompts.estimate(text)
-    seen = await _insist(session, call.but(tokens=guess, max_tokens=max_tokens), "audition")
-    counted = counter and (seen.response.prompt_tokens or await counter.count(text, (canary,)))
-    return (counted or guess) - prompts.extra(canary) * text.count(canary), seen
-
-
-async def _echoes_often(session: "Session") -> bool:
-    await send_controls(session, _FIRST_CONTROLS, "quoted")
-    if _hits(session, "quoted") < _FIRST_CONTROLS / 2:
-        await send_controls(session, _CONTROLS_IN_DOUBT - _FIRST_CONTROLS, "quoted")
-    controls = session.run.short_controls("quoted")
-    if not any(control.answered and not control.response.stand_in for control in controls):
-        raise Halt(*reason_for(controls[-1]))
-    return _hits(session, "quoted") >= _asked(session, "quoted") * 3 / 8
-
-
-async def usable(session: "Session", wanted: Sequence[Layout]) -> list[Layout]:
-    """Each layout is decided once, from its controls, before its first trial."""
-    decided = session.usable_layouts
-    for layout in wanted:
-        if layout not in QUOTING and all(each in QUOTING for each in decided):
-            await _choose_open_question(session)
-        if layout not in decided:
-            for controls in (_FIRST_OPEN_CONTROLS, _CONTROLS_IN_DOUBT, 3 * _CONTROLS_IN_DOUBT):
-                await _top_up(session, controls, layout)
-                hits, asked = _hits(session, layout), _asked(session, layout)
-                if 3 * hits >= 2 * asked or (not hits and asked >= _CONTROLS_IN_DOUBT):
-                    break
-            decided[layout] = 2 * hits > asked
-    return [layout for layout in wanted if decided[layout]]
-
-
-async def _choose_open_question(session: "Session") -> None:
-    """Keeps the plain wording, unless the model misses it and does clearly better with the cue."""
-
-    async def hits_with(question: int, controls: int) -> int:
-        session.prompts.open_question = question
-        session.record(session.prompts.measured)
-        await _top_up(session, controls, "start")
-        return _hits(session, "start")
-
-    if any(probe.request.layout not in QUOTING for probe in session.run.probes):
-        return  # the run that this one resumes has chosen
-    if await hits_with(0, _FIRST_OPEN_CONTROLS) < _FIRST_OPEN_CONTROLS:
-        plain = await hits_with(0, _CONTROLS_IN_DOUBT)
-        if plain >= _CONTROLS_IN_DOUBT - 1 or await hits_with(1, _CONTROLS_IN_DOUBT) <= plain:
-            await hits_with(0, _CONTROLS_IN_DOUBT)
-
-
-async def _top_up(session: "Session", controls: int, layout: Layout) -> None:
-    await send_controls(session, controls - len(session.run.short_controls(layout)), layout)
-
-
-def _hits(session: "Session", layout: Layout) -> int:
-    missed = misses(session.run.short_controls(layout))
-    return missed.total - missed.events
-
-
-def _asked(session: "Session", layout: Layout) -> int:
-    """How many controls of this layout the model itself was given."""
-    return sum(each.reading != "stand-in" for each in session.run.short_controls(layout))
-
-
-async def send_controls(
-    session: "Session", count: int, layout: Layout, *, alone: bool = False
-) -> None:
-    at_once = 1 if alone else min(session.options.tenants or CONTROLS_AT_ONCE, CONTROLS_AT_ONCE)
-
-    async def control(job: int) -> None:
-        tenant = session.tenant(job % at_once)
-        await session.ask(session.prompts.short, layout, tenant, role="control")
-
-    await session.together(at_once, count, control)
+def _ran_out(seen: Observation) -> bool:
+    lacks_it = seen.missed or seen.reading == "clipped"
+    return lacks_it and used_up_its_room(seen.request, seen.response) and not seen.response.defect

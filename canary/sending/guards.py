@@ -8,8 +8,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from asyncio_throttle.throttler import Throttler
-
 from canary.errors import Halt
 from canary.judge import limits, reach, stats
 from canary.judge.fleet import Replica
@@ -24,20 +22,8 @@ _MOST_SILENCES = 8
 _MOST_STALE_READS = 100  # of one replica
 _FEWEST_TO_VOUCH = 16  # answers at a length, since replicas may be there that nobody declared
 _NOTICING_A_HANG_UP = 0.25  # seconds that the engine is given before the next request
+_SLOW_TOKEN = 0.05  # seconds
 _FIRST_ANSWER = 120  # seconds; an engine may have to load the model
-
-
-class Pace:
-    """Spreads requests evenly over the minute."""
-
-    def __init__(self, rpm: float | None) -> None:
-        self._throttler = Throttler(rate_limit=1, period=60 / rpm) if rpm else None
-        self._turn = asyncio.Lock()  # every waiter would poll, and lose its place
-
-    async def wait(self) -> None:
-        if self._throttler:
-            async with self._turn, self._throttler:
-                pass
 
 
 class StaleReadGuard:
@@ -164,7 +150,18 @@ class HangGuard:
         if request.hang_up == "prefill":
             return self.prefill_seconds(request.tokens) * random.uniform(0.2, 0.9)
         queue = 3 * request.beside * self.usual_seconds if request.beside else 0
-        return queue + self._for_prefill(request, tokens_in_flight)
+        return queue + self._for_prefill(request, tokens_in_flight) + self._for_thinking(request)
+
+    def _for_thinking(self, request: Request) -> float:
+        """Hidden thinking comes before the first token, and so does all of an unstreamed answer."""
+        history = self._run.history
+        if request.stream and history.streams and not history.thinking.was_seen:
+            return 0
+        unusual = request.max_tokens + history.thinking.billed_beyond_the_limit(request.tokens)
+        controls = [each for each in self._run.short_controls("quoted")[:8] if each.answered]
+        usual = min((max(1, each.response.answer_tokens) for each in controls), default=0)
+        each = self.usual_seconds / usual if usual else _SLOW_TOKEN
+        return 2 * each * max(0, unusual - usual)
 
     def _for_prefill(self, request: Request, tokens_in_flight: int) -> float:
         if not self._longest_timed or not request.is_plain:

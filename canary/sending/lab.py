@@ -17,6 +17,8 @@ from canary.sending.scale import Scale
 
 STORING_SECONDS = 0.2  # a gateway stores a response after it has sent it
 
+_PLANT_ANSWER = 2  # tokens; SGLang's prefill node may answer a request for one by itself
+
 
 class Tenant(NamedTuple):
     name: str
@@ -90,9 +92,8 @@ class Lab(ABC):
 
     async def plant(self, tokens: int, tenant: Tenant | None = None) -> Observation:
         """A finished answer in the pages makes a model talk about the canary, not repeat it."""
-        return await self.ask(
-            tokens, "quoted", tenant, role="setup", purpose="plant", expects="nothing", max_tokens=1
-        )
+        unanswered: dict[str, Any] = {"expects": "nothing", "max_tokens": _PLANT_ANSWER}
+        return await self.ask(tokens, "quoted", tenant, role="setup", purpose="plant", **unanswered)
 
     async def let_store(self) -> None:
         await self.pause(STORING_SECONDS)
@@ -103,7 +104,7 @@ class Lab(ABC):
         """The fields that a history keeps of a call."""
         name, account = tenant or self.tenant(0)
         kept = {field: value for field, value in vars(call).items() if field != "fields"}
-        kept |= {"parts": call.kinds, "max_tokens": call.max_tokens or self.room}
+        kept |= {"parts": call.kinds, "max_tokens": call.max_tokens or self.room_for(call.tokens)}
         return kept | {"role": role, "purpose": purpose or role, "tenant": name, "account": account}
 
     @abstractmethod
@@ -135,10 +136,14 @@ class Lab(ABC):
     @abstractmethod
     def scale(self) -> Scale: ...
 
-    @property
     @abstractmethod
+    def room_for(self, tokens: int) -> int:
+        """The tokens that an answer to a prompt of this length gets, its thinking included."""
+
+    @property
     def room(self) -> int:
-        """The tokens that an answer usually gets."""
+        """As `room_for`, of a short prompt."""
+        return self.room_for(self.prompts.short)
 
     @property
     def echo_only(self) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 from canary.dialects.base import Dialect
 from canary.dialects.chat import Chat
 from canary.history.history import History
-from canary.model.call import Call
+from canary.history.thinking import ANSWER_ROOM
+from canary.model.call import Call, Piece
 from canary.model.events import Layout, Request, Response, Role
 from canary.model.observation import Observation, Reading
 from canary.prompts import canaries, phrases
@@ -17,7 +18,7 @@ from canary.prompts.builder import PromptBuilder
 from canary.sending.lab import Lab, Tenant
 from canary.sending.scale import Scale
 
-_USUAL_TEMPLATE, _USUAL_QUESTION, _USUAL_LINE, _USUAL_ROOM = 11, 20, 12, 32
+_USUAL_TEMPLATE, _USUAL_QUESTION, _USUAL_LINE = 11, 20, 12
 _TOKEN = re.compile(r"<\w+>|[A-Za-z]+|\S|\n")
 
 
@@ -46,7 +47,8 @@ class _Placeholders(PromptBuilder):
         self.overhead = template + _USUAL_QUESTION
         if history and (known := history.calibration):
             template, self.overhead, self.line = known.template, known.overhead, known.line
-            self.wording, self.jitter = known.wording, known.jitter
+            self.book, self.wording = phrases.Phrasebook(known.subject), known.wording
+            self.jitter = known.jitter
         if history and history.measured:
             self.open_question, self._costs = history.measured.question, {**history.measured.lines}
         self._template = template
@@ -63,6 +65,9 @@ class _Placeholders(PromptBuilder):
 
     def ticket(self) -> str:
         return phrases.TICKET.format(number=f"<n{next(self._numbers)}>")
+
+    def _dense_lines(self, count: int) -> tuple[Piece, ...]:
+        return ((f"<digits>{count}</digits>", 1),)
 
     async def stock(self, count: int) -> None:
         pass
@@ -96,10 +101,14 @@ class Rehearsal(Lab):
     def scale(self) -> Scale:
         return self._scale
 
-    @property
-    def room(self) -> int:
-        calibration = self._history and self._history.calibration
-        return calibration.answer_tokens if calibration else _USUAL_ROOM
+    def room_for(self, tokens: int) -> int:
+        room = self._history.ample_room(tokens) if self._history else ANSWER_ROOM
+        left = self.scale.context - tokens
+        return min(room, max(left, ANSWER_ROOM)) if left > 0 else room
+
+    def thinking(self, tokens: int) -> int:
+        """What the model is likely to think about a prompt of this length."""
+        return self._history.thinking.expected(tokens) if self._history else 0
 
     @property
     def gate(self) -> int | None:

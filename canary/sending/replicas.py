@@ -5,7 +5,7 @@ import math
 from canary.judge import stats
 from canary.judge.fleet import Fleet
 from canary.sending.budget import most_tokens
-from canary.sending.calibration import send_controls
+from canary.sending.controls import send_controls
 from canary.sending.session import Session
 from canary.wire.discovery import ROUTES, discover
 
@@ -72,7 +72,7 @@ def each_replica_at_a_length(session: Session, tokens: int, trials: int) -> int:
     run = session.run
     if not run.fleet.is_all_named:
         return each_replica_of(run.fleet, trials)
-    cost = most_tokens(run, tokens) + run.answer_tokens
+    cost = most_tokens(run, tokens) + run.room_at(tokens)
     affordable = _SHARE_OF_BUDGET * session.remaining / cost
     while trials > 1 and likely_trials(run.fleet, trials) > affordable:
         trials = trials * 7 // 8

@@ -1,7 +1,6 @@
 """The lab of a live run: it sends calls within the guards, and records all that happens."""
 
 import asyncio
-import random
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -20,9 +19,11 @@ from canary.judge.reasons import reason_for
 from canary.judge.run_index import RunIndex
 from canary.model.call import Call
 from canary.model.events import (
+    QUOTING,
     Event,
     Experiment,
     Layout,
+    Outcome,
     Party,
     Remembered,
     Request,
@@ -35,19 +36,20 @@ from canary.model.observation import Observation
 from canary.monitors.leaks import Leaks
 from canary.prompts.builder import PromptBuilder
 from canary.prompts.canaries import Fragment, Registry
-from canary.sending import calibration
+from canary.sending import controls
 from canary.sending.budget import Budget
+from canary.sending.calibration import Calibration
 from canary.sending.deadlines import Deadlines
-from canary.sending.guards import HangGuard, Pace, StaleReadGuard
+from canary.sending.guards import HangGuard, StaleReadGuard
 from canary.sending.lab import Lab, Tenant
 from canary.sending.scale import Scale
+from canary.sending.waiting import BUSY_ATTEMPTS, Pace
 from canary.wire.exchange import Order, Wire
-from canary.wire.outcomes import limits_named, retry_after
+from canary.wire.outcomes import limits_named, may_be_about_the_prompt
+from canary.wire.rate_limits import retry_after, tokens_a_minute
 from canary.wire.reply import Reply
 from canary.wire.summary import summarise
 
-_BUSY_ATTEMPTS = 6  # in a row, while no other request gets through either
-_LONGEST_WAIT = 120
 _LONGEST_PAUSE = 15  # seconds between tries of a server that is starting
 _MOST_IN_ONE_ACCOUNT = 12  # leaks
 
@@ -73,6 +75,7 @@ class Session(Lab):
         self.wire, self.history, self.run = wire, history, RunIndex(history)
         self.guard, self.budget = HangGuard(self.run), Budget(self.run)
         self.leaks = self.run.monitor(Leaks)
+        self.calibration = Calibration(self)
         self.step = 0
         self.experiment = 1  # the one that calls are sent for; calibration declares the first
         self.set_aside = 0  # tokens that later steps need for their long prompts
@@ -81,7 +84,7 @@ class Session(Lab):
         self.usable_layouts: dict[Layout, bool] = {}
         self._judge: Judge | None = None
         self._writer, self._earlier, self._on_event = writer, earlier, on_event
-        self._deadlines, self._pace = deadlines, Pace(options.rpm)
+        self._deadlines, self.pace = deadlines, Pace(options.rpm, options.tpm, self.record)
         self._started = time.perf_counter()
         self._answers = 0
         self._in_flight: dict[int, int] = {}  # request id: tokens
@@ -108,9 +111,8 @@ class Session(Lab):
         context = run.context or run.beyond or run.edge
         return Scale(self.options, self.history.hints, context, run.edge, run.fleet.size)
 
-    @property
-    def room(self) -> int:
-        return self.run.answer_tokens
+    def room_for(self, tokens: int) -> int:
+        return max(self.history.ample_room(tokens), self.history.thinking.offered_room(tokens))
 
     @property
     def echo_only(self) -> bool:
@@ -150,7 +152,9 @@ class Session(Lab):
         return self.guard.usual_seconds
 
     async def usable(self, layouts: Sequence[Layout]) -> list[Layout]:
-        return await calibration.usable(self, layouts)
+        if set(layouts) - set(QUOTING) and set(QUOTING).issuperset(self.usable_layouts):
+            await self.calibration.find_an_open_question()
+        return await controls.usable(self, layouts)
 
     async def pause(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -249,33 +253,43 @@ class Session(Lab):
     ) -> Observation:
         """Waits out a busy engine. Each attempt is a request of its own, charged to the budget."""
         role = role or self.role
-        fields = self.request_for(call, tenant, role, purpose) | {
+        if follows and not call.max_tokens and (call.repeat or call.cacheable):
+            call = call.but(max_tokens=follows.request.max_tokens)  # a cache may key on it
+        fields: dict[str, Any] = self.request_for(call, tenant, role, purpose) | {
             "experiment": experiment or self.experiment,
             "follows": follows and follows.id,
             "after": after and after.id,
         }
-        is_under_way, refusals, answers = False, 0, self._answers
+        is_under_way, refusals, answers, since = False, 0, -1, 0.0
         try:
             for attempt in count(1):
                 async with self.guard.admit(call.tokens, probing=role == "probe") as on_text:
-                    await self._pace.wait()
+                    paced = await self.pace.admit(call.tokens + fields["max_tokens"])
+                    await self._wait_for_budget(call, role, fields["max_tokens"])
                     self._under_way += not is_under_way
                     is_under_way = True
-                    refusals = refusals + 1 if answers == self._answers else 1
-                    answers = self._answers
+                    if answers != self._answers:
+                        refusals, answers, since = 0, self._answers, self.elapsed
+                    refusals += 1
                     request = self._request(call, fields)
                     seen, reply = await self._exchange(request, call, on_text, refusals)
+                    paced.tokens = seen.cost
                     self._react(seen, reply)
-                if role == "calibration" and self._negotiates(seen, reply):
+                if seen.response.superseded:
                     refusals = 0
                     continue
                 if self._is_starting(seen, reply):
                     await asyncio.sleep(retry_after(reply) or min(attempt / 2, _LONGEST_PAUSE))
                 elif seen.response.outcome == "busy":
-                    await self._wait_for_room(seen, retry_after(reply), refusals)
+                    self.pace.tpm = self.pace.tpm or tokens_a_minute(reply)
+                    waited = self.elapsed - since
+                    await self.pace.wait_out(seen, retry_after(reply), refusals, waited)
+                    await self._let_one_end()  # our own requests may be what keeps it busy
                 else:
                     break
-                fields |= {"repeat": True, "retry": True}  # it may have been prefilled and cached
+                # Unless a limit per minute stopped it, it may have been prefilled and cached.
+                is_unseen = "minute" in (seen.response.limit or "")
+                fields |= {"repeat": fields["repeat"] or not is_unseen, "retry": True}
         finally:
             self._under_way -= is_under_way
             if self._waiting:
@@ -283,11 +297,12 @@ class Session(Lab):
         self.seen.append(seen)
         return seen
 
-    async def _wait_for_room(self, seen: Observation, wait: float | None, refusals: int) -> None:
-        """Our own requests may be what keeps the engine busy, so each that ends lets one go."""
-        if (wait or 0) > _LONGEST_WAIT or refusals >= _BUSY_ATTEMPTS:
-            raise Halt(*reason_for(seen))
-        await asyncio.sleep(2**refusals * random.uniform(0.25, 0.5) if wait is None else wait)
+    async def _wait_for_budget(self, call: Call, role: Role, room: int) -> None:
+        """Requests under way count at their worst, and most cost far less."""
+        while self._in_flight and self.budget.worst_case(call, role, room) > self.remaining:
+            await self._let_one_end()
+
+    async def _let_one_end(self) -> None:
         if self._in_flight:
             self._waiting.append(turn := asyncio.Event())
             await turn.wait()
@@ -298,16 +313,11 @@ class Session(Lab):
         may_wait = self._deadlines.wait_left > (retry_after(reply) or 0)
         return is_down and may_wait and not self._answers
 
-    def _negotiates(self, seen: Observation, reply: Reply) -> bool:
-        objects = seen.response.outcome in ("rejected", "failed") and not reply.chars
-        is_usual = seen.request.stream or not self.history.calibration
-        return objects and is_usual and self.wire.parameters.negotiate(reply)
-
     def _request(self, call: Call, fields: dict[str, Any]) -> Request:
         room, context = fields["max_tokens"], self.run.context
         if context and call.tokens < context:
             room = min(room, context - call.tokens)
-        room = max(room, self.wire.parameters.fewest_tokens)
+        room = self.wire.parameters.allowed(room)
         self._writer.ensure_room()
         self._provoked |= fields["role"] not in ("calibration", "control")
         fields = fields | {"max_tokens": room}
@@ -325,13 +335,14 @@ class Session(Lab):
     ) -> tuple[Observation, Reply]:
         wire, reply, first = self.wire, Reply(), not self._in_flight
         deadline = self.guard.deadline(request, sum(self._in_flight.values()))
+        thinking = self.history.thinking
+        may_think_aloud = thinking.is_aloud or bool(thinking.offered_room(request.tokens))
+        order = Order(call, request.max_tokens, request.account, deadline, may_think_aloud)
         self._in_flight[request.id] = request.tokens
         self.record(request)
         wire.fingerprints.note_request(request)
         try:
-            await wire.exchange(
-                Order(call, request.max_tokens, request.account, deadline), reply, on_text
-            )
+            await wire.exchange(order, reply, on_text)
         finally:
             del self._in_flight[request.id]
             response = summarise(
@@ -345,19 +356,41 @@ class Session(Lab):
                 matches=wire.fingerprints.of(request, reply),
                 is_issued=self._is_issued,
                 issued=chain(self._earlier.owners, self.history.issued.owners),
+                run=self.history.start.run,
                 scrub=wire.endpoint.scrub,
                 keep_text=self.options.keep_text,
                 keep_error=request.role == "calibration" and not self._provoked,
             )
-            if refusals == _BUSY_ATTEMPTS and self._is_503_over_a_limit(request, response):
-                response = replace(response, outcome="failed")
+            if self._negotiates(call, request, response, reply):
+                response = replace(response, superseded=True)
+            elif (outcome := self._outcome(request, response, reply, refusals)) != response.outcome:
+                response = replace(response, outcome=outcome)
             self.record(response)
         return self.run.observations[request.id], reply
 
-    def _is_503_over_a_limit(self, request: Request, response: Response) -> bool:
-        """If waiting has not helped, that is an unclean refusal rather than a busy engine."""
-        over_a_limit = limits.is_over_a_limit(self.run, request.tokens)
-        return response.outcome == "busy" and response.status == 503 and over_a_limit
+    def _negotiates(self, call: Call, request: Request, response: Response, reply: Reply) -> bool:
+        parameters = self.wire.parameters
+        if response.outcome not in ("rejected", "failed") or reply.chars:
+            return False
+        if parameters.lower_the_limit(reply, request.max_tokens):
+            return True
+        is_usual = (request.stream or not self.history.calibration) and not call.fields
+        may_change = request.role == "calibration" and is_usual
+        return may_change and parameters.negotiate(reply, is_first=not self._answers)
+
+    def _outcome(
+        self, request: Request, response: Response, reply: Reply, refusals: int
+    ) -> Outcome:
+        """What an error means, given how other prompts have fared."""
+        if response.outcome == "busy" and response.status == 503 and not response.limit:
+            # If waiting has not helped, that is an unclean refusal rather than a busy engine.
+            is_over_a_limit = limits.is_over_a_limit(self.run, request.tokens)
+            return "failed" if refusals == BUSY_ATTEMPTS and is_over_a_limit else "busy"
+        is_new = request.role == "probe" or request.purpose == "audition"
+        if is_new and self._answers and may_be_about_the_prompt(reply):
+            response = replace(response, outcome="rejected")  # the key works for other prompts
+        is_for_length = limits.is_a_refusal_for_length(self.run, request, response)
+        return "refused" if is_for_length else response.outcome
 
     def _is_issued(self, fragment: Fragment) -> bool:
         earlier = self._earlier.matching(fragment)
@@ -367,6 +400,7 @@ class Session(Lab):
 
     def _react(self, seen: Observation, reply: Reply) -> None:
         self._answers += seen.answered
+        self.pace.held_by = seen.response.limit
         self.budget.observe(seen)
         is_new_proof = self.proven and seen.id in self.leaks.receivers
         if is_new_proof and not self.goes_past_proof and not self.may_go_on:

@@ -7,7 +7,7 @@ from typing import Any
 from canary import registry
 from canary.judge.results import Failed, Need, Undecided
 from canary.model.events import Experiment
-from canary.sending.calibration import send_controls
+from canary.sending.controls import send_controls
 from canary.sending.session import Session
 
 _ROUNDS_FOR_ANOTHER_ACCOUNT = 3

@@ -14,15 +14,16 @@ from canary.watch.slots import LOOKS_AT_ONCE
 from canary.wire.discovery import Discovery, discover
 from canary.wire.endpoint import Endpoint
 
-_CALIBRATION = 2500
+_CALIBRATION, _REQUESTS = 2500, 20
+_USUAL_TEMPLATE = 64
 _SMALLEST_EDGE = 512
 _GLANCE = 2  # seconds; a dead target must not hold up the others
 
 
-def one_probe(hints: Iterable[Hint]) -> int:
+def one_probe(hints: Iterable[Hint], surcharge: int = 0) -> int:
     """What `quick` needs on a sound engine: a prompt on each side of the edge."""
     edge = min((hint.tokens for hint in hints), default=_SMALLEST_EDGE)
-    return round(2.1 * edge) + _CALIBRATION
+    return round(2.1 * edge) + _CALIBRATION + _REQUESTS * max(0, surcharge - _USUAL_TEMPLATE)
 
 
 async def check_budgets(config: Config, *, ask_all: bool) -> list[str]:

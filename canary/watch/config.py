@@ -231,9 +231,10 @@ def _webhook(file: _File, path: Path) -> Webhook | None:
         return None
     try:
         parsed = parse_url(url)
-        tls = tls_context(_beside(path, file.webhook_ca_cert) if file.webhook_ca_cert else None)
+        ca_cert = _beside(path, file.webhook_ca_cert) if file.webhook_ca_cert else None
+        tls_context(ca_cert)
     except UsageError as error:
         raise UsageError(f"{path}: webhook: {error}") from None
     in_path = re.search(r"/integration/(\w+)/enqueue", parsed.path)
     key = os.environ.get(file.routing_key_env, in_path[1] if in_path else "").strip()
-    return Webhook(parsed, file.webhook_format or service_at(parsed), tls, key)
+    return Webhook(parsed, file.webhook_format or service_at(parsed), ca_cert, key)

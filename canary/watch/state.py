@@ -80,6 +80,7 @@ class State(BaseModel):
 
     deployment: str | None = None  # what the hints were learnt from
     edge: int | None = None
+    surcharge: NonNegativeInt = 0  # what a gateway and the model add to each request, in tokens
     hints: list[Hint] = []
     facts: dict[str, list[str]] = {}  # what preflight last saw
     canaries: dict[str, Party] = {}

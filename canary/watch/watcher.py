@@ -55,6 +55,7 @@ class Watcher:
         self.state.model = self.state.model or target.model
         if self.state.deployment != deployment:
             self.state.deployment, self.state.hints, self.state.facts = deployment, [], {}
+            self.state.surcharge = 0
 
     def share_budget(self, watchers: Collection["Watcher"], turn: asyncio.Lock) -> None:
         """The models of one target have one daily budget, and so take turns."""
@@ -156,8 +157,16 @@ class Watcher:
         left = target.daily_budget - self.spent_today
         if left < one_probe(plan.hints):
             raise UsageError(f"only {max(0, left):,} tokens of the daily budget are left")
+        # The day's first probe is tried all the same, since the gateway may have changed.
+        surcharge = self.state.surcharge
+        if self.spent_today and left < one_probe(plan.hints, surcharge):
+            raise UsageError(
+                f"only {left:,} tokens of the daily budget are left, and each request is billed "
+                f"{surcharge:,} more than it holds"
+            )
         unbounded = not plan.sized and target.token_cap is None
-        return replace(plan, budget=left if unbounded else min(left, plan.budget))
+        budget = left if unbounded else min(left, plan.budget)
+        return replace(plan, budget=budget, surcharge=self.state.surcharge)
 
     async def _settle(self, history: History, folder: Path) -> None:
         # In a thread, so that other targets' timings do not stall. If this is cancelled, the
@@ -166,6 +175,7 @@ class Watcher:
         verdict = judged.verdict
         state, outcome = self.state, verdict.verdict
         state.settle(history.spent)
+        state.surcharge = history.surcharge
         state.remember_canaries(history)
         if outcome in ("clean", "inconclusive"):
             state.prunable.append(folder.name)

@@ -4,9 +4,9 @@ import asyncio
 import html
 import json
 import re
-import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import httpx
@@ -42,12 +42,12 @@ class Trouble(NamedTuple):
 class Webhook:
     url: httpx.URL = field(repr=False)
     service: Service
-    tls: ssl.SSLContext
+    ca_cert: Path | None
     routing_key: str = field(default="", repr=False)
 
     async def post(self, message: Message) -> Trouble | None:
         try:
-            client = http.Client(self.tls, proxy_for(self.url))
+            client = http.Client(self.ca_cert, proxy_for(self.url))
             for body in _BODIES[self.service](self, message):
                 if (status := await self._send(client, body)) >= 300:
                     is_final = status < 500 and status not in _WORTH_RETRYING

@@ -37,12 +37,14 @@ class Attribution:
         self._credentials, self._asked = endpoint.credentials, endpoint.model
         self._other_names = options.answers_as
         given = options.replica_header
+        self._names_providers = not given  # OpenRouter spreads a model over other companies
         self._headers = () if given == "off" else (given,) if given else _KNOWN_REPLICA_HEADERS
 
     def of(self, reply: Reply, own_model: object = None) -> Answerer:
         """`own_model` is the one that this request asked for, if it differs from the run's."""
         names = (prefix + name for name in self._headers for prefix in ("", _PASSED_ON))
-        replica = self._label(next(filter(None, map(reply.headers.get, names)), ""))
+        provider = reply.labels.get("provider", "") if self._names_providers else ""
+        replica = self._label(next(filter(None, map(reply.headers.get, names)), provider))
         if SENT_ON_A_CACHE_HIT in reply.headers:
             replica = None  # LiteLLM names a deployment even where its own cache answered
         address = self._label(reply.headers.get("x-litellm-model-api-base", ""))

@@ -10,7 +10,12 @@ HIDDEN = "[hidden]"
 _RUN = 8  # characters of a credential that are enough to be hidden
 _SHORTEST_POSSIBLE = 5  # a value such as "1" or "true" is no secret
 _SECRET_FIELD = re.compile(r"key|secret|salt|passw|auth|credential|token$", re.IGNORECASE)
-_KEY_IN_A_PATH = re.compile(r"(?<=/)(?:sk[-_]|gsk_|hf_)[\w-]{16,}")
+_SHORTEST_END, _SHORTEST_MASKED = 4, 12  # characters of a key's end, and of a key that has one
+# Any other text may be a credential, whatever its place: a few short words, or a version.
+_PLAIN = re.compile(
+    r"(?=.{0,12}$)([A-Z]?[a-z]*([-_ .]([a-z]+|\d{1,2}))*|\d{1,4})|v\d(beta|alpha)?\d?"
+)
+_RANDOM = re.compile(r"(?:sk[-_]|gsk_|hf_)[\w-]{16}|(?=[a-z]*[A-Z\d])[A-Za-z\d]{12}")
 
 
 class Credentials:
@@ -29,7 +34,8 @@ class Credentials:
             re.escape(s) if len(s) >= _SHORTEST_POSSIBLE else rf"\b{re.escape(s)}\b"
             for s in sorted(spellings, key=len, reverse=True)
         )
-        self._whole = re.compile("|".join(patterns) or "(?!)")
+        ends = (_ends(key) for key in self._certain if len(key) >= _SHORTEST_MASKED)
+        self._whole = re.compile("|".join([*patterns, *ends]) or "(?!)")
         self._runs = {run for s in spellings for run in _runs(s)}.difference(_runs(self._public))
 
     def has_a_key(self, text: str) -> bool:
@@ -56,8 +62,21 @@ def _runs(text: str) -> Iterator[str]:
     return (text[at : at + _RUN] for at in range(len(text) - _RUN + 1))
 
 
-def keys_in_path(path: str) -> list[str]:
-    return _KEY_IN_A_PATH.findall(path)
+def _ends(key: str) -> str:
+    """An error may quote a refused key by its two ends, with a mask between them."""
+    sizes = range(_RUN - 1, _SHORTEST_END - 1, -1)
+    heads, tails = ([re.escape(key[:n]) for n in sizes], [re.escape(key[-n:]) for n in sizes])
+    return rf"\b(?:{'|'.join(heads)})(?=[*.…]{{1,}}[*.…\w])|(?:{'|'.join(tails)})(?!\w)"
+
+
+def shown_path(base: str, model: str | None) -> str:
+    names = (model or "").split("/")
+    return "/".join(s if _PLAIN.fullmatch(s) or s in names else HIDDEN for s in base.split("/"))
+
+
+def tokens_in_path(base: str) -> list[str]:
+    """Those that are hidden wherever they turn up. Another segment may be a model's name."""
+    return [segment for segment in base.split("/") if _RANDOM.search(segment)]
 
 
 def parts_of_header(name: str, value: str) -> list[str]:
@@ -66,24 +85,28 @@ def parts_of_header(name: str, value: str) -> list[str]:
     return [value, *value.split()[1:], *cookies]
 
 
-def without_secrets(value: Any) -> Any:
+def _is_secret(name: str, value: Any) -> bool:
+    """By its field's name or, for a text, unless it is too plain to be one."""
+    is_unusual = isinstance(value, str) and name != "model" and not _PLAIN.fullmatch(value)
+    return is_unusual or bool(_SECRET_FIELD.search(name))
+
+
+def without_secrets(value: Any, name: str = "") -> Any:
     """The body fields that may be saved. Each secret's value is blanked."""
-    if isinstance(value, list):
-        return [without_secrets(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        name: HIDDEN if _SECRET_FIELD.search(name) else without_secrets(each)
-        for name, each in value.items()
-    }
-
-
-def secret_values(value: Any, *, secret: bool = False) -> Iterator[str]:
+    if _is_secret(name, value):
+        return HIDDEN
     if isinstance(value, dict):
-        for name, each in value.items():
-            yield from secret_values(each, secret=secret or bool(_SECRET_FIELD.search(name)))
+        return {field: without_secrets(each, field) for field, each in value.items()}
+    return [without_secrets(each, name) for each in value] if isinstance(value, list) else value
+
+
+def secret_values(value: Any, name: str = "", *, secret: bool = False) -> Iterator[str]:
+    secret = secret or _is_secret(name, value)
+    if isinstance(value, dict):
+        for field, each in value.items():
+            yield from secret_values(each, field, secret=secret)
     elif isinstance(value, list):
         for each in value:
-            yield from secret_values(each, secret=secret)
+            yield from secret_values(each, name, secret=secret)
     elif secret:
         yield str(value)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,13 +18,13 @@ from canary.wire import http
 from canary.wire.deployment import WORKERS, merged, unseen_workers
 from canary.wire.endpoint import Endpoint
 from canary.wire.nodes import READERS, WANTED_METRIC, Node
-from canary.wire.reply import as_dict, as_list
+from canary.wire.reply import as_count, as_dict, as_list
 
 ROUTES = (*READERS, WORKERS)
 
 _SECONDS = 10
 _BETWEEN_LOOKS = 0.5
-_MODELS = "/v1/models"
+_MODELS, _PROPS = "/v1/models", "/props"
 _FOR_ADMINS = (WORKERS, "/model/info", "/info", "metrics")  # a good key may be refused there
 
 
@@ -34,6 +35,7 @@ class _Throttled(Exception):
 @dataclass
 class Discovery:
     models: list[str] = field(default_factory=list)
+    aliases: list[Any] = field(default_factory=list)
     lists_every_model: bool = True
     nodes: list[Node] = field(default_factory=list)
     unseen: list[Node] = field(default_factory=list)  # a router's workers that state no pool
@@ -61,11 +63,13 @@ async def discover(
     endpoint: Endpoint, timeout: float = _SECONDS, routes: Sequence[str] = ROUTES
 ) -> Discovery:
     found = Discovery()
-    root = endpoint.base.removesuffix("/v1")
+    dialect, root = endpoint.dialect, re.sub("/v1(beta)?$", "", endpoint.base)
+    if not dialect.publishes_limits:
+        return found
     headers = http.headers_for(endpoint, account=0)
-    client = http.Client(endpoint.tls, endpoint.proxy)
+    client = http.Client(endpoint.ca_cert, endpoint.proxy)
 
-    async def get(route: str, **query: int) -> Any:
+    async def get(route: str, root: str = root, **query: int | str) -> Any:
         url = endpoint.url(root + route)
         url = url.copy_merge_params(query) if query else url
         return await _get(client, url, headers, min(timeout, _SECONDS), found)
@@ -73,14 +77,21 @@ async def discover(
     pages = dict(zip(routes, await asyncio.gather(*map(get, routes)), strict=True))
     if as_dict(pages.get(_MODELS)).get("has_more"):
         pages[_MODELS] = await get(_MODELS, limit=1000) or pages[_MODELS]
+    if as_dict(pages.get(_PROPS)).get("role") == "router" and endpoint.model:
+        # llama-server states the slots of one model at a time, and would load it to do so.
+        pages[_PROPS] = await get(_PROPS, model=endpoint.model, autoload="false")
     listing = as_dict(pages.get(_MODELS))
     entries = [as_dict(entry) for entry in as_list(listing.get("data"))]
     found.models = list(dict.fromkeys(e["id"] for e in entries if isinstance(e.get("id"), str)))
+    found.aliases = [name for e in entries for name in as_list(e.get("aliases")) if name]
     found.is_starting |= listing.get("data") == []
     # Azure lists its catalogue of base models, each with a lifecycle, and not the deployments.
     is_a_catalogue = any("lifecycle_status" in entry for entry in entries)
     found.lists_every_model = not listing.get("has_more") and not is_a_catalogue
     found.nodes = merged(pages, endpoint.model, endpoint.scrub)
+    own_page = dialect.page_of_model(endpoint.paths[0])
+    if own_page and (context := as_count(dialect.context_in(as_dict(await get(own_page, ""))))):
+        found.nodes.append(Node(context=context, context_source="the model's page"))
     found.unseen = unseen_workers(pages, endpoint.model, endpoint.scrub)
     return found
 

@@ -14,7 +14,13 @@ import httpx
 from canary import registry
 from canary.config.options import Options
 from canary.errors import UsageError
-from canary.wire.credentials import Credentials, keys_in_path, parts_of_header, secret_values
+from canary.wire.credentials import (
+    Credentials,
+    parts_of_header,
+    secret_values,
+    shown_path,
+    tokens_in_path,
+)
 from canary.wire.proxies import proxy_for
 
 KEY_VARIABLE = "CANARY_API_KEY"
@@ -36,14 +42,15 @@ class Endpoint:
         self.dialect = dialects[name]()
         self.base, model_in_url = parts or (path, None)
         self.model = model_in_url or options.model
-        self.given_in_full = bool(parts) and name == recognised and not path.endswith("/run")
+        is_a_base = path == self.base or path.endswith("/run")
+        self.given_in_full = bool(parts) and name == recognised and not is_a_base
         routes = self.dialect.routes(self.base, self.model)
         self.paths = [path] if self.given_in_full else [self.base + route for route in routes]
-        self.tls = tls_context(options.ca_cert)
-        self.proxy = proxy_for(given)
+        tls_context(options.ca_cert)  # a file that cannot be loaded is refused now
+        self.proxy, self.ca_cert = proxy_for(given), options.ca_cert
 
         extra = dict(map(_header, options.header))
-        keys = read_keys(options.key_env)
+        keys = read_keys(options.key_env, self.dialect.key_variable)
         login = basic_login(given)
         shared = {"authorization": f"Basic {login}"} if given.userinfo else {}
         if len(keys) > 1 and (replaced := extra.keys() & self.dialect.auth("").keys()):
@@ -51,13 +58,18 @@ class Endpoint:
                 f"an {min(replaced).capitalize()} header would replace every key; give one or the "
                 "other"
             )
+        is_logged_in = bool(keys or shared or "authorization" in extra)
+        own_secrets = self.dialect.prepare(has_a_key=is_logged_in)
         logins = [self.dialect.auth(key) for key in keys] or [shared]
         self._headers = [{**self.dialect.headers, **each, **extra} for each in logins]
         hidden_fields = sorted(secret_values([options.body, *options.variant]))
+        shown = shown_path(self.base, self.model) + path.removeprefix(self.base)
         self._unsaved = [*sorted(extra.items()), *given.params.multi_items(), *hidden_fields]
+        self._unsaved += [path] * (shown != path)
         self.credentials = Credentials(
-            certain=[*keys, given.password, login if given.userinfo else "", *keys_in_path(path)],
+            certain=[*keys, given.password, login if given.userinfo else "", *own_secrets],
             possible=[
+                *tokens_in_path(self.base),
                 given.username,
                 *(value for _, value in given.params.multi_items()),
                 *(part for header in extra.items() for part in parts_of_header(*header)),
@@ -67,7 +79,8 @@ class Endpoint:
         self.credentials.make_public(
             f"{given.scheme}://{given.netloc.decode()}/ {self.model or ''}"
         )
-        self.shown = self.scrub(str(self._url.copy_with(query=None)))
+        ending = "/" * (given.raw_path.partition(b"?")[0].endswith(b"/") and bool(path))
+        self.shown = self.scrub(f"{given.scheme}://{given.netloc.decode()}{shown}{ending}")
 
     @property
     def accounts(self) -> int:
@@ -77,8 +90,10 @@ class Endpoint:
         return self._headers[account]
 
     def url(self, path: str) -> httpx.URL:
-        """Only the path varies, so a key cannot reach any other host."""
-        return self._url.copy_with(path=quote(path, safe="/@:"))
+        """Only the path and the query vary, so a key cannot reach any other host."""
+        path, _, query = path.partition("?")
+        url = self._url.copy_with(path=quote(path, safe="/@:%"))
+        return url.copy_merge_params(query) if query else url
 
     def route_digest(self, run: str) -> str:
         """Sixteen bits tell a changed header or query, and are too few to give away a secret."""
@@ -110,9 +125,9 @@ def is_name_of_a_variable(given: str) -> bool:
     return bool(re.fullmatch(r"[A-Z][A-Z0-9]{0,11}(_[A-Z0-9]{1,12})*", given))
 
 
-def read_keys(variables: tuple[str, ...]) -> list[str]:
-    keys = []
-    for variable in variables or [KEY_VARIABLE]:
+def read_keys(variables: tuple[str, ...], the_apis: str | None = None) -> list[str]:
+    keys, usual = [], KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else the_apis or KEY_VARIABLE
+    for variable in variables or [usual]:
         key = os.environ.get(variable, "").strip()
         if variables and not key:
             named = variable if is_name_of_a_variable(variable) else "that you named"

@@ -31,6 +31,7 @@ class Order:
     max_tokens: int
     account: int
     deadline: float  # for the first token, or for hanging up in prefill; from the upload's end
+    may_think_aloud: bool = False  # with no opening tag, so its text must not be cut off early
 
 
 class _HungUp(Exception):
@@ -41,7 +42,7 @@ class _HungUp(Exception):
 class Wire:
     def __init__(self, endpoint: Endpoint, options: Options) -> None:
         self.endpoint = endpoint
-        self.client = http.Client(endpoint.tls, endpoint.proxy)
+        self.client = http.Client(endpoint.ca_cert, endpoint.proxy)
         self.parameters = Parameters(endpoint, options)
         self.attribution = Attribution(endpoint, options)
         self.fingerprints = Fingerprints()
@@ -92,9 +93,9 @@ class _Exchange:
 
     async def _converse(self) -> None:
         order, reply, parameters = self._order, self._reply, self._wire.parameters
-        url, size, pieces = parameters.request(order.call, order.max_tokens)
+        url, signature, size, pieces = parameters.request(order.call, order.max_tokens)
         upload = http.Upload(size, self._upload(size, pieces))
-        headers = http.headers_for(self._wire.endpoint, order.account)
+        headers = http.headers_for(self._wire.endpoint, order.account) | signature
         headers = headers if order.call.cacheable else _BYPASS_CACHE | headers
         async with self._wire.client.request(url, headers, upload) as response:
             reply.status, reply.headers = response.status, response.headers
@@ -156,8 +157,8 @@ class _Exchange:
         longest = _CHARS_PER_TOKEN * (max_tokens + 8) * max(1, len(reply.channels))
         if reply.chars > longest:
             reply.defect = "the reply ran past its token limit"
-        thinking_aloud = "<think>" in "".join(reply.content[:3])
-        return reply.chars > longest or (reply.content_chars > _ENOUGH_CHARS and not thinking_aloud)
+        may_be_thinking = self._order.may_think_aloud and not reply.thought_ends
+        return reply.chars > longest or (not may_be_thinking and reply.proper_chars > _ENOUGH_CHARS)
 
     def _allow(self, wait: float) -> None:
         if not self._clock.expired():

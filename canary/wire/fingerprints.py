@@ -46,7 +46,7 @@ class Fingerprints:
 
     def of(self, request: Request, reply: Reply) -> Matches:
         answer = reply.answer[:_COMPARED_CHARS]
-        proper = "".join(reply.content)[:_COMPARED_CHARS]  # thinking may vary where this does not
+        proper = reply.proper[:_COMPARED_CHARS]  # thinking may vary where this does not
         pairs = canaries.pairs_in(answer).difference(*map(canaries.pairs_in, request.canaries))
         lenders = {self._senders[c] for pair in pairs for c in self._by_pair.get(pair, ())}
         return Matches(

@@ -8,7 +8,9 @@ import sys
 import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpcore
@@ -17,7 +19,7 @@ import socksio
 
 from canary import caps
 from canary.errors import UsageError
-from canary.wire.endpoint import Endpoint
+from canary.wire.endpoint import Endpoint, tls_context
 from canary.wire.sockets import Sockets
 
 VERSION = version("tenant-canary")
@@ -72,9 +74,13 @@ class Client:
     next request goes out on it.
     """
 
-    def __init__(self, tls: ssl.SSLContext, proxy: str | None) -> None:
-        through = _parse_proxy(proxy) if proxy else None
-        pool = httpcore.AsyncConnectionPool(tls, through, network_backend=Sockets())
+    def __init__(self, ca_cert: Path | None, proxy: str | None) -> None:
+        through = _parse_proxy(proxy, ca_cert) if proxy else None
+        # httpcore leaves out the brackets of an IPv6 address in what it tells an HTTP proxy.
+        self._keeps_brackets = through is not None and through.url.scheme.startswith(b"http")
+        pool = httpcore.AsyncConnectionPool(
+            tls_context(ca_cert), through, network_backend=Sockets()
+        )
         self._connection_to = pool.create_connection
 
     @asynccontextmanager
@@ -87,7 +93,7 @@ class Client:
             own |= {"content-type": "application/json", "content-length": str(upload.size)}
         request = httpcore.Request(
             "POST" if upload else "GET",
-            _core_url(url),
+            _core_url(url, in_brackets=self._keeps_brackets and ":" in url.host),
             headers=list((own | headers).items()),
             content=upload.content if upload else None,
             extensions=_EXTENSIONS,
@@ -102,19 +108,28 @@ class Client:
             await connection.aclose()
 
 
-def _core_url(url: httpx.URL) -> httpcore.URL:
-    return httpcore.URL(
-        scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
-    )
+def _core_url(url: httpx.URL, *, in_brackets: bool = False) -> httpcore.URL:
+    host = b"[%b]" % url.raw_host if in_brackets else url.raw_host
+    return httpcore.URL(scheme=url.raw_scheme, host=host, port=url.port, target=url.raw_path)
 
 
-def _parse_proxy(url: str) -> httpcore.Proxy:
+@cache
+def _tls_to_a_proxy(ca_cert: Path | None) -> ssl.SSLContext:
+    """The private CA may be the engine's alone, so the usual ones are trusted too."""
+    context = httpx.create_ssl_context()
+    if ca_cert:
+        context.load_verify_locations(ca_cert)
+    return context
+
+
+def _parse_proxy(url: str, ca_cert: Path | None) -> httpcore.Proxy:
     with suppress(ValueError, httpx.InvalidURL):
         proxy = httpx.Proxy(url)
         is_socks = proxy.url.scheme.startswith("socks")
         too_long = is_socks and any(len(p) > _LONGEST_SOCKS_LOGIN for p in proxy.raw_auth or ())
         if 0 <= (proxy.url.port or 0) <= _HIGHEST_PORT and not too_long:
-            return httpcore.Proxy(_core_url(proxy.url), proxy.raw_auth)
+            tls = _tls_to_a_proxy(ca_cert) if proxy.url.scheme == "https" else None
+            return httpcore.Proxy(_core_url(proxy.url), proxy.raw_auth, ssl_context=tls)
     raise UsageError("a proxy variable is not usable; set it to an http:// or socks5:// URL")
 
 

@@ -48,7 +48,8 @@ def _entries(listed: object, key: str, model: str | None) -> list[dict[str, Any]
     entries = [as_dict(entry) for entry in as_list(listed)]
     if model is None:
         return entries if len({str(entry.get(key)) for entry in entries}) == 1 else []
-    return [entry for entry in entries if entry.get(key) in (model, f"{model}:latest")]
+    names = (model, f"{model}:latest")
+    return [e for e in entries if e.get(key) in names or model in as_list(e.get("aliases"))]
 
 
 def _models(page: Any, model: str | None) -> Iterator[Node]:

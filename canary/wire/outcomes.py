@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 
 from canary import caps
 from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
@@ -20,16 +18,18 @@ _BUSY = re.compile(
     re.IGNORECASE,
 )
 _FILTER = re.compile(r"content.?(filter|policy|management)|guardrail|moderation", re.IGNORECASE)
-_FILTER_FINISHES = ("refusal", "safety", "prohibited_content", "recitation", "blocklist")
+_FILTER_FINISHES = ("refusal", "safety", "prohibited_content", "recitation", "blocklist", "spii")
 _CONTEXT = re.compile(
     r"(?:context (?:length|size|window limit)|maximum model length|configured limit)"
     r" (?:is |of |\()(\d[\d,]{1,11}+)(?! tokens on this server)"
-    r"|tokens > (\d{2,9}) maximum|must be <= (\d{3,9})",
+    r"|tokens > (\d{2,9}) maximum|must be <= (\d{3,9})|model takes at most (\d{3,9})"
+    r"|maximum (?:prompt|input) length is (\d{3,9})|number of tokens allowed \(?(\d{3,9})",
     re.IGNORECASE,
 )
 _POOL = re.compile(
     r"maximum allowed length \((\d{2,9})|maximum number of tokens: \d+ > (\d{2,9})"
     r"|max_num_tokens \((\d{2,9})|(\d{2,9}) tokens on this server"
+    r"|KV cache holds at most (\d{2,9})"
 )
 
 
@@ -45,19 +45,20 @@ def outcome_of(reply: Reply) -> Outcome:
             return "answered"
         if reply.broke_off or "error" not in error:
             return reply.broke_off or "failed"
-    return _kind_of_error(reply, _error_status(reply), error)
+    return _kind_of_error(reply, error_status(reply), error)
 
 
-def _error_status(reply: Reply) -> int:
-    """An error inside a 200 stream carries its real status as its code."""
+def error_status(reply: Reply) -> int:
+    """An error inside a 200 stream, or a bad key's 400, carries its real status as its code."""
     code = as_count(reply.error_details.get("code")) or 0
-    return code if (reply.status or 0) < 300 and 400 <= code < 600 else reply.status or 0
+    is_truer = (reply.status or 0) < 300 or (reply.status, code) == (400, 401)
+    return code if is_truer and 400 <= code < 600 else reply.status or 0
 
 
 def _kind_of_error(reply: Reply, status: int, error: str) -> Outcome:
     if status == 403 and _FILTER.search(error):
         return "rejected"  # this prompt, not the key
-    if status in (401, 402, 403, 407) or OUT_OF_CREDIT.search(error):
+    if status in (401, 402, 407) or OUT_OF_CREDIT.search(error):
         return "denied"
     if _OVER_ALLOWANCE.search(error):
         return "over-allowance"
@@ -68,6 +69,8 @@ def _kind_of_error(reply: Reply, status: int, error: str) -> Outcome:
     # A server's error is never a refusal, even if its message names a limit.
     if status < 500 and TOO_LONG.search(error) and not reply.chars:
         return "refused"
+    if status == 403:
+        return "denied"
     if status == 413:
         return "capped"
     if "retry-after" in reply.headers or _BUSY.search(error):
@@ -75,10 +78,16 @@ def _kind_of_error(reply: Reply, status: int, error: str) -> Outcome:
     return "rejected" if 300 <= status < 500 else "failed"
 
 
+def may_be_about_the_prompt(reply: Reply) -> bool:
+    """Some gateways and firewalls turn a prompt away with the status of a bad key."""
+    is_forbidden = error_status(reply) == 403 and outcome_of(reply) == "denied"
+    return is_forbidden and not OUT_OF_CREDIT.search(reply.error_text[:_SCANNED_CHARS])
+
+
 def was_filtered(reply: Reply) -> bool:
     """A content filter says that it stopped the request or the answer."""
     finish = reply.labels.get("finish_reason", "").lower()
-    by_error = _error_status(reply) < 500 and _FILTER.search(reply.error_text[:_SCANNED_CHARS])
+    by_error = error_status(reply) < 500 and _FILTER.search(reply.error_text[:_SCANNED_CHARS])
     return bool(finish in _FILTER_FINISHES or _FILTER.search(finish) or by_error)
 
 
@@ -96,14 +105,3 @@ def _number(match: re.Match[str]) -> int:
     """0 for a limit that no prompt of ours could reach."""
     tokens = int(match[match.lastindex or 0].replace(",", ""))
     return tokens if tokens <= caps.PROMPT_TOKENS else 0
-
-
-def retry_after(reply: Reply) -> float | None:
-    """The wait that the server asks for, in seconds."""
-    value = reply.headers.get("retry-after", "")
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
-        return float(value)
-    try:
-        return max(0, (parsedate_to_datetime(value) - datetime.now(UTC)).total_seconds())
-    except (ValueError, TypeError):
-        return None

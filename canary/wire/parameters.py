@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import httpx
 
 from canary.config.options import Options
 from canary.dialects.encoding import Encoder
+from canary.history.thinking import GREATEST_ROOM
 from canary.model.call import Call
 from canary.wire.endpoint import Endpoint
 from canary.wire.reply import Reply
@@ -15,6 +17,15 @@ from canary.wire.reply import Reply
 PIECE_BYTES = 64 * 1024
 
 _SMALLEST_LIMIT = 16  # some providers refuse to generate fewer tokens
+_USUAL_LIMIT = 256  # and none refuses so many
+_NAMES_THE_LIMIT = re.compile(r"max\w*tokens|(output|completion) tokens|num_predict", re.IGNORECASE)
+
+
+class Prepared(NamedTuple):
+    url: httpx.URL
+    signature: dict[str, str]  # headers
+    size: int
+    pieces: Iterator[bytes]
 
 
 class Parameters:
@@ -22,7 +33,7 @@ class Parameters:
         self._endpoint, self._urls = endpoint, dict[str, httpx.URL]()
         self._path, *self._other_paths = endpoint.paths
         limit_field, *self._other_limit_fields = endpoint.dialect.limit_fields
-        self.fewest_tokens = 1
+        self.fewest_tokens, self._most_tokens = 1, GREATEST_ROOM + _USUAL_LIMIT
         self.encoder = Encoder(
             endpoint.dialect,
             endpoint.model,
@@ -32,23 +43,37 @@ class Parameters:
             limit_field,
         )
 
-    def request(self, call: Call, max_tokens: int) -> tuple[httpx.URL, int, Iterator[bytes]]:
-        """The URL, the size of the body, and the body in pieces."""
+    def request(self, call: Call, max_tokens: int) -> Prepared:
         if (path := self.encoder.path(self._path, call)) not in self._urls:
             self._urls[path] = self._endpoint.url(path)
         parts = [(text.encode(), times) for text, times in self.encoder.body(call, max_tokens)]
         size = sum(len(part) * times for part, times in parts)
         if size <= PIECE_BYTES:
-            return self._urls[path], size, iter([b"".join(part * times for part, times in parts)])
-        return self._urls[path], size, _in_pieces(parts)
+            parts = [(b"".join(part * times for part, times in parts), 1)]
+        url = self._urls[path]
+        signature = self._endpoint.dialect.sign(str(url), _in_pieces(parts))
+        return Prepared(url, signature, size, _in_pieces(parts))
 
-    def negotiate(self, reply: Reply) -> bool:
+    def allowed(self, max_tokens: int) -> int:
+        return max(self.fewest_tokens, min(self._most_tokens, max_tokens))
+
+    def lower_the_limit(self, reply: Reply, asked: int) -> bool:
+        """Where the API says that it generates fewer tokens than were asked for."""
+        error = reply.error_text[:1000]
+        figures = map(int, re.findall(r"\b[0-9]{3,6}\b", str(reply.error_details.get("message"))))
+        lower = [n for n in figures if _USUAL_LIMIT <= n < asked and n != reply.status]
+        if not lower or not _NAMES_THE_LIMIT.search(error):
+            return False
+        self._most_tokens = min(self._most_tokens, max(lower))
+        return True
+
+    def negotiate(self, reply: Reply, *, is_first: bool) -> bool:
         """Changes one thing that the engine objects to. False when there is none."""
         error, encoder = reply.error_text, self.encoder
         if reply.status in (404, 405) and self._other_paths and "model" not in error.lower():
             self._path = self._other_paths.pop(0)
             return True
-        if re.search(r"max_\w*tokens", error):
+        if _NAMES_THE_LIMIT.search(error):
             too_few = re.search(r">=|at least|minimum|was reached|greater than", error)
             if too_few and self.fewest_tokens < _SMALLEST_LIMIT:
                 self.fewest_tokens = _SMALLEST_LIMIT
@@ -56,11 +81,13 @@ class Parameters:
             if self._other_limit_fields:
                 self.encoder = replace(encoder, limit_field=self._other_limit_fields.pop(0))
                 return True
-        for name in encoder.optional:
-            if re.search(rf"\b{name}(ing)?\b", error, re.IGNORECASE):
-                self.encoder = replace(encoder, refused=(*encoder.refused, name))
-                return True
-        return False
+        named = (n for n in encoder.optional if re.search(rf"\b{n}(ing)?\b", error, re.IGNORECASE))
+        # A strict server need not say which field it does not know.
+        may_be_unknown = is_first and reply.status in (400, 422)
+        unusual = (n for n in encoder.optional if may_be_unknown and n in encoder.dialect.wishes)
+        if name := next(named, None) or next(unusual, None):
+            self.encoder = replace(encoder, refused=(*encoder.refused, name))
+        return bool(name)
 
 
 def _in_pieces(parts: list[tuple[bytes, int]]) -> Iterator[bytes]:

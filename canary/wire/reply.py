@@ -12,7 +12,11 @@ from canary.wire.stream import Done, Item, Junk
 
 _TEXT_FIELDS = ("content", "text", "response", "refusal")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking")
-_LABELS = ("id", "model", "finish_reason")
+_LABELS = ("id", "model", "finish_reason", "provider")
+_TAGS = r"(?:think|thinking|reasoning|thought|seed:think)"
+_THOUGHT_BEGINS = re.compile(rf"\s*(?:<{_TAGS}>|\[THINK\])")
+_THOUGHT_ENDS = re.compile(rf"</{_TAGS}>|\[/THINK\]")
+_LONGEST_TAG = 16
 _TEXT_IN_JUNK = re.compile(rf'"(?:{"|".join(_TEXT_FIELDS)})"\s*:\s*"((?:[^"\\]++|\\.)*+)')
 
 
@@ -33,6 +37,7 @@ class Reply:
     channels: dict[tuple[int, str], list[str]] = field(default_factory=dict)
     chars: int = 0
     content_chars: int = 0
+    thought_ends: int = 0  # where a closing tag ends the thinking in the first choice's content
     text_events: int = 0
     errors: list[dict[str, Any]] = field(default_factory=list)
     junk: list[str] = field(default_factory=list)
@@ -41,6 +46,7 @@ class Reply:
     speaks_api: bool = False
     ended: bool = False
     said_enough: bool = False
+    _first_choice_chars: int = 0
 
     def take(self, item: Item) -> None:
         before = self.chars
@@ -99,6 +105,31 @@ class Reply:
             self.channels.setdefault((choice, channel), []).append(text)
             self.chars += len(text)
             self.content_chars += len(text) * (channel not in _REASONING_FIELDS)
+            if (choice, channel) == (0, "content"):
+                self._look_for_a_closing_tag(text)
+
+    def _look_for_a_closing_tag(self, latest: str) -> None:
+        """The opening tag may be in the template, so only the closing one is sure to come."""
+        self._first_choice_chars += len(latest)
+        if not self.thought_ends and (">" in latest or "]" in latest):
+            recent = "".join(self.content[-_LONGEST_TAG:])
+            if tag := _THOUGHT_ENDS.search(recent):
+                self.thought_ends = self._first_choice_chars - len(recent) + tag.end()
+
+    @property
+    def _thought_aloud(self) -> int:
+        """How many characters of the content tags mark as thinking."""
+        is_open = _THOUGHT_BEGINS.match("".join(self.content[:_LONGEST_TAG]))
+        return self.thought_ends or (self._first_choice_chars if is_open else 0)
+
+    @property
+    def proper_chars(self) -> int:
+        return self.content_chars - self._thought_aloud
+
+    @property
+    def proper(self) -> str:
+        """The first choice's answer, without the thinking before it."""
+        return "".join(self.content)[self._thought_aloud :]
 
     @property
     def answer(self) -> str:
@@ -113,7 +144,7 @@ class Reply:
 
     @property
     def content(self) -> list[str]:
-        """The pieces of the first choice's answer proper."""
+        """The pieces of the first choice's content."""
         return self.channels.get((0, "content"), [])
 
     @property

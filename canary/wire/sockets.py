@@ -122,7 +122,7 @@ class _Stream(httpcore.AsyncNetworkStream):
                 self._stream = await TLSStream.wrap(
                     self._stream,
                     server_side=False,
-                    hostname=server_hostname,
+                    hostname=server_hostname and server_hostname.strip("[]"),
                     ssl_context=ssl_context,
                     standard_compatible=False,  # HTTP servers close without a TLS goodbye
                 )

@@ -1,9 +1,9 @@
-"""Splits a reply into JSON values, whether it is server-sent events or one plain document."""
+"""Splits a reply into JSON values, whether it is server-sent events, lines or one document."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 _SSE_FIELDS = (":", "event:", "id:", "retry:")
 
@@ -20,6 +20,14 @@ class Done:
 
 
 Item = dict[str, Any] | Junk | Done
+
+
+class Reader(Protocol):
+    invalid_utf8: bool
+
+    def feed(self, chunk: bytes) -> Iterator[Item]: ...
+
+    def close(self) -> Iterator[Item]: ...
 
 
 class StreamReader:
@@ -64,7 +72,19 @@ class StreamReader:
         elif not line and self._data:
             yield from _parse_together(self._data)
         elif line and not line.startswith(_SSE_FIELDS):
-            self._plain.append(line)
+            yield from self._outside_an_event(line)
+
+    def _outside_an_event(self, line: str) -> Iterator[Item]:
+        self._plain.append(line)
+        yield from ()
+
+
+class LineReader(StreamReader):
+    """For a stream of one JSON value a line."""
+
+    def _outside_an_event(self, line: str) -> Iterator[Item]:
+        is_whole = not self._plain and not isinstance(item := _parse(line), Junk)
+        yield from [item] if is_whole else super()._outside_an_event(line)
 
 
 def _parse_together(lines: list[str]) -> Iterator[Item]:
@@ -79,4 +99,6 @@ def _parse(text: str) -> dict[str, Any] | Junk:
         value = json.loads(text)
     except (ValueError, RecursionError):
         return Junk(text)
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]  # Google's APIs may wrap an error so
     return value if isinstance(value, dict) else Junk(text)

@@ -3,21 +3,23 @@
 import re
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any
 
 from canary.model.events import Request, Response
 from canary.prompts import canaries
 from canary.prompts.canaries import Fragment
 from canary.text import printable
 from canary.wire.attribution import SENT_ON_A_CACHE_HIT, Answerer
+from canary.wire.error_words import known_code, known_opening
 from canary.wire.fingerprints import Matches
 from canary.wire.outcomes import outcome_of, was_filtered
-from canary.wire.reply import Reply, as_count, as_dict
+from canary.wire.rate_limits import limit_met
+from canary.wire.reply import Reply, as_count
+from canary.wire.usage import detail, generated
 
 _ID_HEADERS = ("x-request-id", "request-id", "cf-ai-req-id", "cf-aig-log-id", "x-generation-id")
 _CACHE_HEADERS = ("cf-aig-cache-status", "cf-cache-status", "x-cache", "x-cache-status")
 _WORDS_IN_FULL = 10_000  # later list words are searched only for the canaries that are known now
-_MOST_UNKNOWN_RUNS = 64
+_MOST_LOOKALIKES = 64
 _IDENTIFIER = re.compile(r"[\w.:=/+@\[\]-]{1,128}", re.ASCII)
 
 
@@ -31,6 +33,7 @@ def summarise(
     matches: Matches,
     is_issued: Callable[[Fragment], bool],
     issued: Iterable[str],
+    run: str,
     scrub: Callable[[str], str],
     keep_text: bool,
     keep_error: bool,
@@ -40,9 +43,8 @@ def summarise(
         return text if _IDENTIFIER.fullmatch(text) else None
 
     outcome = outcome_of(reply)
-    sightings, tried = _sightings(reply, request, is_issued, issued)
+    sightings, lookalikes, tried = _sightings(reply, request, is_issued, issued)
     details = reply.error_details
-    generated = _generated(reply, request)
     finish = reply.labels.get("finish_reason")
     broke_off = reply.broke_off or not (reply.ended or finish or reply.usage or reply.said_enough)
     return Response(
@@ -52,22 +54,23 @@ def summarise(
         status=reply.status,
         hung_up=reply.hung_up if outcome == "abandoned" else None,
         first_token=None if reply.first_token is None else round(reply.first_token, 5),
-        lead_tokens=_lead_tokens(reply, generated),
         stall=round(reply.stall, 3),
         alone=alone,
         prompt_tokens=as_count(reply.usage.get("prompt_tokens")) or None,
-        cached_tokens=_detail(reply, "prompt_tokens_details", "cached_tokens"),
+        cached_tokens=detail(reply, "prompt_tokens_details", "cached_tokens"),
         cache_hit=_came_from_a_cache(reply),
-        answer_tokens=generated,
+        **generated(reply, request)._asdict(),
+        thinks_aloud=bool(reply.thought_ends),
         answer_chars=reply.chars,
         cut_short=outcome == "answered"
         and (bool(broke_off or reply.errors) or "length" in (finish or "")),
+        at_limit=outcome == "answered" and "length" in (finish or ""),
         timed_out=reply.broke_off == "hung",
         cut_off=reply.said_enough,
         filtered=was_filtered(reply),
         own_words=_own_words(reply, request),
-        only_reasoning=outcome == "answered" and _only_reasoning(reply),
         sightings=sightings,
+        lookalikes=tuple(canaries.digest(words, run) for words in lookalikes),
         fragments=tried,
         **matches._asdict(),
         provider_id=identifier(
@@ -78,10 +81,9 @@ def summarise(
         replica_address=answerer.address,
         stand_in=answerer.stand_in,
         defect=reply.defect,
-        error_code=identifier(details.get("code") or details.get("type")),
-        error_message=_message(details, reply, scrub)
-        if keep_error and outcome != "answered"
-        else None,
+        limit=limit_met(reply) if outcome == "busy" else None,
+        error_code=known_code(scrub(str(details.get("code") or details.get("type") or "")[:200])),
+        error_message=_message(reply, scrub) if keep_error and outcome != "answered" else None,
         text=_encodable(scrub((reply.answer or reply.error_text)[:20_000])) if keep_text else None,
     )
 
@@ -93,8 +95,8 @@ def _came_from_a_cache(reply: Reply) -> bool:
 
 def _sightings(
     reply: Reply, request: Request, is_issued: Callable[[Fragment], bool], issued: Iterable[str]
-) -> tuple[tuple[str, ...], int]:
-    """The parts that match another request's canary, and six list words in a row in the answer."""
+) -> tuple[tuple[str, ...], list[str], int]:
+    """What matches another request's canary, what only looks like one, and how many were tried."""
     own = canaries.shapes_of_all(request.canaries)
     seen: set[Fragment] = set(own)
     matched: list[Fragment] = []
@@ -112,15 +114,15 @@ def _sightings(
         tried += 1
         if is_issued(fragment):
             matched.append(fragment)
-        elif canaries.words_in(fragment) == canaries.LENGTH and len(unknown) < _MOST_UNKNOWN_RUNS:
+        elif canaries.words_in(fragment) == canaries.LENGTH and len(unknown) < _MOST_LOOKALIKES:
             unknown.append(fragment)
     if unknown:
         said = " ".join(canaries.candidate_words(reply.answer, reply.error_text))
         unknown = [fragment for fragment in unknown if " ".join(fragment) in said]
     whole = [" ".join(f) for f in matched if canaries.words_in(f) == canaries.LENGTH]
     implied = canaries.shapes_of_all(whole)
-    parts = [" ".join(f) for f in (*matched, *unknown) if f not in implied]
-    return (*whole, *parts), tried
+    parts = [" ".join(f) for f in matched if f not in implied]
+    return (*whole, *parts), [" ".join(fragment) for fragment in unknown], tried
 
 
 def _own_words(reply: Reply, request: Request) -> int:
@@ -132,45 +134,10 @@ def _own_words(reply: Reply, request: Request) -> int:
     return min(held, default=0)
 
 
-def _generated(reply: Reply, request: Request) -> int:
-    counted = as_count(reply.usage.get("completion_tokens"))
-    if counted or not reply.chars:
-        return counted or 0
-    if "length" in reply.labels.get("finish_reason", "") and reply.text_events == 1:
-        return min(request.max_tokens, reply.chars // 3 + 1)
-    return max(reply.text_events, min(request.max_tokens, reply.chars // 4))
-
-
-def _lead_tokens(reply: Reply, generated: int) -> int:
-    if reply.text_events <= 1:
-        return generated
-    return _hidden_reasoning(reply)
-
-
-def _hidden_reasoning(reply: Reply) -> int:
-    shown = reply.chars > reply.content_chars
-    return 0 if shown else _detail(reply, "completion_tokens_details", "reasoning_tokens") or 0
-
-
-def _only_reasoning(reply: Reply) -> bool:
-    """The model thought, and had no room left for a sentence."""
-    content = "".join(reply.content)
-    if "<think>" in content:
-        return len(content.partition("</think>")[2]) < 80
-    thought = reply.chars > reply.content_chars or _hidden_reasoning(reply)
-    return bool(thought) and reply.content_chars < 80
-
-
-def _detail(reply: Reply, group: str, name: str) -> int | None:
-    return as_count(as_dict(reply.usage.get(group)).get(name))
-
-
-def _message(details: dict[str, Any], reply: Reply, scrub: Callable[[str], str]) -> str | None:
+def _message(reply: Reply, scrub: Callable[[str], str]) -> str | None:
     plain = reply.error_text if (reply.status or 0) >= 400 and "<" not in reply.error_text else ""
-    message = str(details.get("message") or details.get("detail") or plain)
-    # A refused key is often quoted by its two ends, which are too short for scrubbing.
-    message = re.sub(r"\S*(\*{3}|\w\.{3}\w)\S*", "[hidden]", scrub(message[:1000]))
-    return printable(message[:200]) or None
+    details = reply.error_details
+    return known_opening(scrub(str(details.get("message") or details.get("detail") or plain)[:999]))
 
 
 def _encodable(text: str) -> str:

@@ -21,7 +21,7 @@ from canary.judge.fleet import Replica
 from canary.judge.results import Need, Passed
 from canary.model.events import DENSE, PLACES, Layout
 from canary.sending.budget import most_tokens
-from canary.sending.calibration import send_controls
+from canary.sending.controls import send_controls
 from canary.sending.replicas import each_replica_at_a_length, likely_trials
 from canary.sending.scale import TENANTS
 from canary.sending.session import Session
@@ -83,6 +83,16 @@ async def send_trials(
     await session.together(tenants, count, trial)
     if any(each.hung_or_failed for each in run.probes[begun:]):
         await _explain_failures(session, tokens)
+    elif any(each.response.outcome == "rejected" for each in run.probes[begun:]):
+        await _probe_under_a_limit(session, tokens)
+
+
+async def _probe_under_a_limit(session: Session, tokens: int) -> None:
+    """A rejection over a known limit is a refusal for length, if one just under it fares better."""
+    run = session.run
+    under = [limits.under(run, limit) for limit in limits.known(run) if limit < tokens]
+    if under and not run.at_length(under[-1]) and not session.guard.forbids(under[-1]):
+        await attempt(session, under[-1])
 
 
 def _layouts_for(

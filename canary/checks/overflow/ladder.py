@@ -51,7 +51,7 @@ def _affordable_rungs(session: Session, above: int, trials: int) -> list[int]:
     tried = _tried(session, max(trials, len(run.fleet.replicas)))
     trials = max(trials, likely_trials(run.fleet, 1))
     while rungs := [rung for rung in _rungs(tried, ratio) if rung > above]:
-        cost = trials * sum(most_tokens(run, rung) + run.answer_tokens for rung in rungs)
+        cost = trials * sum(most_tokens(run, rung) + run.room_at(rung) for rung in rungs)
         if cost <= _SHARE_OF_BUDGET * session.remaining:
             break
         ratio *= 1.1

@@ -100,6 +100,7 @@ async def _probe_last_tokens(session: Session) -> None:
     """The room left for a model that reasons could hide a window. Speed and canaries still show."""
     run = session.run
     context = run.context or 0
-    if run.answer_tokens > _LEAST_ROOM and run.edge == limits.under(run, context):
+    is_left = run.room_at(context) > _LEAST_ROOM and run.edge < context - _LEAST_ROOM
+    if is_left and limits.reaches_context(run):
         await probe(session, context - _LEAST_ROOM, "quoted")
         await settle_lengths(session)

@@ -61,7 +61,7 @@ def _next_length(session: Session, safe: SafeLength, tried: set[int]) -> int | N
 def _is_affordable(session: Session, tokens: int, trials: int) -> bool:
     run = session.run
     lacking = max(1, likely_trials(run.fleet, trials) - len(run.at_length(tokens)))
-    cost = lacking * (most_tokens(run, tokens) + run.answer_tokens)
+    cost = lacking * (most_tokens(run, tokens) + run.room_at(tokens))
     return cost + 3 * trials * SHORT_REQUEST <= session.remaining
 
 

@@ -1,14 +1,16 @@
 """Probes single lengths, to find where the engine's behaviour changes."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from canary.checks.overflow import thrift
+from canary.checks.overflow.gate import look_for_a_gate
 from canary.config.options import Options
 from canary.judge import limits, reach
 from canary.judge.fleet import Replica
 from canary.judge.index import Index
 from canary.judge.run_index import RunIndex
-from canary.model.events import DENSE, Experiment, Gate, Layout
+from canary.model.events import DENSE, Experiment, Layout
 from canary.model.observation import Observation
 from canary.monitors.speed import Speed
 from canary.sending.session import Session
@@ -19,7 +21,6 @@ FIRST_GUESS = 512
 _LARGE_STEP, _WORTH_A_STEP = 4, 1.2  # ratios of lengths
 _FAR_PAST = 4
 _DRAWS = 8
-_UNDER_A_GATE = 0.8  # of the longest prose that passed: layouts differ in characters a token
 
 
 def record_length(
@@ -63,6 +64,15 @@ def is_likely_refused(run: RunIndex, tokens: int) -> bool:
 
 
 async def probe(session: Session, tokens: int, layout: Layout) -> Observation:
+    """If it shows a gate, the result is that of a dense prompt, which reached the engine."""
+    seen = await _send_probe(session, tokens, layout)
+    if await look_for_a_gate(session, seen, partial(_send_probe, session, seen.tokens)):
+        await layouts_to_ask(session, ["dense"])
+        return session.run.at_length(seen.tokens)[-1]
+    return seen
+
+
+async def _send_probe(session: Session, tokens: int, layout: Layout) -> Observation:
     """Every probed length is an experiment, so that no anomaly is left without a judge."""
     for _ in range(_DRAWS):
         call = await session.prompt(tokens, layout)
@@ -71,24 +81,7 @@ async def probe(session: Session, tokens: int, layout: Layout) -> Observation:
     experiment = session.history.of_length.get(call.tokens) or record_length(
         session, call.tokens, "met in a search", [layout], optional=True
     )
-    seen = await session.send(call, session.prober(), role="probe", experiment=experiment.id)
-    await _look_for_a_gate(session, call.tokens)
-    return seen
-
-
-async def _look_for_a_gate(session: Session, tokens: int) -> None:
-    """If dense text gets through where prose as long is refused, the refusal was a gate's."""
-    run = session.run
-    if session.gate:
-        return
-    dense = [p for p in run.at_length(tokens) if p.request.layout in DENSE]
-    prose = [p for p in run.at_length(tokens) if p.request.layout not in DENSE]
-    got_through = any(p.reading not in ("refused", "capped", "stand-in") for p in dense)
-    if got_through and prose and all(p.reading == "refused" for p in prose):
-        passed = (p.tokens for p in run.probes if p.answered and p.request.layout not in DENSE)
-        longest = max((n for n in passed if n < tokens), default=0)
-        session.record(Gate(tokens=max(run.short, round(_UNDER_A_GATE * longest))))
-        await layouts_to_ask(session, ["dense"])
+    return await session.send(call, session.prober(), role="probe", experiment=experiment.id)
 
 
 async def attempt(session: Session, tokens: int, layout: Layout | None = None) -> Observation:

@@ -14,13 +14,13 @@ _CHEAP = 1 / 6  # of what is left
 
 def _left_for_probes(session: Session) -> float:
     run = session.run
-    controls = CONTROLS_TO_DECIDE * (most_tokens(run, run.short) + run.answer_tokens)
+    controls = CONTROLS_TO_DECIDE * (most_tokens(run, run.short) + run.room_at(run.short))
     return session.remaining - min(controls, _MOST_FOR_CONTROLS * session.remaining)
 
 
 def _longest_for(session: Session, probes: int) -> int:
     run = session.run
-    room = _left_for_probes(session) / probes - run.answer_tokens
+    room = _left_for_probes(session) / probes - run.room_at(run.edge)
     return max(0, int(room * SHORT_REQUEST / most_tokens(run, SHORT_REQUEST)))
 
 

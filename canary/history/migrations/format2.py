@@ -86,15 +86,15 @@ class Format2:
         self._streams, self._short = "stream" in fields, event["overhead"] + 8 * event["line"]
         question = event["wording"].replace("{canary}", "a b c d e f")
         self._template = event["overhead"] - len(re.findall(r"\w+|\S", question))
-        refused = [name for name in wanted if name not in fields]
+        refused = [name for name in [*wanted, "store"] if name not in fields]
         return event | {"template": self._template, "refused": refused}
 
     def _measured(self, event: Json) -> Json:
-        question = phrases.OPEN_QUESTIONS[event.get("question", 0)]
+        question = phrases.Phrasebook("secret code").open_questions[event.get("question", 0)]
         lines = {
             question: max(1, event["overhead"] - self._template),
             phrases.NEUTRAL_LINE: event["neutral_line"],
-            phrases.FRESH_OPENING.format(*["code"] * 4): max(1, event["opening"]),
+            phrases.FRESH_OPENING.format(*[phrases.PLAIN_WORD] * 4): max(1, event["opening"]),
         }
         return event | {"lines": lines}
 

@@ -9,6 +9,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from canary.dialects.encoding import merged
 from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
@@ -68,6 +69,7 @@ def script(run: Judged) -> str:
     calibration, model = history.calibration, history.start.model or "MODEL"
     settings = {
         "ROUTE, ROUTE_FROM_THE_ROOT": (case.route, dialect.routes("", model)[0]),
+        "ROUTE_IF_STREAMED": unquote(dialect.path(case.route, "generate", stream=True)),
         "HEADERS": {"User-Agent": f"canary/{history.start.version}", **dialect.headers},
         "AUTH": dialect.auth("<KEY>"),
         "KEY_VARIABLES, HEADER_NAMES": tuple(

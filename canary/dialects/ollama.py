@@ -1,0 +1,71 @@
+from collections.abc import Sequence
+
+from canary.dialects.base import (
+    TOOL_NAME,
+    TOOL_SCHEMA,
+    Dialect,
+    Generation,
+    Json,
+    Said,
+    schema_with,
+)
+from canary.wire.reply import Reply
+from canary.wire.stream import LineReader, Reader
+
+
+class Ollama(Dialect):
+    """Ollama's own chat. It sets no `num_ctx`, `shift` or `truncate`, as a tenant would not."""
+
+    name = "ollama"
+    route = "/api/chat"
+    limit_fields = ("options.num_predict",)
+    less_thinking = ({"think": False}, {"think": "low"})
+
+    def routes(self, base: str, model: str | None) -> list[str]:
+        return ["/chat" if base.endswith("/api") else self.route]
+
+    def settings(self, generation: Generation) -> Json:
+        options = {} if generation.temperature is None else {"temperature": generation.temperature}
+        return {"model": generation.model, "stream": generation.stream, "options": options}
+
+    def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
+        messages: list[Json] = []
+        images: list[str] = []  # they go into the next message
+        body: Json = {"messages": messages}
+        for kind, text in parts:
+            match kind:
+                case "tool":
+                    function = {"name": TOOL_NAME, "description": text, "parameters": TOOL_SCHEMA}
+                    body["tools"] = [{"type": "function", "function": function}]
+                case "schema":
+                    body["format"] = schema_with(text)
+                case "image":
+                    images.append(text)
+                case "tool-result":
+                    call = {"function": {"name": TOOL_NAME, "arguments": {}}}
+                    messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+                    messages.append({"role": "tool", "tool_name": TOOL_NAME, "content": text})
+                case _:
+                    shown = {"images": images} if images else {}
+                    messages.append({"role": kind, "content": text, **shown})
+                    images = []
+        return body
+
+    def reader(self) -> Reader:
+        return LineReader()
+
+    def translate(self, event: Json, reply: Reply) -> Json:
+        if "error" in event or "done" not in event:
+            return event
+        reply.ended = event["done"] is True
+        counts = {
+            "prompt_tokens": event.get("prompt_eval_count"),
+            "completion_tokens": event.get("eval_count", 0),
+        }
+        return {
+            "model": event.get("model"),
+            "choices": [
+                {"message": event.get("message"), "finish_reason": event.get("done_reason")}
+            ],
+            "usage": counts if reply.ended else {},
+        }

@@ -1,0 +1,48 @@
+"""What a refusal says of the rate limit behind it: which it is, and how long to wait."""
+
+import re
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+from canary.error_wordings import RATE
+from canary.wire.outcomes import error_status
+from canary.wire.reply import Reply
+
+_SCANNED_CHARS = 4000
+_NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
+_SECONDS_IN = {"ms": 0.001, "mil": 0.001, "s": 1, "m": 60, "h": 3600}
+_SPAN = rf"({_NUMBER}) ?(ms|mil|s|m|h)[a-z]*"
+_STATED_WAIT = re.compile(rf'(?i:retryDelay": "|(?:try again|retry) (?:in|after) )((?:{_SPAN})+)')
+_OF_TOKENS = re.compile(r"token|\b[IO]?TP[MD]\b", re.IGNORECASE)
+_A_MINUTE = re.compile(r"per.?min|/ ?min|\b[IO]?[TR]PM\b", re.IGNORECASE)
+_A_DAY = re.compile(r"per.?day|daily|\b[TR]PD\b", re.IGNORECASE)
+_TOKEN_LIMIT_HEADERS = ("x-ratelimit-limit-tokens", "anthropic-ratelimit-input-tokens-limit")
+
+
+def limit_met(reply: Reply) -> str | None:
+    """For a reply that says busy. It completes "the limit on ...", in our own words."""
+    error = reply.error_text[:_SCANNED_CHARS]
+    if error_status(reply) != 429 and not RATE.search(error):
+        return None
+    period = " a minute" if _A_MINUTE.search(error) else " a day" if _A_DAY.search(error) else ""
+    return ("tokens" if _OF_TOKENS.search(error) else "requests") + period
+
+
+def tokens_a_minute(reply: Reply) -> int | None:
+    if limit_met(reply) not in ("tokens", "tokens a minute"):
+        return None
+    stated = (reply.headers.get(name, "") for name in _TOKEN_LIMIT_HEADERS)
+    return next((int(each) for each in stated if re.fullmatch("[1-9][0-9]{2,11}", each)), None)
+
+
+def retry_after(reply: Reply) -> float | None:
+    """The wait that the server asks for, in seconds: in a header, or else in its error."""
+    value = reply.headers.get("retry-after", "")
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        return float(value)
+    try:
+        return max(0, (parsedate_to_datetime(value) - datetime.now(UTC)).total_seconds())
+    except (ValueError, TypeError):
+        stated = _STATED_WAIT.search(reply.error_text[:_SCANNED_CHARS])
+    spans = re.findall(_SPAN, stated[1]) if stated else []
+    return sum(float(number) * _SECONDS_IN[unit] for number, unit in spans) if spans else None
