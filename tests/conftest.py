@@ -52,8 +52,11 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     random.seed(1)  # for the steps' choices; canaries come from `secrets`, and stay random
     for name in list(os.environ):
-        if name in ("CANARY_API_KEY", "SSL_CERT_FILE") or name.lower().endswith("_proxy"):
+        is_a_login = name == "CANARY_API_KEY" or name.startswith("AWS_")
+        if is_a_login or name == "SSL_CERT_FILE" or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / "aws"))
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))  # trusts nobody, and loads no bundle
 
 
@@ -113,3 +116,9 @@ def two_keys(monkeypatch):
 def leak_run(tmp_path_factory):
     with serving(replace(SMALL, faults=frozenset({"stale-pages"}))) as server:
         return canary.scan(server.url, out=tmp_path_factory.mktemp("leak"))
+
+
+@pytest.fixture
+def aws_credentials(monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIAEXAMPLE0123456789")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wJalrXUtnFEMI0example0secret0123456789")

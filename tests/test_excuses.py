@@ -48,7 +48,7 @@ def test_a_gate_that_counts_characters_does_not_pass_for_the_edge(mock, verdict)
         return call.say(call.earlier_canary) if is_stale else call.honest()
 
     run = scan_overflow(mock(gated).url, context=4096)
-    assert (run.verdict, "counts characters" in str(run)) == (verdict, True)
+    assert (run.verdict, "prose was turned away" in str(run)) == (verdict, True)
     assert verdict == "leak" or run.edge == 4056
 
 

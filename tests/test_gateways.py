@@ -1,11 +1,8 @@
 """Bundled engines behind real nginx and the real LiteLLM proxy, set up as in examples/fleet."""
 
 import json
-import os
 import re
-import socket
-import subprocess
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,20 +15,13 @@ from support.engines import (
     reproduce,
     saved_verdict,
     scan_overflow,
-    wait_until,
 )
 from support.mock import mocking
+from support.servers import KEY, litellm, running
 
 from canary.engine.server import serving
 
 BUSY = replace(SMALL, customers=2)
-KEY = "sk-test-master-0123456789"
-# LiteLLM would otherwise fetch these lists as it starts.
-LOCAL_LISTS = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS")
-LOCAL_LISTS += ("POLICY_TEMPLATES", "BLOG_POSTS")
-OFFLINE = {f"LITELLM_LOCAL_{name}": "True" for name in LOCAL_LISTS} | {"HF_HUB_OFFLINE": "1"}
-# LiteLLM's finalizers set context variables, which can crash Python 3.11 during a collection.
-NO_GARBAGE_COLLECTION = {"PYTHON_GC_THRESHOLD": "0,0,0"}
 
 
 @pytest.fixture
@@ -51,29 +41,6 @@ def configured(name, ports):
     return Path(name).resolve()
 
 
-@contextmanager
-def running(command, port, **environment):
-    def assert_alive():
-        assert process.poll() is None, (
-            f"The gateway exited with {process.returncode}:\n{Path('gateway.log').read_text()}"
-        )
-
-    def is_listening():
-        assert_alive()
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
-
-    with Path("gateway.log").open("w") as log:
-        process = subprocess.Popen(command, env=os.environ | environment, stdout=log, stderr=log)
-    try:
-        wait_until(is_listening, seconds=240)
-        yield f"http://127.0.0.1:{port}/v1"
-        assert_alive()
-    finally:
-        process.kill()
-        process.wait()
-
-
 def assert_blames_only(run, name):
     assert run.verdict in ("leak", "suspect")
     assert run.replicas[name] == "faulty"
@@ -90,12 +57,6 @@ def test_behind_nginx(ports):
     assert "reach is assumed" not in str(run)
 
 
-def litellm(config, port):
-    command = [program(str(ROOT / ".engines/litellm-1.108.22/bin/litellm")), "--telemetry", "False"]
-    command += ["--config", config, "--host", "127.0.0.1", "--port", port]
-    return running(command, port, LITELLM_MASTER_KEY=KEY, **OFFLINE, **NO_GARBAGE_COLLECTION)
-
-
 def test_behind_litellm(ports, monkeypatch):
     monkeypatch.setenv("CANARY_API_KEY", KEY)
     with litellm(configured("litellm.yaml", ports), ports["8000"]) as url:
@@ -108,7 +69,7 @@ def test_behind_litellm(ports, monkeypatch):
     assert "A fallback" in str(fallen_back)
 
 
-def test_the_incident_through_litellm_in_the_dialects_of_coding_agents(engine, monkeypatch):
+def test_the_incident_through_litellm_in_other_dialects(engine, monkeypatch):
     monkeypatch.setenv("CANARY_API_KEY", KEY)
     servers = {"leaking": engine("stale-pages"), "sound": engine()}
     behind = {"model": "custom_openai/simulation", "api_key": "unused"}
@@ -118,7 +79,7 @@ def test_the_incident_through_litellm_in_the_dialects_of_coding_agents(engine, m
     ]
     Path("litellm.yaml").write_text(json.dumps({"model_list": models}))
     with litellm("litellm.yaml", str(free_port())) as url:
-        for endpoint in (f"{url}/messages", f"{url}/responses"):
+        for endpoint in (f"{url}/messages", f"{url}/responses", f"{url}beta"):
             leaking = scan_overflow(endpoint, model="leaking", context=4096)
             assert leaking.verdict == "leak", str(leaking)
             assert reproduce(leaking, endpoint, "--yes").returncode == 3

@@ -170,7 +170,9 @@ def test_hangs_up_once_an_answer_has_said_enough(mock):
             time.sleep(0.002)
 
     run = canary.scan(mock(over(1024, rambles)).url, probe="quick", pool=1024)
-    assert 0 < max(each.get("answer_chars", 0) for each in history_of(run)) < 20_000
+    lengths = sorted(each.get("answer_chars", 0) for each in history_of(run))
+    assert 0 < lengths[-3] < 1100  # the two longest had more room, in case the model was thinking
+    assert lengths[-1] < 50_000
     assert codes(run.findings) == {"unread-prompt"}
 
 

@@ -114,6 +114,7 @@ def test_any_reply_can_be_summarised_and_saved(body, status, dialect):
         answerer=Attribution(Endpoint("http://engine", Options()), Options()).of(reply),
         matches=Fingerprints().of(request, reply),
         issued=(),
+        run="",
         is_issued=lambda _: False,
         scrub=str,
         keep_text=True,

@@ -145,7 +145,7 @@ def test_the_page_in_a_real_browser(hostile_run, mock):
             assert page.evaluate("window.ran") is None
             assert page.locator("script, img, a").count() == 0
             assert page.evaluate("document.documentElement.scrollWidth") <= 375
-            assert ("<script>" in page.inner_text("body")) == (run is not clean)
+            assert ("<script>" in page.inner_text("body")) == (run is hostile_run)
 
 
 @pytest.mark.parametrize(

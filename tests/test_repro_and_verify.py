@@ -188,7 +188,7 @@ def test_expect_makes_one_outcome_required(leak_run, engine):
 
 
 def test_a_new_gateway_or_another_model_leaves_the_engine_untested(leak_run, mock):
-    capped = mock(over(1000, lambda call: call.reply(413, "Too Large")))
+    capped = mock(over(900, lambda call: call.reply(413, "Too Large")))
     other = mock(lambda call: call.honest(model="another"))
     assert "body size" in str(canary.verify(leak_run, capped.url)).splitlines()[0]
     assert "'another' answered" in str(canary.verify(leak_run, other.url)).splitlines()[0]

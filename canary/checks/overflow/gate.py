@@ -6,6 +6,7 @@ turned away at a length at which dense text gets through, the search goes on in 
 
 from collections.abc import Awaitable, Callable
 
+from canary.checks.overflow import thrift
 from canary.model.events import DENSE, Gate, Layout
 from canary.model.observation import Observation, ids, used_up_its_room
 from canary.sending.session import Session
@@ -46,6 +47,8 @@ def _is_in_doubt(session: Session, seen: Observation) -> bool:
         for p in session.run.probes
     )
     is_unexplained = _was_stopped(seen) and seen.reading != "refused"
+    if seen.missed and not thrift.is_cheap(session, seen.tokens):
+        return False  # what is left of the budget is for settling the miss
     return is_new_ground and is_unexplained and not was_tried and not is_the_engines
 
 

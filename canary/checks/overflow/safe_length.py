@@ -2,7 +2,7 @@
 
 import math
 
-from canary.checks.overflow.search import layouts_to_ask, probe, record_length
+from canary.checks.overflow.search import any_not_read, layouts_to_ask, probe, record_length
 from canary.judge import stats
 from canary.judge.index import misses
 from canary.judge.results import Need
@@ -16,11 +16,13 @@ from canary.sending.settle import follow_up, settle
 STEP = "safe-length"
 
 _FACTOR = 2
+_TRIES_ALONE = 16
 _LIKELY_FAULTY = 0.05  # misses with no more chance than this end the trials at a length
 
 
 async def narrow_safe_length(session: Session) -> None:
     """Climbs from below, so that at most one new length reads stale pages."""
+    await _probe_where_a_plant_leaked(session)
     if session.judge.faults and SafeLength(session.judge).faulty_from:
         await look_for_smaller_pools(session)
     tried: set[tuple[int, int]] = set()
@@ -35,6 +37,17 @@ async def narrow_safe_length(session: Session) -> None:
             session.begin(STEP)
         tried.add((tokens, trials))
         await _test(session, tokens, trials, await _layout_of_the_fault(session, safe))
+
+
+async def _probe_where_a_plant_leaked(session: Session) -> None:
+    """Plants go together, so only a probe by itself shows that their length is the cause."""
+    spoilt = session.judge.spoilt if session.judge.faults else []
+    if not spoilt or any(seen.request.expects != "nothing" for seen in spoilt):
+        return
+    tokens = min(seen.tokens for seen in spoilt)
+    if tokens > session.run.short and _is_affordable(session, tokens, _TRIES_ALONE):
+        session.begin(STEP)
+        await any_not_read(session, tokens, "quoted", _TRIES_ALONE)
 
 
 def _next_length(session: Session, safe: SafeLength, tried: set[int]) -> int | None:
