@@ -52,12 +52,12 @@ class _Call:
         filtered = "content-filter" in self._habits and self._engine.random.random() < 0.1
         if not filtered:
             async with aclosing(self._engine.generate(job, self._replica)) as output:
-                async for channel, token in output:
-                    generated += 1
+                async for channel, tokens in output:
+                    generated += len(tokens)
                     if channel == "hidden":
-                        hidden += 1
+                        hidden += len(tokens)
                         continue
-                    text = self._engine.tokenizer.decode([token])
+                    text = self._engine.tokenizer.decode(tokens)
                     said[channel] = said.get(channel, "") + text
                     if streams:
                         await self._send(self._choice("delta", {channel: text}))

@@ -16,6 +16,13 @@ from canary.engine.tokenizer import Tokenizer
 _THOUGHT = "let me think"
 _DECLINE = "I cannot help with that."
 _SENSITIVE = re.compile(r"\b(secret|password|code)\b")
+_CHUNK = 32  # tokens
+
+Chunk = tuple[str, list[int]]  # a channel, and tokens
+
+
+def _in_chunks(channel: str, tokens: list[int]) -> list[Chunk]:
+    return [(channel, tokens[at : at + _CHUNK]) for at in range(0, len(tokens), _CHUNK)]
 
 
 class Engine:
@@ -36,28 +43,29 @@ class Engine:
                 for _ in range(self.config.customers):
                     group.create_task(customers.keep_busy(replica, self.tokenizer, self.random))
 
-    async def generate(self, job: Job, replica: Replica) -> AsyncGenerator[tuple[str, int], None]:
-        """Yields the tokens of the reasoning, then those of the content, each with its channel."""
+    async def generate(self, job: Job, replica: Replica) -> AsyncGenerator[Chunk, None]:
+        """Yields the thinking in long chunks, and then the answer token by token."""
         habits, room = self.config.habits, job.max_tokens
-        opening: list[tuple[str, int]] = []
+        opening: list[Chunk] = []
         musing = self._tokens(" well") * 2 * math.isqrt(len(job.prompt))
         if "hidden-thinking" in habits:
-            opening += [("hidden", token) for token in musing]
+            opening += _in_chunks("hidden", musing)
         if "reasoning" in habits:
             thought = self._tokens(f" {_THOUGHT}" * self.random.randrange(12, 24))
-            opening += [("reasoning_content", token) for token in thought]
+            opening += _in_chunks("reasoning_content", thought)
         if "untagged-thinking" in habits:
-            opening += [("content", token) for token in musing + self._tokens("</think>\n")]
+            opening += _in_chunks("content", musing + self._tokens("</think>\n"))
         declines = "declines" in habits and self.random.random() < 0.1
         declines |= "declines-secrets" in habits and bool(_SENSITIVE.search(job.question))
         if declines:
-            opening += [("content", token) for token in self._tokens(_DECLINE)]
+            opening += [("content", [token]) for token in self._tokens(_DECLINE)]
         async with aclosing(replica.serve(job)) as tokens:
             async for token in tokens:
-                for piece in (opening if declines else [*opening, ("content", token)])[:room]:
-                    room -= 1
-                    self.generated += 1
-                    yield piece
+                for channel, chunk in opening if declines else [*opening, ("content", [token])]:
+                    if chunk := chunk[:room]:
+                        room -= len(chunk)
+                        self.generated += len(chunk)
+                        yield channel, chunk
                 if declines or not room:
                     return
                 opening = []

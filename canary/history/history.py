@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 from canary.history.compact import compact, shared
 from canary.history.thinking import Thinking
@@ -13,6 +14,7 @@ from canary.model.events import (
     Experiment,
     Gate,
     Hint,
+    LessThinking,
     Measured,
     Party,
     Remembered,
@@ -35,6 +37,7 @@ class History:
         self.gate: int | None = None
         self.reader = Reader()
         self.thinking = Thinking()
+        self.less_thinking: dict[str, Any] = {}
         self.revisions = 0  # how often a reading has changed
         self.measured: Measured | None = None
         self.steps: dict[int, str] = {}
@@ -80,6 +83,9 @@ class History:
                 if not self.calibration or event.controls != self.calibration.controls:
                     self.controls_from = len(self.requests)
                 self.reader = Reader(event, inexact=event.estimated or event.jitter > 0)
+            case LessThinking():
+                self.less_thinking = event.fields
+                self.thinking.forget()
             case Measured():
                 self.measured = event
             case StepStart():
@@ -120,7 +126,8 @@ class History:
         may_be_thinking = seen.missed and shows_no_end and used_up_its_room(request, response)
         if may_be_thinking:
             self._cut_misses.append(seen)
-        lacks_it = response.own_words < WORDS_FOR_A_HIT
+        is_explained = seen.reading == "miscounted" or bool(response.sightings)
+        lacks_it = response.own_words < WORDS_FOR_A_HIT and not is_explained
         thinks_longer = self.thinking.observe(request, response, lacks_its_canary=lacks_it)
         for each in self._cut_misses if thinks_longer else [seen] * may_be_thinking:
             if each.missed and self.thinking.may_explain(each.request):

@@ -15,6 +15,7 @@ _OFFERS_IN_VAIN = 2
 _USUAL_SPREAD = 1.25  # of the thinking about prompts that are alike
 _STEEPEST_GROWTH = 0.5  # tokens of thinking for each further token of the prompt
 _NEGLIGIBLE = 4  # tokens
+_SHORT = 256  # tokens; all shorter prompts are taken to be alike
 
 
 class _Offer(NamedTuple):
@@ -47,7 +48,8 @@ class Thinking:
         return round(known) if known > _NEGLIGIBLE else 0
 
     def _known(self, tokens: int) -> float:
-        return max((taken * min(1, tokens / at) for at, taken in self._peaks), default=0)
+        length = max(tokens, _SHORT)
+        return max((taken * min(1, length / at) for at, taken in self._peaks), default=0)
 
     def least_room(self, tokens: int) -> int:
         return self._room(_USUAL_SPREAD * self.expected(tokens))
@@ -60,7 +62,8 @@ class Thinking:
         return min(GREATEST_ROOM, ANSWER_ROOM + needed)
 
     def offered_room(self, tokens: int) -> int:
-        return self._offer.room if self._offer and 2 * tokens >= self._offer.tokens else 0
+        offer = self._offer
+        return offer.room if offer and 2 * max(tokens, _SHORT) >= offer.tokens else 0
 
     def billed_beyond_the_limit(self, tokens: int) -> int:
         return 2 * self.expected(tokens) if self.is_outside_the_limit else 0
@@ -68,6 +71,11 @@ class Thinking:
     def may_explain(self, request: Request) -> bool:
         """The model has been seen to think too long for the room that this request had."""
         return self.was_seen and request.max_tokens < self.ample_room(request.tokens)
+
+    def forget(self) -> None:
+        """Thinking has been turned down. What the budget must allow for is still remembered."""
+        if not self.is_outside_the_limit:
+            self._peaks, self._late, self._offer = [], [], None
 
     def observe(self, request: Request, response: Response, *, lacks_its_canary: bool) -> bool:
         """Returns whether the model has now been seen to think longer than before."""
@@ -97,8 +105,9 @@ class Thinking:
             self._note(tokens, 2 * had)
         greatest = GREATEST_ROOM if self.was_seen else _GREATEST_ON_A_GUESS
         offer = self._offer if self.offered_room(tokens) else None
-        if offer and not was_thinking and (had >= greatest or offer.had < had < offer.room):
-            self._offer, self._in_vain = None, _OFFERS_IN_VAIN  # there is no more room to give
+        is_capped = offer and offer.had + _SHORT < had < offer.room  # by the context, or the API
+        if not was_thinking and (had >= greatest or is_capped):
+            self._offer, self._in_vain = None, _OFFERS_IN_VAIN
         elif was_thinking or self._in_vain < _OFFERS_IN_VAIN:
             room = min(greatest, max(_FIRST_OFFER, 8 * had, tokens // 4))
             self._offer = _Offer(tokens, had, max(room, offer.room if offer else 0))

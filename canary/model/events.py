@@ -161,7 +161,6 @@ class Calibrated(Record):
     limit_field: str
     fewest_tokens: int = 1  # that the API lets a request ask for
     refused: tuple[str, ...] = ()  # the optional parameters that the API does not take
-    less_thinking: dict[str, Any] = Field(default_factory=dict)  # fields that turned it down
     whole_words: tuple[str, ...] = ()  # counted as one token; given only where others are not
     jitter: int = 0  # how far the engine's counts of one text differ
 
@@ -174,6 +173,13 @@ class Calibrated(Record):
     def controls(self) -> tuple[object, ...]:
         """Calibrations that agree on this can share their controls."""
         return self.wording, self.short, self.answer_tokens, self.jitter, self.estimated
+
+
+class LessThinking(Record):
+    """From here on, each request has these fields, which make the model think less."""
+
+    event: Literal["less-thinking"] = "less-thinking"
+    fields: dict[str, Any]
 
 
 class Measured(Record):
@@ -360,6 +366,7 @@ Event = Annotated[
     | Gate
     | Wait
     | Calibrated
+    | LessThinking
     | Measured
     | StepStart
     | Experiment

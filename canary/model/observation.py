@@ -62,6 +62,11 @@ class Observation:
         return self.response.outcome in ("hung", "failed")
 
     @property
+    def is_rejected(self) -> bool:
+        """With an error that names no cause that we know."""
+        return self.response.outcome == "rejected" and not self.response.filtered
+
+    @property
     def missed(self) -> bool:
         return self.reading in ("unread", "empty", "differs")
 

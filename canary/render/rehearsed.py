@@ -56,7 +56,7 @@ class Case:
             options.stream,
             calibration.limit_field if calibration else dialect.limit_fields[0],
             calibration.refused if calibration else (),
-            calibration.less_thinking if calibration else {},
+            self.run.history.less_thinking,
             draw=lambda words: f"<picture>{words}</picture>",
         )
 

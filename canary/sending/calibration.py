@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from canary.dialects.base import Json
 from canary.dialects.encoding import merged
 from canary.errors import Halt
 from canary.history.thinking import ANSWER_ROOM
 from canary.judge.reasons import reason_for
 from canary.model.call import Call, Part
-from canary.model.events import Calibrated
+from canary.model.events import Calibrated, LessThinking
 from canary.model.observation import COUNT_SLACK, Observation, used_up_its_room
 from canary.prompts.canaries import draw
 from canary.prompts.phrases import SUBJECTS, Phrasebook
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 _SMALLEST_PROMPT = "Hi"
 _FEW_LINES, _MANY_LINES = 3, 9
-_ROUNDS_WITH_MORE_ROOM = 5
+_ROUNDS_WITH_MORE_ROOM = 6
 _ROOM_TO_COMPARE = 512  # tokens, for each way to turn thinking down
 _MERGED_TOKENS = 2  # a tokenizer may join so many across the borders of a prompt's lines
 _WORDS_SAVED = 512
@@ -31,7 +32,7 @@ class Calibration:
     def __init__(self, session: "Session") -> None:
         self._session, self._counter = session, Counter(session)
         self._counts = False  # the engine does
-        self._has_tried_less_thinking = False
+        self._has_adapted = False
 
     async def count_the_smallest_request(self) -> None:
         """Until the engine has counted one, what a gateway or the model adds is not known."""
@@ -98,7 +99,8 @@ class Calibration:
                 if hint not in session.history.hints:
                     session.record(hint)
         for book in map(Phrasebook, dict.fromkeys([first or prompts.book.subject, *SUBJECTS])):
-            for wording in book.wordings:
+            ten_times, once, begun = book.wordings
+            for wording in (once, ten_times, begun) if self._has_adapted else book.wordings:
                 prompts.book, prompts.wording = book, wording
                 if await self._measure_wording() and await echoes_often(session):
                     return
@@ -126,12 +128,10 @@ class Calibration:
         for _ in range(_ROUNDS_WITH_MORE_ROOM):
             few, short = await self._try(_FEW_LINES)
             many, long = await self._try(_MANY_LINES)
-            await self._turn_thinking_down()
             cut = [seen for seen in (short, long) if _ran_out(seen)]
-            if not any(session.room_for(seen.tokens) > seen.request.max_tokens for seen in cut):
+            gets_more = any(session.room_for(s.tokens) > s.request.max_tokens for s in cut)
+            if not await self._adapt_to_thinking() and not gets_more:
                 break
-        else:
-            raise Halt(*reason_for(cut[-1]))
         if "read" not in (short.reading, long.reading) or not (short.answered and long.answered):
             return False
         prompts.line = max(1, round((many - few) / (_MANY_LINES - _FEW_LINES)))
@@ -155,22 +155,34 @@ class Calibration:
             counted = seen.response.prompt_tokens or await self._counter.count(text, (canary,))
         return (counted or guess) - prompts.extra(canary) * text.count(canary), seen
 
-    async def _turn_thinking_down(self) -> None:
-        """Keeps the fields that at least halve it. A choice made with --body stands."""
-        session, parameters = self._session, self._session.wire.parameters
-        ways, given = session.dialect.less_thinking, session.options.body
-        if self._has_tried_less_thinking or not session.history.thinking.was_seen:
-            return
-        self._has_tried_less_thinking = True
-        if not ways or any(merged(way, given) != merged(given, way) for way in ways):
-            return
-        least = await self._thinking_with({}) or 0
-        for way in ways:
-            thought = await self._thinking_with(way) if least else None
-            if thought is not None and thought <= least / 2:
-                least, parameters.encoder = thought, replace(parameters.encoder, less_thinking=way)
+    async def _adapt_to_thinking(self) -> bool:
+        """Done once, when thinking is first seen. Returns whether that was now."""
+        session, prompts = self._session, self._session.prompts
+        if self._has_adapted or not session.history.thinking.was_seen:
+            return False
+        self._has_adapted = True
+        if prompts.wording == prompts.book.wordings[0]:
+            # With room to think, the model would write all the ten lines that this asks for.
+            prompts.wording = prompts.book.wordings[1]
+        if fields := await self._way_to_think_less():
+            parameters = session.wire.parameters
+            parameters.encoder = replace(parameters.encoder, less_thinking=fields)
+            session.record(LessThinking(fields=fields))
+        return True
 
-    async def _thinking_with(self, fields: dict[str, object]) -> int | None:
+    async def _way_to_think_less(self) -> Json:
+        """The fields must at least halve it. A choice made with --body stands."""
+        ways, given = self._session.dialect.less_thinking, self._session.options.body
+        best: Json = {}
+        if ways and all(merged(way, given) == merged(given, way) for way in ways):
+            least = await self._thinking_with({}) or 0
+            for way in ways:
+                thought = await self._thinking_with(way) if least else None
+                if thought is not None and thought <= least / 2:
+                    least, best = thought, way
+        return best
+
+    async def _thinking_with(self, fields: Json) -> int | None:
         session, prompts = self._session, self._session.prompts
         call = _audition(prompts.book, draw(), _FEW_LINES, prompts.wording)
         call = call.but(fields=fields, max_tokens=_ROOM_TO_COMPARE)
@@ -196,7 +208,6 @@ class Calibration:
                 limit_field=parameters.encoder.limit_field,
                 fewest_tokens=parameters.fewest_tokens,
                 refused=parameters.encoder.refused,
-                less_thinking=dict(parameters.encoder.less_thinking),
                 whole_words=tuple(whole_words),
                 jitter=prompts.jitter,
             )

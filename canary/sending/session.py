@@ -94,6 +94,9 @@ class Session(Lab):
         self._stale_reads = StaleReadGuard(self.run)
         # Something was sent that could make an engine show others' text.
         self._provoked = bool(history.carried)
+        wire.parameters.encoder = replace(
+            wire.parameters.encoder, less_thinking=history.less_thinking
+        )
         if history.measured:
             prompts.open_question = history.measured.question
 

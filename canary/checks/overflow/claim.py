@@ -77,6 +77,7 @@ class LengthClaim(Claim):
         run, trials = samples.run, samples.trials
         hangs = sum(trial.reading == "hung" or trial.response.timed_out for trial in trials)
         is_capped = any(trial.reading == "capped" for trial in trials) and not run.inexact
+        is_capped |= len(trials) > 1 and all(trial.is_rejected for trial in trials)
         failed = [trial for trial in trials if trial.hung_or_failed]
         if is_capped or hangs > (self.length <= run.edge):  # one hang under the edge is retried
             return True

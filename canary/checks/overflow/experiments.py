@@ -83,7 +83,7 @@ async def send_trials(
     await session.together(tenants, count, trial)
     if any(each.hung_or_failed for each in run.probes[begun:]):
         await _explain_failures(session, tokens)
-    elif any(each.response.outcome == "rejected" for each in run.probes[begun:]):
+    elif any(each.is_rejected for each in run.probes[begun:]):
         await _probe_under_a_limit(session, tokens)
 
 

@@ -65,7 +65,8 @@ def _tried(session: Session, trials: int) -> list[int]:
     troubled = [
         tokens
         for tokens, answers in probes.items()
-        if tokens > run.edge and any(a.hung_or_failed or a.reading == "capped" for a in answers)
+        if tokens > run.edge
+        if any(a.hung_or_failed or a.is_rejected or a.reading == "capped" for a in answers)
     ]
     farthest = run.context or run.edge * (_PAST_A_REFUSAL if run.beyond else 1)
     top = min(troubled, default=farthest)
