@@ -10,6 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.engines import scan_overflow
 from support.mock import count, event, mocking
+from support.watching import configure, once
 
 import canary
 from canary import caps
@@ -76,3 +77,19 @@ def test_a_search_stops_at_the_longest_prompt_allowed(mock, monkeypatch):
     assert run.verdict == "inconclusive"
     assert "over canary's limit of 5,000 tokens" in str(run)
     assert 2500 < max(call.tokens for call in server.calls) <= 5000
+
+
+@pytest.mark.parametrize("probe", ["standard", "caches"])
+def test_the_first_request_is_the_smallest_and_may_be_the_last(mock, probe):
+    server = mock(count=lambda text: count(text) + 9000, behave=lambda call: call.say("OK"))
+    run = canary.scan(server.url, probe=probe, context=32_000, budget=5000)
+    assert [(call.prompt, call.body["max_tokens"]) for call in server.calls] == [("Hi", 1)]
+    assert "smallest request was billed 9,013 tokens, more than the budget" in str(run)
+
+
+def test_the_watch_remembers_what_a_gateway_adds(mock):
+    server = mock(count=lambda text: count(text) + 9000, behave=lambda call: call.honest(32_000))
+    configure({"url": server.url, "daily_budget": 15_000})
+    states = [once() for _ in range(3)]
+    assert sum(call.tokens for call in server.calls) <= 15_000
+    assert (states[-1].alert, "billed 9,011 more" in states[-1].reason) == ("inconclusive", True)

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.engines import cli, everything_in, saved_verdict
+from support.engines import cli, everything_in, history_of, saved_verdict
 from support.mock import mocking
 
 import canary
@@ -36,6 +36,8 @@ PLACES = {
     "key in the path": lambda url, secret: (f"{url}/{secret}/v1", {"key_env": "THE_KEY"}),
     "only in the path": lambda url, secret: (f"{url}/sk-{secret}/v1", {}),
     "body": lambda url, secret: (url, {"body": {"api_key": secret}}),
+    "a token in the path": lambda url, secret: (f"{url}/gateway/{secret}/v1", {}),
+    "an ordinary field": lambda url, secret: (url, {"body": {"metadata": {"tags": [secret]}}}),
 }
 
 
@@ -123,3 +125,42 @@ def test_a_mistyped_command_does_not_show_the_key(mock, arguments):
     assert (result.returncode, server.calls) == (2, [])
     assert result.stderr
     assert runs_shown(KEY.lower(), (result.stdout + result.stderr).lower()) == []
+
+
+@pytest.mark.parametrize("keep_text", [False, True])
+@pytest.mark.parametrize(
+    "quoted", ["sk-...{end}", "{start}****{end}", "the key that ends in {end}"]
+)
+def test_no_end_of_a_key_is_kept(mock, monkeypatch, quoted, keep_text):
+    monkeypatch.setenv("CANARY_API_KEY", KEY)
+    error = {"message": f"Invalid key: {quoted.format(start=KEY[:5], end=KEY[-4:])}"}
+    server = mock(lambda call: call.reply(401, {"error": error | {"code": KEY[-4:]}}))
+    run = canary.scan(server.url, keep_text=keep_text)
+    kept = str(run) + everything_in(run.path)
+    assert ("Invalid key" in kept, KEY[-4:] in kept, KEY[:5] in kept) == (True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("path", "shown"),
+    [
+        ("/team-a/openai/v1", "/team-a/openai/v1"),
+        ("/t/s3cr3t/v1beta/openai", "/t/[hidden]/v1beta/openai"),
+        ("/correct-horse-battery/v1/", "/[hidden]/v1/"),
+        ("/deployments/gpt-4o-mini/chat/completions", "/deployments/gpt-4o-mini/chat/completions"),
+        ("/accounts/0a1b2c3d/ai/run/@cf/m-7b", "/accounts/[hidden]/ai/run/@cf/m-7b"),
+    ],
+)
+def test_only_the_plain_words_of_a_path_are_shown(path, shown):
+    endpoint = Endpoint(f"http://host{path}", Options(model="gpt-4o-mini"))
+    assert endpoint.shown == f"http://host{shown}"
+
+
+def test_a_plain_field_is_saved_and_any_other_is_asked_for_again(engine):
+    body = {"reasoning_effort": "low", "seed": 7, "provider": {"only": ["x7Kq-91"]}}
+    url = engine("stale-pages").url
+    run = canary.scan(url, probe="quick", body=body)
+    saved = history_of(run)[0]["options"]["body"]
+    assert saved == body | {"provider": {"only": ["[hidden]"]}}
+    with pytest.raises(canary.UsageError, match="the field 'only' in --body"):
+        canary.verify(run, url)
+    assert canary.verify(run, url, body=body).verdict == "leak"

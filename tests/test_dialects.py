@@ -130,3 +130,12 @@ def test_responses_are_never_stored(mock):
     server = mock(speaking(responses, serves))
     canary.scan(f"{server.url}/v1/responses", probe="caches")
     assert {call.body["store"] for call in server.calls} == {False}
+
+
+def test_chat_is_not_stored_unless_the_api_has_no_such_field(mock):
+    def strict(call):
+        return call.reply(422, "Bad body") if "store" in call.body else call.honest()
+
+    usual, other = mock(), mock(strict)
+    assert {canary.scan(each.url, lengths=[300]).verdict for each in (usual, other)} == {"clean"}
+    assert {call.body["store"] for call in usual.calls} == {False}

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support.engines import cli, free_port
 
+import canary
 from canary.config.options import Options
 from canary.planning.plan import make_plan
 from canary.preflight import preflight
@@ -199,3 +200,15 @@ def test_a_page_that_is_rate_limited_is_asked_for_again(mock):
     replies = iter([(429, ""), (200, {"default_generation_settings": {"n_ctx": 1024}})])
     server = mock(pages={"/props": lambda call: call.reply(*next(replies))})
     assert asyncio.run(preflight([server.url], Options())).exit_code == 0
+
+
+def test_llama_server_as_a_router_states_the_slots_of_a_model_or_its_alias(mock):
+    def props(call):
+        is_named = "model=small" in call.path and "autoload=false" in call.path
+        settings = {"default_generation_settings": {"n_ctx": 2048 * is_named}}
+        call.reply(200, settings)
+
+    models = {"data": [{"id": "org/small-7b", "aliases": ["small"]}, {"id": "other"}]}
+    url = mock(pages={"/props": props, "/v1/models": models}).url
+    run = canary.scan(url, model="small", lengths=[300])
+    assert (run.verdict, "context 2,048, from /props" in str(run)) == ("clean", True), str(run)

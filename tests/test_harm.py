@@ -1,6 +1,7 @@
 """Other people's text, keys, the budget and the engine's health."""
 
 import random
+import re
 import signal
 import subprocess
 import time
@@ -215,3 +216,20 @@ def test_a_canary_at_the_end_of_a_huge_answer_of_list_words_is_proof(mock):
         call.reply(200, {"choices": [{"message": {"content": f"{noise} {call.earlier_canary}"}}]})
 
     assert canary.scan(mock(over(1024, floods)).url, probe="quick", pool=1024).verdict == "leak"
+
+
+@pytest.mark.parametrize("field", ["message", "code"])
+def test_an_error_is_kept_only_as_far_as_its_words_are_an_apis_own(mock, field):
+    said = {"message": "Request failed while processing 'Marrowgate is overdue'"}
+    said = said if field == "message" else {"message": "Request failed", "code": "vx-lintel"}
+    run = canary.scan(mock(lambda call: call.reply(500, {"error": said})).url)
+    kept = str(run) + everything_in(run.path)
+    assert "Request failed" in str(run)
+    assert not re.search("Marrowgate|overdue|lintel", kept)
+
+
+def test_six_words_that_only_look_like_a_canary_are_not_kept(mock):
+    phrase = "monument buffer modem tomato valley prism"
+    run = canary.scan(mock(over(1024, lambda call: call.say(phrase))).url, lengths=[2000])
+    assert run.verdict == "suspect"
+    assert "modem tomato" not in everything_in(run.path)

@@ -12,6 +12,7 @@ from canary.config.reading import Settings
 from canary.config.units import Count, Tenants
 from canary.judge import stats
 from canary.judge.claim import Claim, Symptom
+from canary.judge.index import lacks_its_canary
 from canary.judge.reach import UNREACHED
 from canary.judge.reasons import Reason, said
 from canary.judge.results import Failed, Need, Passed
@@ -29,6 +30,7 @@ from canary.sending.settle import send_shared, settle, settle_accounts
 TRIALS = 110  # a fault that strikes 5% of them goes unseen once in 280 runs
 OF_THE_EDGE = ("pool", "from_run", "resolution")  # options
 
+_WITH_MISSES = 4  # times a check's usual cost, where the model misses even in controls
 _MOST_REHEARSED = 256
 _MOST_STOCKED = 512
 _FIRST_CONTROLS = 3
@@ -247,7 +249,11 @@ class Check(Step, Claim):
         )
         trials = self.trial_count(session.scale)
         reaching_all = likely_trials(session.run.fleet, each_replica_of(session.run.fleet, trials))
-        tokens = most_tokens(session.run, round(cost.tokens * max(1, reaching_all / trials)))
+        screening = session.prompts.splits_words * cost.requests * session.history.surcharge
+        tokens = round((cost.tokens + screening) * max(1, reaching_all / trials))
+        tokens = most_tokens(session.run, tokens)
+        if session.run.tally(session.run.short_controls("quoted"), lacks_its_canary).events:
+            tokens *= _WITH_MISSES
         if not tokens or _MARGIN * tokens + _ALLOWANCE <= session.remaining - session.set_aside:
             return False
         results = session.judge.results.values()

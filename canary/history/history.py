@@ -122,16 +122,20 @@ class History:
     def _learn_thinking(self, seen: Observation) -> None:
         """An answer that used up its room is a miss, unless the model is seen to need more."""
         request, response = seen.request, seen.response
-        shows_no_end = not response.thinking_tokens and not response.sightings
-        may_be_thinking = seen.missed and shows_no_end and used_up_its_room(request, response)
-        if may_be_thinking:
-            self._cut_misses.append(seen)
         is_explained = seen.reading == "miscounted" or bool(response.sightings)
         lacks_it = response.own_words < WORDS_FOR_A_HIT and not is_explained
-        thinks_longer = self.thinking.observe(request, response, lacks_its_canary=lacks_it)
-        for each in self._cut_misses if thinks_longer else [seen] * may_be_thinking:
-            if each.missed and self.thinking.may_explain(each.request):
-                self._revise(each, "clipped")
+        may_be_thinking = seen.missed and lacks_it and not response.thinking_tokens
+        if may_be_thinking and used_up_its_room(request, response):
+            if self.thinking.explains(request, response, is_the_latest=True):
+                self._revise(seen, "clipped")
+            self._cut_misses.append(seen)
+        if self.thinking.observe(request, response, lacks_its_canary=lacks_it):
+            for each in self._cut_misses:
+                was_thinking = self.thinking.explains(
+                    each.request, each.response, is_the_latest=False
+                )
+                if each.missed and was_thinking:
+                    self._revise(each, "clipped")
 
     def _revise(self, seen: Observation, reading: Reading) -> None:
         seen.reading = reading

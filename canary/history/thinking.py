@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from canary.model.events import Request, Response
-from canary.model.observation import used_up_its_room
+from canary.model.observation import COUNT_SLACK, used_up_its_room
 
 ANSWER_ROOM = 32  # tokens for the answer proper
 GREATEST_ROOM = 32_768
@@ -12,10 +12,38 @@ _GREATEST_ON_A_GUESS = 4096  # for a model that was never seen to think; every A
 _FIRST_OFFER = 512
 _ANSWERS_TO_AN_OFFER = 16
 _OFFERS_IN_VAIN = 2
+_SILENCES_TO_TELL = 3
+_A_SENTENCE = 80  # characters
 _USUAL_SPREAD = 1.25  # of the thinking about prompts that are alike
 _STEEPEST_GROWTH = 0.5  # tokens of thinking for each further token of the prompt
 _NEGLIGIBLE = 4  # tokens
 _SHORT = 256  # tokens; all shorter prompts are taken to be alike
+
+
+class _Peaks:
+    """The most tokens that were thought about a prompt of each length."""
+
+    def __init__(self) -> None:
+        self._peaks: list[tuple[int, int]] = []
+        self.longest = _SHORT  # of the prompts whose thinking was seen to its end
+
+    def __len__(self) -> int:
+        return len(self._peaks)
+
+    def note(self, tokens: int, thought: int) -> None:
+        if thought > max(_NEGLIGIBLE, self._known(tokens)):
+            self._peaks.append((tokens, thought))
+
+    def _known(self, tokens: int) -> float:
+        length = max(tokens, _SHORT)
+        return max((thought * min(1, length / at) for at, thought in self._peaks), default=0)
+
+    def expected(self, tokens: int) -> int:
+        """Past the longest prompt, it is taken to go on growing."""
+        known = self._known(tokens)
+        if tokens > _USUAL_SPREAD * self.longest:
+            known += min(known / self.longest, _STEEPEST_GROWTH) * (tokens - self.longest)
+        return round(known) if known > _NEGLIGIBLE else 0
 
 
 class _Offer(NamedTuple):
@@ -28,82 +56,81 @@ class _Offer(NamedTuple):
 
 class Thinking:
     def __init__(self) -> None:
-        self.is_outside_the_limit = False  # it is billed, but needs no room
-        self.is_aloud = False  # it is part of the answer's text
-        self._peaks: list[tuple[int, int]] = []  # a prompt's length, and the thinking about it
-        self._longest_answered = 0
+        self.is_aloud = False  # nothing marks where it begins, so it can pass for an answer
+        self._within = _Peaks()  # that uses up an answer's room
+        self._beyond = _Peaks()  # that is billed on top of the limit
         self._offer: _Offer | None = None
         self._answers_to_offer = self._in_vain = 0
-        self._late: list[tuple[int, int]] = []  # as `_peaks`, where only a late canary showed it
+        self._silences = 0  # requests for one token that got none, and no word of thinking either
+        self._late: list[tuple[int, int]] = []  # lengths and tokens, where only a late canary told
 
     @property
     def was_seen(self) -> bool:
-        return bool(self._peaks)
+        return bool(self._within or self._beyond)
 
     def expected(self, tokens: int) -> int:
-        """Past the longest prompt that was answered, it is taken to go on growing."""
-        known, longest = self._known(tokens), max(1, self._longest_answered)
-        if tokens > _USUAL_SPREAD * longest:
-            known += min(known / longest, _STEEPEST_GROWTH) * (tokens - longest)
-        return round(known) if known > _NEGLIGIBLE else 0
-
-    def _known(self, tokens: int) -> float:
-        length = max(tokens, _SHORT)
-        return max((taken * min(1, length / at) for at, taken in self._peaks), default=0)
+        return self._within.expected(tokens) + self._beyond.expected(tokens)
 
     def least_room(self, tokens: int) -> int:
-        return self._room(_USUAL_SPREAD * self.expected(tokens))
+        return min(
+            GREATEST_ROOM, ANSWER_ROOM + round(_USUAL_SPREAD * self._within.expected(tokens))
+        )
 
     def ample_room(self, tokens: int) -> int:
-        return self._room(2 * self.expected(tokens))
-
-    def _room(self, thinking: float) -> int:
-        needed = 0 if self.is_outside_the_limit else round(thinking)
-        return min(GREATEST_ROOM, ANSWER_ROOM + needed)
+        return min(GREATEST_ROOM, ANSWER_ROOM + 2 * self._within.expected(tokens))
 
     def offered_room(self, tokens: int) -> int:
         offer = self._offer
         return offer.room if offer and 2 * max(tokens, _SHORT) >= offer.tokens else 0
 
     def billed_beyond_the_limit(self, tokens: int) -> int:
-        return 2 * self.expected(tokens) if self.is_outside_the_limit else 0
+        """At worst."""
+        return 2 * self._beyond.expected(tokens)
 
-    def may_explain(self, request: Request) -> bool:
-        """The model has been seen to think too long for the room that this request had."""
-        return self.was_seen and request.max_tokens < self.ample_room(request.tokens)
+    def explains(self, request: Request, response: Response, *, is_the_latest: bool) -> bool:
+        """Whether unmarked thinking accounts for an answer that used up its room with no canary.
+
+        At a new length, an answer that the context has cramped gets the benefit of the doubt.
+        """
+        if is_the_latest and self._silences >= _SILENCES_TO_TELL and not response.prompt_tokens:
+            return response.answer_chars < _A_SENTENCE  # with no usage, nothing else can tell
+        is_new = is_the_latest and request.tokens > self._within.longest
+        needed = self.ample_room if is_new else self.least_room
+        return self.is_aloud and request.max_tokens < needed(request.tokens)
 
     def forget(self) -> None:
         """Thinking has been turned down. What the budget must allow for is still remembered."""
-        if not self.is_outside_the_limit:
-            self._peaks, self._late, self._offer = [], [], None
+        self._within, self._late, self._offer = _Peaks(), [], None
 
     def observe(self, request: Request, response: Response, *, lacks_its_canary: bool) -> bool:
         """Returns whether the model has now been seen to think longer than before."""
-        if response.outcome != "answered" or response.stand_in or response.filtered:
+        if response.outcome != "answered" or response.stand_in:
             return False
-        peaks, tokens, thought = len(self._peaks), request.tokens, response.thinking_tokens
-        if request.role == "calibration" and thought > request.max_tokens + ANSWER_ROOM:
-            self.is_outside_the_limit = True
-        wants_an_answer = request.expects in ("canary", "same-text")
-        ran_out = lacks_its_canary and used_up_its_room(request, response)
-        if wants_an_answer and ran_out and (response.only_reasoning or not thought):
-            self._ran_out(request, was_thinking=bool(thought) or self.may_explain(request))
-        elif wants_an_answer or self.is_outside_the_limit:
-            self.is_aloud |= response.thinks_aloud
-            self._note(tokens, thought)
-            self._weigh_offer(request, response, lacks_its_canary)
-            self._longest_answered = max(self._longest_answered, tokens)
-        return len(self._peaks) > peaks
-
-    def _note(self, tokens: int, thought: int) -> None:
-        if thought > max(_NEGLIGIBLE, self._known(tokens)):
-            self._peaks.append((tokens, thought))
+        tokens, known = request.tokens, (len(self._within), self.is_aloud)
+        excess = min(response.hidden_tokens, response.answer_tokens - request.max_tokens)
+        if excess > COUNT_SLACK:
+            self._beyond.note(tokens, excess)
+        is_silent = response.at_limit and not response.answer_chars and not response.hidden_tokens
+        self._silences += is_silent and request.role == "calibration" and request.max_tokens == 1
+        if request.expects not in ("canary", "same-text") or response.filtered:
+            return False
+        hidden = max(0, response.hidden_tokens - self._beyond.expected(tokens))
+        self._beyond.longest = max(self._beyond.longest, tokens)
+        if not lacks_its_canary or not used_up_its_room(request, response):
+            self._answered(request, response, hidden, lacks_its_canary)
+        elif response.only_reasoning and (hidden or response.thinking_tokens):
+            self._ran_out(request, was_thinking=True)
+        elif not response.thinking_tokens:
+            self._ran_out(
+                request, was_thinking=self.explains(request, response, is_the_latest=True)
+            )
+        return (len(self._within), self.is_aloud) != known
 
     def _ran_out(self, request: Request, *, was_thinking: bool) -> None:
         tokens, had = request.tokens, request.max_tokens
-        if was_thinking and not self.is_outside_the_limit:
-            self._note(tokens, 2 * had)
-        greatest = GREATEST_ROOM if self.was_seen else _GREATEST_ON_A_GUESS
+        if was_thinking:
+            self._within.note(tokens, 2 * had)
+        greatest = GREATEST_ROOM if was_thinking else _GREATEST_ON_A_GUESS
         offer = self._offer if self.offered_room(tokens) else None
         is_capped = offer and offer.had + _SHORT < had < offer.room  # by the context, or the API
         if not was_thinking and (had >= greatest or is_capped):
@@ -113,25 +140,32 @@ class Thinking:
             self._offer = _Offer(tokens, had, max(room, offer.room if offer else 0))
             self._answers_to_offer = 0
 
-    def _weigh_offer(self, request: Request, response: Response, lacks_its_canary: bool) -> None:
-        """A rambling model can come upon its canary by luck, so one late answer shows nothing."""
-        offer, tokens, late = self._offer, request.tokens, response.tokens_to_canary
-        was_offered = offer and self.offered_room(tokens) and request.max_tokens > offer.had
-        if late > ANSWER_ROOM and (was_offered or self._late):
-            self._late = [*self._late[-_OFFERS_IN_VAIN:], (tokens, late)]
-            if len(self._late) > max(1, self._in_vain):
-                self.is_aloud = True
-                for each in self._late:
-                    self._note(*each)
-        if not offer or not was_offered:
+    def _answered(
+        self, request: Request, response: Response, hidden: int, lacks_its_canary: bool
+    ) -> None:
+        tokens, late = request.tokens, response.tokens_to_canary
+        offer = self._offer if self.offered_room(tokens) else None
+        offer = offer if offer and request.max_tokens > offer.had else None
+        self.is_aloud |= response.thinks_aloud
+        self._within.note(tokens, hidden + response.thinking_tokens)
+        self._within.longest = max(self._within.longest, tokens)
+        if late > ANSWER_ROOM and (offer or self._late):
+            self._note_a_late_canary(tokens, hidden + late)
+        if not offer:
             return
         self._answers_to_offer += 1
-        showed_thinking = response.thinking_tokens or late > ANSWER_ROOM
-        is_in_vain = not showed_thinking and (
-            used_up_its_room(request, response)
-            or (lacks_its_canary and response.answer_tokens > offer.had)
-        )
+        has_thought = bool(hidden or response.thinking_tokens or late > ANSWER_ROOM)
+        ran_on = lacks_its_canary and response.answer_tokens - response.hidden_tokens > offer.had
+        is_in_vain = not has_thought and (ran_on or used_up_its_room(request, response))
         self._in_vain += is_in_vain
-        is_learnt = showed_thinking and self.ample_room(offer.tokens) > offer.had
+        is_learnt = has_thought and self.ample_room(offer.tokens) > offer.had
         if is_in_vain or is_learnt or self._answers_to_offer >= _ANSWERS_TO_AN_OFFER:
             self._offer = None
+
+    def _note_a_late_canary(self, tokens: int, thought: int) -> None:
+        """A rambling model can come upon its canary by luck, so one alone shows nothing."""
+        self._late = [*self._late[-_OFFERS_IN_VAIN:], (tokens, thought)]
+        if len(self._late) > max(1, self._in_vain):
+            self.is_aloud = True
+            for each in self._late:
+                self._within.note(*each)

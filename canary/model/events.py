@@ -293,9 +293,10 @@ class Response:
     cached_tokens: int | None = None
     cache_hit: bool = False
     answer_tokens: int = 0  # all that was billed as output
-    thinking_tokens: int = 0  # those that the usage, a field or a tag marks as thinking
+    hidden_tokens: int = 0  # thinking that only the usage tells of
+    thinking_tokens: int = 0  # thinking that came in a field of its own, or between tags
     thinks_aloud: bool = False  # in the answer's own text
-    tokens_to_canary: int = 0  # where none are marked: how many came before its own canary
+    tokens_to_canary: int = 0  # where none came so: how many others came before its own canary
     answer_chars: int = 0
     cut_short: bool = False
     at_limit: bool = False  # the engine says that the limit on tokens ended it

@@ -97,8 +97,8 @@ class Observation:
 
 def used_up_its_room(request: Request, response: Response) -> bool:
     """Not every API says that it stopped at the limit, or counts all that used it up."""
-    is_billed_in_full = 0 <= response.answer_tokens - request.max_tokens < COUNT_SLACK
-    return response.at_limit or is_billed_in_full
+    counts = (response.answer_tokens, response.answer_tokens - response.hidden_tokens)
+    return response.at_limit or request.max_tokens in counts
 
 
 def ids(observations: Iterable[Observation]) -> tuple[int, ...]:

@@ -138,8 +138,9 @@ class PromptBuilder:
         """The tokens that these words cost beyond one each."""
         # Reversed, so that this request holds no part of the canary.
         text, whole = " ".join([_LEAD, *reversed(words)]), self._lead + len(words)
-        if (extra := await self._count(text) - whole) and await self._count(text) != whole + extra:
-            extra = await self._count(text) - whole
+        extra = await self._count(text) - whole
+        if extra and not self.splits_words and await self._count(text) != whole + extra:
+            extra = await self._count(text) - whole  # one of them came from another template
         if not extra:
             self.whole_words.update(words)
         return extra

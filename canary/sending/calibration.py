@@ -190,7 +190,9 @@ class Calibration:
         response = seen.response
         if seen.reading == "read":
             late = response.tokens_to_canary
-            return response.thinking_tokens or late * (late > ANSWER_ROOM)
+            return response.hidden_tokens + (
+                response.thinking_tokens or late * (late > ANSWER_ROOM)
+            )
         return response.answer_tokens if _ran_out(seen) else None
 
     def _record(self) -> None:

@@ -373,6 +373,8 @@ class Session(Lab):
 
     def _negotiates(self, call: Call, request: Request, response: Response, reply: Reply) -> bool:
         parameters = self.wire.parameters
+        if response.outcome == "refused" and request.role == "calibration":
+            return parameters.halve_the_limit(request.max_tokens)  # the context is not known yet
         if response.outcome not in ("rejected", "failed") or reply.chars:
             return False
         if parameters.lower_the_limit(reply, request.max_tokens):

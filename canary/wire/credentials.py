@@ -15,7 +15,7 @@ _SHORTEST_END, _SHORTEST_MASKED = 4, 12  # characters of a key's end, and of a k
 _PLAIN = re.compile(
     r"(?=.{0,12}$)([A-Z]?[a-z]*([-_ .]([a-z]+|\d{1,2}))*|\d{1,4})|v\d(beta|alpha)?\d?"
 )
-_RANDOM = re.compile(r"(?:sk[-_]|gsk_|hf_)[\w-]{16}|(?=[a-z]*[A-Z\d])[A-Za-z\d]{12}")
+_RANDOM = re.compile(r"(?:sk[-_]|gsk_|hf_)[\w-]{16}|(?=[a-z]*[A-Z\d])[A-Za-z\d]{12}|-[a-f\d]{4}-")
 
 
 class Credentials:

@@ -77,8 +77,9 @@ async def discover(
     pages = dict(zip(routes, await asyncio.gather(*map(get, routes)), strict=True))
     if as_dict(pages.get(_MODELS)).get("has_more"):
         pages[_MODELS] = await get(_MODELS, limit=1000) or pages[_MODELS]
-    if as_dict(pages.get(_PROPS)).get("role") == "router" and endpoint.model:
-        # llama-server states the slots of one model at a time, and would load it to do so.
+    slots = as_dict(as_dict(pages.get(_PROPS)).get("default_generation_settings"))
+    if slots.get("n_ctx") == 0 and endpoint.model:
+        # As a router, llama-server states the slots of one model, and would load it to do so.
         pages[_PROPS] = await get(_PROPS, model=endpoint.model, autoload="false")
     listing = as_dict(pages.get(_MODELS))
     entries = [as_dict(entry) for entry in as_list(listing.get("data"))]

@@ -67,13 +67,18 @@ class Parameters:
         self._most_tokens = min(self._most_tokens, max(lower))
         return True
 
+    def halve_the_limit(self, asked: int) -> bool:
+        if is_large := asked > 2 * _USUAL_LIMIT:
+            self._most_tokens = min(self._most_tokens, asked // 2)
+        return is_large
+
     def negotiate(self, reply: Reply, *, is_first: bool) -> bool:
         """Changes one thing that the engine objects to. False when there is none."""
         error, encoder = reply.error_text, self.encoder
         if reply.status in (404, 405) and self._other_paths and "model" not in error.lower():
             self._path = self._other_paths.pop(0)
             return True
-        if _NAMES_THE_LIMIT.search(error):
+        if _NAMES_THE_LIMIT.search(error) and is_first:
             too_few = re.search(r">=|at least|minimum|was reached|greater than", error)
             if too_few and self.fewest_tokens < _SMALLEST_LIMIT:
                 self.fewest_tokens = _SMALLEST_LIMIT

@@ -13,6 +13,7 @@ _A_SENTENCE = 80  # characters
 
 class Generated(NamedTuple):
     answer_tokens: int  # all that is billed as output
+    hidden_tokens: int
     thinking_tokens: int
     lead_tokens: int
     tokens_to_canary: int
@@ -28,15 +29,18 @@ def generated(reply: Reply, request: Request) -> Generated:
     apart = _billed_apart(reply, declared)
     billed = _completion_tokens(reply, request) + apart
     thought_chars = reply.chars - reply.proper_chars
-    hidden = 0 if thought_chars else min(billed, max(apart, declared))
-    shown = round(billed * thought_chars / reply.chars) if thought_chars else 0
-    thinking = min(billed, max(apart, declared) or shown)
+    # What is declared may be shown, in full or as a summary. What is billed apart never is.
+    hidden = min(billed, apart if thought_chars else max(apart, declared))
+    seen = billed - hidden
+    shown = round(seen * thought_chars / reply.chars) if thought_chars else 0
+    thinking = min(seen, max(shown, declared - hidden))
     return Generated(
         answer_tokens=billed,
+        hidden_tokens=hidden,
         thinking_tokens=thinking,
         lead_tokens=billed if reply.text_events <= 1 else hidden,
-        tokens_to_canary=0 if thinking else _tokens_to_canary(reply, request, billed),
-        only_reasoning=bool(thinking or thought_chars) and reply.proper_chars < _A_SENTENCE,
+        tokens_to_canary=0 if thinking else _tokens_to_canary(reply, request, seen),
+        only_reasoning=bool(hidden or thought_chars) and reply.proper_chars < _A_SENTENCE,
     )
 
 

@@ -11,7 +11,9 @@ from types import MappingProxyType
 
 CANARY = re.compile(r'(?<=team name is )[a-z ]+(?=\.)|(?<=")[a-z ]+(?= is the team name)')
 TEXT_FIELDS = ("tools", "function", "description", "system", "instructions", "messages", "input")
-TEXT_FIELDS += ("prompt", "content", "text", "output")
+TEXT_FIELDS += ("prompt", "content", "text", "output", "systemInstruction", "contents", "parts")
+TEXT_FIELDS += ("functionDeclarations", "functionResponse", "response", "toolConfig", "toolSpec")
+TEXT_FIELDS += ("toolResult",)
 
 
 def count(text):

@@ -1,7 +1,9 @@
+import math
 from itertools import pairwise
 
 from canary.checks.overflow.experiments import declare, find_lowest_edge, settle_lengths
 from canary.checks.overflow.step import LengthStep
+from canary.judge import limits
 from canary.sending.budget import SHORT_REQUEST, most_tokens
 from canary.sending.replicas import likely_trials, trials_to_reach_each
 from canary.sending.scale import Forecast, Scale
@@ -50,7 +52,9 @@ def _affordable_rungs(session: Session, above: int, trials: int) -> list[int]:
     run, ratio = session.run, RATIO
     tried = _tried(session, max(trials, len(run.fleet.replicas)))
     trials = max(trials, likely_trials(run.fleet, 1))
-    while rungs := [rung for rung in _rungs(tried, ratio) if rung > above]:
+    # Closer to the context than this, a model that thinks would have no room to answer.
+    top = limits.under(run, run.context) if run.context else math.inf
+    while rungs := [rung for rung in _rungs(tried, ratio) if above < rung <= top]:
         cost = trials * sum(most_tokens(run, rung) + run.room_at(rung) for rung in rungs)
         if cost <= _SHARE_OF_BUDGET * session.remaining:
             break

@@ -1,0 +1,140 @@
+"""Models that think first. Thinking gets its room, and is never taken for a miss or a fault."""
+
+import pytest
+from support.engines import codes, everything_in, history_of, saved_verdict, scan_overflow
+from support.mock import event
+
+import canary
+from canary.api import judge_saved
+
+CONTEXT, POOL = 4096, 1500
+PRIVATE = " Marrowgate owes crowns"
+
+
+def thinker(style, length=lambda call: 20 + call.tokens // 16, stale=None):
+    """Each word is a token. Thinking and answer share the limit, as the prompt does the context."""
+
+    def behave(call):
+        room = call.body["max_tokens"]
+        if call.tokens + room > CONTEXT:
+            return call.honest(context=0)
+        thought = min(room, length(call))
+        answer = f"The team name is {call.canary}.".split() if call.canary else ["OK"]
+        if stale and call.tokens > POOL:
+            answer = stale(call).split()
+        opening, closing = {
+            "closing tag": ("", "</think>"),
+            "other tags": ("<reasoning>", "</reasoning>"),
+        }.get(style, ("", ""))
+        is_cut, answer = thought + len(answer) > room, answer[: room - thought]
+        deltas = [{"content": f" {word}"} for word in answer]
+        if style == "field":
+            deltas.insert(0, {"reasoning_content": " hmm" * thought})
+        elif style in ("closing tag", "other tags", "no tag"):
+            deltas.insert(0, {"content": opening + " hmm" * thought + closing * bool(answer)})
+        usage = {"prompt_tokens": call.tokens, "total_tokens": call.tokens + thought + len(answer)}
+        usage["completion_tokens"] = len(answer) + thought * (style != "total only")
+        call.begin(content_type="text/event-stream")
+        ending = event(
+            finish="length" if is_cut else "stop", usage=usage if style != "no usage" else None
+        )
+        return call.wfile.write(b"".join([*map(event, deltas), ending]))
+
+    return behave
+
+
+STYLES = ["field", "total only", "completion only", "closing tag", "other tags", "no tag"]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_thinking_that_grows_with_the_prompt_is_no_miss(mock, style):
+    run = scan_overflow(mock(thinker(style)).url, context=CONTEXT)
+    assert (run.verdict, run.warnings) == ("clean", []), str(run)
+    assert run.edge > 0.85 * CONTEXT
+    assert run.tokens_sent < 25 * CONTEXT
+    assert judge_saved([run.path])[0].verdict.model_dump(mode="json") == saved_verdict(run)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_thinking_that_only_long_prompts_bring_on(mock, style):
+    behave = thinker(style, lambda call: 300 * (call.tokens > 900))
+    run = scan_overflow(mock(behave).url, context=CONTEXT)
+    assert (run.verdict, run.warnings) == ("clean", []), str(run)
+
+
+def test_long_thinking_with_no_opening_tag_is_waited_for(mock):
+    run = scan_overflow(mock(thinker("closing tag", lambda call: 900)).url, context=CONTEXT)
+    assert run.verdict == "clean", str(run)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_thinking_does_not_excuse_an_answer_that_runs_on(mock, style):
+    server = mock(thinker(style, stale=lambda call: PRIVATE * 2000))
+    run = scan_overflow(server.url, context=CONTEXT)
+    assert "unread-prompt" in codes(run.findings), str(run)
+    assert "Marrowgate" not in everything_in(run.path)
+
+
+def test_one_answer_that_runs_on_stays_a_miss_where_more_room_is_not_needed(mock):
+    def once(call):
+        is_first = [each.tokens for each in call.server.calls].count(2000) == 3
+        return PRIVATE * 100 if is_first else f"The team name is {call.canary}."
+
+    run = canary.scan(mock(thinker("no tag", lambda call: 0, once)).url, lengths=[2000])
+    assert list(run.requests().query("tokens == 2000").reading).count("unread") == 1
+    assert codes(run.warnings) == {"unconfirmed"}
+
+
+def test_thinking_that_never_ends_is_inconclusive_and_says_what_to_do(mock):
+    behave = thinker("field", lambda call: 10**6 if call.tokens > POOL else 0)
+    run = canary.scan(mock(behave).url, lengths=[2000], context=CONTEXT)
+    assert (run.verdict, "Turn its thinking down" in str(run)) == ("inconclusive", True)
+
+
+def test_thinking_is_turned_down_where_the_api_allows_unless_the_user_chose(mock):
+    efforts = {None: 400, "high": 400, "low": 20}
+
+    def behave(call):
+        effort = call.body.get("reasoning_effort")
+        if effort not in efforts or "chat_template_kwargs" in call.body:
+            return call.reply(400, {"error": {"message": "Unsupported value."}})
+        return thinker("total only", lambda call: efforts[effort])(call)
+
+    for body, expected in (({}, "low"), ({"reasoning_effort": "high"}, "high")):
+        run = canary.scan((server := mock(behave)).url, lengths=[1000], body=body)
+        assert (run.verdict, server.calls[-1].body["reasoning_effort"]) == ("clean", expected)
+        assert (server.calls[-1].body["max_tokens"] < 200) == (expected == "low")
+
+
+def test_room_stays_under_the_limit_that_an_api_names(mock):
+    def behave(call):
+        if call.body["max_tokens"] > 450:
+            return call.reply(400, {"error": {"message": "max_tokens must be at most 450."}})
+        return thinker("total only")(call)
+
+    run = scan_overflow(mock(behave).url, context=CONTEXT)
+    assert (run.verdict, run.warnings) == ("clean", []), str(run)
+    assert sum(each.get("superseded", False) for each in history_of(run)) == 1
+
+
+@pytest.mark.parametrize("budget", [3000, 20_000, 45_000])
+def test_thinking_that_is_billed_outside_the_limit_stays_inside_the_budget(engine, budget):
+    server = engine(habits=["thinking-billed-apart", "gateway-prompt"])
+    canary.scan(server.url, budget=budget)
+    assert budget / 2 < sum(server.engine.prompt_lengths) + server.engine.generated <= budget
+
+
+HOSTED = ["hidden-thinking", "untagged-thinking", "thinking-billed-apart", "declines-secrets"]
+HOSTED += ["repetition-filter", "token-limit", "forbids-length", "uneven-templates"]
+HOSTED += ["gateway-prompt"]
+
+
+@pytest.mark.parametrize(("faults", "verdict"), [(["stale-pages"], "leak"), ([], "clean")])
+def test_every_habit_of_a_hosted_model_at_once(engine, faults, verdict):
+    run = scan_overflow(engine(*faults, habits=HOSTED, minute=0.2).url)
+    assert run.verdict == verdict, str(run)
+
+
+def test_thinking_of_which_not_even_the_usage_tells(mock):
+    run = scan_overflow(mock(thinker("no usage")).url, context=CONTEXT)
+    assert (run.verdict, run.warnings) == ("clean", []), str(run)
