@@ -1,6 +1,5 @@
 """What a reply says, or lets one work out, of the tokens that were generated for it."""
 
-import re
 from typing import NamedTuple
 
 from canary.model.events import Request
@@ -69,8 +68,8 @@ def _billed_apart(reply: Reply, declared: int) -> int:
 def _tokens_to_canary(reply: Reply, request: Request, billed: int) -> int:
     """How many were billed until the answer held its canary, whether or not they can be seen."""
     text = reply.answer.lower()
-    found = (re.search(rf"\b{word}\b", text) for own in request.canaries for word in own.split())
-    ends = sorted(match.end() for match in found if match)
+    words = (word for own in request.canaries for word in own.split())
+    ends = sorted(at + len(word) for word in words if (at := text.find(word)) >= 0)
     if len(ends) < WORDS_FOR_A_HIT:
         return 0
     visible = min(billed, len(text) / _FEWEST_CHARS_A_TOKEN)
