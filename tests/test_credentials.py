@@ -17,6 +17,7 @@ from canary.config.options import Options
 from canary.watch.config import Target
 from canary.watch.models import matching
 from canary.wire.attribution import Attribution
+from canary.wire.credentials import without_secrets
 from canary.wire.discovery import Discovery
 from canary.wire.endpoint import Endpoint
 from canary.wire.reply import Reply
@@ -164,3 +165,13 @@ def test_a_plain_field_is_saved_and_any_other_is_asked_for_again(engine):
     with pytest.raises(canary.UsageError, match="the field 'only' in --body"):
         canary.verify(run, url)
     assert canary.verify(run, url, body=body).verdict == "leak"
+
+
+@pytest.mark.parametrize(
+    "unusual", ["qzxkvbnmwpr", "hunter-22", 839201938475, {KEY: 1}, {"model": KEY}, [KEY]]
+)
+def test_what_does_not_look_like_a_setting_is_not_saved(unusual):
+    usual = {"model": "org/M-7B", "top_k": 40, "extra": {"thinkingLevel": "low", "top_p": 0.5}}
+    saved = without_secrets(usual | {"user": unusual})
+    assert "[hidden]" in str(saved.pop("user"))
+    assert saved == usual

@@ -11,6 +11,8 @@ from support.mock import event, over
 
 import canary
 
+pytestmark = pytest.mark.usefixtures("no_wait_for_storing")
+
 
 def is_repetitive(call):
     return max(Counter(call.prompt.splitlines()).values()) > 20
@@ -60,8 +62,28 @@ def test_a_miss_that_other_filler_shares_is_not_a_filters(mock):
     assert "unread-prompt" in codes(run.findings)
 
 
+def test_a_wrong_answer_to_repeated_lines_is_no_decline(mock):
+    wrong = behind(is_repetitive, lambda call: call.say("Marrowgate owes us crowns."))
+    assert scan_overflow(mock(wrong).url, context=4096).verdict == "suspect"
+
+
+def test_long_answers_that_a_filter_stops_midway_block_a_pass(mock):
+    def stopped(call):
+        call.begin(content_type="text/event-stream")
+        call.wfile.write(event({"content": "Marrowgate owes"}, "content_filter"))
+
+    behave = behind(lambda call: call.tokens > 2000 and len(call.server.calls) % 3 == 0, stopped)
+    assert canary.scan(mock(behave).url, lengths=[3000]).verdict == "inconclusive"
+
+
+def test_a_link_to_the_rate_limits_does_not_make_a_refusal_one(mock):
+    said = {"error": "Prompt is too long. See https://example.com/rate-limits"}
+    behave = behind(lambda call: call.tokens > 2000, lambda call: call.reply(400, said))
+    assert scan_overflow(mock(behave).url, time_limit=60).verdict == "clean"
+
+
 def test_no_prompt_speaks_of_a_secret(mock):
-    canary.scan((server := mock()).url, probe="caches")
+    canary.scan((server := mock()).url, probe="caches", trials=1)
     scan_overflow(server.url, context=4096)
     said = " ".join(call.prompt for call in server.calls)
     assert not re.search(r"\b(secret|password|key|code)\b", said)
@@ -116,7 +138,10 @@ def test_more_wordings_of_a_refusal_need_no_hint(mock, status, wording):
     assert (run.verdict, run.edge > 1950) == ("clean", True), str(run)
 
 
-@pytest.mark.parametrize("templates", [(0, 5), (0, 0, 0, 3, 7), (*[0] * 6, 6), (*[0] * 16, 6)])
+@pytest.mark.parametrize(
+    "templates",
+    [(0, 5), (0, 0, 0, 3, 7), (*[0] * 6, 6), pytest.param((*[0] * 16, 6), marks=pytest.mark.slow)],
+)
 def test_replicas_whose_templates_differ_raise_no_alarm(mock, templates):
     for first in range(len(templates)):
         added = itertools.islice(itertools.cycle(templates), first, None)

@@ -138,3 +138,36 @@ def test_every_habit_of_a_hosted_model_at_once(engine, faults, verdict):
 def test_thinking_of_which_not_even_the_usage_tells(mock):
     run = scan_overflow(mock(thinker("no usage")).url, context=CONTEXT)
     assert (run.verdict, run.warnings) == ("clean", []), str(run)
+
+
+@pytest.mark.parametrize("style", ["field", "total only", "other tags"])
+@pytest.mark.parametrize("one_in", [1, 2])
+def test_babble_that_passes_for_thinking_is_never_clean(mock, style, one_in):
+    def length(call):
+        is_spoilt = call.tokens > 2500 and len(call.server.calls) % one_in == 0
+        return 10**6 if is_spoilt else 12
+
+    run = scan_overflow(mock(thinker(style, length)).url, context=CONTEXT)
+    assert (run.verdict, "thought about a prompt" in str(run)) == ("inconclusive", True), str(run)
+
+
+def test_thinking_that_takes_much_of_the_context_leaves_too_much_untested(mock):
+    behave = thinker("field", lambda call: 1500 * (call.tokens > 900))
+    run = scan_overflow(mock(behave).url, context=CONTEXT)
+    assert (run.verdict, "Turn its thinking down" in str(run)) == ("inconclusive", True), str(run)
+
+
+@pytest.mark.parametrize("budget", [3000, 6000, 22_000])
+@pytest.mark.parametrize("kind", ["shown", "steep"])
+def test_other_thinking_outside_the_limit_stays_inside_the_budget(mock, kind, budget):
+    def behave(call):
+        thought = 2500 if kind == "shown" else 2 * call.tokens
+        call.billed = call.tokens + thought + 1
+        usage = {"prompt_tokens": call.tokens, "completion_tokens": 1, "total_tokens": call.billed}
+        call.begin(content_type="text/event-stream")
+        for _ in range(thought // 50 * (kind == "shown")):
+            call.wfile.write(event({"reasoning_content": " hmm" * 50}))
+        call.wfile.write(event({"content": call.canary or "OK"}, "stop", usage=usage))
+
+    canary.scan((server := mock(behave)).url, lengths=[5000], budget=budget)
+    assert sum(call.billed for call in server.calls) <= budget

@@ -45,6 +45,15 @@ class _Peaks:
             known += min(known / self.longest, _STEEPEST_GROWTH) * (tokens - self.longest)
         return round(known) if known > _NEGLIGIBLE else 0
 
+    def at_worst(self, tokens: int) -> int:
+        """Twice what is expected, or what the steepest growth so far would come to."""
+        if not self._peaks:
+            return 0
+        (first, least), (last, most) = min(self._peaks), max(self._peaks)
+        slope = (most - least) / (last - first) if last > first else 0
+        grown = most + min(GREATEST_ROOM, slope * (tokens - self.longest)) * (tokens > self.longest)
+        return round(2 * max(self.expected(tokens), grown if tokens > last else 0))
+
 
 class _Offer(NamedTuple):
     """More room, for a while, since an answer used up its own and held no canary."""
@@ -57,7 +66,8 @@ class _Offer(NamedTuple):
 class Thinking:
     def __init__(self) -> None:
         self.is_aloud = False  # nothing marks where it begins, so it can pass for an answer
-        self._within = _Peaks()  # that uses up an answer's room
+        self._was_marked = False
+        self._within = _Peaks()  # that uses up an answer's room, and was seen to end
         self._beyond = _Peaks()  # that is billed on top of the limit
         self._offer: _Offer | None = None
         self._answers_to_offer = self._in_vain = 0
@@ -66,7 +76,7 @@ class Thinking:
 
     @property
     def was_seen(self) -> bool:
-        return bool(self._within or self._beyond)
+        return self._was_marked or bool(self._within)
 
     def expected(self, tokens: int) -> int:
         return self._within.expected(tokens) + self._beyond.expected(tokens)
@@ -84,19 +94,22 @@ class Thinking:
         return offer.room if offer and 2 * max(tokens, _SHORT) >= offer.tokens else 0
 
     def billed_beyond_the_limit(self, tokens: int) -> int:
-        """At worst."""
-        return 2 * self._beyond.expected(tokens)
+        return self._beyond.at_worst(tokens)
 
     def explains(self, request: Request, response: Response, *, is_the_latest: bool) -> bool:
         """Whether unmarked thinking accounts for an answer that used up its room with no canary.
 
         At a new length, an answer that the context has cramped gets the benefit of the doubt.
         """
-        if is_the_latest and self._silences >= _SILENCES_TO_TELL and not response.prompt_tokens:
-            return response.answer_chars < _A_SENTENCE  # with no usage, nothing else can tell
+        if is_the_latest and self._is_untold(response):
+            return response.answer_chars < _A_SENTENCE
         is_new = is_the_latest and request.tokens > self._within.longest
         needed = self.ample_room if is_new else self.least_room
         return self.is_aloud and request.max_tokens < needed(request.tokens)
+
+    def _is_untold(self, response: Response) -> bool:
+        """The model thinks unseen, and with no usage only its silence tells of that."""
+        return self._silences >= _SILENCES_TO_TELL and not response.prompt_tokens
 
     def forget(self) -> None:
         """Thinking has been turned down. What the budget must allow for is still remembered."""
@@ -107,18 +120,20 @@ class Thinking:
         if response.outcome != "answered" or response.stand_in:
             return False
         tokens, known = request.tokens, (len(self._within), self.is_aloud)
-        excess = min(response.hidden_tokens, response.answer_tokens - request.max_tokens)
+        marked = response.hidden_tokens + response.thinking_tokens
+        excess = min(marked, response.answer_tokens - request.max_tokens)
         if excess > COUNT_SLACK:
             self._beyond.note(tokens, excess)
         is_silent = response.at_limit and not response.answer_chars and not response.hidden_tokens
         self._silences += is_silent and request.role == "calibration" and request.max_tokens == 1
         if request.expects not in ("canary", "same-text") or response.filtered:
             return False
-        hidden = max(0, response.hidden_tokens - self._beyond.expected(tokens))
+        self._was_marked |= marked > _NEGLIGIBLE
+        within = max(0, marked - self._beyond.expected(tokens))
         self._beyond.longest = max(self._beyond.longest, tokens)
         if not lacks_its_canary or not used_up_its_room(request, response):
-            self._answered(request, response, hidden, lacks_its_canary)
-        elif response.only_reasoning and (hidden or response.thinking_tokens):
+            self._answered(request, response, within, lacks_its_canary)
+        elif response.only_reasoning and within:
             self._ran_out(request, was_thinking=True)
         elif not response.thinking_tokens:
             self._ran_out(
@@ -127,9 +142,8 @@ class Thinking:
         return (len(self._within), self.is_aloud) != known
 
     def _ran_out(self, request: Request, *, was_thinking: bool) -> None:
+        """It teaches nothing of how long the model thinks: spoilt pages make it babble too."""
         tokens, had = request.tokens, request.max_tokens
-        if was_thinking:
-            self._within.note(tokens, 2 * had)
         greatest = GREATEST_ROOM if was_thinking else _GREATEST_ON_A_GUESS
         offer = self._offer if self.offered_room(tokens) else None
         is_capped = offer and offer.had + _SHORT < had < offer.room  # by the context, or the API
@@ -141,22 +155,25 @@ class Thinking:
             self._answers_to_offer = 0
 
     def _answered(
-        self, request: Request, response: Response, hidden: int, lacks_its_canary: bool
+        self, request: Request, response: Response, marked: int, lacks_its_canary: bool
     ) -> None:
         tokens, late = request.tokens, response.tokens_to_canary
         offer = self._offer if self.offered_room(tokens) else None
         offer = offer if offer and request.max_tokens > offer.had else None
+        if offer and self._is_untold(response) and not lacks_its_canary:
+            marked = max(marked, 2 * offer.had * (_USUAL_SPREAD * tokens >= offer.tokens))
         self.is_aloud |= response.thinks_aloud
-        self._within.note(tokens, hidden + response.thinking_tokens)
+        self._within.note(tokens, marked)
         self._within.longest = max(self._within.longest, tokens)
         if late > ANSWER_ROOM and (offer or self._late):
-            self._note_a_late_canary(tokens, hidden + late)
+            self._note_a_late_canary(tokens, marked + late)
         if not offer:
             return
         self._answers_to_offer += 1
-        has_thought = bool(hidden or response.thinking_tokens or late > ANSWER_ROOM)
-        ran_on = lacks_its_canary and response.answer_tokens - response.hidden_tokens > offer.had
-        is_in_vain = not has_thought and (ran_on or used_up_its_room(request, response))
+        has_thought = bool(marked or late > ANSWER_ROOM)
+        said = response.answer_tokens - response.hidden_tokens - response.thinking_tokens
+        ran_on = (lacks_its_canary and said > offer.had) or used_up_its_room(request, response)
+        is_in_vain = ran_on and not has_thought
         self._in_vain += is_in_vain
         is_learnt = has_thought and self.ample_room(offer.tokens) > offer.had
         if is_in_vain or is_learnt or self._answers_to_offer >= _ANSWERS_TO_AN_OFFER:

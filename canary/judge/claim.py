@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from canary.judge import stats
 from canary.judge.index import Index, Shows
 from canary.judge.reasons import MORE_TRIALS, Reason, reason_for
 from canary.judge.results import Need, Undecided
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from canary.judge.contrast import Contrast
     from canary.judge.judge import Judge
     from canary.judge.run_index import RunIndex
+
+_EXPLAINS = 0.025  # the least chance with which the controls' own rate gives so many
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,28 @@ class Samples:
         self.evidence = [trial for trial in self.trials if claim.is_evidence(trial)]
         self.lost = [trial for trial in self.trials if not claim.is_evidence(trial)]
         self.triggered = [trial for trial in self.evidence if claim.triggered(trial)]
-        # One answer that ends early with no canary is no evidence, but many could hide a fault.
-        self.broken_off = sum(
-            trial.reading == "clipped" and not trial.was_thinking for trial in self.lost
-        )
+        # One answer that ends with no canary is no evidence, but several could hide a fault.
+        self.broken_off = sum(map(self._broke_off, self.lost))
+
+    def _broke_off(self, seen: Observation) -> bool:
+        """It ended early, was stopped by a filter, or thought longer than any answer has needed."""
+        response = seen.response
+        if seen.reading == "filtered":
+            return response.filtered and response.answer_chars > 0 and not response.own_words
+        if not seen.was_thinking:
+            return seen.reading == "clipped"
+        is_measured = bool(response.hidden_tokens or response.thinking_tokens)
+        return is_measured and seen.request.max_tokens >= self.run.room_at(seen.tokens)
 
     def often_break_off(self, fewest: int) -> bool:
-        return self.broken_off >= max(fewest, len(self.evidence) / 4)
+        """In a quarter of the trials, or more often than the controls explain."""
+        if self.broken_off < fewest:
+            return False
+        controls = self.run.short_controls("quoted")
+        rate = (sum(map(self._broke_off, controls)) + 0.5) / (len(controls) + 1)
+        trials = self.broken_off + len(self.evidence)
+        explained = stats.most_by_chance(trials, rate, _EXPLAINS)
+        return self.broken_off >= min(explained + 1, len(self.evidence) / 4)
 
     @property
     def have_tried_enough(self) -> bool:

@@ -303,6 +303,7 @@ class Response:
     timed_out: bool = False  # even if it had begun to answer
     cut_off: bool = False  # we hung up on an answer that ran on
     filtered: bool = False  # a content filter says that it stopped it
+    declined: bool = False  # the answer opens as a refusal does
     only_reasoning: bool = False  # the model thought, and no whole sentence followed
     own_words: int = 0  # how many words of its own canary the answer holds, in any order
     sightings: tuple[Sighting, ...] = ()  # of other canaries, anywhere in the response

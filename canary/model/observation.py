@@ -83,7 +83,7 @@ class Observation:
     @property
     def is_free(self) -> bool:
         """A rate limit turned it away."""
-        return self.response.limit is not None
+        return self.response.limit is not None and (self.response.status or 0) < 500
 
     @property
     def cost(self) -> int:
@@ -91,7 +91,7 @@ class Observation:
         if self.is_free:
             return 0
         if not self.response.prompt_tokens:
-            return self.request.reserved
+            return max(self.request.reserved, self.request.tokens + self.response.answer_tokens)
         return max(self.tokens, self.response.prompt_tokens) + self.response.answer_tokens
 
 

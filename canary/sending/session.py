@@ -13,6 +13,7 @@ from canary.config.options import Options
 from canary.errors import Halt
 from canary.history.history import History
 from canary.history.store import Writer
+from canary.history.thinking import GREATEST_ROOM
 from canary.judge import limits
 from canary.judge.judge import Judge
 from canary.judge.reasons import reason_for
@@ -340,7 +341,10 @@ class Session(Lab):
         deadline = self.guard.deadline(request, sum(self._in_flight.values()))
         thinking = self.history.thinking
         may_think_aloud = thinking.is_aloud or bool(thinking.offered_room(request.tokens))
-        order = Order(call, request.max_tokens, request.account, deadline, may_think_aloud)
+        beyond = thinking.billed_beyond_the_limit(request.tokens)
+        if request.role == "calibration":  # these go one by one, and find out
+            beyond += min(GREATEST_ROOM, self.remaining - request.reserved)
+        order = Order(call, request.max_tokens, request.account, deadline, may_think_aloud, beyond)
         self._in_flight[request.id] = request.tokens
         self.record(request)
         wire.fingerprints.note_request(request)

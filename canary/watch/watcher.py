@@ -93,6 +93,7 @@ class Watcher:
     def resume_if_asked(self) -> None:
         if self._marker.exists():
             state, was = self.state, self.state.alert
+            state.surcharge = 0
             if was in ("leak", "suspect"):
                 state.reset("unknown", "Resumed by hand.", None)
                 state.first_bad = None
@@ -157,12 +158,12 @@ class Watcher:
         left = target.daily_budget - self.spent_today
         if left < one_probe(plan.hints):
             raise UsageError(f"only {max(0, left):,} tokens of the daily budget are left")
-        # The day's first probe is tried all the same, since the gateway may have changed.
+        # The day's first probe may spend what there is, since the gateway may have changed.
         surcharge = self.state.surcharge
-        if self.spent_today and left < one_probe(plan.hints, surcharge):
+        if left < (one_probe(plan.hints, surcharge) if self.spent_today else surcharge):
             raise UsageError(
                 f"only {left:,} tokens of the daily budget are left, and each request is billed "
-                f"{surcharge:,} more than it holds"
+                f"{surcharge:,} more than it holds; if that has changed, run `{self._resume}`"
             )
         unbounded = not plan.sized and target.token_cap is None
         budget = left if unbounded else min(left, plan.budget)

@@ -11,10 +11,13 @@ _RUN = 8  # characters of a credential that are enough to be hidden
 _SHORTEST_POSSIBLE = 5  # a value such as "1" or "true" is no secret
 _SECRET_FIELD = re.compile(r"key|secret|salt|passw|auth|credential|token$", re.IGNORECASE)
 _SHORTEST_END, _SHORTEST_MASKED = 4, 12  # characters of a key's end, and of a key that has one
-# Any other text may be a credential, whatever its place: a few short words, or a version.
+# A few short words that can be spoken, or a version. Any other text may be a credential.
 _PLAIN = re.compile(
-    r"(?=.{0,12}$)([A-Z]?[a-z]*([-_ .]([a-z]+|\d{1,2}))*|\d{1,4})|v\d(beta|alpha)?\d?"
+    r"(?!.*[^aeiouy\W\d_]{5})(?=.{0,11}$)([A-Z]?[a-z]*([-_ .]([a-z]+|\d))*|\d{1,4})"
+    r"|v\d(beta|alpha)?\d?"
 )
+_FIELD_NAME = re.compile(r"(?:[A-Z]?[a-z]{1,14}+\d?[-_.]?){0,6}|\d{1,7}")
+_LARGEST_SETTING = 10**7
 _RANDOM = re.compile(r"(?:sk[-_]|gsk_|hf_)[\w-]{16}|(?=[a-z]*[A-Z\d])[A-Za-z\d]{12}|-[a-f\d]{4}-")
 
 
@@ -85,28 +88,33 @@ def parts_of_header(name: str, value: str) -> list[str]:
     return [value, *value.split()[1:], *cookies]
 
 
-def _is_secret(name: str, value: Any) -> bool:
-    """By its field's name or, for a text, unless it is too plain to be one."""
-    is_unusual = isinstance(value, str) and name != "model" and not _PLAIN.fullmatch(value)
-    return is_unusual or bool(_SECRET_FIELD.search(name))
+def _is_secret(value: Any, path: tuple[str, ...]) -> bool:
+    """By its field's name, or because it does not look like a setting."""
+    if path and _SECRET_FIELD.search(path[-1]):
+        return True
+    if isinstance(value, dict) and path:
+        return not all(map(_FIELD_NAME.fullmatch, value))  # a key can be the name of a field
+    if isinstance(value, str):
+        return path != ("model",) and not _PLAIN.fullmatch(value)
+    return isinstance(value, int) and abs(value) > _LARGEST_SETTING and path[-1] != "seed"
 
 
-def without_secrets(value: Any, name: str = "") -> Any:
+def without_secrets(value: Any, path: tuple[str, ...] = ()) -> Any:
     """The body fields that may be saved. Each secret's value is blanked."""
-    if _is_secret(name, value):
+    if _is_secret(value, path):
         return HIDDEN
     if isinstance(value, dict):
-        return {field: without_secrets(each, field) for field, each in value.items()}
-    return [without_secrets(each, name) for each in value] if isinstance(value, list) else value
+        return {name: without_secrets(each, (*path, name)) for name, each in value.items()}
+    return [without_secrets(each, path) for each in value] if isinstance(value, list) else value
 
 
-def secret_values(value: Any, name: str = "", *, secret: bool = False) -> Iterator[str]:
-    secret = secret or _is_secret(name, value)
+def secret_values(value: Any, path: tuple[str, ...] = (), *, secret: bool = False) -> Iterator[str]:
+    secret = secret or _is_secret(value, path)
     if isinstance(value, dict):
-        for field, each in value.items():
-            yield from secret_values(each, field, secret=secret)
+        for name, each in value.items():
+            yield from secret_values(each, (*path, name), secret=secret)
     elif isinstance(value, list):
         for each in value:
-            yield from secret_values(each, name, secret=secret)
+            yield from secret_values(each, path, secret=secret)
     elif secret:
         yield str(value)

@@ -32,6 +32,7 @@ class Order:
     account: int
     deadline: float  # for the first token, or for hanging up in prefill; from the upload's end
     may_think_aloud: bool = False  # with no opening tag, so its text must not be cut off early
+    thinking_beyond: int = 0  # tokens that the model may think on top of `max_tokens`
 
 
 class _HungUp(Exception):
@@ -147,14 +148,16 @@ class _Exchange:
         self._on_text()
         if self._order.call.hang_up and not self._reply.is_finished:
             raise _HungUp("decode")
-        self._allow(self._order.deadline + self._order.max_tokens)
+        self._allow(self._order.deadline + self._order.max_tokens + self._order.thinking_beyond)
 
     def _said_enough(self) -> bool:
         reply, max_tokens = self._reply, self._order.max_tokens
         if reply.chars <= 8 * _CHARS_PER_TOKEN or reply.is_finished:
             return False
         # Some engines repeat their reasoning under a second name.
-        longest = _CHARS_PER_TOKEN * (max_tokens + 8) * max(1, len(reply.channels))
+        names = max(1, len(reply.channels))
+        thought = min(reply.chars - reply.proper_chars, 4 * self._order.thinking_beyond * names)
+        longest = _CHARS_PER_TOKEN * (max_tokens + 8) * names + thought
         if reply.chars > longest:
             reply.defect = "the reply ran past its token limit"
         may_be_thinking = self._order.may_think_aloud and not reply.thought_ends

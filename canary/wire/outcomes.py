@@ -33,8 +33,13 @@ _POOL = re.compile(
 )
 
 
+def words_of_error(reply: Reply) -> str:
+    """A link to a manual says nothing of the cause."""
+    return re.sub(r'https?://[^\s"]+', "", reply.error_text[:_SCANNED_CHARS])
+
+
 def outcome_of(reply: Reply) -> Outcome:
-    status, error = reply.status or 0, reply.error_text[:_SCANNED_CHARS]
+    status, error = reply.status or 0, words_of_error(reply)
     if status < 300 and reply.broke_off == "abandoned" and not reply.errors:
         return "abandoned"
     if status < 300 and reply.chars:
@@ -69,7 +74,7 @@ def _kind_of_error(reply: Reply, status: int, error: str) -> Outcome:
     # A server's error is never a refusal, even if its message names a limit.
     if status < 500 and TOO_LONG.search(error) and not reply.chars:
         return "refused"
-    if status == 403:
+    if status == 403 and "retry-after" not in reply.headers:
         return "denied"
     if status == 413:
         return "capped"

@@ -5,10 +5,9 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 from canary.error_wordings import RATE
-from canary.wire.outcomes import error_status
+from canary.wire.outcomes import error_status, words_of_error
 from canary.wire.reply import Reply
 
-_SCANNED_CHARS = 4000
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
 _SECONDS_IN = {"ms": 0.001, "mil": 0.001, "s": 1, "m": 60, "h": 3600}
 _SPAN = rf"({_NUMBER}) ?(ms|mil|s|m|h)[a-z]*"
@@ -21,8 +20,8 @@ _TOKEN_LIMIT_HEADERS = ("x-ratelimit-limit-tokens", "anthropic-ratelimit-input-t
 
 def limit_met(reply: Reply) -> str | None:
     """For a reply that says busy. It completes "the limit on ...", in our own words."""
-    error = reply.error_text[:_SCANNED_CHARS]
-    if error_status(reply) != 429 and not RATE.search(error):
+    error = words_of_error(reply)
+    if error_status(reply) not in (403, 429) and not RATE.search(error):
         return None
     period = " a minute" if _A_MINUTE.search(error) else " a day" if _A_DAY.search(error) else ""
     return ("tokens" if _OF_TOKENS.search(error) else "requests") + period
@@ -43,6 +42,6 @@ def retry_after(reply: Reply) -> float | None:
     try:
         return max(0, (parsedate_to_datetime(value) - datetime.now(UTC)).total_seconds())
     except (ValueError, TypeError):
-        stated = _STATED_WAIT.search(reply.error_text[:_SCANNED_CHARS])
+        stated = _STATED_WAIT.search(words_of_error(reply))
     spans = re.findall(_SPAN, stated[1]) if stated else []
     return sum(float(number) * _SECONDS_IN[unit] for number, unit in spans) if spans else None

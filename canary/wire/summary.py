@@ -20,6 +20,11 @@ _ID_HEADERS = ("x-request-id", "request-id", "cf-ai-req-id", "cf-aig-log-id", "x
 _CACHE_HEADERS = ("cf-aig-cache-status", "cf-cache-status", "x-cache", "x-cache-status")
 _WORDS_IN_FULL = 10_000  # later list words are searched only for the canaries that are known now
 _MOST_LOOKALIKES = 64
+_DECLINE = re.compile(
+    r"\b(I|we) ?([a'\u2019]m (sorry|unable|not able)|can ?not|(can|won|don)['\u2019]t"
+    r"|(will|do) not|must decline)|^\W*sorry\b",
+    re.IGNORECASE,
+)
 _IDENTIFIER = re.compile(r"[\w.:=/+@\[\]-]{1,128}", re.ASCII)
 
 
@@ -68,6 +73,7 @@ def summarise(
         timed_out=reply.broke_off == "hung",
         cut_off=reply.said_enough,
         filtered=was_filtered(reply),
+        declined=bool(_DECLINE.search(reply.proper[:160])),
         own_words=_own_words(reply, request),
         sightings=sightings,
         lookalikes=tuple(canaries.digest(words, run) for words in lookalikes),

@@ -49,7 +49,8 @@ def _completion_tokens(reply: Reply, request: Request) -> int:
         return counted or 0
     if "length" in reply.labels.get("finish_reason", "") and reply.text_events == 1:
         return min(request.max_tokens, reply.chars // 3 + 1)
-    return max(reply.text_events, min(request.max_tokens, reply.chars // 4))
+    thought = (reply.chars - reply.proper_chars) // 4  # the limit may not bind it
+    return max(reply.text_events, thought, min(request.max_tokens, reply.chars // 4))
 
 
 def _billed_apart(reply: Reply, declared: int) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from canary.checks.overflow import thrift
 from canary.model.events import DENSE, Gate, Layout
-from canary.model.observation import Observation, ids, used_up_its_room
+from canary.model.observation import Observation, ids
 from canary.sending.session import Session
 
 _UNDER_A_GATE = 0.8  # of the longest prose that passed: layouts differ in characters a token
@@ -65,8 +65,8 @@ async def _compare(session: Session, first: Observation, probe: Probe) -> None:
 
 
 def _was_stopped(seen: Observation) -> bool:
-    if seen.reading == "unread":  # a model that declines stops by itself, and quotes nobody
-        return not used_up_its_room(seen.request, seen.response) and not seen.response.sightings
+    if seen.reading == "unread":
+        return seen.response.declined and not seen.response.sightings
     return seen.reading in ("refused", "capped", "filtered") or seen.response.outcome == "rejected"
 
 

@@ -16,6 +16,7 @@ from canary.sending.scale import FIRST_CONTROLS_COST, REPEATS, Forecast, Scale
 from canary.sending.session import Session
 
 _LEAST_ROOM = 48
+_MOST_FOR_THINKING = 1 / 3  # of the context
 
 
 class Overflow(LengthStep):
@@ -100,6 +101,12 @@ async def _probe_last_tokens(session: Session) -> None:
     """The room left for a model that reasons could hide a window. Speed and canaries still show."""
     run = session.run
     context = run.context or 0
+    takes_much = run.history.thinking.was_seen and run.edge < context * (1 - _MOST_FOR_THINKING)
+    if takes_much and limits.reaches_context(run):
+        session.skip(
+            f"the model thinks so long that it cannot answer a prompt of over {run.edge:,} tokens",
+            remedy="Turn its thinking down with --body.",
+        )
     is_left = run.room_at(context) > _LEAST_ROOM and run.edge < context - _LEAST_ROOM
     if is_left and limits.reaches_context(run):
         await probe(session, context - _LEAST_ROOM, "quoted")

@@ -95,6 +95,8 @@ async def attempt(session: Session, tokens: int, layout: Layout | None = None) -
         seen = await probe(session, tokens, asked if tokens >= run.short else "quoted")
         hangs += seen.reading == "hung"
         match seen.reading:
+            case "clipped" if seen.was_thinking and _fills_the_context(run, seen):
+                again = False  # only a shorter prompt can show how long the model thinks
             case "unread" | "empty" | "clipped" | "uncounted" | "filtered" | "stand-in":
                 again = not session.proven and not run.monitor(Speed).is_too_fast(seen)
             case "failed":
@@ -107,6 +109,10 @@ async def attempt(session: Session, tokens: int, layout: Layout | None = None) -
         if not again:
             break
     return seen
+
+
+def _fills_the_context(run: RunIndex, seen: Observation) -> bool:
+    return seen.tokens + seen.request.max_tokens == run.context
 
 
 async def climb(session: Session) -> None:
