@@ -259,7 +259,8 @@ def test_a_model_that_often_falls_back_is_tested_on_its_own_answers(mock):
     server = mock(lambda call: (spare if dice.random() < 0.2 else honest)(call))
     run = canary.scan(server.url, lengths=[1000], context=4096)
     assert run.verdict == "clean"
-    assert run.requests().query("tokens == 1000").reading.eq("read").sum() == 8
+    asked_openly = run.requests().query("tokens == 1000 and layout != 'dense-quoted'")
+    assert asked_openly.reading.eq("read").sum() == 8
 
 
 @pytest.mark.parametrize("verdict", ["leak", "suspect"])

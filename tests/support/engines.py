@@ -20,7 +20,13 @@ from support.forking import run_forked
 ROOT = Path(__file__).parents[2]
 CANARY = [sys.executable, "-m", "canary"]
 SMALL = Config(
-    pool=1024, decode_pool=4608, context=4096, prefill_seconds=0.03, token_seconds=0, seed=1
+    pool=1024,
+    decode_pool=4608,
+    context=4096,
+    prefill_seconds=0.03,
+    token_seconds=0,
+    minute=0.5,
+    seed=1,
 )
 
 
