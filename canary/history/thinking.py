@@ -71,6 +71,7 @@ class Thinking:
         self._beyond = _Peaks()  # that is billed on top of the limit
         self._offer: _Offer | None = None
         self._answers_to_offer = self._in_vain = 0
+        self._longest_read = 0
         self._silences = 0  # requests for one token that got none, and no word of thinking either
         self._late: list[tuple[int, int]] = []  # lengths and tokens, where only a late canary told
 
@@ -147,7 +148,9 @@ class Thinking:
         greatest = GREATEST_ROOM if was_thinking else _GREATEST_ON_A_GUESS
         offer = self._offer if self.offered_room(tokens) else None
         is_capped = offer and offer.had + _SHORT < had < offer.room  # by the context, or the API
-        if not was_thinking and (had >= greatest or is_capped):
+        # Where others as long were answered, the first offer is enough to tell a rambling model.
+        is_usual = offer and had >= offer.room and tokens <= self._longest_read
+        if not was_thinking and (had >= greatest or is_capped or is_usual):
             self._offer, self._in_vain = None, _OFFERS_IN_VAIN
         elif was_thinking or self._in_vain < _OFFERS_IN_VAIN:
             room = min(greatest, max(_FIRST_OFFER, 8 * had, tokens // 4))
@@ -165,6 +168,7 @@ class Thinking:
         self.is_aloud |= response.thinks_aloud
         self._within.note(tokens, marked)
         self._within.longest = max(self._within.longest, tokens)
+        self._longest_read = max(self._longest_read, 0 if lacks_its_canary else tokens)
         if late > ANSWER_ROOM and (offer or self._late):
             self._note_a_late_canary(tokens, marked + late)
         if not offer:
