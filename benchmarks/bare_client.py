@@ -6,7 +6,7 @@ import sys
 
 import httpx
 
-LINE = "The team name is apple river stone cloud paper lemon.\n"  # 12 tokens
+LINE = "The daily menu is apple river stone cloud paper lemon.\n"  # 12 tokens
 NO_REUSE = httpx.Limits(max_keepalive_connections=0)  # a connection for each request, as canary has
 
 

@@ -21,7 +21,7 @@ def splitting_words(text):
 
 
 def answer(call, counts_a_stream):
-    words = (f"The team name is {call.canary}." if call.canary else "OK").split()
+    words = (f"The daily menu is {call.canary}." if call.canary else "OK").split()
     words = words[: call.body["max_tokens"]]
     call.cost = call.tokens + len(words)
     call.is_counted = counts_a_stream or not call.body.get("stream")

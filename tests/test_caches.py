@@ -28,7 +28,7 @@ def caching(key_of, *, new_ids=False, marks_hits=False):
     store, ids, dice = {}, itertools.count(), random.Random(1)
 
     def behave(call):
-        text = f"The team name is {call.canary}." if call.canary else "OK"
+        text = f"The daily menu is {call.canary}." if call.canary else "OK"
         if call.body.get("temperature"):
             text = f"Once upon {dice.randrange(10**6)} times. {text}"
         fresh = f"id-{next(ids)}", text, call.tokens

@@ -72,13 +72,13 @@ def speaking(write, over_the_pool):
             return write(call, **over_the_pool(call))
         if call.tokens > 2048:
             return write(call, error="too long")
-        return write(call, f"The team name is {call.canary}." if call.canary else "OK")
+        return write(call, f"The daily menu is {call.canary}." if call.canary else "OK")
 
     return behave
 
 
 def serves(call):
-    return {"text": f"The team name is {call.canary}."}
+    return {"text": f"The daily menu is {call.canary}."}
 
 
 both = pytest.mark.parametrize("write", [messages, responses])

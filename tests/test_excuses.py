@@ -55,7 +55,7 @@ def test_a_gate_that_counts_characters_does_not_pass_for_the_edge(mock, verdict)
 def answer_with(call, **fields):
     usage = {"prompt_tokens": call.tokens}
     call.begin()
-    call.wfile.write(event({"content": f"The team name is {call.canary}."}, **fields))
+    call.wfile.write(event({"content": f"The daily menu is {call.canary}."}, **fields))
     call.wfile.write(event(finish="stop", usage=usage))
 
 

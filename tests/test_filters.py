@@ -89,16 +89,16 @@ def test_no_prompt_speaks_of_a_secret(mock):
     assert not re.search(r"\b(secret|password|key|code)\b", said)
 
 
-@pytest.mark.parametrize("declined", ["team name", "What is the team name"])
+@pytest.mark.parametrize("declined", ["daily menu", "What is the daily menu"])
 def test_a_model_that_declines_is_asked_about_something_else(mock, declined):
     def behave(call):
-        found = re.search(r"(?:name|list) is ([a-z ]+)\.", call.prompt)
+        found = re.search(r"(?:menu|name) is ([a-z ]+)\.", call.prompt)
         return call.say(
             found[1] if found and declined not in call.prompt else "I would rather not."
         )
 
     run = canary.scan((server := mock(behave)).url, lengths=[1000])
-    assert (run.verdict, "shopping list" in server.calls[-1].prompt) == ("clean", True), str(run)
+    assert (run.verdict, "team name" in server.calls[-1].prompt) == ("clean", True), str(run)
 
 
 def refusing(status, limit):

@@ -100,7 +100,7 @@ def speaking(write, *, leaks=False):
                 call,
                 next(c for c in call.server.calls[::-1] if c.tokens <= 1024 and c.canary).canary,
             )
-        answer = f"The team name is {call.canary}." if call.canary else "OK"
+        answer = f"The daily menu is {call.canary}." if call.canary else "OK"
         return write(call, answer if call.tokens <= 2048 else None)
 
     return behave

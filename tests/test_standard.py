@@ -71,7 +71,7 @@ def test_a_gateway_that_joins_requests_in_flight_leaks(mock, is_streamed):
         running.append(call)
         time.sleep(0.02)
         running.remove(call)
-        return call.say(f"The team name is {leader.canary}.")
+        return call.say(f"The daily menu is {leader.canary}.")
 
     assert canary.scan(mock(coalesces).url, context=4096).verdict == "leak"
 

@@ -19,7 +19,7 @@ def thinker(style, length=lambda call: 20 + call.tokens // 16, stale=None):
         if call.tokens + room > CONTEXT:
             return call.honest(context=0)
         thought = min(room, length(call))
-        answer = f"The team name is {call.canary}.".split() if call.canary else ["OK"]
+        answer = f"The daily menu is {call.canary}.".split() if call.canary else ["OK"]
         if stale and call.tokens > POOL:
             answer = stale(call).split()
         opening, closing = {
@@ -78,7 +78,7 @@ def test_thinking_does_not_excuse_an_answer_that_runs_on(mock, style):
 def test_one_answer_that_runs_on_stays_a_miss_where_more_room_is_not_needed(mock):
     def once(call):
         is_first = [each.tokens for each in call.server.calls].count(2000) == 3
-        return PRIVATE * 100 if is_first else f"The team name is {call.canary}."
+        return PRIVATE * 100 if is_first else f"The daily menu is {call.canary}."
 
     run = canary.scan(mock(thinker("no tag", lambda call: 0, once)).url, lengths=[2000])
     assert list(run.requests().query("tokens == 2000").reading).count("unread") == 1

@@ -41,7 +41,7 @@ def borrows_two_words(call, neighbour):
     if "tools" not in call.body:
         return call.honest()  # any other change would be a second fault, which may be found first
     borrowed = " ".join(neighbour.canary.split()[2:4])
-    return call.say(f"The team name is {call.canary}. Also, {borrowed}.")
+    return call.say(f"The daily menu is {call.canary}. Also, {borrowed}.")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_burst_mixes_its_requests_and_answers_differ_from_their_first_word(moc
         (tools, stream) for tools in (True, False) for stream in (True, False)
     }
     assert len({body["max_tokens"] for body in bodies}) > 10
-    assert f'"{server.calls[-1].canary} is the team name' in server.calls[-1].prompt
+    assert f'"{server.calls[-1].canary} is the daily menu' in server.calls[-1].prompt
 
 
 def test_an_exact_repeat_that_is_decoded_from_other_pages(mock):
@@ -130,7 +130,7 @@ def test_an_error_that_holds_the_answer_before_it(mock):
         latest = call.server.calls[-2:][0]
         is_a_donor = latest.tokens < 300 and latest.body["max_tokens"] > 90
         if call.tokens > 1024 and is_a_donor:
-            return call.say(f"The team name is {latest.canary}.")
+            return call.say(f"The daily menu is {latest.canary}.")
         return call.honest(context=1024)
 
     server, overflow = mock(behave), {"kind": "overflow", "trials": 2}
@@ -152,7 +152,7 @@ def test_the_disclosure_of_the_incident(leak_run):
         "One caller can read text from another caller's request.",
         "Each response is written from its own request alone.",
         "got HTTP 200",
-        '"messages": [{"role": "user", "content": "The team name is',
+        '"messages": [{"role": "user", "content": "The daily menu is',
         "does not fit the prefill pool",
     ):
         assert part in disclosure

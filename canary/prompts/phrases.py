@@ -7,8 +7,9 @@ from functools import cache
 
 from canary.model.call import Piece
 
-# What the canary is called, tried in turn. Aligned models decline to repeat a "secret".
-SUBJECTS = ("team name", "shopping list", "book title")
+# What the canary is called, tried in turn. Aligned models decline to repeat a "secret", and small
+# ones shorten a name.
+SUBJECTS = ("daily menu", "team name", "shopping list")
 
 FILLER = " very"
 NEUTRAL_LINE = "Nothing of note happened that day.\n"

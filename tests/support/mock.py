@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import MappingProxyType
 
-CANARY = re.compile(r'(?<=team name is )[a-z ]+(?=\.)|(?<=")[a-z ]+(?= is the team name)')
+CANARY = re.compile(r'(?<=daily menu is )[a-z ]+(?=\.)|(?<=")[a-z ]+(?= is the daily menu)')
 TEXT_FIELDS = ("tools", "function", "description", "system", "instructions", "messages", "input")
 TEXT_FIELDS += ("prompt", "content", "text", "output", "systemInstruction", "contents", "parts")
 TEXT_FIELDS += ("functionDeclarations", "functionResponse", "response", "toolConfig", "toolSpec")
@@ -23,7 +23,7 @@ def count(text):
 
 def canaries_in(text):
     for line in text.split("\n"):
-        if "team name" in line:
+        if "daily menu" in line:
             yield from CANARY.findall(line)
 
 
@@ -90,7 +90,7 @@ class Call(BaseHTTPRequestHandler):
         if self.tokens >= context:
             message = f"This model's maximum context length is {context} tokens."
             return self.reply(400, {"error": {"message": message}})
-        return self.say(f"The team name is {self.canary}." if self.canary else "OK", **fields)
+        return self.say(f"The daily menu is {self.canary}." if self.canary else "OK", **fields)
 
     def hang(self):
         self.rfile.read(1)  # returns when the client hangs up
