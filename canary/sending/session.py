@@ -35,6 +35,7 @@ from canary.model.events import (
 )
 from canary.model.observation import Observation
 from canary.monitors.leaks import Leaks
+from canary.monitors.speed import Speed
 from canary.prompts.builder import PromptBuilder
 from canary.prompts.canaries import Fragment, Registry
 from canary.sending import controls
@@ -116,7 +117,10 @@ class Session(Lab):
         return Scale(self.options, self.history.hints, context, run.edge, run.fleet.size)
 
     def room_for(self, tokens: int) -> int:
-        return max(self.history.ample_room(tokens), self.history.thinking.offered_room(tokens))
+        offered = self.history.thinking.offered_room(tokens)
+        if offered and not self.run.is_short(tokens) and self.run.monitor(Speed).anomalies():
+            offered = 0  # an answer that began too soon was not thinking, and may be anyone's text
+        return max(self.history.ample_room(tokens), offered)
 
     @property
     def echo_only(self) -> bool:
