@@ -103,8 +103,9 @@ def test_a_run_gives_the_window_and_its_probes_are_set_apart(leak_run):
     rows += [request(3, last + 1), request(4, first, request_id=own)]
     rows += [request(5, first, user_agent="canary/0.1.0", user="stranger")]
     audit = canary.audit(as_lines(rows), run=leak_run)
-    assert grades(audit) == {"r1": "possible", "r2": "likely", "r3": "possible"}
-    assert "2 probes of canary's own, sent by stranger and u4" in str(audit)
+    assert grades(audit) == {"r1": "possible", "r2": "likely", "r3": "possible", "r5": "likely"}
+    assert "1 probe of canary's own, sent by u4" in str(audit)
+    assert "1 of them came with canary's user agent" in str(audit)
     for report in (str(leak_run), (leak_run.path / "report.html").read_text()):
         assert f"canary audit LOG... --run {leak_run.path}" in report
 
@@ -159,7 +160,9 @@ def test_a_caller_who_stays_at_the_edge_stands_out():
     }
 
 
-@pytest.mark.parametrize(("broken", "tokens", "code"), [(1, 500, 0), (9, 500, 5), (9, 1500, 5)])
+@pytest.mark.parametrize(
+    ("broken", "tokens", "code"), [(1, 500, 5), (1, 1500, 4), (9, 500, 5), (9, 1500, 5)]
+)
 def test_lines_that_cannot_be_read_are_counted(broken, tokens, code):
     log = as_lines([request(n, tokens) for n in range(200)])
     log.write_text(log.read_text() + '{"prompt": "a private wor\n' * broken)

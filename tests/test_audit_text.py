@@ -60,7 +60,7 @@ def test_only_a_run_that_another_customer_alone_had_sent_is_proof(earlier, own_p
     [
         (SECRET, 5, None, "inconclusive"),
         (SECRET, 5, 1000, "none"),
-        (LONG_SECRET, 5, None, "proven"),
+        (LONG_SECRET, 5, None, "inconclusive"),
         (LONG_SECRET, 5, 1000, "inconclusive"),
         (LONG_SECRET, 5000, 1000, "none"),
     ],
@@ -69,7 +69,7 @@ def test_a_run_with_no_other_sign(secret, number, pool, verdict):
     log = as_parquet([said(0, "ann", secret), said(number, "bob", "Sum this up.", secret)])
     audit = canary.audit(log, pool=pool, read_text=True)
     assert audit.verdict == verdict
-    assert ("a model may know them" in str(audit)) == (verdict != "proven")
+    assert "a model may know them" in str(audit)
 
 
 @pytest.mark.parametrize("read_text", [True, False])

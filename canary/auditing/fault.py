@@ -1,7 +1,7 @@
 """What a run, a flag or a node's log says of the fault: the lengths that it struck, and where."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from canary import caps
 from canary.auditing.node_log import MARGIN
@@ -9,6 +9,7 @@ from canary.auditing.options import AuditOptions
 from canary.auditing.source import Source
 
 _NO_END = 10**4 * caps.PROMPT_TOKENS
+_NODES_LOG = "the pool in the node's log"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class Window:
     last: int
     gap_to: int
     source: str
+
+    @property
+    def is_a_nodes(self) -> bool:
+        return self.source == _NODES_LOG
 
     @property
     def has_an_end(self) -> bool:
@@ -39,6 +44,7 @@ class Fault:
     decode_pool: int | None = None
     model: str | None = None
     sound_replicas: Sequence[str] = ()
+    faulty_replicas: Sequence[str] = ()
     own_requests: Sequence[str] = field(default=(), repr=False)  # the ids of a run's probes
 
 
@@ -55,15 +61,9 @@ def with_what_nodes_say(fault: Fault, sources: Sequence[Source]) -> Fault:
     context = fault.context or max((n for node in nodes for n in node.contexts), default=None)
     pools = [n for node in nodes if node.role != "decode" for n in node.pools]
     decode_pools = [n for node in nodes if node.role != "prefill" for n in node.pools if node.role]
-    window = _over(min(pools), context, "the pool in the node's log") if pools else None
-    return Fault(
-        fault.window or window,
-        context,
-        fault.decode_pool or max(decode_pools, default=None),
-        fault.model,
-        fault.sound_replicas,
-        fault.own_requests,
-    )
+    window = _over(min(pools), context, _NODES_LOG) if pools else None
+    decode_pool = fault.decode_pool or max(decode_pools, default=None)
+    return replace(fault, window=fault.window or window, context=context, decode_pool=decode_pool)
 
 
 def _over(pool: int, context: int | None, source: str) -> Window:
@@ -96,5 +96,6 @@ def _from_run(options: AuditOptions) -> Fault:
         options.decode_pool or max(decode_pools, default=None),
         verdict.model,
         [replica.name for replica in verdict.replicas if replica.status == "sound"],
+        [replica.name for replica in verdict.replicas if replica.status == "faulty"],
         sorted({response.provider_id for response in responses if response.provider_id}),
     )

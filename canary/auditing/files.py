@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from canary import caps
-from canary.auditing.node_log import Node, is_a_node_log
+from canary.auditing.node_log import is_a_node_log
 from canary.auditing.record import Record, decoded, plain
 from canary.auditing.request import FIELDS, REQUIRED
+from canary.auditing.source import Page, Source
 from canary.errors import UsageError
 
 Numbered = Iterator[tuple[int, Any]]  # a record that cannot be read is anything but a dict
@@ -21,6 +22,17 @@ _GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS, _HEADER_CHARS, _FIRST_CHARS = 20, 2**16, 2**20
 _LISTS = ("result", "data")  # where an API's reply keeps its records
+
+
+def logs_among(paths: Iterable[Path]) -> list[Path]:
+    """A folder stands for every file under it that is not hidden."""
+    found: list[Path] = []
+    for path in paths:
+        within = sorted(path.rglob("[!.]*")) if path.is_dir() else []
+        found += [each for each in within if each.is_file()] if path.is_dir() else [path]
+        if path.is_dir() and not any(each.is_file() for each in within):
+            raise UsageError(f"{path} holds no file")
+    return list({path.resolve(): path for path in found}.values())
 
 
 def is_parquet(path: Path) -> bool:
@@ -37,8 +49,9 @@ def _starts_with(path: Path, mark: bytes) -> bool:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
-def records_in(path: Path, node: Node, named: Iterable[str]) -> Numbered:
-    """`named` are the names that --column gave. A node's log fills in `node`."""
+def records_in(source: Source, named: Iterable[str]) -> Numbered:
+    """`named` are the names that --column gave. It fills in the source's node and pages."""
+    path = source.path
     opener = gzip.open if _starts_with(path, _GZIP) else open
     with opener(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
         lines = _Lines(path, file)
@@ -48,14 +61,18 @@ def records_in(path: Path, node: Node, named: Iterable[str]) -> Numbered:
             raise UsageError(f"{path} is gzipped Parquet; unzip it")
         if "\0" in opening[:200]:
             raise UsageError(f"{path} is not UTF-8 text; save it as CSV or JSON Lines, in UTF-8")
-        whole = chain(first, lines)
+        whole: Iterator[str] = chain(first, lines)
+        if first and _output_of_a_container(first[0]) is not None:
+            whole = _unwrapped(whole)
+            first = list(islice(whole, len(first)))
+            opening, whole = "".join(first).lstrip(), chain(first, whole)
         header = _header(first, named)
         if is_a_node_log(first) and len(header.known) < len(REQUIRED):
-            yield from node.requests_in(whole)
+            yield from source.node.requests_in(whole)
         elif _is_json_lines(first):
-            yield from _json_lines(whole)
+            yield from _json_lines(source, whole)
         elif opening[:1] in ("{", "["):
-            yield from _document(path, "".join([*first, *lines.up_to(caps.LOG_LINE_CHARS)]))
+            yield from _document(source, "".join([*first, *lines.up_to(caps.LOG_LINE_CHARS)]))
         elif opening:
             yield from _table(path, header, whole)
         if lines.broke_off:
@@ -85,6 +102,25 @@ class _Lines:
                 return
 
 
+def _output_of_a_container(line: str) -> str | None:
+    """Docker's log driver wraps each piece of output in JSON."""
+    wrapper = decoded(line)
+    is_wrapped = isinstance(wrapper, dict) and {"log", "stream"} <= wrapper.keys()
+    return str(wrapper["log"]) if is_wrapped else None
+
+
+def _unwrapped(lines: Iterable[str]) -> Iterator[str]:
+    """A long line comes in several pieces."""
+    pieces: list[str] = []
+    for line in lines:
+        piece = _output_of_a_container(line)
+        pieces.append(line if piece is None else piece)
+        if pieces[-1].endswith("\n"):
+            yield "".join(pieces)
+            pieces = []
+    yield from ["".join(pieces)] if pieces else ()
+
+
 def _too_large(path: Path) -> UsageError:
     return UsageError(f"{path} has a line or a JSON document over 128 MB; write one record a line")
 
@@ -97,24 +133,42 @@ def _is_json_lines(first: list[str]) -> bool:
     return not is_a_list and any(isinstance(decoded(line), dict | list) for line in whole)
 
 
-def _json_lines(lines: Iterable[str]) -> Numbered:
+def _json_lines(source: Source, lines: Iterable[str]) -> Numbered:
     for number, line in enumerate(lines, 1):
         if line.strip():
-            yield from ((number, record) for record in _listed(decoded(line)))
+            yield from ((number, record) for record in _listed(source, decoded(line)))
 
 
-def _document(path: Path, text: str) -> Numbered:
+def _document(source: Source, text: str) -> Numbered:
+    path = source.path
     if len(text) >= caps.LOG_LINE_CHARS:
         raise _too_large(path)
     if (document := decoded(text)) is text:
         raise UsageError(f"{path} begins like JSON, but is neither one document nor JSON Lines")
-    return enumerate(_listed(document), 1)
+    return enumerate(_listed(source, document), 1)
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(source: Source, value: Any) -> list[Any]:
     if isinstance(value, dict) and not Record(value).has(*FIELDS["time"], *FIELDS["prompt_tokens"]):
-        value = next((value[name] for name in _LISTS if isinstance(value.get(name), list)), value)
+        rows = next((value[name] for name in _LISTS if isinstance(value.get(name), list)), None)
+        if rows is not None:
+            source.pages.add(_page(Record(value), rows))
+            return list(rows)
     return value if isinstance(value, list) else [value]
+
+
+def _page(reply: Record, rows: list[Any]) -> Page:
+    about = [reply, *map(reply.part, ("result_info", "meta", "pagination"))]
+
+    def stated(*names: str) -> Any:
+        return next(filter(None, (each.get(*names) for each in about)), 0)
+
+    total, number, last = (
+        figure if isinstance(figure := stated(*names), int) else 0
+        for names in (("total_count", "total", "total_items"), ("page",), ("total_pages",))
+    )
+    has_more = stated("has_more", "next_cursor", "next_page", "next") or number < last
+    return Page(hash(repr(rows[:1])), len(rows), total, bool(has_more))
 
 
 class _Header(NamedTuple):
@@ -135,7 +189,10 @@ def _header(first: list[str], named: Iterable[str]) -> _Header:
             )
             found = [name for name in map(plain, names) if name in known]
             candidates.append(_Header(number, delimiter, names, found))
-    return max(candidates, key=lambda header: len(set(header.known)))
+    best = max(candidates, key=lambda header: len(set(header.known)))
+    # With no known name, the first row says what the columns are called instead.
+    first_rows = (header for header in candidates if header.line == 1)
+    return best if best.known else max(first_rows, key=lambda h: len(h.names), default=best)
 
 
 def _table(path: Path, header: _Header, lines: Iterator[str]) -> Numbered:

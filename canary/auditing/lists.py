@@ -9,6 +9,7 @@ from sqlglot import exp
 
 from canary.auditing.database import Database, literal
 from canary.auditing.fault import Fault
+from canary.auditing.names import Names
 from canary.auditing.options import AuditOptions
 
 GRADES = {1: "proven", 2: "certain", 3: "likely", 4: "possible"}
@@ -20,14 +21,16 @@ POOLS_OF_EXPOSURE = 4
 _LARGE_STEPS = ("served", "graded", "timed", "writers", "positions")  # these are never stored
 
 
-def query(fault: Fault, options: AuditOptions, models: Sequence[str], *, timed: bool) -> exp.Query:
+def query(fault: Fault, options: AuditOptions, names: Names, *, timed: bool) -> exp.Query:
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined)
     environment.filters["sql"] = lambda v: literal(tuple(v) if isinstance(v, Sequence) else v)
     template = environment.from_string(files(__package__).joinpath("lists.sql.jinja").read_text())
     since, until = options.period
-    known = {"since": since, "until": until, "models": models, "pools": POOLS_OF_EXPOSURE}
+    known = {"since": since, "until": until, "pools": POOLS_OF_EXPOSURE}
     parsed = sqlglot.parse_one(
-        template.render(vars(fault) | known, timed=timed, grade=RANKS, bands_per_e=BANDS_PER_E),
+        template.render(
+            vars(fault) | vars(names) | known, timed=timed, grade=RANKS, bands_per_e=BANDS_PER_E
+        ),
         "duckdb",
     )
     assert isinstance(parsed, exp.Query)

@@ -1,10 +1,12 @@
 """Reads every log into `logged_requests`: one row for each request, however many tell of it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from canary.auditing import files, parquet
 from canary.auditing.database import Appender, Database
+from canary.auditing.node_log import Node, node_name
 from canary.auditing.options import AuditOptions
 from canary.auditing.quotes import Fingerprints
 from canary.auditing.reading import Row, no_column, rows_of
@@ -35,7 +37,8 @@ SELECT * REPLACE (coalesce(nullif(rejected_tokens, 0), prompt_tokens) AS prompt_
 FROM logged AS alone
 WHERE is_prefill AND NOT EXISTS (FROM logged WHERE NOT is_prefill AND room = alone.room)
 """
-# An id can come twice in a file. Its first request there is joined with its first elsewhere.
+# An id can come twice in a file. Its first request there is joined with its first elsewhere, unless
+# the two cannot be one request. Clocks may differ by a time zone.
 _JOINED = """
 CREATE TABLE logged_requests AS
 WITH others AS NOT MATERIALIZED ({others}), parts AS (
@@ -48,20 +51,31 @@ WITH others AS NOT MATERIALIZED ({others}), parts AS (
 ), numbered AS (
     SELECT *, dense_rank() OVER (PARTITION BY request_id, file ORDER BY time, customer) AS turn
     FROM parts
+), compared AS (
+    SELECT *, epoch(max(time) OVER same) - epoch(min(time) OVER same) AS seconds_apart,
+        seconds_apart > 86400 OR (
+            min(customer) OVER same <> max(customer) OVER same AND (
+                seconds_apart > 300 OR min(prompt_tokens) OVER same <> max(prompt_tokens) OVER same
+            )
+        ) AS is_shared
+    FROM numbered WINDOW same AS (PARTITION BY request_id, turn)
 )
 SELECT min(time) AS time, request_id, min(customer) AS customer, min(replica) AS replica,
     min(node) AS node, min(model) AS model, max(prompt_tokens) AS prompt_tokens,
     max(cached_tokens) AS cached_tokens, min(first_token) AS first_token,
     -- A node knows best whether it answered.
     coalesce(bool_or(answered) FILTER (node IS NOT NULL), bool_or(answered)) AS answered,
-    bool_and(computed) AS computed, bool_or(from_canary) AS from_canary
-FROM numbered
-GROUP BY request_id, turn, CASE WHEN request_id IS NULL THEN (time, customer, prompt_tokens) END
+    bool_and(unsettled) AS unsettled, bool_and(computed) AS computed,
+    bool_or(from_canary) AS from_canary
+FROM compared
+GROUP BY request_id, turn, CASE WHEN is_shared AND request_id IS NOT NULL THEN file END,
+    CASE WHEN request_id IS NULL THEN (time, customer, prompt_tokens) END
 """
 
 
 def load(database: Database, paths: Sequence[Path], options: AuditOptions) -> list[Source]:
-    sources = [Source(path) for path in {path.resolve(): path for path in paths}.values()]
+    nodes: defaultdict[str, Node] = defaultdict(Node)  # only its first file says what a node is
+    sources = [Source(path, node=nodes[node_name(path)]) for path in paths]
     kinds = COLUMNS | _OF_A_NODE
     logged = Appender(
         database, "logged", {name: kinds[name] for name in Row._fields} | {"file": "INTEGER"}
@@ -70,7 +84,7 @@ def load(database: Database, paths: Sequence[Path], options: AuditOptions) -> li
     in_place: list[str] = []
     for number, source in enumerate(sources):
         if not files.is_parquet(source.path):
-            records = files.records_in(source.path, source.node, options.column.values())
+            records = files.records_in(source, options.column.values())
         elif query := parquet.query_for(database, source, options):
             in_place.append(query)
             continue
@@ -85,7 +99,7 @@ def load(database: Database, paths: Sequence[Path], options: AuditOptions) -> li
         fingerprints.flush()
     for field in options.column.keys() - {f for each in sources for f in each.columns_found}:
         if any(source.requests for source in sources):
-            raise no_column(sources[0], field, options)
+            raise no_column(sources[0], [field], options)
     _join(database, sources, in_place)
     return sources
 

@@ -19,7 +19,7 @@ _REJECTION = re.compile(
     r".*rid='([^']+)'"
 )
 _ROLE = re.compile(r"disaggregation_mode'?[=:] ?'(\w+)'")
-_ROTATION = re.compile(r"(?:[-_.]\d{8}[-_\d]*)?(?:\.(?:log|jsonl?|txt|out|gz)\b.*)?$")
+_ROTATION = re.compile(r"(?:[-_.]\d{4}-?\d\d-?\d\d[-_T\d]*)?(?:\.(?:log|jsonl?|txt|out|gz)\b.*)?$")
 _FIGURES = r"'(\w+_tokens|\w+_ts|first_token_latency)': ([\d.]+)"
 
 MARGIN = 6  # SGLang rejects a prompt from this many tokens under its pool

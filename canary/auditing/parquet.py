@@ -21,7 +21,8 @@ from canary.auditing.tables import columns_among, selection
 from canary.errors import UsageError
 
 _TEXTS = ("prompt", "response")
-_FIGURES = ("prompt_tokens", "cached_tokens", "first_token", "first_token_ms")
+_FIGURES: tuple[str, ...] = ("prompt_tokens", "cached_tokens", "first_token", "first_token_ms")
+_FIGURES += ("cache_read_tokens", "cache_write_tokens", "completion_tokens")
 _ZONED = "TIMESTAMP WITH TIME ZONE"
 
 
@@ -47,7 +48,7 @@ def query_for(database: Database, source: Source, options: AuditOptions) -> str 
         if is_nested or next(each for each in FORMATS if each.recognises(header)) is not TABLE:
             return None
         if lacking := missing_fields(header, options):
-            raise no_column(source, lacking[0], options)
+            raise no_column(source, lacking, options, list(types))
         kinds = {field: types[name] for field, name in columns.items()}
         time = _time(identifier(columns["time"]), kinds["time"], options)
         is_typed = all(_is_a_number(kinds[field]) for field in _FIGURES if field in kinds)
@@ -57,6 +58,8 @@ def query_for(database: Database, source: Source, options: AuditOptions) -> str 
             if field not in _TEXTS
         )
         if not time or not is_typed or (options.read_text and "prompt" in columns):
+            return None
+        if "replica" in columns and _may_hold_a_login(database, scan, columns["replica"]):
             return None
         status = columns.get("status")
         answered = _answered(database, scan, status, kinds["status"]) if status else "TRUE"
@@ -73,6 +76,11 @@ def query_for(database: Database, source: Source, options: AuditOptions) -> str 
     source.lacked_a_zone = kinds["time"].startswith("TIMESTAMP") and kinds["time"] != _ZONED
     source.columns_found = {field for field, name in options.column.items() if header.has(name)}
     return query
+
+
+def _may_hold_a_login(database: Database, scan: str, name: str) -> bool:
+    named = database.execute(f"SELECT DISTINCT CAST({identifier(name)} AS TEXT) FROM {scan}")
+    return any(values.LOGIN_OR_QUERY.search(each or "") for [each] in named.fetchall())
 
 
 def _is_a_number(kind: str) -> bool:

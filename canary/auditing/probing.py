@@ -42,6 +42,6 @@ def _signs(total: int, just_over: int, of_one_length: int, in_an_hour: int) -> I
 
 
 def own_probes(database: Database) -> dict[str, int]:
-    """By caller, since anyone can run canary or borrow its name."""
+    """By caller."""
     query = "SELECT coalesce(customer, ''), count(*) FROM affected WHERE own GROUP BY 1 ORDER BY 1"
     return dict(database.execute(query).fetchall())

@@ -155,7 +155,7 @@ _PROOF = """
 CREATE TABLE quotes AS
 SELECT request_id, owner, source FROM matches
 WHERE request_id IN (SELECT request_id FROM affected)
-    OR (NOT {has_a_window} AND computed IS NULL AND ({by_length} OR is_long_and_recent));
+    OR (NOT {has_a_window} AND computed IS NULL AND {by_length});
 UPDATE affected SET grade = {proven} WHERE request_id IN (SELECT request_id FROM quotes);
 INSERT INTO affected BY NAME
 SELECT time, request_id, customer, replica, model, engine, prompt_tokens, first_token, own,
@@ -167,8 +167,8 @@ FROM graded SEMI JOIN quotes USING (request_id) ANTI JOIN affected USING (reques
 def prove(database: Database, *, has_a_window: bool) -> None:
     """Fills `quotes`, and regrades `affected`.
 
-    A model knows texts that a customer may also have sent. So a short run is proof only beside
-    another sign, and a long one only if nothing else clears the response.
+    A model knows texts that a customer may also have sent. So a run of words, however long, is
+    proof only beside another sign.
     """
     database.execute(_MATCHES.format(runs=_RUNS_WITH_NO_OTHER_SIGN, possible=RANKS["possible"]))
     [(chance,)] = database.execute(_CHANCE_OF_THEIR_LENGTHS).fetchall()

@@ -1,6 +1,7 @@
 """Turns a file's records into rows for the database. A customer's text goes no further."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -13,8 +14,10 @@ from canary.auditing.record import Record
 from canary.auditing.request import FIELDS, OWN_USER_AGENT, REQUIRED, Logged
 from canary.auditing.source import Source
 from canary.errors import UsageError
+from canary.text import listed
 
 _TRIES_TO_RECOGNISE = 100  # records
+_NAME_OF_A_COLUMN = re.compile(r"[A-Za-z_][\w.-]{0,30}( \w{1,15}){0,2}")
 
 
 class Row(NamedTuple):
@@ -28,6 +31,7 @@ class Row(NamedTuple):
     cached_tokens: int | None
     first_token: float | None
     answered: bool
+    unsettled: bool
     from_canary: bool
     room: str | None
     is_prefill: bool
@@ -37,7 +41,7 @@ class Row(NamedTuple):
 def rows_of(
     source: Source, records: Numbered, options: AuditOptions
 ) -> Iterator[tuple[Row, Logged]]:
-    clock, lacking = values.Clock(options.zone), []
+    clock, lacking, found = values.Clock(options.zone), [], []
     chosen: Format | None = None
     try:
         for line, fields in records:
@@ -49,6 +53,7 @@ def rows_of(
                 likely = next(each for each in FORMATS if each.recognises(record))
                 if likely is TABLE and (lacking := missing_fields(record, options)):
                     source.lose(line, f"it has no {lacking[0]}")
+                    found = list(fields)
                     if source.unreadable.total() >= _TRIES_TO_RECOGNISE:
                         break
                     continue
@@ -59,7 +64,7 @@ def rows_of(
     except EOFError:
         source.broke_off = True
     if lacking and not chosen:
-        raise no_column(source, lacking[0], options)
+        raise no_column(source, lacking, options, found)
     source.lacked_a_zone = clock.lacked_a_zone
 
 
@@ -71,10 +76,17 @@ def names_of(field: str, options: AuditOptions) -> tuple[str, ...]:
     return (*filter(None, [options.column.get(field)]), *FIELDS[field])
 
 
-def no_column(source: Source, field: str, options: AuditOptions) -> UsageError:
-    """The file's own names are not shown: where it has no header, they are a customer's data."""
-    name = names_of(field, options)[0]
-    return UsageError(f"{source.path} has no column {name}; name it with --column {field}=NAME")
+def no_column(
+    source: Source, fields: Sequence[str], options: AuditOptions, found: Sequence[str] = ()
+) -> UsageError:
+    """Where a file has no header, its first row is a customer's data, and is not shown."""
+    names = [names_of(field, options)[0] for field in fields]
+    is_a_header = found and all(_NAME_OF_A_COLUMN.fullmatch(name.strip()) for name in found)
+    has = f", only {listed(found, most=20)}" if is_a_header else ""
+    flags = " ".join(f"--column {field}=NAME" for field in fields)
+    them = "it" if len(fields) == 1 else "them"
+    lacks = " or ".join(names)
+    return UsageError(f"{source.path} has no column {lacks}{has}; name {them} with {flags}")
 
 
 def _rows_in(
@@ -126,17 +138,23 @@ def _row(logged: Logged, clock: values.Clock) -> Row:
     if not waited and not values.is_absent(logged.first_token_at):
         waited = values.seconds((clock.read(logged.first_token_at) - time).total_seconds())
     answered = values.is_answered(logged.status) or bool(waited and values.hung_up(logged.status))
+    # Gateways give a failure's own time as that of its first text, so only a stated wait counts.
+    stated_wait = waited if values.is_absent(logged.first_token_at) else None
+    generated = None if answered else values.count(logged.completion_tokens)
+    read, written = values.count(logged.cache_read_tokens), values.count(logged.cache_write_tokens)
+    uncached = values.count(logged.prompt_tokens)
     return Row(
         time,
         values.text(logged.request_id),
         values.text(logged.user),
-        values.text(logged.replica),
+        values.address(logged.replica),
         values.text(logged.node),
         values.text(logged.model),
-        values.count(logged.prompt_tokens) or None,
-        values.count(logged.cached_tokens),
+        None if uncached is None else uncached + (read or 0) + (written or 0) or None,
+        values.count(logged.cached_tokens) if read is None else read,
         waited,
         answered and not values.is_true(logged.from_gateway_cache),
+        not answered and values.may_have_begun(logged.status, stated_wait, generated),
         str(logged.user_agent).startswith(OWN_USER_AGENT),
         values.text(logged.room),
         logged.is_prefill,

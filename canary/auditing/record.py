@@ -17,6 +17,11 @@ class Record:
         self._fields = {plain(name): value for name, value in fields.items()}
         self._parts: dict[str, Record] = {}
 
+    @property
+    def names(self) -> list[str]:
+        """In lower case, and with no punctuation."""
+        return list(self._fields)
+
     def has(self, *names: str) -> bool:
         return any(plain(name) in self._fields or self.get(name) is not None for name in names)
 

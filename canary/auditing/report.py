@@ -34,7 +34,7 @@ def facts(summary: Summary) -> Iterator[tuple[str, str]]:
         probes = counted(sum(summary.own_probes.values()), "probe")
         yield (
             "Set apart",
-            f"{probes} of canary's own, sent by {callers}. Check that they are yours.",
+            f"{probes} of canary's own, sent by {callers}.",
         )
     yield "Faulty window", summary.window or "not known"
     if summary.first_logged and summary.last_logged:

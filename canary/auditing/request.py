@@ -12,6 +12,9 @@ FIELDS = {
     "replica": ("replica", "upstream_host"),
     "model": ("model",),
     "cached_tokens": ("cached_tokens",),
+    "cache_read_tokens": ("cache_read_input_tokens",),  # these two are not in `input_tokens`
+    "cache_write_tokens": ("cache_creation_input_tokens",),
+    "completion_tokens": ("completion_tokens", "output_tokens", "tokens_out"),
     "first_token": ("first_token", "time_to_first_token", "ttft"),
     "first_token_ms": ("first_token_ms", "time_to_first_token_ms", "ttft_ms"),
     "user_agent": ("user_agent",),
@@ -32,8 +35,9 @@ COLUMNS = {
     "cached_tokens": "BIGINT",
     "first_token": "DOUBLE",  # in seconds
     "answered": "BOOLEAN",  # by the engine, and not from a gateway's cache
+    "unsettled": "BOOLEAN",  # it did not succeed, but its answer may have begun
     "computed": "BOOLEAN",  # known only from a node's own log
-    "from_canary": "BOOLEAN",
+    "from_canary": "BOOLEAN",  # by its user agent, which anyone can send
 }
 
 OWN_USER_AGENT = "canary/"
@@ -51,6 +55,9 @@ class Logged:
     replica: object = None
     model: object = None
     cached_tokens: object = None
+    cache_read_tokens: object = None
+    cache_write_tokens: object = None
+    completion_tokens: object = None
     first_token: object = None
     first_token_ms: object = None
     first_token_at: object = None

@@ -1,11 +1,15 @@
-"""The audit's three tables, as users get them."""
+"""The audit's tables, as users get them."""
 
 from pathlib import Path
 
 from canary.auditing.database import Database, literal
+from canary.auditing.fault import Fault
 from canary.auditing.lists import GRADES, RANKS
+from canary.auditing.names import Names
+from canary.auditing.options import AuditOptions
 
 TABLES = ("affected", "exposed", "customers")
+FILES = (*TABLES, "unjudged")
 
 _VIEWS = """
 CREATE VIEW affected_out AS
@@ -53,10 +57,29 @@ GROUP BY ALL
 """
 
 
-def make(database: Database) -> None:
+def make(database: Database, fault: Fault, names: Names, options: AuditOptions) -> None:
+    database.execute(
+        "CREATE TABLE unjudged_out AS SELECT request_id, customer AS user, time, prompt_tokens, "
+        f"replica FROM served WHERE {_on_an_unjudged_replica(fault, names, options)} "
+        "ORDER BY time, request_id"
+    )
     grades = " ".join(f"WHEN {rank} THEN '{name}'" for rank, name in GRADES.items())
     database.execute(_QUOTED)
     database.execute(_VIEWS.format(grades=grades, **RANKS))
+
+
+def _on_an_unjudged_replica(fault: Fault, names: Names, options: AuditOptions) -> str:
+    """The run says nothing of such a replica, so its requests are neither blamed nor cleared."""
+    if not names.faulty_replicas or not fault.window:
+        return "FALSE"
+    judged, (since, until) = (*names.faulty_replicas, *fault.sound_replicas), options.period
+    conditions = [f"replica NOT IN {literal(judged)}", "computed IS NOT TRUE", "NOT own"]
+    conditions.append(f"prompt_tokens BETWEEN {fault.window.gap_from} AND {fault.window.gap_to}")
+    if names.models:
+        conditions.append(f"(model IN {literal(tuple(names.models))}) IS NOT FALSE")
+    conditions += [f"time >= {literal(since)}"] if since else []
+    conditions += [f"time <= {literal(until)}"] if until else []
+    return " AND ".join(conditions)
 
 
 def write_csv(database: Database, table: str, path: Path) -> None:

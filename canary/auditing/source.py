@@ -3,10 +3,20 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from canary.auditing.node_log import Node
 
 _LINES_SHOWN = 5
+
+
+class Page(NamedTuple):
+    """One reply of an API that lists a log a page at a time."""
+
+    first_row: int  # a digest, so that a page which is given twice counts once
+    rows: int
+    total: int  # of the whole log; 0 if it is not stated
+    has_more: bool
 
 
 @dataclass
@@ -16,6 +26,7 @@ class Source:
     requests: int = 0
     unreadable: Counter[str] = field(default_factory=Counter)  # by cause
     first_unreadable: dict[str, list[int]] = field(default_factory=dict)  # line numbers, by cause
+    pages: set[Page] = field(default_factory=set)
     broke_off: bool = False
     lacked_a_zone: bool = False
     lacks_status: bool = False

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel
 
-from canary.auditing import probing
+from canary.auditing import doubts, probing
 from canary.auditing.database import Database, one_row
 from canary.auditing.fault import Fault
 from canary.auditing.lists import GRADES, POOLS_OF_EXPOSURE
@@ -52,6 +52,7 @@ class Summary(BaseModel):
     cut_off: str | None
     window: str | None
     probing: dict[str, str]  # callers that stand out, each with the reason
+    unjudged: dict[str, int]  # requests of a faulty length, by replica that the run did not judge
     own_probes: dict[str, int]  # by caller
 
     answered: int
@@ -93,7 +94,9 @@ def summary_of(
     )
     grades = {name: by_rank.get(rank, 0) for rank, name in GRADES.items()}
     outcome, reason, next_step = _decide(grades, traffic, sources, fault)
-    if outcome == "none" and (doubt := _doubt_of_none(database, traffic, sources, options)):
+    open_ends = list(doubts.doubts_of(database, sources, fault, options))
+    doubt = _doubt_of_none(database, traffic, sources, options) or next(iter(open_ends), None)
+    if outcome == "none" and doubt:
         outcome, reason = "inconclusive", f"No response was shown to be affected, but {doubt}."
         next_step = f"Look into that first. {_WHAT_TO_LOG}"
     cut_off = round(one_row(database, "FROM cut_off")[0]) if affected else None
@@ -113,6 +116,7 @@ def summary_of(
         cut_off=_cut_off(cut_off, fault) if cut_off else None,
         window=str(fault.window) if fault.window else None,
         probing=probing.callers(database, fault),
+        unjudged=doubts.unjudged_replicas(database),
         own_probes=probing.own_probes(database),
         answered=traffic.answered,
         first_logged=traffic.first,
@@ -127,6 +131,7 @@ def summary_of(
             for s in sources
         ],
         notes=[
+            *(f"{each[0].upper()}{each[1:]}." for each in open_ends),
             *(note for source in sources for note in _notes_on_a_file(source, options)),
             *_notes_on_the_lists(database, traffic, fault, affected),
             *(_notes_on_the_text(database, traffic) if options.read_text else ()),
@@ -172,6 +177,10 @@ def _doubt_of_none(
 ) -> str | None:
     if empty := [str(source.path) for source in sources if not source.requests]:
         return f"no request was found in {listed(empty)}"
+    if torn := next((source for source in sources if source.unreadable), None):
+        return f"{counted(torn.unreadable.total(), 'row')} of {torn.path} could not be read"
+    if traffic.uncounted:
+        return f"{counted(traffic.uncounted, 'answered request')} had no count of prompt tokens"
     if traffic.placeholders:
         requests = counted(traffic.placeholders, "request")
         return f"the log gives {requests} one prompt token, as it would for a placeholder"
@@ -190,6 +199,8 @@ def _loss(traffic: _Traffic, sources: Sequence[Source]) -> str | None:
             return f"the archive {source.path} breaks off"
         if lost > _MOST_LOST * (records := lost + source.requests):
             return f"{lost:,} of the {records:,} records in {source.path} could not be read"
+    if missing := doubts.missing_pages(sources):
+        return missing
     if traffic.uncounted > _MOST_LOST * traffic.answered:
         share = percent(traffic.uncounted / traffic.answered)
         return f"{share} of the answered requests have no count of prompt tokens"
@@ -232,6 +243,12 @@ def _notes_on_the_lists(
         yield f"Left out: {requests} of a faulty length, in another period, model or replica."
     if not affected:
         return
+    claimed = "FROM served SEMI JOIN affected USING (request_id) WHERE from_canary AND NOT own"
+    if count := one_row(database, f"SELECT count(*) {claimed}")[0]:
+        yield (
+            f"{count:,} of them came with canary's user agent, which anyone can send. Only the "
+            "probes of --run are set apart."
+        )
     if not fault.window:
         yield "No faulty window is known, so more may be affected. Pass --run or --pool."
     names = "SELECT list(DISTINCT model) FILTER (model IS NOT NULL), count(customer), "

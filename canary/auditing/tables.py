@@ -7,7 +7,7 @@ from canary.auditing.options import AuditOptions
 from canary.auditing.reading import names_of
 from canary.auditing.record import plain
 from canary.auditing.request import COLUMNS, FIELDS, OWN_USER_AGENT
-from canary.auditing.values import HUNG_UP
+from canary.auditing.values import FILTERED, HUNG_UP
 
 
 def columns_among(names: Iterable[str], options: AuditOptions) -> dict[str, str]:
@@ -28,10 +28,32 @@ def selection(columns: dict[str, str], time: str, answered: str) -> str:
     if "first_token" in given and "status" in given:
         hung_up = f"LOWER(CAST({given['status']} AS TEXT)) IN {literal(HUNG_UP)}"
         answered = f"(({answered}) OR ({hung_up} AND {given['first_token']} > 0))"
+    if plain(columns["prompt_tokens"]) != "prompttokens" and "cache_read_tokens" in given:
+        apart = (f"COALESCE({given.get(f'cache_{n}_tokens', 0)}, 0)" for n in ("read", "write"))
+        given["prompt_tokens"] = " + ".join([given["prompt_tokens"], *apart])
+    given.setdefault("cached_tokens", given.get("cache_read_tokens", "NULL"))
     agent = given.get("user_agent")
     is_own = (
         f"COALESCE(CAST({agent} AS TEXT) LIKE '{OWN_USER_AGENT}%', FALSE)" if agent else "FALSE"
     )
-    ready = {"time": time, "answered": answered, "from_canary": is_own}
+    ready = {
+        "time": time,
+        "answered": answered,
+        "unsettled": _may_have_begun(given),
+        "from_canary": is_own,
+    }
     typed = {name: f"CAST({given.get(name, 'NULL')} AS {kind})" for name, kind in COLUMNS.items()}
     return "SELECT " + ", ".join(f"{sql} AS {name}" for name, sql in (typed | ready).items())
+
+
+def _may_have_begun(given: dict[str, str]) -> str:
+    """As `values.may_have_begun` has it."""
+    word = f"LOWER(CAST({given.get('status', 'NULL')} AS TEXT))"
+    generated, waited = (
+        f"CAST({given.get(name, 'NULL')} AS DOUBLE)"
+        for name in ("completion_tokens", "first_token")
+    )
+    return (
+        f"CASE WHEN {word} IN {literal((*HUNG_UP, *FILTERED))} THEN COALESCE({generated}, 1) > 0 "
+        f"ELSE {word} NOT LIKE '4%' AND COALESCE({generated}, {waited}, 0) > 0 END"
+    )

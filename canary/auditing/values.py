@@ -4,10 +4,22 @@ import re
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
 
-ANSWERED = ("ok", "success", "succeeded", "successful", "completed", "true", "stop", "length")
+ANSWERED: tuple[str, ...] = (
+    "ok",
+    "success",
+    "succeeded",
+    "successful",
+    "completed",
+    "true",
+    "stop",
+    "length",
+)
+ANSWERED += ("tool_calls", "tool_use", "end_turn", "max_tokens", "stop_sequence")
+FILTERED = ("content_filter", "filtered")
 HUNG_UP = ("499", "abort", "aborted", "cancelled", "canceled")  # perhaps after some of the answer
 
 _UNANSWERED = re.compile("error|fail(ure|ed)|false|abort(ed)?|refused|rejected|cancell?ed|timeout")
+LOGIN_OR_QUERY = re.compile(r"(?<=//)[^/]*@(?!\d+$)|^[^/@]*:[^/@]*@(?!\d+$)|\?.*")
 _EPOCH, _LATEST_EPOCH = datetime(1970, 1, 1), 2**32
 _NO_VALUE = ("", "-", "null", "none", "nan", "n/a", "na", "\\n")
 _GROUPED = re.compile(r"\d{1,3}(?:([,_' \u00a0\u202f])\d{3})(?:\1\d{3})*(?:\.0+)?")
@@ -79,7 +91,21 @@ def meaning_of(status: str) -> bool | None:
     word = status.strip().lower()
     if code := re.match(r"(20\d|[3-5]\d\d|0)\b", word):
         return code[1].startswith("2")
-    return True if word in ANSWERED else False if _UNANSWERED.fullmatch(word) else None
+    is_unanswered = word in FILTERED or _UNANSWERED.fullmatch(word)
+    return True if word in ANSWERED else False if is_unanswered else None
+
+
+def may_have_begun(status: object, waited: float | None, generated: int | None) -> bool:
+    """For a request that did not succeed. A 4xx comes before any answer."""
+    word = str(status).strip().lower()
+    if word in (*HUNG_UP, *FILTERED):
+        return generated != 0
+    return not word.startswith("4") and bool(generated or (waited and generated is None))
+
+
+def address(value: object) -> str | None:
+    """A replica may be named by its URL, whose login and query are credentials."""
+    return text(LOGIN_OR_QUERY.sub("", value) if isinstance(value, str) else value)
 
 
 def hung_up(status: object) -> bool:

@@ -9,6 +9,7 @@ import sqlglot
 from canary.auditing import files, lists, parquet, values
 from canary.auditing.database import identifier, literal
 from canary.auditing.fault import fault_of
+from canary.auditing.names import Names
 from canary.auditing.options import AuditOptions
 from canary.auditing.reading import missing_fields, no_column
 from canary.auditing.record import Record
@@ -42,7 +43,9 @@ def sql(logs: Sequence[Path], dialect: str, options: AuditOptions) -> str:
         raise UsageError("this query could find nothing; give the window with --pool or --run")
     rows = selection(columns, identifier(columns["time"]), _answered(columns.get("status")))
     source = ".".join(map(identifier, table.split(".")))
-    whole = lists.query(fault, options, [options.model] if options.model else [], timed=timed)
+    whole = lists.query(
+        fault, options, Names([options.model] if options.model else []), timed=timed
+    )
     first, steps = sqlglot.parse_one(f"{rows} FROM {source}", "duckdb"), whole.ctes
     whole = whole.with_("logged_requests", first, append=False)
     for step in steps:
@@ -58,11 +61,11 @@ def _table_and_columns(log: Path, options: AuditOptions) -> tuple[str, dict[str,
     records = (
         parquet.records_in(source)
         if files.is_parquet(log)
-        else files.records_in(log, source.node, options.column.values())
+        else files.records_in(source, options.column.values())
     )
     names = next((list(record) for _, record in records if isinstance(record, dict)), [])
     if lacking := missing_fields(Record(dict.fromkeys(names)), options):
-        raise no_column(source, lacking[0], options)
+        raise no_column(source, lacking, options, names)
     return _FILE_ENDING.sub("", log.name), columns_among(names, options)
 
 

@@ -12,6 +12,7 @@ def _read(row: Record) -> Logged:
         prompt_tokens=row.get("tokens_in"),
         user=row.part("metadata").get(*FIELDS["user"]) or row.get(*FIELDS["user"]),
         status=row.get("status_code", "success"),
+        completion_tokens=row.get("tokens_out"),
         model=row.get("model"),
         from_gateway_cache=row.get("cached"),
     )

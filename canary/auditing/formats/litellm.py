@@ -24,6 +24,7 @@ def _read(row: Record) -> Logged | None:
         time=row.get("startTime"),
         request_id=row.get("request_id", "id"),
         prompt_tokens=row.get("prompt_tokens"),
+        completion_tokens=row.get("completion_tokens"),
         user=_customer(row),
         status=row.get("status") or "success",
         replica=row.get("model_id", "api_base"),

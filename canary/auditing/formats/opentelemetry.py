@@ -1,5 +1,6 @@
 """OpenTelemetry's GenAI spans: as OTLP JSON, or one span a record. vLLM's spans are among them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,8 +8,10 @@ from canary.auditing.formats.base import Format
 from canary.auditing.record import Record, decoded
 from canary.auditing.request import Logged
 
-_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens")
-_GENERATES = (None, "chat", "text_completion", "generate_content")
+_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
+# Gateways put names of their own here, so any other operation is taken to generate.
+_NO_GENERATION = re.compile("embed|rerank|image|speech|transcri|moderation|tool|agent|retriev")
+_MAY_COUNT_A_PROMPT = re.compile(r"(prompt|input)tokens?(count)?$|token(count|s)(prompt|input)$")
 _ERROR = ("2", "ERROR", "STATUS_CODE_ERROR")
 
 
@@ -32,8 +35,12 @@ def _attributes(owner: Record) -> Record:
 def _read(span: Record) -> Logged | None:
     said, source = _attributes(span), _attributes(span.part("resource"))
     if not said.has(*_TOKENS, "gen_ai.request.model"):
+        if any(map(_MAY_COUNT_A_PROMPT.search, said.names)):
+            raise ValueError("it counts a prompt, under a name that is not known")
         return None
-    if said.get("gen_ai.operation.name") not in _GENERATES:
+    if _NO_GENERATION.search(
+        str(said.get("gen_ai.operation.name", "openinference.span.kind")).lower()
+    ):
         return None
     status = span.get("status.code", "status.status_code", "StatusCode")
     prompt = said.get("gen_ai.input.messages", "gen_ai.prompt")
@@ -43,6 +50,7 @@ def _read(span: Record) -> Logged | None:
         request_id=said.get("gen_ai.response.id", "gen_ai.request.id", "x-request-id")
         or span.get("spanId", "context.span_id"),
         prompt_tokens=said.get(*_TOKENS),
+        completion_tokens=said.get("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
         user=said.get("user.id", "enduser.id"),
         status=False
         if said.get("error.type") or str(status).upper() in _ERROR

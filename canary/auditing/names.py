@@ -1,0 +1,51 @@
+"""Matches the models and replicas that a run names with those in the logs."""
+
+from dataclasses import dataclass, field
+
+from canary.auditing.database import Database
+from canary.auditing.fault import Fault
+from canary.auditing.options import AuditOptions
+from canary.errors import UsageError
+from canary.model_names import same_model
+from canary.text import listed
+
+_MOST_MODELS = 1000  # whose names are compared with each other
+
+
+@dataclass(frozen=True)
+class Names:
+    models: list[str] = field(default_factory=list)  # those in doubt; empty for all
+    aliases: dict[str, str] = field(default_factory=dict)  # for one name of a model, its first
+    faulty_replicas: list[str] = field(default_factory=list)  # empty if any may be
+
+
+def names_in(database: Database, fault: Fault, options: AuditOptions) -> Names:
+    query = "SELECT DISTINCT model FROM logged_requests WHERE model IS NOT NULL ORDER BY 1"
+    logged = [name for [name] in database.execute(query).fetchall()]
+    compared = logged[:_MOST_MODELS]
+    firsts = {name: next(n for n in compared if same_model(n, name)) for name in compared}
+    aliases = {name: first for name, first in firsts.items() if name != first}
+    return Names(_in_doubt(logged, fault, options), aliases, _faulty_replicas(database, fault))
+
+
+def _in_doubt(logged: list[str], fault: Fault, options: AuditOptions) -> list[str]:
+    asked = options.model or fault.model
+    matching = [name for name in logged if asked and same_model(asked, name)]
+    if options.model and not matching:
+        have = f"they have {listed(logged)}" if logged else "name it with --column model=NAME"
+        raise UsageError(f"these logs have no model {asked!r:.80}; {have}")
+    if asked and logged and not matching:
+        raise UsageError(
+            f"the run tested {asked!r:.80}, and these logs have {listed(logged)}; if one of those "
+            "is the same model, pass it as --model"
+        )
+    return matching
+
+
+def _faulty_replicas(database: Database, fault: Fault) -> list[str]:
+    """If the logs call the replicas something else, nothing says which of them was faulty."""
+    if not fault.faulty_replicas:
+        return []
+    logged = database.execute("SELECT DISTINCT replica FROM logged_requests").fetchall()
+    is_shared = {*fault.faulty_replicas, *fault.sound_replicas} & {name for [name] in logged}
+    return list(fault.faulty_replicas) if is_shared else []
