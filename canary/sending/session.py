@@ -263,6 +263,8 @@ class Session(Lab):
         role = role or self.role
         if follows and not call.max_tokens and (call.repeat or call.cacheable):
             call = call.but(max_tokens=follows.request.max_tokens)  # a cache may key on it
+        elif call.expects == "anything" and not call.max_tokens:
+            call = call.but(max_tokens=self.history.ample_room(call.tokens))  # it needs no offer
         fields: dict[str, Any] = self.request_for(call, tenant, role, purpose) | {
             "experiment": experiment or self.experiment,
             "follows": follows and follows.id,
