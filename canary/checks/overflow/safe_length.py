@@ -2,11 +2,11 @@
 
 import math
 
-from canary.checks.overflow.search import any_not_read, layouts_to_ask, probe, record_length
+from canary.checks.overflow.search import layouts_to_ask, probe, record_length
 from canary.judge import stats
 from canary.judge.index import misses
 from canary.judge.results import Need
-from canary.judge.safe_length import SafeLength
+from canary.judge.safe_length import SafeLength, is_of_a_length
 from canary.model.events import PLACES, Experiment, Layout
 from canary.sending.budget import SHORT_REQUEST, most_tokens
 from canary.sending.replicas import likely_trials, look_for_smaller_pools
@@ -42,12 +42,17 @@ async def narrow_safe_length(session: Session) -> None:
 async def _probe_where_a_plant_leaked(session: Session) -> None:
     """Plants go together, so only a probe by itself shows that their length is the cause."""
     spoilt = session.judge.spoilt if session.judge.faults else []
-    if not spoilt or any(seen.request.expects != "nothing" for seen in spoilt):
+    others = [seen for seen in spoilt if not is_of_a_length(seen)]
+    if not others or any(seen.request.expects != "nothing" for seen in others):
         return
-    tokens = min(seen.tokens for seen in spoilt)
-    if tokens > session.run.short and _is_affordable(session, tokens, _TRIES_ALONE):
+    tokens, faulty_from = min(s.tokens for s in others), SafeLength(session.judge).faulty_from
+    is_shortest = session.run.short < tokens < (faulty_from or math.inf)
+    if is_shortest and _is_affordable(session, tokens, _TRIES_ALONE):
         session.begin(STEP)
-        await any_not_read(session, tokens, "quoted", _TRIES_ALONE)
+        for _ in range(_TRIES_ALONE):
+            if session.guard.forbids(tokens) or SafeLength(session.judge).can_help:
+                return
+            await probe(session, tokens, "quoted")
 
 
 def _next_length(session: Session, safe: SafeLength, tried: set[int]) -> int | None:
