@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
-from canary.auditing.database import Database, literal, one_row
+from canary.auditing.database import Database, one_row
 from canary.auditing.fault import Fault
 from canary.auditing.options import AuditOptions
+from canary.auditing.results import in_the_period
 from canary.auditing.source import Source
 from canary.text import counted, listed
 
@@ -56,10 +57,8 @@ def _uncovered_period(database: Database, options: AuditOptions) -> str | None:
 
 
 def _unsettled(database: Database, fault: Fault, options: AuditOptions) -> Iterator[str]:
-    since, until = options.period
     conditions = ["unsettled", "answered IS NOT TRUE", "computed IS NOT TRUE"]
-    conditions += [f"time >= {literal(since)}"] if since else []
-    conditions += [f"time <= {literal(until)}"] if until else []
+    conditions += in_the_period(options)
     if window := fault.window:
         faulty = f"prompt_tokens BETWEEN {window.gap_from} AND {window.gap_to}"
         conditions.append(f"({faulty}) IS NOT FALSE")

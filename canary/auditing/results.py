@@ -72,14 +72,18 @@ def _on_an_unjudged_replica(fault: Fault, names: Names, options: AuditOptions) -
     """The run says nothing of such a replica, so its requests are neither blamed nor cleared."""
     if not names.faulty_replicas or not fault.window:
         return "FALSE"
-    judged, (since, until) = (*names.faulty_replicas, *fault.sound_replicas), options.period
+    judged = (*names.faulty_replicas, *fault.sound_replicas)
     conditions = [f"replica NOT IN {literal(judged)}", "computed IS NOT TRUE", "NOT own"]
     conditions.append(f"prompt_tokens BETWEEN {fault.window.gap_from} AND {fault.window.gap_to}")
     if names.models:
         conditions.append(f"(model IN {literal(tuple(names.models))}) IS NOT FALSE")
-    conditions += [f"time >= {literal(since)}"] if since else []
-    conditions += [f"time <= {literal(until)}"] if until else []
-    return " AND ".join(conditions)
+    return " AND ".join([*conditions, *in_the_period(options)])
+
+
+def in_the_period(options: AuditOptions) -> list[str]:
+    """The conditions in SQL that --since and --until set."""
+    bounds = zip((">=", "<="), options.period, strict=True)
+    return [f"time {comparison} {literal(bound)}" for comparison, bound in bounds if bound]
 
 
 def write_csv(database: Database, table: str, path: Path) -> None:

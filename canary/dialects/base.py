@@ -24,6 +24,11 @@ def schema_with(field: str) -> Json:
     return {"type": "object", "properties": properties, **closed}
 
 
+def function_tools(description: str) -> list[Json]:
+    function = {"name": TOOL_NAME, "description": description, "parameters": TOOL_SCHEMA}
+    return [{"type": "function", "function": function}]
+
+
 def in_turns(blocks: Iterable[tuple[str, Json]], field: str) -> list[Json]:
     """For APIs whose roles must alternate: blocks of one role in a row make one message."""
     turns = groupby(blocks, key=lambda block: block[0])

@@ -4,10 +4,10 @@ from typing import Any, ClassVar
 from canary.dialects.base import (
     TOOL_CALL_ID,
     TOOL_NAME,
-    TOOL_SCHEMA,
     Dialect,
     Json,
     Said,
+    function_tools,
     schema_with,
 )
 
@@ -33,8 +33,7 @@ class Chat(Dialect):
         for kind, text in parts:
             match kind:
                 case "tool":
-                    function = {"name": TOOL_NAME, "description": text, "parameters": TOOL_SCHEMA}
-                    body["tools"] = [{"type": "function", "function": function}]
+                    body["tools"] = function_tools(text)
                 case "schema":
                     schema = {"name": TOOL_NAME, "strict": True, "schema": schema_with(text)}
                     body["response_format"] = {"type": "json_schema", "json_schema": schema}

@@ -2,11 +2,11 @@ from collections.abc import Sequence
 
 from canary.dialects.base import (
     TOOL_NAME,
-    TOOL_SCHEMA,
     Dialect,
     Generation,
     Json,
     Said,
+    function_tools,
     schema_with,
 )
 from canary.wire.reply import Reply
@@ -35,8 +35,7 @@ class Ollama(Dialect):
         for kind, text in parts:
             match kind:
                 case "tool":
-                    function = {"name": TOOL_NAME, "description": text, "parameters": TOOL_SCHEMA}
-                    body["tools"] = [{"type": "function", "function": function}]
+                    body["tools"] = function_tools(text)
                 case "schema":
                     body["format"] = schema_with(text)
                 case "image":

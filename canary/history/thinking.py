@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from canary.model.events import Request, Response
-from canary.model.observation import COUNT_SLACK, used_up_its_room
+from canary.model.observation import A_SENTENCE, COUNT_SLACK, used_up_its_room
 
 ANSWER_ROOM = 32  # tokens for the answer proper
 GREATEST_ROOM = 32_768
@@ -13,7 +13,6 @@ _FIRST_OFFER = 512
 _ANSWERS_TO_AN_OFFER = 16
 _OFFERS_IN_VAIN = 2
 _SILENCES_TO_TELL = 3
-_A_SENTENCE = 80  # characters
 _USUAL_SPREAD = 1.25  # of the thinking about prompts that are alike
 _STEEPEST_GROWTH = 0.5  # tokens of thinking for each further token of the prompt
 _NEGLIGIBLE = 4  # tokens
@@ -103,7 +102,7 @@ class Thinking:
         At a new length, an answer that the context has cramped gets the benefit of the doubt.
         """
         if is_the_latest and self._is_untold(response):
-            return response.answer_chars < _A_SENTENCE
+            return response.answer_chars < A_SENTENCE
         is_new = is_the_latest and request.tokens > self._within.longest
         needed = self.ample_room if is_new else self.least_room
         return self.is_aloud and request.max_tokens < needed(request.tokens)

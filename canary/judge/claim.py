@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from canary.judge.judge import Judge
     from canary.judge.run_index import RunIndex
 
-_EXPLAINS = 0.025  # the least chance with which the controls' own rate gives so many
+# Controls explain a number of symptoms if their own rate reaches it with at least this chance.
+EXPLAINS_ALL = 0.025
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Samples:
         controls = self.run.short_controls("quoted")
         rate = (sum(map(self._broke_off, controls)) + 0.5) / (len(controls) + 1)
         trials = self.broken_off + len(self.evidence)
-        explained = stats.most_by_chance(trials, rate, _EXPLAINS)
+        explained = stats.most_by_chance(trials, rate, EXPLAINS_ALL)
         return self.broken_off >= min(explained + 1, len(self.evidence) / 4)
 
     @property

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from canary.judge import stats
-from canary.judge.claim import Symptom
+from canary.judge.claim import EXPLAINS_ALL, Symptom
 from canary.judge.index import TOO_WEAK, Index
 from canary.judge.results import Need
 from canary.judge.stats import Tally
@@ -14,8 +14,7 @@ from canary.model.observation import Observation, lengths_of
 
 CONTROLS_TO_DECIDE = 200  # the most that are sent, as long as they seldom show the symptom
 
-# Controls explain a number of symptoms if their own rate reaches it with at least this chance.
-EXPLAINS_ALL, _EXPLAINS_A_STRATUM = 0.025, 0.01
+_EXPLAINS_A_STRATUM = 0.01  # as `EXPLAINS_ALL`, of one stratum
 _MOST_EXTRA_TRIALS = 8  # sent beyond the plan after any symptom
 _KNOWN_RATE = 4  # so many events among the controls give a usable rate
 _FEWEST_CONTROLS_IN_DOUBT, _TO_KNOW_THEM_WEAK = 16, 64

@@ -28,6 +28,7 @@ Reading = Literal[
 COUNT_SLACK = 16
 COUNT_TOLERANCE = 0.02
 INEXACT_TOLERANCE = 0.15
+A_SENTENCE = 80  # characters; a shorter answer had no room for its canary
 WORDS_FOR_A_HIT = 3  # of six: small models garble a canary that they have plainly read
 TOKENS_MEASURED_IN_JITTER = 320  # where a gateway adds a varying amount, to measure one line
 

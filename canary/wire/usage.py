@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 from canary.model.events import Request
-from canary.model.observation import WORDS_FOR_A_HIT
+from canary.model.observation import A_SENTENCE, WORDS_FOR_A_HIT
 from canary.wire.reply import Reply, as_count, as_dict
 
 _FEWEST_CHARS_A_TOKEN = 2  # in words; tokens beyond that many were not shown
-_A_SENTENCE = 80  # characters
 
 
 class Generated(NamedTuple):
@@ -39,7 +38,7 @@ def generated(reply: Reply, request: Request) -> Generated:
         thinking_tokens=thinking,
         lead_tokens=billed if reply.text_events <= 1 else hidden,
         tokens_to_canary=0 if thinking else _tokens_to_canary(reply, request, seen),
-        only_reasoning=bool(hidden or thought_chars) and reply.proper_chars < _A_SENTENCE,
+        only_reasoning=bool(hidden or thought_chars) and reply.proper_chars < A_SENTENCE,
     )
 
 

@@ -14,8 +14,8 @@ from urllib.parse import unquote
 from canary.dialects.encoding import merged
 from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
 from canary.errors import UsageError
-from canary.judge import contrast, stats
-from canary.judge.claim import Symptom
+from canary.judge import stats
+from canary.judge.claim import EXPLAINS_ALL, Symptom
 from canary.judge.index import TOO_WEAK
 from canary.judge.results import Need
 from canary.model.observation import WORDS_FOR_A_HIT
@@ -87,7 +87,7 @@ def script(run: Judged) -> str:
         ),
         "WAS_BETWEEN_ACCOUNTS": verdict.findings[0].scope == "cross-account",
         "SEES_EVERY_SYMPTOM": None not in (*compared, *certain),
-        "EXPLAINS, TOO_WEAK": (contrast.EXPLAINS_ALL, TOO_WEAK),
+        "EXPLAINS, TOO_WEAK": (EXPLAINS_ALL, TOO_WEAK),
         "WORDS_FOR_A_HIT": WORDS_FOR_A_HIT,
         "PROOF, SURE, SURE_OF_PAIRS": (leaks.ACCIDENT, stats.SURE, leaks.PAIRS_BY_CHANCE),
         "TOO_LONG": TOO_LONG.pattern,
