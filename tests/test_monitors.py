@@ -135,6 +135,12 @@ class TestFastPrefill:
         story.send(984, "sample", times=2)
         assert story.result(1032).need.role == "trial"
 
+    @pytest.mark.parametrize(("echo", "is_too_fast"), [(True, False), (False, True)])
+    def test_a_right_answer_must_lead_by_more_than_the_controls_vary(self, echo, is_too_fast):
+        story = self.fast(echo=echo)
+        story.send(SHORT, "control", times=2, first_token=3.0)
+        assert ("fast-prefill" in fired(story)) == is_too_fast
+
     def test_a_declared_cache_hit_does_not_excuse_a_fast_miss(self):
         assert "fast-prefill" in fired(self.fast(times=1, echo=False, cached_tokens=1000))
 

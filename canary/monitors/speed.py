@@ -22,8 +22,14 @@ _REPEATS = 3  # of a baseline before it is trusted, and of a fast answer with no
 _MOST_REMEASUREMENTS = 8
 
 
-def _is_far_sooner(waited: float, honest: float) -> bool:
-    return waited < TOO_FAST * honest and honest - waited > NOISE
+def _is_far_sooner(waited: float, honest: float, noise: float = NOISE) -> bool:
+    return waited < TOO_FAST * honest and honest - waited > noise
+
+
+def _noise_among(honest: list[Observation]) -> float:
+    """How much later than the quickest control a slow one began: the ninth in ten."""
+    waits = sorted(s.response.first_token or 0 for s in honest if s.request.role == "control")
+    return max(NOISE, waits[len(waits) * 9 // 10] - waits[0]) if waits else NOISE
 
 
 def beat_the_prompt_before(seen: Observation) -> bool | None:
@@ -115,8 +121,9 @@ class Timing:
         self.observations = observations
         self.baselines: list[Baseline] = []
         self._lengths: list[int] = []
-        by_length = defaultdict(list)
-        for seen in filter(_is_honest, observations.values()):
+        by_length, timed = defaultdict(list), list(filter(_is_honest, observations.values()))
+        self._noise = _noise_among(timed)
+        for seen in timed:
             by_length[seen.tokens].append(seen)
         # Shortest first, so that a suspiciously fast answer never becomes a baseline itself.
         for tokens, candidates in sorted(by_length.items()):
@@ -146,7 +153,9 @@ class Timing:
             return None
         # Unstreamed, the wait includes the writing, and a short answer is rightly quicker.
         allowance = max(1, (baseline.lead_tokens + 1) / (response.lead_tokens + 1))
-        is_too_fast = _is_far_sooner(response.first_token * allowance, baseline.seconds)
+        # A busy moment can slow every sample of a baseline, so a right answer must lead by more.
+        noise = self._noise if seen.reading == "read" else NOISE
+        is_too_fast = _is_far_sooner(response.first_token * allowance, baseline.seconds, noise)
         return baseline if is_too_fast and not _is_rightly_fast(seen) else None
 
     def is_also_a_miss(self, request: int) -> bool:
