@@ -8,9 +8,10 @@ from typing import Literal
 
 from canary.config.options import Options
 from canary.model.events import Record
-from canary.wire.discovery import Discovery, discover
+from canary.wire.discovery import Discovery
 from canary.wire.endpoint import Endpoint
 from canary.wire.nodes import Node
+from canary.wire.survey import Survey, survey
 
 Status = Literal["ok", "unknown", "unsafe"]
 
@@ -18,6 +19,10 @@ FORMAT = 1
 EXIT_CODES: dict[Status, int] = {"ok": 0, "unknown": 5, "unsafe": 4}
 _FIXED_SGLANG = (0, 5, 22)
 _UNSEEN = "the router shows no pool for it; enable its metrics, or give its own URL"
+_OVERWRITTEN = (
+    "Dynamo's frontend states the pool of the workers that registered last, prefill or decode; "
+    "give each worker's own metrics URL"
+)
 
 
 class NodeCheck(Record):
@@ -36,12 +41,15 @@ class Preflight(Record):
     format: int = FORMAT
     status: Status
     exit_code: int
+    replicas_seen: int
     nodes: list[NodeCheck]
 
 
-async def preflight(urls: Sequence[str], options: Options) -> Preflight:
+async def preflight(urls: Sequence[str], options: Options, *, surveys: bool = True) -> Preflight:
+    """Without `surveys` it takes one look at each URL, which may meet any one replica."""
     endpoints = [Endpoint(url, options) for url in urls]
-    found = await asyncio.gather(*(discover(endpoint, options.timeout) for endpoint in endpoints))
+    seen = await asyncio.gather(*(survey(each, options, repeats=surveys) for each in endpoints))
+    found = [each.found for each in seen]
     # Clients are promised the largest context that any node of the deployment states.
     stated = max((node.context or 0 for each in found for node in each.nodes), default=0)
     asked_directly = {
@@ -56,8 +64,25 @@ async def preflight(urls: Sequence[str], options: Options) -> Preflight:
             for node in discovery.unseen
             if node.address not in asked_directly
         ]
+    replicas = sum(each.replicas_seen for each in seen)
+    if unseen := replicas and _why_some_are_unseen(seen, replicas, options):
+        reason = f"{unseen}; give each node's own URL"
+        checks.append(NodeCheck(url=endpoints[0].shown, status="unknown", reason=reason))
     status = max((check.status for check in checks), key=list(EXIT_CODES).index)
-    return Preflight(status=status, exit_code=EXIT_CODES[status], nodes=checks)
+    return Preflight(
+        status=status, exit_code=EXIT_CODES[status], replicas_seen=replicas, nodes=checks
+    )
+
+
+def _why_some_are_unseen(seen: Sequence[Survey], replicas: int, options: Options) -> str | None:
+    if any(each.differs for each in seen):
+        return "its pages differ from one look to the next, and nothing names the replicas"
+    only = "only one replica was" if replicas == 1 else f"only {replicas:,} replicas were"
+    if replicas < options.replicas:
+        return f"{only} seen, of {options.replicas:,}"
+    has_a_header = options.replica_header not in (None, "off") or any(each.names for each in seen)
+    is_said_to_be_alone = "replicas" in options.model_fields_set
+    return f"{only} seen" if replicas == 1 and has_a_header and not is_said_to_be_alone else None
 
 
 def _check_all(url: str, found: Discovery, given: int | None, stated: int) -> list[NodeCheck]:
@@ -100,6 +125,8 @@ def _check(node: Node) -> tuple[Status, str]:
     if len(node.ranks_seen) < node.ranks > 1:
         seen = f"{len(node.ranks_seen)} of its {node.ranks} data-parallel ranks"
         return "unknown", f"only {seen} state a pool; enable its metrics"
+    if node.engine == "Dynamo":
+        return "unknown", _OVERWRITTEN
     if not node.context:
         return "unknown", "it does not state its context; pass --context"
     if split_sglang and not numbers:

@@ -1,6 +1,7 @@
 """What engines say about their limits, and the deploy check that rests on it."""
 
 import asyncio
+import itertools
 from pathlib import Path
 
 import pytest
@@ -212,3 +213,47 @@ def test_llama_server_as_a_router_states_the_slots_of_a_model_or_its_alias(mock)
     url = mock(pages={"/props": props, "/v1/models": models}).url
     run = canary.scan(url, model="small", lengths=[300])
     assert (run.verdict, "context 2,048, from /props" in str(run)) == ("clean", True), str(run)
+
+
+def balanced(*pools, header=None):
+    """The metrics of each replica in turn."""
+    turns = itertools.cycle(enumerate(pools))
+
+    def page(call):
+        number, pool = next(turns)
+        call.extra_headers = {header: f"r{number}"} if header else {}
+        call.reply(200, f"sglang:max_total_num_tokens{{}} {pool}\n")
+
+    return {"/metrics": page}
+
+
+@pytest.mark.parametrize(
+    ("pages", "options", "exit_code", "said"),
+    [
+        (balanced(5000, 5000, 5000, 1024), {}, 4, "3,072 tokens short"),
+        (balanced(5000, 6000), {}, 5, "nothing names the replicas"),
+        (balanced(5000), {"replicas": 4}, 5, "only one replica was seen, of 4"),
+        (balanced(5000), {"replica_header": "x-pod"}, 5, "only one replica was seen"),
+        (balanced(5000, header="x-pod"), {"replica_header": "x-pod", "replicas": 1}, 0, "r0"),
+        (balanced(5000, 6000, header="x-pod"), {"replica_header": "x-pod"}, 0, "r1"),
+        (
+            balanced(5000, 5000, header="x-pod"),
+            {"replica_header": "x-pod", "replicas": 3},
+            5,
+            "of 3",
+        ),
+    ],
+)
+def test_preflight_does_not_pass_a_fleet_on_one_replicas_word(
+    mock, pages, options, exit_code, said
+):
+    result = asyncio.run(preflight([mock(pages=pages).url], Options(context=4096, **options)))
+    assert (result.exit_code, said in result.model_dump_json()) == (exit_code, True)
+
+
+@pytest.mark.parametrize(("blocks", "exit_code"), [(100, 4), (1000, 5)])
+def test_dynamos_gauges_can_show_a_small_pool_but_pass_none(mock, blocks, exit_code):
+    figures = {"context_length": 4096, "total_kv_blocks": blocks, "kv_cache_block_size": 16}
+    page = "".join(f'dynamo_frontend_model_{k}{{model="m"}} {n}\n' for k, n in figures.items())
+    url = mock(pages={"/metrics": page}).url
+    assert asyncio.run(preflight([url], Options())).exit_code == exit_code

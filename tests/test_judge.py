@@ -69,10 +69,14 @@ def test_clean_never_stands_beside_more_misses_than_the_controls_explain(hits, m
 
 
 def test_controls_that_missed_too_seldom_by_chance_are_outweighed_by_more_controls():
-    story = length(1350, 150, controls=(920, 80))
+    story = length(1335, 165, controls=(920, 80))
     assert story.result(2000).need.role == "control"
     story.controls(1800, 200)
     assert kind(story) is Passed
+
+
+def test_a_long_experiment_allows_for_the_luck_of_its_controls():
+    assert kind(length(1350, 150, controls=(920, 80))) is Passed
 
 
 @pytest.mark.parametrize(("hits", "result"), [(8, Undecided), (23, Undecided), (24, Passed)])

@@ -171,3 +171,15 @@ def test_other_thinking_outside_the_limit_stays_inside_the_budget(mock, kind, bu
 
     canary.scan((server := mock(behave)).url, lengths=[5000], budget=budget)
     assert sum(call.billed for call in server.calls) <= budget
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        ["picky"],  # only unstreamed answers carry the usage that tells of it
+        ["hidden-thinking", "repetition-filter"],  # some hidden thinking is inside the limit too
+    ],
+)
+def test_thinking_outside_the_limit_does_not_hide_that_inside_it(engine, more):
+    server = engine(pool=4608, habits=["reasoning", "thinking-billed-apart", *more])
+    assert scan_overflow(server.url).verdict == "clean"

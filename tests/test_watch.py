@@ -12,12 +12,11 @@ from pathlib import Path
 import httpx
 import pytest
 from support.engines import CANARY, ROOT, SMALL, cli, everything_in, free_port, program, wait_until
-from support.watching import configure, once, runs, switchable
+from support.watching import configure, once, runs, states_sent, status, switchable
 
 import canary
 from canary.engine.engine import Engine
-from canary.watch import state as state_module
-from canary.watch.state import Mark, State
+from canary.watch import ledger, shelf
 
 FAULTY = replace(SMALL, faults=frozenset({"stale-pages"}))
 RULES = ROOT / "examples/watch/alerts.yml"
@@ -32,15 +31,14 @@ def test_finds_the_edge_once_and_then_probes_twice(mock):
     assert len([call for call in server.calls if call.tokens > 400]) == 2
 
 
-@pytest.mark.slow
-def test_suspect_does_not_escalate_and_clears_after_three_clean_runs(mock, webhook):
+def test_suspect_does_not_escalate_and_clears_when_its_retest_passes(mock, webhook):
     server = switchable(mock)
     configure({"url": server.url, "pool": 1024}, webhook=webhook.url)
     server.mode = "suspect"
-    assert once().alert == "suspect"
-    assert "plant" not in set(canary.load(runs()[0]).requests().purpose)
+    assert [once().alert for _ in range(2)] == ["suspect", "suspect"]
+    assert all("plant" not in set(canary.load(run).requests().purpose) for run in runs())
     server.mode = "sound"
-    assert [once().alert for _ in range(3)] == ["suspect", "suspect", "clean"]
+    assert once().alert == "clean"
     assert [call.body["state"] for call in webhook.calls] == ["suspect", "clean"]
     assert "private" not in everything_in("watch-state") + str([c.body for c in webhook.calls])
 
@@ -74,7 +72,7 @@ def test_the_daily_budget_holds_across_restarts_and_renews(engine, monkeypatch):
     configure({"url": server.url, "daily_budget": 12_000})
     assert [once().alert for _ in range(4)][::3] == ["clean", "inconclusive"]
     assert sum(server.engine.prompt_lengths) + server.engine.generated <= 12_000
-    monkeypatch.setattr(state_module, "today", lambda: date(2999, 1, 1))
+    monkeypatch.setattr(ledger, "today", lambda: date(2999, 1, 1))
     assert once().alert == "clean"
 
 
@@ -98,7 +96,7 @@ def test_a_crash_is_settled_from_the_history(engine, start):
     assert canary.load(runs()[0]).verdict == "inconclusive"
     server.engine = Engine(SMALL)
     state = once()
-    assert 0 <= state.spent - first - sum(server.engine.prompt_lengths) < 1000
+    assert 0 <= state.spent_today - first - sum(server.engine.prompt_lengths) < 1000
     assert (state.alert, state.pending) == ("clean", None)
 
 
@@ -107,7 +105,7 @@ def test_a_changed_deployment_brings_the_probe_forward(engine, start):
     configure({"url": server.url, "interval": 60, "preflight_interval": 1}, listen="off")
     state_file = Path("watch-state/glm/state.json")
     start(*CANARY, "watch", "watch.toml")
-    wait_until(lambda: state_file.exists() and '"alert":"clean"' in state_file.read_text())
+    wait_until(lambda: state_file.exists() and '"outcome":"clean"' in state_file.read_text())
     server.engine = Engine(replace(SMALL, pool=2048))
     wait_until(lambda: '"edge":2008' in state_file.read_text(), seconds=50)  # before the interval
     assert len(runs()) >= 2
@@ -115,7 +113,8 @@ def test_a_changed_deployment_brings_the_probe_forward(engine, start):
 
 def test_a_dead_webhook_is_retried_on_the_next_pass(mock, caplog):
     receiver = mock(lambda call: call.reply(200 if len(call.server.calls) > 3 else 503, ""))
-    configure({"url": f"http://127.0.0.1:{free_port()}"}, webhook=f"{receiver.url}/secret-path")
+    dead = {"url": f"http://127.0.0.1:{free_port()}", "blind_probes": 1}
+    configure(dead, webhook=f"{receiver.url}/secret-path")
     assert len(once().unsent) == 1
     assert once().unsent == []
     assert "INCONCLUSIVE" in receiver.calls[-1].body["text"]
@@ -128,8 +127,8 @@ def test_a_full_disk_is_reported_and_nothing_is_sent(engine, webhook, monkeypatc
         raise OSError(errno.ENOSPC, "No space left on device")
 
     server = engine(pool=4096)
-    configure({"url": server.url}, webhook=webhook.url, textfile="canary.prom")
-    monkeypatch.setattr(state_module, "write_atomically", full)
+    configure({"url": server.url, "blind_probes": 1}, webhook=webhook.url, textfile="canary.prom")
+    monkeypatch.setattr(shelf, "write_atomically", full)
     assert once().alert == "inconclusive"
     assert "No space left" in caplog.text
     assert (len(webhook.calls), server.engine.prompt_lengths) == (1, [])
@@ -160,7 +159,8 @@ def test_a_bad_config_is_refused_at_the_start(mock, targets, named):
 
 def test_check_warns_of_what_would_leave_the_watch_blind(engine):
     dead = {"name": "dead", "url": f"http://127.0.0.1:{free_port()}"}
-    configure({"url": engine().url, "model": "typo", "interval": "1m"}, dead)
+    often = {"name": "often", "url": engine().url, "interval": "1m"}
+    configure({"url": engine().url, "model": "typo"}, often, dead)
     said = cli("watch", "watch.toml", "--check").stdout
     assert all(part in said for part in ("'typo'", "hours a day", "connection refused"))
 
@@ -176,21 +176,27 @@ def test_the_example_config_as_saved_on_windows(mock):
 
 
 @pytest.mark.parametrize(("stored", "said"), [("{", "cannot be read"), ('{"format": 99}', "newer")])
-def test_a_state_that_cannot_be_read_is_not_silently_replaced(mock, stored, said):
-    configure({"url": mock().url})
+def test_a_state_that_cannot_be_read_is_kept_and_stops_only_its_target(mock, webhook, stored, said):
+    broken, other = mock(), switchable(mock)
+    configure({"url": broken.url}, {"name": "other", "url": other.url}, webhook=webhook.url)
     Path("watch-state/glm").mkdir(parents=True)
     Path("watch-state/glm/state.json").write_text(stored)
-    with pytest.raises(canary.UsageError, match=said):
-        once()
+    result = cli("watch", "watch.toml", "--once")
+    assert (result.returncode, broken.calls, states_sent(webhook)) == (5, [], ["inconclusive"])
+    for output in (result.stdout, status()):
+        assert re.search(f"glm: INCONCLUSIVE.*{said}", output)
+        assert "other: CLEAN" in output
+    assert Path("watch-state/glm/state.json").read_text() == stored
 
 
-def test_an_inconclusive_run_neither_clears_nor_hides_a_suspect():
-    state = State()
-    for outcome in ("suspect", "clean", "clean", "suspect", "clean", "inconclusive", "clean"):
-        state.advance(outcome, "", Mark(at=0))
-        assert state.alert == "suspect"
-    state.advance("clean", "", Mark(at=0))
-    assert state.alert == "clean"
+def test_a_context_that_outgrows_its_budget_stops_only_its_target(mock):
+    grown = mock(pages={"/v1/models": {"data": [{"id": "m", "max_model_len": 2_000_000}]}})
+    configure({"url": grown.url}, {"name": "other", "url": switchable(mock).url})
+    result = cli("watch", "watch.toml", "--once")
+    assert result.returncode == 5
+    assert re.search(
+        "glm: INCONCLUSIVE.*daily_budget.*no long prompt.*other: CLEAN", result.stdout, re.S
+    )
 
 
 def test_prometheus_fires_the_shipped_rule_and_the_webhook_is_told_once(engine, webhook, start):
@@ -226,7 +232,7 @@ def test_prometheus_fires_the_shipped_rule_and_the_webhook_is_told_once(engine, 
     wait_until(lambda: query('ALERTS{alertname="CanaryLeak", alertstate="firing"}'))
     assert len(runs()) <= probes_before + 1
     wait_until(lambda: webhook.calls[1:])
-    assert [call.body["state"] for call in webhook.calls] == ["unsafe", "leak"]
+    assert states_sent(webhook) == ["unsafe", "leak"]
     page = httpx.get(f"http://{metrics}/metrics").content
     subprocess.run([program("promtool"), "check", "metrics"], input=page, check=True)
     watch.send_signal(signal.SIGTERM)

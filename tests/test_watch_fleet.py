@@ -1,17 +1,19 @@
 """The watch over a fleet: defaults, many models, --status, and the operator's guide."""
 
+import csv
 import json
 import os
 import re
 import resource
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from support.engines import CANARY, ROOT, SMALL, cli, wait_until
-from support.watching import configure, once, runs, switchable
+from support.watching import configure, once, runs, states_sent, status, switchable
 
 import canary
 from canary.engine.engine import Engine
@@ -19,10 +21,6 @@ from canary.watch.config import load_config
 
 FLEET = replace(SMALL, pool=4608, replicas=3, other_pool=4608, replica_header="x-upstream")
 LEAKING_FLEET = replace(FLEET, pool=1024, faults=frozenset({"stale-pages"}))
-
-
-def status():
-    return cli("watch", "watch.toml", "--status", check=True).stdout
 
 
 def listing(*models):
@@ -93,7 +91,7 @@ def test_a_finding_stays_when_the_target_is_given_a_pattern(mock):
     assert once().alert == "leak"
     configure({"url": server.url, "pool": 1024, "model": "*"})
     server.mode, sent = "sound", len(server.calls)
-    assert (once().alert, len(server.calls), status()[:9]) == ("leak", sent, "glm: LEAK")
+    assert (once().alert, len(server.calls), status()[:11]) == ("leak", sent, "glm+a: LEAK")
     assert cli("watch", "watch.toml", "--resume", "glm", "--once").returncode == 0
     assert status().startswith("glm+a: CLEAN")
 
@@ -120,10 +118,15 @@ def test_the_alert_the_status_and_the_metrics_say_which_and_since_when(
     server.engine = Engine(replace(LEAKING_FLEET, replicas=4))
     state = once()
     clean_run, bad_run = Path(state.last_clean.run), Path(state.first_bad.run)
-    assert {clean_run.name, bad_run.name} == {run.name for run in runs()}
+    assert {clean_run.name, bad_run.name} <= {run.name for run in runs()}
 
-    [alert] = [call.body for call in webhook.calls]
-    assert (alert["model"], alert["faulty_replicas"]) == ("simulation", "pair-1")
+    alert = webhook.calls[-1].body
+    assert (alert["model"], alert["faulty_replicas"]) == ("simulation", ["pair-1"])
+    assert alert["sound_replicas"] == ["pair-2", "pair-3", "pair-4"]
+    assert (alert["safe_up_to"], alert["faulty_at"][1]) == (state.safe_tokens, 4056)
+    assert (alert["last_clean_run"], alert["first_bad_run"]) == (clean_run.name, bad_run.name)
+    [shown] = json.loads(status("--json"))["targets"]
+    assert all(shown[name] == alert[name] for name in alert.keys() - {"text", "previous"})
     assert alert["who_was_affected"].startswith("canary audit LOG... --run ")
     assert 512 <= state.safe_tokens <= 1024
     monkeypatch.delenv("FLEET_KEY")
@@ -143,11 +146,10 @@ def test_the_first_bad_run_stays_until_the_alert_clears(mock):
     server.mode = "suspect"
     first_bad = once().first_bad
     once()
-    server.mode = "sound"
-    once()
     state = once()
     assert (state.alert, state.last_clean, state.first_bad) == ("suspect", last_clean, first_bad)
     assert Path(last_clean.run).exists()
+    server.mode = "sound"
     assert once().first_bad is None
 
 
@@ -175,38 +177,50 @@ def test_500_targets_fit_in_1024_open_files(mock):
 
 
 @pytest.mark.slow
-def test_the_operators_guide_from_the_page_to_the_verified_fix(engine, webhook):
+def test_the_operators_guide_from_the_page_to_the_all_clear(engine, webhook):
     guide = (ROOT / "docs/operator.md").read_text()
-    server = engine(base=FLEET)
+    server = engine(base=replace(FLEET, replicas=4))
+    leaking = replace(LEAKING_FLEET, replicas=4)
     config = re.search(r"```toml\n(.*?)```", guide, re.DOTALL)[1]
     Path("watch.toml").write_text(re.sub(r'https://[^"]+', server.url, config))
     environment = os.environ | {"URL": server.url, "CANARY_WEBHOOK": webhook.url}
     environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     blocks = iter(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL))
 
-    def follow_the_next_block():
+    def follow_the_next_block(*exit_codes):
         for line in next(blocks).splitlines():
             command = ["bash", "-c", line]
             result = subprocess.run(command, env=environment, capture_output=True, text=True)
-            assert result.returncode == 0, f"{line}\n{result.stdout}{result.stderr}"
+            assert result.returncode in (exit_codes or [0]), line + result.stdout + result.stderr
         return result.stdout
 
-    follow_the_next_block()
-    server.engine = Engine(LEAKING_FLEET)
+    assert "glm: CLEAN" in follow_the_next_block()
+    server.engine = Engine(leaking)
     assert cli("watch", "watch.toml", "--once", env=environment).returncode in (3, 4)
-    assert "pair-1" in webhook.calls[-1].body["text"]
+    page = webhook.calls[-1].body
+    assert page["text"].startswith("Take pair-1 out of rotation, or block prompts over ")
+    assert page["sound_replicas"] == ["pair-2", "pair-3", "pair-4"]
 
     said = follow_the_next_block()
     environment["RUN"] = re.search(r"evidence +(\S+)", said)[1]
-    safe_tokens = int(re.search(r"safe up to +([\d,]+)", said)[1].replace(",", ""))
-    assert (
-        json.loads(Path(environment["RUN"], "verdict.json").read_text())["safe_tokens"]
-        == safe_tokens
-    )
+    assert (page["action"] in said, page["evidence"]) == (True, environment["RUN"])
 
-    server.engine = Engine(replace(LEAKING_FLEET, context=safe_tokens))
+    server.engine = Engine(replace(leaking, context=page["safe_up_to"]))
     assert "CLEAN" in follow_the_next_block()
 
-    server.engine = Engine(FLEET)
+    rows = (
+        f"{time.time() - 60 * n:.0f},r{n},c{n},200,{500 if n < 4 else 4056},pair-{n % 4 + 1}\n"
+        for n in range(12)
+    )
+    Path("gateway.csv").write_text("time,id,user,status,prompt_tokens,replica\n" + "".join(rows))
+    follow_the_next_block(3, 4)
+    affected = csv.DictReader(Path("audit/affected.csv").read_text().splitlines())
+    assert sorted(row["request_id"] for row in affected) == ["r4", "r8"]
+
+    server.engine = Engine(replace(leaking, repairs=frozenset({"drop-rejected"})))
     assert "glm: CLEAN" in follow_the_next_block()
+    all_clear = webhook.calls[-1].body["text"]
+    assert all_clear.startswith("All clear.")
+    assert "on all 4 replicas" in all_clear
+    assert states_sent(webhook)[-2:] == [page["state"], "clean"]
     assert next(blocks, None) is None

@@ -1,14 +1,15 @@
 """Each service gets the body that it accepts, and no alert is lost on the way."""
 
 import html
+import re
 import ssl
 from pathlib import Path
 
 import httpx
 import pytest
 import trustme
-from support.engines import cli, everything_in, free_port
-from support.watching import configure, once, switchable
+from support.engines import cli, everything_in, free_port, wait_until
+from support.watching import configure, once, states_sent, switchable
 
 from canary.watch.webhook import service_at
 
@@ -73,7 +74,7 @@ def test_pagerduty_is_triggered_and_resolved(alert_to, webhook, monkeypatch):
     monkeypatch.setenv("PAGERDUTY_ROUTING_KEY", "R0UTINGKEY0123456789")
     server = alert_to("/v2/enqueue")
     server.mode = "sound"
-    assert [once().alert for _ in range(3)][-1] == "clean"
+    assert once().alert == "clean"
     trigger, resolve = (call.body for call in webhook.calls)
     assert (trigger["event_action"], trigger["payload"]["severity"]) == ("trigger", "critical")
     assert len(trigger["payload"]["summary"]) <= 1024
@@ -92,8 +93,53 @@ def test_a_message_that_is_refused_for_good_does_not_block_the_next(alert_to, we
     server = alert_to()
     server.mode = "leak"
     assert once().unsent == []
-    assert [call.body["state"] for call in webhook.calls] == ["suspect", "leak"]
-    assert "refused this for good (HTTP 400): canary: glm is SUSPECT" in caplog.text
+    assert states_sent(webhook) == ["suspect", "leak"]
+    assert re.search("refused this for good: .*glm at .* is SUSPECT", caplog.text)
+
+
+@pytest.mark.parametrize("refusal", [301, 400, 401, 404, 410])
+def test_an_alert_outlives_a_passing_refusal_and_reaches_each_webhook_once(
+    alert_to, mock, webhook, refusal, monkeypatch
+):
+    monkeypatch.setattr("canary.watch.delivery._TRIES_BEFORE_AN_EXIT", 1)
+    pager = mock(lambda call: call.reply(refusal, ""))
+    alert_to(webhook=[pager.url, webhook.url])
+    pager.behave = lambda call: call.reply(200, "")
+    pager.calls.clear()
+    assert once().unsent == []
+    assert [[call.body["state"] for call in r.calls] for r in (pager, webhook)] == [["suspect"]] * 2
+
+
+def test_a_short_outage_pages_nobody_and_a_longer_one_does(mock, webhook):
+    server = switchable(mock)
+    configure({"url": server.url, "pool": 1024}, webhook=webhook.url)
+    sound, down = server.behave, lambda call: call.reply(401, "")
+    for behave, passes in ((sound, 1), (down, 2), (sound, 1)):
+        server.behave = behave
+        states = {once().alert for _ in range(passes)}
+        assert (states, webhook.calls) == ({"clean" if behave is sound else "inconclusive"}, [])
+    for behave in (down, down, down, sound):
+        server.behave = behave
+        once()
+    assert [call.body["state"] for call in webhook.calls] == ["inconclusive", "clean"]
+
+
+def test_the_page_goes_at_the_first_proof_while_the_probe_goes_on(mock, webhook):
+    server = switchable(mock)
+    server.mode, leaks, paged_during = "leak", server.behave, []
+
+    def waits_for_the_page(call):
+        if any(1024 < earlier.tokens < 4096 for earlier in server.calls[:-1]):
+            paged_during.append(wait_until(lambda: webhook.calls, seconds=10) or True)
+        leaks(call)
+
+    server.behave = waits_for_the_page
+    configure({"url": server.url, "lengths": [500, 2000]}, webhook=webhook.url)
+    assert once().alert == "leak"
+    first, last = webhook.calls[0].body, webhook.calls[-1].body
+    assert paged_during
+    assert (first["state"], first["safe_up_to"], first["faulty_answers"]) == ("leak", None, 1)
+    assert last["text"].startswith(f"Block prompts over {last['safe_up_to']:,} tokens")
 
 
 @pytest.mark.parametrize(
@@ -116,7 +162,7 @@ def test_a_proxy_variable_that_does_not_apply_loses_nothing(
 
 @pytest.mark.parametrize("proxy", ["socks5://127.0.0.1:{closed}", "ftp://x", "http://x:99999"])
 def test_behind_a_broken_proxy_the_alert_waits(mock, webhook, monkeypatch, proxy):
-    configure({"url": switchable(mock).url}, webhook=webhook.url)
+    configure({"url": switchable(mock).url, "blind_probes": 1}, webhook=webhook.url)
     monkeypatch.setenv("ALL_PROXY", proxy.format(closed=free_port()))
     result = cli("watch", "watch.toml", "--once")
     assert (result.returncode, "Traceback" in result.stderr, webhook.calls) == (5, False, [])

@@ -242,8 +242,8 @@ class Check(Step, Claim):
             if (has_failed or session.proven) and not session.may_go_on:
                 return
 
-    async def _is_left_out(self, session: Session) -> bool:
-        """Long prompts come first. But a run that has nothing else spends what it has."""
+    async def likely_cost(self, session: Session) -> Cost:
+        """On this engine, with its replicas and as far as it is known."""
         cost = await self._cost(
             Rehearsal(session.scale, session.history, session.dialect, session.accounts)
         )
@@ -251,15 +251,19 @@ class Check(Step, Claim):
         reaching_all = likely_trials(session.run.fleet, each_replica_of(session.run.fleet, trials))
         screening = session.prompts.splits_words * cost.requests * session.history.surcharge
         tokens = round((cost.tokens + screening) * max(1, reaching_all / trials))
-        tokens = most_tokens(session.run, tokens)
+        return cost._replace(tokens=most_tokens(session.run, tokens))
+
+    async def _is_left_out(self, session: Session) -> bool:
+        """Long prompts come first. But a run that has nothing else spends what it has."""
+        _, tokens, longest = await self.likely_cost(session)
         if session.run.tally(session.run.short_controls("quoted"), lacks_its_canary).events:
             tokens *= _WITH_MISSES
         if not tokens or _MARGIN * tokens + _ALLOWANCE <= session.remaining - session.set_aside:
             return False
         results = session.judge.results.values()
         has_more = session.set_aside or any(isinstance(r, Passed | Failed) for r in results)
-        is_short = cost.longest <= max(self.longest_short_prompt, 2 * session.prompts.short)
-        return is_short and bool(has_more) and not session.history.start.retest
+        is_short = longest <= max(self.longest_short_prompt, 2 * session.prompts.short)
+        return is_short and bool(has_more) and not session.is_retesting
 
     def declare(self, session: Session, *, optional: bool = False) -> Experiment:
         """An experiment that another step has made gets this one's trials on top of its own."""
@@ -293,7 +297,7 @@ class Check(Step, Claim):
                 why = await self.why_untestable(session)
             if why:
                 cause, remedy = why if isinstance(why, Reason) else (why, None)
-                if session.history.start.retest:
+                if session.is_retesting:
                     remedy = remedy or "Verify with the keys and options that found the fault."
                 session.skip(cause, experiment.id, remedy)
                 session.was_skipped = True

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 
 from canary.judge import stats
-from canary.judge.contrast import Contrast, Stratum
+from canary.judge.contrast import CONTROLS_TO_DECIDE, Contrast, Stratum
 from canary.judge.index import Index, misses
 from canary.judge.reasons import MORE_TRIALS, Reason
 from canary.judge.results import Need, Undecided
@@ -30,6 +30,7 @@ _USUAL_TRIALS = 8
 _STANDS_OUT = 4  # misses in one place, before their cause is looked for
 _FAR_APART = 3  # times the other replicas' rate of misses
 _UNSHARED = 0.02  # a chance so small says that the controls do not share the misses
+_MORE_CONTROLS = 32
 _NARROW = 1.12  # the ratio of two lengths between which a model's own weakness barely grows
 _JUMP = 3  # at a change point, the rate of misses is multiplied by more than this
 # Far under the usual level, since the bisection picks the two lengths by their first answers.
@@ -88,8 +89,12 @@ def investigate(contrast: Contrast, usual: Need) -> Finding | Undecided:
                 return _finding(contrast, found, misses(above), against, above)
     is_unshared = stats.chance_at_one_look(worst.trials, worst.controls) <= _UNSHARED
     has_searched = worst.trials.events >= _STANDS_OUT and is_clear and is_unshared
-    if not has_searched and contrast.trials.total + quoted < (3 if is_unshared else 6) * planned:
+    misses_anyway = contrast.controls.events >= _STANDS_OUT
+    patience = 3 if is_unshared else 12 if misses_anyway else 6
+    if not has_searched and contrast.trials.total + quoted < patience * planned:
         return doubt(usual)
+    if misses_anyway and worst.controls.total < CONTROLS_TO_DECIDE:
+        return doubt(Need("control", _MORE_CONTROLS, worst.layout))  # these may have been lucky
     if quoted < planned:
         return doubt(quoting)
     reason = Reason(

@@ -8,13 +8,16 @@ from canary.cli.flags import AsJson, taking, to_options
 from canary.cli.output import emit
 
 _HEADLINES = {
-    "ok": "OK  Every pool holds the context.",
+    "ok": "OK  Every pool that was seen holds the context.",
     "unsafe": "UNSAFE  Do not serve long prompts from this deployment.",
     "unknown": "UNKNOWN  Not every node could be checked.",
 }
+_ONLY_ONE = (
+    "Only one replica was seen. If there are more, pass --replicas, or give each node's own URL."
+)
 
 
-@taking("model", "context", "key_env", "header", "ca_cert", "timeout")
+@taking("model", "context", "replicas", "replica_header", "key_env", "header", "ca_cert", "timeout")
 def preflight(
     urls: Annotated[list[str], typer.Argument(metavar="URL", help="Nodes, or their router.")],
     as_json: AsJson = False,
@@ -33,6 +36,8 @@ def preflight(
         emit(result.model_dump_json(indent=2))
         raise typer.Exit(result.exit_code)
     emit(_HEADLINES[result.status])
+    if result.status == "ok" and result.replicas_seen == 1:
+        emit(_ONLY_ONE)
     for node in result.nodes:
         pool, context = (f"{n:,}" if n else "unknown" for n in (node.pool, node.context))
         emit(f"\n{node.url}" + (f" -> {node.node}" if node.node else ""))

@@ -1,7 +1,7 @@
 """`canary watch`."""
 
 import logging
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,37 +21,71 @@ def watch(
     once: Annotated[bool, Option("--once", help="One pass; exit with the worst verdict.")] = False,
     check: Annotated[bool, Option("--check", help="Validate, and print the daily cost.")] = False,
     status: Annotated[
-        bool, Option("--status", help="Print each target's state, and since when.")
+        bool, Option("--status", help="Print each target's state, and what to do.")
     ] = False,
+    as_json: Annotated[bool, Option("--json", help="With --status: print it as JSON.")] = False,
     resume: Annotated[
-        str | None, Option(metavar="NAME", help="Clear a target's alert and probe it again.")
+        str | None, Option(metavar="NAME", help="Probe a target again, and retest its finding.")
+    ] = None,
+    dismiss: Annotated[
+        str | None, Option(metavar="NAME", help="Drop a finding that can never be retested.")
     ] = None,
 ) -> None:
     """Probe targets on a schedule, within a daily budget."""
-    import asyncio
-
-    from canary.watch.budget import check_budgets
+    from canary.watch import notes
+    from canary.watch import status as statuses
     from canary.watch.config import load_config
-    from canary.watch.schedule import Schedule, locked
-    from canary.watch.status import report
 
-    if status and (once or check or resume):
+    if status and (once or check or resume or dismiss):
         raise UsageError("--status only reads the state; give it alone")
-    config = load_config(config_file, to_connect=once or not (status or resume))
+    if as_json and not status:
+        raise UsageError("--json goes with --status")
+    config = load_config(config_file, to_connect=once or check or not (status or resume or dismiss))
     if status:
-        emit(report(config))
+        emit(statuses.as_json(config) if as_json else statuses.as_text(config))
         return
     if resume:
-        _resume(config, resume)
-        if not once:
-            return
-    costs = asyncio.run(check_budgets(config, ask_all=check))
+        notes.leave(config, resume, "resume")
+        print(f"{resume}: the next probe retests any finding, and clears it if the fault is gone.")
+    if dismiss:
+        notes.leave(config, dismiss, "dismiss")
+        print(
+            f"{dismiss}: its finding is dropped now by a running watch, or else by the next pass."
+        )
     if check:
-        print("\n".join([f"{config_file} is valid.", *costs]))
-        return
+        _check(config)
+    elif once or not (resume or dismiss):
+        _run(config, once)
+
+
+def _check(config: "Config") -> None:
+    import asyncio
+
+    from canary.watch.forecast import forecast
+    from canary.watch.schedule import locked
+
+    with ExitStack() as stack:
+        may_send = False  # what is sent must be charged, and that takes the lock
+        with suppress(UsageError):
+            if any(target.replica_header for target in config.targets):
+                stack.enter_context(locked(config))
+                may_send = True
+        lines = asyncio.run(forecast(config, may_send=may_send))
+    print("\n".join([f"{config.path} is valid.", *lines]))
+
+
+def _run(config: "Config", once: bool) -> None:
+    import asyncio
+
+    from canary.watch.forecast import too_small
+    from canary.watch.schedule import Schedule, locked
+
+    refusals = [refusal for target in config.targets if (refusal := too_small(config, target))]
+    if len(refusals) == len(config.targets):
+        raise UsageError(refusals[0])
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     logging.getLogger("canary").setLevel(logging.INFO)
-    for warning in config.warnings:
+    for warning in (*config.warnings, *refusals):
         logging.getLogger("canary").warning(warning)
     with locked(config):
         schedule, finished = Schedule(config), False
@@ -62,42 +96,21 @@ def watch(
         raise typer.Exit(_summarise(schedule, finished))
 
 
-def _resume(config: "Config", name: str) -> None:
-    from canary.config.reading import nearest
-    from canary.watch.models import name_for
-    from canary.watch.state import load_state
-    from canary.watch.watcher import resume_marker
-
-    names = {target.name: [target.name] for target in config.targets}
-    for target in config.targets:
-        if target.has_many_models:
-            models = load_state(config.state_file(target.name)).models
-            names[target.name] += [name_for(target, model) for model in models]
-            names |= {each: [each] for each in names[target.name][1:]}
-    if name not in names:
-        raise UsageError(f"{config.path} has no target {name!r}; {nearest(name, names)}")
-    for marker in (resume_marker(config, each) for each in names[name]):
-        try:
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
-        except OSError as error:
-            raise UsageError(f"cannot write {marker}: {error.strerror}") from None
-    print(f"{name}: a running watch clears any alert now; otherwise the next pass does.")
-
-
 def _summarise(schedule: "Schedule", finished: bool) -> int:
     from canary.judge.verdict import EXIT_CODES, VerdictName, worst
     from canary.text import printable
+    from canary.watch.alerts import action
 
     outcomes: list[VerdictName] = [] if finished else ["inconclusive"]
     for watcher in schedule.watchers:
         name, state = watcher.target.name, watcher.state
         outcomes.append("inconclusive" if state.alert == "unknown" else state.alert)
-        hint = {"leak": f"(until --resume {name})", "suspect": "(until three clean runs)"}
         parts = [
             f"{name}: {state.alert.upper()}",
-            hint.get(state.alert),
+            f"(until --resume {name})" if state.is_stopped else None,
+            action(state),
             state.reason,
+            state.gravest.retested if state.gravest else None,
             state.evidence,
         ]
         print(printable("  ".join(filter(None, parts))))

@@ -30,16 +30,16 @@ class _Peaks:
         return len(self._peaks)
 
     def note(self, tokens: int, thought: int) -> None:
-        if thought > max(_NEGLIGIBLE, self._known(tokens)):
+        if thought > max(_NEGLIGIBLE, self.known(tokens)):
             self._peaks.append((tokens, thought))
 
-    def _known(self, tokens: int) -> float:
+    def known(self, tokens: int) -> float:
         length = max(tokens, _SHORT)
         return max((thought * min(1, length / at) for at, thought in self._peaks), default=0)
 
     def expected(self, tokens: int) -> int:
         """Past the longest prompt, it is taken to go on growing."""
-        known = self._known(tokens)
+        known = self.known(tokens)
         if tokens > _USUAL_SPREAD * self.longest:
             known += min(known / self.longest, _STEEPEST_GROWTH) * (tokens - self.longest)
         return round(known) if known > _NEGLIGIBLE else 0
@@ -68,6 +68,7 @@ class Thinking:
         self._was_marked = False
         self._within = _Peaks()  # that uses up an answer's room, and was seen to end
         self._beyond = _Peaks()  # that is billed on top of the limit
+        self._beyond_is_hidden = False  # only the usage tells of it
         self._offer: _Offer | None = None
         self._answers_to_offer = self._in_vain = 0
         self._longest_read = 0
@@ -124,12 +125,14 @@ class Thinking:
         excess = min(marked, response.answer_tokens - request.max_tokens)
         if excess > COUNT_SLACK:
             self._beyond.note(tokens, excess)
+            self._beyond_is_hidden = response.hidden_tokens + COUNT_SLACK >= excess
         is_silent = response.at_limit and not response.answer_chars and not response.hidden_tokens
         self._silences += is_silent and request.role == "calibration" and request.max_tokens == 1
         if request.expects not in ("canary", "same-text") or response.filtered:
             return False
         self._was_marked |= marked > _NEGLIGIBLE
-        within = max(0, marked - self._beyond.expected(tokens))
+        may_be_beyond = response.hidden_tokens if self._beyond_is_hidden else marked
+        within = marked - min(may_be_beyond, round(self._beyond.known(tokens)))
         self._beyond.longest = max(self._beyond.longest, tokens)
         if not lacks_its_canary or not used_up_its_room(request, response):
             self._answered(request, response, within, lacks_its_canary)

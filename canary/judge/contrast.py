@@ -21,11 +21,21 @@ _FEWEST_CONTROLS_IN_DOUBT, _TO_KNOW_THEM_WEAK = 16, 64
 # Controls that seldom show it are sent until they have cost as much as 16 trials, and number 32.
 _TRIALS_WORTH, _FEWEST_WITHOUT_AN_EVENT = 16, 32
 _PLENTY_OF_CONTROLS = 1000
+_OUTGROWS_ITS_CONTROLS = 150  # trials, which is more than any check plans by itself
 _MANY_TRIALS, _LONG_EXPERIMENT = 32, 100
 
 
 def trials_to_clear_a_lone_anomaly(experiment: Experiment) -> int:
     return max(12, 0 if experiment.design.closed else 3 * experiment.trials)
+
+
+def _most_by_chance(trials: int, rate: float, controls: Tally, level: float) -> int:
+    """In a long experiment, the luck of the controls counts for as much as that of the trials."""
+    most = stats.most_by_chance(trials, rate, level)
+    if trials < _OUTGROWS_ITS_CONTROLS or controls.events < 2 * _KNOWN_RATE:
+        return most
+    spread = math.sqrt(1 + trials / controls.total)
+    return math.floor(trials * rate + (most - trials * rate) * spread)
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,7 @@ class Stratum:
         events, total = self.trials.events, self.trials.total
         if events and self.controls.rate >= TOO_WEAK:
             return False
-        most = stats.most_by_chance(total, self.controls.rate, _EXPLAINS_A_STRATUM)
+        most = _most_by_chance(total, self.controls.rate, self.controls, _EXPLAINS_A_STRATUM)
         return events < total and events <= max(1, most)
 
 
@@ -110,7 +120,7 @@ class Contrast:
         )
         expected = sum(total * rate for total, rate in rates)
         rate = min(1, expected / self.trials.total) if expected else 0
-        return stats.most_by_chance(trials, rate, EXPLAINS_ALL)
+        return _most_by_chance(trials, rate, self.controls, EXPLAINS_ALL)
 
     @property
     def lone_anomaly(self) -> Observation | None:

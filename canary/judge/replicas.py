@@ -76,13 +76,18 @@ def _detectable_rate(judge: Judge, replica: Replica) -> float | None:
 def _is_cleared(judge: Judge, replica: Replica) -> bool:
     """It passed the whole probe, although the run is not clean."""
     history = judge.run.history
-    if not history.end or history.end.cause or not judge.has_replicas_to_clear:
+    if not history.end or history.end.cause or (judge.faults and not judge.has_replicas_to_clear):
         return False
     if any(skip.remedy for skip in history.skipped):
         return False
-    results = judge.by_replica[replica]
+    results = judge.by_replica.get(replica, judge.results)
     required = [result for n, result in results.items() if not judge.experiments[n].optional]
-    is_open = any(isinstance(r, Undecided) and not r.not_tested for r in results.values())
+    # A search that follows the probe's own steps is about the fault, and may stop at any point.
+    is_open = any(
+        result.anomalies or judge.experiments[number].step <= len(history.start.steps)
+        for number, result in results.items()
+        if isinstance(result, Undecided) and not result.not_tested
+    )
     return not is_open and any(isinstance(result, Passed) for result in required)
 
 

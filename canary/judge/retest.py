@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
+from canary.judge import stats
 from canary.judge.index import Index
 from canary.judge.judge import Judge
 from canary.judge.reasons import Reason
@@ -50,6 +51,11 @@ def comparisons(judge: Judge) -> list[Comparison]:
 
 
 def _outcome_now(judge: Judge, failure: Failure) -> str:
+    outcomes = (outcome_of(judge, *each) for each in _made_again(judge, failure))
+    return min(outcomes, key=_WORST_FIRST.index, default="not tested")
+
+
+def _made_again(judge: Judge, failure: Failure) -> list[tuple[Experiment, Index]]:
     history, replicas = judge.run.history, judge.run.fleet.replicas
     assert history.start.retest
     again = [
@@ -62,14 +68,31 @@ def _outcome_now(judge: Judge, failure: Failure) -> str:
     newcomers = [r for name, r in replicas.items() if name not in history.start.retest.fleet]
     own = [replicas[failure.replica]] if failure.replica in replicas else newcomers
     where: list[Index] = [*own] if failure.replica and own else [judge.run]
-    outcomes = (outcome_of(judge, experiment, index) for experiment in again for index in where)
-    return min(outcomes, key=_WORST_FIRST.index, default="not tested")
+    return [(experiment, index) for experiment in again for index in where]
+
+
+def detectable_rate(judge: Judge) -> float:
+    """The rarest fault that each of the experiments would have shown, where it failed before."""
+    retest, fleet, rates = judge.run.history.start.retest, judge.run.fleet, []
+    for failure in retest.failures if retest else ():
+        for experiment, index in _made_again(judge, failure):
+            result = _result_of(judge, experiment, index)
+            # An engine that turns long prompts away uncleanly gets only a few of them.
+            unclean = sum(probe.hung_or_failed for probe in index.probes)
+            rate = stats.detectable_rate(0, unclean)
+            rate = result.detectable_rate if isinstance(result, Passed) else rate
+            rates.append(rate * (1 if fleet.is_named else fleet.size))
+    return min(1, max(rates, default=1))
+
+
+def _result_of(judge: Judge, experiment: Experiment, index: Index) -> Result:
+    apart = (results for replica, results in judge.by_replica.items() if replica is index)
+    return next(apart, judge.results).get(experiment.id) or judge.results[experiment.id]
 
 
 def outcome_of(judge: Judge, experiment: Experiment, index: Index) -> str:
     """Its result in a word, on one replica or on the whole run."""
-    apart = (results for replica, results in judge.by_replica.items() if replica is index)
-    result: Result = next(apart, judge.results).get(experiment.id) or judge.results[experiment.id]
+    result = _result_of(judge, experiment, index)
     trials, history = index.trials_of(experiment), judge.run.history
     named = [
         finding
@@ -96,8 +119,7 @@ def why_not_mended(judge: Judge) -> Reason | None:
             f"{min(others)!r} answered, but the fault was seen on {retest.model!r}",
             "Point the URL and --model at the repaired deployment.",
         )
-    absent, fleet = absent_replicas(judge.run), judge.run.fleet
-    if retest and absent and len(fleet.replicas) < len(retest.fleet):
+    if absent := drained_replicas(judge.run):
         return Reason(
             f"the faulty {listed(absent)} did not answer, so the fix was not tested",
             "Put it back in rotation, or verify its own URL with --replica-header off "
@@ -116,6 +138,12 @@ def absent_replicas(run: RunIndex) -> list[str]:
     """Those that were faulty, and are not among the replicas that now answer."""
     retest, replicas = run.history.start.retest, run.fleet.replicas
     return [name for name in retest.replicas if name not in replicas] if retest and replicas else []
+
+
+def drained_replicas(run: RunIndex) -> list[str]:
+    """As `absent_replicas`, unless others have taken their place."""
+    retest = run.history.start.retest
+    return absent_replicas(run) if retest and len(run.fleet.replicas) < len(retest.fleet) else []
 
 
 def answering_models(run: RunIndex) -> set[str]:

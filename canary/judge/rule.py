@@ -25,6 +25,10 @@ _FEWEST_TO_GIVE_UP = 1024
 _CONTROLS_PER_TRIAL, _MOST_FIRST_CONTROLS = 3, 48
 
 
+def controls_to_state_power(trials: int) -> int:
+    return min(_CONTROLS_PER_TRIAL * trials, _MOST_FIRST_CONTROLS)
+
+
 class Alarms:
     """What the monitors have to say of a run, as it now stands."""
 
@@ -166,7 +170,7 @@ class Evaluation:
         """Even with no symptom, the stated power depends on how often the model shows one."""
         layouts = {s.layout for c in self._contrasts if not c.symptom.matched for s in c.strata}
         layouts &= {trial.request.layout for trial in self._samples.triggered}
-        wanted = min(_CONTROLS_PER_TRIAL * self._experiment.trials, _MOST_FIRST_CONTROLS)
+        wanted = controls_to_state_power(self._experiment.trials)
         for layout in () if self._experiment.design.closed else sorted(layouts):
             lacking = wanted // len(layouts) - len(self._alarms.run.short_controls(layout))
             if lacking > 0:

@@ -32,6 +32,10 @@ class Probe:
     description: str = ""
     keep_going: bool = False
 
+    def number_of(self, table: dict[str, Any]) -> int:
+        """Of the step that was made from this table, counted from 1."""
+        return self.steps.index(step_from(table, self.name)) + 1
+
     def unread_options(self, options: Options) -> list[str]:
         """A warning for each option that was given, and that none of the steps reads."""
         read = {name for step in self.steps for name in step.reads}
@@ -77,7 +81,7 @@ def steps_from(tables: Iterable[dict[str, Any]], where: str) -> tuple[Step, ...]
     """The steps, with calibration and the search for the edge put in where they are needed."""
     steps: list[Step] = [Calibrate()]
     for number, table in enumerate(tables, 1):
-        step = _step(dict(table), f"{where}, step {number}")
+        step = step_from(table, f"{where}, step {number}")
         if step.follows and all(earlier.name != step.follows for earlier in steps):
             raise UsageError(
                 f"{where}, step {number} ({step.name}): put `{step.follows}` before it"
@@ -89,7 +93,8 @@ def steps_from(tables: Iterable[dict[str, Any]], where: str) -> tuple[Step, ...]
     return tuple(steps)
 
 
-def _step(table: dict[str, Any], where: str) -> Step:
+def step_from(table: dict[str, Any], where: str) -> Step:
+    table = dict(table)
     if "kind" not in table:
         raise UsageError(f'{where}: kind is required, as in kind = "crowd"')
     kind, checks = str(table.pop("kind")).strip(), registry.checks()

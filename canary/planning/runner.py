@@ -7,17 +7,29 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from canary.checks.base import Step
 from canary.checks.overflow.experiments import settle_lengths
 from canary.checks.overflow.safe_length import STEP, narrow_safe_length
 from canary.errors import Halt
 from canary.history.history import History
 from canary.history.store import Writer
 from canary.model.events import End, Event, Party
+from canary.model.observation import Observation
 from canary.planning.plan import Plan
 from canary.prompts.canaries import Registry
 from canary.sending.session import Proof, Session
 from canary.text import seconds
 from canary.wire.exchange import Wire
+
+
+class Supervisor:
+    """Follows a run that nobody attends. This one lets it take its course."""
+
+    async def admits(self, session: Session, number: int, step: Step) -> bool:
+        return True
+
+    def on_answer(self, session: Session, seen: Observation) -> None:
+        """It may raise Halt."""
 
 
 def new_run_name() -> str:
@@ -31,9 +43,10 @@ async def execute(
     *,
     earlier: Registry[Party] | None = None,
     on_event: Callable[[Event], None] = lambda event: None,
+    supervisor: Supervisor | None = None,
 ) -> History:
     """Cancelling this hangs up on every open request, and returns what was gathered."""
-    earlier = earlier or Registry()
+    earlier, supervisor = earlier or Registry(), supervisor or Supervisor()
     start = plan.start(name, len(earlier.owners))
     writer, history = Writer(folder, start), History(start)
     for event in plan.carried.carried_into(start) if plan.carried else ():
@@ -41,14 +54,16 @@ async def execute(
         history.add(event)
     wire = Wire(plan.endpoint, plan.options)
     session = Session(
-        plan.options, plan.deadlines, wire, plan.estimate, writer, history, earlier, on_event
+        *(plan.options, plan.deadlines, wire, plan.estimate, writer, history, earlier),
+        on_event=on_event,
+        on_answer=supervisor.on_answer,
     )
     halt: Halt | None = Halt("canary itself crashed", "Please report it, with the history.")
     try:
         for hint in plan.hints:
             session.record(hint)
         async with _within_time_limit(plan, session):
-            short_of_budget = await _within_budget(_run_steps(session, plan))
+            short_of_budget = await _within_budget(_run_steps(session, plan, supervisor))
             await _within_budget(_find_safe_length(session))  # its shorter prompts may still fit
         halt = short_of_budget
         writer.ensure_room()
@@ -62,7 +77,7 @@ async def execute(
     return history
 
 
-async def _run_steps(session: Session, plan: Plan) -> None:
+async def _run_steps(session: Session, plan: Plan, supervisor: Supervisor) -> None:
     carried, usual = set(session.history.steps) if plan.carried else set(), plan.usual
     last_long = max(at for at, is_short in enumerate(usual.are_short, 1) if not is_short)
     with suppress(Proof):
@@ -74,6 +89,8 @@ async def _run_steps(session: Session, plan: Plan) -> None:
                 and not _lacks(session, number, is_short)
             ):
                 continue  # the earlier run finished it
+            if not await supervisor.admits(session, number, step):
+                continue
             session.begin(step.name, number)
             for unfit in plan.unfit if number == 1 else ():
                 session.skip(unfit.cause, remedy=unfit.next_step)

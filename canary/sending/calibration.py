@@ -107,7 +107,8 @@ class Calibration:
         raise self._why_no_echo()
 
     def _why_no_echo(self) -> Halt:
-        last = list(self._session.run.observations.values())[-1]
+        answers = reversed(self._session.run.observations.values())
+        last = next(seen for seen in answers if seen.request.purpose != "measure")
         if last.reading == "filtered" or last.was_thinking or not last.answered:
             return Halt(*reason_for(last))
         if is_of_another_prompt(self._session, last):

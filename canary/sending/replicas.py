@@ -60,11 +60,15 @@ def trials_at_a_length(session: Session, usual: int) -> int:
 
 
 def likely_trials(fleet: Fleet, each: int) -> int:
+    return trials_for_each(len(fleet.replicas), each)
+
+
+def trials_for_each(replicas: int, each: int) -> int:
     """How many it takes, as a rule, until a random balancer has given each replica so many."""
-    if not fleet.is_named:
+    if replicas < 2:
         return each
-    spread = math.log(len(fleet.replicas))
-    return math.ceil(len(fleet.replicas) * (each + spread + math.sqrt(each * spread)))
+    spread = math.log(replicas)
+    return math.ceil(replicas * (each + spread + math.sqrt(each * spread)))
 
 
 def each_replica_at_a_length(session: Session, tokens: int, trials: int) -> int:

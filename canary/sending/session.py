@@ -57,7 +57,7 @@ _MOST_IN_ONE_ACCOUNT = 12  # leaks
 
 
 class Proof(Exception):
-    """A leak is proven, and every further probe would read more of other people's pages."""
+    """The fault has shown, and every further probe would read more of other people's pages."""
 
 
 class Session(Lab):
@@ -71,6 +71,7 @@ class Session(Lab):
         history: History,
         earlier: Registry[Party],
         on_event: Callable[[Event], None],
+        on_answer: Callable[["Session", Observation], None],
     ) -> None:
         prompts = PromptBuilder(estimate, self.record)
         super().__init__(options, wire.endpoint.dialect, history.start.accounts, prompts)
@@ -86,6 +87,7 @@ class Session(Lab):
         self.usable_layouts: dict[Layout, bool] = {}
         self._judge: Judge | None = None
         self._writer, self._earlier, self._on_event = writer, earlier, on_event
+        self._on_answer = on_answer
         self._deadlines, self.pace = deadlines, Pace(options.rpm, options.tpm, self.record)
         self._started = time.perf_counter()
         self._answers = 0
@@ -126,6 +128,12 @@ class Session(Lab):
     def echo_only(self) -> bool:
         retest = self.history.start.retest
         return self.options.echo_only and not (retest and self.step in retest.open_steps)
+
+    @property
+    def is_retesting(self) -> bool:
+        """The present step makes an experiment that failed in an earlier run."""
+        retest = self.history.start.retest
+        return retest is not None and any(each.step == self.step for each in retest.failures)
 
     @property
     def gate(self) -> int | None:
@@ -417,6 +425,7 @@ class Session(Lab):
         self._answers += seen.answered
         self.pace.held_by = seen.response.limit
         self.budget.observe(seen)
+        self._on_answer(self, seen)
         is_new_proof = self.proven and seen.id in self.leaks.receivers
         if is_new_proof and not self.goes_past_proof and not self.may_go_on:
             raise Proof

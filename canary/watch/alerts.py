@@ -1,52 +1,116 @@
-"""What the watch says when a target changes. `webhook` gives it each service's form."""
+"""What the watch says of a target. `webhook` gives a message each service's form."""
 
 import html
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
 
 from canary.render.judged import audit_command
-from canary.text import listed, printable
-from canary.watch.state import State
-
-Message = dict[str, str]
+from canary.text import counted, listed, printable
+from canary.watch.state import Alert, Mark, Message, State
 
 
-def of_state(name: str, was: str, state: State, advice: str) -> Message:
-    details = facts_of(state)
-    said = [f"{label.replace('_', ' ').capitalize()}: {text}." for label, text in details.items()]
-    run = f"The run is {state.evidence}" if state.evidence else ""
-    text = f"canary: {name} is {state.alert.upper()} (was {was}). {state.reason}"
-    return _message(" ".join([text, *said, advice, run]), name, state.alert, was) | details
+def action(state: State) -> str:
+    """What to do now, or nothing."""
+    finding = state.gravest
+    if not finding:
+        return state.remedy if state.alert == "inconclusive" else ""
+    faults = [each for each in state.findings if each.spoils_answers]
+    if not faults:
+        return finding.next_step
+    faulty, ways = state.replicas_that_are("faulty"), []
+    if all(each.replicas for each in faults) and len(faulty) < len(state.replicas):
+        ways.append(f"take {listed(faulty, most=16)} out of rotation")
+    if state.safe_tokens:
+        ways.append(f"block prompts over {state.safe_tokens:,} tokens at the gateway")
+    said = ", or ".join(ways) or f"take {state.model or 'the model'} out of service"
+    return f"{said[0].upper()}{said[1:]}."
+
+
+def of_state(name: str, was: Alert, state: State, remark: str) -> Message:
+    again = " again" if state.alert == "clean" else ""
+    where = f" at {state.url}" if state.url else ""
+    headline = f"canary: {name}{where} is {state.alert.upper()}{again} (was {was})"
+    if again and (sound := state.replicas_that_are("sound"))[1:]:
+        headline += f", on all {counted(len(sound), 'replica')}"
+    rows = (f"{label.capitalize()}: {text}." for label, text in described(state))
+    first = action(state) or ("All clear." if again else "")
+    text = " ".join([first, f"{headline}.", state.reason, remark, *rows])
+    return {"text": _for_slack(text), "previous": was} | fields(name, state)
 
 
 def of_preflight(name: str, state: State) -> Message:
     if state.unsafe:
-        text = f"canary: the preflight of {name} is UNSAFE: {state.unsafe}."
-        message = _message(text, name, "unsafe", "ok")
+        first = "Block prompts that are longer than the pool, or mend the node."
+        text = f"{first} canary: the preflight of {name} is UNSAFE: {state.unsafe}."
+        changes: Message = {"state": "unsafe", "previous": "ok", "action": first}
     else:
-        message = _message(f"canary: the preflight of {name} is OK again.", name, "ok", "unsafe")
-    return message | ({"model": printable(state.model)} if state.model else {})
+        text = f"All clear. canary: the preflight of {name} is OK again."
+        changes = {"state": "ok", "previous": "unsafe", "action": None}
+    return fields(name, state) | changes | {"text": _for_slack(text)}
 
 
-def facts_of(state: State) -> dict[str, str]:
-    """What an on-call engineer asks first. The alert and --status both give it."""
-    low, high = state.window or (0, 0)
-    lengths = f"{low:,} to {high:,}" if high > low else f"{low:,}"
-    has_finding = state.alert in ("leak", "suspect")
-    limit = f"{state.safe_tokens:,} tokens" if state.safe_tokens else "not known"
-    changes, can_audit = state.changes, state.alert == "leak" or (has_finding and bool(low))
-    facts = {
-        "model": state.model,
-        "faulty_replicas": state.faulty_replicas and listed(state.faulty_replicas, most=16),
-        "faulty_at": low and f"{lengths} tokens",
-        "safe_up_to": has_finding and limit,
-        "last_clean_run": str(state.last_clean or "none on record"),
-        "first_bad_run": state.first_bad and str(state.first_bad),
-        "changed_between": changes is not None and ("; ".join(changes) or "nothing that shows"),
-        "who_was_affected": can_audit and state.evidence and audit_command(state.evidence),
+def of_a_new_name(former: str, was: Alert, name: str, state: State) -> Message:
+    """It closes the incident of the former name. The new name opens its own."""
+    text = f"canary: {former} is now watched as {name}, and its finding stands there."
+    return fields(former, state) | {"state": "unknown", "previous": was, "text": _for_slack(text)}
+
+
+def fields(name: str, state: State) -> Message:
+    """For a program to read, in a message and in `--status --json`."""
+    finding = state.gravest
+    can_audit = state.evidence and (state.alert == "leak" or state.window)
+    return {
+        "target": name,
+        "state": state.alert,
+        "action": printable(action(state)) or None,
+        "reason": printable(state.reason),
+        "url": state.url,
+        "model": state.model and printable(state.model),
+        "faulty_replicas": state.replicas_that_are("faulty"),
+        "sound_replicas": state.replicas_that_are("sound"),
+        "undecided_replicas": state.replicas_that_are("undecided"),
+        "faulty_at": state.window and list(state.window),
+        "faulty_answers": finding and finding.faulty_answers,
+        "safe_up_to": state.safe_tokens if finding else None,
+        **_run_and_time("last_clean", state.last_clean),
+        **_run_and_time("first_bad", state.first_bad),
+        "changed_between": state.changes and list(map(printable, state.changes)),
+        "who_was_affected": audit_command(state.evidence or "") if can_audit else None,
+        "evidence": state.evidence,
     }
-    return {label: printable(text) for label, text in facts.items() if isinstance(text, str)}
 
 
-def _message(text: str, name: str, state: str, was: str) -> Message:
-    # Slack reads <...> as a link or a mention.
-    text = html.escape(printable(" ".join(text.split())), quote=False)
-    return {"text": text, "target": name, "state": state, "previous": was}
+def _run_and_time(name: str, mark: Mark | None) -> Message:
+    at = mark and datetime.fromtimestamp(mark.at, UTC).isoformat(timespec="seconds")
+    return {f"{name}_run": Path(mark.run).name if mark and mark.run else None, f"{name}_at": at}
+
+
+def described(state: State) -> Iterator[tuple[str, str]]:
+    """What an on-call engineer asks next, in words."""
+    finding, given = state.gravest, fields("", state)
+    low, high = state.window or (0, 0)
+    limit = f"{state.safe_tokens:,} tokens" if state.safe_tokens else "not known"
+    rows = {
+        "model": state.model,
+        **{
+            f"{status} replicas": listed(names, most=16)
+            for status in ("faulty", "sound", "undecided")
+            if (names := given[f"{status}_replicas"])
+        },
+        "faulty at": low and (f"{low:,} to {high:,} tokens" if high > low else f"{low:,} tokens"),
+        "faulty answers": finding and finding.faulty_answers,
+        "safe up to": finding and finding.spoils_answers and limit,
+        "last clean run": state.last_clean or "none on record",
+        "first bad run": state.first_bad,
+        "changed between": state.changes is not None
+        and ("; ".join(state.changes) or "nothing that shows"),
+        "who was affected": given["who_was_affected"],
+        "evidence": state.alert != "clean" and state.evidence,
+    }
+    return ((label, printable(str(text))) for label, text in rows.items() if text)
+
+
+def _for_slack(text: str) -> str:
+    """It reads <...> as a link or a mention."""
+    return html.escape(printable(" ".join(text.split())), quote=False)

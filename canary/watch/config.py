@@ -2,18 +2,19 @@
 
 import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator
 
 from canary.checks.overflow.edge import Edge
 from canary.config.options import Names, Options
 from canary.config.reading import Settings, read_toml, validate
-from canary.config.units import Duration, Size
+from canary.config.units import Duration, OneOrMany, Size, parse_size
 from canary.errors import UsageError
 from canary.planning.hints import given_hints
 from canary.planning.plan import chosen_probe, validate_accepted
@@ -39,6 +40,18 @@ class Target(Options):
     keep_runs: int = Field(48, ge=1, le=10_000, strict=True)
     probe: str = "quick"
     skip_models: Names = ()
+    short_checks: int = 20_000
+    blind_probes: int = Field(3, ge=1, le=1000, strict=True)
+
+    # After a change to one of these, the long prompts that were sent vouch for nothing.
+    DEPLOYMENT: ClassVar[set[str]] = {
+        *("model", "pool", "context", "replicas", "replica_header", "probe", "lengths"),
+    }
+
+    @field_validator("short_checks", mode="before")
+    @classmethod
+    def _a_size_or_none(cls, value: object) -> int:
+        return 0 if str(value).strip().lower() in ("0", "false", "off") else parse_size(value)
 
     @field_validator("name")
     @classmethod
@@ -52,6 +65,9 @@ class Target(Options):
     @property
     def has_many_models(self) -> bool:
         return "*" in (self.model or "")
+
+    def for_model(self, name: str, model: str) -> Self:
+        return self.model_copy(update={"name": name, "model": model})
 
     @property
     def between_preflights(self) -> float:
@@ -86,9 +102,9 @@ class _File(Settings):
     state: str | None = None
     listen: str | int | None = None
     textfile: str | None = None
-    webhook: str | None = Field(None, repr=False)
-    webhook_env: str | None = None
-    webhook_format: Service | None = None
+    webhook: Names = Field((), repr=False)
+    webhook_env: Names = ()
+    webhook_format: Annotated[tuple[Service, ...], OneOrMany] = ()
     webhook_ca_cert: str | None = None
     routing_key_env: str = "PAGERDUTY_ROUTING_KEY"
     defaults: dict[str, Any] = Field(default_factory=dict, repr=False)
@@ -102,11 +118,14 @@ class Config:
     state: Path
     listen: tuple[str, int] | None
     textfile: Path | None
-    webhook: Webhook | None
+    webhooks: list[Webhook]
     warnings: list[str]
 
     def state_file(self, name: str) -> Path:
         return self.state / name / "state.json"
+
+    def command(self, flag: str, name: str) -> str:
+        return f"canary watch {shlex.quote(str(self.path))} --{flag} {name}"
 
 
 def load_config(path: Path, *, to_connect: bool = True) -> Config:
@@ -135,8 +154,8 @@ def load_config(path: Path, *, to_connect: bool = True) -> Config:
     for name, times in Counter(target.name.lower() for target in targets).items():
         if times > 1:
             raise UsageError(f"{path}: name: {name!r} is a duplicate; give each target its own")
-    webhook = _webhook(file, path) if to_connect else None
-    lacks_key = webhook and webhook.service == "pagerduty" and not webhook.routing_key
+    webhooks = _webhooks(file, path) if to_connect else []
+    lacks_key = any(each.service == "pagerduty" and not each.routing_key for each in webhooks)
     unread = [
         f"{target.name}: {warning}"
         for target in (targets if to_connect else ())
@@ -148,7 +167,7 @@ def load_config(path: Path, *, to_connect: bool = True) -> Config:
         state=_beside(path, file.state or f"{path.stem}-state"),
         listen=_address(str(file.listen or ("off" if file.textfile else "127.0.0.1:9477")), path),
         textfile=_beside(path, file.textfile) if file.textfile else None,
-        webhook=webhook,
+        webhooks=webhooks,
         warnings=[_NO_ROUTING_KEY, *unread] if lacks_key else unread,
     )
 
@@ -222,19 +241,28 @@ def _address(listen: str, path: Path) -> tuple[str, int] | None:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-def _webhook(file: _File, path: Path) -> Webhook | None:
-    url = os.environ.get(file.webhook_env, "") if file.webhook_env else file.webhook
-    if file.webhook_env and not url:
-        named = file.webhook_env if is_name_of_a_variable(file.webhook_env) else "that variable"
-        raise UsageError(f"{path}: webhook_env: {named} is not set; export it")
-    if not url:
-        return None
-    try:
-        parsed = parse_url(url)
-        ca_cert = _beside(path, file.webhook_ca_cert) if file.webhook_ca_cert else None
-        tls_context(ca_cert)
-    except UsageError as error:
-        raise UsageError(f"{path}: webhook: {error}") from None
-    in_path = re.search(r"/integration/(\w+)/enqueue", parsed.path)
-    key = os.environ.get(file.routing_key_env, in_path[1] if in_path else "").strip()
-    return Webhook(parsed, file.webhook_format or service_at(parsed), ca_cert, key)
+def _webhooks(file: _File, path: Path) -> list[Webhook]:
+    """Those of `webhook_env` come first."""
+    for variable in filter(None, file.webhook_env):
+        if not os.environ.get(variable, "").strip():
+            named = variable if is_name_of_a_variable(variable) else "that variable"
+            raise UsageError(f"{path}: webhook_env: {named} is not set; export it")
+    from_variables = (os.environ[name].strip() for name in filter(None, file.webhook_env))
+    urls = list(dict.fromkeys([*from_variables, *filter(None, file.webhook)]))
+    formats = file.webhook_format
+    if len(formats) not in (0, 1, len(urls)):
+        raise UsageError(f"{path}: webhook_format: give one for all the webhooks, or one for each")
+    webhooks = []
+    for at, url in enumerate(urls):
+        name = f"webhook {at + 1}" if urls[1:] else "the webhook"
+        try:
+            parsed = parse_url(url)
+            ca_cert = _beside(path, file.webhook_ca_cert) if file.webhook_ca_cert else None
+            tls_context(ca_cert)
+        except UsageError as error:
+            raise UsageError(f"{path}: {name.removeprefix('the ')}: {error}") from None
+        in_path = re.search(r"/integration/(\w+)/enqueue", parsed.path)
+        key = os.environ.get(file.routing_key_env, in_path[1] if in_path else "").strip()
+        service = formats[at % len(formats)] if formats else service_at(parsed)
+        webhooks.append(Webhook(parsed, service, ca_cert, key, name))
+    return webhooks

@@ -19,7 +19,7 @@ _GAUGES: dict[str, tuple[str, Callable[[Watcher], float | None]]] = {
         lambda watcher: watcher.state.last_conclusive,
     ),
     "heartbeat_timestamp_seconds": ("When these metrics were made.", lambda watcher: time.time()),
-    "interval_seconds": ("The time between probes.", lambda watcher: watcher.target.interval),
+    "interval_seconds": ("The time between probes.", lambda watcher: watcher.wait),
     "edge_tokens": ("The longest prompt that was read.", lambda watcher: watcher.state.edge),
     "safe_tokens": (
         "The longest prompt at and under which every replica reached was sound.",
@@ -33,9 +33,13 @@ _GAUGES: dict[str, tuple[str, Callable[[Watcher], float | None]]] = {
         "When the first probe of the present alert began.",
         lambda watcher: watcher.state.first_bad.at if watcher.state.first_bad else None,
     ),
+    "long_prompts_timestamp_seconds": (
+        "When the replica that has waited longest last passed long prompts.",
+        lambda watcher: min(filter(None, watcher.state.passed_long_prompts.values()), default=None),
+    ),
     "daily_spent_tokens": (
         "Tokens used today (UTC), with those reserved for a probe under way.",
-        lambda watcher: watcher.spent_today,
+        lambda watcher: watcher.purse.spent_today,
     ),
     "daily_budget_tokens": ("The daily budget.", lambda watcher: watcher.target.daily_budget),
 }
@@ -64,7 +68,7 @@ class Metrics(Collector):
                 "canary_preflight", "1 for the last result.", labels=["target", "status"]
             ),
             get_args(Status),
-            lambda watcher: {watcher.preflight_status: 1},
+            lambda watcher: {watcher.looks.status: 1},
         )
         yield self._split(
             CounterMetricFamily("canary_runs", "Probes, by verdict.", labels=["target", "verdict"]),

@@ -45,5 +45,7 @@ def is_itself_shown(listing: State) -> bool:
 
 
 def is_shown(model: str, state: State, listing: State) -> bool:
-    """A model that leaves the list is no longer watched, but a finding on it stays."""
-    return listing.models.get(model, False) or state.alert in ("leak", "suspect")
+    """A model that leaves the list is no longer watched, but a finding on it shows until
+    it is resumed. It is then retested if the model comes back.
+    """
+    return listing.models.get(model, False) or any(not each.is_resumed for each in state.findings)

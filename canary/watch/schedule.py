@@ -1,6 +1,7 @@
 """Runs the watchers side by side: once, or until stopped."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -8,20 +9,21 @@ from contextlib import contextmanager
 from functools import partial
 
 import filelock
-import tenacity
 from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
 
 from canary.errors import UsageError
 from canary.watch.config import Config
+from canary.watch.delivery import Courier
 from canary.watch.metrics import Metrics
 from canary.watch.model_list import ModelList
+from canary.watch.shelf import Shelf
 from canary.watch.slots import Slots
 from canary.watch.watcher import Watcher, log
 
 _TICK = 1.0
 _JITTER = 0.05
 _LONGEST_STAGGER = 30
-_LONGEST_BACKOFF = 300
+_MOST_PROBES_IN_A_PASS = 8  # a change, or a retest that is going well, calls for another at once
 _TEXTFILE_SECONDS = 10
 
 
@@ -43,8 +45,9 @@ def locked(config: Config) -> Iterator[None]:
 class Schedule:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._singles = [Watcher(config, t) for t in config.targets if not t.has_many_models]
-        self._lists = [ModelList(config, t) for t in config.targets if t.has_many_models]
+        shelf, targets = Shelf(config), config.targets
+        self._singles = [Watcher(config, shelf, t) for t in targets if not t.has_many_models]
+        self._lists = [ModelList(config, shelf, t) for t in targets if t.has_many_models]
         self._slots = Slots(config.targets)
         self._registry = CollectorRegistry()
         self._registry.register(Metrics(lambda: self.watchers))
@@ -60,14 +63,13 @@ class Schedule:
             await asyncio.gather(one_pass(models.own, is_listed=False), *passes)
 
         async def one_pass(watcher: Watcher, is_listed: bool = True) -> None:
-            await self._attend(watcher, look=True, probe_after=0, is_listed=is_listed)
-            # What is still unsent after three tries waits for the next pass.
-            await tenacity.AsyncRetrying(
-                retry=tenacity.retry_if_result(lambda delivered: not delivered),
-                wait=tenacity.wait_exponential(),
-                stop=tenacity.stop_after_attempt(3),
-                retry_error_callback=lambda state: None,
-            )(self._deliver, watcher)
+            async with asyncio.TaskGroup() as group:
+                self._start_couriers(watcher, group, ended := asyncio.Event())
+                for _ in range(_MOST_PROBES_IN_A_PASS):
+                    await self._attend(watcher, look=True, probe_after=0, is_listed=is_listed)
+                    if not is_listed or not watcher.is_due(math.inf):
+                        break
+                ended.set()
 
         await asyncio.gather(*map(one_pass, self._singles), *map(pass_of_list, self._lists))
         self._write_textfile()
@@ -84,10 +86,10 @@ class Schedule:
         async with asyncio.TaskGroup() as group:
             for watcher in self._singles:
                 group.create_task(self._keep_watching(watcher, lambda: True))
-                group.create_task(self._keep_delivering(watcher))
+                self._start_couriers(watcher, group, asyncio.Event())
             for models in self._lists:
                 group.create_task(self._keep_listing(models, group))
-                group.create_task(self._keep_delivering(models.own))
+                self._start_couriers(models.own, group, asyncio.Event())
             while self._config.textfile:
                 self._write_textfile()
                 await asyncio.sleep(
@@ -100,7 +102,7 @@ class Schedule:
             await self._refresh(models)
             for model, watcher in list(models.watchers.items())[started:]:
                 group.create_task(self._keep_watching(watcher, partial(models.lists, model)))
-                group.create_task(self._keep_delivering(watcher))
+                self._start_couriers(watcher, group, asyncio.Event())
             started = len(models.watchers)
             await asyncio.sleep(models.target.between_preflights)
 
@@ -117,7 +119,7 @@ class Schedule:
         await asyncio.sleep(random.uniform(0, min(target.interval * _JITTER, _LONGEST_STAGGER)))
         while True:
             # A little early, never late, so that a fault lasts one interval at most.
-            wait = target.interval * random.uniform(1 - _JITTER, 1)
+            wait = watcher.wait * random.uniform(1 - _JITTER, 1)
             if look := time.monotonic() >= next_look:
                 next_look = time.monotonic() + target.between_preflights
             await self._attend(watcher, look=look, probe_after=wait, is_listed=is_listed())
@@ -126,49 +128,32 @@ class Schedule:
     async def _attend(
         self, watcher: Watcher, *, look: bool, probe_after: float, is_listed: bool
     ) -> None:
-        state = watcher.state
         try:
+            if watcher.is_damaged:
+                watcher.open()
+            watcher.inherit()
             await watcher.recover()
-            watcher.resume_if_asked()
+            watcher.heed_the_operator()
             if not is_listed:
                 return
             if look:
                 async with self._slots.looks:
                     await watcher.preflight()
-            # A clock that was set back must not put off the next probe.
-            due = (
-                state.last_started is None
-                or not 0 <= time.time() - state.last_started < probe_after
-            )
-            if due and state.alert != "leak":
-                async with watcher.turn, self._slots.probes:
+            if watcher.is_due(probe_after):
+                async with watcher.purse.turn, self._slots.probes:
                     await watcher.probe()
         except Exception as error:
             _report_crash(watcher, error)
             await asyncio.sleep(min(probe_after, _LONGEST_STAGGER))
 
-    async def _keep_delivering(self, watcher: Watcher) -> None:
-        wait = _TICK / 4
-        while True:
-            await asyncio.sleep(wait)
-            wait = _TICK / 4 if await self._deliver(watcher) else min(2 * wait, _LONGEST_BACKOFF)
-
-    async def _deliver(self, watcher: Watcher) -> bool:
-        """Sends what is unsent, in order. False if some of it still is."""
-        while self._config.webhook and watcher.state.unsent:
-            message = watcher.state.unsent[0]
-            async with self._slots.deliveries:
-                trouble = await self._config.webhook.post(message)
-            if trouble and not trouble.is_final:
-                said = f"the webhook failed ({trouble.cause}); it will be retried"
-                watcher.report_error("webhook", said)
-                return False
-            if trouble:
-                said = f"the webhook refused this for good ({trouble.cause}): {message['text']}"
-                watcher.report_error("webhook", said)
-            watcher.state.unsent = [each for each in watcher.state.unsent if each is not message]
-            watcher.save()
-        return True
+    def _start_couriers(
+        self, watcher: Watcher, group: asyncio.TaskGroup, passes_ended: asyncio.Event
+    ) -> None:
+        """One for each webhook, so that a dead one delays no other."""
+        webhooks = self._config.webhooks
+        for webhook in webhooks:
+            courier = Courier(watcher, webhook, webhooks, self._slots.deliveries[webhook.digest])
+            group.create_task(courier.run(passes_ended))
 
     def _write_textfile(self) -> None:
         try:
@@ -183,4 +168,4 @@ def _report_crash(watcher: Watcher, error: Exception) -> None:
     kind = "disk" if isinstance(error, OSError) else "crash"
     cause = error.strerror if isinstance(error, OSError) else type(error).__name__
     watcher.report_error(kind, f"the probe failed: {cause}")
-    watcher.conclude("inconclusive", f"The watch itself failed: {cause}.", None)
+    watcher.note_trouble(f"The watch itself failed: {cause}.")

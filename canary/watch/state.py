@@ -1,30 +1,39 @@
 """What the watch remembers of one target. `state.json` is a stored format."""
 
-import json
-from datetime import UTC, date, datetime, timedelta
+import time
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from canary.errors import UsageError
-from canary.files import write_atomically
 from canary.history.history import History
-from canary.judge.verdict import VerdictName
+from canary.judge.replicas import ReplicaStatus
 from canary.model.events import Hint, Party
 from canary.text import listed
+from canary.watch.ledger import Ledger
+from canary.watch.standing import Standing
 
 Alert = Literal["unknown", "clean", "inconclusive", "suspect", "leak"]
+Message = dict[str, Any]
+Facts = dict[str, list[str]]
 
-FORMAT = 1
-CLEAN_RUNS_TO_CLEAR = 3
+FORMAT = 2
+DAY = 86_400
+UNNAMED = ""  # stands for the whole target, where its answers name no replica
+
 _MOST_UNSENT = 50
 _SHORT_PROMPT = 300
 _LONG_REMEMBERED, _SHORT_REMEMBERED = 64, 32
 
 
-def today() -> date:
-    return datetime.now(UTC).date()
+class Agenda(BaseModel):
+    """What the steps of one pass are for, by their numbers."""
+
+    long_prompts: list[int] = []
+    short_checks: dict[int, str] = {}
+    retest: list[int] = []
+    finding: int | None = None  # the one that is retested, by its place in the state
 
 
 class Pending(BaseModel):
@@ -32,6 +41,17 @@ class Pending(BaseModel):
 
     run: str
     reserved: NonNegativeInt
+    agenda: Agenda = Agenda()
+
+
+class Unsent(BaseModel):
+    message: Message
+    reached: list[str] = []  # the webhooks that have it, each by a digest
+
+
+def is_recent(timestamp: float | None, seconds: float) -> bool:
+    """A time in the future shows that the clock was set back, and so says nothing."""
+    return timestamp is not None and 0 <= time.time() - timestamp < seconds
 
 
 def utc(timestamp: float) -> str:
@@ -43,56 +63,127 @@ class Mark(BaseModel):
 
     at: float
     run: str | None = None  # its folder; None if no probe could be sent
-    facts: dict[str, list[str]] = {}
+    facts: Facts = {}
 
     def __str__(self) -> str:
         return f"{utc(self.at)} ({Path(self.run).name})" if self.run else utc(self.at)
 
 
+class Costs(BaseModel):
+    """In tokens, as earlier passes found them."""
+
+    calibration: int | None = None
+    long_prompts: int | None = None  # one round, to every replica
+    surcharge: NonNegativeInt = 0  # what a gateway and the model add to each request
+
+
 class State(BaseModel):
     format: int = FORMAT
-    day: date = Field(default_factory=today)
-    spent: NonNegativeInt = 0
+    ledger: Ledger = Ledger()
     pending: Pending | None = None
 
-    alert: Alert = "unknown"
-    reason: str = "No probe has run yet."
-    evidence: str | None = None  # the run that raised the alert
-    clean_streak: int = 0
-    unsent: list[dict[str, str]] = []
+    findings: list[Standing] = []
+    # These three tell of the latest pass, and stand back while there is a finding.
+    outcome: Literal["unknown", "clean", "inconclusive"] = "unknown"
+    cause: str = "No probe has run yet."
+    remedy: str = ""
+    last_run: str | None = None
+    blind_probes: int = 0  # inconclusive ones in a row
+
+    announced: Alert | None = None  # what the webhooks were last told
+    announced_action: str = ""
+    unsent: list[Unsent] = []
 
     last_clean: Mark | None = None
     first_bad: Mark | None = None  # the first of the probes that the alert rests on
     unsafe: str | None = None  # why preflight is, until it is ok again
 
-    # Of the run that raised the alert.
-    model: str | None = None
-    replicas: dict[str, str] = {}  # each one's status
-    window: tuple[int, int] | None = None
-    safe_tokens: int | None = None
-
     models: dict[str, bool] = {}  # of a target with a pattern: each, and whether it is still listed
 
     last_started: float | None = None
-    last_conclusive: float = Field(default_factory=lambda: datetime.now(UTC).timestamp())
+    last_conclusive: float = Field(default_factory=time.time)
     runs: dict[str, int] = {}  # by verdict
     prunable: list[str] = []
-
-    deployment: str | None = None  # what the hints were learnt from
-    edge: int | None = None
-    surcharge: NonNegativeInt = 0  # what a gateway and the model add to each request, in tokens
-    hints: list[Hint] = []
-    facts: dict[str, list[str]] = {}  # what preflight last saw
     canaries: dict[str, Party] = {}
+
+    # What was learnt of the deployment.
+    url: str | None = None
+    model: str | None = None
+    settings: str | None = None  # those keys of the config on which the rest depends
+    edge: int | None = None
+    safe_when_clean: int | None = None
+    hints: list[Hint] = []
+    costs: Costs = Costs()
+    facts: Facts = {}  # the latest that were seen
+    known_facts: Facts = {}  # with earlier ones, since a look need not meet every replica
+
+    passed_long_prompts: dict[str, float | None] = {}  # for each replica in rotation, when
+    last_round: tuple[int, float] | None = None  # of long prompts: its pass, and its time
+    short_checks: dict[str, int] = {}  # for each, the pass that last made it
+
+    @property
+    def passes(self) -> int:
+        return sum(self.runs.values())
 
     @property
     def spent_today(self) -> int:
-        reserved = self.pending.reserved if self.pending else 0
-        return reserved + (self.spent if self.day >= today() else 0)
+        return self.ledger.tokens_today + (self.pending.reserved if self.pending else 0)
 
     @property
-    def faulty_replicas(self) -> list[str]:
-        return sorted(name for name, status in self.replicas.items() if status == "faulty")
+    def gravest(self) -> Standing | None:
+        return max(self.findings, key=lambda each: each.verdict == "leak", default=None)
+
+    @property
+    def alert(self) -> Alert:
+        return self.gravest.verdict if self.gravest else self.outcome
+
+    @property
+    def reason(self) -> str:
+        return self.gravest.reason if self.gravest else self.cause
+
+    @property
+    def evidence(self) -> str | None:
+        return self.gravest.run if self.gravest else self.last_run
+
+    @property
+    def is_stopped(self) -> bool:
+        return any(finding.stops_probing for finding in self.findings)
+
+    @property
+    def window(self) -> tuple[int, int] | None:
+        ends = [end for finding in self.findings for end in finding.window or ()]
+        return (min(ends), max(ends)) if ends else None
+
+    @property
+    def safe_tokens(self) -> int | None:
+        limits = [each.safe_tokens or 0 for each in self.findings if each.spoils_answers]
+        if limits:
+            return min(limits) or None
+        return self.safe_when_clean if self.alert == "clean" else None
+
+    @property
+    def replicas(self) -> dict[str, ReplicaStatus]:
+        """One is sound while it has passed long prompts within a day, and nothing is in doubt."""
+        is_in_doubt = self.outcome != "clean" or any(
+            each.spoils_answers and not each.replicas for each in self.findings
+        )
+        untested = self.lacking_long_prompts()
+        statuses: dict[str, ReplicaStatus] = {
+            name: "undecided" if is_in_doubt or name in untested else "sound"
+            for name in self.passed_long_prompts.keys() - {UNNAMED}
+        }
+        statuses |= {name: "faulty" for finding in self.findings for name in finding.replicas}
+        return dict(sorted(statuses.items()))
+
+    def replicas_that_are(self, status: ReplicaStatus) -> list[str]:
+        return [name for name, its in self.replicas.items() if its == status]
+
+    def lacking_long_prompts(self, within: float = DAY) -> list[str]:
+        passed = self.passed_long_prompts or {UNNAMED: None}
+        return [name for name, at in passed.items() if not is_recent(at, within)]
+
+    def had_a_round(self, within: float) -> bool:
+        return is_recent(self.last_round and self.last_round[1], within)
 
     @property
     def changes(self) -> list[str] | None:
@@ -106,12 +197,35 @@ class State(BaseModel):
             if after.get(name, was) != was
         ]
 
-    def settle(self, tokens: int) -> None:
-        """A run across midnight is charged to both days, so that neither goes over."""
+    def settle(self, tokens: int, passes: int = 0) -> None:
+        """A run across midnight is charged to the later day, having been held against both."""
         self.pending = None
-        self.spent = self.spent_today + tokens
-        # A clock that was set back frees nothing. One that was far ahead costs a day at most.
-        self.day = today() + timedelta(days=self.day > today())
+        self.ledger.charge(tokens, passes)
+
+    def news_among(self, facts: Facts) -> list[str]:
+        return [
+            name
+            for name, values in facts.items()
+            if not set(values) <= set(self.known_facts.get(name, values))
+        ]
+
+    def note_facts(self, facts: Facts) -> list[str]:
+        """Returns the names of those that have changed. All that was tested is then void."""
+        news = self.news_among(facts)
+        for name, values in facts.items():
+            is_replaced = set(values).isdisjoint(self.facts.get(name, values))
+            earlier = [] if is_replaced else self.known_facts.get(name, [])
+            self.facts[name], self.known_facts[name] = values, sorted({*earlier, *values})
+            news += [name] * (is_replaced and name not in news)
+        if news:
+            self.start_afresh()
+        return news
+
+    def start_afresh(self) -> None:
+        self.last_started, self.last_round, self.hints = None, None, []
+        self.passed_long_prompts = dict.fromkeys(self.passed_long_prompts)
+        for finding in self.findings:
+            finding.trials_passed = 0
 
     def remember_canaries(self, run: History) -> None:
         issued = {canary: run.party(request) for canary, request in run.issued.owners.items()}
@@ -121,36 +235,14 @@ class State(BaseModel):
         short = [pair for pair in known if pair[1].tokens <= _SHORT_PROMPT]
         self.canaries = dict(long[-_LONG_REMEMBERED:] + short[-_SHORT_REMEMBERED:])
 
-    def advance(self, outcome: VerdictName, reason: str, probe: Mark) -> bool:
-        """Returns whether the alert now rests on this probe.
-
-        A leak stays until someone resumes; a suspect, until it is clean three times.
-        """
-        if outcome == "clean":
-            self.clean_streak += 1
-        elif outcome != "inconclusive":
-            self.clean_streak = 0
-        holds = self.alert == "leak" or (
-            self.alert == "suspect"
-            and outcome in ("clean", "inconclusive")
-            and self.clean_streak < CLEAN_RUNS_TO_CLEAR
-        )
-        if holds:
-            return False
-        if outcome == "clean":
-            self.last_clean, self.first_bad = probe, None
-        elif not self.first_bad or (self.alert == "inconclusive" and outcome != "inconclusive"):
-            self.first_bad = probe
-        self.reset(outcome, reason, probe.run)
-        return True
-
-    def reset(self, alert: Alert, reason: str, run: str | None) -> None:
-        self.alert, self.reason, self.evidence = alert, reason, run
-        self.window = self.safe_tokens = None
-        self.replicas = dict.fromkeys(self.replicas, "undecided")
-
-    def queue(self, message: dict[str, str]) -> None:
-        self.unsent = [*self.unsent, message][-_MOST_UNSENT:]
+    def queue(self, message: Message) -> None:
+        """Where too many wait, the oldest goes, but a finding last of all."""
+        self.unsent.append(Unsent(message=message))
+        if len(self.unsent) > _MOST_UNSENT:
+            earlier = self.unsent[:-1]
+            self.unsent.remove(
+                min(earlier, key=lambda u: u.message["state"] in ("leak", "suspect"))
+            )
 
 
 def _change(name: str, before: list[str], after: list[str]) -> str:
@@ -158,35 +250,3 @@ def _change(name: str, before: list[str], after: list[str]) -> str:
     if gone and new:
         return f"{name} {listed(gone)} became {listed(new)}"
     return f"{name} {listed(new)} appeared" if new else f"{name} {listed(gone)} went"
-
-
-def _with_marks(state: State) -> State:
-    """A state of the first release has no marks, but its alert names one of the two runs."""
-    mark = Mark(at=state.last_conclusive, run=state.evidence, facts=state.facts)
-    if state.alert == "clean":
-        state.last_clean = state.last_clean or mark
-    elif state.alert in ("leak", "suspect"):
-        state.first_bad = state.first_bad or mark
-    return state
-
-
-def load_state(path: Path) -> State:
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["format"] > FORMAT:
-            raise UsageError(f"{path} was written by a newer canary; upgrade this one")
-        return _with_marks(State.model_validate(stored))
-    except FileNotFoundError:
-        return State()
-    except UsageError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError):
-        # Starting afresh would forget a leak, and what was spent today.
-        raise UsageError(
-            f"{path} cannot be read; restore it, or delete it to start afresh"
-        ) from None
-
-
-def save_state(path: Path, state: State) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, state.model_dump_json())

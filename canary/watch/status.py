@@ -1,38 +1,87 @@
 """`canary watch --status`. It only reads the state, so it works beside a running watch."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 
+from canary.config.options import Options
+from canary.errors import UsageError
 from canary.text import printable
 from canary.watch import alerts
-from canary.watch.config import Config
+from canary.watch.config import Config, Target
 from canary.watch.models import is_itself_shown, is_shown, name_for
-from canary.watch.state import State, load_state, utc
+from canary.watch.shelf import Shelf, damaged, hand_over, load_state
+from canary.watch.state import State, utc
+from canary.wire.endpoint import Endpoint
+
+FORMAT = 1
+_WORST_FIRST = ("leak", "suspect", "inconclusive", "unknown", "clean")
 
 
-def states(config: Config) -> Iterator[tuple[str, State]]:
+def state_of(config: Config, target: Target, shelf: Shelf | None = None) -> State:
+    """As the watch will have it, even if the config was edited since it last ran."""
+    shelf = shelf or Shelf(config)
+    try:
+        url = load_state(config.state_file(target.name)).url or ""
+        with suppress(UsageError):  # this shell may lack the keys
+            url = Endpoint(target.url, Options(model=target.model, dialect=target.dialect)).shown
+            url = Endpoint(target.url, target).shown
+        state = shelf.open(target, url)
+    except UsageError as error:
+        return damaged(error)
+    for _, former in shelf.findings_left(target, url):
+        hand_over(former, state)
+    return state
+
+
+def _states(config: Config) -> Iterator[tuple[str, State]]:
+    shelf = Shelf(config)
     for target in config.targets:
-        state = load_state(config.state_file(target.name))
+        state = state_of(config, target, shelf)
         if not target.has_many_models or is_itself_shown(state):
             yield target.name, state
         for model in state.models if target.has_many_models else ():
             name = name_for(target, model)
-            if is_shown(model, own := load_state(config.state_file(name)), state):
+            own = state_of(config, target.for_model(name, model), shelf)
+            if is_shown(model, own, state):
                 yield name, own
 
 
-def report(config: Config) -> str:
-    """The worst comes first."""
-    order = ("leak", "suspect", "inconclusive", "unknown", "clean")
-    ranked = sorted(states(config), key=lambda each: order.index(each[1].alert))
-    return "\n\n".join("\n".join(map(printable, _lines(*each))) for each in ranked)
+def _worst_first(config: Config) -> list[tuple[str, State]]:
+    return sorted(_states(config), key=lambda each: _WORST_FIRST.index(each[1].alert))
 
 
-def _lines(name: str, state: State) -> Iterator[str]:
+def as_text(config: Config) -> str:
+    blocks = (_lines(config, *each) for each in _worst_first(config))
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in blocks)
+
+
+def as_json(config: Config) -> str:
+    targets = [
+        alerts.fields(name, state)
+        | {
+            "is_probed": not state.is_stopped,
+            "retest": state.gravest and state.gravest.retested,
+            "unsafe_preflight": state.unsafe,
+            "spent_today": state.spent_today,
+            "unsent_alerts": len(state.unsent),
+        }
+        for name, state in _worst_first(config)
+    ]
+    worst = targets[0]["state"] if targets else "unknown"
+    return json.dumps({"format": FORMAT, "state": worst, "targets": targets}, indent=2)
+
+
+def _lines(config: Config, name: str, state: State) -> Iterator[str]:
     yield f"{name}: {state.alert.upper()}  {state.reason}"
-    rows = alerts.facts_of(state) | {
-        "unsafe_preflight": state.unsafe or "",
-        "evidence": (state.alert != "clean" and state.evidence) or "",
-        "last_probe_began": utc(state.last_started) if state.last_started else "",
-        "unsent_alerts": str(len(state.unsent) or ""),
+    rows = {
+        "do now": alerts.action(state),
+        "url": state.url,
+        **dict(alerts.described(state)),
+        "last retest": state.gravest and state.gravest.retested,
+        "probing": state.is_stopped and f"stopped until `{config.command('resume', name)}`",
+        "unsafe preflight": state.unsafe,
+        "last probe began": state.last_started and utc(state.last_started),
+        "unsent alerts": len(state.unsent),
     }
-    yield from (f"  {label.replace('_', ' '):<18}{text}" for label, text in rows.items() if text)
+    yield from (f"  {label:<20}{text}" for label, text in rows.items() if text)

@@ -1,81 +1,113 @@
-"""Watches one target: probes it, keeps its state and its runs, and notes each change."""
+"""Watches one target: makes its passes, keeps its state and its runs, and tells of each change."""
 
 import asyncio
 import logging
 import shutil
 import time
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 
 from canary.errors import UsageError
 from canary.files import hidden_twin
 from canary.history import store
 from canary.history.history import History
-from canary.judge.retest import answering_models
-from canary.judge.verdict import VerdictName
-from canary.planning.hints import hints_from
-from canary.planning.plan import Plan, make_plan
+from canary.judge.reasons import Reason
+from canary.planning.plan import make_plan
+from canary.planning.rerun import Rerun
 from canary.planning.runner import execute, new_run_name
-from canary.preflight import Preflight, Status, preflight
+from canary.planning.verification import with_saved
 from canary.prompts.canaries import Registry
 from canary.render.judged import Judged
 from canary.run import conclude
 from canary.text import printable
-from canary.watch import alerts
-from canary.watch.budget import one_probe
+from canary.watch import alerts, notes, outcomes
 from canary.watch.config import Config, Target
-from canary.watch.state import Alert, Mark, Pending, load_state, save_state
+from canary.watch.looks import Looks
+from canary.watch.pacing import Pace, one_probe
+from canary.watch.passes import Pass, Planner, to_retest
+from canary.watch.purse import Purse
+from canary.watch.recovery import rerun_for
+from canary.watch.shelf import Shelf, damaged, hand_over, save_state
+from canary.watch.state import Mark, Pending, State, is_recent
+from canary.watch.supervisor import PassSupervisor
 from canary.wire.endpoint import Endpoint
 
 log = logging.getLogger("canary.watch")
 
-
-def resume_marker(config: Config, name: str) -> Path:
-    """A running watch holds the lock, so `--resume` leaves it a note instead."""
-    return config.state / name / "resume"
+_AFTER_AN_OUTAGE = 300  # seconds
 
 
 class Watcher:
-    def __init__(self, config: Config, target: Target) -> None:
-        self.target = target
-        self._notifies = config.webhook is not None
-        self._resume = f"canary watch {config.path} --resume {target.name}"
-        self._probe = target.load_probe()
-        self._marker = resume_marker(config, target.name)
+    def __init__(
+        self, config: Config, shelf: Shelf, target: Target, purse: Purse | None = None
+    ) -> None:
+        self.target, self._config, self._shelf = target, config, shelf
+        self._probe, self._url = target.load_probe(), Endpoint(target.url, target).shown
         self._runs = config.state.resolve() / target.name / "runs"
-        self._state_file = config.state_file(target.name)
-        self.state = load_state(self._state_file)
-        self.preflight_status: Status = "unknown"
         self.errors: Counter[str] = Counter()
-        self.turn = asyncio.Lock()  # held during a probe
-        self._sharing_budget: Collection[Watcher] = [self]
-        deployment = f"{Endpoint(target.url, target).shown} {target.model}"
-        self.state.model = self.state.model or target.model
-        if self.state.deployment != deployment:
-            self.state.deployment, self.state.hints, self.state.facts = deployment, [], {}
-            self.state.surcharge = 0
+        self.looks = Looks(target)
+        self.is_damaged = False
+        self.state = State()
+        self.purse = purse or Purse(target, list(shelf.spenders_before(target, self._url)))
+        self.purse.holders.append(self)
+        self._pace: Pace | None = None
+        self._was_unanswered = False
+        self.open()
 
-    def share_budget(self, watchers: Collection["Watcher"], turn: asyncio.Lock) -> None:
-        """The models of one target have one daily budget, and so take turns."""
-        self._sharing_budget, self.turn = watchers, turn
+    def open(self) -> None:
+        """A state that cannot be read is left as it is, and its target is not probed."""
+        try:
+            state = self._shelf.open(self.target, self._url)
+        except UsageError as error:
+            if not self.is_damaged:
+                self.state, self.is_damaged = damaged(error), True
+                self._announce(is_news=True)
+            return
+        if self.is_damaged:
+            state.announced, state.unsent = self.state.announced, state.unsent + self.state.unsent
+        self.state, self.is_damaged = state, False
 
-    @property
-    def spent_today(self) -> int:
-        return sum(watcher.state.spent_today for watcher in self._sharing_budget)
+    def inherit(self) -> None:
+        for name, former in self._shelf.findings_left(self.target, self._url):
+            self.take_over(name, former)
+
+    def take_over(self, name: str, former: State) -> None:
+        """Takes the findings that were kept under another name."""
+        if self.is_damaged:
+            return
+        was = former.alert
+        hand_over(former, self.state)
+        former.announced = "unknown"
+        if self._config.webhooks:
+            self.state.queue(alerts.of_a_new_name(name, was, self.target.name, self.state))
+        self._announce()
+        if self.save():
+            save_state(self._config.state_file(name), former)
 
     def save(self) -> bool:
+        path = self._config.state_file(self.target.name)
         try:
-            save_state(self._state_file, self.state)
+            if not self.is_damaged:
+                save_state(path, self.state)
         except OSError as error:
-            self.report_error("disk", f"cannot save {self._state_file}: {error.strerror}")
+            self.report_error("disk", f"cannot save {path}: {error.strerror}")
             return False
         return True
 
     def report_error(self, kind: str, message: str) -> None:
         self.errors[kind] += 1
         log.error("%s: %s", self.target.name, printable(message))
+
+    @property
+    def wait(self) -> float:
+        """Seconds between passes."""
+        if self._was_unanswered and self.state.blind_probes < self.target.blind_probes:
+            return min(self.target.interval, _AFTER_AN_OUTAGE)
+        return self._pace.wait(self.target, self.purse.left) if self._pace else self.target.interval
+
+    def is_due(self, after: float) -> bool:
+        may_probe = not self.is_damaged and not self.state.is_stopped
+        return may_probe and not is_recent(self.state.last_started, after)
 
     async def recover(self) -> None:
         """Settles a run that a crash cut short. Its history says what was sent and what came."""
@@ -85,142 +117,178 @@ class Watcher:
             shutil.rmtree(leftover, ignore_errors=True)
         folder = self._runs / pending.run
         try:
-            await self._settle(store.read(folder), folder)
+            history = store.read(folder)
         except UsageError:
             self.state.settle(pending.reserved if folder.exists() else 0)
             self.state.last_started = None
+        else:
+            await self._settle(history, folder, pending)
 
-    def resume_if_asked(self) -> None:
-        if self._marker.exists():
-            state, was = self.state, self.state.alert
-            state.surcharge = 0
-            if was in ("leak", "suspect"):
-                state.reset("unknown", "Resumed by hand.", None)
-                state.first_bad = None
-                state.last_started, state.last_conclusive, state.hints = None, time.time(), []
-                self._announce(was)
-            if self.save():
-                self._marker.unlink()
+    def heed_the_operator(self) -> None:
+        state, name = self.state, self.target.name
+        if self.is_damaged:
+            return
+        resumed = notes.read(self._config, name, "resume", state)
+        dismissed = notes.read(self._config, name, "dismiss", state)
+        accepted = [f for f in state.findings if f.codes and set(f.codes) <= {*self.target.accept}]
+        for finding in resumed or ():
+            finding.is_resumed = True
+        if dropped := [*(dismissed or ()), *accepted]:
+            state.findings = [finding for finding in state.findings if finding not in dropped]
+            state.outcome = "unknown"
+            state.cause = f"Its finding was {'dismissed by hand' if dismissed else 'accepted'}."
+            state.first_bad = state.first_bad if state.findings else None
+            self._announce()
+        if resumed is None and dismissed is None and not accepted:
+            return
+        state.costs.surcharge, state.hints = 0, []
+        state.last_started, state.last_conclusive = None, time.time()
+        if self.save():
+            if resumed is not None:
+                notes.remove(self._config, name, "resume")
+            if dismissed is not None:
+                notes.remove(self._config, name, "dismiss")
 
     async def preflight(self) -> None:
-        """Costs no tokens. A change in the deployment makes the next probe due at once."""
-        try:
-            result = await preflight([self.target.url], self.target)
-        except UsageError:
-            return  # the next probe meets the same trouble, and reports it
-        self._note_safety(result)
-        state, facts = self.state, dict(self.state.facts)
-        for name in ("version", "pool", "context"):
-            # A figure that is missing for a moment has not changed.
-            if seen := {str(value) for node in result.nodes if (value := getattr(node, name))}:
-                facts[name] = sorted(seen)
-        if changed := [name for name, was in state.facts.items() if facts[name] != was]:
-            log.info("%s: the %s changed", self.target.name, " and ".join(changed))
-            state.last_started, state.hints = None, []
-        if facts != state.facts:
-            state.facts = facts
-            self.save()
-
-    def _note_safety(self, result: Preflight) -> None:
-        """A preflight that cannot tell does not clear an unsafe one."""
-        state, self.preflight_status = self.state, result.status
-        if result.status == "unknown" or (result.status == "unsafe") == bool(state.unsafe):
+        """Costs no tokens. A change in the deployment makes the next pass due at once."""
+        state, was_unsafe = self.state, bool(self.state.unsafe)
+        if self.is_damaged or not await self.looks.take(state):
             return
-        unsafe = [node for node in result.nodes if node.status == "unsafe"]
-        named = (f"{node.reason} ({node.node or node.role or 'its node'})" for node in unsafe[:3])
-        state.unsafe = "; ".join(named) or None
-        log.warning("%s: preflight is %s. %s", self.target.name, result.status, state.unsafe or "")
-        if self._notifies:
-            state.queue(alerts.of_preflight(self.target.name, state))
+        if bool(state.unsafe) != was_unsafe:
+            status = self.looks.status
+            log.warning("%s: preflight is %s. %s", self.target.name, status, state.unsafe or "")
+            if self._config.webhooks:
+                state.queue(alerts.of_preflight(self.target.name, state))
         self.save()
 
     async def probe(self) -> None:
         state, name = self.state, new_run_name()
-        state.last_started = time.time()
+        state.last_started, self._was_unanswered = time.time(), False
         try:
-            plan = await self._plan()
-            state.pending = Pending(run=name, reserved=plan.budget)
+            made, rerun = await self._plan()
+            pending = state.pending = Pending(
+                run=name, reserved=made.plan.budget, agenda=made.agenda
+            )
             if not self.save():
                 raise UsageError("the state cannot be saved, so the budget cannot be kept")
+            supervisor = PassSupervisor(
+                made,
+                self._runs / name,
+                rerun,
+                seeks_proof=self.target.escalate and state.alert != "leak",
+                on_finding=self._tell_at_once,
+            )
             earlier = Registry(state.canaries.items())
-            history = await execute(plan, self._runs / name, name, earlier=earlier)
+            history = await execute(
+                made.plan, self._runs / name, name, earlier=earlier, supervisor=supervisor
+            )
         except UsageError as error:
             state.settle(0)
-            self.conclude("inconclusive", f"No probe was sent: {error}.", None)
+            self.note_trouble(f"No probe was sent: {error}.")
             return
-        await self._settle(history, self._runs / name)
+        self._was_unanswered = not history.calibration
+        await self._settle(history, self._runs / name, pending)
         if history.interrupted:
             raise asyncio.CancelledError
 
-    async def _plan(self) -> Plan:
-        target = self.target
-        plan = await make_plan(target.url, target.scan_options, self._probe, self.state.hints)
-        left = target.daily_budget - self.spent_today
-        if left < one_probe(plan.hints):
-            raise UsageError(f"only {max(0, left):,} tokens of the daily budget are left")
-        # The day's first probe may spend what there is, since the gateway may have changed.
-        surcharge = self.state.surcharge
-        if left < (one_probe(plan.hints, surcharge) if self.spent_today else surcharge):
+    async def planner(self, rerun: Rerun | None = None) -> Planner:
+        target, state, options = self.target, self.state, self.target.scan_options
+        if rerun and rerun.start:
+            options = with_saved(rerun.start, target.url, options)
+        plan = await make_plan(target.url, options, self._probe, state.hints)
+        planner = Planner.of(target, state, plan, self.purse.share_of(state), self.purse.left)
+        self._pace = planner.pace
+        return planner
+
+    async def _plan(self) -> tuple[Pass, Rerun | None]:
+        self._check_the_surcharge()
+        if finding := to_retest(self.state):
+            if not finding.rerun:
+                others = [name for name in self.state.replicas if name not in finding.replicas]
+                finding.rerun = await asyncio.to_thread(rerun_for, finding, self._runs, others)
+            try:
+                return (await self.planner(finding.rerun)).retest(
+                    finding, finding.rerun
+                ), finding.rerun
+            except UsageError as error:
+                finding.retests += 1
+                finding.retested = f"It cannot be retested: {error}."
+        return (await self.planner()).routine(), None
+
+    def _check_the_surcharge(self) -> None:
+        """The day's first probe may spend what there is, since the gateway may have changed."""
+        left, surcharge = self.purse.left, self.state.costs.surcharge
+        least = one_probe([], surcharge) if self.purse.spent_today else surcharge
+        if one_probe([]) <= left < least:
             raise UsageError(
                 f"only {left:,} tokens of the daily budget are left, and each request is billed "
-                f"{surcharge:,} more than it holds; if that has changed, run `{self._resume}`"
+                f"{surcharge:,} more than it holds; if that has changed, run "
+                f"`{self._config.command('resume', self.target.name)}`"
             )
-        unbounded = not plan.sized and target.token_cap is None
-        budget = left if unbounded else min(left, plan.budget)
-        return replace(plan, budget=budget, surcharge=self.state.surcharge)
 
-    async def _settle(self, history: History, folder: Path) -> None:
+    def _tell_at_once(self, run: Judged) -> None:
+        outcomes.take_finding(self.state, run)
+        self._announce()
+        self.save()
+
+    async def _settle(self, history: History, folder: Path, pending: Pending) -> None:
         # In a thread, so that other targets' timings do not stall. If this is cancelled, the
         # run stays pending, and the next start settles it.
-        judged = await asyncio.to_thread(conclude, history, folder)
-        verdict = judged.verdict
-        state, outcome = self.state, verdict.verdict
-        state.settle(history.spent)
-        state.surcharge = history.surcharge
+        run = await asyncio.to_thread(conclude, history, folder)
+        state, verdict = self.state, run.verdict
+        was_resumed = any(finding.is_resumed for finding in state.findings)
+        state.settle(history.spent, passes=1)
         state.remember_canaries(history)
-        if outcome in ("clean", "inconclusive"):
+        if verdict.verdict in ("clean", "inconclusive"):
             state.prunable.append(folder.name)
-        if outcome == "inconclusive" and (not history.end or history.interrupted):
+        if verdict.verdict == "inconclusive" and (not history.end or history.interrupted):
             state.last_started = None  # that says nothing of the engine, so try again
-            self._prune()
-            self.save()
-            return
-        if outcome != "inconclusive":
-            state.last_conclusive, state.edge = time.time(), verdict.edge
-            state.hints = hints_from(judged.judge)
-        self.conclude(outcome, verdict.reason, judged)
-
-    def conclude(self, outcome: VerdictName, reason: str, run: Judged | None) -> None:
-        state, was, was_faulty = self.state, self.state.alert, self.state.faulty_replicas
-        state.runs[outcome] = state.runs.get(outcome, 0) + 1
-        mark = self._mark(run)
-        if state.advance(outcome, reason, mark) and run:
-            verdict = run.verdict
-            state.model, state.window = verdict.model, verdict.window
-            state.safe_tokens = verdict.safe_tokens
-            state.replicas = {row.name: row.status for row in verdict.replicas}
-        log.info("%s: %s. %s", self.target.name, outcome, printable(f"{reason} {mark.run or ''}"))
-        has_changed = state.alert != was and (was, state.alert) != ("unknown", "clean")
-        if has_changed or set(state.faulty_replicas) - set(was_faulty):
-            self._announce(was)
+        else:
+            outcomes.take_in(state, run, pending.agenda)
+            said = state.gravest and state.gravest.retested if pending.agenda.retest else None
+            said = printable(f"{said or verdict.reason} {folder}")
+            log.info("%s: %s. %s", self.target.name, state.alert, said)
+            self._announce(is_news=was_resumed and state.is_stopped)
         self._prune()
         self.save()
 
-    def _mark(self, run: Judged | None) -> Mark:
-        if not run:
-            return Mark(at=time.time(), facts=self.state.facts)
-        index = run.judge.run
-        seen = {"replica": index.fleet.replicas, "answering model": answering_models(index)}
-        facts = self.state.facts | {name: sorted(values) for name, values in seen.items() if values}
-        return Mark(at=run.verdict.started.timestamp(), run=str(run.path), facts=facts)
+    def note_trouble(self, cause: str) -> None:
+        """Of a pass that came to no run."""
+        state = self.state
+        state.runs["inconclusive"] = state.runs.get("inconclusive", 0) + 1
+        reason = Reason(cause, "Mend what stops the watch, since nothing is being tested.")
+        outcomes.note_blindness(state, reason, Mark(at=time.time(), facts=state.facts))
+        log.info("%s: inconclusive. %s", self.target.name, printable(cause))
+        self._announce()
+        self.save()
 
-    def _announce(self, was: Alert) -> None:
-        advice = (
-            f"Probing has stopped until `{self._resume}`." if self.state.alert == "leak" else ""
-        )
-        log.warning("%s: now %s, was %s. %s", self.target.name, self.state.alert, was, advice)
-        if self._notifies:
-            self.state.queue(alerts.of_state(self.target.name, was, self.state, advice))
+    def note_listing(self, cause: str) -> None:
+        state = self.state
+        state.outcome, state.cause, state.blind_probes = "clean", cause, 0
+        state.first_bad = state.first_bad if state.findings else None
+        self._announce()
+        self.save()
+
+    def _announce(self, *, is_news: bool = False) -> None:
+        """Of a new state or a new action, but not of the first `clean` or a short outage."""
+        state, name = self.state, self.target.name
+        was, action = state.announced or "unknown", alerts.action(state) if state.findings else ""
+        is_brief = state.alert == "inconclusive" and state.blind_probes < self.target.blind_probes
+        if not is_news and is_brief and was not in ("leak", "suspect"):
+            return
+        is_news |= (state.alert, action) != (was, state.announced_action)
+        is_news &= state.announced is not None or state.alert != "clean"
+        state.announced, state.announced_action = state.alert, action
+        if not is_news:
+            return
+        remark = ""
+        if state.is_stopped:
+            remark = f"Probing has stopped until `{self._config.command('resume', name)}`."
+        elif state.alert == "clean" and was in ("leak", "suspect"):
+            remark = "What had failed was tested again, and passed."
+        log.warning("%s: now %s, was %s. %s", name, state.alert, was, f"{action} {remark}".strip())
+        if self._config.webhooks:
+            state.queue(alerts.of_state(name, was, state, remark))
 
     def _prune(self) -> None:
         """The two runs that an alert compares are kept for as long as it does."""

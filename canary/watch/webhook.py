@@ -1,6 +1,7 @@
 """Delivers a message to a webhook, in the form that its service accepts."""
 
 import asyncio
+import hashlib
 import html
 import json
 import re
@@ -12,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import httpx
 
 from canary.errors import UsageError
-from canary.watch.alerts import Message
+from canary.watch.state import Message
 from canary.wire import http
 from canary.wire.endpoint import basic_login
 from canary.wire.proxies import proxy_for
@@ -21,7 +22,7 @@ Service = Literal["slack", "discord", "teams", "pagerduty"]
 Body = dict[str, Any]
 
 _SECONDS = 10
-_WORTH_RETRYING = (407, 408, 425, 429)  # and every 5xx
+_ABOUT_THE_MESSAGE = (400, 413, 422)  # any other status is about the receiver, and may pass
 _SEVERITIES = {"leak": "critical", "suspect": "critical", "unsafe": "error"}
 _SEVERITIES["inconclusive"] = "warning"
 
@@ -35,7 +36,7 @@ _URLS: dict[Service, str] = {
 
 class Trouble(NamedTuple):
     cause: str  # never with the URL, which is the webhook's secret
-    is_final: bool = False
+    is_about_the_message: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,19 @@ class Webhook:
     service: Service
     ca_cert: Path | None
     routing_key: str = field(default="", repr=False)
+    name: str = "the webhook"
+
+    @property
+    def digest(self) -> str:
+        """Tells it from the others in the state, and is too short to give its URL away."""
+        return hashlib.sha256(str(self.url.copy_with(userinfo=b"")).encode()).hexdigest()[:6]
 
     async def post(self, message: Message) -> Trouble | None:
         try:
             client = http.Client(self.ca_cert, proxy_for(self.url))
             for body in _BODIES[self.service](self, message):
                 if (status := await self._send(client, body)) >= 300:
-                    is_final = status < 500 and status not in _WORTH_RETRYING
-                    return Trouble(f"HTTP {status}", is_final)
+                    return Trouble(f"HTTP {status}", status in _ABOUT_THE_MESSAGE)
         except UsageError as error:
             return Trouble(str(error))
         except Exception as error:  # whatever went wrong, the message stays queued

@@ -42,13 +42,16 @@ class Attribution:
 
     def of(self, reply: Reply, own_model: object = None) -> Answerer:
         """`own_model` is the one that this request asked for, if it differs from the run's."""
-        names = (prefix + name for name in self._headers for prefix in ("", _PASSED_ON))
         provider = reply.labels.get("provider", "") if self._names_providers else ""
-        replica = self._label(next(filter(None, map(reply.headers.get, names)), provider))
+        replica = self.replica_in(reply.headers) or self._label(provider)
         if SENT_ON_A_CACHE_HIT in reply.headers:
             replica = None  # LiteLLM names a deployment even where its own cache answered
         address = self._label(reply.headers.get("x-litellm-model-api-base", ""))
         return Answerer(replica, replica and address, self._stand_in(reply, own_model))
+
+    def replica_in(self, headers: dict[str, str]) -> str | None:
+        names = (prefix + name for name in self._headers for prefix in ("", _PASSED_ON))
+        return self._label(next(filter(None, map(headers.get, names)), ""))
 
     def _stand_in(self, reply: Reply, own_model: object) -> StandIn | None:
         if any(re.match("0*[1-9]", reply.headers.get(name, "")) for name in _FALLBACK_COUNTS):

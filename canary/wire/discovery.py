@@ -40,6 +40,9 @@ class Discovery:
     nodes: list[Node] = field(default_factory=list)
     unseen: list[Node] = field(default_factory=list)  # a router's workers that state no pool
     trouble: str | None = None  # why nothing may have been learnt
+    routes: list[str] = field(default_factory=list)  # those that gave a page
+    headers: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)  # by route
+    was_throttled: bool = False
     is_starting: bool = False  # it is out of reach, fails, or has no model yet
 
     @property
@@ -72,9 +75,10 @@ async def discover(
     async def get(route: str, root: str = root, **query: int | str) -> Any:
         url = endpoint.url(root + route)
         url = url.copy_merge_params(query) if query else url
-        return await _get(client, url, headers, min(timeout, _SECONDS), found)
+        return await _get(client, url, headers, min(timeout, _SECONDS), found, route)
 
     pages = dict(zip(routes, await asyncio.gather(*map(get, routes)), strict=True))
+    found.routes = [route for route, page in pages.items() if page]
     if as_dict(pages.get(_MODELS)).get("has_more"):
         pages[_MODELS] = await get(_MODELS, limit=1000) or pages[_MODELS]
     slots = as_dict(as_dict(pages.get(_PROPS)).get("default_generation_settings"))
@@ -112,18 +116,25 @@ async def wait_for_start(endpoint: Endpoint, seconds: float) -> None:
     retry_error_callback=lambda state: None,
 )
 async def _get(
-    client: http.Client, url: httpx.URL, headers: dict[str, str], timeout: float, found: Discovery
+    client: http.Client,
+    url: httpx.URL,
+    headers: dict[str, str],
+    timeout: float,
+    found: Discovery,
+    route: str,
 ) -> Any:
     """The page as JSON or, failing that, as text. Routers label JSON as plain text."""
     try:
         async with asyncio.timeout(timeout), client.request(url, headers) as response:
             if response.status == 429:
+                found.was_throttled = True
                 raise _Throttled
             if response.status in (401, 403) and not url.path.endswith(_FOR_ADMINS):
                 found.trouble = f"it refused the key (HTTP {response.status})"
             if response.status != 200:
                 found.is_starting |= response.status in (500, 502, 503, 504)
                 return None
+            found.headers[route] = response.headers
             if url.path.endswith("metrics"):
                 return await _wanted_metrics(response)
             text = b"".join([chunk async for chunk in response.chunks()]).decode(errors="replace")

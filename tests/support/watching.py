@@ -2,18 +2,24 @@
 
 import asyncio
 import json
+from itertools import groupby
 from pathlib import Path
 
 from canary.watch.config import load_config
 from canary.watch.schedule import Schedule
+from support.engines import cli
 from support.mock import over
 
 
 def configure(*targets, defaults=None, **top):
+    """The short checks are off unless a target asks for them, since they are most of a pass."""
+
     def lines(table):
         return "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
 
-    tables = ({"name": "glm", "daily_budget": "1M"} | target for target in targets)
+    tables = (
+        {"name": "glm", "daily_budget": "1M", "short_checks": 0} | target for target in targets
+    )
     head = lines(top) + (f"[defaults]\n{lines(defaults)}" if defaults else "")
     Path("watch.toml").write_text(head + "".join(f"[[target]]\n{lines(t)}" for t in tables))
     return Path("watch.toml")
@@ -24,6 +30,15 @@ def once():
     schedule = Schedule(load_config(Path("watch.toml")))
     asyncio.run(schedule.once())
     return schedule.watchers[0].state
+
+
+def status(*flags):
+    return cli("watch", "watch.toml", "--status", *flags, check=True).stdout
+
+
+def states_sent(webhook):
+    """A later message about the same state only adds to what is known."""
+    return [state for state, _ in groupby(call.body["state"] for call in webhook.calls)]
 
 
 def runs():

@@ -1,0 +1,51 @@
+"""`--resume` and `--dismiss`. A running watch holds the lock, so they leave it a note."""
+
+from pathlib import Path
+from typing import Literal
+
+from canary.config.reading import nearest
+from canary.errors import UsageError
+from canary.files import write_atomically
+from canary.watch.config import Config
+from canary.watch.models import name_for
+from canary.watch.standing import Standing
+from canary.watch.state import State
+from canary.watch.status import state_of
+
+Kind = Literal["resume", "dismiss"]
+
+
+def leave(config: Config, name: str, kind: Kind) -> None:
+    """The note lists the findings that there are now, so that it cannot touch a later one."""
+    targets = {target.name: [target] for target in config.targets}
+    for target in config.targets:
+        for model in state_of(config, target).models if target.has_many_models else ():
+            own = target.for_model(name_for(target, model), model)
+            targets[own.name] = [own]
+            targets[target.name].append(own)
+    if name not in targets:
+        raise UsageError(f"{config.path} has no target {name!r}; {nearest(name, targets)}")
+    for target in targets[name]:
+        path, findings = _path(config, target.name, kind), state_of(config, target).findings
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, "".join(f"{finding.run}\n" for finding in findings))
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def read(config: Config, name: str, kind: Kind, state: State) -> list[Standing] | None:
+    """The findings that the note is about, or None if there is none."""
+    path = _path(config, name, kind)
+    if not path.exists():
+        return None
+    runs = path.read_text(encoding="utf-8").splitlines()
+    return [finding for finding in state.findings if str(finding.run) in runs]
+
+
+def remove(config: Config, name: str, kind: Kind) -> None:
+    _path(config, name, kind).unlink()
+
+
+def _path(config: Config, name: str, kind: Kind) -> Path:
+    return config.state / name / kind

@@ -1,0 +1,76 @@
+"""A finding that stands until its own experiment shows that it is gone."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from canary.judge import stats
+from canary.planning.rerun import Rerun
+from canary.render.judged import Judged
+
+RAREST_FAULT = 0.1  # that the evidence of a fix must be able to show
+
+
+def _trials_that_see(rate: float) -> float:
+    return math.log(stats.UNSEEN) / math.log(1 - rate) if rate < 1 else 0
+
+
+class Standing(BaseModel):
+    verdict: Literal["suspect", "leak"]
+    reason: str
+    run: str | None  # its folder
+    next_step: str = ""
+    codes: list[str] = []
+    checks: list[str] = ["lengths"]
+    replicas: list[str] = []
+    window: tuple[int, int] | None = None
+    safe_tokens: int | None = None
+    faulty_answers: int | None = None
+    spoils_answers: bool = True  # a weakness does not
+
+    rerun: Rerun | None = None  # known once its run has ended
+    is_resumed: bool = False  # a leak is retested only then
+    trials_passed: float = 0  # in retests since the fault last showed, each as on a perfect model
+    retests: int = 0
+    retested: str | None = None  # what the latest retest showed
+
+    @classmethod
+    def of(cls, run: Judged) -> Self:
+        verdict = run.verdict
+        tables = (table for finding in verdict.findings for table in finding.experiments)
+        return cls(
+            verdict="leak" if verdict.verdict == "leak" else "suspect",
+            reason=verdict.reason,
+            run=str(run.path),
+            next_step=(verdict.findings or verdict.warnings)[0].next_step,
+            codes=[finding.code for finding in verdict.findings or verdict.warnings],
+            checks=sorted({table["kind"] for table in tables}),
+            replicas=[row.name for row in verdict.replicas if row.status == "faulty"],
+            window=verdict.window,
+            safe_tokens=verdict.safe_tokens if run.history.end else None,  # the search comes last
+            faulty_answers=len(run.judge.spoilt),
+            spoils_answers=bool(run.judge.faults),
+        )
+
+    @property
+    def stops_probing(self) -> bool:
+        return self.verdict == "leak" and not self.is_resumed
+
+    @property
+    def trials_lacking(self) -> int:
+        return max(0, math.ceil(_trials_that_see(RAREST_FAULT) - self.trials_passed))
+
+    def count_a_pass(self, detectable_rate: float) -> None:
+        """A budget may not pay for all the trials at once, so retests add up."""
+        self.trials_passed += _trials_that_see(detectable_rate)
+
+    def covers(self, other: Self) -> bool:
+        """The other tells an operator nothing new."""
+        own, others = (each.window[0] if each.window else math.inf for each in (self, other))
+        return (
+            self.verdict in ("leak", other.verdict)
+            and set(other.replicas) <= set(self.replicas)
+            and set(other.checks) <= set(self.checks)
+            and own <= others
+        )

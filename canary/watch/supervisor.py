@@ -1,0 +1,88 @@
+"""Follows one pass: keeps it within its allowances, and tells of a finding while it goes on."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from canary.checks.base import Check, Step
+from canary.judge import stats
+from canary.judge.index import misses
+from canary.judge.results import Passed
+from canary.judge.retest import drained_replicas
+from canary.judge.rule import controls_to_state_power
+from canary.judge.verdict import verdict_of
+from canary.model.observation import Observation
+from canary.planning.rerun import Rerun
+from canary.planning.runner import Supervisor
+from canary.render.judged import Judged
+from canary.sending.scale import USUAL_ANSWER
+from canary.sending.session import Proof, Session
+from canary.watch.passes import Pass
+
+_SIGN_TO_PAGE = 5  # seconds; a sign often turns to proof, or its run ends, sooner than that
+_UNLIKELY = 0.05  # misses with no more chance than this show that a finding still stands
+
+
+class PassSupervisor(Supervisor):
+    def __init__(
+        self,
+        made: Pass,
+        folder: Path,
+        rerun: Rerun | None,
+        *,
+        seeks_proof: bool,
+        on_finding: Callable[[Judged], None],
+    ) -> None:
+        self._agenda, self._allowance, self._folder = made.agenda, made.short_allowance, folder
+        self._rerun, self._seeks_proof, self._on_finding = rerun, seeks_proof, on_finding
+        self._spent_before_short: int | None = None
+        self._looked_at, self._signs_seen, self._told_of_proof = 0.0, 0, False
+
+    async def admits(self, session: Session, number: int, step: Step) -> bool:
+        if number in self._agenda.retest:
+            meets_them = self._rerun and self._rerun.takes_short_prompts
+            return not (meets_them and drained_replicas(session.run))
+        if number in self._agenda.short_checks and isinstance(step, Check):
+            return session.may_go_on and await self._has_room_for(session, step)
+        return True
+
+    async def _has_room_for(self, session: Session, check: Check) -> bool:
+        """One check is made whatever it costs, so that none waits for ever."""
+        run, spent = session.run, session.history.spent
+        self._spent_before_short = self._spent_before_short or spent
+        results = session.judge.results
+        made = (
+            e for e in session.history.experiments.values() if e.step in self._agenda.short_checks
+        )
+        if not any(isinstance(results[each.id], Passed) for each in made):
+            return True
+        tokens = (await check.likely_cost(session)).tokens
+        if not all(symptom.matched for symptom in check.symptoms):
+            wanted = controls_to_state_power(check.trial_count(session.scale))
+            lacking = max(0, wanted - len(run.short_controls("quoted")))
+            tokens += lacking * (run.short + USUAL_ANSWER)
+        return spent - self._spent_before_short + tokens <= self._allowance
+
+    def on_answer(self, session: Session, seen: Observation) -> None:
+        self._look_for_a_finding(session)
+        if seen.missed and not self._seeks_proof and self._still_stands(session, seen):
+            raise Proof
+
+    def _look_for_a_finding(self, session: Session) -> None:
+        is_new_proof = session.leaks.any_proven and not self._told_of_proof
+        if not is_new_proof and session.elapsed < self._looked_at + _SIGN_TO_PAGE:
+            return
+        self._looked_at, self._told_of_proof = session.elapsed, session.leaks.any_proven
+        self._signs_seen = self._signs_seen + 1 if session.judge.findings else 0
+        if is_new_proof or self._signs_seen > 1:
+            self._on_finding(Judged(self._folder, session.judge, verdict_of(session.judge)))
+
+    def _still_stands(self, session: Session, missed: Observation) -> bool:
+        """The first run's controls count, so that one faulty answer is usually enough."""
+        experiment = session.history.experiment_of(missed.id)
+        if not self._rerun or not experiment or session.step not in self._agenda.retest:
+            return False
+        replica, faulty = session.run.fleet.apart(missed), self._rerun.retest.replicas
+        if replica and faulty and replica.name not in faulty:
+            return False
+        trials = misses((replica or session.run).trials_of(experiment))
+        return stats.chance_at_one_look(trials, self._rerun.missed_controls) <= _UNLIKELY

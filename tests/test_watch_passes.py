@@ -1,0 +1,120 @@
+"""What each pass sends, and what a day of them costs."""
+
+import json
+import re
+import time
+from dataclasses import replace
+from datetime import date, timedelta
+
+import pytest
+from support.engines import SMALL, cli
+from support.watching import configure, once, runs, switchable
+
+import canary
+from canary.engine.engine import Engine
+from canary.watch import ledger
+from canary.watch.ledger import Ledger
+
+FLEET = replace(SMALL, pool=4608, replicas=4, other_pool=4608, replica_header="x-upstream")
+
+
+def long_prompts(server):
+    return [tokens for tokens in server.engine.prompt_lengths if tokens > 900]
+
+
+@pytest.mark.slow
+def test_five_passes_make_every_short_check_within_20_000_tokens_each(engine):
+    server = engine(token_seconds=0.001)
+    configure({"url": server.url, "short_checks": "20k"})
+    assert {once().alert for _ in range(5)} == {"clean"}
+    made = set()
+    for run in runs():
+        short = canary.load(run).requests().query("tokens < 900")
+        assert (short.tokens + short.answer_tokens).sum() <= 20_000
+        rows = json.loads((run / "verdict.json").read_text())["coverage"]
+        made |= {(row["family"], row["label"]) for row in rows if not row["tokens"]}
+    whole = canary.scan(server.url, yes=True).path / "verdict.json"
+    rows = json.loads(whole.read_text())["coverage"]
+    tested = (row for row in rows if not row["tokens"] and row["status"] == "sound")
+    assert made >= {(row["family"], row["label"]) for row in tested}
+
+
+@pytest.mark.slow
+def test_a_fault_of_short_prompts_is_found_and_cleared(engine):
+    server = engine("prefix-collision")
+    configure({"url": server.url, "short_checks": "20k", "daily_budget": "5M"})
+    assert any(once().findings for _ in range(5))
+    server.engine = Engine(SMALL)
+    assert cli("watch", "watch.toml", "--resume", "glm", "--once").returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [500_000, 5_000_000])
+def test_a_day_of_a_fleet_is_never_blind_and_costs_what_was_forecast(engine, budget):
+    server = engine(base=FLEET)
+    target = {"url": server.url, "replica_header": "x-upstream", "interval": "3h"}
+    configure(target | {"daily_budget": budget})
+    said = cli("watch", "watch.toml", "--check").stdout
+    forecast = int(re.search(r"take about ([\d,]+)\b", said)[1].replace(",", "").rstrip())
+    assert "to 4 replicas" in said
+    states = [once() for _ in range(8)]
+    assert all(list(state.replicas.values()) == ["sound"] * 4 for state in states)
+    assert forecast / 1.5 <= states[-1].spent_today <= min(budget, 1.5 * forecast)
+
+
+@pytest.fixture
+def paced(engine):
+    """A watch whose budget holds few rounds of long prompts, after its first pass."""
+    server = engine(base=replace(FLEET, replicas=2))
+    configure({"url": server.url, "replica_header": "x-upstream", "daily_budget": "250k"})
+    assert once().alert == "clean"
+    server.engine = Engine(server.engine.config)
+    return server
+
+
+def test_a_pass_between_rounds_is_clean_and_sends_no_long_prompt(paced):
+    assert (once().alert, long_prompts(paced)) == ("clean", [])
+
+
+@pytest.mark.parametrize("change", [{"replicas": 3}, {"other_pool": 4600}])
+def test_a_change_brings_long_prompts_at_once(paced, change):
+    paced.engine = Engine(replace(paced.engine.config, **change))
+    assert set(once().replicas.values()) == {"sound"}
+    assert long_prompts(paced)
+
+
+def test_a_replica_that_has_had_no_long_prompt_for_a_day_is_inconclusive(paced, monkeypatch):
+    spent, now = once().spent_today, time.time
+    configure({"url": paced.url, "replica_header": "x-upstream", "daily_budget": spent + 7000})
+    monkeypatch.setattr("canary.watch.state.time.time", lambda: now() + 25 * 3600)
+    monkeypatch.setattr(ledger, "today", date.today)
+    state = once()
+    assert (state.alert, set(state.replicas.values())) == ("inconclusive", {"undecided"})
+    assert "no long prompt for a day" in state.reason
+
+
+def test_the_only_replica_of_an_engine_needs_no_name(mock):
+    configure({"url": switchable(mock).url, "pool": 1024})
+    assert (once().alert, once().replicas) == ("clean", {})
+
+
+@pytest.mark.parametrize(
+    ("days", "counted"),
+    [
+        ([0, 1], 1),
+        ([0, 7], 1),
+        ([0, -5], 2),
+        ([0, -5, 0], 3),
+        ([0, -1, 0], 3),
+        ([0, -5, -2, 0], 4),
+        ([0, -5, 0, 1], 1),
+        ([0, 400, 0], 3),
+        ([0, 400, 0, 1], 1),
+    ],
+)
+def test_moving_the_clock_frees_no_budget(monkeypatch, days, counted):
+    spending = Ledger()
+    for day in days:
+        monkeypatch.setattr(ledger, "today", lambda day=day: date(2027, 1, 9) + timedelta(day))
+        spending.charge(1)
+    assert spending.tokens_today == counted
