@@ -1,12 +1,16 @@
-"""The audit of a large Parquet log, against hand-written queries: audit.py [ROWS]
+"""The audit of a large log: audit.py [ROWS]
 
+Parquet is compared with hand-written queries. CSV and JSON Lines are compared with converting them
+to Parquet with DuckDB, and auditing that.
 It measures the `canary` that is installed beside this Python, with its report and its CSV files.
 """
 
 import contextlib
+import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import duckdb
 from load import CANARY, measure
@@ -44,16 +48,15 @@ COPY (
 ''')
 """
 # The audit exits 4 here, which `measure` would take for a failure.
-AUDIT = (
-    f"{CANARY} audit log.parquet --pool {POOL} --decode-pool {DECODE_POOL} --out out; test $? = 4"
-)
+AUDIT = f"{CANARY} audit $0 --pool {POOL} --decode-pool {DECODE_POOL} --out out; test $? = 4"
+CONVERT = "import duckdb, sys; duckdb.execute(f\"COPY (FROM '{sys.argv[1]}') TO '{sys.argv[2]}'\")"
 
 
 def timed(label, command):
     began = time.perf_counter()
     cost = measure(command)
     seconds = time.perf_counter() - began
-    print(f"  {label:<14}{seconds:7.1f} s {cost}", flush=True)
+    print(f"  {label:<20}{seconds:7.1f} s {cost}", flush=True)
     return seconds, cost.cpu
 
 
@@ -61,21 +64,32 @@ def ids(path):
     return duckdb.execute(f"SELECT request_id FROM '{path}' ORDER BY 1").fetchall()
 
 
+def audited(log):
+    cost = timed(f"audit {log}", ["sh", "-c", AUDIT, log])
+    for name in ("affected", "exposed"):
+        assert ids(f"out/{name}.csv") == ids(f"{name}.csv"), name
+    return cost
+
+
 def compare(rows):
     print(f"{rows:,} rows", flush=True)
     duckdb.execute(LOG.replace("$rows", str(rows)))
     by_hand = timed("by hand", [sys.executable, "-c", BY_HAND])
-    audit = timed("canary audit", ["sh", "-c", AUDIT])
-    for name in ("affected", "exposed"):
-        found = ids(f"out/{name}.csv")
-        assert found == ids(f"{name}.csv"), name
-        print(f"  {len(found):,} {name} in both")
+    audit = audited("log.parquet")
+    print(
+        f"  {len(ids('affected.csv')):,} affected and {len(ids('exposed.csv')):,} exposed in both"
+    )
     print(f"  {audit[0] / by_hand[0]:.2f} times the time, {audit[1] / by_hand[1]:.2f} the CPU")
+    for log in ("log.csv", "log.jsonl"):
+        subprocess.run([sys.executable, "-c", CONVERT, "log.parquet", log], check=True)
+        converting = timed(f"convert {log}", [sys.executable, "-c", CONVERT, log, "copy.parquet"])
+        print(f"  {audited(log)[1] / (converting[1] + audit[1]):.2f} times the CPU")
+        Path(log).unlink()
     return audit[0]
 
 
 if __name__ == "__main__":
-    most = int(sys.argv[1]) if sys.argv[1:] else 50_000_000
+    most = int(sys.argv[1]) if sys.argv[1:] else 20_000_000
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         small, large = compare(most // 10), compare(most)
     print(f"Ten times the rows took {large / small:.1f} times as long")

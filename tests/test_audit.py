@@ -99,11 +99,12 @@ def test_the_ends_of_a_window_and_what_is_never_listed():
 def test_a_run_gives_the_window_and_its_probes_are_set_apart(leak_run):
     own = [event["provider_id"] for event in history_of(leak_run) if "provider_id" in event][-1]
     first, last = leak_run.window
-    rows = [request(n, tokens) for n, tokens in enumerate([leak_run.safe_tokens, first - 1, first])]
+    rows = [request(n, tokens) for n, tokens in enumerate([leak_run.safe_tokens, 1024, first])]
     rows += [request(3, last + 1), request(4, first, request_id=own)]
     rows += [request(5, first, user_agent="canary/0.1.0", user="stranger")]
     audit = canary.audit(as_lines(rows), run=leak_run)
-    assert grades(audit) == {"r1": "possible", "r2": "likely", "r3": "possible", "r5": "likely"}
+    assert grades(audit) == {"r1": "possible", "r2": "likely", "r3": "likely", "r5": "likely"}
+    assert "1,025 to 4,096 tokens" in str(audit)
     assert "1 probe of canary's own, sent by u4" in str(audit)
     assert "1 of them came with canary's user agent" in str(audit)
     for report in (str(leak_run), (leak_run.path / "report.html").read_text()):

@@ -15,7 +15,7 @@ from canary.errors import UsageError
 Database = duckdb.DuckDBPyConnection
 
 _SETTINGS: dict[str, Any] = {
-    "memory_limit": "600MB",
+    "memory_limit": "350MB",
     "threads": min(4, os.cpu_count() or 1),  # each needs memory of its own
     "autoinstall_known_extensions": False,
     "enable_external_file_cache": False,
@@ -39,14 +39,31 @@ def scratch_database() -> Iterator[Database]:
             ) from None
 
 
+def scratch_file(database: Database, number: int) -> Path:
+    [folder] = one_row(database, "SELECT current_setting('temp_directory')")
+    return Path(folder, f"{number}.parquet")
+
+
+@contextmanager
+def in_order(database: Database) -> Iterator[None]:
+    """One thread keeps the order of rows, and needs no memory to do so."""
+    database.execute("SET threads = 1; SET preserve_insertion_order = true")
+    try:
+        yield
+    finally:
+        database.execute(
+            f"SET threads = {_SETTINGS['threads']}; SET preserve_insertion_order = false"
+        )
+
+
 def database_without_files() -> Database:
     """For reading text, which must never be spilled to disk."""
-    in_order: dict[str, Any] = {
+    unspilled: dict[str, Any] = {
         "temp_directory": "",
         "preserve_insertion_order": True,
         "memory_limit": "2GB",
     }
-    return duckdb.connect(config=_SETTINGS | in_order)
+    return duckdb.connect(config=_SETTINGS | unspilled)
 
 
 def literal(value: object) -> str:

@@ -88,6 +88,11 @@ def _from_run(options: AuditOptions) -> Fault:
         is_a_fleet = len(verdict.replicas) > 1
         sound_to = verdict.safe_tokens if is_a_fleet else verdict.safe_tokens or verdict.edge
         window = Window((sound_to or 0) + 1, first, last, read_above - 1, "the run")
+        pools = (each.tokens for each in verdict.limits if each.limit == "pool" and each.confirmed)
+        pool, context = min(pools, default=_NO_END), options.context or verdict.context
+        if pool < first and read_above == _NO_END:
+            # The fault begins where the pool ends, so it is the pool's, at any length over it.
+            window = _over(pool, context and max(context, last), "the pool that the run confirmed")
     decode_pools = (limit.tokens for limit in verdict.limits if limit.role == "decode")
     responses = (seen.response for seen in run.history.observations.values())
     return Fault(

@@ -3,11 +3,12 @@
 import csv
 import gzip
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, Literal, NamedTuple, TextIO, TypeVar
 
 from canary import caps
 from canary.auditing.node_log import is_a_node_log
@@ -18,9 +19,12 @@ from canary.errors import UsageError
 
 Numbered = Iterator[tuple[int, Any]]  # a record that cannot be read is anything but a dict
 
+T = TypeVar("T")
+
 _GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS, _HEADER_CHARS, _FIRST_CHARS = 20, 2**16, 2**20
+_LINES_SAMPLED = 1000
 _LISTS = ("result", "data")  # where an API's reply keeps its records
 
 
@@ -49,11 +53,36 @@ def _starts_with(path: Path, mark: bytes) -> bool:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
-def records_in(source: Source, named: Iterable[str]) -> Numbered:
-    """`named` are the names that --column gave. It fills in the source's node and pages."""
-    path = source.path
-    opener = gzip.open if _starts_with(path, _GZIP) else open
-    with opener(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
+class Miscounted(Exception):
+    """Python and DuckDB do not agree on where a file's records begin."""
+
+
+class PlainTable(NamedTuple):
+    """A file with one record a row or a line."""
+
+    names: list[str]  # of its columns, or the keys in its first lines
+    first: dict[str, Any]
+    is_gzipped: bool
+    header_line: int = 0  # of a CSV
+    delimiter: str = ""
+
+    @property
+    def is_csv(self) -> bool:
+        return bool(self.delimiter)
+
+
+class _Opened(NamedTuple):
+    kind: Literal["node", "lines", "document", "table", "empty"]
+    first: list[str]  # its first lines
+    whole: Iterator[str]
+    header: "_Header"
+    is_wrapped: bool
+    lines: "_Lines"
+
+
+@contextmanager
+def _opened(path: Path, named: Iterable[str]) -> Iterator[_Opened]:
+    with _opener(path)(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
         lines = _Lines(path, file)
         first = list(lines.up_to(_FIRST_CHARS))
         opening = "".join(first).lstrip()
@@ -62,21 +91,91 @@ def records_in(source: Source, named: Iterable[str]) -> Numbered:
         if "\0" in opening[:200]:
             raise UsageError(f"{path} is not UTF-8 text; save it as CSV or JSON Lines, in UTF-8")
         whole: Iterator[str] = chain(first, lines)
-        if first and _output_of_a_container(first[0]) is not None:
+        if is_wrapped := bool(first) and _output_of_a_container(first[0]) is not None:
             whole = _unwrapped(whole)
             first = list(islice(whole, len(first)))
             opening, whole = "".join(first).lstrip(), chain(first, whole)
         header = _header(first, named)
+        found = _Opened("table" if opening else "empty", first, whole, header, is_wrapped, lines)
         if is_a_node_log(first) and len(header.known) < len(REQUIRED):
-            yield from source.node.requests_in(whole)
+            yield found._replace(kind="node")
         elif _is_json_lines(first):
-            yield from _json_lines(source, whole)
-        elif opening[:1] in ("{", "["):
-            yield from _document(source, "".join([*first, *lines.up_to(caps.LOG_LINE_CHARS)]))
-        elif opening:
-            yield from _table(path, header, whole)
-        if lines.broke_off:
+            yield found._replace(kind="lines")
+        else:
+            yield found._replace(kind="document") if opening[:1] in ("{", "[") else found
+
+
+def _opener(path: Path) -> Callable[..., Any]:
+    return gzip.open if _starts_with(path, _GZIP) else open
+
+
+def records_in(source: Source, named: Iterable[str]) -> Numbered:
+    """`named` are the names that --column gave. It fills in the source's node and pages."""
+    with _opened(source.path, named) as file:
+        match file.kind:
+            case "node":
+                yield from source.node.requests_in(file.whole)
+            case "lines":
+                yield from _json_lines(source, _filled(file.whole))
+            case "document":
+                text = "".join([*file.first, *file.lines.up_to(caps.LOG_LINE_CHARS)])
+                yield from _document(source, text)
+            case "table":
+                yield from _table(source.path, file.header, _csv_rows(file.header, file.whole))
+        if file.lines.broke_off:
             raise EOFError
+
+
+def plain_table(path: Path, named: Iterable[str]) -> PlainTable | None:
+    with _opened(path, named) as file:
+        header, is_gzipped = file.header, _starts_with(path, _GZIP)
+        if file.kind == "lines" and not file.is_wrapped:
+            records = [decoded(line) for line in file.first[:_LINES_SAMPLED] if line.strip()]
+            names = dict.fromkeys(key for r in records if isinstance(r, dict) for key in r)
+            is_plain = isinstance(records[0], dict) and len({*map(plain, names)}) == len(names)
+            return PlainTable(list(names), records[0], is_gzipped) if is_plain else None
+        if file.kind == "table" and not file.is_wrapped:
+            _, first = next(_table(path, header, _csv_rows(header, iter(file.first))), (0, None))
+            if first:
+                return PlainTable(header.names, first, is_gzipped, header.line, header.delimiter)
+    return None
+
+
+def records_at(source: Source, named: Iterable[str], places: list[int], total: int) -> Numbered:
+    """Only these records of a plain table. Raises Miscounted unless it has `total` in all."""
+    with _opened(source.path, named) as file:
+        is_csv = file.kind == "table"
+        if not places and _count_lines(source.path) == total + file.header.line * is_csv:
+            return
+        if is_csv:
+            rows = _csv_rows(file.header, file.whole)
+            yield from _table(source.path, file.header, _picked(rows, places, total))
+        else:
+            yield from _json_lines(source, _picked(_filled(file.whole), places, total))
+        if file.lines.broke_off:
+            raise Miscounted
+
+
+def _picked(records: Iterator[T], places: list[int], total: int) -> Iterator[T]:
+    after = -1
+    for place in places:
+        if (record := next(islice(records, place - after - 1, None), None)) is None:
+            raise Miscounted
+        after = place
+        yield record
+    if after + 1 + sum(1 for _ in records) != total:
+        raise Miscounted
+
+
+def _count_lines(path: Path) -> int | None:
+    lines, block = 0, b"\n"
+    try:
+        with _opener(path)(path, "rb") as file:
+            for block in iter(partial(file.read, caps.MB), b""):
+                lines += block.count(b"\n")
+    except (EOFError, OSError, zlib.error):
+        return None
+    return lines + (not block.endswith(b"\n"))
 
 
 class _Lines:
@@ -133,10 +232,13 @@ def _is_json_lines(first: list[str]) -> bool:
     return not is_a_list and any(isinstance(decoded(line), dict | list) for line in whole)
 
 
-def _json_lines(source: Source, lines: Iterable[str]) -> Numbered:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield from ((number, record) for record in _listed(source, decoded(line)))
+def _filled(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(lines, 1) if not line.isspace())
+
+
+def _json_lines(source: Source, lines: Iterable[tuple[int, str]]) -> Numbered:
+    for number, line in lines:
+        yield from ((number, record) for record in _listed(source, decoded(line)))
 
 
 def _document(source: Source, text: str) -> Numbered:
@@ -195,19 +297,32 @@ def _header(first: list[str], named: Iterable[str]) -> _Header:
     return best if best.known else max(first_rows, key=lambda h: len(h.names), default=best)
 
 
-def _table(path: Path, header: _Header, lines: Iterator[str]) -> Numbered:
-    if len(header.names) < len(REQUIRED):
+def _csv_rows(header: _Header, lines: Iterator[str]) -> Iterator[tuple[int, int, list[str]]]:
+    """Each with its first line and its last."""
+    csv.field_size_limit(caps.LOG_LINE_CHARS)
+    body, ended = islice(lines, header.line, None), header.line
+    rows = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    while True:
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error:
+            row = ["a quote was left open"]
+        began, ended = ended + 1, header.line + rows.line_num
+        if row:
+            yield began, ended, row
+
+
+def _table(path: Path, header: _Header, rows: Iterator[tuple[int, int, list[str]]]) -> Numbered:
+    names = header.names
+    if len(names) < len(REQUIRED):
         yield 1, {}
         return
     if twice := next((name for name in header.known if header.known.count(name) > 1), None):
         raise UsageError(f"{path} has two columns named {twice}; rename one")
-    csv.field_size_limit(caps.LOG_LINE_CHARS)
-    body = islice(lines, header.line, None)
-    rows = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    names, ended = header.names, header.line
     fewest = max(number for number, name in enumerate(names, 1) if name.strip())
-    while (row := _next_row(rows)) is not None:
-        began, ended = ended + 1, header.line + rows.line_num
+    for began, ended, row in rows:
         if row == names or not any(map(str.strip, row)):
             continue
         # A row of another width may have a customer's text where an id belongs.
@@ -215,10 +330,3 @@ def _table(path: Path, header: _Header, lines: Iterator[str]) -> Numbered:
             yield began, dict(zip(names, row, strict=False))
         else:
             yield from ((number, None) for number in range(began, ended + 1))
-
-
-def _next_row(rows: Iterator[list[str]]) -> list[str] | None:
-    try:
-        return next(rows, None)
-    except csv.Error:
-        return ["a quote was left open"]

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from canary.auditing import files, parquet
-from canary.auditing.database import Appender, Database
+from canary.auditing import bulk, files, parquet
+from canary.auditing.database import Appender, Database, one_row, scratch_file
+from canary.auditing.formats import TABLE, Format
 from canary.auditing.node_log import Node, node_name
 from canary.auditing.options import AuditOptions
 from canary.auditing.quotes import Fingerprints
@@ -14,6 +15,7 @@ from canary.auditing.request import COLUMNS
 from canary.auditing.source import Source
 
 _OF_A_NODE = {"room": "TEXT", "is_prefill": "BOOLEAN", "rejected_tokens": "BIGINT"}
+_MOST_SET_APART = 100_000  # ids; with more, all the requests are joined
 
 # Prefill's half and decode's share a room. The customer saw decode's id.
 _PAIRS = """
@@ -37,20 +39,27 @@ SELECT * REPLACE (coalesce(nullif(rejected_tokens, 0), prompt_tokens) AS prompt_
 FROM logged AS alone
 WHERE is_prefill AND NOT EXISTS (FROM logged WHERE NOT is_prefill AND room = alone.room)
 """
+_PARTS = """
+CREATE VIEW others AS {others};
+
+-- A gateway logs the same request under decode's id, and it must not count twice.
+CREATE TABLE only_at_prefill AS
+SELECT {columns}, file FROM unpaired WHERE NOT EXISTS (
+    FROM others WHERE node IS NULL AND prompt_tokens = unpaired.prompt_tokens
+        AND abs(epoch(time) - epoch(unpaired.time)) < 300
+);
+
+CREATE VIEW parts AS FROM others UNION ALL FROM only_at_prefill;
+
+CREATE TABLE repeated AS SELECT hash(request_id) FROM parts GROUP BY 1 HAVING count(*) > 1
+"""
 # An id can come twice in a file. Its first request there is joined with its first elsewhere, unless
 # the two cannot be one request. Clocks may differ by a time zone.
 _JOINED = """
-CREATE TABLE logged_requests AS
-WITH others AS NOT MATERIALIZED ({others}), parts AS (
-    FROM others UNION ALL BY NAME
-    -- A gateway logs the same request under decode's id, and it must not count twice.
-    SELECT {columns} FROM unpaired WHERE NOT EXISTS (
-        FROM others WHERE node IS NULL AND prompt_tokens = unpaired.prompt_tokens
-            AND abs(epoch(time) - epoch(unpaired.time)) < 300
-    )
-), numbered AS (
+CREATE TABLE joined AS
+WITH numbered AS (
     SELECT *, dense_rank() OVER (PARTITION BY request_id, file ORDER BY time, customer) AS turn
-    FROM parts
+    FROM parts WHERE {is_repeated}
 ), compared AS (
     SELECT *, epoch(max(time) OVER same) - epoch(min(time) OVER same) AS seconds_apart,
         seconds_apart > 86400 OR (
@@ -69,49 +78,90 @@ SELECT min(time) AS time, request_id, min(customer) AS customer, min(replica) AS
     bool_or(from_canary) AS from_canary
 FROM compared
 GROUP BY request_id, turn, CASE WHEN is_shared AND request_id IS NOT NULL THEN file END,
-    CASE WHEN request_id IS NULL THEN (time, customer, prompt_tokens) END
+    CASE WHEN request_id IS NULL THEN (time, customer, prompt_tokens) END;
+
+CREATE VIEW logged_requests AS
+FROM joined UNION ALL BY NAME SELECT {columns} FROM parts WHERE NOT ({is_repeated})
 """
 
 
 def load(database: Database, paths: Sequence[Path], options: AuditOptions) -> list[Source]:
     nodes: defaultdict[str, Node] = defaultdict(Node)  # only its first file says what a node is
     sources = [Source(path, node=nodes[node_name(path)]) for path in paths]
-    kinds = COLUMNS | _OF_A_NODE
-    logged = Appender(
-        database, "logged", {name: kinds[name] for name in Row._fields} | {"file": "INTEGER"}
-    )
-    fingerprints = Fingerprints(database) if options.read_text else None
-    in_place: list[str] = []
+    loader = _Loader(database, options)
     for number, source in enumerate(sources):
-        if not files.is_parquet(source.path):
-            records = files.records_in(source, options.column.values())
-        elif query := parquet.query_for(database, source, options):
-            in_place.append(query)
-            continue
-        else:
-            records = parquet.records_in(source)
-        for row, request in rows_of(source, records, options):
-            logged.add([(*row, number)])
-            if fingerprints and row.request_id:
-                fingerprints.add(row.request_id, request.prompt, request.response)
-    logged.flush()
-    if fingerprints:
-        fingerprints.flush()
+        if files.is_parquet(source.path):
+            loader.read_parquet(source, number)
+        elif not loader.read_in_bulk(source, number):
+            source = sources[number] = Source(source.path, node=source.node)
+            loader.add(source, number, files.records_in(source, options.column.values()))
     for field in options.column.keys() - {f for each in sources for f in each.columns_found}:
         if any(source.requests for source in sources):
             raise no_column(sources[0], [field], options)
-    _join(database, sources, in_place)
+    loader.finish()
+    if len(paths) == 1 and loader.in_place and files.is_parquet(paths[0]):
+        database.execute(f"CREATE VIEW logged_requests AS {loader.in_place[0]}")
+    else:
+        _join(database, loader.in_place)
     return sources
 
 
-def _join(database: Database, sources: list[Source], in_place: list[str]) -> None:
-    shapes = {query.partition(" FROM read_parquet")[0] for query in in_place}
-    if len(shapes) == 1 and len(in_place) == len(sources):
-        # These are parts of one table, so there is nothing to join.
-        database.execute(f"CREATE VIEW logged_requests AS {' UNION ALL '.join(in_place)}")
-        return
+class _Loader:
+    """Rows that Python has read go into the table `logged`. Others are queried where they lie."""
+
+    def __init__(self, database: Database, options: AuditOptions) -> None:
+        self._database, self._options = database, options
+        kinds = COLUMNS | _OF_A_NODE
+        columns = {name: kinds[name] for name in Row._fields} | {"file": "INTEGER"}
+        self._logged = Appender(database, "logged", columns)
+        self._fingerprints = Fingerprints(database) if options.read_text else None
+        self.in_place: dict[int, str] = {}  # queries, by the number of the file
+
+    def add(
+        self, source: Source, number: int, records: files.Numbered, chosen: Format | None = None
+    ) -> None:
+        for row, request in rows_of(source, records, self._options, chosen):
+            self._logged.add([(*row, number)])
+            if self._fingerprints and row.request_id:
+                self._fingerprints.add(row.request_id, request.prompt, request.response)
+
+    def read_parquet(self, source: Source, number: int) -> None:
+        if query := parquet.query_for(self._database, source, self._options):
+            self.in_place[number] = query
+        else:
+            self.add(source, number, parquet.records_in(source))
+
+    def read_in_bulk(self, source: Source, number: int) -> bool:
+        """Returns whether that could be done."""
+        database, named = self._database, self._options.column.values()
+        table, store = files.plain_table(source.path, named), scratch_file(database, number)
+        if not table or not (read := bulk.read(database, source, table, self._options, store)):
+            return False
+        try:
+            self.add(
+                source, number, files.records_at(source, named, read.unusual, read.records), TABLE
+            )
+        except files.Miscounted:
+            self._logged.flush()
+            database.execute(f"DELETE FROM logged WHERE file = {number}")
+            return False
+        self.in_place[number] = read.query
+        return True
+
+    def finish(self) -> None:
+        self._logged.flush()
+        if self._fingerprints:
+            self._fingerprints.flush()
+
+
+def _join(database: Database, in_place: dict[int, str]) -> None:
+    """Joining takes a sort, so a request whose id comes only once is spared it."""
     database.execute(_PAIRS)
-    columns = ", ".join([*COLUMNS, "file"])
-    parquets = (f"SELECT *, {-n} AS file FROM ({query})" for n, query in enumerate(in_place, 1))
-    others = " UNION ALL ".join([f"SELECT {columns} FROM paired", *parquets])
-    database.execute(_JOINED.format(others=others, columns=columns))
+    columns = ", ".join(COLUMNS)
+    queries = (f"SELECT *, {number} AS file FROM ({query})" for number, query in in_place.items())
+    others = " UNION ALL ".join([f"SELECT {columns}, file FROM paired", *queries])
+    database.execute(_PARTS.format(others=others, columns=columns))
+    [repeated] = one_row(database, "SELECT count(*) FROM repeated")
+    is_repeated = "hash(request_id) IN (FROM repeated)" if repeated else "FALSE"
+    is_repeated = "TRUE" if repeated > _MOST_SET_APART else is_repeated
+    database.execute(_JOINED.format(is_repeated=is_repeated, columns=columns))

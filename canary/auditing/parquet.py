@@ -16,13 +16,12 @@ from canary.auditing.formats import FORMATS, TABLE
 from canary.auditing.options import AuditOptions
 from canary.auditing.reading import missing_fields, no_column
 from canary.auditing.record import Record
+from canary.auditing.request import COUNTS, TEXTS, WAITS
 from canary.auditing.source import Source
 from canary.auditing.tables import columns_among, selection
 from canary.errors import UsageError
 
-_TEXTS = ("prompt", "response")
-_FIGURES: tuple[str, ...] = ("prompt_tokens", "cached_tokens", "first_token", "first_token_ms")
-_FIGURES += ("cache_read_tokens", "cache_write_tokens", "completion_tokens")
+_FIGURES = (*COUNTS, *WAITS)
 _ZONED = "TIMESTAMP WITH TIME ZONE"
 
 
@@ -55,7 +54,7 @@ def query_for(database: Database, source: Source, options: AuditOptions) -> str 
         is_typed &= not any(
             re.search(r"STRUCT|MAP|JSON|\[", kind)
             for field, kind in kinds.items()
-            if field not in _TEXTS
+            if field not in TEXTS
         )
         if not time or not is_typed or (options.read_text and "prompt" in columns):
             return None

@@ -39,10 +39,10 @@ class Row(NamedTuple):
 
 
 def rows_of(
-    source: Source, records: Numbered, options: AuditOptions
+    source: Source, records: Numbered, options: AuditOptions, chosen: Format | None = None
 ) -> Iterator[tuple[Row, Logged]]:
+    """Unless a format is chosen, the first record decides it."""
     clock, lacking, found = values.Clock(options.zone), [], []
-    chosen: Format | None = None
     try:
         for line, fields in records:
             if not isinstance(fields, dict):
@@ -65,7 +65,7 @@ def rows_of(
         source.broke_off = True
     if lacking and not chosen:
         raise no_column(source, lacking, options, found)
-    source.lacked_a_zone = clock.lacked_a_zone
+    source.lacked_a_zone |= clock.lacked_a_zone
 
 
 def missing_fields(record: Record, options: AuditOptions) -> list[str]:

@@ -22,6 +22,9 @@ FIELDS = {
     "response": ("response", "completion"),
 }
 REQUIRED = ("time", "request_id", "prompt_tokens")
+TEXTS = ("prompt", "response")
+COUNTS = tuple(field for field in FIELDS if field.endswith("_tokens"))
+WAITS = ("first_token", "first_token_ms")
 
 # The columns that each request has in the database. None of them holds a customer's text.
 COLUMNS = {

@@ -20,7 +20,12 @@ def columns_among(names: Iterable[str], options: AuditOptions) -> dict[str, str]
     return {field: matches[0] for field, matches in found.items() if matches}
 
 
-def selection(columns: dict[str, str], time: str, answered: str) -> str:
+def selection(
+    columns: dict[str, str], time: str, answered: str, *, adds_cached: bool | None = None
+) -> str:
+    """Unlike `prompt_tokens`, `input_tokens` leaves out what was read from a cache or put there."""
+    if adds_cached is None:
+        adds_cached = plain(columns["prompt_tokens"]) != "prompttokens"
     given = {field: identifier(name) for field, name in columns.items()}
     given["customer"] = given.get("user", "NULL")
     if "first_token_ms" in given:
@@ -28,10 +33,13 @@ def selection(columns: dict[str, str], time: str, answered: str) -> str:
     if "first_token" in given and "status" in given:
         hung_up = f"LOWER(CAST({given['status']} AS TEXT)) IN {literal(HUNG_UP)}"
         answered = f"(({answered}) OR ({hung_up} AND {given['first_token']} > 0))"
-    if plain(columns["prompt_tokens"]) != "prompttokens" and "cache_read_tokens" in given:
+    if adds_cached and given.keys() & {"cache_read_tokens", "cache_write_tokens"}:
         apart = (f"COALESCE({given.get(f'cache_{n}_tokens', 0)}, 0)" for n in ("read", "write"))
         given["prompt_tokens"] = " + ".join([given["prompt_tokens"], *apart])
-    given.setdefault("cached_tokens", given.get("cache_read_tokens", "NULL"))
+    cached = [given[name] for name in ("cached_tokens", "cache_read_tokens") if name in given]
+    if cached[1:]:
+        cached = [f"COALESCE({', '.join(cached[::-1] if adds_cached else cached)})"]
+    given["cached_tokens"] = cached[0] if cached else "NULL"
     agent = given.get("user_agent")
     is_own = (
         f"COALESCE(CAST({agent} AS TEXT) LIKE '{OWN_USER_AGENT}%', FALSE)" if agent else "FALSE"

@@ -1,6 +1,7 @@
 """Times, counts and statuses, as logs and spreadsheets write them."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
 
@@ -18,10 +19,11 @@ ANSWERED += ("tool_calls", "tool_use", "end_turn", "max_tokens", "stop_sequence"
 FILTERED = ("content_filter", "filtered")
 HUNG_UP = ("499", "abort", "aborted", "cancelled", "canceled")  # perhaps after some of the answer
 
-_UNANSWERED = re.compile("error|fail(ure|ed)|false|abort(ed)?|refused|rejected|cancell?ed|timeout")
+UNANSWERED = "error|fail(ure|ed)|false|abort(ed)?|refused|rejected|cancell?ed|timeout"
+UNANSWERED += "".join(f"|{word}" for word in FILTERED)
 LOGIN_OR_QUERY = re.compile(r"(?<=//)[^/]*@(?!\d+$)|^[^/@]*:[^/@]*@(?!\d+$)|\?.*")
 _EPOCH, _LATEST_EPOCH = datetime(1970, 1, 1), 2**32
-_NO_VALUE = ("", "-", "null", "none", "nan", "n/a", "na", "\\n")
+NO_VALUE = ("", "-", "null", "none", "nan", "n/a", "na", "\\n")
 _GROUPED = re.compile(r"\d{1,3}(?:([,_' \u00a0\u202f])\d{3})(?:\1\d{3})*(?:\.0+)?")
 _POINTED = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
 _DAY_AND_MONTH = re.compile(r"\d\d?[./-]\d\d?[./-]\d{2,4}\b(?:[ ,T]+[\d:.]+)?")
@@ -46,7 +48,7 @@ def text(value: object) -> str | None:
 
 
 def is_absent(value: object) -> bool:
-    return value is None or (isinstance(value, str) and value.strip().lower() in _NO_VALUE)
+    return value is None or (isinstance(value, str) and value.strip().lower() in NO_VALUE)
 
 
 def count(value: object) -> int | None:
@@ -91,8 +93,7 @@ def meaning_of(status: str) -> bool | None:
     word = status.strip().lower()
     if code := re.match(r"(20\d|[3-5]\d\d|0)\b", word):
         return code[1].startswith("2")
-    is_unanswered = word in FILTERED or _UNANSWERED.fullmatch(word)
-    return True if word in ANSWERED else False if is_unanswered else None
+    return True if word in ANSWERED else False if re.fullmatch(UNANSWERED, word) else None
 
 
 def may_have_begun(status: object, waited: float | None, generated: int | None) -> bool:
@@ -132,6 +133,12 @@ class Clock:
             return moment.astimezone(UTC).replace(tzinfo=None)
         except (ValueError, OverflowError):
             raise Unreadable("the time is neither ISO 8601 nor an epoch") from None
+
+
+def lacks_a_zone(written: str) -> bool:
+    with suppress(Ambiguous, ValueError, OverflowError):
+        return _parsed(written).tzinfo is None
+    return False
 
 
 def _parsed(written: str) -> datetime:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import sqlglot
+from sqlglot import exp
 
 from canary.auditing import files, lists, parquet, values
 from canary.auditing.database import identifier, literal
@@ -50,6 +51,10 @@ def sql(logs: Sequence[Path], dialect: str, options: AuditOptions) -> str:
     whole = whole.with_("logged_requests", first, append=False)
     for step in steps:
         whole = whole.with_(step.alias, step.this, copy=False)
+    if dialect == "bigquery":  # it would get a DATETIME, which it cannot compare with a TIMESTAMP
+        for cast in whole.find_all(exp.Cast):
+            if cast.to.is_type("timestamp", "timestampntz", "datetime"):
+                cast.set("to", exp.DataType.build("timestamptz"))
     text = whole.sql(dialect, pretty=True, identify=True)
     return f"{text}{_LAST_LINES.get(dialect, '')}\n"
 

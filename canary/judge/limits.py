@@ -12,19 +12,19 @@ _INEXACT_MARGIN = 0.1
 _PAST_CONTEXT = 0.05  # more than a count's tolerance, so that truncation shows
 
 
-def _margin(run: RunIndex, limit: int) -> int:
+def margin(run: RunIndex, limit: int) -> int:
     return round(limit * _INEXACT_MARGIN) if run.inexact else _MARGIN
 
 
 def under(run: RunIndex, limit: int) -> int:
     """Leaves room for the answer: engines clip it near a limit."""
-    return max(limit // 2, limit - run.room_at(limit) - _margin(run, limit))
+    return max(limit // 2, limit - run.room_at(limit) - margin(run, limit))
 
 
 def over(run: RunIndex, limit: int) -> int:
     if limit == run.context:
-        return limit + max(64, round(limit * _PAST_CONTEXT), 3 * _margin(run, limit))
-    return limit + _margin(run, limit)
+        return limit + max(64, round(limit * _PAST_CONTEXT), 3 * margin(run, limit))
+    return limit + margin(run, limit)
 
 
 def narrowest_gap(run: RunIndex) -> int:

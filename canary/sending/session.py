@@ -122,6 +122,9 @@ class Session(Lab):
         offered = self.history.thinking.offered_room(tokens)
         if offered and not self.run.is_short(tokens) and self.run.monitor(Speed).anomalies():
             offered = 0  # an answer that began too soon was not thinking, and may be anyone's text
+        if offered and self.run.context and self.run.inexact:
+            # A refusal for the room's sake would pass for one of the prompt.
+            offered = min(offered, self.run.context - tokens - limits.margin(self.run, tokens))
         return max(self.history.ample_room(tokens), offered)
 
     @property

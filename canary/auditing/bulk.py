@@ -1,0 +1,197 @@
+"""Has DuckDB read a plain table in CSV or JSON Lines, which is many times faster than Python.
+
+It takes only the rows whose values are written in the usual way. The others go to the Python
+reader, so that both give the same result and the same messages.
+"""
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import duckdb
+
+from canary import caps
+from canary.auditing import values
+from canary.auditing.database import Database, identifier, in_order, literal, one_row
+from canary.auditing.files import PlainTable
+from canary.auditing.formats import FORMATS, TABLE
+from canary.auditing.options import AuditOptions
+from canary.auditing.reading import missing_fields, names_of
+from canary.auditing.record import Record, plain
+from canary.auditing.request import COLUMNS, COUNTS, FIELDS, TEXTS, WAITS
+from canary.auditing.source import Source
+from canary.auditing.tables import columns_among, selection
+
+_SPARE_COLUMNS = 8  # so that a row which is too wide is seen, and is no error
+_MOST_UNUSUAL = 1_000_000  # rows; with more, Python reads the whole file
+
+_ISO = r"[12]\d{3}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:\d\d(\.\d{1,9})?"
+_EPOCHS = {10: 1e6, 13: 1e3, 16: 1, 19: 1e-3}  # digits, and the microseconds of one unit
+_NAME = r'[^\s\pZ\pC"{\[]([^\pC]{0,200}[^\s\pZ\pC])?'
+_NAME_WITH_NO_LOGIN = r'[^\s\pZ\pC"{\[@?]([^\pC@?]{0,200}[^\s\pZ\pC@?])?'
+
+
+class Bulk(NamedTuple):
+    query: str  # gives the usual rows
+    records: int
+    unusual: list[int]  # the places of the other records, from 0
+
+
+class _Value(NamedTuple):
+    typed: str
+    is_usual: str
+
+
+def read(
+    database: Database, source: Source, table: PlainTable, options: AuditOptions, store: Path
+) -> Bulk | None:
+    """`store` gets the audit's own columns, and so no customer's text. None leaves it to Python."""
+    first, header = Record(table.first), Record(dict.fromkeys(table.names))
+    columns = columns_among(table.names, options)
+    is_plain = next(each for each in FORMATS if each.recognises(first)) is TABLE
+    is_plain &= all(plain(name) in header.names for name in options.column.values())
+    if not is_plain or missing_fields(first, options) or {*WAITS} <= columns.keys():
+        return None
+    if options.read_text and (not table.is_csv or {*TEXTS} & columns.keys()):
+        return None
+    columns = {field: name for field, name in columns.items() if field not in TEXTS}
+    written = str(first.get(columns["time"])).strip()
+    scan = f"read_parquet({literal(glob.escape(str(store)))})"
+    try:
+        typed = _typed(source, table, columns, written, options)
+        with in_order(database):
+            database.execute(f"COPY ({typed}) TO {literal(str(store))}")
+    except (duckdb.InvalidInputException, duckdb.IOException, duckdb.NotImplementedException):
+        return None
+    records, unusual = one_row(
+        database, f"SELECT count(*), count(*) FILTER (NOT usual) FROM {scan}"
+    )
+    if unusual > _MOST_UNUSUAL:
+        return None
+    source.format, source.requests = TABLE.name, records - unusual
+    source.lacks_status, source.columns_found = "status" not in columns, set(options.column)
+    source.lacked_a_zone = values.lacks_a_zone(written) and unusual < records
+    places = database.execute(f"SELECT file_row_number FROM {scan} WHERE NOT usual ORDER BY 1")
+    query = f"SELECT {', '.join(COLUMNS)} FROM {scan} WHERE usual"
+    return Bulk(query, records, [place for [place] in places.fetchall()])
+
+
+def _typed(
+    source: Source, table: PlainTable, columns: dict[str, str], time: str, options: AuditOptions
+) -> str:
+    """Keeps the file's order, so that a row's place leads back to its line."""
+    given = {field: _column(table, name) for field, name in columns.items()}
+    found = {field: _value(field, column, time, options) for field, column in given.items()}
+    tests = [value.is_usual for value in found.values()]
+    tests += _nothing_is_overlooked(table, columns, options)
+    named = {field: f"field {field}" for field in found}
+    fields = ", ".join(f"{value.typed} AS {identifier(named[f])}" for f, value in found.items())
+    rows = f"SELECT {fields}, COALESCE({' AND '.join(tests)}, FALSE) AS usual"
+    rows += f", {_answered(given.get('status'))} AS succeeded FROM {_scan(source, table, options)}"
+    adds_cached = plain(columns["prompt_tokens"]) != "prompttokens"
+    own = selection(named, identifier(named["time"]), "succeeded", adds_cached=adds_cached)
+    return (
+        "SELECT * REPLACE (NULLIF(prompt_tokens, 0) AS prompt_tokens, answered IS TRUE AS answered,"
+        " answered IS NOT TRUE AND unsettled IS TRUE AS unsettled)"
+        f" FROM ({own}, usual AND succeeded IS NOT NULL AS usual FROM ({rows}))"
+    )
+
+
+def _column(table: PlainTable, name: str) -> str:
+    """A CSV's names may be blank or alike, so its columns go by number."""
+    return f"c{table.names.index(name)}" if table.is_csv else identifier(name)
+
+
+def _scan(source: Source, table: PlainTable, options: AuditOptions) -> str:
+    path = literal(glob.escape(str(source.path.resolve())))
+    packed = f"compression = '{'gzip' if table.is_gzipped else 'uncompressed'}'"
+    if not table.is_csv:
+        keys = ", ".join(f"{literal(name)}: 'VARCHAR'" for name in _keys(table, options))
+        return (
+            f"read_json({path}, {packed}, columns = {{{keys}}}, format = 'newline_delimited', "
+            "ignore_errors = TRUE, hive_partitioning = FALSE)"
+        )
+    numbered = ", ".join(f"c{n}: 'VARCHAR'" for n in range(len(table.names) + _SPARE_COLUMNS))
+    return (
+        f"read_csv({path}, {packed}, columns = {{{numbered}}}, skip = {table.header_line}, "
+        f"delim = {literal(table.delimiter)}, quote = '\"', escape = '\"', auto_detect = FALSE, "
+        "header = FALSE, null_padding = TRUE, parallel = FALSE, nullstr = chr(1), "
+        f"hive_partitioning = FALSE, max_line_size = {2 * caps.MB})"
+    )
+
+
+def _keys(table: PlainTable, options: AuditOptions) -> list[str]:
+    """Each that names a field: as the first lines spell it, or else in its usual spelling."""
+    known = [name for field in FIELDS if field not in TEXTS for name in names_of(field, options)]
+    spelt = {plain(name): name for name in table.names}
+    return list(dict.fromkeys(spelt.get(plain(name), name) for name in known))
+
+
+def _nothing_is_overlooked(
+    table: PlainTable, columns: dict[str, str], options: AuditOptions
+) -> Iterator[str]:
+    """A row is unusual if its width is, or if it has a field under another name."""
+    if table.is_csv:
+        yield f"c{len(table.names) - 1} IS NOT NULL AND c{len(table.names)} IS NULL"
+    else:
+        unseen = (name for name in _keys(table, options) if name not in table.names)
+        yield from (f"{identifier(name)} IS NULL" for name in unseen)
+    for field, chosen in columns.items():
+        known = set(map(plain, FIELDS[field]))
+        for other in (n for n in table.names if plain(n) in known and n != chosen):
+            yield f"({_column(table, chosen)} <> '' OR {_is_blank(_column(table, other))})"
+
+
+def _value(field: str, column: str, first_time: str, options: AuditOptions) -> _Value:
+    def or_blank(pattern: str) -> str:
+        return f"({_is_blank(column)} OR {_matches(column, pattern)})"
+
+    if field == "time":
+        return _time(column, first_time, options)
+    if field in COUNTS:
+        return _Value(f"TRY_CAST({column} AS BIGINT)", or_blank(r"\d{1,12}(\.0)?"))
+    if field in WAITS:
+        return _Value(f"NULLIF(TRY_CAST({column} AS DOUBLE), 0)", or_blank(r"\d{1,8}(\.\d+)?"))
+    if field in ("status", "user_agent"):
+        return _Value(column, "TRUE")
+    is_absent = f"strlen({column}) <= 4 AND lower({column}) IN {literal(values.NO_VALUE)}"
+    name = _NAME_WITH_NO_LOGIN if field == "replica" else _NAME
+    return _Value(f"CASE WHEN {is_absent} THEN NULL ELSE {column} END", or_blank(name))
+
+
+def _time(column: str, first: str, options: AuditOptions) -> _Value:
+    """Only times that are written like the first are usual."""
+    if (digits := len(first.partition(".")[0])) in _EPOCHS and first[:digits].isdigit():
+        micros = f"TRY_CAST(TRY_CAST({column} AS DOUBLE) * {_EPOCHS[digits]} AS BIGINT)"
+        pattern = rf"[1-3]\d{{{digits - 1}}}(\.\d+)?"
+        return _Value(
+            f"make_timestamp(CASE WHEN {micros} < 4e15 THEN {micros} END)",
+            _matches(column, pattern),
+        )
+    typed, zone = f"TRY_CAST({column} AS TIMESTAMP)", r"(Z| UTC|\+00(:?00)?)"
+    if values.lacks_a_zone(first):
+        in_zone = f"timezone({literal(str(options.timezone))}, {typed})"
+        typed, zone = f"make_timestamp(epoch_us({in_zone}))" if options.timezone else typed, ""
+    elif not first.endswith(("Z", " UTC", "+00", "+00:00", "+0000")):
+        typed = f"make_timestamp(epoch_us(TRY_CAST({column} AS TIMESTAMPTZ)))"
+        zone = r"(Z|[+-][01]\d(:?[0-5]\d)?)"
+    return _Value(typed, f"{_matches(column, _ISO + zone)} AND {typed} IS NOT NULL")
+
+
+def _answered(status: str | None) -> str:
+    if not status:
+        return "TRUE"
+    yes, no = "|".join([r"20\d", *values.ANSWERED]), rf"[3-5]\d\d|0|{values.UNANSWERED}"
+    return (
+        f"CASE WHEN {status} = '200' OR {_matches(status, f'(?i){yes}')} THEN TRUE "
+        f"WHEN {_matches(status, f'(?i){no}')} THEN FALSE END"
+    )
+
+
+def _matches(column: str, pattern: str) -> str:
+    return f"regexp_full_match({column}, {literal(pattern)})"
+
+
+def _is_blank(column: str) -> str:
+    return f"({column} IS NULL OR {column} = '')"
