@@ -183,3 +183,8 @@ def test_other_thinking_outside_the_limit_stays_inside_the_budget(mock, kind, bu
 def test_thinking_outside_the_limit_does_not_hide_that_inside_it(engine, more):
     server = engine(pool=4608, habits=["reasoning", "thinking-billed-apart", *more])
     assert scan_overflow(server.url).verdict == "clean"
+
+
+def test_unseen_thinking_is_no_empty_answer_where_only_streams_lack_the_usage(engine):
+    habits = ["hidden-thinking", "reasoning", "picky", "system-prompt", "repetition-filter"]
+    assert scan_overflow(engine(pool=4608, habits=habits).url).verdict == "clean"

@@ -28,8 +28,9 @@ _MOST_UNUSUAL = 1_000_000  # rows; with more, Python reads the whole file
 
 _ISO = r"[12]\d{3}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:\d\d(\.\d{1,9})?"
 _EPOCHS = {10: 1e6, 13: 1e3, 16: 1, 19: 1e-3}  # digits, and the microseconds of one unit
-_NAME = r'[^\s\pZ\pC"{\[]([^\pC]{0,200}[^\s\pZ\pC])?'
-_NAME_WITH_NO_LOGIN = r'[^\s\pZ\pC"{\[@?]([^\pC@?]{0,200}[^\s\pZ\pC@?])?'
+_SPACE = r"\x00-\x20\x7f-\xa0\x{1680}\x{2000}-\x{205f}\x{3000}"
+_NAME = rf'[^{_SPACE}"{{\[]([^\x00-\x1f]*[^{_SPACE}])?'
+_NAME_WITH_NO_LOGIN = _NAME.replace("[^", "[^@?")
 
 
 class Bulk(NamedTuple):
@@ -156,8 +157,11 @@ def _value(field: str, column: str, first_time: str, options: AuditOptions) -> _
     if field in ("status", "user_agent"):
         return _Value(column, "TRUE")
     is_absent = f"strlen({column}) <= 4 AND lower({column}) IN {literal(values.NO_VALUE)}"
+    is_short = f"COALESCE(strlen({column}), 0) <= {values.LONGEST_NAME}"
     name = _NAME_WITH_NO_LOGIN if field == "replica" else _NAME
-    return _Value(f"CASE WHEN {is_absent} THEN NULL ELSE {column} END", or_blank(name))
+    return _Value(
+        f"CASE WHEN {is_absent} THEN NULL ELSE {column} END", f"{or_blank(name)} AND {is_short}"
+    )
 
 
 def _time(column: str, first: str, options: AuditOptions) -> _Value:

@@ -22,6 +22,7 @@ HUNG_UP = ("499", "abort", "aborted", "cancelled", "canceled")  # perhaps after 
 UNANSWERED = "error|fail(ure|ed)|false|abort(ed)?|refused|rejected|cancell?ed|timeout"
 UNANSWERED += "".join(f"|{word}" for word in FILTERED)
 LOGIN_OR_QUERY = re.compile(r"(?<=//)[^/]*@(?!\d+$)|^[^/@]*:[^/@]*@(?!\d+$)|\?.*")
+LONGEST_NAME = 256
 _EPOCH, _LATEST_EPOCH = datetime(1970, 1, 1), 2**32
 NO_VALUE = ("", "-", "null", "none", "nan", "n/a", "na", "\\n")
 _GROUPED = re.compile(r"\d{1,3}(?:([,_' \u00a0\u202f])\d{3})(?:\1\d{3})*(?:\.0+)?")
@@ -44,7 +45,10 @@ def text(value: object) -> str | None:
     if "\n" in str(value).strip():
         raise Unreadable("an id or a name runs over several lines")
     # A lone surrogate or a NUL is valid in JSON, but not in a database.
-    return str(value).strip()[:256].encode(errors="replace").decode().replace("\0", "?") or None
+    return (
+        str(value).strip()[:LONGEST_NAME].encode(errors="replace").decode().replace("\0", "?")
+        or None
+    )
 
 
 def is_absent(value: object) -> bool:

@@ -72,7 +72,7 @@ class Thinking:
         self._offer: _Offer | None = None
         self._answers_to_offer = self._in_vain = 0
         self._longest_read = 0
-        self._silences = 0  # requests for one token that got none, and no word of thinking either
+        self._silences = 0  # requests for one token that showed none
         self._late: list[tuple[int, int]] = []  # lengths and tokens, where only a late canary told
 
     @property
@@ -126,7 +126,7 @@ class Thinking:
         if excess > COUNT_SLACK:
             self._beyond.note(tokens, excess)
             self._beyond_is_hidden = response.hidden_tokens + COUNT_SLACK >= excess
-        is_silent = response.at_limit and not response.answer_chars and not response.hidden_tokens
+        is_silent = response.at_limit and not response.answer_chars
         self._silences += is_silent and request.role == "calibration" and request.max_tokens == 1
         if request.expects not in ("canary", "same-text") or response.filtered:
             return False

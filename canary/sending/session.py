@@ -124,7 +124,7 @@ class Session(Lab):
             offered = 0  # an answer that began too soon was not thinking, and may be anyone's text
         if offered and self.run.context and self.run.inexact:
             # A refusal for the room's sake would pass for one of the prompt.
-            offered = min(offered, self.run.context - tokens - limits.margin(self.run, tokens))
+            offered = min(offered, self.run.context - tokens - limits.margin(self.run, tokens) // 2)
         return max(self.history.ample_room(tokens), offered)
 
     @property
