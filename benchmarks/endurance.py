@@ -14,7 +14,7 @@ import psutil
 import canary
 from canary.engine.config import Config
 from canary.engine.server import serving
-from canary.watch.state import load_state
+from canary.watch.shelf import load_state
 
 WATCH = [Path(sys.executable).with_name("canary"), "watch", "watch.toml"]
 ENGINE = Config(pool=512, decode_pool=16_384, context=1024, prefill_seconds=0.002, token_seconds=0)
@@ -48,7 +48,13 @@ def kills(server, count=50):
 def cycles(server, count=1000, targets=20):
     """A cycle is one probe of one target."""
     configure(
-        server.url, targets, daily_budget="1B", interval=0.5, preflight_interval=5, keep_runs=3
+        server.url,
+        targets,
+        daily_budget="100B",
+        short_checks=0,
+        interval=0.5,
+        preflight_interval=5,
+        keep_runs=3,
     )
     states = [Path(f"watch-state/t{n}/state.json") for n in range(targets)]
     with psutil.Popen(WATCH, stderr=subprocess.DEVNULL) as watch:

@@ -8,10 +8,10 @@ from typing import Literal
 
 from canary.config.options import Options
 from canary.model.events import Record
+from canary.sending.survey import Survey, survey
 from canary.wire.discovery import Discovery
 from canary.wire.endpoint import Endpoint
 from canary.wire.nodes import Node
-from canary.wire.survey import Survey, survey
 
 Status = Literal["ok", "unknown", "unsafe"]
 

@@ -14,8 +14,8 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.target }} answers prompts that it has not read"
-          description: On a busy engine this is the likely sign of a leak. Open the run's report.html.
+          summary: "{{ $labels.target }} gives answers that a sound engine would not"
+          description: On a busy engine this is the likely sign of a leak. canary watch --status says what to do.
 
       - alert: CanaryFaultyReplica
         expr: canary_replica{status="faulty"} == 1
