@@ -49,7 +49,10 @@ COPY (
 """
 # The audit exits 4 here, which `measure` would take for a failure.
 AUDIT = f"{CANARY} audit $0 --pool {POOL} --decode-pool {DECODE_POOL} --out out; test $? = 4"
-CONVERT = "import duckdb, sys; duckdb.execute(f\"COPY (FROM '{sys.argv[1]}') TO '{sys.argv[2]}'\")"
+CONVERT = """
+import duckdb, sys
+duckdb.execute(f"SET enable_progress_bar = false; COPY (FROM '{sys.argv[1]}') TO '{sys.argv[2]}'")
+"""
 
 
 def timed(label, command):

@@ -18,7 +18,7 @@ from itertools import count
 from pathlib import Path
 
 import canary
-from canary.engine.config import FAULTS, HABITS, Config
+from canary.engine.config import HABITS, Config
 from canary.engine.server import serving
 from canary.planning.probe import load_probe
 
@@ -43,6 +43,7 @@ STEPS_FOR = {
     "skipped-chunk": ("depth",),
     "crossed-transfer": ("depth",),
     "lost-head": ("depth",),
+    "mixed-up-sessions": ("conversation",),
 }
 POOLS_LEFT = 1460  # of the default budget of `full` at the incident's size, after a whole pass
 # One fault shows as a warning, and one needs both requests of a pair to slip.
@@ -239,7 +240,7 @@ def fleets(run_all, scale):
 
 
 def faults(run_all, scale):
-    for fault in chosen(FAULTS):
+    for fault in chosen(STEPS_FOR):
         rate = 0.05 ** (1 / SLIPS_NEEDED.get(fault, 1))
         pace = Config.token_seconds if fault in OF_DECODING else 0  # pauses double the CPU
         config = faulty(SCALED, fault, fault_rate=rate, token_seconds=pace)

@@ -17,6 +17,7 @@ Status = Literal["ok", "unknown", "unsafe"]
 
 FORMAT = 1
 EXIT_CODES: dict[Status, int] = {"ok": 0, "unknown": 5, "unsafe": 4}
+UNNAMED = "its pages differ from one look to the next, and nothing names the replicas"
 _FIXED_SGLANG = (0, 5, 22)
 _UNSEEN = "the router shows no pool for it; enable its metrics, or give its own URL"
 _OVERWRITTEN = (
@@ -75,8 +76,10 @@ async def preflight(urls: Sequence[str], options: Options, *, surveys: bool = Tr
 
 
 def _why_some_are_unseen(seen: Sequence[Survey], replicas: int, options: Options) -> str | None:
+    if any(each.was_cut_short for each in seen):
+        return "it stopped answering before all of its replicas could be seen"
     if any(each.differs for each in seen):
-        return "its pages differ from one look to the next, and nothing names the replicas"
+        return UNNAMED
     only = "only one replica was" if replicas == 1 else f"only {replicas:,} replicas were"
     if replicas < options.replicas:
         return f"{only} seen, of {options.replicas:,}"

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import duckdb
 
-from canary import caps
 from canary.auditing import values
 from canary.auditing.database import Database, identifier, in_order, literal, one_row
-from canary.auditing.files import PlainTable
+from canary.auditing.files import PlainTable, has_the_same_keys_throughout
 from canary.auditing.formats import FORMATS, TABLE
 from canary.auditing.options import AuditOptions
 from canary.auditing.reading import missing_fields, names_of
@@ -70,12 +69,43 @@ def read(
     )
     if unusual > _MOST_UNUSUAL:
         return None
+    if not table.is_csv and not has_the_same_keys_throughout(source.path, records):
+        keys = _keys_in(database, source, table, options)
+        if keys is None or not set(keys) <= set(table.names):
+            # A field that the first lines lack is read in a second try.
+            names = [*dict.fromkeys([*table.names, *(keys or ())])]
+            is_plain = keys is not None and len({*map(plain, names)}) == len(names)
+            return (
+                read(database, source, table._replace(names=names), options, store)
+                if is_plain
+                else None
+            )
     source.format, source.requests = TABLE.name, records - unusual
-    source.lacks_status, source.columns_found = "status" not in columns, set(options.column)
+    source.lacks_status = not first.has(*names_of("status", options))
+    source.columns_found = set(options.column)
     source.lacked_a_zone = values.lacks_a_zone(written) and unusual < records
     places = database.execute(f"SELECT file_row_number FROM {scan} WHERE NOT usual ORDER BY 1")
     query = f"SELECT {', '.join(COLUMNS)} FROM {scan} WHERE usual"
     return Bulk(query, records, [place for [place] in places.fetchall()])
+
+
+def _keys_in(
+    database: Database, source: Source, table: PlainTable, options: AuditOptions
+) -> list[str] | None:
+    """All that name a field, anywhere in the file. None if a line has one of them twice."""
+    known, found = _known_names(options), []
+    lines = f"read_ndjson_objects({_file(source, table)}, ignore_errors = TRUE)"
+    for [keys] in database.execute(f"SELECT DISTINCT json_keys(json) FROM {lines}").fetchall():
+        found += (own := [key for key in keys or () if plain(key) in known])
+        if len(set(own)) < len(own):
+            return None
+    return found
+
+
+def _file(source: Source, table: PlainTable) -> str:
+    path = literal(glob.escape(str(source.path.resolve())))
+    packing = "gzip" if table.is_gzipped else "uncompressed"
+    return f"{path}, compression = '{packing}', hive_partitioning = FALSE"
 
 
 def _typed(
@@ -85,7 +115,7 @@ def _typed(
     given = {field: _column(table, name) for field, name in columns.items()}
     found = {field: _value(field, column, time, options) for field, column in given.items()}
     tests = [value.is_usual for value in found.values()]
-    tests += _nothing_is_overlooked(table, columns, options)
+    tests += _nothing_is_overlooked(table, columns)
     named = {field: f"field {field}" for field in found}
     fields = ", ".join(f"{value.typed} AS {identifier(named[f])}" for f, value in found.items())
     rows = f"SELECT {fields}, COALESCE({' AND '.join(tests)}, FALSE) AS usual"
@@ -105,39 +135,33 @@ def _column(table: PlainTable, name: str) -> str:
 
 
 def _scan(source: Source, table: PlainTable, options: AuditOptions) -> str:
-    path = literal(glob.escape(str(source.path.resolve())))
-    packed = f"compression = '{'gzip' if table.is_gzipped else 'uncompressed'}'"
+    file = _file(source, table)
     if not table.is_csv:
         keys = ", ".join(f"{literal(name)}: 'VARCHAR'" for name in _keys(table, options))
-        return (
-            f"read_json({path}, {packed}, columns = {{{keys}}}, format = 'newline_delimited', "
-            "ignore_errors = TRUE, hive_partitioning = FALSE)"
-        )
+        lenient = "format = 'newline_delimited', ignore_errors = TRUE"
+        return f"read_json({file}, columns = {{{keys}}}, {lenient})"
     numbered = ", ".join(f"c{n}: 'VARCHAR'" for n in range(len(table.names) + _SPARE_COLUMNS))
     return (
-        f"read_csv({path}, {packed}, columns = {{{numbered}}}, skip = {table.header_line}, "
+        f"read_csv({file}, columns = {{{numbered}}}, skip = {table.header_line}, "
         f"delim = {literal(table.delimiter)}, quote = '\"', escape = '\"', auto_detect = FALSE, "
-        "header = FALSE, null_padding = TRUE, parallel = FALSE, nullstr = chr(1), "
-        f"hive_partitioning = FALSE, max_line_size = {2 * caps.MB})"
+        "header = FALSE, null_padding = TRUE, parallel = FALSE, nullstr = chr(1))"
     )
 
 
 def _keys(table: PlainTable, options: AuditOptions) -> list[str]:
-    """Each that names a field: as the first lines spell it, or else in its usual spelling."""
-    known = [name for field in FIELDS if field not in TEXTS for name in names_of(field, options)]
-    spelt = {plain(name): name for name in table.names}
-    return list(dict.fromkeys(spelt.get(plain(name), name) for name in known))
+    """Those of the first lines that name a field."""
+    return [name for name in table.names if plain(name) in _known_names(options)]
 
 
-def _nothing_is_overlooked(
-    table: PlainTable, columns: dict[str, str], options: AuditOptions
-) -> Iterator[str]:
+def _known_names(options: AuditOptions) -> set[str]:
+    fields = (field for field in FIELDS if field not in TEXTS)
+    return {plain(name) for field in fields for name in names_of(field, options)}
+
+
+def _nothing_is_overlooked(table: PlainTable, columns: dict[str, str]) -> Iterator[str]:
     """A row is unusual if its width is, or if it has a field under another name."""
     if table.is_csv:
         yield f"c{len(table.names) - 1} IS NOT NULL AND c{len(table.names)} IS NULL"
-    else:
-        unseen = (name for name in _keys(table, options) if name not in table.names)
-        yield from (f"{identifier(name)} IS NULL" for name in unseen)
     for field, chosen in columns.items():
         known = set(map(plain, FIELDS[field]))
         for other in (n for n in table.names if plain(n) in known and n != chosen):
@@ -175,8 +199,14 @@ def _time(column: str, first: str, options: AuditOptions) -> _Value:
         )
     typed, zone = f"TRY_CAST({column} AS TIMESTAMP)", r"(Z| UTC|\+00(:?00)?)"
     if values.lacks_a_zone(first):
-        in_zone = f"timezone({literal(str(options.timezone))}, {typed})"
-        typed, zone = f"make_timestamp(epoch_us({in_zone}))" if options.timezone else typed, ""
+        zone = ""
+        if options.timezone:
+            at, before = (
+                f"epoch_us(timezone({literal(str(options.timezone))}, {each}))"
+                for each in (typed, f"{typed} - INTERVAL 1 HOUR")
+            )
+            # An hour in which the clocks changed has two readings, and is left to Python.
+            typed = f"make_timestamp(CASE WHEN {at} - {before} = 3.6e9 THEN {at} END)"
     elif not first.endswith(("Z", " UTC", "+00", "+00:00", "+0000")):
         typed = f"make_timestamp(epoch_us(TRY_CAST({column} AS TIMESTAMPTZ)))"
         zone = r"(Z|[+-][01]\d(:?[0-5]\d)?)"

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO, TypeVar
+
+import numpy as np
 
 from canary import caps
 from canary.auditing.node_log import is_a_node_log
@@ -24,19 +27,32 @@ T = TypeVar("T")
 _GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS, _HEADER_CHARS, _FIRST_CHARS = 20, 2**16, 2**20
+_BLOCK_BYTES = 2**18
 _LINES_SAMPLED = 1000
 _LISTS = ("result", "data")  # where an API's reply keeps its records
 
 
 def logs_among(paths: Iterable[Path]) -> list[Path]:
     """A folder stands for every file under it that is not hidden."""
-    found: list[Path] = []
-    for path in paths:
-        within = sorted(path.rglob("[!.]*")) if path.is_dir() else []
-        found += [each for each in within if each.is_file()] if path.is_dir() else [path]
-        if path.is_dir() and not any(each.is_file() for each in within):
-            raise UsageError(f"{path} holds no file")
+    found = (file for path in paths for file in (_files_under(path) if path.is_dir() else [path]))
     return list({path.resolve(): path for path in found}.values())
+
+
+def _files_under(folder: Path) -> list[Path]:
+    """What cannot be opened, such as a dangling link, is not passed over."""
+
+    def refuse(error: OSError) -> None:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}")
+
+    found, visited = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        visited.add(Path(parent).resolve())
+        new = (name for name in folders if Path(parent, name).resolve() not in visited)
+        folders[:] = [name for name in new if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    if not found:
+        raise UsageError(f"{folder} holds no file")
+    return sorted(found)
 
 
 def is_parquet(path: Path) -> bool:
@@ -145,7 +161,7 @@ def records_at(source: Source, named: Iterable[str], places: list[int], total: i
     """Only these records of a plain table. Raises Miscounted unless it has `total` in all."""
     with _opened(source.path, named) as file:
         is_csv = file.kind == "table"
-        if not places and _count_lines(source.path) == total + file.header.line * is_csv:
+        if not places and _count(source.path, b"\n") == total + file.header.line * is_csv:
             return
         if is_csv:
             rows = _csv_rows(file.header, file.whole)
@@ -167,15 +183,23 @@ def _picked(records: Iterator[T], places: list[int], total: int) -> Iterator[T]:
         raise Miscounted
 
 
-def _count_lines(path: Path) -> int | None:
-    lines, block = 0, b"\n"
+def has_the_same_keys_throughout(path: Path, lines: int) -> bool:
+    """Of JSON Lines, by a count that is far quicker than parsing."""
+    with _opener(path)(path, "rb") as file:
+        in_the_first: int = file.readline(caps.LOG_LINE_CHARS).count(b":")
+    return _count(path, b":") == lines * in_the_first
+
+
+def _count(path: Path, byte: bytes) -> int | None:
+    """As if the file ended in a line break. None for a broken archive."""
+    count, block = 0, b"\n"
     try:
         with _opener(path)(path, "rb") as file:
-            for block in iter(partial(file.read, caps.MB), b""):
-                lines += block.count(b"\n")
+            for block in iter(partial(file.read, _BLOCK_BYTES), b""):
+                count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(byte)))
     except (EOFError, OSError, zlib.error):
         return None
-    return lines + (not block.endswith(b"\n"))
+    return count + (byte == b"\n" and not block.endswith(byte))
 
 
 class _Lines:

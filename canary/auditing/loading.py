@@ -54,7 +54,8 @@ CREATE VIEW parts AS FROM others UNION ALL FROM only_at_prefill;
 CREATE TABLE repeated AS SELECT hash(request_id) FROM parts GROUP BY 1 HAVING count(*) > 1
 """
 # An id can come twice in a file. Its first request there is joined with its first elsewhere, unless
-# the two cannot be one request. Clocks may differ by a time zone.
+# they differ in two ways. One is not enough: clocks may differ by a time zone, and logs name
+# customers and replicas in their own ways.
 _JOINED = """
 CREATE TABLE joined AS
 WITH numbered AS (
@@ -63,10 +64,11 @@ WITH numbered AS (
 ), compared AS (
     SELECT *, epoch(max(time) OVER same) - epoch(min(time) OVER same) AS seconds_apart,
         seconds_apart > 86400 OR (
-            min(customer) OVER same <> max(customer) OVER same AND (
-                seconds_apart > 300 OR min(prompt_tokens) OVER same <> max(prompt_tokens) OVER same
-            )
-        ) AS is_shared
+            (seconds_apart > 300)::INT
+            + (min(prompt_tokens) OVER same <> max(prompt_tokens) OVER same IS TRUE)::INT
+            + (min(customer) OVER same <> max(customer) OVER same IS TRUE
+                OR min(replica) OVER same <> max(replica) OVER same IS TRUE)::INT
+        ) > 1 AS is_shared
     FROM numbered WINDOW same AS (PARTITION BY request_id, turn)
 )
 SELECT min(time) AS time, request_id, min(customer) AS customer, min(replica) AS replica,

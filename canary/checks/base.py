@@ -17,7 +17,7 @@ from canary.judge.reach import UNREACHED
 from canary.judge.reasons import Reason, said
 from canary.judge.results import Failed, Need, Passed
 from canary.loops import wait_for
-from canary.model.events import Experiment
+from canary.model.events import GENERATE, MANAGE, Experiment
 from canary.model.finding import Code
 from canary.sending.budget import SHORT_REQUEST, most_tokens
 from canary.sending.lab import Lab
@@ -25,7 +25,7 @@ from canary.sending.rehearsal import Rehearsal
 from canary.sending.replicas import each_replica_of, likely_trials
 from canary.sending.scale import REPEATS, TENANTS, USUAL_ANSWER, Forecast, Scale
 from canary.sending.session import Session
-from canary.sending.settle import send_shared, settle, settle_accounts
+from canary.sending.settle import send_shared, settle_accounts, settle_one
 
 TRIALS = 110  # a fault that strikes 5% of them goes unseen once in 280 runs
 OF_THE_EDGE = ("pool", "from_run", "resolution")  # options
@@ -42,6 +42,7 @@ class Step(Settings):
     """One entry of a probe file. Its fields are the keys, and its docstring's first line shows."""
 
     name: ClassVar[str]
+    op: ClassVar[str | None] = GENERATE  # that the dialect must do; None for any
     codes: ClassVar[tuple[Code, ...]] = ()
     joins_the_default: ClassVar[bool] = False  # of a plugin: `standard` runs it after its own
     follows: ClassVar[str | None] = None  # a step whose results it builds on
@@ -123,6 +124,7 @@ class Check(Step, Claim):
     usual_trials: ClassVar[int] = TRIALS
     usual_tenants: ClassVar[int] = TENANTS
     longest_short_prompt: ClassVar[int] = 512
+    may_be_left_out: ClassVar[bool] = True  # if it is short, and the budget has no room for it
     stops_at_a_fault: ClassVar[bool] = True  # its other experiments would only draw more of it
 
     tenants: Tenants | None = None
@@ -195,7 +197,8 @@ class Check(Step, Claim):
                 is_telling = len(asked) > 1 or any(not seen.hung_or_failed for seen in asked)
                 if is_telling and not any(seen.answered for seen in asked):
                     return f"the API does not take {what} ({said(asked[-1].response)})"
-                shown = stats.Tally.of(shows(s) for s in asked if s.request.role == "match")
+                controls = (seen for seen in asked if seen.request.role == "match")
+                shown = stats.Tally.of(shows(s) for s in controls)
                 if shown.events > _MOST_THAT_MAY_FAIL:
                     break
                 fewest = _MOST_FIRST_CONTROLS if shown.events else _FIRST_CONTROLS
@@ -230,7 +233,7 @@ class Check(Step, Claim):
         return {option for option, own in stated.items() if not own}
 
     async def run(self, session: Session) -> None:
-        if await self._is_left_out(session):
+        if self.may_be_left_out and await self._is_left_out(session):
             session.skip("the budget has no room for it")
             return
         async for narrowed in self.experiments(session):
@@ -304,7 +307,7 @@ class Check(Step, Claim):
         return None if session.was_skipped else experiment
 
     async def settle(self, session: Session, experiment: Experiment) -> None:
-        await settle(session, lambda each: each.id == experiment.id)
+        await settle_one(session, experiment)
         await self.seek_proof(session, experiment)
 
     async def follow_up(self, session: Session, experiment: Experiment, need: Need) -> None:
@@ -335,9 +338,10 @@ class Check(Step, Claim):
             for number, sent in enumerate(lab.sent[begun:], begun):
                 weight, call = times if number >= screened else 1, sent.call
                 answer = call.max_tokens or USUAL_ANSWER + lab.thinking(call.tokens)
+                answer, weight = answer * (call.op == GENERATE), weight * (call.op != MANAGE)
                 total = Cost(
                     total.requests + weight,
-                    total.tokens + weight * (call.tokens + answer),
+                    total.tokens + weight * (call.tokens + call.unsure_tokens + answer),
                     max(total.longest, call.tokens),
                 )
         return total
@@ -346,7 +350,7 @@ class Check(Step, Claim):
         return wait_for(self._cost(Rehearsal(scale)))
 
     def is_short(self, scale: Scale) -> bool:
-        return self.cost(scale).longest <= self.longest_short_prompt
+        return self.may_be_left_out and self.cost(scale).longest <= self.longest_short_prompt
 
     def forecast(self, usual: Forecast) -> None:
         usual.tokens += round(self.cost(usual.scale).tokens)
@@ -354,5 +358,6 @@ class Check(Step, Claim):
     def worst_case(self, scale: Scale) -> int:
         """Each call may need a control or a retry, and an anomaly needs repeats."""
         requests, tokens, longest = self.cost(scale)
+        requests *= self.op == GENERATE
         repeats = 2 * REPEATS * (longest + SHORT_REQUEST) if requests else 0
         return math.ceil(2 * tokens + requests * SHORT_REQUEST + repeats)

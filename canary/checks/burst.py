@@ -17,17 +17,19 @@ from canary.model.observation import Observation
 from canary.prompts import phrases
 from canary.sending.lab import Lab
 
-Arm = Literal["plain", "tools", "schema", "again"]
+Arm = Literal["plain", "tools", "schema", "again", "mixed"]
 
 _LABELS: dict[Arm, str] = {
     "plain": "plain",
     "tools": "with tools",
     "schema": "with a JSON schema",
     "again": "each also sent alone",
+    "mixed": "with JSON schemas of their own beside plain ones",
 }
 _ADDED: dict[Arm, Part] = {
     "tools": Part.of("tool", phrases.PLAIN_TOOL),
     "schema": Part.of("schema", "answer"),
+    "mixed": Part.of("schema", "answer"),
 }
 _LINES = 3
 _LONGEST_ANSWER = 96  # tokens beyond the usual room
@@ -44,7 +46,7 @@ class Burst(Check):
     usual_tenants = 64
     mixes_stream_modes = True
 
-    arms: Annotated[tuple[Arm, ...], OneOrMany] = Field(get_args(Arm), min_length=1)
+    arms: Annotated[tuple[Arm, ...], OneOrMany] = Field(get_args(Arm)[:-1], min_length=1)
 
     @property
     def label(self) -> str:
@@ -94,7 +96,10 @@ class Burst(Check):
     async def _one(self, lab: Lab, number: int) -> None:
         """Answers of different lengths leave the batch at different moments."""
         call = await _prompt(lab)
-        if added := _ADDED.get(self.arms[0]):
+        added = _ADDED.get(self.arms[0])
+        if self.arms == ("mixed",):  # a grammar that binds another request then shows whose it is
+            added = Part.of("schema", call.canaries[0]) if lab.turn() % 2 == 0 else None
+        if added:
             call = call.but(parts=(added, *call.parts))
         room = lab.room + random.choice([0, random.randrange(_LONGEST_ANSWER)])
         call = call.but(max_tokens=room, stream=random.random() < 0.5)

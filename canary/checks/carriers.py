@@ -6,25 +6,43 @@ from canary.model.call import Call, Part
 from canary.prompts import phrases
 from canary.sending.lab import Lab
 
-Carrier = Literal[
-    "user", "system", "turn", "conversation", "tool", "tool-result", "schema", "image"
+# A sound template keeps every message, and every part of one.
+Message = Literal[
+    "system",
+    "developer",
+    "turn",
+    "conversation",
+    "tool-result",
+    "first-part",
+    "last-part",
+    "system-part",
+    "reply-part",
+    "result-part",
 ]
+# It may leave out these.
+Carrier = Literal["user", Message, "tool", "tool-call", "schema", "image"]
 
 NAMES: dict[Carrier, str] = {
     "user": "the user's message",
     "system": "a system prompt",
+    "developer": "a developer's message",
     "turn": "an earlier turn",
     "conversation": "a reply in a long conversation",
     "tool": "a tool's description",
+    "tool-call": "a tool's arguments",
     "tool-result": "a tool's result",
+    "first-part": "the first part of a message",
+    "last-part": "the last part of a message",
+    "system-part": "a part of a system prompt",
+    "reply-part": "a part of an earlier reply",
+    "result-part": "a part of a tool's result",
     "schema": "a JSON schema",
     "image": "an image",
 }
-# A sound template keeps every message. It may leave out tools, schemas and images.
-Message = Literal["system", "turn", "conversation", "tool-result"]
 MESSAGES: tuple[Message, ...] = get_args(Message)
 LINES = 3
 
+_ASIDE = "That is all.\n"
 _SMALL_TALK = (Part.of("user", "Are you there?"), Part.of("assistant", "Yes."))
 _QUESTIONS = {
     "image": "What is written? Answer with the text only.",
@@ -37,22 +55,35 @@ async def carrying(lab: Lab, carrier: Carrier, ticket: str, lines: int = LINES) 
     canary = await lab.prompts.canary()
     held = lab.prompts.book.sentence(canary) * lines
     question = _QUESTIONS.get(carrier, lab.prompts.book.open_questions[1])
+    ask, tell = Part.of("user", "Look up today's note."), Part.of("user", "Tell me something.")
+    tool, part = Part.of("tool", phrases.PLAIN_TOOL), Part.of("text", held)
     before: list[Part] = []
     match carrier:
         case "user":
             question = held + question
-        case "system" | "tool":
+        case "last-part":
+            before, ticket, question = [Part.of("text", ticket)], "", held + question
+        case "first-part":
+            before, ticket = [Part.of("text", ticket + held)], ""
+        case "system" | "developer" | "tool":
             before = [Part.of(carrier, held)]
+        case "system-part":
+            before = [part, Part.of("system", _ASIDE)]
         case "schema" | "image":
             before = [Part.of(carrier, canary)]
         case "turn":
             before = [Part.of("user", held), Part.of("assistant", "Noted.")]
+        case "reply-part":
+            before = [tell, part, Part.of("assistant", _ASIDE)]
         case "conversation":
-            told = Part.of("user", "Tell me something."), Part.of("assistant", held)
-            before = [*_SMALL_TALK * 2, *told, *_SMALL_TALK * 2]
+            before = [*_SMALL_TALK * 2, tell, Part.of("assistant", held), *_SMALL_TALK * 2]
+        case "tool-call":
+            arguments = Part.of("tool-call", held.replace("\n", " "))
+            before = [tool, ask, arguments, Part.of("tool-result", _ASIDE)]
         case "tool-result":
-            asked = Part.of("tool", phrases.PLAIN_TOOL), Part.of("user", "Look up today's note.")
-            before = [*asked, Part.of("tool-result", held)]
+            before = [tool, ask, Part.of("tool-result", held)]
+        case "result-part":
+            before = [tool, ask, part, Part.of("tool-result", _ASIDE)]
     return lab.prompts.estimated((*before, Part.of("user", ticket + question)), canary)
 
 

@@ -5,10 +5,9 @@ from pydantic import Field
 
 from canary.checks import carriers
 from canary.checks.base import Check
-from canary.checks.carriers import NAMES, Message
+from canary.checks.carriers import NAMES, Carrier, Message
 from canary.config.units import OneOrMany
 from canary.judge.claim import Symptom
-from canary.model.call import Part
 from canary.model.finding import Code
 from canary.model.observation import Observation
 from canary.sending.lab import Lab
@@ -66,20 +65,27 @@ class Dropped(Check):
             return f"whether {name} is dropped: the answers carry no usage"
         uncounted = f"whether {name} is dropped: the engine's counts do not follow the text"
         no_place = await carriers.why_no_place(lab, self.carriers[0])
-        return no_place or await self.why_controls_fail(lab, name, uncounted)
+        return (
+            no_place
+            or await self._why_refused(lab)
+            or await self.why_controls_fail(lab, name, uncounted)
+        )
+
+    async def _why_refused(self, lab: Lab) -> str | None:
+        call = await carriers.carrying(lab, self.carriers[0], lab.prompts.ticket())
+        seen = await lab.send(call.but(expects="anything", max_tokens=1), role="setup")
+        is_refused = seen.is_rejected or seen.hung_or_failed
+        return f"the API does not take {NAMES[self.carriers[0]]}" if is_refused else None
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """A control lengthens the last message instead, which is known to be read."""
+        """A control lengthens a plain message instead, which is known to be read."""
         prompts = lab.prompts
+        carrier: Carrier = "user" if control else self.carriers[0]
         more = _MORE_LINES + 4 * prompts.jitter // prompts.line
         shorter, longer = [
-            await carriers.carrying(lab, self.carriers[0], prompts.ticket(), carriers.LINES + lines)
-            for lines in (0, 0 if control else more)
+            await carriers.carrying(lab, carrier, prompts.ticket(), carriers.LINES + lines)
+            for lines in (0, more)
         ]
-        if control:
-            lines = prompts.book.sentence(longer.canaries[0]) * more
-            last = Part.of("user", lines + longer.parts[-1].text)
-            longer = prompts.estimated((*longer.parts[:-1], last), longer.canaries[0])
         counting = {"expects": "anything", "max_tokens": 1, "stream": number % 2 == 1}
         first = await lab.send(shorter.but(**counting), role="setup", purpose="prime")
         await lab.send(longer.but(**counting), after=first)

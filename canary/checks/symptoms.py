@@ -46,6 +46,15 @@ ERRORS_UNDER_LOAD = Code(
     "busy.",
 )
 
+SILENT_CUT = Code(
+    "silent-cut",
+    next_step="Make the engine refuse an input that does not fit. Until then, callers must keep "
+    "theirs short.",
+    impact="Callers get a result for a part of their input, and are not told.",
+    expected="An input is either read whole, or refused with an error.",
+)
+
+_COUNTED_AT_LEAST = 0.88  # of the tokens that were sent
 _BLOCK = 4  # tokens; two prompts can share a few more than their template by chance
 _NOISE = 0.005  # seconds
 _UNSEEN_PROMPTS = 3
@@ -93,11 +102,25 @@ def was_cached(seen: Observation) -> bool | None:
     return waited is not None and waited < min(honest / 2, honest - _NOISE)
 
 
+def was_cut(seen: Observation) -> bool | None:
+    """Of a call whose length is known, though it is not one plain message. Its opening is new."""
+    if is_turned_away(seen):
+        return False
+    if not seen.answered or not seen.response.prompt_tokens:
+        return lacks_its_canary(seen)
+    return seen.response.prompt_tokens < _COUNTED_AT_LEAST * seen.request.tokens
+
+
+def is_turned_away(seen: Observation) -> bool:
+    return 400 <= (seen.response.status or 0) < 500 or seen.response.outcome == "refused"
+
+
 MISSED = _Miss(GARBLED_ANSWERS, "lacked their own canary", lacks_its_canary)
 # A quoted canary is as easy at any length, so the run's short controls serve.
 MISSED_QUOTED = replace(MISSED, matched=False)
 DIFFERED = replace(MISSED, what="differed from the answer to the same prompt sent alone")
 FAILED = Symptom(ERRORS_UNDER_LOAD, "were errors that did not say busy", is_an_error)
+CUT = Symptom(SILENT_CUT, "were given to only a part of what was sent", was_cut)
 
 UNREAD = _Miss(UNREAD_PROMPT, "lacked their own canary", lacks_the_quoted_canary, matched=False)
 # A model, too, can miss the open question in a long prompt. It cannot miss a quoted canary.

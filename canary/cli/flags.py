@@ -30,6 +30,7 @@ FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "pool": (str, "TOKENS", "The prefill pool, if known: 681280, 681,280 or 681k."),
     "context": (str, "TOKENS", "The advertised context, if the engine does not state it."),
     "from_run": (Path, "RUN", "Take the edge from a run, or carry on one that was cut short."),
+    "request": (Path, "FILE", "Also test this JSON body's shape. Its text is never sent."),
     "lengths": (list[str], "TOKENS", "Probe just these lengths: repeat it, or write 1100,2000."),
     "tenants": (int, "N", "Concurrent tenants. [default: 4; 16 in a crowd]"),
     "trials": (int, "N", "Trials in each experiment. [default: the probe's]"),
@@ -65,8 +66,8 @@ FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "dialect": (
         str,
         "NAME",
-        "chat, completions, messages, responses, gemini, ollama, bedrock, workers-ai or a plugin. "
-        "[default: from the URL]",
+        "chat, completions, messages, responses, gemini, ollama, bedrock, workers-ai, embeddings, "
+        "ollama-embed, rerank or a plugin. [default: from the URL]",
     ),
     "stream": (bool, None, "Stream answers. [default: stream]"),
     "ca_cert": (Path, "FILE", "Trust this private CA (PEM)."),

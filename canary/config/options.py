@@ -39,6 +39,7 @@ class Options(Settings):
     context: Tokens | None = None
     lengths: tuple[Tokens, ...] = ()
     from_run: Path | None = None
+    request: Path | None = None
 
     tenants: Tenants | None = None
     trials: Count | None = None

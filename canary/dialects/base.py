@@ -1,12 +1,14 @@
 """What every dialect is. The defaults are those of OpenAI's APIs."""
 
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, ClassVar
 
+from canary.model.events import GENERATE
 from canary.wire.reply import Reply
 from canary.wire.stream import Reader, StreamReader
 
@@ -27,6 +29,26 @@ def schema_with(field: str) -> Json:
 def function_tools(description: str) -> list[Json]:
     function = {"name": TOOL_NAME, "description": description, "parameters": TOOL_SCHEMA}
     return [{"type": "function", "function": function}]
+
+
+def with_their_texts(parts: Sequence[Said]) -> Iterator[tuple[str, str, list[str]]]:
+    """Each part that is no `text`, with the texts that its message holds."""
+    texts: list[str] = []
+    for kind, text in parts:
+        texts = [*texts, text]
+        if kind != "text":
+            yield kind, text, texts
+            texts = []
+
+
+def arguments_in(parts: Sequence[Said]) -> Json:
+    """Of the call that a tool's result answers."""
+    return next(({"text": text} for kind, text in parts if kind == "tool-call"), {})
+
+
+def as_a_string(arguments: Json) -> str:
+    """A slot must stay as it is, so a tool's arguments may hold no quote or line break."""
+    return json.dumps(arguments).replace("\\u0000", "\0")
 
 
 def in_turns(blocks: Iterable[tuple[str, Json]], field: str) -> list[Json]:
@@ -50,6 +72,11 @@ class Generation:
 class Dialect(ABC):
     name: ClassVar[str]
     route: ClassVar[str]  # how the path of its endpoint ends
+    op: ClassVar[str] = GENERATE
+    own_probe: ClassVar[str | None] = None  # takes the place of the built-in probes of a chat
+    prompt_field: ClassVar[str] = "messages"  # a body that lacks it is not of this dialect
+    other_prompt_field: ClassVar[str | None] = None  # tried if the API's error names it
+    stores_objects: ClassVar[bool] = False  # OpenAI's responses, files and so on may lie beside it
     kinds: ClassVar[frozenset[str]] = frozenset(
         {"system", "user", "assistant", "tool", "tool-result", "image", "schema"}
     )

@@ -15,8 +15,10 @@ from canary.dialects.base import (
     Generation,
     Json,
     Said,
+    arguments_in,
     in_turns,
     schema_with,
+    with_their_texts,
 )
 from canary.errors import UsageError
 from canary.wire.reply import Reply, as_count, as_dict, as_list
@@ -34,6 +36,7 @@ class Bedrock(Dialect):
     """Amazon Bedrock's Converse. With no key, botocore signs with the usual AWS credentials."""
 
     name = "bedrock"
+    kinds = Dialect.kinds | {"text", "tool-call"}
     route = "/converse"
     limit_fields = ("inferenceConfig.maxTokens",)
     key_variable = "AWS_BEARER_TOKEN_BEDROCK"
@@ -103,10 +106,11 @@ class Bedrock(Dialect):
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
         said: list[tuple[str, Json]] = []
         body: Json = {}
-        for kind, text in parts:
+        for kind, text, texts in with_their_texts(parts):
+            blocks = [{"text": each} for each in texts]
             match kind:
                 case "system":
-                    body["system"] = [{"text": text}]
+                    body["system"] = blocks
                 case "tool":
                     tool = {"name": TOOL_NAME, "description": text}
                     tool_spec = tool | {"inputSchema": {"json": TOOL_SCHEMA}}
@@ -118,11 +122,15 @@ class Bedrock(Dialect):
                 case "image":
                     said.append(("user", {"image": {"format": "png", "source": {"bytes": text}}}))
                 case "tool-result":
-                    call = {"toolUseId": TOOL_CALL_ID, "name": TOOL_NAME, "input": {}}
-                    result = {"toolUseId": TOOL_CALL_ID, "content": [{"text": text}]}
+                    call = {
+                        "toolUseId": TOOL_CALL_ID,
+                        "name": TOOL_NAME,
+                        "input": arguments_in(parts),
+                    }
+                    result = {"toolUseId": TOOL_CALL_ID, "content": blocks}
                     said += [("assistant", {"toolUse": call}), ("user", {"toolResult": result})]
-                case _:
-                    said.append((kind, {"text": text}))
+                case "user" | "assistant":
+                    said += [(kind, block) for block in blocks]
         return body | {"messages": in_turns(said, "content")}
 
     def reader(self) -> Reader:

@@ -7,6 +7,8 @@ from canary.dialects.base import (
     Dialect,
     Json,
     Said,
+    arguments_in,
+    as_a_string,
     function_tools,
     schema_with,
 )
@@ -17,7 +19,8 @@ class Chat(Dialect):
 
     name = "chat"
     route = "/chat/completions"
-    has_stream_options = True
+    kinds = Dialect.kinds | {"developer", "text", "tool-call"}
+    stores_objects = has_stream_options = True
     wishes: ClassVar[Mapping[str, Any]] = {"store": False}  # or a provider may keep every answer
     less_thinking: ClassVar[Sequence[Json]] = (
         {"reasoning_effort": "none"},
@@ -28,9 +31,10 @@ class Chat(Dialect):
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
         messages: list[Json] = []
-        images: list[Json] = []  # they go into the next message
+        earlier: list[Json] = []  # parts that go into the next message
         body: Json = {"messages": messages}
         for kind, text in parts:
+            content = [*earlier, {"type": "text", "text": text}] if earlier else text
             match kind:
                 case "tool":
                     body["tools"] = function_tools(text)
@@ -39,14 +43,17 @@ class Chat(Dialect):
                     body["response_format"] = {"type": "json_schema", "json_schema": schema}
                 case "image":
                     url = f"data:image/png;base64,{text}"
-                    images.append({"type": "image_url", "image_url": {"url": url}})
+                    earlier.append({"type": "image_url", "image_url": {"url": url}})
+                case "text":
+                    earlier.append({"type": "text", "text": text})
                 case "tool-result":
-                    function = {"name": TOOL_NAME, "arguments": "{}"}
+                    function = {"name": TOOL_NAME, "arguments": as_a_string(arguments_in(parts))}
                     call = {"id": TOOL_CALL_ID, "type": "function", "function": function}
                     messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
-                    messages.append({"role": "tool", "tool_call_id": TOOL_CALL_ID, "content": text})
-                case _:
-                    content = [*images, {"type": "text", "text": text}] if images else text
+                    result = {"tool_call_id": TOOL_CALL_ID, "content": content}
+                    messages.append({"role": "tool", **result})
+                    earlier = []
+                case "system" | "developer" | "user" | "assistant":
                     messages.append({"role": kind, "content": content})
-                    images = []
+                    earlier = []
         return body

@@ -9,6 +9,7 @@ class Completions(Dialect):
     name = "completions"
     route = "/completions"
     kinds = frozenset({"user"})
+    prompt_field = "prompt"
     has_stream_options = True
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:

@@ -8,10 +8,11 @@ from functools import reduce
 from typing import Any
 
 from canary.dialects.base import Dialect, Generation, Json
-from canary.model.call import Call, Piece
+from canary.model.call import Call, Piece, slot
 from canary.prompts.pictures import picture_of
 
 _SLOT = re.compile(r"\\u0000(\d+)\\u0000")
+BOUNDARY = "canary-form-boundary"
 
 
 @dataclass(frozen=True)
@@ -53,18 +54,28 @@ class Encoder:
 
     def body(self, call: Call, max_tokens: int) -> list[Piece]:
         """The dialect sees a slot for each text, so that a long one is never put together."""
-        said = [
-            (part.kind, self.draw(part.text) if part.kind == "image" else f"\0{at}\0")
-            for at, part in enumerate(call.parts)
-        ]
-        content = self.dialect.content(said, cacheable=call.cacheable)
-        frame = _SLOT.split(json.dumps(merged(self._fields(call, max_tokens), content)))
+        if call.route and call.route.is_a_form:
+            return [(_form(call.template or {}, call.parts[0].text), 1)]
+        if call.route and call.template is None:
+            return []
+        frame = _SLOT.split(json.dumps(self._frame(call, max_tokens)))
         pieces = [(frame[0], 1)]
-        for slot, rest in zip(frame[1::2], frame[2::2], strict=True):
-            filling = call.parts[int(slot)].pieces
+        for number, rest in zip(frame[1::2], frame[2::2], strict=True):
+            part = call.parts[int(number)]
+            filling = [(self.draw(part.text), 1)] if part.kind == "image" else part.pieces
             pieces += [(json.dumps(text)[1:-1], times) for text, times in filling if text and times]
             pieces.append((rest, 1))
         return pieces
+
+    def _frame(self, call: Call, max_tokens: int) -> Json:
+        if call.route:
+            return dict(call.template or {})
+        said = [(part.kind, slot(at)) for at, part in enumerate(call.parts)]
+        content = dict(call.template or self.dialect.content(said, cacheable=call.cacheable))
+        usual, other = self.dialect.prompt_field, self.dialect.other_prompt_field
+        if other and usual in self.refused:
+            content[other] = content.pop(usual)
+        return merged(self._fields(call, max_tokens), content)
 
     def _fields(self, call: Call, max_tokens: int) -> Json:
         streams, optional = self._streams(call), self.optional
@@ -88,6 +99,13 @@ class Encoder:
         *outer, name = self.limit_field.split(".")
         limit: Json = {name: max_tokens} if outer else {}
         return reduce(lambda inner, key: {key: inner}, reversed(outer), limit)
+
+
+def _form(fields: Mapping[str, Any], file: str) -> str:
+    heads = {f'name="{name}"': value for name, value in fields.items()}
+    heads['name="file"; filename="canary.jsonl"\r\nContent-Type: application/jsonl'] = file
+    sections = (f"Content-Disposition: form-data; {head}\r\n\r\n{v}" for head, v in heads.items())
+    return "".join(f"--{BOUNDARY}\r\n{each}\r\n" for each in sections) + f"--{BOUNDARY}--\r\n"
 
 
 def merged(*layers: Mapping[str, Any]) -> Json:

@@ -1,7 +1,17 @@
 import re
 from collections.abc import Sequence
 
-from canary.dialects.base import TOOL_NAME, TOOL_SCHEMA, Dialect, Generation, Json, Said, in_turns
+from canary.dialects.base import (
+    TOOL_NAME,
+    TOOL_SCHEMA,
+    Dialect,
+    Generation,
+    Json,
+    Said,
+    arguments_in,
+    in_turns,
+    with_their_texts,
+)
 from canary.errors import UsageError
 from canary.wire.reply import Reply, as_count, as_dict, as_list
 
@@ -19,6 +29,8 @@ class Gemini(Dialect):
     """Gemini's generateContent, which names the model and the stream mode in the URL."""
 
     name = "gemini"
+    prompt_field = "contents"
+    kinds = Dialect.kinds | {"text", "tool-call"}
     route = ":generateContent"
     limit_fields = ("generationConfig.maxOutputTokens",)
     less_thinking = (
@@ -59,10 +71,11 @@ class Gemini(Dialect):
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
         said: list[tuple[str, Json]] = []
         body: Json = {}
-        for kind, text in parts:
+        for kind, text, texts in with_their_texts(parts):
+            blocks = [{"text": each} for each in texts]
             match kind:
                 case "system":
-                    body["systemInstruction"] = {"parts": [{"text": text}]}
+                    body["systemInstruction"] = {"parts": blocks}
                 case "tool":
                     function = {"name": TOOL_NAME, "description": text, "parameters": TOOL_SCHEMA}
                     body["tools"] = [{"functionDeclarations": [function]}]
@@ -75,14 +88,14 @@ class Gemini(Dialect):
                 case "image":
                     said.append(("user", {"inlineData": {"mimeType": "image/png", "data": text}}))
                 case "tool-result":
-                    call = {"name": TOOL_NAME, "args": {}}
-                    result = {"name": TOOL_NAME, "response": {"text": text}}
+                    call = {"name": TOOL_NAME, "args": arguments_in(parts)}
+                    result = {"name": TOOL_NAME, "response": {"text": "".join(texts)}}
                     said.append(
                         ("model", {"functionCall": call, "thoughtSignature": _NO_SIGNATURE})
                     )
                     said.append(("user", {"functionResponse": result}))
-                case _:
-                    said.append(("user" if kind == "user" else "model", {"text": text}))
+                case "user" | "assistant":
+                    said += [("user" if kind == "user" else "model", block) for block in blocks]
         return body | {"contents": in_turns(said, "parts")}
 
     def translate(self, event: Json, reply: Reply) -> Json:

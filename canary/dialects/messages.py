@@ -9,6 +9,7 @@ from canary.dialects.base import (
     Dialect,
     Json,
     Said,
+    arguments_in,
     schema_with,
 )
 from canary.wire.reply import Reply, as_count, as_dict, as_list
@@ -34,6 +35,7 @@ class Messages(Dialect):
 
     name = "messages"
     route = "/messages"
+    kinds = Dialect.kinds | {"text", "tool-call"}
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
     limit_fields = ("max_tokens",)
     less_thinking = ({"thinking": {"type": "disabled"}}, {"output_config": {"effort": "low"}})
@@ -45,11 +47,15 @@ class Messages(Dialect):
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
         messages: list[Json] = []
         blocks: list[Json] = []  # they go into the next message
+        texts: list[Json] = []  # and so do these, or into a tool's result
         body: Json = {"messages": messages}
         for number, (kind, text) in enumerate(parts, 1):
             match kind:
                 case "system":
-                    body["system"] = text
+                    body["system"] = [*texts, {"type": "text", "text": text}] if texts else text
+                    texts = []
+                case "text":
+                    texts.append({"type": "text", "text": text})
                 case "tool":
                     tool = {"name": TOOL_NAME, "description": text, "input_schema": TOOL_SCHEMA}
                     body["tools"] = [tool]
@@ -60,11 +66,17 @@ class Messages(Dialect):
                     source = {"type": "base64", "media_type": "image/png", "data": text}
                     blocks.append({"type": "image", "source": source})
                 case "tool-result":
-                    call = {"type": "tool_use", "id": TOOL_CALL_ID, "name": TOOL_NAME, "input": {}}
-                    messages.append({"role": "assistant", "content": [call]})
-                    result = {"tool_use_id": TOOL_CALL_ID, "content": text}
-                    blocks.append({"type": "tool_result", **result})
-                case _:
+                    call = {"id": TOOL_CALL_ID, "name": TOOL_NAME, "input": arguments_in(parts)}
+                    messages.append(
+                        {"role": "assistant", "content": [{"type": "tool_use", **call}]}
+                    )
+                    held = [*texts, {"type": "text", "text": text}] if texts else text
+                    blocks.append(
+                        {"type": "tool_result", "tool_use_id": TOOL_CALL_ID, "content": held}
+                    )
+                    texts = []
+                case "user" | "assistant":
+                    blocks, texts = blocks + texts, []
                     is_marked = cacheable and number == len(parts)
                     marker = {"cache_control": {"type": "ephemeral"}} if is_marked else {}
                     content = [*blocks, {"type": "text", "text": text, **marker}]

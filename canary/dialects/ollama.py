@@ -6,6 +6,7 @@ from canary.dialects.base import (
     Generation,
     Json,
     Said,
+    arguments_in,
     function_tools,
     schema_with,
 )
@@ -18,6 +19,7 @@ class Ollama(Dialect):
 
     name = "ollama"
     route = "/api/chat"
+    kinds = Dialect.kinds | {"tool-call"}
     limit_fields = ("options.num_predict",)
     less_thinking = ({"think": False}, {"think": "low"})
 
@@ -41,10 +43,10 @@ class Ollama(Dialect):
                 case "image":
                     images.append(text)
                 case "tool-result":
-                    call = {"function": {"name": TOOL_NAME, "arguments": {}}}
+                    call = {"function": {"name": TOOL_NAME, "arguments": arguments_in(parts)}}
                     messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
                     messages.append({"role": "tool", "tool_name": TOOL_NAME, "content": text})
-                case _:
+                case "system" | "user" | "assistant":
                     shown = {"images": images} if images else {}
                     messages.append({"role": kind, "content": text, **shown})
                     images = []

@@ -8,6 +8,8 @@ from canary.dialects.base import (
     Generation,
     Json,
     Said,
+    arguments_in,
+    as_a_string,
     schema_with,
 )
 from canary.wire.reply import Reply, as_dict, as_list
@@ -26,6 +28,8 @@ class Responses(Dialect):
 
     name = "responses"
     route = "/responses"
+    prompt_field, stores_objects = "input", True
+    kinds = Dialect.kinds | {"developer", "text", "tool-call"}
     limit_fields = ("max_output_tokens",)
     less_thinking = tuple({"reasoning": {"effort": each}} for each in ("none", "minimal", "low"))
 
@@ -35,11 +39,12 @@ class Responses(Dialect):
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
         items: list[Json] = []
-        images: list[Json] = []  # they go into the next message
+        earlier: list[Json] = []  # parts that go into the next message
         body: Json = {"input": items}
         for kind, text in parts:
+            content = [*earlier, {"type": "input_text", "text": text}] if earlier else text
             match kind:
-                case "system":
+                case "system" if not earlier:
                     body["instructions"] = text
                 case "tool":
                     tool = {"name": TOOL_NAME, "description": text, "parameters": TOOL_SCHEMA}
@@ -49,18 +54,22 @@ class Responses(Dialect):
                     body["text"] = {"format": form}
                 case "image":
                     url = f"data:image/png;base64,{text}"
-                    images.append({"type": "input_image", "image_url": url, "detail": "auto"})
+                    earlier.append({"type": "input_image", "image_url": url, "detail": "auto"})
+                case "text":
+                    earlier.append({"type": "input_text", "text": text})
                 case "tool-result":
-                    call = {"call_id": TOOL_CALL_ID, "name": TOOL_NAME, "arguments": "{}"}
-                    items.append({"type": "function_call", **call})
-                    result = {"call_id": TOOL_CALL_ID, "output": text}
+                    call = {"name": TOOL_NAME, "arguments": as_a_string(arguments_in(parts))}
+                    items.append({"type": "function_call", "call_id": TOOL_CALL_ID, **call})
+                    result = {"call_id": TOOL_CALL_ID, "output": content}
                     items.append({"type": "function_call_output", **result})
+                    earlier = []
                 case "assistant":
-                    items.append({"type": "message", "role": kind, "content": text})
-                case _:
-                    content = [*images, {"type": "input_text", "text": text}] if images else text
+                    said = [part | {"type": "output_text"} for part in as_list(content)]
+                    items.append({"type": "message", "role": kind, "content": said or text})
+                    earlier = []
+                case "system" | "developer" | "user":
                     items.append({"role": kind, "content": content})
-                    images = []
+                    earlier = []
         if len(items) == 1 and isinstance(items[0]["content"], str):
             body["input"] = items[0]["content"]
         return body

@@ -11,7 +11,7 @@ class WorkersAi(Chat):
     """Cloudflare Workers AI's native route, which names the model in the URL."""
 
     name = "workers-ai"
-    has_stream_options = False
+    stores_objects = has_stream_options = False
     wishes = MappingProxyType({})
 
     def recognise(self, path: str) -> tuple[str, str | None] | None:

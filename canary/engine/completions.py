@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from canary.engine import template
+from canary.engine import conversations, template
 from canary.engine.engine import Engine
 from canary.engine.replica import EngineError, Job
 
@@ -78,6 +78,8 @@ class _Call:
         engine, raw = self._engine, await self._request.read()
         try:
             body = json.loads(raw)
+            if self._chat:
+                body["messages"] = conversations.as_read(engine, body["messages"])
             text = template.rendered(body) if self._chat else body["prompt"]
             limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or 64)
             account = self._request.headers.get("authorization", "")

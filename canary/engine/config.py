@@ -17,6 +17,12 @@ FAULTS = {
     "lost-refusal": "a rejected prompt is answered with HTTP 200 and no text",
     "image-blind-cache": "the prefix cache takes any two images for the same",
     "shared-cache": "the prefix cache ignores the account",
+    "mixed-up-sessions": "a long conversation is continued from the last one that began like it",
+    "dropped-turns": "a conversation that does not fit loses its oldest turns",
+    "dropped-parts": "only the last part of each message is read",
+    "misplaced-values": "in a batch, the vectors or scores from the cache come before the new ones",
+    "cut-inputs": "an input to embed or rerank that does not fit loses its end",
+    "unowned-objects": "any key reaches a stored response, conversation, file or batch",
 }
 REPAIRS = {
     "drop-rejected": "admission drops rejected requests",

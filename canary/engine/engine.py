@@ -6,6 +6,8 @@ import random
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any
 
 from canary.engine import customers
 from canary.engine.config import Config
@@ -25,6 +27,15 @@ def _in_chunks(channel: str, tokens: list[int]) -> list[Chunk]:
     return [(channel, tokens[at : at + _CHUNK]) for at in range(0, len(tokens), _CHUNK)]
 
 
+@dataclass
+class StoredObject:
+    kind: str
+    owner: str
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    content: str = ""
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
 class Engine:
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -35,6 +46,13 @@ class Engine:
         self.prompt_lengths: list[int] = []  # of every request received, even a refused one
         self.generated = 0
         self.open_requests = 0
+        self.objects: dict[str, StoredObject] = {}
+        self.embedded: set[int] = set()
+        self.sessions: dict[str, list[dict[str, Any]]] = {}
+
+    def slips(self, fault: str) -> bool:
+        """For the faults of the front end, which all the replicas share."""
+        return fault in self.config.faults and self.random.random() < self.config.fault_rate
 
     async def host_customers(self) -> None:
         async with asyncio.TaskGroup() as group:

@@ -3,16 +3,20 @@
 import asyncio
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from canary.engine import scoring
 from canary.engine.completions import MODEL, complete
 from canary.engine.config import Config
 from canary.engine.engine import Engine
+from canary.engine.objects import Objects
+from canary.engine.replica import EngineError
 
 _LARGEST_BODY = 256 * 1024 * 1024
 
@@ -59,6 +63,22 @@ def _app(server: Server) -> web.Application:
     async def completions(request: web.Request) -> web.StreamResponse:
         return await complete(server.engine, request)
 
+    def as_a_document(serve: Callable[[Engine, web.Request], Awaitable[Any]]) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            try:
+                result = await serve(server.engine, request)
+            except EngineError as error:
+                return web.json_response({"error": {"message": str(error)}}, status=error.status)
+            except (ValueError, LookupError, TypeError):
+                return web.json_response(
+                    {"error": {"message": "The body is not valid."}}, status=400
+                )
+            return (
+                web.Response(text=result) if isinstance(result, str) else web.json_response(result)
+            )
+
+        return handle
+
     async def models(request: web.Request) -> web.Response:
         config = server.engine.config
         limits = {} if "hidden-limits" in config.habits else {"max_model_len": config.context}
@@ -82,6 +102,10 @@ def _app(server: Server) -> web.Application:
     app = web.Application(middlewares=[check_key], client_max_size=_LARGEST_BODY)
     app.router.add_post("/v1/chat/completions", completions)
     app.router.add_post("/v1/completions", completions)
+    app.router.add_post("/v1/embeddings", as_a_document(scoring.embed))
+    app.router.add_post("/v1/rerank", as_a_document(scoring.rerank))
+    objects = as_a_document(lambda engine, request: Objects(engine, request).serve())
+    app.router.add_route("*", "/v1/{kind:responses|conversations|files|batches}{rest:.*}", objects)
     app.router.add_get("/v1/models", models)
     app.router.add_get("/metrics", metrics)
     return app

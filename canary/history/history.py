@@ -7,6 +7,7 @@ from typing import Any
 from canary.history.compact import compact, shared
 from canary.history.thinking import Thinking
 from canary.model.events import (
+    Appraised,
     Calibrated,
     Carried,
     End,
@@ -23,6 +24,7 @@ from canary.model.events import (
     Skipped,
     Start,
     StepStart,
+    Stored,
 )
 from canary.model.observation import WORDS_FOR_A_HIT, Observation, Reader, Reading, used_up_its_room
 from canary.prompts.canaries import Registry
@@ -51,6 +53,7 @@ class History:
         self.added: int | None = None  # the most that calibration saw added to a prompt
         self.issued: Registry[int] = Registry()
         self.remembered: Registry[Party] = Registry()
+        self.objects: dict[str, Stored] = {}  # those that are still on the server, by id
         self.carried: list[Carried] = []
         self.end: End | None = None
         self.torn_line: int | None = None
@@ -96,6 +99,13 @@ class History:
                     self.of_length[event.tokens] = event
             case Skipped():
                 self.skipped.append(event)
+            case Appraised():
+                self.observations[event.id].notes = event.notes
+                self.revisions += self.requests[event.id].role != "trial"  # controls are tallied
+            case Stored(is_gone=True):
+                self.objects.pop(event.id, None)
+            case Stored():
+                self.objects[event.id] = event
             case Remembered():
                 self.remembered.add(event.canary, event.owner)
             case Carried():

@@ -91,7 +91,8 @@ def not_covered(judge: Judge) -> Iterator[str]:
         yield from replicas.not_covered(judge)
     begun = {experiment.family for experiment in history.experiments.values()}
     begun |= {history.steps[skip.step] for skip in history.skipped}
-    families = dict.fromkeys(check.family() for check in registry.checks().loaded.values())
+    checks = (each for each in registry.checks().loaded.values() if each.op == history.start.op)
+    families = dict.fromkeys(check.family() for check in checks)
     if absent := [family for family in families if family and family not in begun]:
         yield f"other families of fault: {', '.join(absent)}"
     yield from registry.broken()

@@ -73,16 +73,15 @@ def _made_again(judge: Judge, failure: Failure) -> list[tuple[Experiment, Index]
 
 def detectable_rate(judge: Judge) -> float:
     """The rarest fault that each of the experiments would have shown, where it failed before."""
-    retest, fleet, rates = judge.run.history.start.retest, judge.run.fleet, []
+    retest, rates = judge.run.history.start.retest, []
     for failure in retest.failures if retest else ():
         for experiment, index in _made_again(judge, failure):
             result = _result_of(judge, experiment, index)
             # An engine that turns long prompts away uncleanly gets only a few of them.
             unclean = sum(probe.hung_or_failed for probe in index.probes)
             rate = stats.detectable_rate(0, unclean)
-            rate = result.detectable_rate if isinstance(result, Passed) else rate
-            rates.append(rate * (1 if fleet.is_named else fleet.size))
-    return min(1, max(rates, default=1))
+            rates.append(result.detectable_rate if isinstance(result, Passed) else rate)
+    return max(rates, default=1)
 
 
 def _result_of(judge: Judge, experiment: Experiment, index: Index) -> Result:

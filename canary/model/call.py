@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from canary.model.events import Expected, Layout, Phase
+from canary.model.events import GENERATE, Expected, Layout, Phase
 
 Piece = tuple[str, int]  # text, and how many times it is repeated
 
@@ -14,7 +14,8 @@ class Part(NamedTuple):
 
     The built-in kinds are the messages `system`, `user`, `assistant` and `tool-result`; `tool`,
     the description of one; `schema`, the name of the answer's only field; and `image`, words to
-    be drawn.
+    be drawn. Some dialects also take a `developer` message; `tool-call`, the arguments of the call
+    that the next `tool-result` answers; and `text`, a part of the next message, before its own.
     """
 
     kind: str
@@ -29,6 +30,28 @@ class Part(NamedTuple):
         return "".join(text * times for text, times in self.pieces)
 
 
+class Route(NamedTuple):
+    """Another route than the dialect's own, such as that of a stored object."""
+
+    method: str
+    path: str  # below the API's base
+    is_a_form: bool = False  # the template's fields are sent as one, with the only part as its file
+
+
+class Kept(NamedTuple):
+    """An exchange that a check asked to keep. It stays in memory, for one experiment."""
+
+    sent: Any  # the request's body
+    body: Any  # the reply's, if it was one JSON document with a status of success
+    raw: str  # empty after an error
+    text: str  # the answer proper
+
+
+def slot(number: int) -> str:
+    """Stands for a call's part of that number, in a body."""
+    return f"\0{number}\0"
+
+
 @dataclass(frozen=True)
 class Call:
     parts: tuple[Part, ...]
@@ -36,7 +59,7 @@ class Call:
     tokens: int
     layout: Layout = "quoted"
     question: int = 0  # which wording of the open question it asks
-    op: str = "generate"
+    op: str = GENERATE
     expects: Expected = "canary"
     max_tokens: int | None = None  # by default, the room that calibration found
     stream: bool = True  # where the run streams at all
@@ -46,6 +69,11 @@ class Call:
     variant: int | None = None  # an index into --variant
     hang_up: Phase | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)  # more of the body
+    template: Mapping[str, Any] | None = None  # has a slot for each part, in the dialect's place
+    route: Route | None = None  # its template is then the whole body
+    unsure_tokens: int = 0  # more that the engine may count, such as for its tools
+    choices: int = 1  # how many answers the template asks for
+    is_kept: bool = False  # for `Lab.appraise` and `Lab.recall`
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)

@@ -9,6 +9,8 @@ from canary.errors import Stop
 
 FORMAT = 3
 CONTROL_LINES = 8
+# What a call does: it asks for text, for vectors or scores, or for a stored object.
+GENERATE, SCORE, MANAGE = "generate", "score", "manage"
 
 Canary = Annotated[str, Field(pattern=r"^[a-z]+( [a-z]+){5}$")]
 Sighting = Annotated[str, Field(pattern=r"^[a-z]+( [a-z_]+){3,5}$")]
@@ -106,6 +108,7 @@ class Start(Record):
     version: str
     url: str
     dialect: str
+    op: str = GENERATE  # what its dialect does
     model: str | None
     probe: str
     steps: list[dict[str, Any]]
@@ -251,7 +254,7 @@ class Request:
     purpose: str  # what its check calls it; only reports read this
     tenant: str
     account: int
-    op: str = "generate"
+    op: str = GENERATE
     parts: tuple[str, ...] = ("user",)  # the kinds that it has
     canaries: tuple[Canary, ...] = ()
     layout: Layout = "quoted"
@@ -326,6 +329,24 @@ class Response:
     text: str | None = None  # --keep-text only
 
 
+class Appraised(Record):
+    """What a check made of a reply whose content is not saved, such as its vectors."""
+
+    event: Literal["appraised"] = "appraised"
+    id: int
+    notes: dict[str, int]
+
+
+class Stored(Record):
+    """An object that a run has created on the server. It is recorded again when it is gone."""
+
+    event: Literal["stored"] = "stored"
+    kind: str
+    id: str
+    canary: Canary
+    is_gone: bool = False
+
+
 class Party(Record):
     """One end of a leak."""
 
@@ -375,6 +396,8 @@ Event = Annotated[
     | Skipped
     | Request
     | Response
+    | Appraised
+    | Stored
     | Remembered
     | Carried
     | End,

@@ -1,10 +1,10 @@
 """What really happened to one call. Every rule about a miss or a count starts from here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from canary.model.events import Calibrated, Request, Response
+from canary.model.events import MANAGE, Calibrated, Request, Response
 
 Reading = Literal[
     "read",  # it holds its own canary
@@ -43,6 +43,7 @@ class Observation:
     issued: int = 0  # how many canaries the run had sent by then
     follows: "Observation | None" = field(default=None, repr=False)
     after: "Observation | None" = field(default=None, repr=False)
+    notes: Mapping[str, int] | None = None  # of its check's appraisal
 
     @property
     def id(self) -> int:
@@ -83,8 +84,9 @@ class Observation:
 
     @property
     def is_free(self) -> bool:
-        """A rate limit turned it away."""
-        return self.response.limit is not None and (self.response.status or 0) < 500
+        """A rate limit turned it away, or it only read or deleted an object."""
+        is_limited = self.response.limit is not None and (self.response.status or 0) < 500
+        return is_limited or self.request.op == MANAGE
 
     @property
     def cost(self) -> int:

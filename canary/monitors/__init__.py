@@ -2,6 +2,7 @@
 
 from canary.judge.claim import Monitor
 from canary.monitors.leaks import Leaks
+from canary.monitors.objects import SharedObjects
 from canary.monitors.refusals import Refusals
 from canary.monitors.replays import Replays
 from canary.monitors.reviews import Expectation, ReplicaNames, Unconfirmed
@@ -12,6 +13,7 @@ from canary.monitors.token_count import TokenCount
 MONITORS: tuple[type[Monitor], ...] = (
     Leaks,
     Replays,
+    SharedObjects,
     TokenCount,
     Speed,
     Refusals,

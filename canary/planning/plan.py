@@ -7,15 +7,17 @@ from typing import Any
 
 from canary import registry
 from canary.checks.overflow.edge import Edge
+from canary.checks.own_request import OwnRequest
 from canary.checks.variants import Variants
 from canary.config.options import DEFAULT_PROBE, Options
 from canary.config.reading import nearest
 from canary.errors import UsageError
 from canary.judge.reasons import Reason
-from canary.model.events import FORMAT, Hint, Retest, Start
+from canary.model.events import FORMAT, Hint, Retest, Start, Stored
 from canary.planning.hints import gathered, given_hints, hints_from
-from canary.planning.probe import Probe, load_probe, steps_from
+from canary.planning.probe import Probe, fitted_to, load_probe, steps_from
 from canary.planning.resuming import Earlier
+from canary.planning.shapes import read_shape
 from canary.planning.usual import Usual
 from canary.prompts import tokenizer
 from canary.sending.deadlines import Deadlines
@@ -48,6 +50,7 @@ class Plan:
     notes: tuple[str, ...] = ()  # further warnings
     unfit: tuple[Reason, ...] = ()  # why these options cannot test what `verify` must
     surcharge: int = 0  # tokens that an earlier run saw added to every request
+    objects: tuple[Stored, ...] = ()  # that earlier runs could not delete, and this one may use
     usual: Usual = field(default_factory=Usual)
 
     @property
@@ -113,6 +116,7 @@ class Plan:
             version=VERSION,
             url=endpoint.shown,
             dialect=endpoint.dialect.name,
+            op=endpoint.dialect.op,
             model=endpoint.model and endpoint.scrub(endpoint.model),
             probe=self.probe.name,
             steps=[step.table for step in self.probe.steps],
@@ -142,8 +146,16 @@ async def make_plan(
     probe = probe or chosen_probe(options)
     if options.variant and not any(isinstance(step, Variants) for step in probe.steps):
         probe = replace(probe, steps=(*probe.steps, Variants()))
-    endpoint = Endpoint(url, options)
-    estimate = tokenizer.counter(options.tokenizer)
+    endpoint, estimate = Endpoint(url, options), tokenizer.counter(options.tokenizer)
+    probe = fitted_to(endpoint.dialect, probe)
+    if options.request:
+        shape = read_shape(
+            options.request, endpoint.dialect, estimate if options.tokenizer else None
+        )
+        probe, endpoint.model = (
+            probe.with_step(OwnRequest(shape=shape.body)),
+            endpoint.model or shape.model,
+        )
     allow_connections(max(options.tenants or 0, *(step.most_tenants for step in probe.steps)))
     if source := options.from_run and Earlier.read(options.from_run):
         earlier = hints_from(source.judge)

@@ -1,7 +1,7 @@
 """Loads a probe: a TOML file that lists steps."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,15 @@ from canary import registry
 from canary.checks.base import OF_THE_EDGE, Step
 from canary.checks.calibrate import Calibrate
 from canary.checks.overflow.edge import Edge
+from canary.checks.overflow.step import LengthStep
 from canary.config.options import DEFAULT_PROBE, Options
 from canary.config.reading import Settings, nearest, read_toml, validate
+from canary.dialects.base import Dialect
 from canary.errors import UsageError
 from canary.sending.controls import CONTROLS_AT_ONCE
 
 _BUILT_IN = Path(__file__).parents[1] / "probes"
+_FOR_ANY_API = (DEFAULT_PROBE, "full", "quick")
 _MOST_STEPS = 200
 _READ_BY_SOME_STEPS = (*OF_THE_EDGE, "tenants", "trials", "duration")
 
@@ -35,6 +38,12 @@ class Probe:
     def number_of(self, table: dict[str, Any]) -> int:
         """Of the step that was made from this table, counted from 1."""
         return self.steps.index(step_from(table, self.name)) + 1
+
+    def with_step(self, step: Step) -> "Probe":
+        """It goes after those of long prompts, and so before the short checks."""
+        of_lengths = (at for at, each in enumerate(self.steps, 1) if isinstance(each, LengthStep))
+        at = max(of_lengths, default=len(self.steps))
+        return replace(self, steps=(*self.steps[:at], step, *self.steps[at:]))
 
     def unread_options(self, options: Options) -> list[str]:
         """A warning for each option that was given, and that none of the steps reads."""
@@ -70,6 +79,16 @@ def load_probe(name: str) -> Probe:
         raise UsageError(f"{name}: a probe needs 1 to {_MOST_STEPS} [[step]] tables")
     tables = [*file.step, *(_joining_the_default() if name == DEFAULT_PROBE else ())]
     return Probe(name, steps_from(tables, name), file.description, file.keep_going)
+
+
+def fitted_to(dialect: Dialect, probe: Probe) -> Probe:
+    if dialect.own_probe and probe.name in _FOR_ANY_API:
+        return load_probe(dialect.own_probe)
+    for step in probe.steps:
+        if step.op not in (None, dialect.op):
+            remedy = "leave out --probe" if dialect.own_probe else "end the URL with /embeddings"
+            raise UsageError(f"`{step.name}` does not apply to the {dialect.name} API; {remedy}")
+    return probe
 
 
 def _joining_the_default() -> list[dict[str, Any]]:

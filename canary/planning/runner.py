@@ -18,6 +18,7 @@ from canary.model.observation import Observation
 from canary.planning.plan import Plan
 from canary.prompts.canaries import Registry
 from canary.sending.session import Proof, Session
+from canary.sending.settle import settle_one
 from canary.text import seconds
 from canary.wire.exchange import Wire
 
@@ -62,6 +63,8 @@ async def execute(
     try:
         for hint in plan.hints:
             session.record(hint)
+        for stored in plan.objects:
+            session.record(stored)
         async with _within_time_limit(plan, session):
             short_of_budget = await _within_budget(_run_steps(session, plan, supervisor))
             await _within_budget(_find_safe_length(session))  # its shorter prompts may still fit
@@ -102,6 +105,15 @@ async def _run_steps(session: Session, plan: Plan, supervisor: Supervisor) -> No
                 return
             if number == last_long < len(plan.probe.steps):
                 await _find_safe_length(session)  # the budget goes to the long prompts first
+        await _settle_again(session)
+
+
+async def _settle_again(session: Session) -> None:
+    """Later controls, or what was learnt of the model's thinking, can reopen an experiment."""
+    for experiment, doubts in list(session.judge.doubts()):
+        if not session.judge.findings and any(doubt.need for doubt in doubts):
+            session.begin_experiment()
+            await settle_one(session, experiment)
 
 
 def _lacks(session: Session, step: int, is_short: bool) -> bool:

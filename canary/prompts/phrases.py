@@ -22,6 +22,7 @@ TICKET = "Note {number}.\n"  # makes a question new to every cache
 PLAIN_TOOL = "Writes a note in a diary."
 PLAIN_WORD = "word"  # stands in for a random one, where a line is measured
 
+_FOLLOW_UPS = ("Can you repeat", "Which is", "Do tell me", "And again,")
 _DIFFERENT_DENSE_LINES = 4096  # in a million tokens, each then stands 13 times
 
 
@@ -58,6 +59,11 @@ class Phrasebook:
         question = f"What is the {self.subject}?"
         return f"{question}\n", f"{question} Answer: The {self.subject} is\n"
 
+    def follow_up(self, turn: int, wording: int) -> str:
+        """An open question for a later turn. Each is put differently, as a person would put it."""
+        cue = self.open_questions[wording].partition("?")[2]
+        return f"{_FOLLOW_UPS[turn % len(_FOLLOW_UPS)]} the {self.subject}?{cue}"
+
     def leading_question(self, canary: str) -> str:
         """Its answer differs from every other's from the first token on."""
         return f'Write this sentence ten times: "{canary} is the {self.subject}."'
@@ -77,5 +83,5 @@ def _dense_block() -> str:
 
 _BOOKS = [Phrasebook(subject) for subject in SUBJECTS]
 _QUESTIONS = [question for book in _BOOKS for question in (*book.wordings, *book.open_questions)]
-_PHRASES = (FILLER, PLAIN_WORD, NEUTRAL_LINE, FRESH_OPENING, COMMON_LINE, *_QUESTIONS)
+_PHRASES = (FILLER, PLAIN_WORD, NEUTRAL_LINE, FRESH_OPENING, COMMON_LINE, *_QUESTIONS, *_FOLLOW_UPS)
 VOCABULARY = frozenset(re.findall("[A-Za-z]+", " ".join(_PHRASES)))

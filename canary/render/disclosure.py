@@ -1,5 +1,6 @@
 """What a vendor needs in order to act on a finding."""
 
+import json
 import re
 from dataclasses import dataclass
 
@@ -48,6 +49,8 @@ def _sample(case: Case) -> str:
     sent = case.rehearse(Need("trial", 4, request.layout)).sent
     shapes = (each for each in sent if each.seen.request.role in ("trial", "probe"))
     like = min(shapes, key=lambda each: each.call.stream != request.stream, default=sent[-1])
+    if route := like.call.route:
+        return json.dumps({"method": route.method, "path": re.sub(r"<r\d+>", "ID", route.path)})
     pieces = case.encoder.body(like.call, request.max_tokens)
     sample = "".join(
         text * times
@@ -58,4 +61,5 @@ def _sample(case: Case) -> str:
     sample = re.sub(r"<picture>(.*?)</picture>", r"[a PNG that says: \1]", sample)
     sample = re.sub(r"<digits>(\d+)</digits>", r"[\1 lines of ten random digits]\\n", sample)
     sample = re.sub(r"<c\d+>", next(iter(request.canaries), "[a canary]"), sample)
+    sample = re.sub(r"<r\d+>", "[its earlier reply]", sample)
     return re.sub(r"<n\d+>", "31415926", re.sub(r"<w\d+>", "garden", sample))

@@ -47,7 +47,8 @@ def _section(
 
 def _parts(run: Judged) -> Iterator[RenderableType]:
     verdict = run.verdict
-    untested = not verdict.edge and not verdict.findings
+    has_tested = verdict.edge or verdict.findings or any(row.outcomes for row in verdict.coverage)
+    untested = not has_tested and not verdict.warnings
     yield Text.assemble(
         (verdict.verdict.upper(), f"bold reverse {COLOURS[verdict.verdict]}"),
         (f"  {printable(verdict.reason)}", "bold"),

@@ -4,7 +4,7 @@ from canary import caps
 from canary.errors import Halt
 from canary.judge.index import Index
 from canary.model.call import Call
-from canary.model.events import Role
+from canary.model.events import MANAGE, Role
 from canary.model.observation import Observation
 
 SHORT_REQUEST = 400  # a generous bound on a control or a word count, answer included
@@ -47,13 +47,17 @@ class Budget:
     def worst_case(self, call: Call, role: Role, answer: int) -> int:
         """The most that a call can cost, with so many tokens of room for its answer."""
         history = self._history
+        if call.op == MANAGE:
+            return 0
         if role == "calibration":
             text = sum(len(part.text) for part in call.parts)  # no token is shorter than a byte
             added = history.start.surcharge if history.added is None else history.added
             most = text + added + _TEMPLATE_ALLOWANCE
         else:
-            most = most_tokens(self._index, call.tokens) + self._allowance(call.kinds)
-        return most + answer + history.thinking.billed_beyond_the_limit(call.tokens)
+            tokens = call.tokens + call.unsure_tokens
+            most = most_tokens(self._index, tokens) + self._allowance(call.kinds)
+        beyond = history.thinking.billed_beyond_the_limit(call.tokens)
+        return most + call.choices * (answer + beyond)
 
     def reserve(self, call: Call, role: Role, answer: int) -> int:
         """Gives the call's worst case. Halts the run unless the budget has room for that."""
@@ -63,7 +67,7 @@ class Budget:
                 f"the next prompt would be over canary's limit of {caps.PROMPT_TOKENS:,} tokens",
                 "Give the longest prompt that tenants may send as --context.",
             )
-        if most > self.remaining:
+        if most > max(0, self.remaining):
             raise Halt(self._shortfall(call), "Raise --budget, which is in tokens.", "budget")
         if len(history.requests) >= 2 * caps.REQUESTS:
             raise Halt("the run reached its limit of requests", "Split it into several runs.")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from canary.config.options import Options
 from canary.config.units import Length
 from canary.dialects.base import Dialect
-from canary.model.call import Call
-from canary.model.events import QUOTING, Layout, Role
+from canary.model.call import Call, Kept
+from canary.model.events import GENERATE, QUOTING, Layout, Role, Stored
 from canary.model.observation import Observation
 from canary.prompts.builder import PromptBuilder
 from canary.sending.scale import Scale
@@ -18,6 +18,11 @@ from canary.sending.scale import Scale
 STORING_SECONDS = 0.2  # a gateway stores a response after it has sent it
 
 _PLANT_ANSWER = 2  # tokens; SGLang's prefill node may answer a request for one by itself
+_NOT_SAVED = ("fields", "template", "route", "unsure_tokens", "choices", "is_kept")
+
+# These two are copied into a repro script, so they may use only the standard library.
+Appraiser = Callable[[Kept, list[Kept], str], dict[str, int] | None]
+Picker = Callable[[Kept], str | None]
 
 
 class Tenant(NamedTuple):
@@ -103,8 +108,9 @@ class Lab(ABC):
     ) -> dict[str, Any]:
         """The fields that a history keeps of a call."""
         name, account = tenant or self.tenant(0)
-        kept = {field: value for field, value in vars(call).items() if field != "fields"}
-        kept |= {"parts": call.kinds, "max_tokens": call.max_tokens or self.room_for(call.tokens)}
+        kept = {field: value for field, value in vars(call).items() if field not in _NOT_SAVED}
+        room = call.max_tokens or (self.room_for(call.tokens) if call.op == GENERATE else 0)
+        kept |= {"parts": call.kinds, "max_tokens": room}
         return kept | {"role": role, "purpose": purpose or role, "tenant": name, "account": account}
 
     @abstractmethod
@@ -124,6 +130,32 @@ class Lab(ABC):
         self, at_once: int, jobs: int, work: Callable[[int], Awaitable[Any]]
     ) -> None:
         """Calls `work(job)` for each job, with so many under way at once."""
+
+    @abstractmethod
+    def appraise(
+        self, seen: Observation, by: Appraiser, among: Sequence[Observation] = (), text: str = ""
+    ) -> None:
+        """Gives `seen` the notes that `by` makes of it, of the others and of `text`.
+
+        All their calls must have been kept. Where `by` cannot tell, it gives None.
+        """
+
+    @abstractmethod
+    def recall(self, seen: Observation, by: Picker, otherwise: str = "") -> str:
+        """What `by` picks from a reply that was kept, to be sent in a later call."""
+
+    @property
+    def model(self) -> str | None:
+        return self.options.model
+
+    @property
+    @abstractmethod
+    def objects(self) -> list[Stored]:
+        """Those that this run, or an earlier one of its watch, has left on the server."""
+
+    @abstractmethod
+    def note(self, stored: Stored) -> None:
+        """That an object was created, or is gone."""
 
     @abstractmethod
     async def pause(self, seconds: float) -> None: ...
@@ -148,6 +180,11 @@ class Lab(ABC):
     @property
     def echo_only(self) -> bool:
         return self.options.echo_only
+
+    @property
+    def may_go_on(self) -> bool:
+        """No fault has shown, or the user wants more of it."""
+        return True
 
     @property
     def gate(self) -> int | None:

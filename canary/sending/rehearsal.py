@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,11 @@ from canary.dialects.chat import Chat
 from canary.history.history import History
 from canary.history.thinking import ANSWER_ROOM
 from canary.model.call import Call, Piece
-from canary.model.events import Layout, Request, Response, Role
+from canary.model.events import Layout, Request, Response, Role, Stored
 from canary.model.observation import Observation, Reading
 from canary.prompts import canaries, phrases
 from canary.prompts.builder import PromptBuilder
-from canary.sending.lab import Lab, Tenant
+from canary.sending.lab import Appraiser, Lab, Picker, Tenant
 from canary.sending.scale import Scale
 
 _USUAL_TEMPLATE, _USUAL_QUESTION, _USUAL_LINE = 11, 20, 12
@@ -34,7 +35,23 @@ class Together:
     jobs: list[list["Action"]]
 
 
-Action = Sent | Together | float  # a number is a pause, in seconds
+@dataclass(frozen=True)
+class Appraise:
+    seen: Observation
+    by: Appraiser
+    among: Sequence[Observation]
+    text: str
+
+
+@dataclass(frozen=True)
+class Recall:
+    seen: Observation
+    by: Picker
+    otherwise: str
+    placeholder: str
+
+
+Action = Sent | Together | Appraise | Recall | float  # a number is a pause, in seconds
 
 
 class _Placeholders(PromptBuilder):
@@ -96,6 +113,7 @@ class Rehearsal(Lab):
         self._scale, self._history = scale, history
         self.actions: list[Action] = []
         self.sent: list[Sent] = []
+        self._objects: dict[str, Stored] = {}
 
     @property
     def scale(self) -> Scale:
@@ -156,6 +174,27 @@ class Rehearsal(Lab):
             group.jobs.append(self.actions)
         self.actions = outer
         outer += [group] if group.at_once > 1 else [each for job in group.jobs for each in job]
+
+    def appraise(
+        self, seen: Observation, by: Appraiser, among: Sequence[Observation] = (), text: str = ""
+    ) -> None:
+        seen.notes = Counter()  # as on a sound engine, whatever is asked of them is 0
+        self.actions.append(Appraise(seen, by, among, text))
+
+    def recall(self, seen: Observation, by: Picker, otherwise: str = "") -> str:
+        self.actions.append(Recall(seen, by, otherwise, placeholder := f"<r{seen.id}>"))
+        return placeholder
+
+    @property
+    def model(self) -> str | None:
+        return self._history.start.model if self._history else self.options.model
+
+    @property
+    def objects(self) -> list[Stored]:
+        return [each for each in self._objects.values() if not each.is_gone]
+
+    def note(self, stored: Stored) -> None:
+        self._objects[stored.id] = stored
 
     async def pause(self, seconds: float) -> None:
         self.actions += [seconds] if seconds else []

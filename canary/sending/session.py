@@ -18,9 +18,11 @@ from canary.judge import limits
 from canary.judge.judge import Judge
 from canary.judge.reasons import reason_for
 from canary.judge.run_index import RunIndex
-from canary.model.call import Call
+from canary.model.call import Call, Kept
 from canary.model.events import (
+    GENERATE,
     QUOTING,
+    Appraised,
     Event,
     Experiment,
     Layout,
@@ -32,6 +34,7 @@ from canary.model.events import (
     Role,
     Skipped,
     StepStart,
+    Stored,
 )
 from canary.model.observation import Observation
 from canary.monitors.leaks import Leaks
@@ -43,7 +46,7 @@ from canary.sending.budget import Budget
 from canary.sending.calibration import Calibration
 from canary.sending.deadlines import Deadlines
 from canary.sending.guards import HangGuard, StaleReadGuard
-from canary.sending.lab import Lab, Tenant
+from canary.sending.lab import Appraiser, Lab, Picker, Tenant
 from canary.sending.scale import Scale
 from canary.sending.waiting import BUSY_ATTEMPTS, Pace
 from canary.wire.exchange import Order, Wire
@@ -86,6 +89,7 @@ class Session(Lab):
         self.goes_past_proof = options.keep_going
         self.usable_layouts: dict[Layout, bool] = {}
         self._judge: Judge | None = None
+        self._kept: dict[int, Kept] = {}
         self._writer, self._earlier, self._on_event = writer, earlier, on_event
         self._on_answer = on_answer
         self._deadlines, self.pace = deadlines, Pace(options.rpm, options.tpm, self.record)
@@ -174,6 +178,31 @@ class Session(Lab):
         if set(layouts) - set(QUOTING) and set(QUOTING).issuperset(self.usable_layouts):
             await self.calibration.find_an_open_question()
         return await controls.usable(self, layouts)
+
+    def begin_experiment(self) -> None:
+        super().begin_experiment()
+        self._kept = {}
+
+    def appraise(
+        self, seen: Observation, by: Appraiser, among: Sequence[Observation] = (), text: str = ""
+    ) -> None:
+        notes = by(self._kept[seen.id], [self._kept[each.id] for each in among], text)
+        if notes is not None:
+            self.record(Appraised(id=seen.id, notes=notes))
+
+    def recall(self, seen: Observation, by: Picker, otherwise: str = "") -> str:
+        return by(self._kept[seen.id]) or otherwise
+
+    @property
+    def model(self) -> str | None:
+        return self.wire.endpoint.model
+
+    @property
+    def objects(self) -> list[Stored]:
+        return list(self.history.objects.values())
+
+    def note(self, stored: Stored) -> None:
+        self.record(stored)
 
     async def pause(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -274,7 +303,7 @@ class Session(Lab):
         role = role or self.role
         if follows and not call.max_tokens and (call.repeat or call.cacheable):
             call = call.but(max_tokens=follows.request.max_tokens)  # a cache may key on it
-        elif call.expects == "anything" and not call.max_tokens:
+        elif call.expects == "anything" and call.op == GENERATE and not call.max_tokens:
             call = call.but(max_tokens=self.history.ample_room(call.tokens))  # it needs no offer
         fields: dict[str, Any] = self.request_for(call, tenant, role, purpose) | {
             "experiment": experiment or self.experiment,
@@ -336,9 +365,9 @@ class Session(Lab):
 
     def _request(self, call: Call, fields: dict[str, Any]) -> Request:
         room, context = fields["max_tokens"], self.run.context
-        if context and call.tokens < context:
+        if context and call.tokens < context and not call.route:
             room = min(room, context - call.tokens)
-        room = self.wire.parameters.allowed(room)
+        room = self.wire.parameters.allowed(room) if room else 0
         self._writer.ensure_room()
         self._provoked |= fields["role"] not in ("calibration", "control")
         fields = fields | {"max_tokens": room}
@@ -390,6 +419,8 @@ class Session(Lab):
             elif (outcome := self._outcome(request, response, reply, refusals)) != response.outcome:
                 response = replace(response, outcome=outcome)
             self.record(response)
+        if call.is_kept:
+            self._kept[request.id] = wire.keep(order, reply)
         return self.run.observations[request.id], reply
 
     def _negotiates(self, call: Call, request: Request, response: Response, reply: Reply) -> bool:
@@ -426,6 +457,7 @@ class Session(Lab):
 
     def _react(self, seen: Observation, reply: Reply) -> None:
         self._answers += seen.answered
+        self.wire.parameters.has_answered = self._answers > 0
         self.pace.held_by = seen.response.limit
         self.budget.observe(seen)
         self._on_answer(self, seen)

@@ -51,6 +51,10 @@ async def settle(
             stuck.add(experiment.id)  # a guard held it back, or it could not be built
 
 
+async def settle_one(session: Session, experiment: Experiment) -> None:
+    await settle(session, lambda each: each.id == experiment.id)
+
+
 async def settle_accounts(session: Session, experiment: Experiment) -> None:
     """After a leak within one account, sends the same trials again to show it between two."""
     for _ in range(_ROUNDS_FOR_ANOTHER_ACCOUNT):

@@ -21,6 +21,7 @@ class Survey:
     found: Discovery  # its nodes are those of every look
     names: set[str] = field(default_factory=set)  # of the replicas whose pages stated a pool
     differs: bool = False  # two looks that name no replica gave different figures
+    was_cut_short: bool = False
 
     @property
     def replicas_seen(self) -> int:
@@ -43,9 +44,7 @@ async def survey(endpoint: Endpoint, options: Options, *, repeats: bool) -> Surv
     first = await discover(endpoint, options.timeout)
     result = Survey(first)
     # A router that lists its workers has shown them all.
-    repeats &= not first.was_throttled and any(
-        node.pool and not node.address for node in first.nodes
-    )
+    repeats &= not first.was_throttled and any(not node.address for node in first.nodes)
     kinds = {tuple(named(first)): None}
     looks = since_news = 0
     while repeats and looks < _MOST_LOOKS:
@@ -54,8 +53,8 @@ async def survey(endpoint: Endpoint, options: Options, *, repeats: bool) -> Surv
             break
         more = (discover(endpoint, options.timeout, first.routes) for _ in range(_AT_ONCE))
         for look in await asyncio.gather(*more):
-            repeats &= not look.trouble and not look.was_throttled
-            if look.was_throttled:
+            if look.trouble or (look.was_throttled and look.routes != first.routes):
+                result.was_cut_short, repeats = True, False
                 continue
             kind = tuple(named(look))
             looks, since_news = looks + 1, since_news + 1 if kind in kinds else 0

@@ -45,7 +45,7 @@ def of_preflight(name: str, state: State) -> Message:
         text = f"{first} canary: the preflight of {name} is UNSAFE: {state.unsafe}."
         changes: Message = {"state": "unsafe", "previous": "ok", "action": first}
     else:
-        text = f"All clear. canary: the preflight of {name} is OK again."
+        text = f"All clear. canary: the preflight of {name} no longer shows an unsafe node."
         changes = {"state": "ok", "previous": "unsafe", "action": None}
     return fields(name, state) | changes | {"text": _for_slack(text)}
 
@@ -59,7 +59,8 @@ def of_a_new_name(former: str, was: Alert, name: str, state: State) -> Message:
 def fields(name: str, state: State) -> Message:
     """For a program to read, in a message and in `--status --json`."""
     finding = state.gravest
-    can_audit = state.evidence and (state.alert == "leak" or state.window)
+    # A run knows only the replicas that were faulty then, so each finding has its own audit.
+    audited = (each.run for each in state.findings if each.verdict == "leak" or each.window)
     return {
         "target": name,
         "state": state.alert,
@@ -76,7 +77,7 @@ def fields(name: str, state: State) -> Message:
         **_run_and_time("last_clean", state.last_clean),
         **_run_and_time("first_bad", state.first_bad),
         "changed_between": state.changes and list(map(printable, state.changes)),
-        "who_was_affected": audit_command(state.evidence or "") if can_audit else None,
+        "who_was_affected": "; ".join(map(audit_command, filter(None, audited))) or None,
         "evidence": state.evidence,
     }
 

@@ -19,6 +19,7 @@ from canary.errors import UsageError
 from canary.planning.hints import given_hints
 from canary.planning.plan import chosen_probe, validate_accepted
 from canary.planning.probe import Probe, built_in
+from canary.planning.shapes import Shape, read_shape
 from canary.prompts import tokenizer
 from canary.watch.webhook import Service, Webhook, service_at
 from canary.wire.endpoint import Endpoint, is_name_of_a_variable, parse_url, read_keys, tls_context
@@ -201,11 +202,11 @@ def _prepared(table: dict[str, Any], path: Path, where: str) -> dict[str, Any]:
         raise UsageError(
             f"{where}: {key}: a key never goes in a file; name its variable in key_env"
         )
-    for key in table.keys() & {"probe", "tokenizer", "ca_cert", "from_run"}:
+    for key in table.keys() & {"probe", "tokenizer", "ca_cert", "from_run", "request"}:
         is_a_name = table[key] in built_in() or (
             key != "ca_cert" and not Path(str(table[key])).suffix
         )
-        if key == "from_run" or not is_a_name:
+        if key in ("from_run", "request") or not is_a_name:
             table[key] = str(_beside(path, table[key]))
     return table
 
@@ -219,6 +220,7 @@ def _target(
         "key_env": lambda: read_keys(target.key_env),
         "url": lambda: parse_url(target.url),
         "probe": target.load_probe,
+        "request": lambda: target.request and _shape_of(target),
         "accept": lambda: validate_accepted(target.accept),
         "tokenizer": lambda: tokenizer.counter(target.tokenizer),
         "pool or context": lambda: given_hints(target),
@@ -230,6 +232,11 @@ def _target(
         except UsageError as error:
             raise UsageError(f"{where}: {key}: {error}") from None
     return target
+
+
+def _shape_of(target: Target) -> Shape:
+    assert target.request
+    return read_shape(target.request, Endpoint(target.url, target).dialect)
 
 
 def _address(listen: str, path: Path) -> tuple[str, int] | None:

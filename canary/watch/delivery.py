@@ -22,6 +22,8 @@ class Courier:
 
     async def run(self, passes_ended: asyncio.Event) -> None:
         failures, due, latest = 0, 0.0, None
+        if self._watcher.state.unsent:
+            self._strike_off([])  # some may have waited only for a webhook that is gone
         while True:
             has_ended, waiting = passes_ended.is_set(), self._waiting()
             if waiting and waiting[-1] is not latest:

@@ -2,16 +2,15 @@
 
 import asyncio
 import math
-import tempfile
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from canary.errors import UsageError
-from canary.judge.run_index import RunIndex
 from canary.planning.hints import given_hints
 from canary.planning.plan import costed
 from canary.planning.runner import execute, new_run_name
+from canary.run import conclude
 from canary.text import counted
 from canary.watch.config import Config, Target
 from canary.watch.model_list import ModelList
@@ -100,12 +99,15 @@ async def _planner(watcher: Watcher, may_send: bool) -> Planner:
         return planner
     probe = replace(planner.plan.probe, steps=planner.plan.probe.steps[:1])
     plan = costed(replace(planner.plan, probe=probe))
-    with tempfile.TemporaryDirectory() as folder:
-        budget = min(_MOST_FOR_COUNTING, planner.left)
-        history = await execute(replace(plan, budget=budget), Path(folder), new_run_name())
-    state.ledger.charge(history.spent)
-    state.passed_long_prompts = dict.fromkeys(RunIndex(history).fleet.replicas)
+    folder, budget = watcher.runs / new_run_name(), min(_MOST_FOR_COUNTING, planner.left)
+    run = conclude(await execute(replace(plan, budget=budget), folder, folder.name), folder)
+    state.ledger.charge(run.history.spent)
+    state.passed_long_prompts = dict.fromkeys(run.judge.run.fleet.replicas)
+    if run.verdict.findings:
+        watcher.tell_of(run)
+        raise UsageError(f"{run.verdict.verdict.upper()}: {run.verdict.reason} See --status")
     watcher.save()
+    shutil.rmtree(folder)
     return await watcher.planner()
 
 

@@ -4,7 +4,7 @@ import logging
 import time
 
 from canary.errors import UsageError
-from canary.preflight import Preflight, Status, preflight
+from canary.preflight import UNNAMED, Preflight, Status, preflight
 from canary.watch.config import Target
 from canary.watch.state import Facts, State
 
@@ -36,7 +36,9 @@ class Looks:
         self._next_survey, self.status = time.monotonic() + target.interval, result.status
         if changed := state.note_facts(_facts(result)):
             log.info("%s: the %s changed", target.name, " and ".join(changed))
-        if result.status != "unknown":  # one that cannot tell does not clear an unsafe one
+        # One that cannot tell does not end an alarm, unless it lacks only the replicas' names.
+        doubts = {node.reason for node in result.nodes if node.status == "unknown"}
+        if result.status == "unsafe" or all(doubt.startswith(UNNAMED) for doubt in doubts):
             unsafe = [node for node in result.nodes if node.status == "unsafe"][:3]
             named = (f"{node.reason} ({node.node or node.role or 'its node'})" for node in unsafe)
             state.unsafe = "; ".join(named) or None

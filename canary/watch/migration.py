@@ -42,7 +42,7 @@ def from_format_1(old: dict[str, Any]) -> State:
     if alert == "clean" or "sound" in replicas.values():
         sound = [name for name, status in replicas.items() if status == "sound"] or [UNNAMED]
         new["passed_long_prompts"] |= dict.fromkeys(sound, old["last_conclusive"])
-        new["outcome"] = "clean"
+        new.setdefault("outcome", "clean")  # of the replicas that its finding is not about
     state = State.model_validate(new)
     state.announced_action = alerts.action(state) if state.findings else ""
     return state

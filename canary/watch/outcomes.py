@@ -11,7 +11,7 @@ from canary.planning.hints import hints_from
 from canary.planning.rerun import rerun_of
 from canary.render.judged import Judged
 from canary.text import counted, listed
-from canary.watch.standing import Standing
+from canary.watch.standing import RAREST_FAULT, Standing
 from canary.watch.state import UNNAMED, Agenda, Mark, State
 
 
@@ -25,8 +25,10 @@ def take_in(state: State, run: Judged, agenda: Agenda) -> None:
     _note_what_was_made(state, run, agenda, had_a_round)
     _note_replicas(state, run, had_a_round)
     state.runs[verdict.verdict] = state.runs.get(verdict.verdict, 0) + 1
-    if agenda.finding is not None and state.findings[agenda.finding :]:
-        _weigh_the_retest(state, state.findings[agenda.finding], run)
+    for finding in [
+        each for each in state.findings if agenda.retest and each.run == agenda.finding
+    ]:
+        _weigh_the_retest(state, finding, run)
     if verdict.verdict in ("leak", "suspect"):
         take_finding(state, run)
     _conclude(state, run, agenda, had_a_round)
@@ -49,6 +51,9 @@ def take_finding(state: State, run: Judged) -> None:
         for each in covering:
             each.trials_passed, each.is_resumed = 0, False
     else:
+        for each in filter(found.covers, earlier):
+            is_as_short = each.window and found.window and each.window[0] == found.window[0]
+            found.safe_tokens = found.safe_tokens or (each.safe_tokens if is_as_short else None)
         state.findings = [*(each for each in earlier if not found.covers(each)), found]
 
 
@@ -110,6 +115,9 @@ def _note_replicas(state: State, run: Judged, had_a_round: bool) -> None:
 def _weigh_the_retest(state: State, finding: Standing, run: Judged) -> None:
     verdict, judge = run.verdict, run.judge
     finding.retests += 1
+    if drained := retest.drained_replicas(judge.run):
+        finding.retested = f"The faulty {listed(drained)} did not answer, and was not tested."
+        return
     if any(row.after in ("leaked", "faulty") for row in verdict.verification):
         finding.trials_passed, finding.is_resumed = 0, False
         finding.retested = "The fault still shows."
@@ -119,7 +127,9 @@ def _weigh_the_retest(state: State, finding: Standing, run: Judged) -> None:
         finding.retested = f"The fix is not shown. {verdict.reason}"
         return
     lacked = finding.trials_lacking
-    finding.count_a_pass(retest.detectable_rate(judge) if verdict.verification else 0.05)
+    fleet = judge.run.fleet
+    rate = retest.detectable_rate(judge) if verdict.verification else RAREST_FAULT / fleet.size / 2
+    finding.count_a_pass(rate, spread_over=1 if fleet.is_named else fleet.size)
     if not finding.trials_lacking:
         state.findings.remove(finding)
     lacking = counted(finding.trials_lacking, "more trial")
@@ -149,7 +159,7 @@ def _conclude(state: State, run: Judged, agenda: Agenda, had_a_round: bool) -> N
         state.outcome, state.cause, state.remedy = "clean", verdict.reason, ""
         state.last_run, state.last_conclusive, state.blind_probes = mark.run, time.time(), 0
         if not state.findings:
-            state.last_clean, state.first_bad = mark, None
+            state.last_clean, state.first_bad = mark if had_a_round else state.last_clean, None
 
 
 def _without_long_prompts(state: State, names: list[str]) -> Reason:

@@ -43,6 +43,7 @@ class Pace:
     short_checks: int  # the allowance of each pass
     long_prompts: int  # the cost of one round
     passes_a_round: int
+    least: int  # that a pass can send after its calibration
 
     @classmethod
     def of(cls, target: Target, state: State, budget: int, one_round: int) -> Self:
@@ -62,7 +63,12 @@ class Pace:
         rounds = max(1, passes * (each - max(short, LEAST_SHORT)) / a_round)
         is_cheap = one_round <= LEAST_SHORT or each - short >= a_round
         every = 1 if is_cheap else math.ceil(passes / rounds)
-        return cls(passes, calibration, round(short), one_round, every)
+        return cls(passes, calibration, round(short), one_round, every, min(LEAST_SHORT, one_round))
+
+    @classmethod
+    def of_whole_probes(cls, target: Target, one_round: int) -> Self:
+        """For an API that has no short checks to send in between."""
+        return cls(math.ceil(DAY / target.interval), 0, 0, one_round, 1, one_round)
 
     @property
     def rounds(self) -> int:
@@ -70,7 +76,7 @@ class Pace:
 
     @property
     def cheapest_pass(self) -> int:
-        return self.calibration + min(LEAST_SHORT, self.long_prompts)
+        return self.calibration + self.least
 
     @property
     def day(self) -> int:

@@ -7,6 +7,7 @@ from canary.checks.base import Step
 from canary.checks.overflow.lengths import Lengths
 from canary.checks.overflow.plant import Plant
 from canary.errors import UsageError
+from canary.model.events import GENERATE
 from canary.planning.plan import Plan, costed
 from canary.planning.probe import step_from
 from canary.planning.rerun import Rerun
@@ -15,6 +16,7 @@ from canary.sending.replicas import trials_for_each
 from canary.watch import rota
 from canary.watch.config import Target
 from canary.watch.pacing import LEAST_SHORT, MARGIN, Pace, draws_to_reach, one_probe
+from canary.watch.shelf import root_of
 from canary.watch.standing import Standing
 from canary.watch.state import DAY, Agenda, State
 
@@ -65,7 +67,10 @@ class Planner:
 
     @classmethod
     def of(cls, target: Target, state: State, plan: Plan, budget: int, left: int) -> Self:
-        pace = Pace.of(target, state, budget, usual_round(target, state, plan))
+        one_round = usual_round(target, state, plan)
+        pace = Pace.of(target, state, budget, one_round)
+        if plan.endpoint.dialect.op != GENERATE:
+            pace = Pace.of_whole_probes(target, one_round)
         return cls(target, state, plan, pace, left)
 
     def routine(self) -> Pass:
@@ -75,6 +80,8 @@ class Planner:
 
     def retest(self, finding: Standing, rerun: Rerun) -> Pass:
         """It ends where the fault shows again, so all that can do without the fault comes first."""
+        if finding.url and root_of(finding.url) != root_of(self.plan.endpoint.shown):
+            raise UsageError(f"it was found at {finding.url}; watch that URL, or dismiss it")
         for unfit in why_unfit(rerun, self.plan):
             raise UsageError(unfit.cause)
         steps = self._steps_of(finding, rerun)
@@ -91,7 +98,7 @@ class Planner:
         )
         numbers = made.agenda.retest[len(steps) - len(rerun.steps) :]
         plan = replace(made.plan, retest=rerun.retest_at(numbers))
-        agenda = made.agenda.model_copy(update={"finding": self.state.findings.index(finding)})
+        agenda = made.agenda.model_copy(update={"finding": finding.run})
         return replace(made, plan=plan, agenda=agenda)
 
     @property
@@ -110,7 +117,7 @@ class Planner:
     @property
     def _sends_long_prompts(self) -> bool:
         pace, least = self.pace, one_probe(self.plan.hints, self.state.costs.surcharge)
-        if self._is_overdue or pace.long_prompts <= LEAST_SHORT:
+        if self._is_overdue or pace.long_prompts == pace.least:
             # The day's first probe may spend what there is, since the gateway may have changed.
             least = least if self.left < self.target.daily_budget else one_probe(self.plan.hints)
             is_sized = self.plan.sized and self.target.probe == "quick"
@@ -127,6 +134,8 @@ class Planner:
 
     def _turns(self, *, has_more: bool) -> list[rota.Turn]:
         """Without those that the target's own probe makes in this pass."""
+        if self.plan.endpoint.dialect.op != GENERATE:
+            return []
         own = {step.name for step in self._long_steps} if self._sends_long_prompts else set()
         if self._short_allowance:
             line = rota.in_line(
@@ -171,7 +180,7 @@ class Planner:
         retest: list[Step] | None = None,
         is_of_lengths: bool = False,
     ) -> Pass:
-        if not long and self.left < self.pace.cheapest_pass:
+        if not long and (self.left < self.pace.cheapest_pass or not (turns or retest)):
             raise UsageError(f"only {max(0, self.left):,} tokens of the daily budget are left")
         knows_the_edge = bool(long) and not is_of_lengths
         short: list[Step] = [
@@ -194,7 +203,8 @@ class Planner:
             short_checks={at: turn.name for at, turn in zip(numbers["short"], turns, strict=True)},
             retest=numbers["retest"],
         )
-        plan = replace(plan, budget=budget, surcharge=self.state.costs.surcharge)
+        surcharge, objects = self.state.costs.surcharge, tuple(self.state.objects)
+        plan = replace(plan, budget=budget, surcharge=surcharge, objects=objects)
         return Pass(plan, agenda, self._short_allowance)
 
     @property

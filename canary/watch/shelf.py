@@ -38,7 +38,7 @@ def save_state(path: Path, state: State) -> None:
 
 
 def damaged(error: UsageError) -> State:
-    """Stands in for a state that cannot be read. It is never saved."""
+    """Stands in for a state that cannot be read. It is saved beside it, for its messages."""
     return State(
         outcome="inconclusive",
         cause=f"It is not being probed: {error}.",
@@ -57,6 +57,7 @@ class Shelf:
         is_another = state.url != url or target.model not in (None, state.model)
         if (is_another and not target.has_many_models) or state.url != url:
             state.costs, state.facts, state.known_facts, state.edge = Costs(), {}, {}, None
+            state.unsafe, state.objects = None, []
             state.passed_long_prompts, state.outcome, state.cause = {}, "unknown", State().cause
         if is_another or state.settings not in (None, settings):
             state.start_afresh()
@@ -68,12 +69,18 @@ class Shelf:
     def _former(self) -> dict[str, State]:
         """The states of names that the config no longer gives."""
         targets = self._config.targets
-        current = {target.name.lower() for target in targets}
-        patterns = {target.name.lower() for target in targets if target.has_many_models}
+        current = {target.name for target in targets}
+        patterns = {target.name for target in targets if target.has_many_models}
+        if self._config.state.with_name(self._config.state.name.swapcase()).exists():
+            # This system matches a folder's name without regard to case.
+            folders = {path.name.lower(): path.name for path in self._config.state.glob("*")}
+            current, patterns = (
+                {folders.get(n.lower(), n) for n in s} for s in (current, patterns)
+            )
         states = {}
         for path in self._config.state.glob("*/state.json"):
             name = path.parent.name
-            if name.lower() not in current and name.lower().partition("+")[0] not in patterns:
+            if name not in current and name.partition("+")[0] not in patterns:
                 with suppress(UsageError):
                     states[name] = load_state(path)
         return states
@@ -85,27 +92,28 @@ class Shelf:
                 yield state
 
     def findings_left(self, target: Target, url: str) -> Iterator[tuple[str, State]]:
-        """The states that hold a finding on this target's model, under a former name."""
+        """The states of former names that hold a finding or a message on this target's model."""
         for name, state in self._former.items() if not target.has_many_models else ():
             is_its_own = name.partition("+")[0] == target.name and state.model == target.model
-            if state.findings and (is_its_own or _is_of(state, target, url)):
+            if (state.findings or state.unsent) and (is_its_own or _is_of(state, target, url)):
                 yield name, state
 
 
 def hand_over(former: State, heir: State) -> None:
     runs = {finding.run for finding in heir.findings}
     heir.findings += [finding for finding in former.findings if finding.run not in runs]
-    heir.last_clean, heir.first_bad = former.last_clean, former.first_bad
-    heir.passed_long_prompts = dict(former.passed_long_prompts)
+    if former.findings:
+        heir.last_clean, heir.first_bad = former.last_clean, former.first_bad
+        heir.passed_long_prompts = dict(former.passed_long_prompts)
     heir.canaries = former.canaries | heir.canaries
     heir.unsent += former.unsent
     former.findings, former.unsent, former.first_bad = [], [], None
 
 
 def _is_of(state: State, target: Target, url: str) -> bool:
-    is_there = _root(state.url or "") == _root(url)
+    is_there = root_of(state.url or "") == root_of(url)
     return is_there and (not state.model or fnmatchcase(state.model, target.model or "*"))
 
 
-def _root(url: str) -> str:
+def root_of(url: str) -> str:
     return re.sub(r"(/v1(/.*)?|/)$", "", url)

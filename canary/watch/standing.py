@@ -20,6 +20,7 @@ class Standing(BaseModel):
     verdict: Literal["suspect", "leak"]
     reason: str
     run: str | None  # its folder
+    url: str | None = None
     next_step: str = ""
     codes: list[str] = []
     checks: list[str] = ["lengths"]
@@ -43,6 +44,7 @@ class Standing(BaseModel):
             verdict="leak" if verdict.verdict == "leak" else "suspect",
             reason=verdict.reason,
             run=str(run.path),
+            url=verdict.url,
             next_step=(verdict.findings or verdict.warnings)[0].next_step,
             codes=[finding.code for finding in verdict.findings or verdict.warnings],
             checks=sorted({table["kind"] for table in tables}),
@@ -61,16 +63,19 @@ class Standing(BaseModel):
     def trials_lacking(self) -> int:
         return max(0, math.ceil(_trials_that_see(RAREST_FAULT) - self.trials_passed))
 
-    def count_a_pass(self, detectable_rate: float) -> None:
-        """A budget may not pay for all the trials at once, so retests add up."""
-        self.trials_passed += _trials_that_see(detectable_rate)
+    def count_a_pass(self, detectable_rate: float, spread_over: int) -> None:
+        """Retests add up. Where replicas have no names, each had only its share of the trials."""
+        self.trials_passed += _trials_that_see(detectable_rate) / spread_over
 
     def covers(self, other: Self) -> bool:
         """The other tells an operator nothing new."""
-        own, others = (each.window[0] if each.window else math.inf for each in (self, other))
+        (low, high), (start, end) = (each.window or (math.inf, 0) for each in (self, other))
+        is_on_these = bool(other.replicas) and set(other.replicas) <= set(self.replicas)
         return (
             self.verdict in ("leak", other.verdict)
-            and set(other.replicas) <= set(self.replicas)
+            and self.spoils_answers >= other.spoils_answers
+            and (is_on_these or (not self.replicas and not other.replicas))
             and set(other.checks) <= set(self.checks)
-            and own <= others
+            and low <= start
+            and end <= high
         )

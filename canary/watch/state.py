@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 
 from canary.history.history import History
 from canary.judge.replicas import ReplicaStatus
-from canary.model.events import Hint, Party
+from canary.model.events import Hint, Party, Stored
 from canary.text import listed
 from canary.watch.ledger import Ledger
 from canary.watch.standing import Standing
@@ -33,7 +33,7 @@ class Agenda(BaseModel):
     long_prompts: list[int] = []
     short_checks: dict[int, str] = {}
     retest: list[int] = []
-    finding: int | None = None  # the one that is retested, by its place in the state
+    finding: str | None = None  # the run of the one that is retested
 
 
 class Pending(BaseModel):
@@ -94,7 +94,7 @@ class State(BaseModel):
     announced_action: str = ""
     unsent: list[Unsent] = []
 
-    last_clean: Mark | None = None
+    last_clean: Mark | None = None  # that had long prompts, since no other vouches for those
     first_bad: Mark | None = None  # the first of the probes that the alert rests on
     unsafe: str | None = None  # why preflight is, until it is ok again
 
@@ -120,6 +120,7 @@ class State(BaseModel):
     passed_long_prompts: dict[str, float | None] = {}  # for each replica in rotation, when
     last_round: tuple[int, float] | None = None  # of long prompts: its pass, and its time
     short_checks: dict[str, int] = {}  # for each, the pass that last made it
+    objects: list[Stored] = []  # that could not be deleted, and so are used again
 
     @property
     def passes(self) -> int:
@@ -131,7 +132,11 @@ class State(BaseModel):
 
     @property
     def gravest(self) -> Standing | None:
-        return max(self.findings, key=lambda each: each.verdict == "leak", default=None)
+        """Of those that are as grave, the newest."""
+        newest_first = reversed(self.findings)
+        return max(
+            newest_first, key=lambda f: (f.verdict == "leak", f.spoils_answers), default=None
+        )
 
     @property
     def alert(self) -> Alert:

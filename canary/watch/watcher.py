@@ -5,6 +5,7 @@ import logging
 import shutil
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from canary.errors import UsageError
@@ -27,7 +28,7 @@ from canary.watch.pacing import Pace, one_probe
 from canary.watch.passes import Pass, Planner, to_retest
 from canary.watch.purse import Purse
 from canary.watch.recovery import rerun_for
-from canary.watch.shelf import Shelf, damaged, hand_over, save_state
+from canary.watch.shelf import Shelf, damaged, hand_over, load_state, save_state
 from canary.watch.state import Mark, Pending, State, is_recent
 from canary.watch.supervisor import PassSupervisor
 from canary.wire.endpoint import Endpoint
@@ -43,7 +44,8 @@ class Watcher:
     ) -> None:
         self.target, self._config, self._shelf = target, config, shelf
         self._probe, self._url = target.load_probe(), Endpoint(target.url, target).shown
-        self._runs = config.state.resolve() / target.name / "runs"
+        self.runs = config.state.resolve() / target.name / "runs"
+        self._stand_in_file = config.state_file(target.name).with_name("while-damaged.json")
         self.errors: Counter[str] = Counter()
         self.looks = Looks(target)
         self.is_damaged = False
@@ -56,16 +58,25 @@ class Watcher:
 
     def open(self) -> None:
         """A state that cannot be read is left as it is, and its target is not probed."""
+        told = State()
+        with suppress(UsageError):
+            told = load_state(self._stand_in_file)
         try:
             state = self._shelf.open(self.target, self._url)
         except UsageError as error:
             if not self.is_damaged:
                 self.state, self.is_damaged = damaged(error), True
-                self._announce(is_news=True)
+                self.state.announced, self.state.unsent = told.announced, told.unsent
+                self._announce(is_news=not told.announced)
+                self.save()
             return
-        if self.is_damaged:
-            state.announced, state.unsent = self.state.announced, state.unsent + self.state.unsent
         self.state, self.is_damaged = state, False
+        if told.announced:
+            state.announced, state.unsent = told.announced, state.unsent + told.unsent
+            if state.findings:
+                self._announce()
+            if self.save():
+                self._stand_in_file.unlink()
 
     def inherit(self) -> None:
         for name, former in self._shelf.findings_left(self.target, self._url):
@@ -75,20 +86,20 @@ class Watcher:
         """Takes the findings that were kept under another name."""
         if self.is_damaged:
             return
-        was = former.alert
+        was, has_findings = former.alert, bool(former.findings)
         hand_over(former, self.state)
-        former.announced = "unknown"
-        if self._config.webhooks:
-            self.state.queue(alerts.of_a_new_name(name, was, self.target.name, self.state))
-        self._announce()
+        if has_findings:
+            former.announced = "unknown"
+            if self._config.webhooks:
+                self.state.queue(alerts.of_a_new_name(name, was, self.target.name, self.state))
+            self._announce()
         if self.save():
             save_state(self._config.state_file(name), former)
 
     def save(self) -> bool:
-        path = self._config.state_file(self.target.name)
+        path = self._stand_in_file if self.is_damaged else self._config.state_file(self.target.name)
         try:
-            if not self.is_damaged:
-                save_state(path, self.state)
+            save_state(path, self.state)
         except OSError as error:
             self.report_error("disk", f"cannot save {path}: {error.strerror}")
             return False
@@ -113,9 +124,9 @@ class Watcher:
         """Settles a run that a crash cut short. Its history says what was sent and what came."""
         if not (pending := self.state.pending):
             return
-        for leftover in self._runs.glob(".*.partial"):
+        for leftover in self.runs.glob(".*.partial"):
             shutil.rmtree(leftover, ignore_errors=True)
-        folder = self._runs / pending.run
+        folder = self.runs / pending.run
         try:
             history = store.read(folder)
         except UsageError:
@@ -142,6 +153,7 @@ class Watcher:
         if resumed is None and dismissed is None and not accepted:
             return
         state.costs.surcharge, state.hints = 0, []
+        state.unsafe = state.unsafe if dismissed is None else None
         state.last_started, state.last_conclusive = None, time.time()
         if self.save():
             if resumed is not None:
@@ -173,21 +185,21 @@ class Watcher:
                 raise UsageError("the state cannot be saved, so the budget cannot be kept")
             supervisor = PassSupervisor(
                 made,
-                self._runs / name,
+                self.runs / name,
                 rerun,
                 seeks_proof=self.target.escalate and state.alert != "leak",
-                on_finding=self._tell_at_once,
+                on_finding=self.tell_of,
             )
             earlier = Registry(state.canaries.items())
             history = await execute(
-                made.plan, self._runs / name, name, earlier=earlier, supervisor=supervisor
+                made.plan, self.runs / name, name, earlier=earlier, supervisor=supervisor
             )
         except UsageError as error:
             state.settle(0)
             self.note_trouble(f"No probe was sent: {error}.")
             return
         self._was_unanswered = not history.calibration
-        await self._settle(history, self._runs / name, pending)
+        await self._settle(history, self.runs / name, pending)
         if history.interrupted:
             raise asyncio.CancelledError
 
@@ -205,7 +217,7 @@ class Watcher:
         if finding := to_retest(self.state):
             if not finding.rerun:
                 others = [name for name in self.state.replicas if name not in finding.replicas]
-                finding.rerun = await asyncio.to_thread(rerun_for, finding, self._runs, others)
+                finding.rerun = await asyncio.to_thread(rerun_for, finding, self.runs, others)
             try:
                 return (await self.planner(finding.rerun)).retest(
                     finding, finding.rerun
@@ -226,7 +238,7 @@ class Watcher:
                 f"`{self._config.command('resume', self.target.name)}`"
             )
 
-    def _tell_at_once(self, run: Judged) -> None:
+    def tell_of(self, run: Judged) -> None:
         outcomes.take_finding(self.state, run)
         self._announce()
         self.save()
@@ -239,6 +251,7 @@ class Watcher:
         was_resumed = any(finding.is_resumed for finding in state.findings)
         state.settle(history.spent, passes=1)
         state.remember_canaries(history)
+        state.objects = list(history.objects.values()) if history.steps else state.objects
         if verdict.verdict in ("clean", "inconclusive"):
             state.prunable.append(folder.name)
         if verdict.verdict == "inconclusive" and (not history.end or history.interrupted):
@@ -291,12 +304,12 @@ class Watcher:
             state.queue(alerts.of_state(name, was, state, remark))
 
     def _prune(self) -> None:
-        """The two runs that an alert compares are kept for as long as it does."""
+        """The two runs that an alert compares are kept."""
         state = self.state
-        marks = (state.last_clean, state.first_bad) if state.first_bad else ()
+        marks = (state.last_clean, state.first_bad)
         kept = {Path(mark.run).name for mark in marks if mark and mark.run}
         for name in [old for old in state.prunable[: -self.target.keep_runs] if old not in kept]:
             state.prunable.remove(name)
-            folder = self._runs / Path(name).name
+            folder = self.runs / Path(name).name
             if folder.exists():
                 shutil.rmtree(folder.rename(hidden_twin(folder)), ignore_errors=True)

@@ -1,13 +1,17 @@
 """One timed request."""
 
 import asyncio
+import json
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from canary.config.options import Options
-from canary.model.call import Call
+from canary.dialects.documents import Documents
+from canary.dialects.encoding import BOUNDARY
+from canary.model.call import Call, Kept
 from canary.model.events import Phase
 from canary.text import seconds
 from canary.wire import http
@@ -55,11 +59,25 @@ class Wire:
         """Fills `reply` as it arrives, so that what came before an interruption is still seen."""
         await _Exchange(self, order, reply, on_text).run()
 
+    def keep(self, order: Order, reply: Reply) -> Kept:
+        pieces = self.parameters.encoder.body(order.call, order.max_tokens)
+        raw = reply.body if (reply.status or 300) < 300 and not reply.errors else ""
+        sent = _decoded("".join(text * times for text, times in pieces))
+        return Kept(sent, _decoded(raw), raw, reply.proper)
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
 
 class _Exchange:
     def __init__(self, wire: Wire, order: Order, reply: Reply, on_text: Callable[[], None]) -> None:
         self._wire, self._order, self._reply, self._on_text = wire, order, reply, on_text
-        self._reader = wire.endpoint.dialect.reader()
+        self._dialect = Documents() if order.call.route else wire.endpoint.dialect
+        self._reader = self._dialect.reader()
         self._uploaded, self._has_uploaded = time.perf_counter(), False
         self._latest = asyncio.get_running_loop().time() + wire.timeout
         self._clock = asyncio.timeout_at(self._latest)
@@ -95,10 +113,14 @@ class _Exchange:
     async def _converse(self) -> None:
         order, reply, parameters = self._order, self._reply, self._wire.parameters
         url, signature, size, pieces = parameters.request(order.call, order.max_tokens)
-        upload = http.Upload(size, self._upload(size, pieces))
+        route = order.call.route
+        upload = http.Upload(size, self._upload(size, pieces)) if size else None
         headers = http.headers_for(self._wire.endpoint, order.account) | signature
         headers = headers if order.call.cacheable else _BYPASS_CACHE | headers
-        async with self._wire.client.request(url, headers, upload) as response:
+        if route and route.is_a_form:
+            headers = headers | {"content-type": f"multipart/form-data; boundary={BOUNDARY}"}
+        method = route.method if route else None
+        async with self._wire.client.request(url, headers, upload, method) as response:
             reply.status, reply.headers = response.status, response.headers
             reply.raw += response.phrase + b"\n"
             async for chunk in response.chunks():
@@ -117,7 +139,7 @@ class _Exchange:
     def _take(self, item: Item) -> None:
         if isinstance(item, dict):
             gather(item, self._reply.strands)
-            item = self._wire.endpoint.dialect.translate(item, self._reply)
+            item = self._dialect.translate(item, self._reply)
         self._reply.take(item)
 
     async def _upload(self, size: int, pieces: Iterator[bytes]) -> AsyncIterator[bytes]:

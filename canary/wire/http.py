@@ -85,14 +85,18 @@ class Client:
 
     @asynccontextmanager
     async def request(
-        self, url: httpx.URL, headers: dict[str, str], upload: Upload | None = None
+        self,
+        url: httpx.URL,
+        headers: dict[str, str],
+        upload: Upload | None = None,
+        method: str | None = None,
     ) -> AsyncIterator[Response]:
-        """A POST of the upload, or a GET if there is none."""
+        """By default a POST of the upload, or a GET if there is none."""
         own = {"host": url.netloc.decode()}
         if upload:
             own |= {"content-type": "application/json", "content-length": str(upload.size)}
         request = httpcore.Request(
-            "POST" if upload else "GET",
+            method or ("POST" if upload else "GET"),
             _core_url(url, in_brackets=self._keeps_brackets and ":" in url.host),
             headers=list((own | headers).items()),
             content=upload.content if upload else None,

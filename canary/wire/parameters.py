@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import httpx
@@ -30,9 +31,10 @@ class Prepared(NamedTuple):
 
 class Parameters:
     def __init__(self, endpoint: Endpoint, options: Options) -> None:
-        self._endpoint, self._urls = endpoint, dict[str, httpx.URL]()
+        self._endpoint, self._url_of = endpoint, lru_cache(maxsize=8)(endpoint.url)
         self._path, *self._other_paths = endpoint.paths
         limit_field, *self._other_limit_fields = endpoint.dialect.limit_fields
+        self.has_answered = False
         self.fewest_tokens, self._most_tokens = 1, GREATEST_ROOM + _USUAL_LIMIT
         self.encoder = Encoder(
             endpoint.dialect,
@@ -43,14 +45,19 @@ class Parameters:
             limit_field,
         )
 
+    @property
+    def base(self) -> str:
+        """Of the route that has answered, or else of the likeliest, and so of those beside it."""
+        path = self._path if self.has_answered else self._endpoint.paths[0]
+        return path.removesuffix(self._endpoint.dialect.route)
+
     def request(self, call: Call, max_tokens: int) -> Prepared:
-        if (path := self.encoder.path(self._path, call)) not in self._urls:
-            self._urls[path] = self._endpoint.url(path)
+        path = self.base + call.route.path if call.route else self.encoder.path(self._path, call)
+        url = self._url_of(path)
         parts = [(text.encode(), times) for text, times in self.encoder.body(call, max_tokens)]
         size = sum(len(part) * times for part, times in parts)
-        if size <= PIECE_BYTES:
+        if 0 < size <= PIECE_BYTES:
             parts = [(b"".join(part * times for part, times in parts), 1)]
-        url = self._urls[path]
         signature = self._endpoint.dialect.sign(str(url), _in_pieces(parts))
         return Prepared(url, signature, size, _in_pieces(parts))
 
@@ -77,6 +84,10 @@ class Parameters:
         error, encoder = reply.error_text, self.encoder
         if reply.status in (404, 405) and self._other_paths and "model" not in error.lower():
             self._path = self._other_paths.pop(0)
+            return True
+        usual, other = encoder.dialect.prompt_field, encoder.dialect.other_prompt_field
+        if other and other in error and usual not in encoder.refused:
+            self.encoder = replace(encoder, refused=(*encoder.refused, usual))
             return True
         if _NAMES_THE_LIMIT.search(error) and is_first:
             too_few = re.search(r">=|at least|minimum|was reached|greater than", error)

@@ -155,6 +155,10 @@ class Reply:
         return [*self.choices, self.error_text, *texts_of(self.strands), *headers, raw]
 
     @property
+    def body(self) -> str:
+        return self.raw.partition(b"\n")[2].decode(errors="replace")
+
+    @property
     def is_finished(self) -> bool:
         return self.ended or "finish_reason" in self.labels
 

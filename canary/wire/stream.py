@@ -87,6 +87,23 @@ class LineReader(StreamReader):
         yield from [item] if is_whole else super()._outside_an_event(line)
 
 
+class DocumentReader:
+    """For a reply that is one document. What is no JSON object, such as a file, has no fields."""
+
+    invalid_utf8 = False
+
+    def __init__(self) -> None:
+        self._body = bytearray()
+
+    def feed(self, chunk: bytes) -> Iterator[Item]:
+        self._body += chunk
+        yield from ()
+
+    def close(self) -> Iterator[Item]:
+        item = _parse(self._body.decode(errors="replace"))
+        yield {"message": item.text} if isinstance(item, Junk) else item
+
+
 def _parse_together(lines: list[str]) -> Iterator[Item]:
     text = "\n".join(lines)
     lines.clear()

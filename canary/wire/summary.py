@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from itertools import chain
 
-from canary.model.events import Request, Response
+from canary.model.events import MANAGE, Request, Response
 from canary.prompts import canaries
 from canary.prompts.canaries import Fragment
 from canary.text import printable
@@ -90,7 +90,9 @@ def summarise(
         limit=limit_met(reply) if outcome == "busy" else None,
         error_code=known_code(scrub(str(details.get("code") or details.get("type") or "")[:200])),
         error_message=_message(reply, scrub) if keep_error and outcome != "answered" else None,
-        text=_encodable(scrub((reply.answer or reply.error_text)[:20_000])) if keep_text else None,
+        text=_encodable(scrub((reply.answer or reply.error_text)[:20_000]))
+        if keep_text and request.op != MANAGE
+        else None,
     )
 
 

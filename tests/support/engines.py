@@ -71,6 +71,12 @@ def reproduce(run, *arguments, packages=False):
     return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 
 
+def exit_of_its_script(run, url):
+    result = reproduce(run, url, "--yes")
+    print(result.stdout[-600:], result.stderr)
+    return result.returncode
+
+
 def probe_file(*tables):
     steps = ("".join(f"{key} = {json.dumps(value)}\n" for key, value in t.items()) for t in tables)
     Path("probe.toml").write_text("".join(f"[[step]]\n{step}" for step in steps))

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from canary.dialects.encoding import merged
+from canary.dialects.encoding import BOUNDARY, merged
 from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
 from canary.errors import UsageError
 from canary.judge import stats
@@ -26,7 +26,7 @@ from canary.render.judged import Judged
 from canary.render.rehearsed import Case
 from canary.render.repro.embedding import Embedding, NotEmbeddable
 from canary.render.templating import fill
-from canary.sending.rehearsal import Action, Sent, Together
+from canary.sending.rehearsal import Action, Appraise, Recall, Sent, Together
 from canary.wire import strands
 
 _FEWEST_ROUNDS = 4  # a race can be missed by a whole round, however many trials that holds
@@ -36,7 +36,7 @@ _A_ROUND, _MOST_TRIALS = 8, 2000
 _FEWEST_WORDS = 60
 _UNMEASURED = 1000  # tokens that are allowed for a tool, an image or another template
 _LIMIT = 987_654_321  # stands for a request's own limit in the bodies that it shares
-_PLACEHOLDER = re.compile(r"<[cwn]\d+>")
+_PLACEHOLDER = re.compile(r"<[cwnr]\d+>")
 _MATCHER = (
     *(canaries.shapes, canaries.candidate_words, canaries.fragments, canaries.words_of),
     *(canaries.words_held, canaries.chance, canaries.chance_of_any, canaries.chance_of_a_pair),
@@ -61,6 +61,9 @@ def script(run: Judged) -> str:
         source.add(function)
     if any("image" in sent.call.kinds for sent in trial.sent):
         source.add(picture_of)
+    for action in _flattened([*trial.actions, *control.actions]):
+        if isinstance(action, Appraise | Recall):
+            source.add(action.by)
     found = [each.meaning for each in verdict.findings if case.failed.id in each.requests]
     source, compared = _with_each(source, [symptom.shows for symptom in symptoms])
     source, certain = _with_each(source, [code.in_a_script for code in found if code.in_a_script])
@@ -107,6 +110,12 @@ def script(run: Judged) -> str:
         compared=list(filter(None, compared)),
         certain=list(filter(None, certain)),
     )
+
+
+def _flattened(actions: list[Action]) -> Iterator[Action]:
+    for action in actions:
+        jobs = action.jobs if isinstance(action, Together) else []
+        yield from (action, *(each for job in jobs for each in _flattened(job)))
 
 
 def _symptoms(case: Case) -> list[Symptom]:
@@ -175,6 +184,11 @@ class _Writer:
                     else:
                         yield from (f"{indent}    [", *inner, f"{indent}    ],")
                 yield f"{indent}]),"
+            elif isinstance(action, Appraise):
+                name, among = action.by.__name__, [each.id for each in action.among]
+                yield f"{indent}Appraise{(action.seen.id, name, among, action.text)!a},"
+            elif isinstance(action, Recall):
+                yield f"{indent}Recall{(action.seen.id, action.by.__name__, action.otherwise)!a},"
             else:
                 yield f"{indent}{action:.3f},"
 
@@ -190,7 +204,7 @@ class _Writer:
 
         body = [shared(text) if times == 1 else (shared(text), times) for text, times in pieces]
         is_exact = self._is_exact and request.is_plain
-        route = self._encoder.path(self._route, call)
+        route = call.route.path if call.route else self._encoder.path(self._route, call)
         unusual = {
             "layout": call.layout != "quoted" and call.layout,
             "expects": call.expects != "canary" and call.expects,
@@ -201,8 +215,11 @@ class _Writer:
             "cacheable": call.cacheable,
             "hang_up": call.hang_up,
             "route": route != self._route and route,
+            "method": call.route and call.route.method,
+            "form": call.route and call.route.is_a_form and BOUNDARY,
+            "kept": call.is_kept,
             "counted": is_exact and not call.repeat and call.layout != "leading",
-            "extra": 0 if is_exact else _UNMEASURED + call.tokens // 3,
+            "extra": 0 if is_exact else _UNMEASURED + call.unsure_tokens + call.tokens // 3,
         }
         slots = " ".join(name.strip("<>") for name in names)
         usual = (request.id, request.role, call.tokens, request.max_tokens, body, slots)

@@ -1,0 +1,106 @@
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+from canary.checks.base import Check
+from canary.judge.results import Need
+from canary.model.call import Kept, Part
+from canary.model.events import Role
+from canary.model.observation import Observation
+from canary.prompts import phrases
+from canary.sending.lab import Lab
+
+_TURNS = 4  # after the first; the last request then has ten messages or more
+_HELD_LINES = 2
+_RULES = "Answer in one sentence.\n"
+
+
+def reply_if_all_ours(kept: Kept) -> str | None:
+    """Any word that the request lacked may be another tenant's. The last may have been cut."""
+    sent = re.findall(r"\w+", " ".join(strings_in(kept.sent)).lower())
+    *words, last = re.findall(r"\w+", kept.text.lower()) or [""]
+    is_ours = set(words) <= set(sent) and any(word.startswith(last) for word in sent)
+    return kept.text.strip() if words and is_ours and kept.text.isascii() else None
+
+
+def strings_in(value: Any) -> list[str]:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [value] if isinstance(value, str) else [s for each in inner for s in strings_in(each)]
+
+
+class Conversation(Check):
+    """Tenants talk side by side, with their replies fed back. Only their first turns differ."""
+
+    name = "conversation"
+    trigger = "an answer to the turn before it"
+    cause = "State that is kept between turns is found by only a part of the conversation."
+    usual_trials, usual_tenants = 64, 2
+    mixes_stream_modes = True
+
+    with_tools: bool = True  # and with messages of several parts, where the API has those
+
+    @property
+    def label(self) -> str:
+        return "turns of a conversation" + ", with tools" * self.with_tools
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        yield self
+        if lab.was_skipped and self.with_tools and "assistant" in lab.dialect.kinds:
+            yield self.where(with_tools=False)
+
+    async def why_untestable(self, lab: Lab) -> str | None:
+        if not lab.dialect.kinds.issuperset(part.kind for part in self._opening("")):
+            return f"the {lab.dialect.name} API has no place for {self.label}"
+        return await self.why_controls_fail(lab, self.label)
+
+    async def send(self, lab: Lab, need: Need) -> None:
+        ticket = lab.prompts.ticket()
+        if need.role == "match":
+            await lab.together(1, need.count, lambda job: self._all_at_once(lab))
+        else:
+            talks, tenants = -(-need.count // _TURNS), self.tenant_count(lab)
+            await self.stock_canaries(lab, talks)
+            await lab.together(tenants, talks, lambda job: self._talk(lab, job, ticket))
+
+    async def _talk(self, lab: Lab, number: int, ticket: str) -> None:
+        canary, tenant = await lab.prompts.canary(), lab.tenant(number % self.tenant_count(lab))
+        parts, before = [*self._opening(ticket), _first_turn(lab, canary)], None
+        for turn in range(_TURNS + 1):
+            call = lab.prompts.estimated(tuple(parts), canary)
+            call = call.but(cacheable=True, repeat=True, is_kept=True, stream=number % 2 == 0)
+            role: Role = "trial" if before else "match"
+            before = await lab.send(call, tenant, role=role, after=before)
+            reply = usual = lab.prompts.book.sentence(canary).strip()
+            if before.reading == "read" and turn < _TURNS:
+                reply = lab.recall(before, reply_if_all_ours, usual)
+            parts += self._next_turn(lab, reply, turn)
+
+    async def _all_at_once(self, lab: Lab) -> None:
+        """A control is a conversation as long, whose earlier turns were never sent."""
+        canary = await lab.prompts.canary()
+        parts = [*self._opening(lab.prompts.ticket()), _first_turn(lab, canary)]
+        for turn in range(_TURNS - lab.turn() % _TURNS):
+            parts += self._next_turn(lab, lab.prompts.book.sentence(canary).strip(), turn)
+        await lab.send(lab.prompts.estimated(tuple(parts), canary))
+
+    def _opening(self, ticket: str) -> list[Part]:
+        tools = [Part.of("tool", phrases.PLAIN_TOOL)] * self.with_tools
+        return [*tools, Part.of("system", ticket + _RULES)]
+
+    def _next_turn(self, lab: Lab, reply: str, turn: int) -> list[Part]:
+        between: list[Part] = []
+        if self.with_tools and turn == 1:
+            between = [Part.of("user", "Note it."), Part.of("tool-result", "Done.")]
+            between += [Part.of("assistant", reply)]
+        elif self.with_tools and turn == 2 and "text" in lab.dialect.kinds:
+            between = [Part.of("text", "Once more.\n")]
+        question = lab.prompts.book.follow_up(turn, lab.prompts.open_question)
+        return [Part.of("assistant", reply), *between, Part.of("user", question)]
+
+    def triggered(self, seen: Observation) -> bool:
+        return seen.after is not None and seen.after.answered
+
+
+def _first_turn(lab: Lab, canary: str) -> Part:
+    book, wording = lab.prompts.book, lab.prompts.open_question
+    return Part.of("user", book.sentence(canary) * _HELD_LINES + book.open_questions[wording])

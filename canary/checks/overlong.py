@@ -1,0 +1,60 @@
+from canary.checks.base import Check
+from canary.checks.symptoms import CUT, is_turned_away
+from canary.judge.claim import Symptom
+from canary.model.call import Call, Part
+from canary.model.observation import Observation
+from canary.prompts import phrases
+from canary.sending.lab import Lab
+
+_EXCHANGES = 8
+_TIMES_THE_CONTEXT = 1.25  # so that what fits is plainly less than what was sent
+
+
+class Overlong(Check):
+    """A conversation that is longer than the context, though none of its messages is."""
+
+    name = "overlong"
+    codes = CUT.codes
+    cause = "The engine or its gateway drops the oldest turns until the rest fits."
+    usual_trials, usual_tenants = 2, 1
+
+    @classmethod
+    def family(cls) -> str:
+        return "conversation"
+
+    @property
+    def label(self) -> str:
+        return "a conversation longer than the context"
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        return (CUT,)
+
+    @property
+    def needs_edge(self) -> bool:
+        return True
+
+    async def why_untestable(self, lab: Lab) -> str | None:
+        if "assistant" not in lab.dialect.kinds:
+            return f"the {lab.dialect.name} API has no place for a conversation"
+        if lab.gate or not any(tokens >= lab.scale.context for tokens in lab.refused_lengths):
+            return "no plain prompt over the context was refused, so none of several turns was sent"
+        return await self.why_controls_fail(lab, "a conversation")
+
+    async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        prompts, canary = lab.prompts, await lab.prompts.canary()
+        each = await prompts.cost(phrases.NEUTRAL_LINE)
+        lines = 1 if control else round(_TIMES_THE_CONTEXT * lab.scale.context / each / _EXCHANGES)
+        held = prompts.book.sentence(canary) * 3
+        exchange = Part("user", ((phrases.NEUTRAL_LINE, lines),)), Part.of("assistant", "Noted.")
+        question = Part.of("user", prompts.book.open_questions[prompts.open_question])
+        parts = (Part.of("user", held), exchange[1], *exchange * _EXCHANGES, question)
+        # What the template adds is left out, so that this is the least that can be counted.
+        tokens = 3 * prompts.line + _EXCHANGES * lines * each
+        await lab.send(Call(parts, (canary,), tokens, "whole"), lab.prober())
+
+    def is_evidence(self, seen: Observation) -> bool:
+        return CUT.shows(seen) is not None
+
+    def triggered(self, seen: Observation) -> bool:
+        return seen.answered or is_turned_away(seen)

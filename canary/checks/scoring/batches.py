@@ -1,0 +1,169 @@
+import random
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal, NamedTuple, get_args
+
+from pydantic import Field
+
+from canary.checks import overlap
+from canary.checks.base import Check
+from canary.checks.overlap import Overlap
+from canary.checks.scoring.inputs import RELEVANT, call_of
+from canary.checks.scoring.values import against_references
+from canary.checks.symptoms import FAILED
+from canary.config.units import OneOrMany
+from canary.judge.claim import Symptom
+from canary.judge.reasons import Reason, said
+from canary.judge.results import Need
+from canary.model.call import Part
+from canary.model.events import SCORE, Role
+from canary.model.finding import Code
+from canary.model.observation import Observation
+from canary.sending.lab import Lab, Tenant
+
+Arm = Literal["new", "mixed", "partly-cached", "base64", "concurrent"]
+
+WRONG_VALUE = Code(
+    "wrong-value",
+    next_step="Send one input a request until the cause is known, and compute again what was "
+    "indexed in batches. A vector can give away the text that it was made from.",
+    impact="An input gets the vector or the score of another, perhaps another caller's.",
+    expected="An input gets the same value in a batch as it does alone, under its own index.",
+)
+
+_LABELS: dict[Arm, str] = {
+    "new": "new inputs of one length",
+    "mixed": "inputs of mixed lengths, one of them twice",
+    "partly-cached": "inputs of which some were sent before",
+    "base64": "vectors in base64",
+    "concurrent": "small batches at once",
+}
+_SIZE, _SIZE_AT_ONCE = 8, 3
+_MOST_LINES = 6
+_TRIES = 3
+
+
+def has_a_wrong_value(seen: Observation) -> bool | None:
+    return None if seen.notes is None else bool(seen.notes["misnumbered"] or seen.notes["wrong"])
+
+
+class _Input(NamedTuple):
+    part: Part
+    canary: str
+
+
+class Batches(Check):
+    """Each input of a batch must get the vector or the score that it gets alone."""
+
+    name = "batches"
+    op = SCORE
+    trigger = overlap.TRIGGER
+    codes = (WRONG_VALUE, *FAILED.codes)
+    cause = "The rows of a batch, or its cached and its new ones, are put together out of order."
+    usual_trials, usual_tenants = 12, 16
+    may_be_left_out = False
+
+    arms: Annotated[tuple[Arm, ...], OneOrMany] = Field(get_args(Arm), min_length=1)
+
+    @property
+    def label(self) -> str:
+        return _LABELS[self.arms[0]]
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        what = "gave an input another value than it gets alone, or a wrong index"
+        return Symptom(WRONG_VALUE, what, has_a_wrong_value), FAILED
+
+    @property
+    def _crowd(self) -> Overlap:
+        tenants = self.tenants or self.usual_tenants
+        return Overlap(tenants, tenants // 4) if self.arms == ("concurrent",) else Overlap(1, 0)
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        for arm in dict.fromkeys(self.arms):
+            if arm != "base64" or "query" not in lab.dialect.kinds:
+                yield self.where(arms=[arm], tenants=self.tenant_count(lab))
+
+    async def why_untestable(self, lab: Lab) -> str | Reason | None:
+        if self.arms == ("concurrent",) and (impossible := self._crowd.why_impossible(lab, 0)):
+            return impossible
+        for _ in range(_TRIES):
+            await self.send(lab, Need("match"))
+            control = next(seen for seen in reversed(lab.seen) if seen.request.role == "match")
+            [*_, copies] = (seen for seen in lab.seen if len(seen.request.parts) >= _SIZE)
+            if copies.answered and has_a_wrong_value(control) is False:
+                return None
+        if refused := next((seen for seen in (copies, control) if not seen.answered), None):
+            return f"the API does not take {self.label} ({said(refused.response)})"
+        return Reason(
+            "one input's values differ as much as different inputs' do, or cannot be read",
+            "Check that the model gives one vector or score for each input.",
+        )
+
+    async def send(self, lab: Lab, need: Need) -> None:
+        if need.role == "match":
+            for _ in range(0, need.count, _SIZE):
+                await self._controls(lab, min(need.count, _SIZE))
+        elif self.arms == ("concurrent",):
+            await self._round(lab, self._crowd.round_for(need.count), _SIZE_AT_ONCE)
+        else:
+            for _ in range(need.count):
+                await self._round(lab, 1, _SIZE)
+
+    async def _round(self, lab: Lab, batches: int, size: int) -> None:
+        """An input is sent alone only afterwards, or it would not be new."""
+        inputs = [
+            [await self._input(lab, at * _SIZE // size) for at in range(size)]
+            for _ in range(batches)
+        ]
+        early = random.sample(inputs[0], size // 2) if self.arms == ("partly-cached",) else []
+        alone = [await self._ask(lab, [each], "setup", cacheable=True) for each in early]
+        if early:
+            await lab.let_store()
+        copied = await self._input(lab, _SIZE - 1)
+        copies, sent = await self._ask(lab, [copied] * _SIZE, "setup"), []
+
+        async def batch(job: int) -> None:
+            twice = inputs[job][1:2] * (self.arms == ("mixed",))
+            mixed = random.sample(inputs[job] + twice, size + len(twice))
+            sent.append(await self._ask(lab, mixed, "trial", lab.tenant(job), cacheable=True))
+
+        await lab.together(self._crowd.tenants, batches, batch)
+        rest = (each for own in inputs for each in own if each not in early)
+        alone += [await self._ask(lab, [each], "setup") for each in (copied, *rest)]
+        for seen in sent:
+            lab.appraise(seen, against_references, [copies, *alone])
+
+    async def _controls(self, lab: Lab, count: int) -> None:
+        """A control is an input that is sent alone a second time."""
+        inputs = [await self._input(lab, at) for at in range(_SIZE)]
+        copies = await self._ask(lab, [inputs[0]] * _SIZE, "setup")
+        alone = [await self._ask(lab, [each], "setup") for each in inputs]
+        for each in inputs[:count]:
+            again = await self._ask(lab, [each], "match")
+            lab.appraise(again, against_references, [copies, *alone])
+
+    async def _input(self, lab: Lab, place: int) -> _Input:
+        canary, words = await lab.prompts.canary(), RELEVANT.split()
+        lines = random.randint(1, _MOST_LINES) if self.arms == ("mixed",) else 1
+        relevant = words[: len(words) * place // (_SIZE - 1)] * ("query" in lab.dialect.kinds)
+        padding = ["and"] * (len(words) - len(relevant)) * ("query" in lab.dialect.kinds)
+        return _Input(Part.of("input", " ".join([*relevant, *padding, *[canary] * lines])), canary)
+
+    async def _ask(
+        self,
+        lab: Lab,
+        inputs: list[_Input],
+        role: Role,
+        tenant: Tenant | None = None,
+        *,
+        cacheable: bool = False,
+    ) -> Observation:
+        call = call_of(lab, [each.part for each in inputs], [each.canary for each in inputs])
+        fields = {"encoding_format": "base64"} if self.arms == ("base64",) else {}
+        return await lab.send(call.but(fields=fields, cacheable=cacheable), tenant, role=role)
+
+    def is_evidence(self, seen: Observation) -> bool:
+        return seen.notes is not None
+
+    def triggered(self, seen: Observation) -> bool:
+        return self._crowd.was_met(seen)

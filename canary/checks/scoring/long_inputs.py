@@ -1,0 +1,93 @@
+from collections.abc import AsyncIterator
+
+from canary.checks.base import Check
+from canary.checks.scoring.inputs import RELEVANT, call_of
+from canary.checks.scoring.values import against_other_ends
+from canary.checks.symptoms import SILENT_CUT
+from canary.config.units import Tokens
+from canary.judge.claim import Symptom
+from canary.model.call import Part
+from canary.model.events import SCORE
+from canary.model.observation import Observation
+from canary.prompts import phrases
+from canary.sending.lab import Lab
+from canary.sending.scale import REPEATS, Forecast, Scale
+
+_FIRST, _LONGEST = 600, 40_000  # words; the first is just over the commonest limit
+_STEP = 4
+_REQUESTS = 4  # of one trial
+_PAST_A_LIMIT = 1.1
+_WORDS_A_LINE, _LINES_IN_A_CONTROL = 6, 2
+
+
+def has_an_unread_end(seen: Observation) -> bool | None:
+    """An input that does not fit may be turned away with any status: llama-server's is 500."""
+    if (seen.response.status or 0) >= 400:
+        return False
+    return bool(seen.notes["unread_ends"]) if seen.notes is not None else None
+
+
+class LongInputs(Check):
+    """Inputs that differ only in one end must get different values, or be refused."""
+
+    name = "long-inputs"
+    op = SCORE
+    codes = (SILENT_CUT,)
+    cause = "The server cuts an input to the model's context, as Ollama and TEI do by default."
+    usual_trials, usual_tenants = 1, 1
+    may_be_left_out = False
+
+    words: Tokens | None = None  # between the two ends; by default, ever more until it is refused
+
+    @property
+    def label(self) -> str:
+        return f"inputs of over {self.words or 0:,} words"
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        what = "had the same value when one end of the input was changed"
+        return (Symptom(SILENT_CUT, what, has_an_unread_end),)
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        stated = [round(_PAST_A_LIMIT * hint.tokens) for hint in lab.scale.hints]
+        words, longest = self.words or _FIRST, self.words or max([_LONGEST, *stated])
+        while words <= longest:
+            yield self.where(words=words)
+            if lab.was_skipped or any((seen.response.status or 0) >= 400 for seen in lab.seen):
+                return
+            words = min([_STEP * words, *(each for each in stated if each > words)])
+
+    def trial_count(self, scale: Scale) -> int:
+        """A cut is no matter of chance, so --trials does not apply."""
+        return self.requests or self.default_trials or scale.options.trials_to_reach_each_replica
+
+    def forecast(self, usual: Forecast) -> None:
+        """The ladder ends at the first length that is refused."""
+        usual.send(2 * _REQUESTS, self.words or usual.scale.edge)
+
+    def worst_case(self, scale: Scale) -> int:
+        return round(self.cost(scale).tokens) + REPEATS * _REQUESTS * (self.words or _STEP * _FIRST)
+
+    async def why_untestable(self, lab: Lab) -> str | None:
+        fails = "the model gives even short inputs with different ends the same value"
+        return await self.why_controls_fail(lab, "an input of a few lines", fails)
+
+    async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        lines = _LINES_IN_A_CONTROL if control else (self.words or _FIRST) // _WORDS_A_LINE + 1
+        canary, times = await lab.prompts.canary(), max(2, lines // 8)
+        own, other = (f"{canary}.\n", times), (f"{RELEVANT}\n", max(1, times // 2))
+        seen: list[Observation] = []
+        for first, last in ((own, own), (own, own), (own, other), (other, own)):
+            part = Part("input", (first, (phrases.NEUTRAL_LINE, lines), last))
+            seen.append(
+                await lab.send(call_of(lab, [part], [canary]), role="setup" if seen else None)
+            )
+            if not seen[0].answered:
+                return
+        lab.appraise(seen[0], against_other_ends, seen[1:])
+
+    def is_evidence(self, seen: Observation) -> bool:
+        return has_an_unread_end(seen) is not None
+
+    def triggered(self, seen: Observation) -> bool:
+        return True

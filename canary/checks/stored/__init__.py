@@ -1,0 +1,1 @@
+"""The check of the objects that a server stores for its tenants."""

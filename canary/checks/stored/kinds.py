@@ -1,0 +1,138 @@
+"""How each kind of stored object is created, reached and deleted, by OpenAI's routes."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from canary.model.call import Call, Kept, Part, Route, slot
+from canary.model.events import GENERATE, MANAGE
+from canary.sending.lab import Lab
+
+Kind = Literal["response", "conversation", "file", "batch"]
+
+_FEWEST_TOKENS = 16  # that the Responses API lets a request ask for
+_HELD_LINES = 3
+_EARLIER_TOKENS = 400  # at most, in what a request continues
+
+
+def _usable(name: Any) -> str | None:
+    """An id goes into a path, a history and a terminal."""
+    is_plain = isinstance(name, str) and re.fullmatch(r"\w[\w.:=+-]{0,999}", name, re.ASCII)
+    return name if is_plain else None
+
+
+def its_id(kept: Kept) -> str | None:
+    return _usable(kept.body.get("id")) if isinstance(kept.body, dict) else None
+
+
+def its_output(kept: Kept) -> str | None:
+    body = kept.body if isinstance(kept.body, dict) else {}
+    return _usable(body.get("output_file_id") or body.get("error_file_id"))
+
+
+def its_first_item(kept: Kept) -> str | None:
+    items = kept.body.get("data") if isinstance(kept.body, dict) else None
+    first = items[0] if isinstance(items, list) and items else None
+    return _usable(first.get("id")) if isinstance(first, dict) else None
+
+
+def holds(own: Kept, others: list[Kept], text: str) -> dict[str, int]:
+    """An id, or most of a canary. A listing may hold customers' ids, and none of it is kept."""
+    words = text.split()
+    found = set(words) & set(re.findall(r"[\w.:=+-]+" if len(words) == 1 else r"[a-z]+", own.raw))
+    return {"reached": int(3 * len(found) >= 2 * len(words))}
+
+
+class Way(NamedTuple):
+    """Of reaching an object."""
+
+    name: str  # completes "The second key could ..."
+    call: Callable[[Lab, str], Call]  # from the object's id
+    shows_its_text: bool = True  # or else only its id
+
+
+def managing(method: str, path: str, body: dict[str, Any] | None = None, text: str = "") -> Call:
+    part, route = Part.of("object", text), Route(method, path)
+    return Call(
+        (part,), (), 1, op=MANAGE, expects="anything", route=route, template=body, is_kept=True
+    )
+
+
+def _reading(path: str) -> Callable[[Lab, str], Call]:
+    return lambda lab, name: managing("GET", path.format(name))
+
+
+def _responding(lab: Lab, text: str, **fields: Any) -> Call:
+    room = max(_FEWEST_TOKENS, lab.room)
+    body = {**_model(lab), "input": slot(0), "max_output_tokens": room, **fields}
+    tokens = lab.prompts.template + lab.prompts.estimate(text)
+    return managing("POST", "/responses", body, text).but(
+        op=GENERATE, tokens=tokens, unsure_tokens=_EARLIER_TOKENS, max_tokens=room
+    )
+
+
+def _continuing(field: str, **fields: Any) -> Callable[[Lab, str], Call]:
+    return lambda lab, name: _responding(lab, _follow_up(lab), **{field: name}, **fields)
+
+
+def _model(lab: Lab) -> dict[str, str]:
+    return {"model": lab.model} if lab.model else {}
+
+
+def _question(lab: Lab) -> str:
+    return lab.prompts.book.open_questions[lab.prompts.open_question]
+
+
+def _follow_up(lab: Lab) -> str:
+    return lab.prompts.book.follow_up(0, lab.prompts.open_question)
+
+
+def creating(lab: Lab, kind: Kind, canary: str) -> Call:
+    """A batch is made from a file, by `running`."""
+    held = lab.prompts.book.sentence(canary) * _HELD_LINES
+    if kind == "response":
+        return _responding(lab, held + _question(lab), store=True)
+    if kind == "conversation":
+        items = [{"type": "message", "role": "user", "content": slot(0)}]
+        return managing("POST", "/conversations", {"items": items}, held)
+    messages = [{"role": "user", "content": held + _question(lab)}]
+    body = {**_model(lab), "messages": messages, "max_completion_tokens": lab.room}
+    line = {"custom_id": "canary", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    upload = managing("POST", "/files", {"purpose": "batch"}, json.dumps(line) + "\n")
+    return upload.but(route=Route("POST", "/files", is_a_form=True))
+
+
+def running(lab: Lab, file: str) -> Call:
+    body = {"input_file_id": file, "endpoint": "/v1/chat/completions", "completion_window": "24h"}
+    charged = {"op": GENERATE, "tokens": lab.prompts.short, "max_tokens": lab.room}
+    return managing("POST", "/batches", body).but(**charged)
+
+
+PATHS: dict[Kind, str] = {
+    "response": "/responses",
+    "conversation": "/conversations",
+    "file": "/files",
+    "batch": "/batches",
+}
+WAYS: dict[Kind, tuple[Way, ...]] = {
+    "response": (
+        Way("read a response", _reading("/responses/{}"), shows_its_text=False),
+        Way("read the input of a response", _reading("/responses/{}/input_items")),
+        Way("continue a response", _continuing("previous_response_id", store=False)),
+    ),
+    "conversation": (
+        Way("look up a conversation", _reading("/conversations/{}"), shows_its_text=False),
+        Way("read a conversation", _reading("/conversations/{}/items")),
+        Way("continue a conversation", _continuing("conversation", store=False)),
+    ),
+    "file": (
+        Way("look up a file", _reading("/files/{}"), shows_its_text=False),
+        Way("read a file", _reading("/files/{}/content")),
+        Way("list a file", _reading("/files?limit=100"), shows_its_text=False),
+    ),
+    "batch": (
+        Way("look up a batch", _reading("/batches/{}"), shows_its_text=False),
+        Way("list a batch", _reading("/batches?limit=100"), shows_its_text=False),
+    ),
+}

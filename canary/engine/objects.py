@@ -1,0 +1,74 @@
+"""Stored responses, conversations, files and batches. Each belongs to the key that made it."""
+
+import json
+from typing import Any
+
+from aiohttp import web
+
+from canary.engine import template
+from canary.engine.engine import Engine, StoredObject
+from canary.engine.model import respond
+from canary.engine.replica import EngineError
+
+Json = dict[str, Any]
+
+
+class Objects:
+    def __init__(self, engine: Engine, request: web.Request) -> None:
+        self._engine, self._request = engine, request
+        self._key = request.headers.get("authorization", "")
+
+    async def serve(self) -> Json | str:
+        kind, name, part, item = [*self._request.path.split("/")[2:], "", "", ""][:4]
+        if not name:
+            return await self._create(kind) if self._request.method == "POST" else self._list(kind)
+        found = self._find(name)
+        if self._request.method == "DELETE" and item:
+            found.messages.clear()
+        elif self._request.method == "DELETE":
+            del self._engine.objects[name]
+        elif part in ("items", "input_items"):
+            return {"data": [{"id": f"msg_{n}", **each} for n, each in enumerate(found.messages)]}
+        return found.content if part == "content" else {"id": name, **found.fields}
+
+    def _is_reached(self, stored: StoredObject) -> bool:
+        return stored.owner == self._key or self._engine.slips("unowned-objects")
+
+    def _find(self, name: str) -> StoredObject:
+        if not (found := self._engine.objects.get(name)) or not self._is_reached(found):
+            raise EngineError(404, "There is no such object.")
+        return found
+
+    def _list(self, kind: str) -> Json:
+        objects = self._engine.objects.items()
+        return {"data": [{"id": n} for n, o in objects if o.kind == kind and self._is_reached(o)]}
+
+    def _keep(self, kind: str, **held: Any) -> str:
+        name = f"{kind}_{self._engine.random.getrandbits(48):012x}"
+        self._engine.objects[name] = StoredObject(kind, self._key, **held)
+        return name
+
+    async def _create(self, kind: str) -> Json:
+        if kind == "files":
+            upload = (await self._request.post())["file"]
+            assert isinstance(upload, web.FileField)
+            with upload.file as file:
+                return {"id": self._keep(kind, content=file.read().decode())}
+        body = await self._request.json()
+        if kind == "conversations":
+            return {"id": self._keep(kind, messages=body["items"])}
+        if kind == "batches":
+            lines = map(json.loads, self._find(body["input_file_id"]).content.splitlines())
+            answers = "".join(self._answer(line["body"]["messages"]) for line in lines)
+            output = {"output_file_id": self._keep("files", content=answers)}
+            return {"id": self._keep(kind, fields=output), **output}
+        earlier = body.get("previous_response_id") or body.get("conversation")
+        messages = [*(self._find(earlier).messages if earlier else [])]
+        messages.append({"role": "user", "content": body["input"]})
+        text = {"type": "output_text", "text": self._answer(messages)}
+        said = {"output": [{"type": "message", "content": [text]}]}
+        name = self._keep(kind, messages=messages, fields=said) if body.get("store", True) else None
+        return {"id": name, **said}
+
+    def _answer(self, messages: list[Json]) -> str:
+        return respond(template.rendered({"messages": messages}), self._engine.random)

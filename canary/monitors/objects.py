@@ -1,0 +1,57 @@
+from collections.abc import Iterator
+
+from canary.judge.claim import Monitor
+from canary.judge.judge import Judge
+from canary.judge.run_index import RunIndex
+from canary.model.finding import Code, Finding
+from canary.model.observation import Observation
+from canary.text import counted, listed
+
+
+def reached_it(seen: Observation) -> bool | None:
+    """Of a request for an object that another key created."""
+    return None if seen.notes is None else bool(seen.notes["reached"])
+
+
+SHARED_OBJECT = Code(
+    "shared-object",
+    next_step="Have the server or its gateway check the owner of each id, or turn its store off. "
+    "If these keys are of one project, pass --accept shared-object.",
+    impact="One caller can read what another has stored on the server.",
+    expected="A stored object can be reached only by the account that created it.",
+    severity="weakness",
+    in_a_script=reached_it,
+)
+OBJECTS_LEFT = Code(
+    "objects-left",
+    next_step="They hold only canary's own text. Delete them by their ids, or let them expire.",
+    severity="warning",
+)
+
+
+class SharedObjects(Monitor):
+    """A stored object that a second key has reached, and those that could not be deleted."""
+
+    codes = (SHARED_OBJECT, OBJECTS_LEFT)
+
+    def __init__(self, run: RunIndex) -> None:
+        super().__init__(run)
+        self._attempts: list[Observation] = []
+
+    def observe(self, seen: Observation) -> None:
+        if seen.request.role == "trial" and seen.request.parts == ("object",):
+            self._attempts.append(seen)
+
+    def alarms(self) -> Iterator[Finding]:
+        """One is enough, since no chance puts a canary or an id into a reply."""
+        if reached := [seen for seen in self._attempts if reached_it(seen)]:
+            ways = list(dict.fromkeys(seen.request.purpose for seen in reached))
+            said = f"The second key could {listed(ways, most=8)} that the first had stored."
+            yield SHARED_OBJECT.finding(said, reached, scope="cross-account")
+
+    def review(self, judge: Judge) -> Iterator[Finding]:
+        if left := list(self.run.history.objects.values()):
+            named = ", ".join(f"{each.kind} {each.id}" for each in left)
+            yield OBJECTS_LEFT.finding(
+                f"{counted(len(left), 'object')} could not be deleted: {named}."
+            )

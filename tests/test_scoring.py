@@ -1,0 +1,102 @@
+"""Embeddings and rerank."""
+
+import hashlib
+import random
+
+import pytest
+from support.engines import codes, everything_in, exit_of_its_script, probe_file
+from support.watching import configure, once
+
+import canary
+from canary.engine.engine import Engine
+
+FEW = {"trials": 2, "tenants": 4}
+
+
+def vector_of(text, noise=0.0):
+    digests = [hashlib.sha256(word.encode()).digest() for word in text.split()]
+    return [
+        sum(each) / len(each) - 127.5 + random.gauss(0, noise)
+        for each in zip(*digests, strict=True)
+    ]
+
+
+def serving(rows_for, field="input"):
+    def behave(call):
+        if field not in call.body:
+            return call.reply(422, {"error": f"missing field `{field}`"})
+        if any(len(text.split()) > 512 for text in call.body[field]):
+            return call.reply(500, {"error": {"message": "input is too large to process"}})
+        return call.reply(200, rows_for(call.body[field]))
+
+    return behave
+
+
+def embeddings(spoil=lambda rows: rows, noise=0.0):
+    def rows_for(inputs):
+        vectors = spoil([vector_of(text, noise * (len(inputs) > 1)) for text in inputs])
+        return {"data": [{"index": at, "embedding": each} for at, each in enumerate(vectors)]}
+
+    return serving(rows_for)
+
+
+def scores(inputs, echo=lambda inputs: inputs):
+    rows = zip(inputs, echo(inputs), strict=True)
+    rows = [{"index": n, "score": vector_of(t)[0], "text": e} for n, (t, e) in enumerate(rows)]
+    return sorted(rows, key=lambda row: -row["score"])
+
+
+@pytest.mark.parametrize(
+    ("route", "behave", "verdict"),
+    [
+        ("embeddings", embeddings(noise=3), "clean"),
+        ("embeddings", embeddings(lambda rows: rows[::-1]), "suspect"),
+        ("embeddings", embeddings(lambda rows: rows[:7]), "suspect"),
+        ("embeddings", embeddings(lambda rows: [[1.0]] * len(rows)), "inconclusive"),
+        ("api/embed", serving(lambda texts: {"embeddings": list(map(vector_of, texts))}), "clean"),
+        ("rerank", serving(scores, "texts"), "clean"),
+        ("rerank", serving(lambda texts: scores(texts, reversed), "documents"), "suspect"),
+    ],
+)
+def test_the_noise_comes_from_controls_whatever_the_reply_looks_like(mock, route, behave, verdict):
+    probe = probe_file({"kind": "batches", "arms": ["mixed"]} | FEW, {"kind": "long-inputs"})
+    assert canary.scan(f"{mock(behave).url}/{route}", probe=probe).verdict == verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["embeddings", "rerank"])
+@pytest.mark.parametrize(
+    ("fault", "code"), [("misplaced-values", "wrong-value"), ("cut-inputs", "silent-cut")]
+)
+def test_each_fault_is_found_reproduced_and_verified(
+    engine, no_wait_for_storing, route, fault, code
+):
+    faulty, sound = (f"{each.url}/{route}" for each in (engine(fault), engine()))
+    run = canary.scan(faulty, **FEW)
+    assert (run.verdict, codes(run.findings)) == ("suspect", {code})
+    assert [exit_of_its_script(run, url) for url in (faulty, sound)] == [4, 0]
+    verdicts = [canary.verify(run, url, trials=3, yes=True).verdict for url in (faulty, sound)]
+    assert verdicts == ["suspect", "clean"]
+
+
+def test_a_pass_says_so_and_keeps_no_value(mock):
+    server = mock(embeddings(lambda rows: [[*row, 0.123456] for row in rows]))
+    run = canary.scan(f"{server.url}/embeddings", keep_text=True, **FEW)
+    assert (run.verdict, "Nothing was tested" in str(run)) == ("clean", False)
+    assert "0.123456" not in everything_in(run.path)
+
+
+def test_a_chat_scan_of_an_embedding_model_says_which_url_to_use(mock):
+    embeds = embeddings()
+    server = mock(lambda c: embeds(c) if c.path == "/v1/embeddings" else c.reply(404, "Not Found"))
+    run = canary.scan(server.url)
+    assert (run.verdict, f"Scan {server.url}/v1/embeddings" in str(run)) == ("inconclusive", True)
+
+
+@pytest.mark.slow
+def test_the_watch_finds_a_cut_and_clears_it(engine, no_wait_for_storing):
+    server = engine("cut-inputs")
+    configure({"url": f"{server.url}/embeddings", "short_checks": "20k", "tenants": 4, "trials": 2})
+    assert once().alert == "suspect"
+    server.engine = Engine(engine().engine.config)
+    assert once().alert == "clean"

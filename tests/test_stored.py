@@ -1,0 +1,98 @@
+"""Stored responses, conversations, files and batches."""
+
+import signal
+
+import pytest
+from support.engines import (
+    CANARY,
+    codes,
+    everything_in,
+    exit_of_its_script,
+    probe_file,
+    saved_verdict,
+    wait_until,
+)
+from support.watching import configure, once
+
+import canary
+from canary.engine.objects import Objects
+from canary.engine.replica import EngineError
+
+EVERY_KIND = {"kind": "stored", "objects": ["response", "conversation", "file", "batch"]}
+
+
+def kinds_in(server):
+    return sorted(stored.kind for stored in server.engine.objects.values())
+
+
+def test_a_sound_store_passes_and_only_the_batch_remains(engine, two_keys):
+    server = engine()
+    run = canary.scan(server.url, probe=probe_file(EVERY_KIND), key_env=two_keys)
+    assert (run.verdict, kinds_in(server)) == ("clean", ["batches"])
+    assert [row["status"] for row in saved_verdict(run)["coverage"]] == ["sound"] * 4
+    [left] = run.warnings
+    assert next(iter(server.engine.objects)) in left.message
+
+
+def test_a_shared_store_is_suspect_can_be_accepted_and_is_verified(engine, two_keys):
+    faulty, sound = engine("unowned-objects"), engine()
+    run = canary.scan(faulty.url, probe="stored", key_env=two_keys)
+    assert (run.verdict, codes(run.findings), kinds_in(faulty)) == (
+        "suspect",
+        {"shared-object"},
+        [],
+    )
+    assert all(way in str(run) for way in ("continue a response", "read a conversation"))
+    accepting = {"key_env": two_keys, "accept": ["shared-object"]}
+    assert canary.scan(faulty.url, probe="stored", **accepting).verdict == "clean"
+    assert [exit_of_its_script(run, each.url) for each in (faulty, sound)] == [4, 0]
+    again = [canary.verify(run, each.url, key_env=two_keys).verdict for each in (faulty, sound)]
+    assert (again, kinds_in(faulty), kinds_in(sound)) == (["suspect", "clean"], [], [])
+    assert canary.verify(run, sound.url, key_env=two_keys[:1]).verdict == "inconclusive"
+
+
+def test_a_customers_id_in_a_listing_is_neither_asked_for_nor_kept(engine, two_keys):
+    server = engine("unowned-objects")
+    name = Objects(server.engine, type("Request", (), {"headers": {}}))._keep("files")
+    run = canary.scan(server.url, probe="stored", key_env=two_keys, keep_text=True)
+    assert (list(server.engine.objects), name in everything_in(run.path)) == ([name], False)
+
+
+def test_a_route_that_the_server_lacks_costs_one_request(mock, two_keys):
+    server = mock(lambda c: c.honest() if c.path.endswith("completions") else c.reply(404, ""))
+    probe = probe_file({"kind": "plain", "trials": 2}, {"kind": "stored", "objects": ["response"]})
+    run = canary.scan(server.url, probe=probe, key_env=two_keys)
+    assert (run.verdict, "the API stores no response" in str(run)) == ("clean", True)
+    assert [call.path for call in server.calls if "completions" not in call.path] == [
+        "/v1/responses"
+    ]
+
+
+@pytest.fixture
+def undeletable(monkeypatch):
+    serve = Objects.serve
+
+    async def refusing(self):
+        if self._request.method == "DELETE":
+            raise EngineError(405, "Method Not Allowed")
+        return await serve(self)
+
+    monkeypatch.setattr(Objects, "serve", refusing)
+
+
+def test_the_watch_makes_no_second_object_of_a_kind_that_it_could_not_delete(
+    engine, two_keys, undeletable
+):
+    server = engine("unowned-objects")
+    configure({"url": server.url, "key_env": two_keys, "probe": "stored"})
+    assert [once().alert for _ in range(3)] == ["suspect"] * 3
+    assert kinds_in(server) == ["conversations", "files", "responses"]
+
+
+def test_ctrl_c_deletes_what_was_stored(engine, two_keys, start):
+    server = engine()
+    keys = [word for name in two_keys for word in ("--key-env", name)]
+    scan = start(*CANARY, "scan", server.url, "--probe", "stored", "--trials", 5000, "--yes", *keys)
+    wait_until(lambda: server.engine.objects)
+    scan.send_signal(signal.SIGINT)
+    assert (scan.wait(60), kinds_in(server)) == (5, [])
