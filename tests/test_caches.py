@@ -77,7 +77,7 @@ def test_a_sound_engine_passes_for_every_carrier_with_short_prompts_only(engine,
     run = canary.scan(server.url, probe="caches", key_env=two_keys)
     pairs = [row for row in saved_verdict(run)["coverage"] if row["family"] == "pairs"]
     assert run.verdict == "clean"
-    assert len([row for row in pairs if row["status"] == "sound"]) == 8
+    assert len([row for row in pairs if row["status"] == "sound"]) == 15
     assert max(server.engine.prompt_lengths) < 400
     assert "sampled answers do not vary" in str(run)
 
@@ -175,10 +175,14 @@ def test_calibration_survives_a_semantic_cache(mock, two_keys):
 
 
 @pytest.mark.parametrize(
-    ("marker", "name"),
-    [('"system"', "a system prompt"), ('"image_url"', "an image"), ('"tools"', "a tool's result")],
+    ("marker", "name", "carriers"),
+    [
+        ('"system"', "a system prompt", 2),
+        ('"image_url"', "an image", 1),
+        ('"tools"', "a tool's result", 4),
+    ],
 )
-def test_a_carrier_that_is_refused_costs_one_request(mock, marker, name):
+def test_a_carrier_that_is_refused_costs_one_request(mock, marker, name, carriers):
     def refuses(call):
         is_refused = marker in whole_body(call)
         call.reply(400, {"error": "That is not supported."}) if is_refused else call.honest()
@@ -187,7 +191,7 @@ def test_a_carrier_that_is_refused_costs_one_request(mock, marker, name):
     run = canary.scan(server.url, probe="caches")
     assert run.verdict == "clean"
     assert any(f"does not take {name}" in line for line in saved_verdict(run)["not_covered"])
-    assert sum(marker in whole_body(call) for call in server.calls) == 1 + (marker == '"tools"')
+    assert sum(marker in whole_body(call) for call in server.calls) == carriers
 
 
 def prompt_cache(*, keeps_apart, declares=True, knows=("a", "b")):

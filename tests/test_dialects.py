@@ -115,7 +115,7 @@ def test_a_server_error_in_a_stream_is_no_refusal(mock, write):
 def test_every_carrier_but_the_image_reaches_a_blind_model(mock, write):
     run = canary.scan(mock(speaking(write, serves)).url, dialect=write.__name__, probe="caches")
     passed = [row["label"] for row in saved_verdict(run)["coverage"] if row["status"] == "sound"]
-    assert len([label for label in passed if "by ids" not in label]) == 6
+    assert len([label for label in passed if "by ids" not in label]) == 12
     assert "does not find a canary in an image" in str(run)
 
 

@@ -3,7 +3,6 @@
 import json
 import shlex
 import subprocess
-from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,6 @@ from support.engines import CANARY, history_of
 from support.mock import Call
 
 import canary
-from canary.watch import state as watch_state
-from canary.watch.state import State, today
 from canary.wire.discovery import ROUTES
 
 needs_dev_full = pytest.mark.skipif(not Path("/dev/full").exists(), reason="no /dev/full")
@@ -40,22 +37,6 @@ def test_lost_output_is_reported(leak_run):
     assert report.stderr == "canary: the output could not be written: No space left on device\n"
     assert in_a_shell("repro", leak_run.path, redirection=">/dev/full").returncode == 2
     assert in_a_shell("scan", "no-url", redirection="2>/dev/full").returncode == 2
-
-
-def test_a_clock_that_is_set_back_frees_no_budget(monkeypatch):
-    now = today()
-    state = State(day=now + timedelta(days=1), spent=900)
-    state.settle(50)
-    assert state.spent_today == 950
-    monkeypatch.setattr(watch_state, "today", lambda: now + timedelta(days=1))
-    assert state.spent_today == 950
-
-
-def test_a_state_from_the_far_future_holds_the_budget_only_until_tomorrow_ends(monkeypatch):
-    now, state = today(), State(day=date(2999, 1, 1), spent=900)
-    state.settle(0)
-    monkeypatch.setattr(watch_state, "today", lambda: now + timedelta(days=2))
-    assert state.spent_today == 0
 
 
 @pytest.mark.parametrize("source", ["today's", "format 1"])

@@ -47,7 +47,7 @@ def grew_too_little(seen: Observation) -> bool | None:
 class OwnRequest(Check):
     """The shape of --request, with canaries for its texts: alone, in a crowd and stretched."""
 
-    name = "request"
+    name = "own-request"
     trigger = overlap.TRIGGER
     codes = (*Check.codes, DROPPED_MESSAGE, *CUT.codes)
     usual_trials, usual_tenants = 8, TENANTS
