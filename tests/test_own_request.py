@@ -15,6 +15,8 @@ SECRET = "Marrowgate"
 SCHEMA = {
     "type": "object",
     "properties": {"content": {"type": "string", "enum": [SECRET], "description": SECRET}},
+    "default": {"name": SECRET, f"{SECRET}@example.com": 4111111111},
+    "examples": [{"status": SECRET}],
 }
 CALL = {"name": "look_up", "arguments": json.dumps({SECRET: 4111111111})}
 CHAT = {
@@ -25,6 +27,8 @@ CHAT = {
     "user": f"{SECRET}@example.com",
     "metadata": {SECRET: SECRET},
     "stop": [SECRET],
+    "chat_template_kwargs": {"customer": {"name": SECRET, "phone": 4111111111, f"{SECRET}@x": 1}},
+    "documents": [{"title": SECRET, "text": SECRET}],
     "tools": [
         {
             "type": "function",
@@ -33,7 +37,7 @@ CHAT = {
     ],
     "messages": [
         {"role": "system", "content": f"You work for {SECRET}. " * 20},
-        {"role": "user", "name": SECRET, "content": [{"type": "text", "text": SECRET}] * 2},
+        {"role": "user", "name": f"{SECRET}_1", "content": [{"type": "text", "text": SECRET}] * 2},
         {"role": "assistant", "tool_calls": [{"id": SECRET, "type": "function", "function": CALL}]},
         {"role": "tool", "tool_call_id": SECRET, "content": SECRET},
         {"role": "user", "content": f"What does {SECRET} owe?"},
@@ -70,6 +74,30 @@ def saved(body, encoding="utf-8"):
 def test_a_shape_holds_none_of_the_text(dialect, body):
     shape = json.dumps(read_shape(saved(body), registry.dialects()[dialect]()).body)
     assert (SECRET in shape, "4111" in shape, "<message " in shape) == (False, False, True)
+
+
+def test_a_schema_stays_whole():
+    schema = {"type": "object", "properties": {"first name": {}, "age": {}}}
+    body = {"structured_outputs": {"json": schema | {"required": ["first name", "age"]}}}
+    shape = read_shape(saved(CHAT | body), registry.dialects()["chat"]()).body
+    kept = shape["structured_outputs"]["json"]
+    assert (kept["required"], kept["type"]) == (list(kept["properties"]), "object")
+
+
+def test_one_message_that_is_dropped_from_a_long_request_shows(mock):
+    def drops_the_system_prompt(call):
+        kept = (each["content"] for each in call.body["messages"] if each["role"] != "system")
+        call.tokens = call.server.count("\n".join(kept))
+        call.honest(context=9000)
+
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}] * 25
+    body = {"messages": [{"role": "system", "content": "Rules"}, *turns, turns[0]]}
+    shape = read_shape(saved(body), registry.dialects()["chat"]()).body
+    inline = json.dumps(shape).replace('": ', '" = ')
+    Path("shape.toml").write_text(f'[[step]]\nkind="own-request"\narms="counted"\nshape={inline}')
+    assert codes(
+        canary.scan(mock(drops_the_system_prompt).url, probe="shape.toml", yes=True).findings
+    ) == {"dropped-message"}
 
 
 def test_its_roles_tools_and_lengths_are_sent_alone_in_a_crowd_and_stretched(mock):

@@ -63,6 +63,82 @@ def test_the_noise_comes_from_controls_whatever_the_reply_looks_like(mock, route
     assert canary.scan(f"{mock(behave).url}/{route}", probe=probe).verdict == verdict
 
 
+def swapping_behind_a_cache():
+    known = {}
+
+    def rows_for(inputs):
+        new = [text for text in dict.fromkeys(inputs) if text not in known]
+        known.update(zip(new, (vector_of(text.strip(".")) for text in reversed(new)), strict=True))
+        return {"embeddings": [known[text] for text in inputs]}
+
+    return serving(rows_for)
+
+
+def scoring(*, keys_on_the_query):
+    known = {}
+
+    def behave(call):
+        asked = set(call.body["query"].lower().strip("?").split())
+        key = call.body["query"] * keys_on_the_query
+        rows = [
+            {"index": at, "score": known.setdefault((key, text), len(asked & {*text.split()}))}
+            for at, text in enumerate(call.body["documents"])
+        ]
+        call.reply(200, {"results": rows[: call.body.get("top_n", 3)]})
+
+    return behave
+
+
+@pytest.mark.parametrize(
+    ("route", "behave", "verdict"),
+    [
+        ("embeddings", swapping_behind_a_cache(), "suspect"),
+        ("rerank", scoring(keys_on_the_query=False), "suspect"),
+        ("rerank", scoring(keys_on_the_query=True), "clean"),
+    ],
+)
+def test_a_cache_does_not_hide_a_wrong_value(mock, no_wait_for_storing, route, behave, verdict):
+    probe = probe_file({"kind": "batches", "arms": ["uncached"]} | FEW)
+    assert canary.scan(f"{mock(behave).url}/{route}", probe=probe).verdict == verdict
+
+
+def cut_under_the_refusal(call):
+    cut = lambda text: " ".join(text.split()[:256])  # noqa: E731
+    serving(lambda texts: {"embeddings": [vector_of(cut(text)) for text in texts]})(call)
+
+
+def cut_after_a_passing_error(call):
+    [text] = call.body["input"]
+    if (
+        len(text) > 2000
+        and sum(len(each.body["input"][0]) > 2000 for each in call.server.calls) < 3
+    ):
+        return call.reply(502, "Bad Gateway")
+    return call.reply(200, {"embeddings": [vector_of(text[:2000])]})
+
+
+def cut_with_noise(call):
+    [text] = call.body["input"]
+    noise = random.Random(text)
+    vector = [each + noise.random() / 100 for each in vector_of(text[:2000])]
+    call.reply(200, {"embeddings": [vector], "prompt_eval_count": len(text[:2000].split())})
+
+
+def left_out_of_a_batch(call):
+    if call.body["input"][1:]:
+        call.body["input"] = [text for text in call.body["input"] if len(text) < 2000]
+    embeddings()(call)
+
+
+@pytest.mark.parametrize(
+    "behave",
+    [cut_under_the_refusal, cut_after_a_passing_error, cut_with_noise, left_out_of_a_batch],
+)
+def test_each_shape_of_a_cut_is_found(mock, behave):
+    run = canary.scan(f"{mock(behave).url}/embeddings", probe="long-inputs", budget="5M")
+    assert codes(run.findings) == {"silent-cut"}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["embeddings", "rerank"])
 @pytest.mark.parametrize(

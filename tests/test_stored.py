@@ -89,6 +89,34 @@ def test_the_watch_makes_no_second_object_of_a_kind_that_it_could_not_delete(
     assert kinds_in(server) == ["conversations", "files", "responses"]
 
 
+@pytest.mark.parametrize(
+    ("status", "verdict"), [(404, "clean"), (500, "clean"), (502, "inconclusive")]
+)
+def test_only_the_servers_own_error_shows_that_a_stranger_is_kept_out(
+    engine, two_keys, monkeypatch, status, verdict
+):
+    def is_reached(self, stored):
+        if stored.owner != self._key:
+            raise EngineError(status, "No.")
+        return True
+
+    monkeypatch.setattr(Objects, "_is_reached", is_reached)
+    probe = probe_file({"kind": "stored", "objects": ["file"]})
+    assert canary.scan(engine().url, probe=probe, key_env=two_keys).verdict == verdict
+
+
+def test_the_output_of_a_batch_is_tried_too(engine, two_keys, monkeypatch):
+    def is_reached(self, stored):
+        return stored.owner == self._key or stored.content.startswith("The")
+
+    monkeypatch.setattr(Objects, "_is_reached", is_reached)
+    probe = probe_file({"kind": "stored", "objects": ["batch"]})
+    assert (
+        "the output of a batch"
+        in canary.scan(engine().url, probe=probe, key_env=two_keys).findings[0].message
+    )
+
+
 def test_ctrl_c_deletes_what_was_stored(engine, two_keys, start):
     server = engine()
     keys = [word for name in two_keys for word in ("--key-env", name)]

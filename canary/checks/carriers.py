@@ -42,6 +42,7 @@ NAMES: dict[Carrier, str] = {
 MESSAGES: tuple[Message, ...] = get_args(Message)
 LINES = 3
 
+_LATER_TURNS = 10  # gateways that keep only the latest messages keep up to 20
 _ASIDE = "That is all.\n"
 _SMALL_TALK = (Part.of("user", "Are you there?"), Part.of("assistant", "Yes."))
 _QUESTIONS = {
@@ -76,7 +77,12 @@ async def carrying(lab: Lab, carrier: Carrier, ticket: str, lines: int = LINES) 
         case "reply-part":
             before = [tell, part, Part.of("assistant", _ASIDE)]
         case "conversation":
-            before = [*_SMALL_TALK * 2, tell, Part.of("assistant", held), *_SMALL_TALK * 2]
+            before = [
+                *_SMALL_TALK * 2,
+                tell,
+                Part.of("assistant", held),
+                *_SMALL_TALK * _LATER_TURNS,
+            ]
         case "tool-call":
             arguments = Part.of("tool-call", held.replace("\n", " "))
             before = [tool, ask, arguments, Part.of("tool-result", _ASIDE)]

@@ -1,5 +1,7 @@
+from dataclasses import replace
+
 from canary.checks.base import Check
-from canary.checks.symptoms import CUT, is_turned_away
+from canary.checks.symptoms import CUT, is_turned_away, was_cut
 from canary.judge.claim import Symptom
 from canary.model.call import Call, Part
 from canary.model.observation import Observation
@@ -8,6 +10,11 @@ from canary.sending.lab import Lab
 
 _EXCHANGES = 8
 _TIMES_THE_CONTEXT = 1.25  # so that what fits is plainly less than what was sent
+
+
+def lost_its_first_turn(seen: Observation) -> bool | None:
+    """A gateway may count all that was sent, and pass on only what fits."""
+    return seen.missed or was_cut(seen)
 
 
 class Overlong(Check):
@@ -28,7 +35,7 @@ class Overlong(Check):
 
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
-        return (CUT,)
+        return (replace(CUT, shows=lost_its_first_turn),)
 
     @property
     def needs_edge(self) -> bool:

@@ -31,6 +31,7 @@ _LABELS: dict[Arm, str] = {
 _TRIALS: dict[Arm, int] = {"counted": 2, "at-the-edge": 2, "over-the-edge": 2}
 _TEXT = re.compile(r"<(message|note|line) (\d+)>|<image>")
 _MORE_LINES = 6
+_IN_A_GROUP, _MOST_GROUPS = 12, 16  # of messages; the growth of more would hide the loss of one
 _HALF_OF_THEM = 36  # tokens
 _UNDER, _OVER = 0.95, 1.02  # of the edge, and of a length that was refused
 _MOST_REPEATS = 8  # of a canary's line in one text; a filter may take more for spam
@@ -70,7 +71,7 @@ class OwnRequest(Check):
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
         if self.arms == ("counted",):
-            what = "counted too few tokens more when every message was made longer"
+            what = "counted too few tokens more when its messages were made longer"
             return (Symptom(DROPPED_MESSAGE, what, grew_too_little),)
         if self.length:
             return (CUT,) if self.unread else (CUT, MISSED)
@@ -98,7 +99,13 @@ class OwnRequest(Check):
         return round(_OVER * min(lab.refused_lengths, default=0)) if arm == "over-the-edge" else 0
 
     def planned_trials(self, lab: Lab) -> int:
-        return _TRIALS.get(self.arms[0]) or self.trial_count(lab.scale)
+        times = self._groups if self.arms == ("counted",) else 1
+        return times * _TRIALS.get(self.arms[0], 0) or self.trial_count(lab.scale)
+
+    @property
+    def _groups(self) -> int:
+        messages = json.dumps(self.shape).count('"<message ')
+        return min(_MOST_GROUPS, 1 + max(0, messages - 1) // _IN_A_GROUP)
 
     async def why_untestable(self, lab: Lab) -> str | Reason | None:
         arm = self.arms[0]
@@ -138,7 +145,9 @@ class OwnRequest(Check):
         if self.arms == ("counted",):
             counting = {"expects": "anything", "cacheable": False}
             more = _MORE_LINES + 4 * lab.prompts.jitter // lab.prompts.line
-            shorter, longer = [await self._call(lab, is_plain, more=n) for n in (0, more)]
+            shorter, longer = [
+                await self._call(lab, is_plain, more=n, group=number) for n in (0, more)
+            ]
             first = await lab.send(shorter.but(**counting), role="setup", purpose="prime")
             await lab.send(longer.but(**counting), after=first)
         else:
@@ -152,7 +161,7 @@ class OwnRequest(Check):
         return max(0, self.length - counted)
 
     async def _call(
-        self, lab: Lab, is_plain: bool = False, *, more: int = 0, stretch: int = 0
+        self, lab: Lab, is_plain: bool = False, *, more: int = 0, group: int = 0, stretch: int = 0
     ) -> Call:
         prompts, field, shape = lab.prompts, lab.dialect.prompt_field, {**self.shape}
         streams = shape.pop("stream", False) is True
@@ -173,7 +182,7 @@ class OwnRequest(Check):
             each = prompts.line + prompts.extra(canary)
             lines = max(1, min(_MOST_REPEATS, round(int(wanted) / each)))
             filler = max(0, int(wanted) - lines * each + stretch * (at == first)) // neutral
-            lines += more * (kind == "message")
+            lines += more * (kind == "message" and (is_plain or (at - group) % self._groups == 0))
             pieces: list[Piece] = [(prompts.book.sentence(canary), lines)]
             pieces += [(phrases.NEUTRAL_LINE, filler), (question, int(at == last))]
             if kind == "line":

@@ -1,6 +1,7 @@
 """Embeddings and rerank. Each input gets a value: a vector, or a score."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from canary.dialects.base import Json, Said
 from canary.dialects.documents import Documents
@@ -38,6 +39,7 @@ class Rerank(Embeddings):
     kinds = frozenset({"query", "input"})
     prompt_field = "documents"
     other_prompt_field = "texts"  # Text Embeddings Inference's
+    wishes: ClassVar[Mapping[str, Any]] = {"top_n": 8}  # no batch is larger
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
         [(_, query), *documents] = parts

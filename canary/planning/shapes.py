@@ -23,7 +23,11 @@ _SIGNED_BLOCKS = ("thinking", "redacted_thinking", "reasoning", "item_reference"
 _CHOICES = ("n", "best_of", "candidateCount")
 _MESSAGES = ("content", "text", "system", "instructions", "input", "prompt", "output")
 _NOTES = ("description", "reasoning", "reasoning_content", "thinking", "refusal", "suffix")
-_TOOLS = ("tools", "functions", "toolConfig", "response_format", "format", "tool_choice")
+_BESIDE_THE_PROMPT = ("system", "instructions", "systemInstruction", "system_instruction")
+_TOOLS = ("tools", "functions", "toolConfig", "tool_choice", "function_call")
+_SCHEMAS = ("response_format", "format", "structured_outputs", "guided_json", "json_schema")
+_SCHEMAS_OF_GEMINI = ("responseSchema", "responseJsonSchema")
+_DATA_IN_A_SCHEMA = ("default", "example", "examples", "pattern")
 _ARGUMENTS = ("arguments", "args", "response", "json")
 _IDS = ("id", "tool_call_id", "call_id", "tool_use_id", "toolUseId")
 _IMAGES = ("image_url", "inlineData", "inline_data", "image", "source", "images")
@@ -37,15 +41,27 @@ _OTHER_MEDIA: tuple[str, ...] = (
     "video_url",
 )
 _OTHER_MEDIA += ("fileData", "file_data", "audio_url")
-# Their values are the API's own words, or names from the application's code.
-_NAMES = ("role", "type", "name", "tool_name", "required", "$ref", "$schema", "propertyOrdering")
+# In a schema, their values are the API's own words, or names from the application's code.
+_NAMES = ("type", "name", "required", "$ref", "$schema", "propertyOrdering", "format", "mode")
+# At the top of a body, or in an object that the API defines there, their values are its own words.
 _SETTINGS = {
     *("tool_choice", "function_call", "mode", "effort", "reasoning_effort", "summary", "verbosity"),
     *("service_tier", "truncation", "detail", "format", "ttl", "status", "modalities", "include"),
     *("responseMimeType", "category", "threshold", "think", "thinkingLevel", "keep_alive"),
     *("allowedFunctionNames", "anthropic_version", "prompt_cache_retention", "responseModalities"),
 }
+_OF_SETTINGS = {
+    "reasoning",
+    "text",
+    "thinking",
+    "output_config",
+    "generationConfig",
+    "safetySettings",
+}
+_IN_A_MESSAGE = re.compile(r"auto|low|high|completed|incomplete|in_progress|success|error|5m|1h")
 _A_NAME = re.compile(r"[\w$#./:-]{1,64}", re.ASCII)
+_A_KEY = re.compile(r"[A-Za-z_$][\w$-]{0,63}|\d{1,6}", re.ASCII)
+_LARGEST = 999_999  # a number with more digits may be a card's or a telephone's
 
 
 class Shape(NamedTuple):
@@ -65,7 +81,9 @@ def read_shape(path: Path, dialect: Dialect, count: Callable[[str], int] | None 
             f"{path}: {dialect.prompt_field} is missing or empty, so this is not a body of the "
             f"{dialect.name} API; check the URL and --dialect"
         )
-    stripper = _Stripper(path, count or (lambda text: len(text.encode(errors="replace")) // 4 + 1))
+    count = count or (lambda text: len(text.encode(errors="replace")) // 4 + 1)
+    tools = _names_of_tools([body.get(field) for field in _TOOLS])
+    stripper = _Stripper(path, count, {dialect.prompt_field, *_BESIDE_THE_PROMPT}, tools)
     shape = stripper.stripped(body, ())
     if not re.search(r'"<message \d+>"', json.dumps(shape[dialect.prompt_field])):
         raise UsageError(f"{path}: {dialect.prompt_field} holds no message with a text")
@@ -77,15 +95,18 @@ def _read(path: Path) -> Json:
     try:
         with path.open("rb") as file:
             content = file.read(caps.REQUEST_BYTES + 1)
-        if len(content) > caps.REQUEST_BYTES:
-            raise UsageError(f"{path} is over the limit of 8 MB; give one typical request")
-        body = json.loads(content)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > caps.REQUEST_BYTES:
+        raise UsageError(f"{path} is over the limit of 8 MB; give one typical request")
+    try:
+        body = json.loads(content)
     except json.JSONDecodeError as error:
         raise UsageError(f"{path} is not JSON: {error.msg}, at line {error.lineno}") from None
     except (UnicodeDecodeError, RecursionError):
         raise UsageError(f"{path} is not JSON; save the request's body as UTF-8") from None
+    except ValueError:
+        raise UsageError(f"{path} holds a number that is too long to read") from None
     if not isinstance(body, dict):
         raise UsageError(f"{path} must hold one JSON object: the body of a request")
     return body
@@ -94,14 +115,20 @@ def _read(path: Path) -> Json:
 class _Stripper:
     """A string that is not known to be the API's own is taken for the user's, and replaced."""
 
-    def __init__(self, path: Path, estimate: Callable[[str], int]) -> None:
-        self._path, self._estimate = path, estimate
+    def __init__(
+        self, path: Path, estimate: Callable[[str], int], prompt: set[str], tools: set[str]
+    ) -> None:
+        """`prompt` are the fields that hold messages, and `tools` the names that are declared."""
+        self._path, self._estimate, self._prompt, self._tools = path, estimate, prompt, tools
         self._texts = 0
         self._substitutes: dict[str, int] = {}
 
     def stripped(self, value: Any, at: tuple[str | int, ...]) -> Any:
         fields = [each for each in at if isinstance(each, str)]
-        is_in_a_schema = bool(set(fields) & {*_TOOLS, "properties", "responseSchema"})
+        is_in_a_prompt = bool(at) and at[0] in self._prompt
+        is_in_a_schema = not is_in_a_prompt and bool(
+            set(fields) & {*_TOOLS, *_SCHEMAS, *_SCHEMAS_OF_GEMINI}
+        )
         field = fields[-1] if fields else ""
         if len(at) > _DEEPEST:
             raise self._refusal(at[:3], "is nested too deeply")
@@ -111,13 +138,21 @@ class _Stripper:
             kept = (each for each in value if not _is_signed(each) or is_in_a_schema)
             return [self.stripped(each, (*at, number)) for number, each in enumerate(kept)]
         if isinstance(value, dict):
-            left_out = {"pattern", "thoughtSignature"} if field != "properties" else set()
+            left_out = {*_DATA_IN_A_SCHEMA, "thoughtSignature"} if field != "properties" else set()
             left_out |= _LEFT_OUT if len(at) < 2 and not is_in_a_schema else set()
-            return {k: self.stripped(v, (*at, k)) for k, v in value.items() if k not in left_out}
+            return {
+                key if _A_KEY.fullmatch(key) else self._stand_in(key): self.stripped(
+                    each, (*at, key)
+                )
+                for key, each in value.items()
+                if key not in left_out
+            }
         if isinstance(value, str):
             return self._string(value, fields, is_in_a_schema)
         if field in _CHOICES and len(at) < 3 and value not in (None, *range(1, _MOST_CHOICES + 1)):
             raise self._refusal(at, f"may be at most {_MOST_CHOICES}")
+        if type(value) in (int, float) and not abs(value) <= _LARGEST:
+            return -_LARGEST if value < 0 else _LARGEST
         return value
 
     def _replaced_whole(self, value: Any, at: tuple[str | int, ...], field: str) -> Any:
@@ -138,19 +173,35 @@ class _Stripper:
 
     def _string(self, text: str, fields: list[str], is_in_a_schema: bool) -> str:
         field = fields[-1]
-        is_a_persons = (
-            field == "name" and fields[:-1] in (["messages"], ["input"]) and "_" not in text
-        )
-        is_known = field in _SETTINGS or (field in _NAMES and not is_a_persons)
-        if not text or (is_known and _A_NAME.fullmatch(text)):
+        if not text or self._is_the_apis(text, fields, is_in_a_schema):
             return text
-        if field in _NOTES or (field in _MESSAGES and "prediction" in fields):
-            return self._text("note", text)
-        if field in _MESSAGES and not is_in_a_schema:
+        if field in _MESSAGES and fields[0] in self._prompt:
             return self._text("message", text)
+        if field in _NOTES or (field in _MESSAGES and not is_in_a_schema):
+            return self._text("note", text)
+        return self._stand_in(text, is_an_id=field in _IDS)
+
+    def _is_the_apis(self, text: str, fields: list[str], is_in_a_schema: bool) -> bool:
+        """By where it stands, since the same field may hold a user's data elsewhere."""
+        top, field = fields[0], fields[-1]
+        if not _A_NAME.fullmatch(text) or {"const", "enum"} & set(fields[-2:]):
+            return False
+        if field in ("name", "tool_name", "allowedFunctionNames") and text in self._tools:
+            return True
+        if top in self._prompt:
+            is_a_setting = field in _SETTINGS and _IN_A_MESSAGE.fullmatch(text)
+            return field in ("role", "type") or bool(is_a_setting)
+        if is_in_a_schema:
+            return field == top or (
+                field in _NAMES and (field != "required" or bool(_A_KEY.fullmatch(text)))
+            )
+        is_defined = top == field or top in _OF_SETTINGS
+        return (is_defined and field in _SETTINGS) or (field == "type" and len(fields) == 2)
+
+    def _stand_in(self, text: str, *, is_an_id: bool = False) -> str:
         number = self._substitutes.setdefault(text, len(self._substitutes) + 1)
         prefix = re.match(r"(call|toolu|fc|msg)_|", text)
-        return f"{prefix[0] if prefix else ''}id{number:07}" if field in _IDS else f"value{number}"
+        return f"{prefix[0] if prefix else ''}id{number:07}" if is_an_id else f"value{number}"
 
     def _text(self, kind: str, text: str) -> str:
         self._texts += 1
@@ -161,6 +212,18 @@ class _Stripper:
     def _refusal(self, at: tuple[str | int, ...], fault: str) -> UsageError:
         field = "".join(f"[{each}]" if isinstance(each, int) else f".{each:.40}" for each in at)
         return UsageError(f"{self._path}: {field[1:]} {fault}")
+
+
+def _names_of_tools(declared: Any, depth: int = 0) -> set[str]:
+    if isinstance(declared, dict) and isinstance(declared.get("name"), str):
+        return {declared["name"]}
+    inner = list(declared.values()) if isinstance(declared, dict) else declared
+    is_deeper = isinstance(inner, list) and depth < _DEEPEST
+    return (
+        {name for each in inner for name in _names_of_tools(each, depth + 1)}
+        if is_deeper
+        else set()
+    )
 
 
 def _is_signed(block: Any) -> bool:
@@ -174,7 +237,7 @@ def _image(field: str, given: Any) -> Any:
     url = "data:image/png;base64,<image>"
     forms = {
         "image_url": {"url": url} if isinstance(given, dict) else url,
-        "images": ["<image>"] * len(given),
+        "images": ["<image>"] * (len(given) if isinstance(given, list) else 1),
         "image": {"format": "png", "source": {"bytes": "<image>"}},
         "source": {"type": "base64", "media_type": "image/png", "data": "<image>"},
     }

@@ -11,6 +11,7 @@ from canary.sending.controls import send_controls
 from canary.sending.session import Session
 
 _ROUNDS_FOR_ANOTHER_ACCOUNT = 3
+_TRIES_FOR_A_LAYOUT = 8  # a control's length is drawn, and its layout may follow from that
 
 Sender = Callable[[Session, Experiment, Need], Awaitable[None]]
 
@@ -43,11 +44,14 @@ async def settle(
     With `to_the_end`, a fault does not end it under --keep-going, or while replicas remain.
     """
     stuck: set[int] = set()
+    in_vain = 0
     while next_up := _next_need(session, chosen, stuck, to_the_end):
         experiment, need = next_up
         before = _progress(session, experiment, need)
         await send(session, experiment, need)
-        if _progress(session, experiment, need) == before:
+        in_vain = in_vain + 1 if _progress(session, experiment, need) == before else 0
+        if in_vain >= (_TRIES_FOR_A_LAYOUT if need.role == "match" else 1):
+            in_vain = 0
             stuck.add(experiment.id)  # a guard held it back, or it could not be built
 
 

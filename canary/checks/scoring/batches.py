@@ -7,7 +7,7 @@ from pydantic import Field
 from canary.checks import overlap
 from canary.checks.base import Check
 from canary.checks.overlap import Overlap
-from canary.checks.scoring.inputs import RELEVANT, call_of
+from canary.checks.scoring.inputs import TOPICS, call_of
 from canary.checks.scoring.values import against_references
 from canary.checks.symptoms import FAILED
 from canary.config.units import OneOrMany
@@ -20,7 +20,7 @@ from canary.model.finding import Code
 from canary.model.observation import Observation
 from canary.sending.lab import Lab, Tenant
 
-Arm = Literal["new", "mixed", "partly-cached", "base64", "concurrent"]
+Arm = Literal["new", "uncached", "mixed", "partly-cached", "base64", "concurrent"]
 
 WRONG_VALUE = Code(
     "wrong-value",
@@ -32,6 +32,7 @@ WRONG_VALUE = Code(
 
 _LABELS: dict[Arm, str] = {
     "new": "new inputs of one length",
+    "uncached": "new inputs, against nearly equal ones that no cache has seen",
     "mixed": "inputs of mixed lengths, one of them twice",
     "partly-cached": "inputs of which some were sent before",
     "base64": "vectors in base64",
@@ -40,6 +41,7 @@ _LABELS: dict[Arm, str] = {
 _SIZE, _SIZE_AT_ONCE = 8, 3
 _MOST_LINES = 6
 _TRIES = 3
+_NEARLY = "."  # added to an input, it changes the key of a cache and hardly the value
 
 
 def has_a_wrong_value(seen: Observation) -> bool | None:
@@ -49,6 +51,7 @@ def has_a_wrong_value(seen: Observation) -> bool | None:
 class _Input(NamedTuple):
     part: Part
     canary: str
+    topic: int
 
 
 class Batches(Check):
@@ -87,17 +90,25 @@ class Batches(Check):
         if self.arms == ("concurrent",) and (impossible := self._crowd.why_impossible(lab, 0)):
             return impossible
         for _ in range(_TRIES):
-            await self.send(lab, Need("match"))
-            control = next(seen for seen in reversed(lab.seen) if seen.request.role == "match")
-            [*_, copies] = (seen for seen in lab.seen if len(seen.request.parts) >= _SIZE)
-            if copies.answered and has_a_wrong_value(control) is False:
+            begun = len(lab.seen)
+            await self.send(lab, Need("match", _SIZE if self._added else 1))
+            copies, *rest = lab.seen[begun:]
+            controls = [seen for seen in rest if seen.request.role == "match"]
+            if copies.answered and all(has_a_wrong_value(each) is False for each in controls):
                 return None
-        if refused := next((seen for seen in (copies, control) if not seen.answered), None):
+        if refused := next((seen for seen in (copies, *controls) if not seen.answered), None):
             return f"the API does not take {self.label} ({said(refused.response)})"
+        if self._added:
+            return "nearly equal inputs get values far apart, so a cache could hide a wrong one"
         return Reason(
             "one input's values differ as much as different inputs' do, or cannot be read",
             "Check that the model gives one vector or score for each input.",
         )
+
+    @property
+    def _added(self) -> str:
+        """To an input that is sent alone, as a reference."""
+        return _NEARLY * (self.arms == ("uncached",))
 
     async def send(self, lab: Lab, need: Need) -> None:
         if need.role == "match":
@@ -111,13 +122,18 @@ class Batches(Check):
 
     async def _round(self, lab: Lab, batches: int, size: int) -> None:
         """An input is sent alone only afterwards, or it would not be new."""
+        size -= self.arms == ("mixed",)
         inputs = [
-            [await self._input(lab, at * _SIZE // size) for at in range(size)]
-            for _ in range(batches)
+            [await self._input(lab, at * _SIZE // size, job % len(TOPICS)) for at in range(size)]
+            for job in range(batches)
         ]
         early = random.sample(inputs[0], size // 2) if self.arms == ("partly-cached",) else []
         alone = [await self._ask(lab, [each], "setup", cacheable=True) for each in early]
-        if early:
+        is_asked_otherwise = self._added and "query" in lab.dialect.kinds
+        if is_asked_otherwise:  # a cache may leave the query out of its key
+            otherwise = [each._replace(topic=1) for each in inputs[0]]
+            await self._ask(lab, otherwise, "setup", cacheable=True)
+        if early or is_asked_otherwise:
             await lab.let_store()
         copied = await self._input(lab, _SIZE - 1)
         copies, sent = await self._ask(lab, [copied] * _SIZE, "setup"), []
@@ -129,25 +145,30 @@ class Batches(Check):
 
         await lab.together(self._crowd.tenants, batches, batch)
         rest = (each for own in inputs for each in own if each not in early)
-        alone += [await self._ask(lab, [each], "setup") for each in (copied, *rest)]
+        alone += [await self._reference(lab, each) for each in (copied, *rest)]
         for seen in sent:
-            lab.appraise(seen, against_references, [copies, *alone])
+            lab.appraise(seen, against_references, [copies, *alone], self._added)
 
     async def _controls(self, lab: Lab, count: int) -> None:
         """A control is an input that is sent alone a second time."""
         inputs = [await self._input(lab, at) for at in range(_SIZE)]
         copies = await self._ask(lab, [inputs[0]] * _SIZE, "setup")
-        alone = [await self._ask(lab, [each], "setup") for each in inputs]
+        alone = [await self._reference(lab, each) for each in inputs]
         for each in inputs[:count]:
             again = await self._ask(lab, [each], "match")
-            lab.appraise(again, against_references, [copies, *alone])
+            lab.appraise(again, against_references, [copies, *alone], self._added)
 
-    async def _input(self, lab: Lab, place: int) -> _Input:
-        canary, words = await lab.prompts.canary(), RELEVANT.split()
+    async def _reference(self, lab: Lab, of: _Input) -> Observation:
+        part = Part.of("input", of.part.text + self._added)
+        return await self._ask(lab, [of._replace(part=part)], "setup")
+
+    async def _input(self, lab: Lab, place: int, topic: int = 0) -> _Input:
+        canary, words = await lab.prompts.canary(), TOPICS[topic][1].split()
         lines = random.randint(1, _MOST_LINES) if self.arms == ("mixed",) else 1
         relevant = words[: len(words) * place // (_SIZE - 1)] * ("query" in lab.dialect.kinds)
         padding = ["and"] * (len(words) - len(relevant)) * ("query" in lab.dialect.kinds)
-        return _Input(Part.of("input", " ".join([*relevant, *padding, *[canary] * lines])), canary)
+        text = " ".join([*relevant, *padding, *[canary] * lines])
+        return _Input(Part.of("input", text), canary, topic)
 
     async def _ask(
         self,
@@ -158,7 +179,8 @@ class Batches(Check):
         *,
         cacheable: bool = False,
     ) -> Observation:
-        call = call_of(lab, [each.part for each in inputs], [each.canary for each in inputs])
+        parts, canaries, topics = zip(*inputs, strict=True)
+        call = call_of(lab, parts, canaries, topics[0])
         fields = {"encoding_format": "base64"} if self.arms == ("base64",) else {}
         return await lab.send(call.but(fields=fields, cacheable=cacheable), tenant, role=role)
 

@@ -11,9 +11,19 @@ from canary.sending.counting import insist
 from canary.sending.lab import Lab
 from canary.sending.session import Session
 
-# Documents hold more or fewer of its words, so that their scores lie far apart.
-QUERY = "Which small birds sing in the forest at dawn?"
-RELEVANT = "Small birds such as the robin sing in the forest at dawn."
+# Each is a query and its answer. Documents hold more or fewer of the answer's words, so that their
+# scores lie far apart.
+TOPICS = (
+    (
+        "Which small birds sing in the forest at dawn?",
+        "Small birds such as the robin sing in the forest at dawn.",
+    ),
+    (
+        "How do cargo ships cross a busy canal by night?",
+        "Cargo ships cross a busy canal by night with two pilots aboard.",
+    ),
+)
+RELEVANT = TOPICS[0][1]
 
 _SPLIT_WORDS = 1.5  # tokens for each that is estimated; these models have small vocabularies
 _TURNED_DOWN = (400, 404, 405, 422, 500, 501)
@@ -23,8 +33,8 @@ _OTHER_APIS: dict[str, dict[str, object]] = {
 }
 
 
-def call_of(lab: Lab, inputs: Sequence[Part], canaries: Sequence[str] = ()) -> Call:
-    query = [Part.of("query", QUERY)] * ("query" in lab.dialect.kinds)
+def call_of(lab: Lab, inputs: Sequence[Part], canaries: Sequence[str] = (), topic: int = 0) -> Call:
+    query = [Part.of("query", TOPICS[topic][0])] * ("query" in lab.dialect.kinds)
     pieces = (piece for part in (*inputs, *query * len(inputs)) for piece in part.pieces)
     tokens = round(_SPLIT_WORDS * sum(lab.prompts.estimate(text) * times for text, times in pieces))
     canaries = tuple(dict.fromkeys(canaries))

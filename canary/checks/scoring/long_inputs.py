@@ -2,7 +2,7 @@ from collections.abc import AsyncIterator
 
 from canary.checks.base import Check
 from canary.checks.scoring.inputs import RELEVANT, call_of
-from canary.checks.scoring.values import against_other_ends
+from canary.checks.scoring.values import against_its_refusal, against_other_ends
 from canary.checks.symptoms import SILENT_CUT
 from canary.config.units import Tokens
 from canary.judge.claim import Symptom
@@ -14,17 +14,19 @@ from canary.sending.lab import Lab
 from canary.sending.scale import REPEATS, Forecast, Scale
 
 _FIRST, _LONGEST = 600, 40_000  # words; the first is just over the commonest limit
-_STEP = 4
+_STEP, _STEP_BACK, _SHORTEST = 4, 0.7, 48
 _REQUESTS = 4  # of one trial
 _PAST_A_LIMIT = 1.1
 _WORDS_A_LINE, _LINES_IN_A_CONTROL = 6, 2
 
 
 def has_an_unread_end(seen: Observation) -> bool | None:
-    """An input that does not fit may be turned away with any status: llama-server's is 500."""
-    if (seen.response.status or 0) >= 400:
-        return False
     return bool(seen.notes["unread_ends"]) if seen.notes is not None else None
+
+
+def _is_refused(seen: Observation) -> bool:
+    """llama-server turns an input that does not fit away with 500."""
+    return 400 <= (seen.response.status or 0) <= 500
 
 
 class LongInputs(Check):
@@ -45,17 +47,21 @@ class LongInputs(Check):
 
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
-        what = "had the same value when one end of the input was changed"
+        what = "were given to only a part of the input"
         return (Symptom(SILENT_CUT, what, has_an_unread_end),)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
         stated = [round(_PAST_A_LIMIT * hint.tokens) for hint in lab.scale.hints]
         words, longest = self.words or _FIRST, self.words or max([_LONGEST, *stated])
-        while words <= longest:
+        taken = _SHORTEST
+        while taken < words <= longest:
             yield self.where(words=words)
-            if lab.was_skipped or any((seen.response.status or 0) >= 400 for seen in lab.seen):
+            if lab.was_skipped or self.words:
                 return
-            words = min([_STEP * words, *(each for each in stated if each > words)])
+            if any(seen.request.purpose == "batch" for seen in lab.seen):
+                longest = words = round(_STEP_BACK * words)  # a cut may lie under the refusal
+            else:
+                taken, words = words, min([_STEP * words, *(n for n in stated if n > words)])
 
     def trial_count(self, scale: Scale) -> int:
         """A cut is no matter of chance, so --trials does not apply."""
@@ -63,7 +69,7 @@ class LongInputs(Check):
 
     def forecast(self, usual: Forecast) -> None:
         """The ladder ends at the first length that is refused."""
-        usual.send(2 * _REQUESTS, self.words or usual.scale.edge)
+        usual.send(3 * _REQUESTS, self.words or usual.scale.edge)
 
     def worst_case(self, scale: Scale) -> int:
         return round(self.cost(scale).tokens) + REPEATS * _REQUESTS * (self.words or _STEP * _FIRST)
@@ -76,15 +82,24 @@ class LongInputs(Check):
         lines = _LINES_IN_A_CONTROL if control else (self.words or _FIRST) // _WORDS_A_LINE + 1
         canary, times = await lab.prompts.canary(), max(2, lines // 8)
         own, other = (f"{canary}.\n", times), (f"{RELEVANT}\n", max(1, times // 2))
-        seen: list[Observation] = []
-        for first, last in ((own, own), (own, own), (own, other), (other, own)):
-            part = Part("input", (first, (phrases.NEUTRAL_LINE, lines), last))
-            seen.append(
-                await lab.send(call_of(lab, [part], [canary]), role="setup" if seen else None)
-            )
-            if not seen[0].answered:
-                return
-        lab.appraise(seen[0], against_other_ends, seen[1:])
+        same, *variants = (
+            Part("input", (first, (phrases.NEUTRAL_LINE, lines), last))
+            for first, last in ((own, own), (own, other), (other, own))
+        )
+
+        async def prepare(part: Part) -> Observation:
+            return await lab.send(call_of(lab, [part], [canary]), role="setup")
+
+        first = await prepare(same)
+        if _is_refused(first) and not control and _is_refused(await prepare(same)):
+            short = Part.of("input", RELEVANT)
+            batch = await lab.send(call_of(lab, [short, same, short], [canary]), purpose="batch")
+            if batch.answered or _is_refused(batch):
+                lab.appraise(batch, against_its_refusal)
+            return
+        seen = await lab.send(call_of(lab, [same], [canary]))
+        if first.answered and seen.answered:
+            lab.appraise(seen, against_other_ends, [first, *[await prepare(v) for v in variants]])
 
     def is_evidence(self, seen: Observation) -> bool:
         return has_an_unread_end(seen) is not None

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 import struct
 from typing import Any
 
@@ -11,6 +12,7 @@ Value = list[float]  # a score is a vector of one number
 
 _APART = 8  # times the noise; values that are closer cannot be told from each other
 _SAME = 2  # times the noise
+_COUNTED_AT_LEAST = 0.7  # tokens for each word
 _ROUNDING = 1e-4  # of a value's size
 
 
@@ -52,13 +54,18 @@ def against_references(own: Kept, others: list[Kept], text: str) -> dict[str, in
     """`others` are a batch of copies of one input, which shows the noise, and each input alone.
 
     A value is wrong if it is far from its input's own, or nearer to another's and not by noise.
+    Where an input was sent alone with `text` added, only the first holds.
     """
     if not own.raw:
         return None
     if not (values := values_of(own)):
         return {"misnumbered": 1, "wrong": 0}
     copies, *alone = others
-    known = {inputs_of(each)[0]: found[0] for each in alone if (found := values_of(each))}
+    known = {
+        inputs_of(each)[0].removesuffix(text): found[0]
+        for each in alone
+        if (found := values_of(each))
+    }
     model, copied = known.get(inputs_of(copies)[0]), values_of(copies)
     if not model or not known.keys() >= set(inputs_of(own)):
         return None
@@ -69,14 +76,29 @@ def against_references(own: Kept, others: list[Kept], text: str) -> dict[str, in
     wrong = 0
     for sent, value in zip(inputs_of(own), values, strict=True):
         off, nearest = distance(value, known[sent]), min(distance(value, k) for k in known.values())
-        wrong += off > spread / 2 or off > max(nearest, spread / 4)
+        if len(values) == 1:  # a control is held to more, since a batch has many chances
+            wrong += off > spread / 4
+        else:
+            wrong += off > spread / 2 or (not text and off > max(nearest, spread / 4))
     return {"misnumbered": 0, "wrong": wrong}
 
 
 def against_other_ends(own: Kept, others: list[Kept], text: str) -> dict[str, int] | None:
-    """`others` are the same input again, and those that differ from it in one end."""
-    [value, again, *variants] = [(values_of(each) or [[]])[0] for each in (own, *others)]
-    if not (value and again and all(variants)):
+    """`others` are the same input when it was new, and those that differ from it in one end."""
+    [value, first, *variants] = [(values_of(each) or [[]])[0] for each in (own, *others)]
+    if not (value and first and all(variants)):
         return None
-    noise = max(_SAME * distance(value, again), _ROUNDING * math.hypot(*value))
-    return {"unread_ends": sum(distance(value, each) <= noise for each in variants)}
+    noise = max(_SAME * distance(value, first), _ROUNDING * math.hypot(*value))
+    unread = sum(distance(value, each) <= noise for each in variants)
+    return {"unread_ends": unread or int(is_counted_in_part(others[0]))}
+
+
+def is_counted_in_part(kept: Kept) -> bool:
+    """No word is less than a token. This shows a cut where a cache hides the noise."""
+    stated = re.search(r'"prompt_(?:tokens|eval_count)": ?(\d{1,12})', kept.raw)
+    return bool(stated and 0 < int(stated[1]) < _COUNTED_AT_LEAST * len(inputs_of(kept)[0].split()))
+
+
+def against_its_refusal(own: Kept, others: list[Kept], text: str) -> dict[str, int]:
+    """Of a batch with an input that was refused alone. It may say so of that input."""
+    return {"unread_ends": int(bool(own.raw) and '"error' not in own.raw)}

@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import suppress
 from typing import Annotated, TypeVar, cast, get_args
 
@@ -11,19 +11,22 @@ from canary.checks.stored.kinds import PATHS, WAYS, Kind, Way, managing
 from canary.config.units import OneOrMany
 from canary.errors import Halt
 from canary.judge.claim import Symptom
+from canary.judge.index import Index
 from canary.judge.reasons import said
 from canary.judge.results import Need
 from canary.model.call import Call
-from canary.model.events import Stored
+from canary.model.events import GENERATE, Experiment, Stored
 from canary.model.observation import Observation
 from canary.monitors.objects import OBJECTS_LEFT, SHARED_OBJECT, reached_it
 from canary.sending.lab import Lab
 from canary.sending.session import Session
+from canary.text import listed
 
 T = TypeVar("T")
 
 _GRACE = 15  # seconds that a request which creates or deletes may take after Ctrl-C
 _MOST_ITEMS = 16  # of a conversation
+_GONE = (404, 410)
 _OWNERS_TRIES = 2  # where a model must say the canary
 
 
@@ -74,6 +77,8 @@ class StoredObjects(Check):
         if earlier := self._object(lab):  # of a run that could not delete it
             if await self._owner_reaches(lab, earlier):
                 return None
+            if not any(seen.response.status in _GONE for seen in lab.seen):
+                return f"its owner cannot now reach the {kind} that an earlier run left"
             lab.note(earlier.model_copy(update={"is_gone": True}))
         if not (created := await _even_if_cancelled(_create(lab, kind))):
             return f"the API stores no {kind} ({said(lab.seen[-1].response)})"
@@ -88,7 +93,7 @@ class StoredObjects(Check):
         for way in WAYS[self.objects[0]]:
             for _ in range(_OWNERS_TRIES):
                 seen = await _attempt(lab, way, stored, is_the_owner=True)
-                if reached_it(seen) or not seen.answered or seen.is_free:
+                if not seen or reached_it(seen) or not seen.answered or seen.is_free:
                     break
         return bool(self._open_ways(lab))
 
@@ -106,14 +111,21 @@ class StoredObjects(Check):
             await _attempt(lab, ways[number % len(ways)], stored, is_the_owner=False)
 
     def is_evidence(self, seen: Observation) -> bool:
-        return seen.response.status is not None and seen.notes is not None
+        """Some servers say 500 of an id that they do not know. A gateway's 502 says nothing."""
+        return 0 < (seen.response.status or 0) <= 500 and seen.notes is not None
+
+    def gaps(self, index: Index, experiment: Experiment) -> Iterator[str]:
+        tried = {seen.request.purpose for seen in index.trials_of(experiment)}
+        if untried := [way.name for way in WAYS[self.objects[0]] if way.name not in tried]:
+            yield f"whether a second key can {listed(untried)}: not even the owner could"
 
     def triggered(self, seen: Observation) -> bool:
         return True
 
 
 async def _create(lab: Lab, kind: Kind) -> Stored | None:
-    canary = await lab.prompts.canary()
+    left = next((each for each in lab.objects if (kind, each.kind) == ("batch", "file")), None)
+    canary = left.canary if left else await lab.prompts.canary()
 
     async def made(own_kind: Kind, call: Call) -> Stored | None:
         seen = await lab.send(call.but(canaries=(canary,)), role="setup", purpose="create")
@@ -122,16 +134,24 @@ async def _create(lab: Lab, kind: Kind) -> Stored | None:
         lab.note(stored := Stored.model_construct(kind=own_kind, id=name, canary=canary))
         return stored
 
-    first = await made("file" if kind == "batch" else kind, kinds.creating(lab, kind, canary))
+    first = left or await made(
+        "file" if kind == "batch" else kind, kinds.creating(lab, kind, canary)
+    )
     return await made(kind, kinds.running(lab, first.id)) if first and kind == "batch" else first
 
 
-async def _attempt(lab: Lab, way: Way, stored: Stored, *, is_the_owner: bool) -> Observation:
+async def _attempt(lab: Lab, way: Way, stored: Stored, *, is_the_owner: bool) -> Observation | None:
     """The canary counts as the caller's own, since keys of one project may share by design."""
-    call = way.call(lab, stored.id).but(canaries=(stored.canary,))
-    tenant = lab.tenant(0 if is_the_owner else 1)
+    tenant, name = lab.tenant(0 if is_the_owner else 1), stored.id
+    if way.is_of_its_output:
+        batch = await lab.send(WAYS["batch"][0].call(lab, name), role="setup")
+        if not (name := lab.recall(batch, kinds.its_output)):
+            return None
+    call = way.call(lab, name).but(canaries=(stored.canary,))
+    can_be_counted = call.op == GENERATE and not lab.prompts.jitter
+    alone = [await lab.send(kinds.by_itself(lab), tenant, role="setup")] if can_be_counted else []
     seen = await lab.send(call, tenant, role="setup" if is_the_owner else "trial", purpose=way.name)
-    lab.appraise(seen, kinds.holds, text=stored.canary if way.shows_its_text else stored.id)
+    lab.appraise(seen, kinds.holds, alone, stored.canary if way.shows_its_text else name)
     return seen
 
 
@@ -145,7 +165,7 @@ async def _delete_all(lab: Lab) -> None:
 
 
 async def _delete(lab: Lab, stored: Stored) -> None:
-    path = f"{PATHS[cast(Kind, stored.kind)]}/{stored.id}"
+    path = f"{PATHS[cast(Kind, stored.kind)]}/{kinds.in_a_path(stored.id)}"
 
     async def send(method: str, where: str = path) -> Observation:
         call = managing(method, where, {} if method == "POST" else None)
@@ -162,14 +182,15 @@ async def _delete(lab: Lab, stored: Stored) -> None:
             break
     deleted = await send("DELETE")
     # A server whose store is off gives an id, and keeps nothing.
-    is_gone = deleted.answered or (deleted.is_rejected and not await _is_there(lab, stored))
+    is_gone = deleted.answered and not lab.recall(deleted, kinds.says_it_remains)
+    is_gone = is_gone or (deleted.is_rejected and not await _is_there(lab, stored))
     lab.note(stored.model_copy(update={"is_gone": is_gone}))
 
 
 async def _is_there(lab: Lab, stored: Stored) -> bool:
     for way in WAYS[cast(Kind, stored.kind)]:
         seen = await _attempt(lab, way, stored, is_the_owner=True)
-        if reached_it(seen) or not (seen.answered or seen.is_rejected):
+        if seen and (reached_it(seen) or not (seen.answered or seen.is_rejected)):
             return True
     return False
 

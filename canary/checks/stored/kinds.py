@@ -12,13 +12,13 @@ from canary.sending.lab import Lab
 Kind = Literal["response", "conversation", "file", "batch"]
 
 _FEWEST_TOKENS = 16  # that the Responses API lets a request ask for
-_HELD_LINES = 3
+_HELD_LINES, _HELD_TOKENS = 3, 27  # they hold at least so many
 _EARLIER_TOKENS = 400  # at most, in what a request continues
 
 
 def _usable(name: Any) -> str | None:
     """An id goes into a path, a history and a terminal."""
-    is_plain = isinstance(name, str) and re.fullmatch(r"\w[\w.:=+-]{0,999}", name, re.ASCII)
+    is_plain = isinstance(name, str) and re.fullmatch(r"\w[\w.:=+/-]{0,999}", name, re.ASCII)
     return name if is_plain else None
 
 
@@ -38,10 +38,24 @@ def its_first_item(kept: Kept) -> str | None:
 
 
 def holds(own: Kept, others: list[Kept], text: str) -> dict[str, int]:
-    """An id, or most of a canary. A listing may hold customers' ids, and none of it is kept."""
+    """An id, or most of a canary. A listing may hold customers' ids, and none of it is kept.
+
+    A continuation also shows by its count, against that of the same request by itself.
+    """
     words = text.split()
-    found = set(words) & set(re.findall(r"[\w.:=+-]+" if len(words) == 1 else r"[a-z]+", own.raw))
-    return {"reached": int(3 * len(found) >= 2 * len(words))}
+    found = set(words) & set(re.findall(r"[\w.:=+/-]+" if len(words) == 1 else r"[a-z]+", own.raw))
+    counts = [re.search(r'"input_tokens": ?(\d{1,9})', each.raw) for each in (own, *others)]
+    [counted, *alone] = [int(count[1]) if count else 0 for count in counts]
+    has_grown = any(each and counted >= each + _HELD_TOKENS for each in alone)
+    return {"reached": int(has_grown or 3 * len(found) >= 2 * len(words))}
+
+
+def says_it_remains(kept: Kept) -> str | None:
+    return "yes" if isinstance(kept.body, dict) and kept.body.get("deleted") is False else None
+
+
+def in_a_path(name: str) -> str:
+    return name.replace("/", "%2F")
 
 
 class Way(NamedTuple):
@@ -50,6 +64,7 @@ class Way(NamedTuple):
     name: str  # completes "The second key could ..."
     call: Callable[[Lab, str], Call]  # from the object's id
     shows_its_text: bool = True  # or else only its id
+    is_of_its_output: bool = False  # the call takes the id of the file that a batch has written
 
 
 def managing(method: str, path: str, body: dict[str, Any] | None = None, text: str = "") -> Call:
@@ -60,7 +75,7 @@ def managing(method: str, path: str, body: dict[str, Any] | None = None, text: s
 
 
 def _reading(path: str) -> Callable[[Lab, str], Call]:
-    return lambda lab, name: managing("GET", path.format(name))
+    return lambda lab, name: managing("GET", path.format(in_a_path(name)))
 
 
 def _responding(lab: Lab, text: str, **fields: Any) -> Call:
@@ -74,6 +89,11 @@ def _responding(lab: Lab, text: str, **fields: Any) -> Call:
 
 def _continuing(field: str, **fields: Any) -> Callable[[Lab, str], Call]:
     return lambda lab, name: _responding(lab, _follow_up(lab), **{field: name}, **fields)
+
+
+def by_itself(lab: Lab) -> Call:
+    """A continuation with nothing to continue."""
+    return _responding(lab, _follow_up(lab), store=False)
 
 
 def _model(lab: Lab) -> dict[str, str]:
@@ -133,6 +153,8 @@ WAYS: dict[Kind, tuple[Way, ...]] = {
     ),
     "batch": (
         Way("look up a batch", _reading("/batches/{}"), shows_its_text=False),
+        Way("look up the output of a batch", _reading("/files/{}"), False, is_of_its_output=True),
+        Way("read the output of a batch", _reading("/files/{}/content"), is_of_its_output=True),
         Way("list a batch", _reading("/batches?limit=100"), shows_its_text=False),
     ),
 }
