@@ -208,6 +208,12 @@ def habits(run_all, scale):
             print(f"    {figure}: median {statistics.median(values):,.0f}, at most {max(values):,}")
 
 
+def soaks(run_all, scale):
+    options = {"probe": "soak", "budget": "1M", "context": 4096, "key_env": FULL["key_env"]}
+    results = run_all([(awkward(seed), options) for seed in range(round(20 * scale))])
+    report("soaks of sound engines, with random habits", results, ("clean",))
+
+
 def replicas(run_all, scale):
     for label, other_pool in (("refuse", None), ("serve", 4608)):
         config = faulty(SMALL, "stale-pages", replicas=8, other_pool=other_pool)
@@ -265,7 +271,8 @@ def sound(run_all, scale):
 
 
 PARTS = {
-    part.__name__: part for part in (cost, hints, power, habits, replicas, fleets, faults, sound)
+    part.__name__: part
+    for part in (cost, hints, power, habits, soaks, replicas, fleets, faults, sound)
 }
 
 if __name__ == "__main__":

@@ -16,9 +16,10 @@ state = {"open": 0, "peak": 0, "hold": 0.0, "gather": 0}
 
 
 async def complete(request):
-    words, size, head = 0, 0, b""
+    words, size, head, tail = 0, 0, b"", b""
     async for chunk, _ in request.content.iter_chunks():
         head = head if len(head) > 600 else head + chunk[:600]
+        tail = (tail + chunk[-900:])[-900:]
         size += len(chunk)
         words += chunk.count(b" ") + 2 * chunk.count(b"\\") + chunk.count(b".")
     received = time.perf_counter()
@@ -26,7 +27,7 @@ async def complete(request):
     state["open"] += long
     state["peak"] = max(state["peak"], state["open"])
     await asyncio.sleep(state["hold"] * long)
-    found = re.search(rb" is ([a-z ]+)\.", head)
+    found = re.search(rb' is ([a-z ]+)\.\\"', tail) or re.search(rb" is ([a-z ]+)\.", head)
     answer = f"It is {found[1].decode() if found else 'unknown'}."
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)

@@ -4,7 +4,7 @@ from canary.checks.base import Check
 from canary.checks.symptoms import FAILED, MISSED
 from canary.dialects.base import Dialect, Generation
 from canary.judge.claim import Symptom
-from canary.model.call import Call, Part
+from canary.model.call import BodyField, Call, Part
 from canary.model.finding import Code
 from canary.model.observation import Observation
 from canary.sending.lab import Lab
@@ -13,6 +13,7 @@ from canary.wire.reply import Reply
 __all__ = [
     "FAILED",
     "MISSED",
+    "BodyField",
     "Call",
     "Check",
     "Code",

@@ -125,6 +125,7 @@ class Check(Step, Claim):
     usual_tenants: ClassVar[int] = TENANTS
     longest_short_prompt: ClassVar[int] = 512
     may_be_left_out: ClassVar[bool] = True  # if it is short, and the budget has no room for it
+    takes_turns: ClassVar[bool] = True  # it can be cut small, for the passes of a watch
     stops_at_a_fault: ClassVar[bool] = True  # its other experiments would only draw more of it
 
     tenants: Tenants | None = None

@@ -38,6 +38,7 @@ FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "replica_header": (str, "NAME|off", "Names the replica. [default: LiteLLM's or SMG's]"),
     "resolution": (str, "TOKENS|N%", "How closely to find the edge. [default: 2%]"),
     "duration": (str, "TIME", "How long `soak` runs. [default: 10m]"),
+    "seed": (int, "N", "Repeats the plan of generated traffic. Canaries stay random."),
     "keep_going": (bool, None, "Do not stop at the first proof."),
     "strict": (bool, None, "Make any warning `suspect`."),
     "echo_only": (bool, None, "For a weak model: claim only that each prompt's last line is read."),

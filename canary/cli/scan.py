@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from canary.cli.flags import FLAGS, AsJson, DryRun, Out, Url, Yes, taking, to_options
 
-_NOT_FOR_VERIFY = ("probe", "from_run", "lengths", "duration", "request")
+_NOT_FOR_VERIFY = ("probe", "from_run", "lengths", "duration", "seed", "request")
 
 
 @taking(*FLAGS)

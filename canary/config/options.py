@@ -47,6 +47,7 @@ class Options(Settings):
     replica_header: str | None = None
     resolution: str = "2%"
     duration: Duration | None = None
+    seed: int | None = Field(None, ge=0, strict=True)
     keep_going: bool = False
     strict: bool = False
     echo_only: bool = False

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, ClassVar
 
+from canary.model.call import BodyField
 from canary.model.events import GENERATE
 from canary.wire.reply import Reply
 from canary.wire.stream import Reader, StreamReader
@@ -85,6 +86,7 @@ class Dialect(ABC):
     limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens", "max_completion_tokens")
     has_stream_options: ClassVar[bool] = False
     wishes: ClassVar[Mapping[str, Any]] = {}  # fields that are dropped if the API refuses them
+    fields: ClassVar[Sequence[BodyField]] = ()  # optional ones, from which traffic is generated
     less_thinking: ClassVar[Sequence[Json]] = ()  # each is tried on a model that thinks
     key_variable: ClassVar[str | None] = None  # read if canary's own is not set
     publishes_limits: ClassVar[bool] = True  # its servers may have pages that state them

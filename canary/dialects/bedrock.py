@@ -20,7 +20,11 @@ from canary.dialects.base import (
     schema_with,
     with_their_texts,
 )
+from canary.dialects.fields import (
+    of_sampling,
+)
 from canary.errors import UsageError
+from canary.model.call import BodyField
 from canary.wire.reply import Reply, as_count, as_dict, as_list
 from canary.wire.stream import Item, Junk, Reader, StreamReader
 
@@ -40,6 +44,13 @@ class Bedrock(Dialect):
     route = "/converse"
     limit_fields = ("inferenceConfig.maxTokens",)
     key_variable = "AWS_BEARER_TOKEN_BEDROCK"
+    fields = (
+        *of_sampling(
+            {"stop": "stopSequences", "top_p": "topP", "temperature": "temperature"},
+            "inferenceConfig",
+        ),
+        BodyField("requestMetadata", {"requestMetadata": {"source": "canary"}}, is_inert=True),
+    )
     less_thinking = (
         {"additionalModelRequestFields": {"thinking": {"type": "disabled"}}},
         {"additionalModelRequestFields": {"reasoning_effort": "low"}},

@@ -12,6 +12,12 @@ from canary.dialects.base import (
     function_tools,
     schema_with,
 )
+from canary.dialects.fields import (
+    OF_COMPLETIONS,
+    OPENAI_TOOLS,
+    tool_choice,
+)
+from canary.model.call import BodyField
 
 
 class Chat(Dialect):
@@ -22,6 +28,24 @@ class Chat(Dialect):
     kinds = Dialect.kinds | {"developer", "text", "tool-call"}
     stores_objects = has_stream_options = True
     wishes: ClassVar[Mapping[str, Any]] = {"store": False}  # or a provider may keep every answer
+    fields = (
+        *OF_COMPLETIONS,
+        *OPENAI_TOOLS,
+        tool_choice(
+            "of one tool",
+            {"tool_choice": {"type": "function", "function": {"name": TOOL_NAME}}},
+            is_minor=True,
+        ),
+        BodyField("logprobs", {"logprobs": True}, is_inert=True),
+        BodyField(
+            "top_logprobs",
+            {"logprobs": True, "top_logprobs": 2},
+            "logprobs",
+            is_inert=True,
+            is_minor=True,
+        ),
+        BodyField("JSON mode", {"response_format": {"type": "json_object"}}, "format"),
+    )
     less_thinking: ClassVar[Sequence[Json]] = (
         {"reasoning_effort": "none"},
         {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}},

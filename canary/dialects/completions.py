@@ -1,6 +1,10 @@
 from collections.abc import Sequence
 
 from canary.dialects.base import Dialect, Json, Said
+from canary.dialects.fields import (
+    OF_COMPLETIONS,
+)
+from canary.model.call import BodyField
 
 
 class Completions(Dialect):
@@ -10,6 +14,11 @@ class Completions(Dialect):
     route = "/completions"
     kinds = frozenset({"user"})
     prompt_field = "prompt"
+    fields = (
+        *OF_COMPLETIONS,
+        BodyField("logprobs", {"logprobs": 2}, is_inert=True),
+        BodyField("suffix", {"suffix": "The end."}, is_minor=True),
+    )
     has_stream_options = True
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:

@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any
 
 from canary.dialects.base import Dialect, Generation, Json
-from canary.model.call import Call, Piece, slot
+from canary.model.call import Call, Piece, merged, slot
 from canary.prompts.pictures import picture_of
 
 _SLOT = re.compile(r"\\u0000(\d+)\\u0000")
@@ -106,12 +106,3 @@ def _form(fields: Mapping[str, Any], file: str) -> str:
     heads['name="file"; filename="canary.jsonl"\r\nContent-Type: application/jsonl'] = file
     sections = (f"Content-Disposition: form-data; {head}\r\n\r\n{v}" for head, v in heads.items())
     return "".join(f"--{BOUNDARY}\r\n{each}\r\n" for each in sections) + f"--{BOUNDARY}--\r\n"
-
-
-def merged(*layers: Mapping[str, Any]) -> Json:
-    """Later layers win. Objects are merged, field by field."""
-    result: Json = {}
-    for name, value in (item for layer in layers for item in layer.items()):
-        both = isinstance(value, dict) and isinstance(result.get(name), dict)
-        result[name] = merged(result[name], value) if both else value
-    return result

@@ -12,7 +12,13 @@ from canary.dialects.base import (
     in_turns,
     with_their_texts,
 )
+from canary.dialects.fields import (
+    of_sampling,
+    spelt_so,
+    tool_choice,
+)
 from canary.errors import UsageError
+from canary.model.call import BodyField
 from canary.wire.reply import Reply, as_count, as_dict, as_list
 
 _ENDPOINT = re.compile(r"(.*)/models/([^:]+(?::[^:]+)??):(?:generate|streamGenerate)Content")
@@ -33,6 +39,20 @@ class Gemini(Dialect):
     kinds = Dialect.kinds | {"text", "tool-call"}
     route = ":generateContent"
     limit_fields = ("generationConfig.maxOutputTokens",)
+    fields = (
+        *of_sampling(
+            spelt_so("seed", "temperature")
+            | {"stop": "stopSequences", "top_p": "topP", "top_k": "topK"}
+            | {"presence_penalty": "presencePenalty", "frequency_penalty": "frequencyPenalty"},
+            within="generationConfig",
+        ),
+        tool_choice("ANY", {"toolConfig": {"functionCallingConfig": {"mode": "ANY"}}}),
+        BodyField("candidateCount=2", {"generationConfig": {"candidateCount": 2}}, choices=2),
+        BodyField("logprobs", {"generationConfig": {"responseLogprobs": True}}, is_inert=True),
+        BodyField(
+            "JSON mode", {"generationConfig": {"responseMimeType": "application/json"}}, "format"
+        ),
+    )
     less_thinking = (
         _thinking(thinkingBudget=0),
         _thinking(thinkingLevel="MINIMAL"),

@@ -12,6 +12,12 @@ from canary.dialects.base import (
     arguments_in,
     schema_with,
 )
+from canary.dialects.fields import (
+    of_sampling,
+    spelt_so,
+    tool_choice,
+)
+from canary.model.call import BodyField
 from canary.wire.reply import Reply, as_count, as_dict, as_list
 
 _PROMPT_PARTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
@@ -38,6 +44,12 @@ class Messages(Dialect):
     kinds = Dialect.kinds | {"text", "tool-call"}
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
     limit_fields = ("max_tokens",)
+    fields = (
+        *of_sampling(spelt_so("top_p", "top_k", "temperature") | {"stop": "stop_sequences"}),
+        tool_choice("any", {"tool_choice": {"type": "any"}}),
+        tool_choice("none", {"tool_choice": {"type": "none"}}, is_minor=True),
+        BodyField("metadata", {"metadata": {"user_id": "canary"}}, is_inert=True),
+    )
     less_thinking = ({"thinking": {"type": "disabled"}}, {"output_config": {"effort": "low"}})
 
     def auth(self, key: str) -> dict[str, str]:

@@ -10,6 +10,11 @@ from canary.dialects.base import (
     function_tools,
     schema_with,
 )
+from canary.dialects.fields import (
+    of_sampling,
+    spelt_so,
+)
+from canary.model.call import BodyField
 from canary.wire.reply import Reply
 from canary.wire.stream import LineReader, Reader
 
@@ -21,6 +26,15 @@ class Ollama(Dialect):
     route = "/api/chat"
     kinds = Dialect.kinds | {"tool-call"}
     limit_fields = ("options.num_predict",)
+    fields = (
+        *of_sampling(
+            spelt_so("stop", "seed", "top_p", "top_k", "min_p", "presence_penalty")
+            | {"frequency_penalty": "frequency_penalty", "repetition_penalty": "repeat_penalty"},
+            within="options",
+        ),
+        BodyField("logprobs", {"logprobs": True}, is_inert=True),
+        BodyField("JSON mode", {"format": "json"}, "format"),
+    )
     less_thinking = ({"think": False}, {"think": "low"})
 
     def routes(self, base: str, model: str | None) -> list[str]:

@@ -12,6 +12,13 @@ from canary.dialects.base import (
     as_a_string,
     schema_with,
 )
+from canary.dialects.fields import (
+    OPENAI_TOOLS,
+    USER,
+    of_sampling,
+    spelt_so,
+)
+from canary.model.call import BodyField
 from canary.wire.reply import Reply, as_dict, as_list
 
 _CHANNELS = {
@@ -31,6 +38,14 @@ class Responses(Dialect):
     prompt_field, stores_objects = "input", True
     kinds = Dialect.kinds | {"developer", "text", "tool-call"}
     limit_fields = ("max_output_tokens",)
+    fields = (
+        *of_sampling(spelt_so("top_p", "temperature")),
+        *OPENAI_TOOLS,
+        USER,
+        BodyField("logprobs", {"include": ["message.output_text.logprobs"]}, is_inert=True),
+        BodyField("JSON mode", {"text": {"format": {"type": "json_object"}}}, "format"),
+        BodyField("metadata", {"metadata": {"source": "canary"}}, is_inert=True, is_minor=True),
+    )
     less_thinking = tuple({"reasoning": {"effort": each}} for each in ("none", "minimal", "low"))
 
     def settings(self, generation: Generation) -> Json:

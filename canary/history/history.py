@@ -10,6 +10,7 @@ from canary.model.events import (
     Appraised,
     Calibrated,
     Carried,
+    Covered,
     End,
     Event,
     Experiment,
@@ -45,6 +46,8 @@ class History:
         self.steps: dict[int, str] = {}
         self.experiments: dict[int, Experiment] = {}
         self.of_length: dict[int, Experiment] = {}
+        self.covered: dict[int, Covered] = {}  # by experiment
+        self._explained: dict[int, int] = {}  # by request, the experiment that was cut down from it
         self.skipped: list[Skipped] = []
         self.requests: dict[int, Request] = {}
         self.observations: dict[int, Observation] = {}  # in the order in which they ended
@@ -95,8 +98,11 @@ class History:
                 self.steps[event.step] = event.kind
             case Experiment():
                 self.experiments[event.id] = event
+                self._explained |= dict.fromkeys(event.explains, event.id)
                 if event.tokens:
                     self.of_length[event.tokens] = event
+            case Covered():
+                self.covered[event.experiment] = event
             case Skipped():
                 self.skipped.append(event)
             case Appraised():
@@ -204,7 +210,9 @@ class History:
         return bool(self.start.options.get("stream", True) and not is_refused)
 
     def experiment_of(self, request_id: int) -> Experiment | None:
-        return self.experiments.get(self.requests[request_id].experiment)
+        """The one that repeats it best."""
+        own = self.requests[request_id].experiment
+        return self.experiments.get(self._explained.get(request_id, own))
 
     def party(self, request_id: int) -> Party:
         request, seen = self.requests[request_id], self.observations.get(request_id)

@@ -33,6 +33,7 @@ def rows(judge: Judge) -> list[Coverage]:
     covered = []
     for experiment, result in _judged(judge):
         trials = (t for t in judge.run.trials_of(experiment) if t.request.role != "setup")
+        rate = result.detectable_rate if isinstance(result, Passed) else 1
         covered.append(
             Coverage(
                 family=experiment.family,
@@ -40,7 +41,7 @@ def rows(judge: Judge) -> list[Coverage]:
                 tokens=experiment.tokens,
                 status=_status(result),
                 outcomes=dict(Counter(trial.reading for trial in trials).most_common()),
-                sees=result.detectable_rate if isinstance(result, Passed) else None,
+                sees=rate if rate < 1 else None,
             )
         )
     return sorted(covered, key=lambda row: (not row.tokens, row.tokens or 0))

@@ -7,7 +7,7 @@ from canary.judge import retest
 from canary.judge.fleet import Replica
 from canary.judge.judge import Judge
 from canary.judge.results import Passed, Undecided
-from canary.model.events import Record
+from canary.model.events import Experiment, Record
 from canary.model.finding import Finding
 from canary.text import counted, listed
 
@@ -104,16 +104,26 @@ def attributed(judge: Judge, finding: Finding) -> Finding:
     if models := sorted({replica.model or replica.name for replica in blamed if replica.stands_in}):
         asked = history.start.model or "the model that was asked"
         sentences.append(f"That was {listed(models)}, which answered in place of {asked}.")
-    experiments = {
-        each.id: each.table for each in map(history.experiment_of, finding.requests) if each
-    }
+    experiments = {each.id: each for each in map(history.experiment_of, finding.requests) if each}
+    sentences += [_needs(judge, each, finding) for each in experiments.values() if each.explains]
     return finding.model_copy(
         update={
             "message": " ".join(sentences),
             "replicas": tuple(sorted(replica.name for replica in blamed)),
-            "experiments": tuple(experiments.values()),
+            "experiments": tuple(each.table for each in experiments.values()),
         }
     )
+
+
+def _needs(judge: Judge, shrunk: Experiment, finding: Finding) -> str:
+    history = judge.run.history
+    tries = sum(seen.request.role == "trial" for seen in judge.run.trials_of(shrunk))
+    shown = sum(history.requests[request].experiment == shrunk.id for request in finding.requests)
+    if not shown:
+        return f"It came with {shrunk.label}" + (
+            f", but not in {tries:,} more tries." if tries else "."
+        )
+    return f"It takes {shrunk.label}: that showed it {counted(shown, 'time')} in {tries:,} tries."
 
 
 def not_covered(judge: Judge) -> Iterator[str]:

@@ -98,8 +98,7 @@ def outcome_of(judge: Judge, experiment: Experiment, index: Index) -> str:
         for finding in judge.alarms.findings
         for request in finding.requests
         if request in index.observations
-        if history.requests[request].experiment == experiment.id
-        or index.observations[request] in trials
+        if history.experiment_of(request) == experiment or index.observations[request] in trials
     ]
     if any(finding.leaks for finding in named):
         return "leaked"

@@ -186,4 +186,4 @@ class Evaluation:
         if self._odd:
             rates.append(stats.detectable_rate(0, min(count, self._experiment.trials)))
         lone = (contrast.lone_anomaly for contrast in self._contrasts)
-        return Passed(max(rates), next(filter(None, (*lone, *self._odd)), None))
+        return Passed(max(rates, default=1), next(filter(None, (*lone, *self._odd)), None))

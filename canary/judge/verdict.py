@@ -9,7 +9,7 @@ from canary.judge import coverage, limits, replicas, retest, undecided
 from canary.judge.judge import Judge
 from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import SafeLength
-from canary.model.events import Hint, Party, Record
+from canary.model.events import Covered, Hint, Party, Record
 from canary.model.finding import Finding
 from canary.prompts.canaries import Registry
 from canary.text import listed
@@ -47,6 +47,7 @@ class Verdict(Record):
     lengths_estimated: bool
     limits: list[Limit]
     coverage: list[coverage.Coverage]
+    generated: list[Covered]
     not_covered: list[str]
     verification: list[retest.Comparison]
     notes: list[str]
@@ -107,6 +108,7 @@ def verdict_of(judge: Judge) -> Verdict:
         lengths_estimated=run.inexact,
         limits=[_limit(run, hint) for hint in history.hints],
         coverage=coverage.rows(judge),
+        generated=list(history.covered.values()),
         not_covered=list(dict.fromkeys(coverage.not_covered(judge))),
         verification=retest.comparisons(judge),
         notes=_notes(run, outcome),
@@ -150,6 +152,8 @@ def _decide(
     run, reason = judge.run, "No fault was found in what this probe covers"
     if run.history.start.options.get("echo_only"):
         reason += ", which shows only that each prompt's last line was read (--echo-only)"
+    if soaked := next((c for c in run.history.covered.values() if c.triples is not None), None):
+        reason += f": {soaked.shares}"
     if noted := [warning for warning in warnings if warning.meaning.is_news]:
         codes = ", ".join(warning.code for warning in noted)
         return "clean", f"{reason}, but note: {codes}.", noted[0].next_step

@@ -47,6 +47,28 @@ class Kept(NamedTuple):
     text: str  # the answer proper
 
 
+class BodyField(NamedTuple):
+    """An optional field of an API, with one value that tenants may give it."""
+
+    name: str  # completes "a request with ..."
+    body: Mapping[str, Any]
+    factor: str = ""  # a request has one value of each factor; by default it is the name
+    needs: str | None = None  # another condition, such as "tools" or "sampled"
+    choices: int = 1  # how many answers it asks for
+    is_inert: bool = False  # it cannot change what the model says
+    is_minor: bool = False  # the default probe leaves it out
+    is_invalid: bool = False  # it is sent only to be refused
+
+
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win. Objects are merged, field by field."""
+    result: dict[str, Any] = {}
+    for name, value in (item for layer in layers for item in layer.items()):
+        both = isinstance(value, dict) and isinstance(result.get(name), dict)
+        result[name] = merged(result[name], value) if both else value
+    return result
+
+
 def slot(number: int) -> str:
     """Stands for a call's part of that number, in a body."""
     return f"\0{number}\0"
@@ -74,6 +96,7 @@ class Call:
     unsure_tokens: int = 0  # more that the engine may count, such as for its tools
     choices: int = 1  # how many answers the template asks for
     is_kept: bool = False  # for `Lab.appraise` and `Lab.recall`
+    conditions: tuple[str, ...] = ()  # of generated traffic
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)

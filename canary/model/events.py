@@ -49,6 +49,7 @@ Expected = Literal[
     "same-text",  # as the request that it follows was given
     "anything",  # its evidence is not in its words
     "nothing",  # it has no room for an answer
+    "refusal",  # it is sent to be turned down
 ]
 
 Outcome = Literal[
@@ -224,6 +225,7 @@ class Experiment(Record):
     each_replica: Length = 1  # how many on each, where the answers name several
     optional: bool = False  # met on the way to something else: only its symptoms count
     design: Design = Design()
+    explains: tuple[int, ...] = ()  # the failed requests, of others, from which it was cut down
 
     @property
     def table(self) -> dict[str, Any]:
@@ -273,11 +275,13 @@ class Request:
     follows: int | None = None  # the request that it repeats, or differs from in one place
     after: int | None = None  # the request that made its trigger, or that it is measured against
     beside: int = 0  # how many others were under way as it was sent
+    conditions: tuple[str, ...] = ()  # that generated traffic was to bring about
 
     @property
     def is_plain(self) -> bool:
         """It is one user message to the calibrated model, so its length is known."""
-        return self.parts == ("user",) and self.variant is None and self.expects != "anything"
+        is_usual = self.expects not in ("anything", "refusal") and not self.conditions
+        return is_usual and self.parts == ("user",) and self.variant is None
 
 
 @dataclass(frozen=True, kw_only=True, config=_CONFIG)
@@ -335,6 +339,27 @@ class Appraised(Record):
     event: Literal["appraised"] = "appraised"
     id: int
     notes: dict[str, int]
+
+
+class Covered(Record):
+    """How much of its combinations generated traffic has met. A later record replaces this one."""
+
+    event: Literal["covered"] = "covered"
+    experiment: int
+    seed: int
+    rows: int  # combinations that were sent, each with the traffic around it
+    pairs: float  # the share, of those that the API takes, that really happened
+    triples: float | None = None
+    refused: tuple[str, ...] = ()
+    unmet: tuple[str, ...] = ()  # conditions that never came about
+    unread: int = 0  # rows with a wrong answer that their controls got too
+    lone: int = 0  # those whose wrong answer did not recur often enough to tell
+
+    @property
+    def shares(self) -> str:
+        """Rounded down, so that 100% means all."""
+        triples = "" if self.triples is None else f" and {int(100 * self.triples)}% of the triples"
+        return f"{int(100 * self.pairs)}% of the pairs{triples} of conditions"
 
 
 class Stored(Record):
@@ -397,6 +422,7 @@ Event = Annotated[
     | Request
     | Response
     | Appraised
+    | Covered
     | Stored
     | Remembered
     | Carried

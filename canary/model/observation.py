@@ -139,7 +139,7 @@ class Reader:
             return "miscounted"
         if request.expects == "nothing":
             return "clipped"
-        if request.expects == "anything":
+        if request.expects in ("anything", "refusal"):
             return "answered"
         if request.expects == "same-text" and response.same_text is False:
             return "clipped" if response.cut_short and response.only_reasoning else "differs"

@@ -19,7 +19,7 @@ from canary.sending.controls import CONTROLS_AT_ONCE
 _BUILT_IN = Path(__file__).parents[1] / "probes"
 _FOR_ANY_API = (DEFAULT_PROBE, "full", "quick")
 _MOST_STEPS = 200
-_READ_BY_SOME_STEPS = (*OF_THE_EDGE, "tenants", "trials", "duration")
+_READ_BY_SOME_STEPS = (*OF_THE_EDGE, "tenants", "trials", "duration", "seed")
 
 
 class _ProbeFile(Settings):

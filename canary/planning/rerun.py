@@ -119,8 +119,8 @@ def _by_experiment(
         if is_a_lengths and (is_of_a_length(seen) or not run.is_short(seen.tokens)):
             at_lengths.append(seen)
         else:
-            is_its_own = experiment and not experiment.tokens
-            others.setdefault(seen.request.experiment if is_its_own else 1, []).append(seen)
+            number = experiment.id if experiment and not experiment.tokens else 1
+            others.setdefault(number, []).append(seen)
     return at_lengths, [(run.history.experiments[number], seen) for number, seen in others.items()]
 
 

@@ -8,7 +8,6 @@ from canary import registry
 from canary.checks.base import TRIALS
 from canary.config.options import Options
 from canary.config.reading import nearest
-from canary.dialects.encoding import merged
 from canary.errors import UsageError
 from canary.history.history import History
 from canary.judge import retest
@@ -16,6 +15,7 @@ from canary.judge.judge import Judge
 from canary.judge.reasons import Reason
 from canary.judge.run_index import RunIndex
 from canary.judge.verdict import verdict_of
+from canary.model.call import merged
 from canary.model.events import Start
 from canary.planning.hints import hints_from
 from canary.planning.plan import Plan, make_plan

@@ -4,11 +4,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from canary.dialects.base import Json
-from canary.dialects.encoding import merged
 from canary.errors import Halt
 from canary.history.thinking import ANSWER_ROOM
 from canary.judge.reasons import reason_for
-from canary.model.call import Call, Part
+from canary.model.call import Call, Part, merged
 from canary.model.events import Calibrated, LessThinking
 from canary.model.observation import COUNT_SLACK, Observation, used_up_its_room
 from canary.prompts.canaries import draw

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from canary.checks.base import Check
+from canary.checks.plain import Plain
 from canary.checks.sized import Sized
 from canary.config.options import DEFAULT_PROBE, Options
 from canary.loops import wait_for
@@ -35,7 +36,7 @@ def _turns(accounts: int) -> list[Turn]:
     options = Options(key_env=tuple(map(str, range(accounts))))
     scale = Scale(options, [], _ANY_CONTEXT)
     checks = (step for step in load_probe(DEFAULT_PROBE).steps if isinstance(step, Check))
-    short = (check for check in checks if check.is_short(scale))
+    short = (check for check in checks if check.takes_turns and check.is_short(scale))
     return [turn for check in short for turn in wait_for(_turns_of(check, scale))]
 
 
@@ -66,7 +67,9 @@ def in_line(accounts: int, last_made: dict[str, int], number: int) -> list[Turn]
 
 
 def plainest() -> Turn:
-    return _turns(1)[0]
+    return wait_for(_turns_of(Plain(requests=_FEWEST_TRIALS), Scale(Options(), [], _ANY_CONTEXT)))[
+        0
+    ]
 
 
 def fitting(line: list[Turn], tokens: int) -> list[Turn]:

@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from canary.dialects.encoding import BOUNDARY, merged
+from canary.dialects.encoding import BOUNDARY
 from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
 from canary.errors import UsageError
 from canary.judge import stats
 from canary.judge.claim import EXPLAINS_ALL, Symptom
 from canary.judge.index import TOO_WEAK
 from canary.judge.results import Need
+from canary.model.call import merged
 from canary.model.observation import WORDS_FOR_A_HIT
 from canary.monitors import leaks
 from canary.prompts import canaries
@@ -219,7 +220,12 @@ class _Writer:
             "form": call.route and call.route.is_a_form and BOUNDARY,
             "kept": call.is_kept,
             "counted": is_exact and not call.repeat and call.layout != "leading",
-            "extra": 0 if is_exact else _UNMEASURED + call.unsure_tokens + call.tokens // 3,
+            "extra": 0
+            if is_exact
+            else _UNMEASURED
+            + call.unsure_tokens
+            + call.tokens // 3
+            + (call.choices - 1) * request.max_tokens,
         }
         slots = " ".join(name.strip("<>") for name in names)
         usual = (request.id, request.role, call.tokens, request.max_tokens, body, slots)

@@ -1,0 +1,81 @@
+from typing import Annotated
+
+from canary.checks.base import Check
+from canary.checks.generated.conditions import Catalogue, Names
+from canary.checks.generated.rows import Row, Stage, came_about
+from canary.checks.symptoms import FAILED, MISSED
+from canary.config.units import OneOrMany, Tokens
+from canary.judge.claim import Symptom
+from canary.judge.reasons import Reason
+from canary.judge.results import Need
+from canary.model.observation import Observation
+from canary.sending.lab import Lab
+from canary.text import listed
+
+
+class Combination(Check):
+    """One combination of the conditions that `soak` draws from, as it gives for a finding."""
+
+    name = "combination"
+    trigger = "all of its conditions"
+    usual_trials, usual_tenants = 12, 1
+    may_be_left_out = False
+    mixes_stream_modes = True
+
+    conditions: Annotated[Names, OneOrMany] = ()
+    others: Annotated[Names, OneOrMany] = ()  # those of the requests beside it and before it
+    tokens: Tokens | None = None  # of its long prompt
+    added: int | None = None  # by the engine's template, as last measured
+    refused: Annotated[Names, OneOrMany] = ()  # those of a request that the API turns down
+    unread: bool = False  # they leave the model no way to say its canary
+
+    @classmethod
+    def of(cls, row: Row, stage: Stage, *, unread: bool = False) -> "Combination":
+        fields = {
+            "conditions": row.conditions,
+            "others": row.others,
+            "tokens": row.tokens,
+            "added": stage.composer.added.get(stage.composer.shape_of(row.conditions)),
+            "refused": stage.refused * ("after-an-error" in row.conditions),
+            "unread": unread,
+        }
+        return cls.model_validate({name: value for name, value in fields.items() if value})
+
+    @classmethod
+    def family(cls) -> str:
+        return "generated traffic"
+
+    @property
+    def row(self) -> Row:
+        return Row(self.conditions, self.others, self.tokens or 0)
+
+    @property
+    def label(self) -> str:
+        return str(self.row)
+
+    @property
+    def needs_edge(self) -> bool:
+        return self.tokens is not None
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        return (FAILED,) if self.unread else (MISSED, FAILED)
+
+    async def why_untestable(self, lab: Lab) -> str | Reason | None:
+        if unknown := sorted(
+            {*self.conditions, *self.others, *self.refused} - Catalogue.of(lab).keys()
+        ):
+            cause = f"this API and these options do not allow {listed(unknown)}"
+            return Reason(cause, "Use the URL, the keys and the options that found the fault.")
+        return await self.why_controls_fail(lab, self.label)
+
+    async def send(self, lab: Lab, need: Need) -> None:
+        """The keys take turns, so that a leak can cross accounts."""
+        stage = Stage(lab, Catalogue.of(lab), self.refused)
+        if self.added is not None:
+            stage.composer.assumed[stage.composer.shape_of(self.conditions)] = self.added
+        for _ in range(need.count):
+            await stage.send(self.row, lab.turn(), expects="anything" if self.unread else "canary")
+
+    def triggered(self, seen: Observation) -> bool:
+        return all(came_about(name, seen) for name in self.conditions)

@@ -1,0 +1,226 @@
+"""Sends generated rows, learns what the API refuses, and hands on what they show."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from canary.checks.generated import schedule
+from canary.checks.generated.conditions import BULK, Catalogue, Names, described
+from canary.checks.generated.leads import Leads, holds_foreign_words, lacks_its_words
+from canary.checks.generated.prompts import PAGE
+from canary.checks.generated.rows import Row, Stage, came_about
+from canary.checks.generated.space import Space
+from canary.checks.symptoms import is_an_error
+from canary.errors import Halt
+from canary.judge.reasons import said
+from canary.model.events import Covered, Experiment
+from canary.model.observation import Observation
+from canary.sending.session import Session
+
+_ROWS_IN_RESERVE = 12  # times a row's cost must be left, to follow up what it shows
+_SHARE_IN_RESERVE, _MOST_IN_RESERVE = 0.05, 50_000  # of the budget; tokens
+_GROWTH = 1.25  # the run is judged each time it has grown so much, which takes linear time in all
+_SECONDS_A_REPORT, _ROWS_A_REPORT = 3, 16
+_TRIES_TO_REACH_IT = 3
+_REMEMBERED_ROWS, _MOST_FINDINGS = 4096, 8
+
+
+class Exploration:
+    def __init__(self, session: Session, experiment: Experiment, seed: int) -> None:
+        self._session, self._experiment, self._seed = session, experiment, seed
+        self.catalogue = Catalogue.of(session)
+        self._stage = Stage(session, self.catalogue)
+        self._leads = Leads(session, self._stage)
+        self._refused: list[str] = []
+        self._recent: deque[tuple[int, Row]] = deque(maxlen=_REMEMBERED_ROWS)  # by first request
+        self._rows = self._judged_at = 0
+        self._reported_at = session.elapsed
+        self.space = Space(self.catalogue, [], 2)  # until it is opened
+        self.found: list[Row] = []
+
+    async def open(self, strength: int, *, with_bulk: bool) -> Space:
+        """Tries each condition of a request by itself, and keeps those that the API takes."""
+        session, catalogue = self._session, self.catalogue
+        taken: list[str] = []
+        for name, condition in catalogue.items():
+            if (
+                condition.is_minor
+                and strength == 2
+                and not (condition.field and condition.field.is_invalid)
+            ):
+                continue
+            if condition.factor == BULK and not (with_bulk and schedule.can_be_sent(name, session)):
+                continue
+            if condition.about != "request" or await self._is_taken(name):
+                taken.append(name)
+        taken = [name for name in taken if (catalogue[name].needs or name) in taken]
+        if not self._stage.refused:
+            taken.remove("after-an-error")
+        self.space = Space(catalogue, taken, strength)
+        return self.space
+
+    async def _is_taken(self, name: str) -> bool:
+        field, names = self.catalogue[name].field, self.catalogue.ordered([name])
+        is_meant_to_fail = bool(field and field.is_invalid)
+        if not (refusal := await self._refusal_of(names)):
+            return not is_meant_to_fail
+        if refusal.is_rejected and (is_meant_to_fail or not self._stage.refused):
+            self._stage.refused = names
+        if not is_meant_to_fail:
+            self._refused.append(f"{name} ({said(refusal.response)})")
+        return False
+
+    async def _refusal_of(self, names: Names) -> Observation | None:
+        """Some engines turn a feature down with a 500, which must then come twice."""
+        for _ in range(2):
+            seen = await self._send(Row(names))
+            if seen.is_rejected or not _is_turned_down(seen):
+                break
+        return seen if _is_turned_down(seen) else None
+
+    def has_room_for(self, row: Row) -> bool:
+        session = self._session
+        reserve = min(_SHARE_IN_RESERVE * session.history.start.budget, _MOST_IN_RESERVE)
+        wanted = max(
+            reserve, _ROWS_IN_RESERVE * (row.cost(session.scale) + session.history.surcharge)
+        )
+        return session.remaining - session.set_aside >= wanted
+
+    async def try_out(self, row: Row) -> None:
+        session = self._session
+        self._rows += 1
+        seen = await self._send(row)
+        if seen.answered and seen.request.role == "trial":
+            self.space.note(row.conditions, (n for n in row.conditions if not came_about(n, seen)))
+        is_due = len(session.history.requests) >= _GROWTH * self._judged_at
+        if (is_due or self._has_foreign_words()) and await self.heed_the_monitors():
+            return
+        sign = is_an_error if _is_turned_down(seen) else lacks_its_words
+        if sign is is_an_error and await self._learn_a_refusal(row):
+            return
+        if sign(seen):
+            self._found(await self._leads.follow(row, sign, self._rows))
+        if self._has_foreign_words():
+            await self.heed_the_monitors()
+        if (
+            self._rows % _ROWS_A_REPORT == 0
+            and session.elapsed > self._reported_at + _SECONDS_A_REPORT
+        ):
+            self.report()
+
+    def _has_foreign_words(self) -> bool:
+        """Since it was last asked."""
+        session = self._session
+        found = any(map(holds_foreign_words, session.seen))
+        session.seen.clear()
+        return found
+
+    async def _send(self, row: Row) -> Observation:
+        """A row that hangs is sent once more. It may be what stops an engine."""
+        session = self._session
+        self._recent.append((len(session.history.requests) + 1, row))
+        for _ in range(2):
+            begun = len(session.seen)
+            try:
+                seen = await self._stage.send(row)
+                outcomes = {each.response.outcome for each in session.seen[begun:]}
+                is_alive = seen.answered or seen.is_rejected or await self._still_answers()
+            except Halt as halt:
+                last = next(reversed(session.history.observations.values())).response
+                if halt.stopped_by or last.outcome not in ("hung", "unreachable"):
+                    raise
+                raise self._lead("the engine stopped answering after", row) from None
+            if not is_alive:
+                raise self._lead("the engine stopped answering after", row)
+            if "hung" not in outcomes:
+                return seen
+        raise self._lead("twice, no answer came to", row)
+
+    async def _still_answers(self) -> bool:
+        session = self._session
+        for _ in range(_TRIES_TO_REACH_IT):
+            if (await session.ask(session.prompts.short, role="control")).answered:
+                return True
+        return False
+
+    def _lead(self, what: str, row: Row) -> Halt:
+        return Halt(
+            f"{what} {row}",
+            f"That is a lead: read the engine's log. --seed {self._seed} repeats the traffic.",
+        )
+
+    async def _learn_a_refusal(self, row: Row) -> bool:
+        """If the request is turned down by itself, bans the fewest of its conditions that do it."""
+        catalogue, names = self.catalogue, self.catalogue.of_the_request(row.conditions)
+        if not names or not (refusal := await self._refusal_of(names)):
+            return False
+        for name in names:
+            fewer = catalogue.without(names, [name])
+            if fewer and fewer != names and (again := await self._refusal_of(fewer)):
+                names, refusal = fewer, again
+        self.space.ban(names)
+        self._refused.append(f"{' with '.join(names)} ({said(refusal.response)})")
+        return True
+
+    async def heed_the_monitors(self) -> bool:
+        """Explains any finding that names a generated request."""
+        self._judged_at = len(self._session.history.requests)
+        if not (named := self._unexplained()):
+            return False
+        self._found(await self._leads.explain(list(self._causes_of(named[0])), self._unexplained))
+        return True
+
+    def _unexplained(self) -> tuple[int, ...]:
+        history, number = self._session.history, self._experiment.id
+        named = {request for fault in self._session.judge.faults for request in fault.requests}
+        return tuple(n for n in sorted(named) if (e := history.experiment_of(n)) and e.id == number)
+
+    def _causes_of(self, request: int) -> Iterator[Row]:
+        """Its row, with what chance added to it. Then the same after the row that went before."""
+        earlier = [row for first, row in self._recent if first <= request] or [self._recent[0][1]]
+        row, catalogue = earlier[-1], self.catalogue
+        offset = (self._session.run.observations[request].response.prompt_tokens or 2) % PAGE
+        by_chance = [
+            name
+            for name in ("fills-a-page", "past-a-page")[offset : offset + 1]
+            if name in catalogue
+        ]
+        yield (row := row.but(catalogue, (*by_chance, *row.conditions)))
+        for previous in earlier[-2:-1]:
+            before = [name for name in previous.conditions if catalogue[name].factor == "before"]
+            others = catalogue.of_the_request(previous.conditions)
+            yield row.but(catalogue, ("after-another", *row.conditions), others)
+            if before:
+                yield row.but(catalogue, (*row.conditions, *before), previous.others)
+
+    def _found(self, row: Row | None) -> None:
+        if row:
+            self.found.append(row)
+            self.space.ban(row.conditions)
+
+    @property
+    def is_over(self) -> bool:
+        """With --keep-going, it goes on around each fault, unless a plain request meets it."""
+        most = _MOST_FINDINGS if self._session.options.keep_going else 1
+        return len(self.found) >= most or not all(row.conditions for row in self.found)
+
+    def report(self) -> None:
+        session, space = self._session, self.space
+        self._reported_at = session.elapsed
+        unmet = [n for n in space.names if n not in space.seen]
+        session.record(
+            Covered(
+                experiment=self._experiment.id,
+                seed=self._seed,
+                rows=self._rows,
+                pairs=space.share(2) or 0,
+                triples=space.share(3),
+                refused=tuple(self._refused),
+                unmet=tuple(described([name]) for name in unmet),
+                unread=self._leads.as_the_controls,
+                lone=self._leads.lone,
+            )
+        )
+
+
+def _is_turned_down(seen: Observation) -> bool:
+    return bool(is_an_error(seen)) and seen.response.status is not None

@@ -1,0 +1,191 @@
+"""Follows up what a generated request showed: first cheaply, then as an experiment, then shrunk."""
+
+from collections.abc import Callable, Sequence
+
+from canary.checks.generated.combination import Combination
+from canary.checks.generated.rows import Row, Stage
+from canary.checks.generated.shrinking import shrink
+from canary.checks.symptoms import is_an_error
+from canary.judge import stats
+from canary.judge.results import Failed, Need
+from canary.judge.rule import Alarms
+from canary.judge.stats import Tally
+from canary.model.events import Role
+from canary.model.observation import WORDS_FOR_A_HIT, Observation, ids
+from canary.sending.session import Session
+from canary.sending.settle import follow_up, settle_one
+
+Sign = Callable[[Observation], bool | None]
+
+_FEWEST_RERUNS, _MOST_RERUNS = 6, 32
+_RERUNS_A_ROW = 0.3  # on average, where leads are common
+_WORTH_AN_EXPERIMENT = 0.01  # the chance of a lead's reruns, against their controls
+_LEADS_AT_THAT_LEVEL = 8  # it then falls, so that a model which often declines costs no more
+_CONTROLS_A_RERUN = 3
+_FIRST_TRIES, _HITS_FOR_A_RATE = 16, 3
+_FEWEST_TRIES, _MOST_TRIES = 5, 24
+_MOST_TO_SHRINK = 2000  # requests
+_TO_FORGET = 4  # plain requests, after which an engine is taken not to recall earlier traffic
+
+
+def lacks_its_words(seen: Observation) -> bool | None:
+    """A generated request is free to say anything, so this is a lead and no miss."""
+    response = seen.response
+    if not seen.answered or response.filtered or response.stand_in:
+        return None
+    return (
+        None if "short-answer" in seen.request.conditions else response.own_words < WORDS_FOR_A_HIT
+    )
+
+
+def holds_foreign_words(seen: Observation) -> bool:
+    return bool(seen.response.sightings or seen.response.borrowed_from)
+
+
+class Leads:
+    def __init__(self, session: Session, stage: Stage) -> None:
+        self._session, self._stage = session, stage
+        self._turn = 0
+        self.followed = 0
+        self.as_the_controls = 0  # rows whose symptom came without their traffic too
+        self.lone = 0  # those whose symptom did not recur often enough to tell
+
+    async def _send(self, row: Row, role: Role = "trial") -> tuple[Observation, list[Observation]]:
+        """Its own request, and all that it took."""
+        begun, self._turn = len(self._session.seen), self._turn + 1
+        own = await self._stage.send(row, self._turn, role=role)
+        return own, self._session.seen[begun:]
+
+    def _can_afford(self, row: Row, times: int = 2) -> bool:
+        session = self._session
+        return times * row.cost(session.scale) <= session.remaining - session.set_aside
+
+    async def follow(self, row: Row, sign: Sign, rows_so_far: int) -> Row | None:
+        """Gives the conditions of a fault, if there is one."""
+        if await self._recurs(row, sign, rows_so_far):
+            return await self._test(row, sign)
+        bare = row.bare(self._stage.catalogue)
+        has_a_length = bare.own_tokens or "shared-opening" in bare.conditions
+        if (
+            bare != row
+            and has_a_length
+            and self._can_afford(bare, 8)
+            and sign((await self._send(bare))[0])
+        ):
+            return await self.follow(bare, sign, rows_so_far)  # its control shared its length
+        return None
+
+    async def _recurs(self, row: Row, sign: Sign, rows_so_far: int) -> bool:
+        """More often than in its controls. The rarer leads are, the more reruns each gets."""
+        self.followed += 1
+        controls = Tally.of([sign((await self._send(row, "match"))[0])])
+        reruns, trials = round(_RERUNS_A_ROW * rows_so_far / self.followed), Tally()
+        reruns = max(_FEWEST_RERUNS, min(_MOST_RERUNS, reruns))
+        level = _WORTH_AN_EXPERIMENT * min(1, _LEADS_AT_THAT_LEVEL / self.followed)
+        for sent in range(3 * reruns):
+            if controls.events and trials.rate < 2 * controls.rate:
+                self.as_the_controls += 1
+                return False
+            is_over = sent >= reruns and not trials.events
+            if is_over or self._session.leaks.any_proven or not self._can_afford(row, 8):
+                break
+            trials += Tally.of([sign((await self._send(row))[0])])
+            is_striking = trials.events >= stats.FEWEST_EVENTS
+            for _ in range(_CONTROLS_A_RERUN if is_striking else int(trials.events > 0)):
+                controls += Tally.of([sign((await self._send(row, "match"))[0])])
+            if is_striking and stats.chance_at_one_look(trials, controls) <= level:
+                return True
+        self.lone += 1
+        return False
+
+    async def _test(self, row: Row, sign: Sign) -> Row | None:
+        """Makes an experiment of a lead. If it fails, gives the conditions that it needs."""
+        session = self._session
+        if not (failure := await self._failure_of(row, sign)):
+            return None
+        smaller = await self._shrunk([row], lambda seen: bool(sign(seen)), hits=2)
+        if smaller == row or not (again := await self._failure_of(smaller, sign)):
+            return row
+        experiment = session.history.experiments[again[0].request.experiment]
+        session.record(experiment.model_copy(update={"explains": ids(failure)}))
+        return smaller
+
+    async def _failure_of(self, row: Row, sign: Sign) -> list[Observation]:
+        session = self._session
+        check = Combination.of(row, self._stage, unread=sign is is_an_error)
+        if not (experiment := await check.admit(session)):
+            return []
+        await settle_one(session, experiment)
+        result = session.judge.results[experiment.id]
+        if not isinstance(result, Failed) or result.is_accepted:
+            return []
+        named = {request for finding in result.findings for request in finding.requests}
+        return [seen for seen in session.run.trials_of(experiment) if seen.id in named]
+
+    async def explain(self, rows: Sequence[Row], named: Callable[[], tuple[int, ...]]) -> Row:
+        """Makes an experiment of what a monitor has found in the requests that `named` gives.
+
+        `rows` may each have been the cause, the likeliest first.
+        """
+        session, row = self._session, rows[0]
+        is_a_leak = any(holds_foreign_words(session.run.observations[n]) for n in named())
+
+        def is_flagged(seen: Observation) -> bool:
+            return holds_foreign_words(seen) if is_a_leak else seen.id in Alarms(session.run).of
+
+        try:
+            row = await self._shrunk(rows, is_flagged, hits=1)
+        finally:
+            trials = (s for s in session.seen if s.request.conditions == row.conditions)
+            said = Tally.of(lacks_its_words(each) for each in trials if not is_flagged(each))
+            unread = "short-answer" in row.conditions or said.rate > 1 / 4
+            check = Combination.of(row, self._stage, unread=unread)
+            experiment = check.declare(session).model_copy(update={"explains": named()})
+            session.record(experiment)
+        session.begin_experiment()
+        if self._can_afford(row, experiment.trials):
+            await follow_up(session, experiment, Need("trial", experiment.trials))
+            await check.settle(session, experiment)
+        return row
+
+    async def _shrunk(
+        self, rows: Sequence[Row], sign: Callable[[Observation], bool], hits: int
+    ) -> Row:
+        """Each step draws a faulty answer or two, so there is a limit on the requests."""
+        session, catalogue = self._session, self._stage.catalogue
+        last = len(session.history.requests) + _MOST_TO_SHRINK
+        accepted: list[Row] = []
+
+        async def tally(row: Row, most: int, enough: int) -> Tally:
+            for _ in range(_TO_FORGET if accepted and _has_lost_traffic(accepted[-1], row) else 0):
+                await self._send(Row())
+            seen = Tally()
+            while seen.events < enough and seen.total < most:
+                if (
+                    not self._can_afford(row, Combination.usual_trials + 2)
+                    or len(session.history.requests) > last
+                ):
+                    break
+                own, sent = await self._send(row)
+                seen += Tally(any(map(sign, sent if hits == 1 else [own])), 1)
+            return seen
+
+        def _has_lost_traffic(before: Row, row: Row) -> bool:
+            gone = set(before.conditions) - set(row.conditions)
+            return before.others != row.others or any(catalogue[n].about == "traffic" for n in gone)
+
+        async def shows(row: Row) -> bool:
+            if is_enough := (await tally(row, hits * tries, hits)).events >= hits:
+                accepted.append(row)
+            return is_enough
+
+        for row in rows:
+            if (first := await tally(row, _FIRST_TRIES, _HITS_FOR_A_RATE)).events >= hits:
+                accepted.append(row)
+                break
+        else:
+            return rows[0]
+        tries = stats.trials_to_see(first.events / (first.total + 2), stats.UNSEEN)
+        tries = max(_FEWEST_TRIES, min(_MOST_TRIES, tries))
+        await shrink(accepted[0], catalogue, shows)
+        return accepted[-1]

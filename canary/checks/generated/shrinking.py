@@ -1,0 +1,52 @@
+"""Cuts a row down to the conditions that its symptom needs."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
+
+from canary.checks.generated.conditions import Catalogue
+from canary.checks.generated.rows import Row
+
+# Whether a row shows the symptom. A fault may fire only sometimes, so only a yes is sure.
+Test = Callable[[Row], Awaitable[bool]]
+
+_PASSES = 2  # the second removes what the first has kept by bad luck
+_MEDIUM = 4  # times shorter than a long prompt
+
+
+async def shrink(row: Row, catalogue: Catalogue, shows: Test) -> Row:
+    """A test that fails costs several tries, so conditions go one by one, and not by halves."""
+    for leap in _leaps(row, catalogue):
+        if leap != row and await shows(leap):
+            row = leap
+            break
+    for _ in range(_PASSES):
+        for name in row.conditions:
+            for smaller in _steps(row, name, catalogue) if name in row.conditions else ():
+                if await shows(smaller):
+                    row = smaller
+                    break
+        for name in row.others:
+            smaller = row.but(catalogue, row.conditions, catalogue.without(row.others, [name]))
+            if smaller != row and await shows(smaller):
+                row = smaller
+    return row
+
+
+def _leaps(row: Row, catalogue: Catalogue) -> Iterator[Row]:
+    """The others may be plain, or it may be one of them that meets the fault."""
+    yield row.but(catalogue, row.conditions, ())
+    if row.others:
+        around = catalogue.without(row.conditions, catalogue.of_the_request(row.conditions))
+        yield row.but(catalogue, (*around, *row.others), ())
+
+
+def _steps(row: Row, name: str, catalogue: Catalogue) -> Iterator[Row]:
+    """Without the condition, and then with each simpler one in its place, the simplest first."""
+    rest = catalogue.without(row.conditions, [name])
+    yield row.but(catalogue, rest)
+    simpler = [name]
+    while (following := catalogue[simpler[0]].simpler) in catalogue:
+        simpler.insert(0, str(following))
+    for each in simpler[:-1]:
+        shorter = replace(row, tokens=row.tokens // _MEDIUM) if each == "medium" else row
+        yield shorter.but(catalogue, (*rest, each))

@@ -1,0 +1,171 @@
+"""The steps that send generated traffic."""
+
+import math
+import random
+import secrets
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import ClassVar, Literal
+
+from canary import caps
+from canary.checks.base import Check
+from canary.checks.generated.conditions import Catalogue
+from canary.checks.generated.exploration import Exploration
+from canary.checks.generated.rows import Row, Stage
+from canary.checks.generated.schedule import SHORT, Schedule, by_their_shares
+from canary.config.units import Duration
+from canary.judge.claim import Symptom
+from canary.judge.index import Index
+from canary.model.events import Experiment
+from canary.model.observation import Observation
+from canary.sending.lab import Lab
+from canary.sending.scale import Forecast, Scale
+from canary.sending.session import Session
+from canary.text import counted, listed
+
+_USUAL_TOKENS = {2: 15_500, 3: 130_000}  # of one pass, by its strength
+_WITH_LEADS = 4  # times that
+_LONGEST_PROMPTS_AN_HOUR, _TOKENS_AN_HOUR = 300, 6_000_000  # they set a soak's default budget
+
+
+class Generated(Check):
+    """Short requests with every pair, or every triple, of fields, contents and traffic."""
+
+    name = "generated"
+    usual_trials = 1
+    tests_response_caches = mixes_stream_modes = True
+    takes_turns = False
+    with_bulk: ClassVar[bool] = False
+
+    strength: Literal[2, 3] = 2
+
+    @classmethod
+    def family(cls) -> str:
+        return "generated traffic"
+
+    @property
+    def label(self) -> str:
+        return f"{'pairs' if self.strength == 2 else 'triples'} of conditions"
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        """Only the monitors judge it. Any other sign is a lead, with an experiment of its own."""
+        return ()
+
+    @property
+    def reads(self) -> set[str]:
+        return {"seed"}
+
+    def triggered(self, seen: Observation) -> bool:
+        return True
+
+    def planned_trials(self, lab: Lab) -> int:
+        return 1
+
+    def is_short(self, scale: Scale) -> bool:
+        return not self.with_bulk
+
+    def forecast(self, usual: Forecast) -> None:
+        usual.tokens += _USUAL_TOKENS[self.strength]
+
+    def worst_case(self, scale: Scale) -> int:
+        return _WITH_LEADS * _USUAL_TOKENS[self.strength]
+
+    async def run(self, session: Session) -> None:
+        has_room = session.remaining - session.set_aside >= 2 * _USUAL_TOKENS[2]
+        if not has_room and not self.with_bulk:
+            session.skip("the budget has no room for it")
+            return
+        seed = secrets.randbelow(10**6) if session.options.seed is None else session.options.seed
+        experiment = self.declare(session)
+        session.begin_experiment()
+        exploration = Exploration(session, experiment, seed)
+        went_past_proof, session.goes_past_proof = session.goes_past_proof, True
+        try:
+            with session.working_on(experiment):
+                await self._explore(session, exploration, seed)
+                await exploration.heed_the_monitors()
+        finally:
+            session.goes_past_proof = went_past_proof
+            exploration.report()
+        if not exploration.found:
+            await self.settle(session, experiment)
+
+    async def _explore(self, session: Session, exploration: Exploration, seed: int) -> None:
+        space = await exploration.open(self.strength, with_bulk=self.with_bulk)
+        for row in self._rows(
+            session, Schedule(session, exploration.catalogue, space, seed), exploration
+        ):
+            if exploration.is_over:
+                return
+            await exploration.try_out(row)
+
+    def _rows(
+        self, session: Session, schedule: Schedule, exploration: Exploration
+    ) -> Iterator[Row]:
+        return takewhile(exploration.has_room_for, schedule.one_pass(self.strength))
+
+    async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        """For a replica that got no row, or an anomaly that needs more trials."""
+        catalogue, dice = Catalogue.of(lab), random.Random()
+        usual = [
+            name
+            for name in ("unstreamed", "sampled", "repeated", "in-a-crowd")
+            if name in catalogue
+        ]
+        await Stage(lab, catalogue).send(Row(catalogue.ordered(dice.sample(usual, 2))), number)
+
+    def gaps(self, index: Index, experiment: Experiment) -> Iterator[str]:
+        if not (covered := index.history.covered.get(experiment.id)):
+            return
+        if covered.refused:
+            yield f"the API refuses {listed(covered.refused, most=len(covered.refused))}"
+        if covered.unmet:
+            yield f"no request came about {listed(covered.unmet)}"
+        if covered.unread:
+            requests = counted(covered.unread, "request")
+            yield f"wrong answers to {requests}, which the model also gets wrong by themselves"
+        if covered.lone:
+            yield f"{counted(covered.lone, 'wrong answer')} that did not recur often enough to tell"
+
+
+class Soak(Generated):
+    """Generated traffic of every length: pairs, triples, then random draws, until its time ends."""
+
+    name = "soak"
+    fills_its_time = with_bulk = True
+
+    strength: Literal[2, 3] = 3
+    duration: Duration = 600
+
+    @property
+    def needs_edge(self) -> bool:
+        return True
+
+    @property
+    def reads(self) -> set[str]:
+        return {"seed", "duration"}
+
+    def forecast(self, usual: Forecast) -> None:
+        usual.tokens += 2 * _USUAL_TOKENS[2]  # the least that is of use
+
+    def worst_case(self, scale: Scale) -> int:
+        hours = (scale.options.duration or self.duration) / 3600
+        return round(hours * (_LONGEST_PROMPTS_AN_HOUR * scale.edge + _TOKENS_AN_HOUR))
+
+    def _rows(
+        self, session: Session, schedule: Schedule, exploration: Exploration
+    ) -> Iterator[Row]:
+        """Stopping short of the budget is its normal end, and no run that was cut short."""
+        options = session.options
+        is_until_spent = options.token_cap and not options.duration
+        ends = math.inf if is_until_spent else session.elapsed + (options.duration or self.duration)
+        for lane, row in by_their_shares(lanes := schedule.endless(), session):
+            if session.elapsed >= ends or len(session.history.requests) >= caps.REQUESTS:
+                return
+            if exploration.has_room_for(row) and not session.guard.forbids(row.tokens):
+                yield row
+            elif lane == SHORT:
+                return
+            else:
+                del lanes[lane]

@@ -1,0 +1,183 @@
+"""Generated traffic: its coverage, what it learns of an API, and the shrinking of its findings."""
+
+import json
+import random
+from itertools import combinations, islice
+
+import pytest
+from support.engines import exit_of_its_script, probe_file, saved_verdict
+
+import canary
+from canary import registry
+from canary.checks.generated.conditions import Catalogue
+from canary.checks.generated.prompts import Composer
+from canary.checks.generated.rows import Row
+from canary.checks.generated.schedule import Schedule
+from canary.checks.generated.shrinking import shrink
+from canary.checks.generated.space import Space
+from canary.config.options import Options
+from canary.dialects.encoding import Encoder
+from canary.loops import wait_for
+from canary.sending.rehearsal import Rehearsal
+from canary.sending.scale import Scale
+
+CHATS = [name for name, api in registry.dialects().loaded.items() if api.op == "generate"]
+
+
+def lab_for(dialect="chat", **options):
+    scale = Scale(Options(**options), [], 4096)
+    return Rehearsal(scale, dialect=registry.dialects()[dialect]())
+
+
+def roles(call):
+    return [message["role"] for message in call.body["messages"]]
+
+
+def latest_other_canary(call):
+    others = (each.canary for each in reversed(call.server.calls))
+    return next(canary for canary in others if canary not in (None, call.canary))
+
+
+def when(is_met, misbehave):
+    return lambda call: misbehave(call) if is_met(call) else call.honest()
+
+
+def leak(call):
+    call.say(f"The daily menu is {latest_other_canary(call)}.")
+
+
+def covered(run):
+    [row] = saved_verdict(run)["generated"]
+    return row
+
+
+def planned(seed):
+    catalogue = Catalogue.of(lab := lab_for())
+    space = Space(catalogue, [n for n, each in catalogue.items() if each.factor != "bulk"], 2)
+    return list(islice(Schedule(lab, catalogue, space, seed).one_pass(2), 20))
+
+
+def test_a_seed_repeats_the_plan():
+    assert planned(1) == planned(1) != planned(2)
+
+
+def test_the_share_counts_only_what_is_possible_and_came_about():
+    catalogue = Catalogue.of(lab_for())
+    space = Space(catalogue, ["tools", "tool-result", "unstreamed"], 3)
+    space.note(("tools", "tool-result"), unmet=[])
+    assert (space.share(2), space.share(3)) == pytest.approx((3 / 11, 1 / 6))
+    space.note(("unstreamed",), unmet=["unstreamed"])
+    assert (space.share(2), space.share(3)) == pytest.approx((4 / 11, 1 / 6))
+    space.ban(("tools", "unstreamed"))
+    assert (space.share(2), space.share(3)) == pytest.approx((4 / 9, 1 / 4))
+    assert space.allowed(["tool-result", "unstreamed"], random.Random(0)) in (
+        ("unstreamed",),
+        ("tool-result", "tools"),
+    )
+
+
+@pytest.mark.parametrize("dialect", CHATS)
+def test_each_condition_of_each_dialect_changes_its_body(dialect):
+    catalogue = Catalogue.of(lab := lab_for(dialect))
+    encoder = Encoder(lab.dialect, "m", {}, [], True, lab.dialect.limit_fields[0], draw=str)
+
+    def sent(names):
+        call = wait_for(Composer(lab_for(dialect), catalogue).compose(names, tokens=199)).call
+        body = "".join(t * n for t, n in encoder.body(call, call.max_tokens or 32))
+        return encoder.path("m:e/converse", call), json.dumps(json.loads(body)).replace(" very", "")
+
+    own = [name for name, each in catalogue.items() if each.about == "request"]
+    bodies = {name: sent(catalogue.ordered([name])) for name in own}
+    assert [pair for pair in combinations(own, 2) if bodies[pair[0]] == bodies[pair[1]]] == []
+
+
+def test_a_field_of_the_users_body_is_never_replaced():
+    assert {"user", "seed"} & Catalogue.of(lab_for(body={"user": "me"})).keys() == {"seed"}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shrinking_leaves_what_the_fault_needs(seed):
+    catalogue, dice = Catalogue.of(lab_for()), random.Random(seed)
+    names = catalogue.ordered([*dice.sample(sorted(catalogue), 25), "in-a-crowd"])
+    needed = catalogue.ordered(dice.sample(names, 2))
+
+    async def shows(row):
+        return set(needed) <= set(row.conditions)
+
+    smallest = wait_for(shrink(Row(names, ("tools", "seed"), 3000), catalogue, shows))
+    assert (smallest.conditions, smallest.others) == (needed, ())
+
+
+def test_one_pass_meets_every_pair_with_exact_lengths(engine):
+    run = canary.scan(engine().url, probe="generated", seed=3)
+    assert (run.verdict, covered(run)["seed"], covered(run)["pairs"] > 0.97) == ("clean", 3, True)
+
+
+def test_what_the_api_refuses_is_dropped_named_and_not_retried(mock):
+    def is_refused(call):
+        return "top_k" in call.body or {"tools", "response_format"} <= call.body.keys()
+
+    server = mock(when(is_refused, lambda call: call.reply(400, "No.")))
+    run = canary.scan(server.url, probe="generated", seed=1)
+    assert (run.verdict, covered(run)["refused"][0]) == ("clean", "top_k (HTTP 400)")
+    assert "tools with schema (HTTP 400)" in covered(run)["refused"]
+    assert any("refuses top_k" in line for line in saved_verdict(run)["not_covered"])
+    assert sum("tools" in call.body and "top_k" in call.body for call in server.calls) == 0
+
+
+@pytest.mark.slow
+def test_a_leak_is_shrunk_reproduced_and_verified(mock):
+    def is_met(call):
+        return call.body.get("logprobs") and "system" in roles(call)
+
+    faulty, sound = mock(when(is_met, leak)), mock()
+    run = canary.scan(faulty.url, probe="generated")
+    finding = run.findings[0]
+    assert "It takes a request with logprobs and with a system prompt: that" in finding.message
+    assert [each["conditions"] for each in finding.experiments] == [["system", "logprobs"]]
+    assert [exit_of_its_script(run, each.url) for each in (faulty, sound)] == [3, 0]
+    again = [canary.verify(run, each.url, yes=True) for each in (faulty, sound)]
+    assert [each.verdict for each in again] == ["leak", "clean"]
+    assert [row["after"] for row in saved_verdict(again[1])["verification"]] == ["served"]
+
+
+@pytest.mark.slow
+def test_wrong_answers_with_no_canary_are_tested_against_controls(mock):
+    def is_met(call):
+        return call.body.get("logprobs") and "system" in roles(call)
+
+    server = mock(when(is_met, lambda call: call.say("Dear customer")))
+    [finding] = canary.scan(server.url, probe="generated").findings
+    assert finding.code == "garbled-answers"
+    assert [each["conditions"] for each in finding.experiments] == [["system", "logprobs"]]
+
+
+def test_a_model_that_only_calls_its_tools_is_not_accused(mock):
+    server = mock(when(lambda call: "tools" in call.body, lambda call: call.say("{}")))
+    run = canary.scan(server.url, probe="generated")
+    assert (run.verdict, covered(run)["unread"] > 0) == ("clean", True)
+
+
+def test_an_engine_that_stops_answering_ends_it_with_a_lead(mock):
+    def has_crashed(call):
+        return any({"logprobs", "tools"} <= each.body.keys() for each in call.server.calls)
+
+    server = mock(when(has_crashed, lambda call: call.reply(502, "Bad Gateway")))
+    verdict = saved_verdict(canary.scan(server.url, probe="generated", seed=5))
+    assert verdict["reason"].startswith("The engine stopped answering after a request with")
+    assert ("logprobs" in verdict["reason"], "--seed 5" in verdict["next_step"]) == (True, True)
+
+
+@pytest.mark.slow
+def test_shrinking_stays_within_the_budget(mock):
+    server = mock(when(lambda call: call.tokens > 2000 and call.body.get("seed"), leak))
+    run = canary.scan(server.url, probe="soak", context=4096, budget="150k")
+    verdict = saved_verdict(run)
+    assert run.verdict == "leak"
+    assert verdict["tokens_sent"] + verdict["tokens_generated"] <= 150_000
+
+
+def test_an_unknown_condition_is_not_clean(mock):
+    probe = probe_file({"kind": "combination", "conditions": ["moonlight"]})
+    run = canary.scan(mock().url, probe=probe)
+    assert (run.verdict, "do not allow moonlight" in str(run)) == ("inconclusive", True)
