@@ -84,7 +84,9 @@ def test_each_condition_of_each_dialect_changes_its_body(dialect):
     def sent(names):
         call = wait_for(Composer(lab_for(dialect), catalogue).compose(names, tokens=199)).call
         body = "".join(t * n for t, n in encoder.body(call, call.max_tokens or 32))
-        return encoder.path("m:e/converse", call), json.dumps(json.loads(body)).replace(" very", "")
+        return encoder.path("/model/m:1/converse", call), json.dumps(json.loads(body)).replace(
+            " very", ""
+        )
 
     own = [name for name, each in catalogue.items() if each.about == "request"]
     bodies = {name: sent(catalogue.ordered([name])) for name in own}

@@ -12,7 +12,7 @@ from canary.config.reading import Settings
 from canary.config.units import Count, Tenants
 from canary.judge import stats
 from canary.judge.claim import Claim, Symptom
-from canary.judge.index import lacks_its_canary
+from canary.judge.index import Index, lacks_its_canary
 from canary.judge.reach import UNREACHED
 from canary.judge.reasons import Reason, said
 from canary.judge.results import Failed, Need, Passed
@@ -31,11 +31,17 @@ TRIALS = 110  # a fault that strikes 5% of them goes unseen once in 280 runs
 OF_THE_EDGE = ("pool", "from_run", "resolution")  # options
 
 _WITH_MISSES = 4  # times a check's usual cost, where the model misses even in controls
+_TO_SETTLE_BAD_LUCK = 300  # requests, however small the check
 _MOST_REHEARSED = 256
 _MOST_STOCKED = 512
 _FIRST_CONTROLS = 3
 _MOST_FIRST_CONTROLS, _MOST_THAT_MAY_FAIL = 12, 4
 _MARGIN, _ALLOWANCE = 1.25, 3000  # on a check's usual cost, before the budget is said to have room
+
+
+def _misses_by_itself(run: Index) -> bool:
+    declines = any(seen.missed and seen.response.declined for seen in run.observations.values())
+    return declines or bool(run.tally(run.short_controls("quoted"), lacks_its_canary).events)
 
 
 class Step(Settings):
@@ -260,8 +266,9 @@ class Check(Step, Claim):
     async def _is_left_out(self, session: Session) -> bool:
         """Long prompts come first. But a run that has nothing else spends what it has."""
         _, tokens, longest = await self.likely_cost(session)
-        if session.run.tally(session.run.short_controls("quoted"), lacks_its_canary).events:
-            tokens *= _WITH_MISSES
+        if tokens and _misses_by_itself(session.run):
+            short = session.prompts.short + session.history.surcharge + session.room
+            tokens = max(_WITH_MISSES * tokens, tokens + _TO_SETTLE_BAD_LUCK * short)
         if not tokens or _MARGIN * tokens + _ALLOWANCE <= session.remaining - session.set_aside:
             return False
         results = session.judge.results.values()
