@@ -53,6 +53,11 @@ class Crowd(Sized):
         return crowd_of(self.tenants or TENANTS)
 
     @property
+    def _spare(self) -> int:
+        """Trials that may miss the trigger, as when one ends early, without a second round."""
+        return self._crowd.warm_up // 2
+
+    @property
     def needs_edge(self) -> bool:
         return is_relative(self.tokens) or is_relative(self._shortest)
 
@@ -70,14 +75,14 @@ class Crowd(Sized):
         yield self.sized(lab, shortest=min(shortest, longest), tenants=tenants)
 
     def planned_trials(self, lab: Lab) -> int:
-        return max(1, self.trial_count(lab.scale) - self._crowd.warm_up)
+        return max(1, self.trial_count(lab.scale) - self._crowd.warm_up - self._spare)
 
     async def why_untestable(self, lab: Lab) -> str | None:
         return self._crowd.why_impossible(lab, self.length(lab))
 
     async def send(self, lab: Lab, need: Need) -> None:
         if need.role == "trial":
-            need = Need("trial", self._crowd.round_for(need.count))
+            need = Need("trial", self._crowd.round_for(need.count + self._spare))
             await self.stock_canaries(lab, need.count)
         await super().send(lab, need)
 
