@@ -68,7 +68,7 @@ def swapping_behind_a_cache():
 
     def rows_for(inputs):
         new = [text for text in dict.fromkeys(inputs) if text not in known]
-        known.update(zip(new, (vector_of(text.strip(".")) for text in reversed(new)), strict=True))
+        known.update(zip(new, (vector_of(text) for text in reversed(new)), strict=True))
         return {"embeddings": [known[text] for text in inputs]}
 
     return serving(rows_for)

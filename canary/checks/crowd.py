@@ -82,7 +82,10 @@ class Crowd(Sized):
 
     async def send(self, lab: Lab, need: Need) -> None:
         if need.role == "trial":
-            need = Need("trial", self._crowd.round_for(need.count + self._spare))
+            crowd, trials = self._crowd, [s for s in lab.seen if s.request.role == "trial"]
+            if trials and all(seen.reading == "read" for seen in trials):
+                crowd = crowd._replace(tenants=min(crowd.tenants, TENANTS))  # only a few are owed
+            need = Need("trial", crowd.round_for(need.count + self._spare))
             await self.stock_canaries(lab, need.count)
         await super().send(lab, need)
 

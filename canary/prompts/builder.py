@@ -98,6 +98,8 @@ class PromptBuilder:
 
     async def canary(self) -> str:
         """A new one, whose cost in tokens is known."""
+        if self._ready:  # a queue at the lock moves by one a turn of the loop, and thins a crowd
+            return self._ready.pop()
         async with self._screening:
             if not self._ready:
                 await self._prepare()

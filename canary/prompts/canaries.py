@@ -22,7 +22,9 @@ _SHAPES = {4: 3, 5: 10, 6: 1}
 _FRAGMENTS_A_WORD = 7  # that end in it: three runs, and four with a gap
 _BUCKETS = 2**15
 # Raw JSON spells a line break as a backslash and a letter, which must not join the next word.
-_WORD = re.compile(r"\\(?:[nrt]|u[0-9a-f]{4})|([^\W\d_]+)")
+_ESCAPE = re.compile(r"\\(?:[nrt]|u[0-9a-f]{4})")
+_WORD = re.compile(r"[^\W\d_]+")
+_ONLY_LETTERS = "".join(letter if letter.isalpha() else " " for letter in map(chr, range(128)))
 _STRETCH = re.compile(rb"\x01+(?:\x00\x01+)*")  # of list words, with single gaps
 
 Fragment = tuple[str, ...]
@@ -54,7 +56,8 @@ def shapes_of_all(canaries: Iterable[str]) -> set[Fragment]:
 
 
 def words_of(text: str) -> list[str]:
-    return list(filter(None, _WORD.findall(text.lower())))
+    text = _ESCAPE.sub(" ", text.lower())
+    return text.translate(_ONLY_LETTERS).split() if text.isascii() else _WORD.findall(text)
 
 
 def candidate_words(*texts: str) -> list[str]:
@@ -112,7 +115,7 @@ def chance_of_a_pair(tried: int, issued: int) -> float:
 
 
 def words_held(canary: str, text: str) -> int:
-    return len(set(canary.split()).intersection(_WORD.findall(text.lower())))
+    return len(set(canary.split()).intersection(words_of(text)))
 
 
 def words_in(fragment: Fragment) -> int:

@@ -25,7 +25,9 @@ def gather(event: Any, strands: Strands) -> None:
             if isinstance(index := value.get("index"), int):
                 path, position = (*path, index), None
             for at, (name, item) in enumerate(value.items()):
-                if isinstance(item, float):
+                if type(item) is str and item and position is None:  # the commonest, at once
+                    strands.setdefault((*path, name), []).append(item)
+                elif isinstance(item, float):
                     waiting.append((name, (*path, ""), at))  # tokens can be the keys of scores
                 elif item:
                     waiting.append((item, (*path, name), position))

@@ -41,7 +41,7 @@ _LABELS: dict[Arm, str] = {
 _SIZE, _SIZE_AT_ONCE = 8, 3
 _MOST_LINES = 6
 _TRIES = 3
-_NEARLY = "."  # added to an input, it changes the key of a cache and hardly the value
+_NEARLY = " "  # added to an input, it changes the key of a cache and hardly the value
 
 
 def has_a_wrong_value(seen: Observation) -> bool | None:
