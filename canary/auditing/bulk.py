@@ -41,6 +41,7 @@ class Bulk(NamedTuple):
 class _Value(NamedTuple):
     typed: str
     is_usual: str
+    plainest: str = ""  # a pattern that only usual values match
 
 
 def read(
@@ -114,19 +115,30 @@ def _typed(
     """Keeps the file's order, so that a row's place leads back to its line."""
     given = {field: _column(table, name) for field, name in columns.items()}
     found = {field: _value(field, column, time, options) for field, column in given.items()}
-    tests = [value.is_usual for value in found.values()]
-    tests += _nothing_is_overlooked(table, columns)
+    tests = [_are_usual(found, given), *_nothing_is_overlooked(table, columns)]
     named = {field: f"field {field}" for field in found}
     fields = ", ".join(f"{value.typed} AS {identifier(named[f])}" for f, value in found.items())
     rows = f"SELECT {fields}, COALESCE({' AND '.join(tests)}, FALSE) AS usual"
     rows += f", {_answered(given.get('status'))} AS succeeded FROM {_scan(source, table, options)}"
     adds_cached = plain(columns["prompt_tokens"]) != "prompttokens"
     own = selection(named, identifier(named["time"]), "succeeded", adds_cached=adds_cached)
+    is_whole = f"succeeded IS NOT NULL AND {identifier(named['time'])} IS NOT NULL"
     return (
         "SELECT * REPLACE (NULLIF(prompt_tokens, 0) AS prompt_tokens, answered IS TRUE AS answered,"
         " answered IS NOT TRUE AND unsettled IS TRUE AS unsettled)"
-        f" FROM ({own}, usual AND succeeded IS NOT NULL AS usual FROM ({rows}))"
+        f" FROM ({own}, usual AND {is_whole} AS usual FROM ({rows}))"
     )
+
+
+def _are_usual(found: dict[str, _Value], given: dict[str, str]) -> str:
+    """One match over the plainest values together takes half as long as one for each."""
+    plainest = {field: value.plainest for field, value in found.items() if value.plainest}
+    joined = "concat(" + ", chr(1), ".join(given[field] for field in plainest) + ")"
+    at_once = _matches(joined, r"\x01".join(plainest.values()))
+    at_once += f" AND strlen({joined}) <= {values.LONGEST_NAME}"
+    each = " AND ".join(value.is_usual for value in found.values())
+    others = " AND ".join(["TRUE", *(v.is_usual for v in found.values() if not v.plainest)])
+    return f"CASE WHEN {at_once} THEN {others} ELSE {each} END"
 
 
 def _column(table: PlainTable, name: str) -> str:
@@ -175,7 +187,7 @@ def _value(field: str, column: str, first_time: str, options: AuditOptions) -> _
     if field == "time":
         return _time(column, first_time, options)
     if field in COUNTS:
-        return _Value(f"TRY_CAST({column} AS BIGINT)", or_blank(r"\d{1,12}(\.0)?"))
+        return _Value(f"TRY_CAST({column} AS BIGINT)", or_blank(r"\d{1,12}(\.0)?"), r"\d{0,12}")
     if field in WAITS:
         return _Value(f"NULLIF(TRY_CAST({column} AS DOUBLE), 0)", or_blank(r"\d{1,8}(\.\d+)?"))
     if field in ("status", "user_agent"):
@@ -184,7 +196,7 @@ def _value(field: str, column: str, first_time: str, options: AuditOptions) -> _
     is_short = f"COALESCE(strlen({column}), 0) <= {values.LONGEST_NAME}"
     name = _NAME_WITH_NO_LOGIN if field == "replica" else _NAME
     return _Value(
-        f"CASE WHEN {is_absent} THEN NULL ELSE {column} END", f"{or_blank(name)} AND {is_short}"
+        f"CASE WHEN {is_absent} THEN NULL ELSE {column} END", f"{or_blank(name)} AND {is_short}", r"[\w.:/=+-]*"
     )
 
 
@@ -210,7 +222,7 @@ def _time(column: str, first: str, options: AuditOptions) -> _Value:
     elif not first.endswith(("Z", " UTC", "+00", "+00:00", "+0000")):
         typed = f"make_timestamp(epoch_us(TRY_CAST({column} AS TIMESTAMPTZ)))"
         zone = r"(Z|[+-][01]\d(:?[0-5]\d)?)"
-    return _Value(typed, f"{_matches(column, _ISO + zone)} AND {typed} IS NOT NULL")
+    return _Value(typed, _matches(column, _ISO + zone), _ISO + zone)
 
 
 def _answered(status: str | None) -> str:
