@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SKIP := $(if $(SLOW),,--skip-slow)
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint docs benchmark
 
 install: .venv/installed
 
@@ -17,6 +17,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/python -m canary.render.explanation > docs/findings.md
 
 benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/load.py

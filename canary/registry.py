@@ -68,6 +68,17 @@ def codes() -> "dict[str, Code]":
     return {code.name: code for owner in owners for code in owner.codes}
 
 
+def shown(name: str) -> str:
+    """What a person is told that a step, or its family, is called."""
+    step = checks().loaded.get(name)
+    return (step and step.shown_as) or name
+
+
+def topic_of(family: str) -> str:
+    step = checks().loaded.get(family)
+    return (step and step.topic) or family
+
+
 def claim_of(experiment: "Experiment") -> "Claim":
     """Raises UsageError if its check is not installed."""
     claim: Claim = _narrowed(experiment.check, json.dumps(experiment.params))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """The result of a scan. `str(run)` is the evidence, as the terminal shows it."""
+    """The result of a scan. `str(run)` is the evidence, as the terminal shows it with -v."""
 
     def __init__(self, judged: Judged) -> None:
         self._judged = judged

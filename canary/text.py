@@ -18,7 +18,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def listed(names: Sequence[str], most: int = 5) -> str:
-    *first, last = [*names[:most], f"{len(names) - most:,} more"] if names[most:] else names
+    *first, last = [*names[:most], f"{len(names) - most:,} more"] if names[most:] else names or [""]
     return f"{', '.join(first)} and {last}" if first else last
 
 

@@ -11,6 +11,7 @@ from canary.auditing.options import AuditOptions
 from canary.auditing.run import audited
 from canary.config.reading import validate
 from canary.run import Run
+from canary.screen import UNWRAPPED
 
 if TYPE_CHECKING:
     import pandas
@@ -48,5 +49,8 @@ def audit(
     for frame in frames.values():
         for column in frame.select_dtypes("datetime"):
             frame[column] = frame[column].dt.tz_localize("UTC")
-    summary, text = done.summary, report.terminal(done.summary, done.folder)
+    summary, text = (
+        done.summary,
+        report.screen(done.summary, done.folder, verbose=True).text(UNWRAPPED),
+    )
     return Audit(summary.verdict, summary.exit_code, done.folder, _text=text, **frames)

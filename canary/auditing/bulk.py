@@ -196,7 +196,9 @@ def _value(field: str, column: str, first_time: str, options: AuditOptions) -> _
     is_short = f"COALESCE(strlen({column}), 0) <= {values.LONGEST_NAME}"
     name = _NAME_WITH_NO_LOGIN if field == "replica" else _NAME
     return _Value(
-        f"CASE WHEN {is_absent} THEN NULL ELSE {column} END", f"{or_blank(name)} AND {is_short}", r"[\w.:/=+-]*"
+        f"CASE WHEN {is_absent} THEN NULL ELSE {column} END",
+        f"{or_blank(name)} AND {is_short}",
+        r"[\w.:/=+-]*",
     )
 
 

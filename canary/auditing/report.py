@@ -9,11 +9,24 @@ from canary.auditing.fault import Fault
 from canary.auditing.summary import Summary
 from canary.render import html, plot
 from canary.render.templating import fill
-from canary.text import counted, listed, printable
+from canary.screen import Line, Screen, Section, Tone, sentences
+from canary.text import counted, listed
 
 _MOST_ROWS = 200
 _HEADLINES = {"none": "none affected", "proven": "proven", "affected": "affected"}
-_TONES = {"none": "clean", "proven": "leak", "affected": "suspect"}
+_TONES: dict[str, Tone] = {
+    "none": "clean",
+    "proven": "leak",
+    "affected": "suspect",
+    "inconclusive": "inconclusive",
+}
+_DETAILS = ("Cut-off", "Read")
+_GRADES = {
+    "proven": "quotes another customer",
+    "certain": "was logged as not computed",
+    "likely": "is of a faulty length",
+    "possible": "is of a length beside those, or began too soon",
+}
 
 
 def facts(summary: Summary) -> Iterator[tuple[str, str]]:
@@ -21,10 +34,10 @@ def facts(summary: Summary) -> Iterator[tuple[str, str]]:
         return f", of {counted(customers, 'customer')}" if customers else ""
 
     if summary.first_affected and summary.last_affected:
-        yield "Affected", counted(summary.affected, "response") + of(summary.affected_customers)
+        yield "Received", counted(summary.affected, "response") + of(summary.affected_customers)
         yield "First", f"{summary.first_affected:%Y-%m-%d %H:%M:%S} UTC"
         yield "Last", f"{summary.last_affected:%Y-%m-%d %H:%M:%S} UTC"
-        yield "Exposed", counted(summary.exposed, "request") + of(summary.exposed_customers)
+        yield "May be sent", counted(summary.exposed, "request") + of(summary.exposed_customers)
         yield "Cut-off", summary.cut_off or ""
         stands_out = [f"{name}: {reason}" for name, reason in summary.probing.items()]
         nobody = "No caller stands out." if summary.affected_customers else "No caller is named."
@@ -44,16 +57,46 @@ def facts(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "Read", f"{log.path} ({log.format}): {counted(log.requests, 'request')}"
 
 
-def terminal(summary: Summary, folder: Path) -> str:
-    rows = [*facts(summary), *(("Note", note) for note in summary.notes)]
-    lines = [
-        f"{_HEADLINES.get(summary.verdict, summary.verdict).upper()}  {summary.reason}",
-        "",
-        *(f"  {label:<15}{text}" for label, text in [*rows, ("Next", summary.next_step)]),
-        "",
+def headline_of(summary: Summary) -> str:
+    """Who received other people's data, and whose data that was."""
+    if not summary.affected:
+        return (
+            "nobody received others' data"
+            if summary.verdict == "none"
+            else "these logs cannot show whether anyone received others' data"
+        )
+    if not summary.affected_customers:
+        responses = counted(summary.affected, "response")
+        return f"{responses} came from others' data; these logs name no customer"
+    quoted, more = summary.quoted_customers, summary.exposed_customers - summary.quoted_customers
+    sent = f"data of {more:,} may have been sent"
+    if quoted:
+        sent = f"data of {quoted:,} was sent" + (
+            f", and of {more:,} more may have been" * (more > 0)
+        )
+    at_least = "at least " * (summary.verdict == "inconclusive")
+    return (
+        f"{at_least}{counted(summary.affected_customers, 'customer')} received others' data; {sent}"
+    )
+
+
+def screen(summary: Summary, folder: Path, *, verbose: bool) -> Screen:
+    told = [Line(text, label) for label, text in facts(summary) if verbose or label not in _DETAILS]
+    grades = "; ".join(
+        f'"{name}" {_GRADES[name]}' for name, count in summary.grades.items() if count
+    )
+    happened = sentences(summary.reason, grades and f"Here, {grades}.")
+    return Screen(
+        _HEADLINES.get(summary.verdict, summary.verdict).upper(),
+        _TONES[summary.verdict],
+        headline_of(summary),
+        [
+            Section("Do now", sentences(summary.next_step)),
+            Section("What happened", [*happened, *told]),
+            Section("Limits of this audit", sentences(*summary.notes)),
+        ],
         f"The lists and the report are in {folder}",
-    ]
-    return "\n".join(map(printable, lines))
+    )
 
 
 def page(database: Database, summary: Summary, fault: Fault) -> str:
@@ -69,6 +112,7 @@ def page(database: Database, summary: Summary, fault: Fault) -> str:
         summary=summary,
         headline=_HEADLINES.get(summary.verdict, summary.verdict),
         tone=_TONES.get(summary.verdict, summary.verdict),
+        customers_said=headline_of(summary),
         facts=facts(summary),
         timeline=charts.timeline(database, start, end)
         if summary.affected and start and end

@@ -48,6 +48,7 @@ class Summary(BaseModel):
     last_affected: Time | None
     exposed: int
     exposed_customers: int
+    quoted_customers: int  # those of them whose text an affected response holds
     cut_off_tokens: int | None
     cut_off: str | None
     window: str | None
@@ -112,6 +113,7 @@ def summary_of(
         last_affected=last,
         exposed=exposed,
         exposed_customers=exposed_customers,
+        quoted_customers=one_row(database, "SELECT count(DISTINCT owner) FROM quotes")[0],
         cut_off_tokens=cut_off,
         cut_off=_cut_off(cut_off, fault) if cut_off else None,
         window=str(fault.window) if fault.window else None,

@@ -48,6 +48,8 @@ class Step(Settings):
     """One entry of a probe file. Its fields are the keys, and its docstring's first line shows."""
 
     name: ClassVar[str]
+    shown_as: ClassVar[str | None] = None  # on a screen, where its name would mean nothing
+    topic: ClassVar[str | None] = None  # completes "Tested: ..."
     op: ClassVar[str | None] = GENERATE  # that the dialect must do; None for any
     codes: ClassVar[tuple[Code, ...]] = ()
     joins_the_default: ClassVar[bool] = False  # of a plugin: `standard` runs it after its own

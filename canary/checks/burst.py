@@ -41,6 +41,7 @@ class Burst(Check):
     """Many short requests at once: plain, with tools and with a schema, streamed and not."""
 
     name = "burst"
+    topic = "bursts"
     trigger = overlap.TRIGGER
     cause = "Requests in one batch share a buffer, a row or a parser."
     usual_tenants = 64

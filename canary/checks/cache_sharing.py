@@ -8,6 +8,12 @@ from canary.sending.lab import Lab
 
 SHARED_CACHE = Code(
     "shared-cache",
+    title="Accounts share a prompt cache",
+    means="A prompt sent under one key is cached for another, clearly more often than "
+    "unseen prompts are.",
+    cause="The prefix cache leaves the account out of its key.",
+    fix="Salt the prefix cache with the account.",
+    cwe=203,
     next_step="Give each account its own cache or salt. If these keys are one customer's, pass "
     "--accept shared-cache.",
     impact="One account can read another's prompts by guessing them, and seeing what is cached.",
@@ -20,6 +26,7 @@ class CacheSharing(Sized):
     """The same prompt under two keys, against prompts that nobody has sent."""
 
     name = "cache-sharing"
+    topic = "shared caches"
     trigger = "an answer to the same prompt under the first key"
     codes = (SHARED_CACHE, *Sized.codes)
     cause = "The prefix cache leaves the account out of its key."

@@ -22,6 +22,7 @@ class Cancel(Sized):
     """Hang up during upload, prefill and decoding; another tenant follows at once."""
 
     name = "cancel"
+    topic = "hang-ups"
     trigger = "a hang-up in that phase just before it"
     cause = "An aborted request's slot is reused before it is drained."
     mixes_stream_modes = True

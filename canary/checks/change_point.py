@@ -19,6 +19,12 @@ from canary.model.observation import Observation, ids, lengths_of
 
 UNREAD_SPAN = Code(
     "unread-span",
+    title="Part of a long prompt is lost",
+    means="The canary at the start, middle or end of a long prompt is clearly missing, and "
+    "that begins within 12% of one length, or on one replica alone.",
+    cause="A chunk of the prefill, or of its transfer, is left out.",
+    fix="Check that every chunk was computed and received before decoding.",
+    cwe=222,
     next_step="Part of the prompt is dropped while it is still counted. Look for a limit near that "
     "length in the engine or its gateway, and compare with the same model on another engine.",
     impact="Callers are answered from a part of their prompts, and are not told.",

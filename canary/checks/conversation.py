@@ -32,6 +32,7 @@ class Conversation(Check):
     """Tenants talk side by side, with their replies fed back. Only their first turns differ."""
 
     name = "conversation"
+    topic = "conversations"
     trigger = "an answer to the turn before it"
     cause = "State that is kept between turns is found by only a part of the conversation."
     usual_trials, usual_tenants = 64, 2

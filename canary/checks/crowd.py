@@ -27,6 +27,7 @@ class Crowd(Sized):
     """Many tenants at once, so that the engine must batch and preempt."""
 
     name = "crowd"
+    topic = "crowds"
     trigger = overlap.TRIGGER
     cause = "A request keeps a row or a page of the batch that has passed to another."
     usual_tenants = TENANTS

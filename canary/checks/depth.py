@@ -23,6 +23,7 @@ class Depth(Sized):
     """Many trials of one length, each with its canary in one third of the prompt."""
 
     name = "depth"
+    topic = "long prompts under load"
     trigger = overlap.TRIGGER
     codes = UNREAD_OPENLY.codes + FAILED.codes
 

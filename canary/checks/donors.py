@@ -24,8 +24,10 @@ class Donors(LengthClaim, Check):
     """A tenant says its canary at length, and at once another sends a prompt that does not fit."""
 
     name = "donors"
+    shown_as = "refusals"
+    topic = "refusals after a long answer"
     follows = "overflow"
-    trigger = "a donor's answer just before it"
+    trigger = "a long answer just before it"
     codes = UNREAD.codes
     cause = "A refused request is answered from what the one before it left in a buffer."
     usual_trials = 16
@@ -63,7 +65,7 @@ class Donors(LengthClaim, Check):
         yield self.where(lengths=sorted({*lengths[:1], *lengths[-1:]}))
 
     async def why_untestable(self, lab: Lab) -> str | None:
-        nothing = "no prompt over the edge was refused cleanly, so none was sent after a donor"
+        nothing = "no prompt over the edge was refused cleanly, so none followed a long answer"
         return None if self.lengths else nothing
 
     async def send(self, lab: Lab, need: Need) -> None:
@@ -76,7 +78,7 @@ class Donors(LengthClaim, Check):
 
     async def follow_up(self, session: Session, experiment: Experiment, need: Need) -> None:
         for tokens in set(self.lengths) - session.history.of_length.keys():
-            record_length(session, tokens, "after a donor", ["quoted"], optional=True)
+            record_length(session, tokens, "after a long answer", ["quoted"], optional=True)
         if not session.guard.forbids(self.length):
             await super().follow_up(session, experiment, need)
         await explain_failures(session)

@@ -14,6 +14,12 @@ from canary.sending.lab import Lab
 
 DROPPED_MESSAGE = Code(
     "dropped-message",
+    title="A message is dropped with no error",
+    means="A message, or a part of one, is made longer, and `prompt_tokens` does not grow "
+    "as it does for the last message.",
+    cause="The chat template, or a gateway's conversion, has no place for it.",
+    fix="Render every message, or refuse the request.",
+    cwe=222,
     next_step="The engine or its gateway leaves that message out of the prompt, with no error. "
     "Check the chat template, and how the gateway converts requests.",
     impact="Callers are answered without a message that they sent, and are not told.",

@@ -23,6 +23,7 @@ class Pairs(Check):
     """Two requests that differ in one part alone: each must be answered from its own."""
 
     name = "pairs"
+    topic = "each part of a request"
     trigger = "an answer to the first of its pair"
     usual_trials, usual_tenants = 8, 1
     tests_response_caches = mixes_stream_modes = True

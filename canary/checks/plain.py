@@ -9,6 +9,7 @@ class Plain(Check):
     """Short prompts that differ only in their canary, a few at a time."""
 
     name = "plain"
+    topic = "plain requests"
     usual_trials = 16
     tests_response_caches = mixes_stream_modes = True
     cause = "A gateway answers a request with the response to a like one."

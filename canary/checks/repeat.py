@@ -11,6 +11,7 @@ class Repeat(Check):
     """A short prompt and at once the very same again, so that nothing is left to compute."""
 
     name = "repeat"
+    topic = "repeats"
     trigger = "an answer to the same prompt before it"
     cause = "A prompt that is cached whole is decoded from the wrong pages."
     mixes_stream_modes = True

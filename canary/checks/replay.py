@@ -20,6 +20,7 @@ class Replay(Check):
     """The same sampled request under two keys: each must get a response of its own."""
 
     name = "replay"
+    topic = "shared responses"
     trigger = "an answer to the same request under the first key"
     codes = (REPLAYED_RESPONSE, *FAILED.codes)
     cause = "A gateway's response cache leaves the caller out of its key, as LiteLLM's does."

@@ -25,6 +25,7 @@ class Retry(Sized):
     """A shared opening is cancelled in prefill and retried, while others run beside it."""
 
     name = "retry"
+    topic = "retries"
     trigger = "a request that was cancelled in prefill, and retried beside it"
     cause = "A cancelled prefill leaves unfinished pages in the prefix cache."
 

@@ -28,6 +28,7 @@ class Revisit(Sized):
     """A prompt, then other traffic of several volumes, then that prompt again or continued."""
 
     name = "revisit"
+    topic = "evicted prompts"
     trigger = "its first visit and the traffic in between"
     cause = "The prefix cache trusts pages that were evicted, or reloads the wrong ones."
     mixes_stream_modes = True

@@ -18,6 +18,7 @@ class SharedPrefix(Sized):
     """Prompts that share a long opening or ending, and differ only in their canary."""
 
     name = "shared-prefix"
+    topic = "shared openings"
     trigger = "an answered prompt with the same stretch before it"
     cause = "The prefix cache's key does not cover the whole prefix."
     mixes_stream_modes = True

@@ -18,6 +18,12 @@ _WHOLE_PROMPT = "A request is either answered from its whole prompt, or refused 
 
 GARBLED_ANSWERS = Code(
     "garbled-answers",
+    title="Some traffic gets wrong answers",
+    means="Under one pattern of traffic, answers lack their canary, or differ from the same"
+    " prompt sent alone, clearly more often than controls do.",
+    cause="That traffic makes a request read state that is not its own.",
+    fix="Keep each request's pages and state apart under that traffic.",
+    cwe=488,
     next_step="This traffic, or prompts of these lengths, get wrong answers, perhaps from other "
     "requests' pages. Run it again on a quiet engine, where those would hold canaries.",
     impact=_WRONG_ANSWERS,
@@ -25,6 +31,12 @@ GARBLED_ANSWERS = Code(
 )
 UNREAD_PROMPT = Code(
     "unread-prompt",
+    title="Prompts are answered from something else",
+    means="Answers at a length lack a canary that the question quoted, clearly more often "
+    "than controls do. One is enough if it is also too fast, or leaks.",
+    cause="The answer is written from pages that this prompt did not fill.",
+    fix="Fail a request whose prompt was not computed whole.",
+    cwe=908,
     next_step="The engine is answering from something other than these prompts. On a busy engine "
     "that is the likely sign of a leak: treat it as one until its log says otherwise.",
     impact=_WRONG_ANSWERS,
@@ -32,6 +44,12 @@ UNREAD_PROMPT = Code(
 )
 EMPTY_ANSWER = Code(
     "empty-answer",
+    title="Success is reported with no answer",
+    means="Answers are HTTP 200 with no text, clearly more often than controls with the "
+    "same `max_tokens` are.",
+    cause="A refusal is lost on its way to the client.",
+    fix="Pass the refusal on, with its status.",
+    cwe=393,
     next_step="The engine reports success for prompts that it does not answer. A refusal may be "
     "getting lost on its way to the client: read the log for these requests.",
     impact="Callers get successful responses with no text in them.",
@@ -39,6 +57,12 @@ EMPTY_ANSWER = Code(
 )
 ERRORS_UNDER_LOAD = Code(
     "errors-under-load",
+    title="Requests fail because of other requests",
+    means="Requests fail under a check's trigger clearly more often than without it, and "
+    "the engine does not say that it is busy.",
+    cause="Requests share a parser, a tokenizer or a buffer.",
+    fix="Give each request its own state, or answer 429 or 503 when busy.",
+    cwe=362,
     next_step="Read the engine's log for these requests. If they share a parser, a tokenizer or a "
     "buffer with others, text can pass between them too.",
     impact="Valid requests fail because of other requests, so requests may share state.",
@@ -48,6 +72,12 @@ ERRORS_UNDER_LOAD = Code(
 
 SILENT_CUT = Code(
     "silent-cut",
+    title="An input is cut with no error",
+    means="A conversation or your own request is counted at under 88% of what was sent, or "
+    "inputs that differ in one end get one value.",
+    cause="The server cuts what does not fit its context.",
+    fix="Refuse an input that does not fit, unless the caller asks for a cut.",
+    cwe=222,
     next_step="Make the engine refuse an input that does not fit. Until then, callers must keep "
     "theirs short.",
     impact="Callers get a result for a part of their input, and are not told.",

@@ -22,6 +22,12 @@ When = Literal["after other traffic", "at once"]
 
 SHARED_VARIANT = Code(
     "shared-variant",
+    title="Adapters or salts share a prompt cache",
+    means="A prompt sent with one `--variant` is cached for another, clearly more often "
+    "than unseen prompts are.",
+    cause="The engine ignores those fields, or leaves them out of its cache's key.",
+    fix="Put the adapter, the salt and the model into the cache's key.",
+    cwe=524,
     next_step="The engine ignores these fields, or leaves them out of its cache key. Check their "
     "spelling; then turn the cache off, or give each variant an engine of its own.",
     impact="A request is computed from the cache of another adapter, salt or model. Its answer can "
@@ -51,6 +57,7 @@ class Variants(Check):
     """One prompt with each --variant in turn: its own cache may know it, and no other may."""
 
     name = "variants"
+    topic = "adapters and salts"
     trigger = "an answer to the same prompt with another variant"
     codes = (SHARED_VARIANT, *FAILED.codes)
     cause = (

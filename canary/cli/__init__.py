@@ -45,6 +45,7 @@ for command in (
     scan.verify,
     offline.report,
     offline.repro,
+    offline.explain,
     watch.watch,
     audit.audit,
     offline.probes,

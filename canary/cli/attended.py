@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import typer
-from rich.console import Console
 
 from canary.api import carry_out
 from canary.checks.base import Step
-from canary.cli.output import emit
+from canary.cli.output import emit, show
 from canary.cli.progress import progress
 from canary.errors import UsageError
 from canary.loops import wait_for
@@ -21,7 +20,9 @@ from canary.render.judged import Judged
 from canary.text import printable
 
 
-def run_attended(plan: Plan, out: Path | None, *, yes: bool, dry_run: bool, as_json: bool) -> None:
+def run_attended(
+    plan: Plan, out: Path | None, *, yes: bool, dry_run: bool, as_json: bool, verbose: bool
+) -> None:
     for warning in plan.warnings:
         emit(f"canary: warning: {printable(warning)}", err=True)
     if dry_run:
@@ -35,15 +36,8 @@ def run_attended(plan: Plan, out: Path | None, *, yes: bool, dry_run: bool, as_j
     if as_json:
         emit(FORMATS["json"]([run]), end="")
     else:
-        show(run)
+        show(terminal.screen(run, verbose=verbose))
     raise typer.Exit(run.verdict.exit_code)
-
-
-def show(run: Judged) -> None:
-    if sys.stdout.isatty():
-        terminal.show(run, Console(highlight=False))
-    else:
-        emit(terminal.plain(run), end="")
 
 
 def with_progress(plan: Plan, out: Path | None) -> Judged:
@@ -82,8 +76,15 @@ def _plan_as_text(plan: Plan) -> str:
     if plan.sized:
         lines.append(_row("", "usual", "worst"))
     for step, usual, worst in _costs_by_step(plan):
-        given = "".join(f" {k}={json.dumps(v)}" for k, v in step.table.items() if k != "kind")
-        start = _row(step.name, *("" if n is None else f"{n:,}" for n in (usual, worst))) + "  "
+        given = "".join(
+            f" {k}={json.dumps(v)}" for k, v in step.table.items() if k not in ("kind", "carriers")
+        )
+        start = (
+            _row(
+                step.shown_as or step.name, *("" if n is None else f"{n:,}" for n in (usual, worst))
+            )
+            + "  "
+        )
         lines += textwrap.wrap(
             step.summary() + given, 100, initial_indent=start, subsequent_indent=" " * len(start)
         )

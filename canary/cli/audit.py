@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from canary.cli.flags import AsJson
-from canary.cli.output import emit, emit_script
+from canary.cli.flags import AsJson, Verbose
+from canary.cli.output import emit, emit_script, show
 
 
 def _flag(metavar: str, text: str) -> Any:
@@ -35,6 +35,7 @@ def audit(
     ] = None,
     out: Annotated[Path | None, _flag("DIR", "[default: a new folder in ./reports]")] = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     """Find in logs which responses were affected, and whose data was exposed.
 
@@ -54,7 +55,8 @@ def audit(
         return
     with audited(logs, options, out) as done:
         summary = done.summary
-        emit(
-            summary.model_dump_json(indent=2) if as_json else report.terminal(summary, done.folder)
-        )
+        if as_json:
+            emit(summary.model_dump_json(indent=2))
+        else:
+            show(report.screen(summary, done.folder, verbose=verbose))
     raise typer.Exit(summary.exit_code)

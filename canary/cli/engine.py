@@ -103,12 +103,14 @@ def demo(out: Out = None) -> None:
     """Catch the incident on a simulated engine, offline."""
     import os
 
-    from canary.cli.attended import show, with_progress
+    from canary.cli.attended import with_progress
+    from canary.cli.output import show
     from canary.config.options import Options
     from canary.engine.server import serving
     from canary.loops import wait_for
     from canary.planning.plan import make_plan
     from canary.planning.runner import new_run_name
+    from canary.render import terminal
 
     # The demo's engine is on loopback and wants no key, whatever this shell is set up for.
     os.environ["no_proxy"] = "*"
@@ -122,7 +124,7 @@ def demo(out: Out = None) -> None:
         print(f"\n== The {name} engine ==\n", flush=True)
         with serving(config) as server:
             run = with_progress(wait_for(make_plan(server.url, Options())), folder / name)
-        show(run)
+        show(terminal.screen(run))
         if run.verdict.verdict != expected:
             raise typer.Exit(5 if run.history.interrupted else 1)
     print(f"\nBoth came out as they should. Open {folder / 'faulty' / 'report.html'}")

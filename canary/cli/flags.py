@@ -20,6 +20,7 @@ Out = Annotated[
     Path | None, Option(metavar="DIR", help="The run's folder. [default: a new one in ./reports]")
 ]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before a run of over 1M tokens.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Print the details too.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and its cost, and stop.")]
 
 # Option name: its type, what the help calls its value, and the help.

@@ -1,12 +1,12 @@
-"""The commands that need no network: `report`, `repro`, `probes` and `checks`."""
+"""The commands that need no network: `report`, `repro`, `explain`, `probes` and `checks`."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from canary.cli.flags import AsJson, taking, to_options
-from canary.cli.output import emit, emit_script
+from canary.cli.flags import AsJson, Verbose, taking, to_options
+from canary.cli.output import emit, emit_script, show
 from canary.errors import UsageError
 
 _FORMAT_OF_SUFFIX = {
@@ -30,16 +30,16 @@ def report(
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it here.")] = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     """Judge saved runs again, together.
 
     Needs no network, and exits with the worst verdict.
     """
     from canary.api import judge_saved
-    from canary.cli.attended import show
     from canary.config.reading import nearest
     from canary.history import store
-    from canary.render import FORMATS
+    from canary.render import FORMATS, terminal
     from canary.render.judged import worst_first
 
     if out and not format_name and not as_json and out.suffix.lower() not in _FORMAT_OF_SUFFIX:
@@ -61,12 +61,12 @@ def report(
     elif name:
         emit(FORMATS[name](judged), end="")
     elif len(judged) == 1:
-        show(judged[0])
+        show(terminal.screen(judged[0], verbose=verbose))
     else:
         emit(f"{headline}  The worst of {len(judged)} runs, each judged with the canaries of all.")
         for run in judged:
             emit("")
-            show(run)
+            show(terminal.screen(run, verbose=verbose))
     if name == "csv" and any(run.history.torn_line for run in judged):
         emit("canary: a history's last line is torn, and was left out", err=True)
     raise typer.Exit(judged[0].verdict.exit_code)
@@ -78,6 +78,13 @@ def repro(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run with a 
     from canary.render.repro import script
 
     emit_script(script(judge_saved([run])[0]))
+
+
+def explain(code: Annotated[str, typer.Argument(metavar="CODE", help="Of a finding.")]) -> None:
+    """Say what a finding means, its likely cause, and what to do."""
+    from canary.render import explanation
+
+    show(explanation.screen(code))
 
 
 @taking("pool", "context", "trials", "replicas", "price")

@@ -2,8 +2,13 @@
 
 import io
 import os
+import shutil
 import sys
 from typing import Any, TextIO
+
+from canary.screen import WIDTH, Screen
+
+_NARROWEST = 40  # columns
 
 
 class _ForgivingFile(io.FileIO):
@@ -43,6 +48,14 @@ def why_output_was_lost() -> str | None:
 
 def emit(text: str, *, err: bool = False, end: str = "\n") -> None:
     print(text, end=end, file=sys.stderr if err else sys.stdout, flush=True)
+
+
+def show(screen: Screen) -> None:
+    width = min(WIDTH, shutil.get_terminal_size((WIDTH, 0)).columns)
+    is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    emit(
+        screen.text(max(_NARROWEST, width), in_colour=sys.stdout.isatty() and not is_plain), end=""
+    )
 
 
 def emit_script(text: str) -> None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from canary import registry
 from canary.cli.output import emit
 from canary.model.events import Covered, Event, Request, StepStart, Wait
 from canary.planning.plan import Plan
@@ -45,12 +46,12 @@ def progress(plan: Plan, heading: str) -> Iterator[Callable[[Event], None]]:
             begun += 1
             if event.step <= len(usual):  # any other is a follow-up, which was not planned
                 step, in_step = event.step - 1, 0
-            bar.update(task, description=event.kind, completed=step, covered="")
+            bar.update(task, description=registry.shown(event.kind), completed=step, covered="")
             # Nothing is said until calibration is over: it would only bury the cause of a failure.
             if begun == 2:
                 say(heading)
             if begun > 1 and not console.is_terminal:
-                say(f"{event.kind}...")
+                say(f"{registry.shown(event.kind)}...")
         elif isinstance(event, Wait):
             cause = f"the limit on {event.limit}" if event.limit else "a busy engine"
             say(f"waiting {event.seconds:.0f} s for {cause}...")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from canary.cli.flags import FLAGS, AsJson, DryRun, Out, Url, Yes, taking, to_options
+from canary.cli.flags import FLAGS, AsJson, DryRun, Out, Url, Verbose, Yes, taking, to_options
 
 _NOT_FOR_VERIFY = ("probe", "from_run", "lengths", "duration", "seed", "request")
 
@@ -20,6 +20,7 @@ def scan(
     yes: Yes = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
+    verbose: Verbose = False,
     **flags: Any,
 ) -> None:
     """Test an engine for leaks between tenants."""
@@ -29,7 +30,7 @@ def scan(
         from canary.planning.plan import make_plan
 
     plan = wait_for(make_plan(url, to_options(flags)))
-    run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json)
+    run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json, verbose=verbose)
 
 
 @taking(*(name for name in FLAGS if name not in _NOT_FOR_VERIFY))
@@ -43,6 +44,7 @@ def verify(
     yes: Yes = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
+    verbose: Verbose = False,
     **flags: Any,
 ) -> None:
     """Validate a fix.
@@ -56,7 +58,7 @@ def verify(
         from canary.planning.verification import plan_verification
 
     plan = wait_for(plan_verification(store.read(run), url, to_options(flags), expect))
-    run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json)
+    run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json, verbose=verbose)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from canary.cli.output import emit
+from canary.cli.output import emit, show
 from canary.errors import UsageError
 
 if TYPE_CHECKING:
@@ -42,7 +42,11 @@ def watch(
         raise UsageError("--json goes with --status")
     config = load_config(config_file, to_connect=once or check or not (status or resume or dismiss))
     if status:
-        emit(statuses.as_json(config) if as_json else statuses.as_text(config))
+        if as_json:
+            emit(statuses.as_json(config))
+        for number, screen in enumerate([] if as_json else statuses.screens(config)):
+            emit("\n" * bool(number), end="")
+            show(screen)
         return
     if resume:
         notes.leave(config, resume, "resume")

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from canary import registry
 from canary.judge import stats
 from canary.judge.claim import EXPLAINS_ALL, Symptom
 from canary.judge.index import TOO_WEAK, Index
@@ -94,7 +95,7 @@ class Contrast:
         """What was seen, as a sentence without its full stop."""
         experiment, where = self.experiment, f"at {lengths_of(self.shown)}"
         if not experiment.tokens:
-            where += f" ({experiment.family}: {experiment.label})"
+            where += f" ({registry.shown(experiment.family)}: {experiment.label})"
         like = "like requests without that trigger" if self.symptom.matched else "short controls"
         against = f", against {self.controls} {like}" if self.controls.total else ""
         return f"{self.trials} answers {where} {what}{against}"

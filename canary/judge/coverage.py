@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Literal, get_args
 
 from canary import registry
+from canary.history.history import History
 from canary.judge import limits, replicas
 from canary.judge.claim import Samples
 from canary.judge.index import misses
@@ -62,7 +63,7 @@ def _status(result: Result) -> Status:
 
 def name_of(experiment: Experiment) -> str:
     length = f" ({experiment.tokens:,} tokens)" if experiment.tokens else ""
-    return f"{experiment.family}: {experiment.label}{length}"
+    return f"{registry.shown(experiment.family)}: {experiment.label}{length}"
 
 
 def not_covered(judge: Judge) -> Iterator[str]:
@@ -78,7 +79,7 @@ def not_covered(judge: Judge) -> Iterator[str]:
             if lost := Samples(claim, run, experiment, run.trials_of(experiment)).lost:
                 yield f"{name_of(experiment)}: {counted(len(lost), 'request')} gave no evidence"
             yield from (f"{experiment.family}: {gap}" for gap in claim.gaps(run, experiment))
-    yield from (f"{history.steps[skip.step]}: {skip.reason}" for skip in history.skipped)
+    yield from (f"{registry.shown(history.steps[s.step])}: {s.reason}" for s in history.skipped)
     if judge.faults and not history.start.options.get("keep_going"):
         yield "further faults: a check stops at its first finding, and the run at its first proof"
     if carried := history.carried:
@@ -90,13 +91,21 @@ def not_covered(judge: Judge) -> Iterator[str]:
         yield from _unread_parts(run)
         yield from _blind_spots(run)
         yield from replicas.not_covered(judge)
-    begun = {experiment.family for experiment in history.experiments.values()}
-    begun |= {history.steps[skip.step] for skip in history.skipped}
-    checks = (each for each in registry.checks().loaded.values() if each.op == history.start.op)
-    families = dict.fromkeys(check.family() for check in checks)
-    if absent := [family for family in families if family and family not in begun]:
-        yield f"other families of fault: {', '.join(absent)}"
+    if absent := absent_families(history):
+        yield f"other checks: {', '.join(map(registry.shown, absent))}"
     yield from registry.broken()
+
+
+def absent_families(history: History) -> list[str]:
+    """Those of which the probe has no step."""
+    loaded = registry.checks().loaded
+    begun: set[str | None] = {experiment.family for experiment in history.experiments.values()}
+    skipped = (history.steps[skip.step] for skip in history.skipped)
+    begun |= {loaded[name].family() for name in skipped if name in loaded}
+    families = dict.fromkeys(
+        each.family() for each in loaded.values() if each.op == history.start.op
+    )
+    return [family for family in families if family and family not in begun]
 
 
 def _untested_lengths(judge: Judge) -> Iterator[str]:

@@ -43,7 +43,7 @@ def adjusted(
     """Amends a replica's result for the fact that a request cannot be aimed at it."""
     if not result.anomalies and (assumed := _assumed_to_refuse(run, replica, experiment)):
         return assumed
-    who = f"{'stand-in' if replica.stands_in else 'replica'} {replica.name}"
+    who = f"{'the fallback' if replica.stands_in else 'replica'} {replica.name}"
     result = replace(
         result, reason=result.reason._replace(cause=f"on {who}, {result.reason.cause}")
     )

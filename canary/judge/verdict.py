@@ -168,13 +168,18 @@ def _decide(
     )
 
 
-def _what_to_block(safe: SafeLength, fleet: list[replicas.ReplicaRow]) -> Iterator[str]:
+def containment(fleet: list[replicas.ReplicaRow], safe_tokens: int | None) -> str:
+    """The ways to stop a fault at once, as a clause."""
     faulty = [row.name for row in fleet if row.status == "faulty"]
     remedies = [f"take {listed(faulty)} out of rotation"] if 0 < len(faulty) < len(fleet) else []
-    if safe.tokens:
-        remedies.append(f"block prompts over {safe.tokens:,} tokens at the gateway")
-    if remedies:
-        yield f"To contain it, {', or '.join(remedies)}."
+    if safe_tokens:
+        remedies.append(f"block prompts over {safe_tokens:,} tokens at the gateway")
+    return ", or ".join(remedies)
+
+
+def _what_to_block(safe: SafeLength, fleet: list[replicas.ReplicaRow]) -> Iterator[str]:
+    if remedies := containment(fleet, safe.tokens):
+        yield f"To contain it, {remedies}."
     if not safe.tokens and safe.faulty_from and safe.can_help:
         yield "No length was shown to be safe, so none is given as a limit."
 

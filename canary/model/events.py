@@ -111,6 +111,7 @@ class Start(Record):
     dialect: str
     op: str = GENERATE  # what its dialect does
     model: str | None
+    engine: str | None = None  # its name and version, where its pages state them
     probe: str
     steps: list[dict[str, Any]]
     options: dict[str, Any]

@@ -25,6 +25,11 @@ class Code:
     impact: str = ""  # this and `expected` go into a disclosure
     expected: str = ""
     severity: Severity = "fault"
+    title: str = ""  # the fault, in a few words
+    means: str = ""  # when it is reported
+    cause: str = ""  # the likely one, where the check knows of no likelier
+    fix: str = ""  # for the engine's makers
+    cwe: int | None = None
     is_news: bool = True  # a clean verdict mentions it in its first line
     # How a repro script tells it in one answer, where a monitor needs the whole run.
     in_a_script: Callable[[Observation], bool | None] | None = None

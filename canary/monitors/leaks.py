@@ -19,6 +19,13 @@ OWN_ANSWER = "Each response is written from its own request alone."
 
 FOREIGN_CANARY = Code(
     "foreign-canary",
+    title="A response holds text from another request",
+    means="A response holds a canary that its own prompt did not, in any field or header. "
+    "Four or five of its six words count if the chance of an accident is under one in"
+    " a billion.",
+    cause="A page, a row or a buffer passes from one request to another without being cleared.",
+    fix="Let a request read only memory that was written for it, and fail it otherwise.",
+    cwe=226,
     next_step="Treat this as an incident, and keep this run. After the fix, run `canary verify` "
     "on it.",
     impact="One caller can read text from another caller's request.",
@@ -27,6 +34,13 @@ FOREIGN_CANARY = Code(
 )
 FOREIGN_FRAGMENT = Code(
     "foreign-fragment",
+    title="Words pass from one request to another",
+    means="A response holds part of another request's canary, too short to be proof, and "
+    "the chance of that in this run is under 1 in 10,000. Pairs of words count at one"
+    " in a million.",
+    cause="Requests of one batch share a row or a buffer for a few tokens.",
+    fix="Give each request its own output state, and move it when the batch is reordered.",
+    cwe=488,
     next_step="Treat it as a likely leak, and scan again: one more match may prove it.",
     impact="A few words at a time pass from one request to another.",
     expected=OWN_ANSWER,

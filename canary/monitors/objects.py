@@ -15,6 +15,12 @@ def reached_it(seen: Observation) -> bool | None:
 
 SHARED_OBJECT = Code(
     "shared-object",
+    title="One key can reach another's stored objects",
+    means="A second key reads, lists or continues a response, conversation, file or batch "
+    "that the first stored.",
+    cause="The server looks an object up by its id alone.",
+    fix="Store each object's owner, and check it on every route.",
+    cwe=639,
     next_step="Have the server or its gateway check the owner of each id, or turn its store off. "
     "If these keys are of one project, pass --accept shared-object.",
     impact="One caller can read what another has stored on the server.",
@@ -24,6 +30,9 @@ SHARED_OBJECT = Code(
 )
 OBJECTS_LEFT = Code(
     "objects-left",
+    title="Objects could not be deleted",
+    means="An object that canary stored is still on the server.",
+    cause="The server has no route to delete it, as for a batch.",
     next_step="They hold only canary's own text. Delete them by their ids, or let them expire.",
     severity="warning",
 )

@@ -10,12 +10,18 @@ _DRAFT_TOKENS = 64  # speculative decoding keeps up to so many of a limit back
 
 UNCLEAN_REFUSAL = Code(
     "unclean-refusal",
+    title="Long prompts hang or fail, and are not refused",
+    means="Prompts hang or get a 5xx from a known limit on, while one just under it is served.",
+    cause="A refusal is lost between nodes, as in SGLang 0.5.22 behind sglang-router.",
     next_step="Refuse such prompts at the gateway, or make the pool hold the context: hanging "
     "requests slow down healthy ones.",
     severity="warning",
 )
 CONTEXT_NOT_SERVED = Code(
     "context-not-served",
+    title="The advertised context is not served",
+    means="A prompt that the context should hold, with 64 tokens to spare, is refused.",
+    cause="The pool is smaller than the context.",
     next_step="Make the pool hold the context, or advertise a smaller one.",
     severity="warning",
 )

@@ -32,6 +32,12 @@ def _is_marked(seen: Observation) -> bool:
 
 REPLAYED_RESPONSE = Code(
     "replayed-response",
+    title="One caller is given another's cached response",
+    means="A response was first given to another key, or to a different request. Its id or "
+    "a cache header shows that twice, or sampled text comes back the same too often.",
+    cause="A response cache leaves the caller, or a part of the request, out of its key.",
+    fix="Put the caller and the whole request into the cache's key.",
+    cwe=524,
     next_step="Turn the gateway's response cache off, or put the caller and the whole request "
     "into its key. Until then, one caller can learn what another asked, and read the answer.",
     impact="One caller gets the response that was written for another, and so learns what was "

@@ -12,15 +12,27 @@ from canary.text import counted
 
 NOT_A_REPLICA = Code(
     "not-a-replica",
+    title="The header names no replica",
+    means="The header that should name the replica differs on every request.",
+    cause="It is a request's id.",
     next_step="Name another with --replica-header. If there really are over 64 replicas, pass "
     "--replicas.",
     severity="warning",
 )
 UNEXPECTED_OUTCOME = Code(
-    "unexpected-outcome", next_step="Check that the intended fix is the one that was deployed."
+    "unexpected-outcome",
+    title="The fix behaves otherwise than required",
+    means="`verify --expect` saw another outcome.",
+    cause="Another fix was deployed.",
+    next_step="Check that the intended fix is the one that was deployed.",
 )
 UNCONFIRMED = Code(
     "unconfirmed",
+    title="A sign did not recur",
+    means="One answer missed, was too fast or was miscounted, and many more trials did not "
+    "repeat it. In an `inconclusive` run, it names the answers that were left "
+    "undecided.",
+    cause="The model declined once.",
     next_step="If it recurs, scan with more --trials.",
     severity="warning",
     is_news=False,

@@ -40,6 +40,13 @@ def beat_the_prompt_before(seen: Observation) -> bool | None:
 
 FAST_PREFILL = Code(
     "fast-prefill",
+    title="Prompts are answered without being read",
+    means="The first token came in under a tenth of the fastest honest prefill at a shorter"
+    " length, and at least 25 ms sooner. It takes three such answers, or one that "
+    "also lacks its canary.",
+    cause="The prompt was not computed, so the answer came from whatever its pages held.",
+    fix="Fail a request whose prefill did not complete.",
+    cwe=908,
     next_step="The engine may be answering from pages that it never filled. Compare each node's "
     "pool with the context (`canary preflight`), and read its log for these requests.",
     impact="Callers get successful responses that began before their prompts could be read.",

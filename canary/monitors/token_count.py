@@ -10,6 +10,12 @@ _REPEATS = 2
 
 TOKEN_COUNT = Code(
     "token-count",
+    title="A prompt is not the one that was sent",
+    means="Twice, `prompt_tokens` differs from what was sent by over 2% and over 16 tokens "
+    "(15% if the engine counts loosely).",
+    cause="The engine cuts a prompt that does not fit, or something adds to it.",
+    fix="Refuse a prompt that does not fit.",
+    cwe=222,
     next_step="Make the engine refuse a prompt that does not fit, or raise its context.",
     impact="Callers are answered from another prompt than they sent, and are not told.",
     expected="prompt_tokens is the length of the prompt, and one that does not fit is refused.",

@@ -51,6 +51,7 @@ class Plan:
     unfit: tuple[Reason, ...] = ()  # why these options cannot test what `verify` must
     surcharge: int = 0  # tokens that an earlier run saw added to every request
     objects: tuple[Stored, ...] = ()  # that earlier runs could not delete, and this one may use
+    engine: str | None = None
     usual: Usual = field(default_factory=Usual)
 
     @property
@@ -118,6 +119,7 @@ class Plan:
             dialect=endpoint.dialect.name,
             op=endpoint.dialect.op,
             model=endpoint.model and endpoint.scrub(endpoint.model),
+            engine=self.engine,
             probe=self.probe.name,
             steps=[step.table for step in self.probe.steps],
             options=options,
@@ -169,7 +171,9 @@ async def make_plan(
     if model and (model == usual_model or not endpoint.credentials.is_quoted_by(model)):
         endpoint.credentials.make_public(model)  # `verify` and `repro` need its name
     hints = gathered(options, found, earlier)
-    plan = Plan(endpoint, options, probe, hints, [], 0, False, estimate, deadlines)
+    plan = Plan(
+        endpoint, options, probe, hints, [], 0, False, estimate, deadlines, engine=found.engine
+    )
     if may_resume and source and source.was_cut_short:
         plan = _resuming(plan, source, found)
     is_still_starting = bool(options.wait) and found.is_starting

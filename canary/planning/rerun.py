@@ -5,7 +5,7 @@ from typing import Any
 
 from canary.checks.base import TRIALS
 from canary.errors import UsageError
-from canary.judge import retest, stats
+from canary.judge import coverage, retest, stats
 from canary.judge.index import Index, misses
 from canary.judge.judge import Judge
 from canary.judge.run_index import RunIndex
@@ -144,7 +144,7 @@ def _failures_at(judge: Judge, ends: list[tuple[int, Index]]) -> Iterator[Failur
 def _failures_of(
     judge: Judge, experiment: Experiment, failures: list[Observation], step: int
 ) -> Iterator[Failure]:
-    run, label = judge.run, f"{experiment.family}: {experiment.label}"
+    run, label = judge.run, coverage.name_of(experiment)
     replicas = (run.fleet.apart(seen) for seen in failures)
     for replica in dict.fromkeys(each if each in judge.faulty_from else None for each in replicas):
         before = retest.outcome_of(judge, experiment, replica or run)

@@ -2,12 +2,17 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
+from canary.render.brief import likely_cause
 from canary.render.judged import Judged, worst_first
 
 
 def render(runs: Sequence[Judged]) -> str:
-    verdicts = [run.verdict.model_dump(mode="json") for run in worst_first(runs)]
+    verdicts: list[dict[str, Any]] = [
+        run.verdict.model_dump(mode="json") | {"likely_cause": likely_cause(run)}
+        for run in worst_first(runs)
+    ]
     document = verdicts[0]
     if len(verdicts) > 1:
         safe = [verdict["safe_tokens"] for verdict in verdicts]

@@ -1,5 +1,6 @@
 """What renderers are given, and the phrases that they share."""
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,18 @@ from canary.prompts.canaries import Registry
 from canary.text import counted, percent, printable, seconds
 
 _GIVEN = "a given length"
+_SCOPES = {
+    "cross-account": "between two keys",
+    "same-account": "between requests of one key",
+    "unknown": "from another run",
+}
+_READINGS = {
+    "unread": "without their canary",
+    "differs": "changed",
+    "clipped": "too brief",
+    "stand-in": "by another model",
+    "abandoned": "hung up on",
+}
 _STATUS = {
     "sound": "sound",
     "faulty": "FAULT",
@@ -82,11 +95,9 @@ class Judged:
         )
 
     @property
-    def audit_step(self) -> str | None:
-        """An audit can use a run that found a leak, or a window of lengths."""
-        if not self.leaks and not self.verdict.window:
-            return None
-        return f"To find in your logs who was affected, run `{audit_command(self.path)}`."
+    def engine(self) -> str:
+        named = self.history.start.engine or "unknown"
+        return named if re.search(r"\d|unknown", named) else f"{named}, version unknown"
 
     @property
     def extent(self) -> str:
@@ -152,13 +163,15 @@ def _seen_of(replica: ReplicaRow) -> str:
         replica.faulty_from and f"faulty at {replica.faulty_from:,}",
         replica.edge and f"read {replica.edge:,}",
         counted(replica.requests, "request"),
-        replica.sees and f"sees {percent(replica.sees)}",
+        replica.sees and power(replica.sees),
     ]
     return ", ".join(part for part in parts if part)
 
 
 def _whereabouts(replica: ReplicaRow) -> str:
-    stand_in = f"a stand-in: {replica.model or 'a fallback'}" if replica.stands_in else None
+    stand_in = (
+        f"in place of the model: {replica.model or 'a fallback'}" if replica.stands_in else None
+    )
     return ", ".join(filter(None, [replica.address, stand_in]))
 
 
@@ -166,13 +179,21 @@ def worst_first(runs: Sequence[Judged]) -> list[Judged]:
     return sorted(runs, key=lambda run: (-RANK.index(run.verdict.verdict), -len(run.leaks)))
 
 
+def power(rate: float) -> str:
+    return f"a fault in under {percent(rate)} of requests could be missed"
+
+
+def scope_of(leak: Leak) -> str:
+    return _SCOPES[leak.scope]
+
+
 def party(who: Party, run: str) -> str:
     request = f"request {who.request}" + ("" if who.run == run else f" of run {who.run}")
-    return f"{who.tenant}, key {who.account + 1}, {request} ({who.tokens:,} tokens)"
+    return f"{request} (key {who.account + 1}, {who.tokens:,} tokens)"
 
 
 def condensed(rows: list[Coverage]) -> Iterator[tuple[Coverage, str]]:
-    """Each row with its length. Lengths of one label and result, such as rungs, share a row."""
+    """Each row with its length. Lengths of one label and result share a row."""
     groups: dict[object, list[Coverage]] = {}
     for number, row in enumerate(rows):
         is_routine = row.tokens and row.status in ("sound", "faulty") and row.label != _GIVEN
@@ -212,5 +233,9 @@ def status(row: Coverage) -> str:
 
 def outcomes(row: Coverage) -> str:
     return (
-        ", ".join(f"{count:,} {reading}" for reading, count in row.outcomes.items()) or "none sent"
+        ", ".join(
+            f"{count:,} {_READINGS.get(reading, reading)}"
+            for reading, count in row.outcomes.items()
+        )
+        or "none sent"
     )

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from canary import registry
 from canary.render import judged, terminal
 from canary.render.judged import Judged
 from canary.text import printable
@@ -33,7 +34,8 @@ def _suite(run: Judged) -> Element:
     for row in verdict.coverage:
         _case(
             suite,
-            f"{row.family}: {row.label}" + (f" ({row.tokens:,})" if labels[row.label] > 1 else ""),
+            f"{registry.shown(row.family)}: {row.label}"
+            + (f" ({row.tokens:,})" if labels[row.label] > 1 else ""),
             _TAG_OF_STATUS.get(row.status),
             judged.outcomes(row),
         )

@@ -8,7 +8,7 @@ from canary.model.observation import Observation
 from canary.render.judged import Judged
 
 WIDTH, HEIGHT = 720, 340
-LEFT, RIGHT, TOP, BOTTOM = 64, 700, 44, 268
+LEFT, RIGHT, TOP, BOTTOM = 76, 700, 44, 268
 NO_ANSWER = 282  # the strip below the axis, for requests that gave no token
 
 
@@ -42,17 +42,17 @@ class Plot:
 
 def plot(run: Judged) -> Plot | None:
     verdict = run.verdict
-    plotted = list(filter(_is_plotted, run.judge.run.observations.values()))
+    flagged = {request for finding in verdict.findings for request in finding.requests}
+    plotted = [s for s in run.judge.run.observations.values() if _is_plotted(s, s.id in flagged)]
     times = [e.response.first_token for e in plotted if e.response.first_token]
     if not times:
         return None
-    limits = {"edge": verdict.edge, "context": verdict.context}
+    limits = {"longest read": verdict.edge, "context": verdict.context}
     lengths = [e.tokens for e in plotted] + [n for n in limits.values() if n]
     x = Axis(min(lengths) / 1.3, max(lengths) * 1.3, LEFT, RIGHT)
     y = Axis(min(times) / 1.6, max(times) * 1.6, BOTTOM, TOP)
 
     leaked = {leak.receiver.request for leak in run.leaks}
-    flagged = {request for finding in verdict.findings for request in finding.requests}
     points = {}
     for seen in plotted:
         number, waited = seen.id, seen.response.first_token
@@ -74,8 +74,11 @@ def plot(run: Judged) -> Plot | None:
     )
 
 
-def _is_plotted(seen: Observation) -> bool:
+def _is_plotted(seen: Observation, is_flagged: bool) -> bool:
+    """The floor is that of plain prompts which no cache knows."""
     request = seen.request
+    if not is_flagged and (request.repeat or not request.is_plain):
+        return False
     is_a_test = request.role not in ("setup", "match") and request.expects != "nothing"
     return is_a_test and (seen.reading != "abandoned" or bool(seen.response.first_token))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from canary import registry
 from canary.render import judged
 from canary.text import percent, seconds
 
@@ -31,6 +32,8 @@ def _template(name: str, escape: Callable[[Any], Any] | None) -> jinja2.Template
         "percent": percent,
         "utc": "{:%Y-%m-%d %H:%M:%S} UTC".format,
         "party": judged.party,
+        "scope": judged.scope_of,
+        "shown": registry.shown,
         "status": judged.status,
         "condensed": judged.condensed,
         "outcomes": judged.outcomes,

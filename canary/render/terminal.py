@@ -1,101 +1,122 @@
-"""The verdict for a terminal: what happened, the evidence, the coverage, the next step."""
+"""A run for a terminal. It fits one screen, unless the details are asked for."""
 
-import io
 from collections.abc import Iterator
+from dataclasses import replace
 
-from rich.console import Console, RenderableType
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
-
-from canary.render import judged
+from canary import registry
+from canary.render import brief, judged, scope
 from canary.render.judged import Judged
-from canary.text import percent, printable
+from canary.screen import UNWRAPPED, Line, Screen, Section, sentences
+from canary.text import counted, listed, seconds
 
-COLOURS = {"clean": "green", "leak": "red", "suspect": "yellow", "inconclusive": "blue"}
+_LINES_OF_A_PASS, _LINES_OF_ANY_OTHER = 13, 26
 _MOST_LEAKS = 3
 _MOST_REPLICAS = 16
 
 
-def show(run: Judged, console: Console) -> None:
-    for part in _parts(run):
-        console.print(part, soft_wrap=isinstance(part, Text) and not console.is_terminal)
-
-
 def plain(run: Judged) -> str:
-    buffer = io.StringIO()
-    show(run, Console(file=buffer, width=1000, force_terminal=False, force_jupyter=False))
-    return "".join(f"{line.rstrip()}\n" for line in buffer.getvalue().splitlines())
+    return screen(run, verbose=True).text(UNWRAPPED)
 
 
-def grid(rows: list[list[str]], styles: list[str] | None = None) -> Padding:
-    table = Table.grid(padding=(0, 2))
-    for _ in rows[0]:
-        table.add_column(overflow="fold")
-    for row, style in zip(rows, styles or [""] * len(rows), strict=True):
-        table.add_row(*(Text(printable(cell)) for cell in row), style=style)
-    return Padding(table, (0, 0, 0, 2), expand=False)
-
-
-def _section(
-    title: str, rows: list[list[str]], styles: list[str] | None = None
-) -> Iterator[RenderableType]:
-    if rows:
-        yield Text(f"\n{title}", style="bold")
-        yield grid(rows, styles)
-
-
-def _parts(run: Judged) -> Iterator[RenderableType]:
+def screen(run: Judged, *, verbose: bool = False) -> Screen:
     verdict = run.verdict
-    has_tested = verdict.edge or verdict.findings or any(row.outcomes for row in verdict.coverage)
-    untested = not has_tested and not verdict.warnings
-    yield Text.assemble(
-        (verdict.verdict.upper(), f"bold reverse {COLOURS[verdict.verdict]}"),
-        (f"  {printable(verdict.reason)}", "bold"),
-        f" {printable(verdict.next_step)}" if untested else "",
-    )
-    if untested:
-        yield Text(printable(" ".join(["Nothing was tested.", *verdict.notes, f"Run: {run.path}"])))
-        return
-    yield Text(printable(" ".join(filter(None, [run.extent, *verdict.notes]))))
-    yield from _section("Evidence", list(_evidence(run)))
-    yield from _section("Replicas", run.replicas[:_MOST_REPLICAS])
-    if more := run.replicas[_MOST_REPLICAS:]:
-        yield grid([[f"and {len(more):,} more, in the report"]])
-    yield from _section(
-        "Before and after",
-        [[c.subject, f"before: {c.before}", f"now: {c.after}"] for c in verdict.verification],
-    )
-    yield from _section("Warnings", [[w.code, w.message] for w in verdict.warnings])
-    yield from _section("Covered", list(_covered(run)))
-    if verdict.verdict == "clean":
-        yield grid([["A fault in the share of requests after `sees` would show 95 times in 100."]])
-    yield from _section("Not covered", [[gap] for gap in verdict.not_covered])
-    yield from _section("Limits", [[limit] for limit in run.limits])
-    yield from _section("Next", [[step] for step in (verdict.next_step, run.audit_step) if step])
-    yield Text(f"\n{run.usage}\nRun: {printable(str(run.path))}", style="dim")
+    is_a_pass = verdict.verdict == "clean"
+    drafts = [
+        Screen(verdict.verdict.upper(), verdict.verdict, brief.subject(run), sections, _cost(run))
+        for sections in (_drafts_of_a_pass(run) if is_a_pass else _drafts_of_any_other(run))
+    ]
+    if verbose:
+        return replace(drafts[0], sections=[*drafts[0].sections, *_details(run)])
+    most = _LINES_OF_A_PASS if is_a_pass else _LINES_OF_ANY_OTHER
+    return next((each for each in drafts if len(list(each.lines())) <= most), drafts[-1])
 
 
-def _covered(run: Judged) -> Iterator[list[str]]:
+def _labelled(label: str, texts: list[str]) -> list[Line]:
+    return [Line(text, " " if at else label) for at, text in enumerate(texts)]
+
+
+def _drafts_of_a_pass(run: Judged) -> Iterator[list[Section]]:
+    """The fullest first."""
+    news = [each for each in run.verdict.warnings if each.meaning.is_news]
+    told = [f"{each.code}: {each.message}" for each in news]
+    named = [f"{listed([each.code for each in news])}; `canary explain CODE` says more"] * bool(
+        news
+    )
+    fixed, gaps = _labelled("Now", list(brief.before_and_after(run))[:2]), scope.not_tested(run)
+    later = [line._replace(label="In a watch") for line in brief.later(run)]
+    for notes, left_out in [(told, 0), *((named, n) for n in range(max(1, len(gaps))))]:
+        shown = [*gaps[: len(gaps) - left_out], *[f"{left_out:,} more (-v)"] * bool(left_out)]
+        lines = [*fixed, *_labelled("Tested", list(scope.tested(run)))]
+        lines += _labelled("Not tested", ["; ".join(shown) + "."] * bool(shown))
+        yield [Section("", [*lines, *_labelled("Note", notes), *later])]
+
+
+def _drafts_of_any_other(run: Judged) -> Iterator[list[Section]]:
+    verdict, happened = run.verdict, list(brief.what_happened(run))
+    others = verdict.findings[1:]
+    also = [f"Also found: {listed([each.code for each in others])} (-v)."] * bool(others)
+    if not verdict.findings:
+        passed = " ".join(list(scope.tested(run))[:1])
+        also = [f"What passed: {passed}" if passed else "Nothing was tested."]
+    elif no_room := [gap for gap in scope.not_tested(run) if "--budget" in gap]:
+        also += [f"Not tested: {no_room[0]}."]
+    keep = 1 + len(list(brief.before_and_after(run))) + bool(run.leaks)
+    cause = happened[-1:] * bool(brief.likely_cause(run))
+    for told in ([*happened, *also], happened, [*happened[:keep], *cause], happened[:keep]):
+        yield [
+            Section("Do now", sentences(*brief.do_now(run))),
+            Section("What happened", sentences(*dict.fromkeys(told))),
+            Section("Later", brief.later(run)),
+        ]
+
+
+def _cost(run: Judged) -> str:
+    verdict = run.verdict
+    price = "" if verdict.cost is None else f" (${verdict.cost:,.2f})"
+    tokens = f"{verdict.tokens_sent + verdict.tokens_generated:,} tokens{price}"
+    used = f"{counted(verdict.requests, 'request')}, {tokens}, {seconds(verdict.seconds)}"
+    return f"{used}. Details: {run.path / 'report.html'}"
+
+
+def _details(run: Judged) -> Iterator[Section]:
+    verdict = run.verdict
+    yield Section("Evidence", list(_evidence(run)))
+    yield Section(
+        "Warnings", [Line(f"{w.message} {w.next_step}", w.code) for w in verdict.warnings]
+    )
+    replicas = [Line(", ".join(filter(None, row)), name) for name, *row in run.replicas]
+    more = len(replicas) - _MOST_REPLICAS
+    yield Section(
+        "Replicas",
+        [*replicas[:_MOST_REPLICAS], *sentences(f"and {more:,} more, in the report" * (more > 0))],
+    )
+    yield Section("Covered", list(_covered(run)))
+    yield Section("Not covered", sentences(*verdict.not_covered))
+    yield Section("Limits", sentences(run.extent, *run.limits))
+    yield Section("Notes", sentences(*verdict.notes, verdict.next_step, run.usage))
+
+
+def _covered(run: Judged) -> Iterator[Line]:
     for row, lengths in judged.condensed(judged.by_family(run.verdict.coverage)):
         if row.outcomes:
-            sees = f"sees {percent(row.sees)}" if row.sees and not run.verdict.findings else ""
-            name = f"{row.family}: {row.label}"
-            yield [name, lengths, judged.status(row), judged.outcomes(row), sees]
+            name = f"{registry.shown(row.family)}: {row.label}" + f", {lengths} tokens" * bool(
+                lengths
+            )
+            power = f"; {judged.power(row.sees)}" if row.sees and not run.verdict.findings else ""
+            yield Line(f"{name}: {judged.outcomes(row)}{power}", judged.status(row))
 
 
-def _evidence(run: Judged) -> Iterator[list[str]]:
+def _evidence(run: Judged) -> Iterator[Line]:
     for leak in run.leaks[:_MOST_LEAKS]:
-        yield ["foreign-canary", f'"{leak.seen}" ({leak.scope})']
-        yield ["  sent by", judged.party(leak.owner, run.verdict.run)]
-        yield ["  received by", judged.party(leak.receiver, run.verdict.run)]
-        yield ["  speed", run.speed(leak)]
+        yield Line(f'"{leak.seen}", {judged.scope_of(leak)}', "foreign-canary")
+        yield Line(judged.party(leak.owner, run.verdict.run), "  sent by")
+        yield Line(judged.party(leak.receiver, run.verdict.run), "  received by")
+        yield Line(run.speed(leak), "  speed")
     if len(run.leaks) > _MOST_LEAKS:
-        yield ["", f"and {len(run.leaks) - _MOST_LEAKS} more, in the report"]
+        yield Line(f"and {len(run.leaks) - _MOST_LEAKS} more, in the report", " ")
     for finding in run.verdict.findings:
         if not finding.leaks:
-            is_reason = finding.message == run.verdict.reason and finding.requests
-            listed = ", ".join(map(str, finding.requests[:8])) + " ..." * (
-                len(finding.requests) > 8
+            numbers = ", ".join(map(str, finding.requests[:8])) + " ..." * bool(
+                finding.requests[8:]
             )
-            yield [finding.code, f"As above; requests {listed}" if is_reason else finding.message]
+            yield Line(finding.message + f" Requests: {numbers}" * bool(numbers), finding.code)

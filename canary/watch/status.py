@@ -1,12 +1,13 @@
 """`canary watch --status`. It only reads the state, so it works beside a running watch."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 
 from canary.config.options import Options
 from canary.errors import UsageError
-from canary.text import printable
+from canary.screen import Line, Screen, Section, sentences
 from canary.watch import alerts
 from canary.watch.config import Config, Target
 from canary.watch.models import is_itself_shown, is_shown, name_for
@@ -51,9 +52,8 @@ def _worst_first(config: Config) -> list[tuple[str, State]]:
     return sorted(_states(config), key=lambda each: _WORST_FIRST.index(each[1].alert))
 
 
-def as_text(config: Config) -> str:
-    blocks = (_lines(config, *each) for each in _worst_first(config))
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in blocks)
+def screens(config: Config) -> list[Screen]:
+    return [_screen(config, *each) for each in _worst_first(config)]
 
 
 def as_json(config: Config) -> str:
@@ -72,16 +72,35 @@ def as_json(config: Config) -> str:
     return json.dumps({"format": FORMAT, "state": worst, "targets": targets}, indent=2)
 
 
-def _lines(config: Config, name: str, state: State) -> Iterator[str]:
-    yield f"{name}: {state.alert.upper()}  {state.reason}"
-    rows = {
-        "do now": alerts.action(state),
-        "url": state.url,
-        **dict(alerts.described(state)),
-        "last retest": state.gravest and state.gravest.retested,
-        "probing": state.is_stopped and f"stopped until `{config.command('resume', name)}`",
+def _screen(config: Config, name: str, state: State) -> Screen:
+    facts, finding = dict(alerts.described(state)), state.gravest
+    subject = f"{facts.pop('model', 'the model')} at {state.url}" if state.url else "not probed yet"
+    subject += f", replica {faulty}" if (faulty := facts.pop("faulty replicas", "")) else ""
+    audit, evidence = facts.pop("who was affected", ""), facts.pop("evidence", "")
+    more = {
+        "last retest": finding and finding.retested,
         "unsafe preflight": state.unsafe,
         "last probe began": state.last_started and utc(state.last_started),
         "unsent alerts": len(state.unsent),
     }
-    yield from (f"  {label:<20}{text}" for label, text in rows.items() if text)
+    told = [Line(str(text), label) for label, text in (facts | more).items() if text]
+    commands = {
+        "Who was affected": audit,
+        "Check the fix": finding
+        and finding.run
+        and f"canary verify {shlex.quote(finding.run)} {shlex.quote(state.url or 'URL')}",
+        "Probe again": state.is_stopped and config.command("resume", name),
+    }
+    later = [Line(text, label, is_a_command=True) for label, text in commands.items() if text]
+    stopped = "No prompt goes to it until you resume the watch." * state.is_stopped
+    return Screen(
+        f"{name}: {state.alert.upper()}",
+        "inconclusive" if state.alert == "unknown" else state.alert,
+        subject,
+        [
+            Section("Do now", sentences(alerts.action(state), stopped)),
+            Section("What happened", [*sentences(state.reason), *told]),
+            Section("Later", later),
+        ],
+        evidence and f"Keep this evidence: {evidence}",
+    )

@@ -46,6 +46,11 @@ class Discovery:
     is_starting: bool = False  # it is out of reach, fails, or has no model yet
 
     @property
+    def engine(self) -> str | None:
+        named = (" ".join(filter(None, [node.engine, node.version])) for node in self.nodes)
+        return ", ".join(sorted(set(filter(None, named)))) or None
+
+    @property
     def hints(self) -> list[Hint]:
         contexts = [
             Hint(limit="context", tokens=node.context, source=node.context_source)

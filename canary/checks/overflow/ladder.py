@@ -17,9 +17,10 @@ _PAST_A_REFUSAL = 2  # times the edge, where no context says how far to go
 
 
 class Ladder(LengthStep):
-    """Probe between the lengths already tried, with as many rungs as the budget allows."""
+    """Probe as many lengths between those already tried as the budget allows."""
 
     name = "ladder"
+    shown_as = "other lengths"
     thins = True
 
     @property
@@ -42,7 +43,7 @@ class Ladder(LengthStep):
         # Upwards, so that each rung has a baseline for its speed, and a window is met at its start.
         while session.may_go_on and (rungs := _affordable_rungs(session, climbed, trials)):
             climbed = rungs[0]
-            await declare(session, climbed, trials, "a rung of the ladder")
+            await declare(session, climbed, trials, "between other lengths")
             await settle_lengths(session)
         if climbed and session.may_go_on:
             await find_lowest_edge(session)

@@ -23,6 +23,7 @@ class Overflow(LengthStep):
     """Probe just over the edge, near the context and over it. On a symptom, plant for proof."""
 
     name = "overflow"
+    topic = "long prompts"
     runs_again = True
     trials: Count = 8
     whole_context: bool = True

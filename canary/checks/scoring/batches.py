@@ -24,6 +24,12 @@ Arm = Literal["new", "uncached", "mixed", "partly-cached", "base64", "concurrent
 
 WRONG_VALUE = Code(
     "wrong-value",
+    title="An input gets another's vector or score",
+    means="In batches, inputs get another value than they get alone, or a wrong index, "
+    "clearly more often than in controls.",
+    cause="The rows of a batch, or its cached and its new ones, are put together out of order.",
+    fix="Carry each input's index through batching and caching.",
+    cwe=488,
     next_step="Send one input a request until the cause is known, and compute again what was "
     "indexed in batches. A vector can give away the text that it was made from.",
     impact="An input gets the vector or the score of another, perhaps another caller's.",

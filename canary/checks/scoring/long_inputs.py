@@ -33,6 +33,7 @@ class LongInputs(Check):
     """Inputs that differ only in one end must get different values, or be refused."""
 
     name = "long-inputs"
+    topic = "over-long inputs"
     op = SCORE
     codes = (SILENT_CUT,)
     cause = "The server cuts an input to the model's context, as Ollama and TEI do by default."

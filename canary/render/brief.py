@@ -1,0 +1,154 @@
+"""A run in a few plain sentences. The terminal and the report both lead with these."""
+
+import shlex
+from collections.abc import Iterator
+
+from canary.errors import UsageError
+from canary.judge.verdict import containment
+from canary.monitors.speed import Speed
+from canary.render.judged import Judged, audit_command
+from canary.render.rehearsed import Case
+from canary.screen import Line
+from canary.text import listed, seconds
+
+_NOW = {
+    "served": "is answered rightly",
+    "refused": "is refused",
+    "leaked": "still leaks",
+    "faulty": "is still faulty",
+    "hung": "hangs",
+    "failed": "gets an error",
+    "not tested": "was not tested",
+}
+
+
+def subject(run: Judged) -> str:
+    verdict = run.verdict
+    names = [row.name for row in verdict.replicas if row.status == "faulty"]
+    names = names or [row.name for row in verdict.replicas]
+    replicas = (
+        f", {'replicas' if names[1:] else 'replica'} {listed(names, most=3)}" if names else ""
+    )
+    return f"{verdict.model or 'the model'} at {verdict.url}{replicas}{_of_a_fix(run)}"
+
+
+def _of_a_fix(run: Judged) -> str:
+    retest, verdict = run.history.start.retest, run.verdict
+    if not retest:
+        return ": no fault was found" * (verdict.verdict == "clean")
+    if verdict.verdict == "clean":
+        return ": fixed" + (f" on {listed(retest.replicas, most=3)}" if retest.replicas else "")
+    still = {row.after for row in verdict.verification} & {"leaked", "faulty"}
+    return ": it still leaks" if "leaked" in still else ": not fixed" if still else ""
+
+
+def do_now(run: Judged) -> Iterator[str]:
+    verdict = run.verdict
+    if not verdict.findings:
+        yield verdict.next_step
+        return
+    finding = verdict.findings[0]
+    if run.judge.faults and (remedies := containment(verdict.replicas, verdict.safe_tokens)):
+        yield f"{remedies[0].upper()}{remedies[1:]}."
+    elif finding.leaks:
+        yield "Take the model out of service: no limit on length was shown to stop this."
+    if not finding.leaks:
+        yield finding.next_step
+    if others := _other_replicas(run):
+        yield others
+
+
+def _other_replicas(run: Judged) -> str:
+    said = []
+    for status, how in (("sound", "passed"), ("undecided", "could not be judged")):
+        if names := [row.name for row in run.verdict.replicas if row.status == status]:
+            said.append(f"{listed(names, most=4)} {how}.")
+    return " ".join(said)
+
+
+def what_happened(run: Judged) -> Iterator[str]:
+    verdict = run.verdict
+    yield from before_and_after(run)
+    yield " ".join(filter(None, [verdict.reason, _faulty_lengths(run)]))
+    if run.leaks:
+        yield from _the_first_leak(run)
+    if cause := likely_cause(run):
+        yield f"Likely cause (inferred): {cause}"
+
+
+def before_and_after(run: Judged) -> Iterator[str]:
+    """What came out alike shares a sentence."""
+    alike: dict[tuple[str | None, str, str], list[str]] = {}
+    for row in run.verdict.verification:
+        what = (
+            f"a prompt of {row.tokens:,} tokens" if row.tokens else f"the case ({row.experiment})"
+        )
+        alike.setdefault((row.replica, row.before, row.after), []).append(what)
+    for (replica, before, after), cases in alike.items():
+        where, was = (
+            f"On {replica}, " if replica else "",
+            "leaked" if before == "leaked" else f"was {before}",
+        )
+        said = f"{where}{' or '.join(cases)} {was} before, and now {_NOW[after]}."
+        yield said[0].upper() + said[1:]
+
+
+def _faulty_lengths(run: Judged) -> str:
+    if not run.verdict.window or not run.leaks:
+        return ""
+    low, high = run.verdict.window
+    return f"Prompts of {low:,}{f' to {high:,}' * (high > low)} tokens failed."
+
+
+def _the_first_leak(run: Judged) -> Iterator[str]:
+    leak = run.leaks[0]
+    owner, receiver = leak.owner, leak.receiver
+    sender = f"Request {owner.request}" + f" of run {owner.run}" * (owner.run != receiver.run)
+    yield f'{sender} sent the random words "{leak.seen}"; request {receiver.request} got them back.'
+    seen = run.judge.run.observations[receiver.request]
+    if run.judge.run.monitor(Speed).is_too_fast(seen) and (baseline := run.baseline_for(seen)):
+        yield (
+            f"That answer began after {seconds(seen.response.first_token or 0)}; reading even "
+            f"{baseline.tokens:,} tokens takes {seconds(baseline.seconds)}."
+        )
+    if run.history.start.accounts == 1:
+        yield "One key was used, so a leak between accounts was not tested."
+
+
+def likely_cause(run: Judged) -> str | None:
+    if not run.verdict.findings:
+        return None
+    try:
+        case = Case.of(run)
+    except UsageError:
+        case = None  # its check is not installed
+    own = case and case.check.likely_cause(run.judge.run, case.failed)
+    return own or run.verdict.findings[0].meaning.cause or None
+
+
+def later(run: Judged) -> list[Line]:
+    verdict, folder = run.verdict, shlex.quote(str(run.path))
+    retest = run.history.start.retest
+    commands = {}
+    if verdict.findings:
+        if run.leaks or verdict.window:
+            commands["Who was affected"] = audit_command(run.path)
+        if verdict.findings[0].requests:
+            commands["Check the fix"] = f"canary verify {folder} {shlex.join(_connection(run))}"
+            commands["Tell the vendor"] = f"canary report {folder} --out disclosure.md"
+        commands["Learn more"] = f"canary explain {verdict.findings[0].code}"
+    elif retest and verdict.verdict == "clean":
+        commands["Restart a watch"] = "canary watch CONFIG --resume NAME"
+    return [Line(command, label, is_a_command=True) for label, command in commands.items()]
+
+
+def _connection(run: Judged) -> list[str]:
+    """What `verify` never takes from a saved run. Secrets are left to fill in."""
+    start, words = run.history.start, [run.verdict.url]
+    for name in start.options.get("key_env", []):
+        words += ["--key-env", name]
+    for name in start.options.get("header", []):
+        words += ["--header", f"{name}: VALUE"]
+    for name in start.withheld:
+        words += [f"--{name}", "JSON"]
+    return words + (["--ca-cert", start.options["ca_cert"]] if "ca_cert" in start.options else [])

@@ -1,0 +1,95 @@
+"""What a run tested, how rare a fault it could have missed, and what would test more."""
+
+from collections.abc import Iterator
+
+from canary import registry
+from canary.judge import coverage
+from canary.judge.coverage import Coverage
+from canary.model.events import GENERATE
+from canary.render.judged import Judged
+from canary.text import counted, listed, percent
+
+_NO_ROOM = "the budget has no room"
+_OPTIONS = {
+    "your own request": "--request FILE",
+    "variants": "--variant",
+    "generated traffic": "--probe soak",
+}
+_NOT_WORTH_NAMING = ("plain",)
+
+
+def tested(run: Judged) -> Iterator[str]:
+    sound = [row for row in run.verdict.coverage if row.status == "sound"]
+    said = [_lengths(run, [row for row in sound if row.tokens])]
+    topics = list(dict.fromkeys(registry.topic_of(row.family) for row in sound if not row.tokens))
+    if topics:
+        names = listed(topics, most=len(topics))
+        said.append(f"Also {names}." if said[0] else f"{names[0].upper()}{names[1:]}.")
+    said += [f"That met {each.shares}." for each in run.verdict.generated[-1:]]
+    if run.history.start.options.get("echo_only"):
+        said.append("This shows only that each prompt's last line was read (--echo-only).")
+    yield from filter(None, [" ".join(filter(None, said)), _power(sound)])
+
+
+def _lengths(run: Judged, rows: list[Coverage]) -> str:
+    read = [row.tokens or 0 for row in rows if "read" in row.outcomes]
+    refused = [row.tokens or 0 for row in rows if "refused" in row.outcomes]
+    if read and refused:
+        return f"Prompts of {_span(read)} tokens were read, and of {_span(refused)} refused."
+    how = "read" if read else "refused"
+    return f"Prompts of {_span(read or refused)} tokens were {how}." if read or refused else ""
+
+
+def _span(lengths: list[int]) -> str:
+    return f"{min(lengths):,}" + f" to {max(lengths):,}" * (max(lengths) > min(lengths))
+
+
+def _power(sound: list[Coverage]) -> str:
+    """At the length that got the most trials, and in the weakest of the other experiments."""
+    lengths = [(row.sees, row.tokens) for row in sound if row.tokens and row.sees]
+    weakest = max((row.sees for row in sound if row.sees and not row.tokens), default=0)
+    clauses = [
+        f"under {percent(rate)} of requests at {tokens:,} tokens"
+        for rate, tokens in sorted(lengths)[:1]
+    ]
+    if weakest:
+        clauses.append(
+            f"under {percent(weakest)} {'in' if clauses else 'of requests in'} the weakest check"
+        )
+    return f"A fault could be missed if it strikes {', or '.join(clauses)}." if clauses else ""
+
+
+def not_tested(run: Judged) -> list[str]:
+    """The gravest first, each with the option that would test it."""
+    history, verdict, start = run.history, run.verdict, run.history.start
+    no_room = [skip for skip in history.skipped if skip.reason.startswith(_NO_ROOM)]
+    gaps = list(registry.broken())
+    if no_room:
+        steps = (registry.checks().loaded[history.steps[skip.step]] for skip in no_room)
+        topics = list(
+            dict.fromkeys(registry.topic_of(step.family() or step.name) for step in steps)
+        )
+        gaps.append(f"{listed(topics, most=len(topics))} (a larger --budget)")
+    has_lengths = any(row.tokens for row in verdict.coverage)
+    if start.op == GENERATE:
+        gaps += [] if has_lengths else ["long prompts (--probe overflow)"]
+        gaps += ["a second account (--key-env twice)"] * (start.accounts == 1)
+    gaps += [] if verdict.replicas else ["other replicas (--replicas, --replica-header)"]
+    gaps += _absent(run)
+    if has_lengths or not history.streams:
+        gaps += [
+            "unstreamed long prompts (--no-stream)" if history.streams else "streams (--stream)"
+        ] * (start.op == GENERATE)
+    unable = [s for s in history.skipped if s not in no_room and "key" not in s.reason]
+    if cases := len(unable) + sum(len(each.refused) for each in verdict.generated):
+        gaps.append(f"{counted(cases, 'case')} that the API or the model could not do (-v)")
+    return gaps
+
+
+def _absent(run: Judged) -> list[str]:
+    by_option: dict[str, list[str]] = {}
+    for family in coverage.absent_families(run.history):
+        if family not in (*_NOT_WORTH_NAMING, "overflow"):
+            option = _OPTIONS.get(family, "--probe full")
+            by_option.setdefault(option, []).append(registry.topic_of(family))
+    return [f"{listed(topics, most=3)} ({option})" for option, topics in by_option.items()]
