@@ -1,5 +1,6 @@
 """`canary engine` and `canary demo`."""
 
+import textwrap
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,8 +17,12 @@ from canary.errors import UsageError
 _INCIDENT = Config()
 
 
-def _names(known: Iterable[str]) -> Any:
-    return Option(metavar="NAME", help=f"{', '.join(known)}.")
+def _names(known: dict[str, str]) -> Any:
+    """The backspace keeps the list from being wrapped."""
+    lines = (
+        textwrap.fill(f"{name}: {what}", 70, subsequent_indent="  ") for name, what in known.items()
+    )
+    return Option(metavar="NAME", help="\b\n" + "\n".join(lines))
 
 
 def engine(
