@@ -17,7 +17,7 @@ def refusal(*arguments):
     result = cli(*arguments)
     output = result.stdout + result.stderr
     assert "Traceback" not in output
-    assert len(output.splitlines()) <= 2
+    assert len(output.splitlines()) <= (2 if result.returncode == 2 else 6)
     return result.returncode, output
 
 

@@ -192,7 +192,9 @@ def test_a_node_that_is_down_is_not_passed_over(mock):
     down = f"http://127.0.0.1:{free_port()}"
     result = cli("preflight", mock(pages=sglang("0.5.22")).url, down)
     assert result.returncode == 5
-    assert "role prefill, SGLang 0.5.22, pool 4,608, context 4,096" in result.stdout
+    assert "role prefill, SGLang 0.5.22, pool 4,608, context 4,096" in " ".join(
+        result.stdout.split()
+    )
     assert "connection refused" in result.stdout
     assert cli("preflight", mock(pages=ROUTER).url, down).returncode == 4
 

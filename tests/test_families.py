@@ -96,7 +96,7 @@ def test_wrong_answers_to_a_shared_ending_are_not_blamed_on_the_model(mock):
     probe = probe_file({"kind": "shared-prefix", "tokens": 600})
     run = canary.scan(mock(caches_by_ending).url, probe=probe, trials=20)
     assert codes(run.findings) == {"garbled-answers"}
-    assert "same ending" in str(run).splitlines()[0]
+    assert "same ending" in run.findings[0].message
 
 
 def test_a_shared_cache_is_suspect_unless_it_is_accepted(engine, two_keys):

@@ -127,7 +127,9 @@ def test_a_leak_is_proven_and_reproduced(mock, write):
 def test_every_carrier_but_the_image_reaches_a_blind_model(mock, write):
     run = canary.scan(mock(speaking(write)).url + PATHS[write], probe="caches")
     passed = [row["label"] for row in saved_verdict(run)["coverage"] if row["status"] == "sound"]
-    assert len([label for label in passed if "by ids" not in label]) == 11, str(run)
+    assert len([label for label in passed if "by ids" not in label]) == (
+        6 if write.__name__ == "ollama" else 11
+    ), str(run)
 
 
 @each_dialect

@@ -20,7 +20,7 @@ from canary.planning.probe import built_in
 
 PACKAGE = ROOT / "canary"
 FOUNDATION = {"errors", "caps", "text", "files", "config", "prompts", "history", "model"}
-FOUNDATION |= {"error_wordings", "model_names", "loops"}
+FOUNDATION |= {"error_wordings", "model_names", "loops", "screen"}
 JUDGING = {"judge", "monitors", "registry"}
 SENDING = {"wire", "dialects", "sending", "checks", "planning", "preflight"}
 SHOWING = {"render", "run"}
@@ -148,7 +148,7 @@ def test_the_fixture_fails_with_the_evidence(engine, pytester, monkeypatch):
     monkeypatch.setenv("LLM_URL", engine("stale-pages").url)
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["LEAK*", "*sent by*planter*"])
+    result.stdout.fnmatch_lines(["LEAK*", "*sent by*request*"])
 
 
 @pytest.mark.slow

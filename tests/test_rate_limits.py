@@ -48,7 +48,7 @@ def test_a_limit_is_waited_out_on_screen_and_costs_nothing(mock):
     assert done.returncode == 0
     assert "waiting 2 s for the limit on tokens a minute" in done.stderr
     served = sum(call.tokens for call in server.calls) - 1000
-    assert f"{served:,} tokens sent" in done.stdout
+    assert canary.load("run").tokens_sent == served
     assert '"event":"wait"' in Path("run/history.jsonl").read_text()
 
 

@@ -78,7 +78,7 @@ def test_a_torn_last_line_is_left_out_and_said(leak_run):
     history.write_bytes(history.read_bytes()[:-9])
     run = canary.load("torn")
     assert (run.verdict, len(run.requests())) == ("leak", len(leak_run.requests()))
-    assert "torn" in str(run).splitlines()[1]
+    assert "is torn, and was left out" in str(run).partition("Later")[0]
 
 
 @pytest.mark.parametrize(

@@ -190,8 +190,8 @@ def test_expect_makes_one_outcome_required(leak_run, engine):
 def test_a_new_gateway_or_another_model_leaves_the_engine_untested(leak_run, mock):
     capped = mock(over(900, lambda call: call.reply(413, "Too Large")))
     other = mock(lambda call: call.honest(model="another"))
-    assert "body size" in str(canary.verify(leak_run, capped.url)).splitlines()[0]
-    assert "'another' answered" in str(canary.verify(leak_run, other.url)).splitlines()[0]
+    assert "body size" in saved_verdict(canary.verify(leak_run, capped.url))["reason"]
+    assert "'another' answered" in saved_verdict(canary.verify(leak_run, other.url))["reason"]
 
 
 def test_a_clean_run_has_nothing_to_repeat(mock):

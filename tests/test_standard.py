@@ -15,7 +15,7 @@ from canary.planning.probe import load_probe
 pytestmark = pytest.mark.usefixtures("no_wait_for_storing")
 
 OVERFLOW = [step.name for step in load_probe("overflow").steps]
-SHORT = {"plain", "pairs", "repeat", "burst", "shared-prefix", "cancel", "crowd", "retry"}
+SHORT = {"pairs", "repeat", "burst", "shared-prefix", "cancel", "crowd", "retry"}
 
 
 def sound_families(run):

@@ -1,11 +1,14 @@
 """Models that think first. Thinking gets its room, and is never taken for a miss or a fault."""
 
+import json
+
 import pytest
 from support.engines import codes, everything_in, history_of, saved_verdict, scan_overflow
 from support.mock import event
 
 import canary
 from canary.api import judge_saved
+from canary.render import FORMATS
 
 CONTEXT, POOL = 4096, 1500
 PRIVATE = " Marrowgate owes crowns"
@@ -52,7 +55,7 @@ def test_thinking_that_grows_with_the_prompt_is_no_miss(mock, style):
     assert (run.verdict, run.warnings) == ("clean", []), str(run)
     assert run.edge > 0.85 * CONTEXT
     assert run.tokens_sent < 25 * CONTEXT
-    assert judge_saved([run.path])[0].verdict.model_dump(mode="json") == saved_verdict(run)
+    assert json.loads(FORMATS["json"](judge_saved([run.path]))) == saved_verdict(run)
 
 
 @pytest.mark.parametrize("style", STYLES)

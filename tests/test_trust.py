@@ -13,7 +13,7 @@ from canary.prompts.canaries import WORDS
 
 def rungs(run):
     rows = saved_verdict(run)["coverage"]
-    labels = ("a rung of the ladder", "met in a search")
+    labels = ("between other lengths", "met in a search")
     return [row["tokens"] for row in rows if row["label"] in labels]
 
 
@@ -49,7 +49,7 @@ def test_a_forgetful_model_is_clean_only_for_the_narrower_claim(mock):
     assert "fades with length, or an engine" in str(run)
     run = scan_overflow(mock(forgetful).url, context=4096, echo_only=True)
     assert run.verdict == "clean"
-    assert "last line was read (--echo-only)" in str(run).splitlines()[0]
+    assert "last line was read (--echo-only)" in str(run).splitlines()[1]
 
 
 def test_a_replica_that_leaks_where_the_others_serve(engine):
@@ -100,7 +100,7 @@ def test_the_ladder_thins_to_fit_the_budget_and_the_widest_gap_is_stated(mock):
 def test_a_budget_that_ends_in_doubt_is_inconclusive_and_says_what_it_saw(engine):
     run = canary.scan(engine("crossed-transfer").url, probe="quick", budget=6000)
     assert run.verdict == "inconclusive"
-    assert "lacked their own canary" in str(run).splitlines()[0]
+    assert "lacked their own canary" in saved_verdict(run)["reason"]
     assert "more would decide" in str(run)
 
 

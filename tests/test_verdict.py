@@ -199,9 +199,9 @@ def test_what_was_not_covered():
         "answers longer than 32 tokens",
         "the rest of 1 answer: the reply did not end in time",
         "other replicas: none is named, so reach is assumed; see --replicas",
-        "other families of fault: burst, cache-sharing, cancel, conversation, crowd, depth, "
-        "donors, pairs, your own request, repeat, replay, retry, revisit, shared-prefix, stored, "
-        "variants",
+        "other checks: burst, cache-sharing, cancel, generated traffic, conversation, crowd, "
+        "depth, refusals, pairs, your own request, repeat, replay, retry, revisit, shared-prefix, "
+        "stored, variants",
     ]
     assert verdict.notes == []
     assert verdict.reason.endswith("but note: context-not-served.")

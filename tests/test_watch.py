@@ -184,7 +184,7 @@ def test_a_state_that_cannot_be_read_is_kept_and_stops_only_its_target(mock, web
     result = cli("watch", "watch.toml", "--once")
     assert (result.returncode, broken.calls, states_sent(webhook)) == (5, [], ["inconclusive"])
     for output in (result.stdout, status()):
-        assert re.search(f"glm: INCONCLUSIVE.*{said}", output)
+        assert re.search(f"glm: INCONCLUSIVE.*{said}", " ".join(output.split()))
         assert "other: CLEAN" in output
     assert Path("watch-state/glm/state.json").read_text() == stored
 

@@ -202,7 +202,7 @@ def test_the_operators_guide_from_the_page_to_the_all_clear(engine, webhook):
     assert page["sound_replicas"] == ["pair-2", "pair-3", "pair-4"]
 
     said = follow_the_next_block()
-    environment["RUN"] = re.search(r"evidence +(\S+)", said)[1]
+    environment["RUN"] = re.search(r"evidence:\s+(\S+)", said)[1]
     assert (page["action"] in said, page["evidence"]) == (True, environment["RUN"])
 
     server.engine = Engine(replace(leaking, context=page["safe_up_to"]))

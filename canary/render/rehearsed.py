@@ -34,7 +34,8 @@ class Case:
         named = [history.observations[request] for request in findings[0].requests]
         explained = {n for each in history.experiments.values() for n in each.explains}
         failed = min(named, key=lambda s: (s.request.role != "probe", s.id in explained, s.tokens))
-        experiment = history.experiment_of(failed.id) or history.experiments[1]
+        if not (experiment := history.experiment_of(failed.id)):
+            return None
         if experiment.tokens or (experiment.optional and not run.judge.run.is_short(failed.tokens)):
             length = {"tokens": [str(failed.tokens)], "layouts": [failed.request.layout]}
             its_own = {"check": "lengths", "params": length, "tokens": failed.tokens}

@@ -53,16 +53,29 @@ def _drafts_of_a_pass(run: Judged) -> Iterator[list[Section]]:
 
 def _drafts_of_any_other(run: Judged) -> Iterator[list[Section]]:
     verdict, happened = run.verdict, list(brief.what_happened(run))
+    if (
+        not verdict.findings
+        and not verdict.edge
+        and not any(row.outcomes for row in verdict.coverage)
+    ):
+        why = " ".join([*happened, *verdict.notes, "Nothing was tested."])
+        yield [Section("", [Line(verdict.next_step, "Do now"), Line(why, "Why")])]
+        return
     others = verdict.findings[1:]
     also = [f"Also found: {listed([each.code for each in others])} (-v)."] * bool(others)
     if not verdict.findings:
         passed = " ".join(list(scope.tested(run))[:1])
-        also = [f"What passed: {passed}" if passed else "Nothing was tested."]
+        also = [f"What passed: {passed}"] * bool(passed)
     elif no_room := [gap for gap in scope.not_tested(run) if "--budget" in gap]:
         also += [f"Not tested: {no_room[0]}."]
     keep = 1 + len(list(brief.before_and_after(run))) + bool(run.leaks)
     cause = happened[-1:] * bool(brief.likely_cause(run))
-    for told in ([*happened, *also], happened, [*happened[:keep], *cause], happened[:keep]):
+    for told in (
+        [*happened, *also, *verdict.notes],
+        happened,
+        [*happened[:keep], *cause],
+        happened[:keep],
+    ):
         yield [
             Section("Do now", sentences(*brief.do_now(run))),
             Section("What happened", sentences(*dict.fromkeys(told))),

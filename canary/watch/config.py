@@ -265,6 +265,7 @@ def _webhooks(file: _File, path: Path) -> list[Webhook]:
         try:
             parsed = parse_url(url)
             ca_cert = _beside(path, file.webhook_ca_cert) if file.webhook_ca_cert else None
+            ca_cert = ca_cert and ca_cert.absolute()  # its TLS context is cached by this path
             tls_context(ca_cert)
         except UsageError as error:
             raise UsageError(f"{path}: {name.removeprefix('the ')}: {error}") from None

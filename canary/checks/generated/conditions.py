@@ -119,6 +119,7 @@ def _of_a_field(field: BodyField) -> Condition:
         field.factor or field.name,
         f"with {field.name}",
         needs=field.needs,
+        simpler=field.factor if field.factor != field.name else None,
         is_minor=field.is_minor,
         is_inert=field.is_inert,
         field=field,

@@ -20,6 +20,7 @@ _ROWS_IN_RESERVE = 12  # times a row's cost must be left, to follow up what it s
 _SHARE_IN_RESERVE, _MOST_IN_RESERVE = 0.05, 50_000  # of the budget; tokens
 _GROWTH = 1.25  # the run is judged each time it has grown so much, which takes linear time in all
 _SECONDS_A_REPORT, _ROWS_A_REPORT = 3, 16
+_ROWS_THAT_LINGER = 2  # their traffic may still bear on a later one
 _TRIES_TO_REACH_IT = 3
 _REMEMBERED_ROWS, _MOST_FINDINGS = 4096, 8
 
@@ -175,7 +176,7 @@ class Exploration:
         return tuple(n for n in sorted(named) if (e := history.experiment_of(n)) and e.id == number)
 
     def _causes_of(self, request: int) -> Iterator[Row]:
-        """Its row, with what chance added to it. Then the same after the row that went before."""
+        """Its row, with what chance added to it. Then the same after what went before it."""
         earlier = [row for first, row in self._recent if first <= request] or [self._recent[0][1]]
         row, catalogue = earlier[-1], self.catalogue
         offset = (self._session.run.observations[request].response.prompt_tokens or 2) % PAGE
@@ -185,12 +186,12 @@ class Exploration:
             if name in catalogue
         ]
         yield (row := row.but(catalogue, (*by_chance, *row.conditions)))
-        for previous in earlier[-2:-1]:
-            before = [name for name in previous.conditions if catalogue[name].factor == "before"]
-            others = catalogue.of_the_request(previous.conditions)
-            yield row.but(catalogue, ("after-another", *row.conditions), others)
-            if before:
+        for previous in earlier[-2 : -_ROWS_THAT_LINGER - 2 : -1]:
+            if before := [n for n in previous.conditions if catalogue[n].factor == "before"]:
                 yield row.but(catalogue, (*row.conditions, *before), previous.others)
+        for previous in earlier[-2:-1]:
+            others = catalogue.of_the_request(previous.conditions)
+            yield row.but(catalogue, (*row.conditions, "after-another"), others)
 
     def _found(self, row: Row | None) -> None:
         if row:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from canary.checks.generated.combination import Combination
+from canary.checks.generated.conditions import Catalogue
 from canary.checks.generated.rows import Row, Stage
 from canary.checks.generated.shrinking import shrink
 from canary.checks.symptoms import is_an_error
@@ -45,15 +46,14 @@ def holds_foreign_words(seen: Observation) -> bool:
 class Leads:
     def __init__(self, session: Session, stage: Stage) -> None:
         self._session, self._stage = session, stage
-        self._turn = 0
         self.followed = 0
         self.as_the_controls = 0  # rows whose symptom came without their traffic too
         self.lone = 0  # those whose symptom did not recur often enough to tell
 
     async def _send(self, row: Row, role: Role = "trial") -> tuple[Observation, list[Observation]]:
         """Its own request, and all that it took."""
-        begun, self._turn = len(self._session.seen), self._turn + 1
-        own = await self._stage.send(row, self._turn, role=role)
+        begun = len(self._session.seen)
+        own = await self._stage.send(row, role=role)
         return own, self._session.seen[begun:]
 
     def _can_afford(self, row: Row, times: int = 2) -> bool:
@@ -157,29 +157,27 @@ class Leads:
         accepted: list[Row] = []
 
         async def tally(row: Row, most: int, enough: int) -> Tally:
-            for _ in range(_TO_FORGET if accepted and _has_lost_traffic(accepted[-1], row) else 0):
-                await self._send(Row())
             seen = Tally()
-            while seen.events < enough and seen.total < most:
-                if (
-                    not self._can_afford(row, Combination.usual_trials + 2)
-                    or len(session.history.requests) > last
-                ):
-                    break
+            for _ in range(
+                _TO_FORGET * (not accepted or _lacks_traffic(row, accepted[-1], catalogue))
+            ):
+                await self._send(Row())
+            while seen.events < enough and seen.total < most and may_go_on(row):
                 own, sent = await self._send(row)
                 seen += Tally(any(map(sign, sent if hits == 1 else [own])), 1)
             return seen
 
-        def _has_lost_traffic(before: Row, row: Row) -> bool:
-            gone = set(before.conditions) - set(row.conditions)
-            return before.others != row.others or any(catalogue[n].about == "traffic" for n in gone)
+        def may_go_on(row: Row) -> bool:
+            has_room = self._can_afford(row, Combination.usual_trials + 2)
+            return has_room and len(session.history.requests) < last
 
         async def shows(row: Row) -> bool:
-            if is_enough := (await tally(row, hits * tries, hits)).events >= hits:
-                accepted.append(row)
-            return is_enough
+            if not may_go_on(row) or (await tally(row, hits * tries, hits)).events < hits:
+                return False
+            accepted.append(row)
+            return True
 
-        for row in rows:
+        for row in filter(may_go_on, rows):
             if (first := await tally(row, _FIRST_TRIES, _HITS_FOR_A_RATE)).events >= hits:
                 accepted.append(row)
                 break
@@ -188,4 +186,14 @@ class Leads:
         tries = stats.trials_to_see(first.events / (first.total + 2), stats.UNSEEN)
         tries = max(_FEWEST_TRIES, min(_MOST_TRIES, tries))
         await shrink(accepted[0], catalogue, shows)
+        # A step may have shown it only by chance, or through what came before it.
+        while accepted[1:] and may_go_on(accepted[-1]):
+            if (await tally(accepted[-1], 3 * hits * tries, 2 * hits)).events >= 2 * hits:
+                break
+            accepted.pop()
         return accepted[-1]
+
+
+def _lacks_traffic(row: Row, earlier: Row, catalogue: Catalogue) -> bool:
+    gone = set(earlier.conditions) - set(row.conditions)
+    return earlier.others != row.others or any(catalogue[name].about == "traffic" for name in gone)

@@ -1,0 +1,101 @@
+"""What a person reads: the screens, `explain`, the report's pictures and the disclosure."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from support.engines import cli, saved_verdict
+
+import canary
+from canary import registry
+from canary.render import explanation
+from canary.screen import Line, Screen, Section
+
+ROOT = Path(__file__).parents[1]
+PRIVATE = re.compile(
+    r"\b(rungs?|ladder|donors?|carriers?|twins?|stand-ins?|famil(y|ies)|planter|prober|sees)\b",
+    re.I,
+)
+
+
+def shown(run, *flags, **environment):
+    return cli("report", run.path, *flags, env=os.environ | {"COLUMNS": "100"} | environment).stdout
+
+
+def words_of(page):
+    return re.sub(r"<style>.*?</style>|<[^>]*>", " ", page, flags=re.S)
+
+
+def test_a_leak_leads_with_what_to_do_and_fits_a_screen(leak_run):
+    lines, verdict = shown(leak_run).splitlines(), saved_verdict(leak_run)
+    assert lines[0] == f"LEAK  simulation at {verdict['url']}"
+    assert lines[2:4] == ["Do now", "  Block prompts over 984 tokens at the gateway."]
+    assert len(lines) <= 26
+    said = " ".join(" ".join(lines).split())
+    assert f"Likely cause (inferred): {verdict['likely_cause']}" in said
+    assert f"canary verify {leak_run.path} {verdict['url']}" in said
+    assert "1,024" not in said
+
+
+@pytest.mark.slow
+def test_a_pass_says_what_was_tested_and_what_was_not_in_13_lines(engine):
+    run = canary.scan(engine().url)
+    lines = shown(run).splitlines()
+    said = " ".join(" ".join(lines).split())
+    assert len(lines) <= 13
+    assert all(each in said for each in ("bursts", "(--key-env twice)", "(--probe full)"))
+    assert "could be missed if it strikes under 31% of requests" in said
+    page = words_of((run.path / "report.html").read_text())
+    assert not PRIVATE.search(shown(run, "-v") + page + shown(run, "--format", "markdown"))
+
+
+def test_no_private_word_is_shown_of_a_leak(leak_run):
+    page = words_of((leak_run.path / "report.html").read_text())
+    assert "Outcome by length" in page
+    assert not PRIVATE.search(
+        shown(leak_run, "-v") + page + shown(leak_run, "--format", "markdown")
+    )
+
+
+def test_a_narrow_screen_wraps_all_but_commands(leak_run):
+    lines = shown(leak_run, COLUMNS="60").splitlines()
+    too_long = [line for line in lines if len(line) > 60]
+    assert all(str(leak_run.path) in line for line in too_long)
+    assert "\x1b" not in "".join(lines)
+
+
+def test_an_engines_text_stays_text():
+    evil = "a\x1b[2J\nb"
+    screen = Screen(
+        evil, "leak", evil, [Section("T", [Line(evil, evil), Line(evil, "", True)])], evil
+    )
+    assert ("\x1b" in screen.text(), len(screen.text().splitlines())) == (False, 7)
+
+
+def test_a_disclosure_has_what_a_vendor_asks_for(leak_run):
+    text = shown(leak_run, "--format", "markdown")
+    assert text.startswith(
+        "# A response holds text from another request, on prompts of 1,032 tokens"
+    )
+    wanted = (
+        "| Severity | High",
+        "CWE-226",
+        "SGLang, version unknown",
+        "1. Send ",
+        "## Suggested fix",
+    )
+    assert [each for each in wanted if each not in text] == []
+
+
+def test_each_code_is_explained_and_the_manual_says_the_same():
+    for name, code in registry.codes().items():
+        assert all([code.title, code.means, code.cause, code.next_step]), name
+        assert not PRIVATE.search(explanation.screen(name).text()), name
+    assert (ROOT / "docs/findings.md").read_text() == explanation.manual_page()
+
+
+def test_an_unknown_code_lists_the_nearest():
+    assert cli("explain", "Fast_Prefill").stdout.startswith("fast-prefill  ")
+    result = cli("explain", "foriegn-canary")
+    assert (result.returncode, "the nearest are foreign-canary" in result.stderr) == (2, True)
