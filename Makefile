@@ -6,7 +6,7 @@ SKIP := $(if $(SLOW),,--skip-slow)
 
 install: .venv/installed
 
-demo: install
+demo: .venv/installed-demo
 	$(BIN)/canary demo
 
 # Many tests wait, so there are more workers than cores. The variables make a process start sooner.
@@ -24,8 +24,18 @@ docs: install
 benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/load.py
 
-.venv/installed: pyproject.toml
+# The demo needs none of these, and they take most of an install's time.
+NOT_FOR_THE_DEMO := duckdb|pandas|sqlglot|tiktoken|tokenizers
+DEPENDENCIES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")
+
+.venv/installed-demo: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -c '$(DEPENDENCIES)' | grep -Ev '^($(NOT_FOR_THE_DEMO))' > .venv/demo.txt
+	$(BIN)/pip install --quiet --no-compile --requirement .venv/demo.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv/installed: .venv/installed-demo
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 

@@ -154,6 +154,29 @@ def test_wrong_answers_with_no_canary_are_tested_against_controls(mock):
     assert [each["conditions"] for each in finding.experiments] == [["system", "logprobs"]]
 
 
+@pytest.mark.slow
+def test_a_leak_that_now_shows_only_customers_text_is_not_verified_as_fixed(mock):
+    def is_met(call):
+        return call.body.get("logprobs") and call.body["temperature"] == 1
+
+    def busy(call):
+        leak(call) if random.random() < 0.5 else call.say("Dear customer")
+
+    run = canary.scan(mock(when(is_met, busy)).url, probe="generated")
+    busier = mock(when(is_met, lambda call: call.say("Dear customer")))
+    assert canary.verify(run, busier.url, yes=True).verdict == "suspect"
+
+
+@pytest.mark.slow
+def test_a_refusal_that_takes_a_length_is_no_finding(mock):
+    def is_refused(call):
+        return call.body.get("logprobs") and call.tokens > 600
+
+    server = mock(when(is_refused, lambda call: call.reply(400, "Not at this size.")))
+    run = canary.scan(server.url, probe="soak", context=4096, budget="200k")
+    assert (run.verdict, "long with logprobs" in str(run)) == ("clean", True)
+
+
 def test_a_model_that_only_calls_its_tools_is_not_accused(mock):
     server = mock(when(lambda call: "tools" in call.body, lambda call: call.say("{}")))
     run = canary.scan(server.url, probe="generated")

@@ -60,7 +60,6 @@ OF_COMPLETIONS = (
         "no usage",
         {"stream_options": {"include_usage": False}},
         "stream",
-        is_inert=True,
         is_minor=True,
     ),
     USER,

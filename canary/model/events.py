@@ -6,6 +6,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 from canary.errors import Stop
+from canary.text import counted, listed
 
 FORMAT = 3
 CONTROL_LINES = 8
@@ -352,8 +353,10 @@ class Covered(Record):
     pairs: float  # the share, of those that the API takes, that really happened
     triples: float | None = None
     refused: tuple[str, ...] = ()
+    failing: tuple[str, ...] = ()  # combinations that get a 5xx, though each condition is taken
     unmet: tuple[str, ...] = ()  # conditions that never came about
     unread: int = 0  # rows with a wrong answer that their controls got too
+    unread_with: str | None = None  # the conditions that all of those had
     lone: int = 0  # those whose wrong answer did not recur often enough to tell
 
     @property
@@ -361,6 +364,19 @@ class Covered(Record):
         """Rounded down, so that 100% means all."""
         triples = "" if self.triples is None else f" and {int(100 * self.triples)}% of the triples"
         return f"{int(100 * self.pairs)}% of the pairs{triples} of conditions"
+
+    @property
+    def gaps(self) -> list[str]:
+        """Each completes "Not tested: ..."."""
+        requests = counted(self.unread, "request")
+        alike = f", all {self.unread_with}," if self.unread_with else ""
+        gaps = {
+            f"{listed(self.failing, most=3)}, since the engine fails on that": self.failing,
+            f"generated requests {listed(self.unmet, most=3)}": self.unmet,
+            f"whether the model or the engine got {requests}{alike} wrong": self.unread,
+            f"why {counted(self.lone, 'wrong answer')} did not recur": self.lone,
+        }
+        return [gap for gap, applies in gaps.items() if applies]
 
 
 class Stored(Record):

@@ -93,6 +93,8 @@ class Observation:
         """Tokens charged to the budget: where the engine did not count, the most it could be."""
         if self.is_free:
             return 0
+        if self.is_rejected and self.request.role != "calibration":
+            return self.request.tokens  # it was not run, so no template and no answer is added
         if not self.response.prompt_tokens:
             return max(self.request.reserved, self.request.tokens + self.response.answer_tokens)
         return max(self.tokens, self.response.prompt_tokens) + self.response.answer_tokens

@@ -25,7 +25,11 @@ def tested(run: Judged) -> Iterator[str]:
     if topics:
         names = listed(topics, most=len(topics))
         said.append(f"Also {names}." if said[0] else f"{names[0].upper()}{names[1:]}.")
-    said += [f"That met {each.shares}." for each in run.verdict.generated[-1:]]
+    said += [
+        f"That met {each.shares}."
+        for each in run.verdict.generated[-1:]
+        if "generated traffic" in topics
+    ]
     if run.history.start.options.get("echo_only"):
         said.append("This shows only that each prompt's last line was read (--echo-only).")
     yield from filter(None, [" ".join(filter(None, said)), _power(sound)])
@@ -70,6 +74,7 @@ def not_tested(run: Judged) -> list[str]:
             dict.fromkeys(registry.topic_of(step.family() or step.name) for step in steps)
         )
         gaps.append(f"{listed(topics, most=len(topics))} (a larger --budget)")
+    gaps += [gap for each in verdict.generated for gap in each.gaps]
     has_lengths = any(row.tokens for row in verdict.coverage)
     if start.op == GENERATE:
         gaps += [] if has_lengths else ["long prompts (--probe overflow)"]

@@ -51,7 +51,7 @@ class Combination(Check):
 
     @property
     def label(self) -> str:
-        return str(self.row)
+        return str(self.row) + ", for foreign canaries and errors alone" * self.unread
 
     @property
     def needs_edge(self) -> bool:

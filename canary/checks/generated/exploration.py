@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from canary.checks.generated import schedule
-from canary.checks.generated.conditions import BULK, Catalogue, Names, described
+from canary.checks.generated.conditions import BULK, Catalogue, described
 from canary.checks.generated.leads import Leads, holds_foreign_words, lacks_its_words
 from canary.checks.generated.prompts import PAGE
 from canary.checks.generated.rows import Row, Stage, came_about
@@ -16,7 +16,7 @@ from canary.model.events import Covered, Experiment
 from canary.model.observation import Observation
 from canary.sending.session import Session
 
-_ROWS_IN_RESERVE = 12  # times a row's cost must be left, to follow up what it shows
+_ROWS_IN_RESERVE = 3  # times a row's cost must be left, to follow up what it shows
 _SHARE_IN_RESERVE, _MOST_IN_RESERVE = 0.05, 50_000  # of the budget; tokens
 _GROWTH = 1.25  # the run is judged each time it has grown so much, which takes linear time in all
 _SECONDS_A_REPORT, _ROWS_A_REPORT = 3, 16
@@ -32,6 +32,7 @@ class Exploration:
         self._stage = Stage(session, self.catalogue)
         self._leads = Leads(session, self._stage)
         self._refused: list[str] = []
+        self._failing: list[str] = []
         self._recent: deque[tuple[int, Row]] = deque(maxlen=_REMEMBERED_ROWS)  # by first request
         self._rows = self._judged_at = 0
         self._reported_at = session.elapsed
@@ -62,7 +63,7 @@ class Exploration:
     async def _is_taken(self, name: str) -> bool:
         field, names = self.catalogue[name].field, self.catalogue.ordered([name])
         is_meant_to_fail = bool(field and field.is_invalid)
-        if not (refusal := await self._refusal_of(names)):
+        if not (refusal := await self._refusal_of(Row(names))):
             return not is_meant_to_fail
         if refusal.is_rejected and (is_meant_to_fail or not self._stage.refused):
             self._stage.refused = names
@@ -70,10 +71,10 @@ class Exploration:
             self._refused.append(f"{name} ({said(refusal.response)})")
         return False
 
-    async def _refusal_of(self, names: Names) -> Observation | None:
+    async def _refusal_of(self, row: Row) -> Observation | None:
         """Some engines turn a feature down with a 500, which must then come twice."""
         for _ in range(2):
-            seen = await self._send(Row(names))
+            seen = await self._send(row)
             if seen.is_rejected or not _is_turned_down(seen):
                 break
         return seen if _is_turned_down(seen) else None
@@ -151,15 +152,21 @@ class Exploration:
 
     async def _learn_a_refusal(self, row: Row) -> bool:
         """If the request is turned down by itself, bans the fewest of its conditions that do it."""
-        catalogue, names = self.catalogue, self.catalogue.of_the_request(row.conditions)
-        if not names or not (refusal := await self._refusal_of(names)):
+        catalogue = self.catalogue
+        row = row.but(
+            catalogue, tuple(n for n in row.conditions if catalogue[n].about != "traffic")
+        )
+        if not row.conditions or not (refusal := await self._refusal_of(row)):
             return False
-        for name in names:
-            fewer = catalogue.without(names, [name])
-            if fewer and fewer != names and (again := await self._refusal_of(fewer)):
-                names, refusal = fewer, again
-        self.space.ban(names)
-        self._refused.append(f"{' with '.join(names)} ({said(refusal.response)})")
+        for name in row.conditions:
+            fewer = row.but(catalogue, catalogue.without(row.conditions, [name]))
+            if fewer.conditions and fewer != row and (again := await self._refusal_of(fewer)):
+                row, refusal = fewer, again
+        if not refusal.is_rejected and not catalogue.of_the_request(row.conditions):
+            return False  # a length that fails by itself is no feature that the API lacks
+        self.space.ban(row.conditions)
+        named = f"{' with '.join(row.conditions)} ({said(refusal.response)})"
+        (self._refused if refusal.is_rejected else self._failing).append(named)
         return True
 
     async def heed_the_monitors(self) -> bool:
@@ -208,6 +215,8 @@ class Exploration:
         session, space = self._session, self.space
         self._reported_at = session.elapsed
         unmet = [n for n in space.names if n not in space.seen]
+        unread = self._leads.as_the_controls
+        shared = [name for name in space.names if all(name in each for each in unread)]
         session.record(
             Covered(
                 experiment=self._experiment.id,
@@ -216,8 +225,10 @@ class Exploration:
                 pairs=space.share(2) or 0,
                 triples=space.share(3),
                 refused=tuple(self._refused),
+                failing=tuple(self._failing),
                 unmet=tuple(described([name]) for name in unmet),
-                unread=self._leads.as_the_controls,
+                unread=len(unread),
+                unread_with=described(shared) if shared and len(unread) > 2 else None,
                 lone=self._leads.lone,
             )
         )

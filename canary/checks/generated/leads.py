@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from canary.checks.generated.combination import Combination
-from canary.checks.generated.conditions import Catalogue
+from canary.checks.generated.conditions import Catalogue, Names
 from canary.checks.generated.rows import Row, Stage
 from canary.checks.generated.shrinking import shrink
 from canary.checks.symptoms import is_an_error
@@ -12,7 +12,7 @@ from canary.judge.results import Failed, Need
 from canary.judge.rule import Alarms
 from canary.judge.stats import Tally
 from canary.model.events import Role
-from canary.model.observation import WORDS_FOR_A_HIT, Observation, ids
+from canary.model.observation import A_SENTENCE, WORDS_FOR_A_HIT, Observation, ids
 from canary.sending.session import Session
 from canary.sending.settle import follow_up, settle_one
 
@@ -22,7 +22,7 @@ _FEWEST_RERUNS, _MOST_RERUNS = 6, 32
 _RERUNS_A_ROW = 0.3  # on average, where leads are common
 _WORTH_AN_EXPERIMENT = 0.01  # the chance of a lead's reruns, against their controls
 _LEADS_AT_THAT_LEVEL = 8  # it then falls, so that a model which often declines costs no more
-_CONTROLS_A_RERUN = 3
+_CONTROLS_A_RERUN = _MISSES_OF_THE_MODEL = 3
 _FIRST_TRIES, _HITS_FOR_A_RATE = 16, 3
 _FEWEST_TRIES, _MOST_TRIES = 5, 24
 _MOST_TO_SHRINK = 2000  # requests
@@ -32,7 +32,12 @@ _TO_FORGET = 4  # plain requests, after which an engine is taken not to recall e
 def lacks_its_words(seen: Observation) -> bool | None:
     """A generated request is free to say anything, so this is a lead and no miss."""
     response = seen.response
+    was_thinking = response.at_limit and (
+        response.only_reasoning or response.answer_chars < A_SENTENCE
+    )
     if not seen.answered or response.filtered or response.stand_in:
+        return None
+    if was_thinking and response.own_words < WORDS_FOR_A_HIT:
         return None
     return (
         None if "short-answer" in seen.request.conditions else response.own_words < WORDS_FOR_A_HIT
@@ -47,7 +52,7 @@ class Leads:
     def __init__(self, session: Session, stage: Stage) -> None:
         self._session, self._stage = session, stage
         self.followed = 0
-        self.as_the_controls = 0  # rows whose symptom came without their traffic too
+        self.as_the_controls: list[Names] = []  # rows whose symptom came without their traffic too
         self.lone = 0  # those whose symptom did not recur often enough to tell
 
     async def _send(self, row: Row, role: Role = "trial") -> tuple[Observation, list[Observation]]:
@@ -78,13 +83,15 @@ class Leads:
     async def _recurs(self, row: Row, sign: Sign, rows_so_far: int) -> bool:
         """More often than in its controls. The rarer leads are, the more reruns each gets."""
         self.followed += 1
+        self.lone += 1  # until more is known
         controls = Tally.of([sign((await self._send(row, "match"))[0])])
         reruns, trials = round(_RERUNS_A_ROW * rows_so_far / self.followed), Tally()
         reruns = max(_FEWEST_RERUNS, min(_MOST_RERUNS, reruns))
         level = _WORTH_AN_EXPERIMENT * min(1, _LEADS_AT_THAT_LEVEL / self.followed)
         for sent in range(3 * reruns):
             if controls.events and trials.rate < 2 * controls.rate:
-                self.as_the_controls += 1
+                self.lone -= 1
+                self.as_the_controls.append(self._stage.catalogue.of_the_request(row.conditions))
                 return False
             is_over = sent >= reruns and not trials.events
             if is_over or self._session.leaks.any_proven or not self._can_afford(row, 8):
@@ -94,8 +101,8 @@ class Leads:
             for _ in range(_CONTROLS_A_RERUN if is_striking else int(trials.events > 0)):
                 controls += Tally.of([sign((await self._send(row, "match"))[0])])
             if is_striking and stats.chance_at_one_look(trials, controls) <= level:
+                self.lone -= 1
                 return True
-        self.lone += 1
         return False
 
     async def _test(self, row: Row, sign: Sign) -> Row | None:
@@ -112,15 +119,35 @@ class Leads:
 
     async def _failure_of(self, row: Row, sign: Sign) -> list[Observation]:
         session = self._session
-        check = Combination.of(row, self._stage, unread=sign is is_an_error)
+        check = Combination.of(
+            row, self._stage, unread=sign is is_an_error and await self._is_unread(row)
+        )
         if not (experiment := await check.admit(session)):
             return []
+        # Only its symptoms count, since the soak makes no claim that rests on it.
+        session.record(experiment.model_copy(update={"optional": True}))
+        await follow_up(session, experiment, Need("trial", experiment.trials))
         await settle_one(session, experiment)
         result = session.judge.results[experiment.id]
         if not isinstance(result, Failed) or result.is_accepted:
             return []
+        session.record(experiment)
         named = {request for finding in result.findings for request in finding.requests}
         return [seen for seen in session.run.trials_of(experiment) if seen.id in named]
+
+    async def _is_unread(self, row: Row) -> bool:
+        """Whether one of its conditions by itself leaves the model no way to say its canary."""
+        catalogue = self._stage.catalogue
+        for name in catalogue.of_the_request(row.conditions):
+            alone = Row(catalogue.ordered([name]))
+            if alone.conditions == row.conditions or not self._can_afford(alone, 8):
+                continue  # its misses may be the fault's
+            for _ in range(_MISSES_OF_THE_MODEL):
+                if lacks_its_words((await self._send(alone, "setup"))[0]) is False:
+                    break
+            else:
+                return True
+        return "short-answer" in row.conditions
 
     async def explain(self, rows: Sequence[Row], named: Callable[[], tuple[int, ...]]) -> Row:
         """Makes an experiment of what a monitor has found in the requests that `named` gives.
@@ -133,12 +160,11 @@ class Leads:
         def is_flagged(seen: Observation) -> bool:
             return holds_foreign_words(seen) if is_a_leak else seen.id in Alarms(session.run).of
 
+        unread = False
         try:
             row = await self._shrunk(rows, is_flagged, hits=1)
+            unread = await self._is_unread(row)
         finally:
-            trials = (s for s in session.seen if s.request.conditions == row.conditions)
-            said = Tally.of(lacks_its_words(each) for each in trials if not is_flagged(each))
-            unread = "short-answer" in row.conditions or said.rate > 1 / 4
             check = Combination.of(row, self._stage, unread=unread)
             experiment = check.declare(session).model_copy(update={"explains": named()})
             session.record(experiment)

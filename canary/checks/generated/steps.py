@@ -1,5 +1,6 @@
 """The steps that send generated traffic."""
 
+import asyncio
 import math
 import random
 import secrets
@@ -14,6 +15,7 @@ from canary.checks.generated.exploration import Exploration
 from canary.checks.generated.rows import Row, Stage
 from canary.checks.generated.schedule import SHORT, Schedule, by_their_shares
 from canary.config.units import Duration
+from canary.errors import Halt
 from canary.judge.claim import Symptom
 from canary.judge.index import Index
 from canary.model.events import Experiment
@@ -21,7 +23,7 @@ from canary.model.observation import Observation
 from canary.sending.lab import Lab
 from canary.sending.scale import Forecast, Scale
 from canary.sending.session import Session
-from canary.text import counted, listed
+from canary.text import listed
 
 _USUAL_TOKENS = {2: 15_500, 3: 130_000}  # of one pass, by its strength
 _WITH_LEADS = 4  # times that
@@ -85,6 +87,9 @@ class Generated(Check):
             with session.working_on(experiment):
                 await self._explore(session, exploration, seed)
                 await exploration.heed_the_monitors()
+        except (Halt, asyncio.CancelledError):
+            session.skip("it was cut short", experiment.id)
+            raise
         finally:
             session.goes_past_proof = went_past_proof
             exploration.report()
@@ -98,7 +103,12 @@ class Generated(Check):
         ):
             if exploration.is_over:
                 return
-            await exploration.try_out(row)
+            try:
+                await exploration.try_out(row)
+            except Halt as halt:
+                if halt.stopped_by != "budget":
+                    raise
+                return  # its normal end; an experiment that it left undecided still counts
 
     def _rows(
         self, session: Session, schedule: Schedule, exploration: Exploration
@@ -116,17 +126,10 @@ class Generated(Check):
         await Stage(lab, catalogue).send(Row(catalogue.ordered(dice.sample(usual, 2))), number)
 
     def gaps(self, index: Index, experiment: Experiment) -> Iterator[str]:
-        if not (covered := index.history.covered.get(experiment.id)):
-            return
-        if covered.refused:
+        covered = index.history.covered.get(experiment.id)
+        yield from covered.gaps if covered else ()
+        if covered and covered.refused:
             yield f"the API refuses {listed(covered.refused, most=len(covered.refused))}"
-        if covered.unmet:
-            yield f"no request came about {listed(covered.unmet)}"
-        if covered.unread:
-            requests = counted(covered.unread, "request")
-            yield f"wrong answers to {requests}, which the model also gets wrong by themselves"
-        if covered.lone:
-            yield f"{counted(covered.lone, 'wrong answer')} that did not recur often enough to tell"
 
 
 class Soak(Generated):

@@ -35,6 +35,7 @@ _TRAFFIC |= {"burst", "repeat", "donors", "replay", "variants", "pairs"}
 _COUNTS = ("kind", "requests", "trials", "default_trials")
 _CALIBRATION = {"event": "experiment", "id": 1, "check": "plain", "family": "plain"}
 _CALIBRATION |= {"label": "short prompts", "optional": True}
+_LABELS = {"a rung of the ladder": "between other lengths", "after a donor": "after a long answer"}
 _ONLY_QUOTED = {
     "reason": "the model did not find a canary at the start of even a short prompt, so no answer "
     "showed that a long one was read",
@@ -112,6 +113,7 @@ class Format2:
     def _length(self, event: Json) -> Iterator[Json]:
         tokens, layouts, step = event["tokens"], event.get("layouts", ["quoted"]), event["step"]
         params = {"tokens": [str(tokens)], "layouts": layouts}
+        event = event | {"label": _LABELS.get(event["label"], event["label"])}
         yield self._declare(
             tokens, event | {"check": "lengths", "family": "overflow", "params": params}
         )
