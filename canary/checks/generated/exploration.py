@@ -1,5 +1,6 @@
 """Sends generated rows, learns what the API refuses, and hands on what they show."""
 
+import random
 from collections import deque
 from collections.abc import Iterator
 
@@ -90,6 +91,9 @@ class Exploration:
     async def try_out(self, row: Row) -> None:
         session = self._session
         self._rows += 1
+        dice = random.Random(self._rows)  # a ban may have come since it was drawn
+        allowed = (self.space.allowed(names, dice) for names in (row.conditions, row.others))
+        row = row.but(self.catalogue, *allowed)
         seen = await self._send(row)
         if seen.answered and seen.request.role == "trial":
             self.space.note(row.conditions, (n for n in row.conditions if not came_about(n, seen)))
