@@ -12,6 +12,17 @@ from canary.engine.replica import EngineError
 
 Json = dict[str, Any]
 
+# A gateway refuses an object that lacks these.
+_OF_A_FILE = {
+    "object": "file",
+    "bytes": 1,
+    "created_at": 0,
+    "filename": "",
+    "purpose": "batch",
+    "status": "processed",
+}
+_OF_A_RESPONSE = {"object": "response", "created_at": 0, "status": "completed"}
+
 
 class Objects:
     def __init__(self, engine: Engine, request: web.Request) -> None:
@@ -27,6 +38,7 @@ class Objects:
             found.messages.clear()
         elif self._request.method == "DELETE":
             del self._engine.objects[name]
+            return {"id": name, "object": found.fields.get("object"), "deleted": True}
         elif part in ("items", "input_items"):
             return {"data": [{"id": f"msg_{n}", **each} for n, each in enumerate(found.messages)]}
         return found.content if part == "content" else {"id": name, **found.fields}
@@ -53,7 +65,8 @@ class Objects:
             upload = (await self._request.post())["file"]
             assert isinstance(upload, web.FileField)
             with upload.file as file:
-                return {"id": self._keep(kind, content=file.read().decode())}
+                name = self._keep(kind, content=file.read().decode(), fields=_OF_A_FILE)
+            return {"id": name, **_OF_A_FILE}
         body = await self._request.json()
         if kind == "conversations":
             return {"id": self._keep(kind, messages=body["items"])}
@@ -66,9 +79,12 @@ class Objects:
         messages = [*(self._find(earlier).messages if earlier else [])]
         messages.append({"role": "user", "content": body["input"]})
         text = {"type": "output_text", "text": self._answer(messages)}
-        said = {"output": [{"type": "message", "content": [text]}]}
-        name = self._keep(kind, messages=messages, fields=said) if body.get("store", True) else None
-        return {"id": name, **said}
+        said = _OF_A_RESPONSE | {"output": [{"type": "message", "content": [text]}]}
+        is_kept = body.get("store", True)
+        return {
+            "id": self._keep(kind, messages=messages, fields=said) if is_kept else "resp_0",
+            **said,
+        }
 
     def _answer(self, messages: list[Json]) -> str:
         return respond(template.rendered({"messages": messages}), self._engine.random)
