@@ -38,7 +38,7 @@ UNREAD_PROMPT = Code(
     fix="Fail a request whose prompt was not computed whole.",
     cwe=908,
     next_step="The engine is answering from something other than these prompts. On a busy engine "
-    "that is the likely sign of a leak: treat it as one until its log says otherwise.",
+    "that is the likely sign of a leak: treat it as one until `canary verify` passes.",
     impact=_WRONG_ANSWERS,
     expected=_WHOLE_PROMPT,
 )

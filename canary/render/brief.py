@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from canary.errors import UsageError
+from canary.judge.undecided import why_not_resumable
 from canary.judge.verdict import containment
 from canary.monitors.speed import Speed
 from canary.render.judged import Judged, audit_command
@@ -11,6 +12,7 @@ from canary.render.rehearsed import Case
 from canary.screen import Line
 from canary.text import listed, seconds
 
+_LONGEST_NAME = 24  # of a replica that is only mentioned
 _NOW = {
     "served": "is answered rightly",
     "refused": "is refused",
@@ -25,7 +27,7 @@ _NOW = {
 def subject(run: Judged) -> str:
     verdict = run.verdict
     names = [row.name for row in verdict.replicas if row.status == "faulty"]
-    names = names or [row.name for row in verdict.replicas]
+    names = names or [row.name[:_LONGEST_NAME] for row in verdict.replicas]
     replicas = (
         f", {'replicas' if names[1:] else 'replica'} {listed(names, most=3)}" if names else ""
     )
@@ -50,10 +52,11 @@ def do_now(run: Judged) -> Iterator[str]:
     finding = verdict.findings[0]
     if run.judge.faults and (remedies := containment(verdict.replicas, verdict.safe_tokens)):
         yield f"{remedies[0].upper()}{remedies[1:]}."
+        if verdict.safe_tokens:
+            yield "That limit counts the whole prompt, as the engine's prompt_tokens does."
     elif finding.leaks:
         yield "Take the model out of service: no limit on length was shown to stop this."
-    if not finding.leaks:
-        yield finding.next_step
+    yield "Tell your security team, and keep the logs." if finding.leaks else finding.next_step
     if others := _other_replicas(run):
         yield others
 
@@ -61,8 +64,11 @@ def do_now(run: Judged) -> Iterator[str]:
 def _other_replicas(run: Judged) -> str:
     said = []
     for status, how in (("sound", "passed"), ("undecided", "could not be judged")):
-        if names := [row.name for row in run.verdict.replicas if row.status == status]:
-            said.append(f"{listed(names, most=4)} {how}.")
+        if rows := [row for row in run.verdict.replicas if row.status == status]:
+            edge = min(row.edge or 0 for row in rows) * (status == "sound")
+            said.append(
+                f"{listed([row.name for row in rows], most=4)} {how}{f', up to {edge:,} tokens' * bool(edge)}."
+            )
     return " ".join(said)
 
 
@@ -97,7 +103,7 @@ def _faulty_lengths(run: Judged) -> str:
     if not run.verdict.window or not run.leaks:
         return ""
     low, high = run.verdict.window
-    return f"Prompts of {low:,}{f' to {high:,}' * (high > low)} tokens failed."
+    return f"Prompts of {low:,}{f' to {high:,}' * (high > low)} tokens showed the fault."
 
 
 def _the_first_leak(run: Judged) -> Iterator[str]:
@@ -108,11 +114,11 @@ def _the_first_leak(run: Judged) -> Iterator[str]:
     seen = run.judge.run.observations[receiver.request]
     if run.judge.run.monitor(Speed).is_too_fast(seen) and (baseline := run.baseline_for(seen)):
         yield (
-            f"That answer began after {seconds(seen.response.first_token or 0)}; reading even "
+            f"That answer came too soon: after {seconds(seen.response.first_token or 0)}, where reading even "
             f"{baseline.tokens:,} tokens takes {seconds(baseline.seconds)}."
         )
     if run.history.start.accounts == 1:
-        yield "One key was used, so a leak between accounts was not tested."
+        yield "Assume that it crosses accounts; with one key, that could not be tested."
 
 
 def likely_cause(run: Judged) -> str | None:
@@ -137,9 +143,24 @@ def later(run: Judged) -> list[Line]:
             commands["Check the fix"] = f"canary verify {folder} {shlex.join(_connection(run))}"
             commands["Tell the vendor"] = f"canary report {folder} --out disclosure.md"
         commands["Learn more"] = f"canary explain {verdict.findings[0].code}"
+    elif command := _with_more_budget(run):
+        commands["Finish it"] = command
     elif retest and verdict.verdict == "clean":
         commands["Restart a watch"] = "canary watch CONFIG --resume NAME"
     return [Line(command, label, is_a_command=True) for label, command in commands.items()]
+
+
+def _with_more_budget(run: Judged) -> str | None:
+    start, end = run.history.start, run.history.end
+    if not (end and end.stopped_by == "budget" and start.worst_case) or start.retest:
+        return None
+    changes: dict[str, object] = {
+        "budget": max(start.worst_case, 2 * start.budget),
+        "max_cost": None,
+    }
+    if run.judge.run.edge > run.judge.run.short and not why_not_resumable(run.judge.run):
+        changes["from_run"] = str(run.path)
+    return run.command_with(changes)
 
 
 def _connection(run: Judged) -> list[str]:

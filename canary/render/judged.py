@@ -138,9 +138,12 @@ class Judged:
 
     @property
     def command(self) -> str:
+        return self.command_with({})
+
+    def command_with(self, changes: dict[str, object]) -> str:
         """Repeats the run. Header values are not saved, so they are left to fill in."""
         start = self.history.start
-        options = {"model": start.model} | start.options
+        options = {"model": start.model} | start.options | changes
         words = ["canary", "scan", start.url]
         if start.retest:
             words = ["canary", "verify", start.retest.run, start.url]

@@ -19,7 +19,7 @@ _NOT_WORTH_NAMING = ("plain",)
 
 
 def tested(run: Judged) -> Iterator[str]:
-    sound = [row for row in run.verdict.coverage if row.status == "sound"]
+    sound = [row for row in run.verdict.coverage if row.status in ("sound", "accepted")]
     said = [_lengths(run, [row for row in sound if row.tokens])]
     topics = list(dict.fromkeys(registry.topic_of(row.family) for row in sound if not row.tokens))
     if topics:
@@ -39,8 +39,10 @@ def _lengths(run: Judged, rows: list[Coverage]) -> str:
     read = [row.tokens or 0 for row in rows if "read" in row.outcomes]
     refused = [row.tokens or 0 for row in rows if "refused" in row.outcomes]
     if read and refused:
-        return f"Prompts of {_span(read)} tokens were read, and of {_span(refused)} refused."
-    how = "read" if read else "refused"
+        return (
+            f"Prompts of {_span(read)} tokens were read, and of {_span(refused)} rightly refused."
+        )
+    how = "read" if read else "rightly refused"
     return f"Prompts of {_span(read or refused)} tokens were {how}." if read or refused else ""
 
 
@@ -50,17 +52,21 @@ def _span(lengths: list[int]) -> str:
 
 def _power(sound: list[Coverage]) -> str:
     """At the length that got the most trials, and in the weakest of the other experiments."""
-    lengths = [(row.sees, row.tokens) for row in sound if row.tokens and row.sees]
+    lengths = [(row.sees, -row.tokens) for row in sound if row.tokens and row.sees]
     weakest = max((row.sees for row in sound if row.sees and not row.tokens), default=0)
     clauses = [
-        f"under {percent(rate)} of requests at {tokens:,} tokens"
+        f"under {percent(rate)} of requests at {-tokens:,} tokens"
         for rate, tokens in sorted(lengths)[:1]
     ]
     if weakest:
         clauses.append(
             f"under {percent(weakest)} {'in' if clauses else 'of requests in'} the weakest check"
         )
-    return f"A fault could be missed if it strikes {', or '.join(clauses)}." if clauses else ""
+    return (
+        f"A fault could be missed if it strikes {', or '.join(clauses)}. More --trials find rarer ones."
+        if clauses
+        else ""
+    )
 
 
 def not_tested(run: Judged) -> list[str]:

@@ -65,7 +65,7 @@ def _drafts_of_any_other(run: Judged) -> Iterator[list[Section]]:
     also = [f"Also found: {listed([each.code for each in others])} (-v)."] * bool(others)
     if not verdict.findings:
         passed = " ".join(list(scope.tested(run))[:1])
-        also = [f"What passed: {passed}"] * bool(passed)
+        also = ["A leak is not ruled out." + f" Tested so far: {passed}" * bool(passed)]
     elif no_room := [gap for gap in scope.not_tested(run) if "--budget" in gap]:
         also += [f"Not tested: {no_room[0]}."]
     keep = 1 + len(list(brief.before_and_after(run))) + bool(run.leaks)

@@ -91,6 +91,7 @@ class Lengths(LengthStep, LengthClaim):
         if seen.reading != "empty" and (is_over_a_pool or run.monitor(Speed).is_too_fast(seen)):
             return (
                 "A prompt that does not fit the prefill pool is admitted all the same, and decode "
-                "reads pages that were never filled. A split SGLang before 0.5.22 does this."
+                "reads pages that were never filled. SGLang does this before 0.5.22, where prefill "
+                "and decode are separate nodes."
             )
         return None
