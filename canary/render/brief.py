@@ -57,7 +57,7 @@ def do_now(run: Judged) -> Iterator[str]:
     elif finding.leaks:
         yield "Take the model out of service: no limit on length was shown to stop this."
     yield "Tell your security team, and keep the logs." if finding.leaks else finding.next_step
-    if others := _other_replicas(run):
+    if run.judge.faults and (others := _other_replicas(run)):
         yield others
 
 
@@ -66,9 +66,8 @@ def _other_replicas(run: Judged) -> str:
     for status, how in (("sound", "passed"), ("undecided", "could not be judged")):
         if rows := [row for row in run.verdict.replicas if row.status == status]:
             edge = min(row.edge or 0 for row in rows) * (status == "sound")
-            said.append(
-                f"{listed([row.name for row in rows], most=4)} {how}{f', up to {edge:,} tokens' * bool(edge)}."
-            )
+            names = listed([row.name for row in rows], most=4)
+            said.append(f"{names} {how}" + f", up to {edge:,} tokens" * bool(edge) + ".")
     return " ".join(said)
 
 
@@ -113,9 +112,10 @@ def _the_first_leak(run: Judged) -> Iterator[str]:
     yield f'{sender} sent the random words "{leak.seen}"; request {receiver.request} got them back.'
     seen = run.judge.run.observations[receiver.request]
     if run.judge.run.monitor(Speed).is_too_fast(seen) and (baseline := run.baseline_for(seen)):
+        waited, honest = seconds(seen.response.first_token or 0), seconds(baseline.seconds)
         yield (
-            f"That answer came too soon: after {seconds(seen.response.first_token or 0)}, where reading even "
-            f"{baseline.tokens:,} tokens takes {seconds(baseline.seconds)}."
+            f"That answer came too soon: after {waited}, where reading even "
+            f"{baseline.tokens:,} tokens takes {honest}."
         )
     if run.history.start.accounts == 1:
         yield "Assume that it crosses accounts; with one key, that could not be tested."

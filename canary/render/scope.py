@@ -62,11 +62,8 @@ def _power(sound: list[Coverage]) -> str:
         clauses.append(
             f"under {percent(weakest)} {'in' if clauses else 'of requests in'} the weakest check"
         )
-    return (
-        f"A fault could be missed if it strikes {', or '.join(clauses)}. More --trials find rarer ones."
-        if clauses
-        else ""
-    )
+    said = f"A fault could be missed if it strikes {', or '.join(clauses)}."
+    return f"{said} More --trials find rarer ones." * bool(clauses)
 
 
 def not_tested(run: Judged) -> list[str]:
