@@ -144,13 +144,15 @@ def test_a_leak_is_shrunk_reproduced_and_verified(mock):
 
 
 @pytest.mark.slow
-def test_wrong_answers_with_no_canary_are_tested_against_controls(mock):
+@pytest.mark.parametrize("seed", [0, 1])  # the first has that pair beside a short answer
+def test_wrong_answers_with_no_canary_are_tested_against_controls(mock, seed):
     def is_met(call):
         return call.body.get("logprobs") and "system" in roles(call)
 
     server = mock(when(is_met, lambda call: call.say("Dear customer")))
-    [finding] = canary.scan(server.url, probe="generated").findings
+    [finding] = canary.scan(server.url, probe="generated", seed=seed).findings
     assert finding.code == "garbled-answers"
+    assert "a request with logprobs and with a system prompt) lacked" in finding.message
     assert [each["conditions"] for each in finding.experiments] == [["system", "logprobs"]]
 
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("no_wait_for_storing")
 
 OVERFLOW = [step.name for step in load_probe("overflow").steps]
 SHORT = {"pairs", "repeat", "burst", "shared-prefix", "cancel", "crowd", "retry"}
+SHORT |= {"conversation", "generated traffic"}
 
 
 def sound_families(run):
@@ -39,7 +40,7 @@ def test_the_short_checks_are_planned_within_their_allowance(mock, two_keys, key
 def test_a_sound_engine_passes_every_short_check_in_both_stream_modes(engine, two_keys):
     run = canary.scan(engine(token_seconds=0.001).url, key_env=two_keys)
     assert run.verdict == "clean"
-    assert sound_families(run) == {"overflow", "replay", "cache-sharing", *SHORT}
+    assert sound_families(run) == {"overflow", "replay", "cache-sharing", "stored", *SHORT}
     history = map(json.loads, (run.path / "history.jsonl").read_text().splitlines())
     trials = [each for each in history if each.get("role") == "trial"]
     assert {each.get("stream", True) for each in trials} == {True, False}

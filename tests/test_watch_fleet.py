@@ -73,7 +73,7 @@ def test_one_target_watches_each_model_that_is_listed(mock):
 
     del pages["/v1/models"]
     assert cli("watch", "watch.toml", "--once").returncode == 5
-    assert "glm: INCONCLUSIVE  Its models could not be listed" in status()
+    assert re.search(r"glm: INCONCLUSIVE.*Its models could not be listed", status(), re.DOTALL)
 
 
 def test_the_models_of_a_target_share_its_daily_budget(mock):
@@ -203,7 +203,8 @@ def test_the_operators_guide_from_the_page_to_the_all_clear(engine, webhook):
 
     said = follow_the_next_block()
     environment["RUN"] = re.search(r"evidence:\s+(\S+)", said)[1]
-    assert (page["action"] in said, page["evidence"]) == (True, environment["RUN"])
+    assert page["action"] in " ".join(said.split())
+    assert page["evidence"] == environment["RUN"]
 
     server.engine = Engine(replace(leaking, context=page["safe_up_to"]))
     assert "CLEAN" in follow_the_next_block()

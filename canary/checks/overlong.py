@@ -21,6 +21,7 @@ class Overlong(Check):
     """A conversation that is longer than the context, though none of its messages is."""
 
     name = "overlong"
+    follows = "overflow"  # which shows that a prompt over the context is refused
     codes = CUT.codes
     cause = "The engine or its gateway drops the oldest turns until the rest fits."
     usual_trials, usual_tenants = 2, 1

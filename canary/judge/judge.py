@@ -163,7 +163,8 @@ class Judge:
     @cached_property
     def all_findings(self) -> list[Finding]:
         """One for each code, the gravest first. Accepted ones are among them."""
-        results = (result for number in self.results for result in self.all_results(number))
+        shrunk_first = sorted(self.results, key=lambda n: not self.experiments[n].explains)
+        results = (result for number in shrunk_first for result in self.all_results(number))
         found = [f for result in results if isinstance(result, Failed) for f in result.findings]
         firsts: dict[str, Finding] = {}
         requests: defaultdict[str, set[int]] = defaultdict(set)

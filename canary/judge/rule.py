@@ -91,9 +91,9 @@ class Evaluation:
             is_constant = 2 <= len(shown) == len(self._samples.evidence)
             known = found.get(symptom.code.name)
             known = known or (elsewhere.get(symptom.code.name) if is_constant else None)
-            if shown and known:
+            if shown and known and not self._experiment.explains:  # that one has its own words
                 yield known.model_copy(update={"requests": ids(shown)})
-            elif is_clear or any(trial.id in alarm_of for trial in shown):
+            elif is_clear or (shown and known) or any(trial.id in alarm_of for trial in shown):
                 finding = symptom.finding(contrast)
                 if code := self._experiment.design.code:
                     finding = registry.codes()[code].finding(finding.message, shown)

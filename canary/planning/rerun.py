@@ -14,7 +14,7 @@ from canary.judge.stats import Tally
 from canary.judge.verdict import Verdict
 from canary.model.events import QUOTING, Experiment, Failure, Record, Retest, Start
 from canary.model.finding import Finding
-from canary.model.observation import Observation
+from canary.model.observation import Observation, ids
 
 Table = dict[str, Any]  # a step, as a probe file gives it
 
@@ -64,7 +64,9 @@ def rerun_of(judge: Judge, verdict: Verdict) -> Rerun:
     ends = _ends_of_each_window(run, at_lengths)
     steps = [_table_of_lengths(run, ends, at_lengths)] if ends else []
     retested, open_steps = [*_failures_at(judge, ends)], [1] * _asked_openly(at_lengths)
-    for experiment, seen in in_traffic:
+    # A retest ends at its first finding, so the experiments that gave proof go first.
+    proof = {request for finding in findings if finding.leaks for request in finding.requests}
+    for experiment, seen in sorted(in_traffic, key=lambda each: proof.isdisjoint(ids(each[1]))):
         steps.append(_table(judge, experiment, seen))
         retested += _failures_of(judge, experiment, seen, len(steps))
         open_steps += [len(steps)] * _asked_openly(seen)

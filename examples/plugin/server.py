@@ -23,7 +23,7 @@ class Engine(BaseHTTPRequestHandler):
         if (length := len(re.findall(r"\w+|\S", prompt))) > 2048:
             return 422, {"error": "`inputs` must have less than 2048 tokens"}
         lines = prompt.splitlines()
-        said = mode([line for line in lines if "code is" in line] or lines)
+        said = mode([line for line in lines if "menu is" in line] or lines)
         text, left = " ".join((Engine.buffer + said).split()[:room]), ""
         if stop:
             text, _, left = text.partition(stop[0])

@@ -32,16 +32,13 @@ _TO_FORGET = 4  # plain requests, after which an engine is taken not to recall e
 def lacks_its_words(seen: Observation) -> bool | None:
     """A generated request is free to say anything, so this is a lead and no miss."""
     response = seen.response
-    was_thinking = response.at_limit and (
-        response.only_reasoning or response.answer_chars < A_SENTENCE
-    )
     if not seen.answered or response.filtered or response.stand_in:
         return None
-    if was_thinking and response.own_words < WORDS_FOR_A_HIT:
-        return None
-    return (
-        None if "short-answer" in seen.request.conditions else response.own_words < WORDS_FOR_A_HIT
-    )
+    if response.own_words >= WORDS_FOR_A_HIT:
+        return False
+    was_thinking = response.only_reasoning or response.answer_chars < A_SENTENCE
+    had_little_room = was_thinking or "short-answer" in seen.request.conditions
+    return None if response.at_limit and had_little_room else True
 
 
 def holds_foreign_words(seen: Observation) -> bool:
