@@ -112,13 +112,14 @@ def test_a_shared_cache_is_suspect_unless_it_is_accepted(engine, two_keys):
 @pytest.mark.parametrize("habits", [[], ["split-words", "declines", "reasoning"]])
 @pytest.mark.slow
 def test_full_passes_a_sound_engine_and_covers_every_family(engine, two_keys, habits):
-    options = {"trials": 8, "tenants": 8, "key_env": two_keys, "yes": True}
+    options = {"trials": 8, "tenants": 8, "key_env": two_keys, "budget": "3M"}
     run = canary.scan(engine(habits=habits).url, probe="full", **options)
     assert run.verdict == "clean"
     assert "shared-cache" not in codes(run.warnings)
     sound = {row["family"] for row in saved_verdict(run)["coverage"] if row["status"] == "sound"}
-    families = {check.family() for check in registry.checks().loaded.values()}
-    assert sound == families - {None, "variants"}
+    of_a_chat = (check for check in registry.checks().loaded.values() if check.op == "generate")
+    need_an_option = {"variants", "your own request"}
+    assert sound == {check.family() for check in of_a_chat} - need_an_option - {None}
     assert "variants: no --variant was given" in str(run)
 
 

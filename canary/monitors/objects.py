@@ -33,7 +33,7 @@ OBJECTS_LEFT = Code(
     title="Objects could not be deleted",
     means="An object that canary stored is still on the server.",
     cause="The server has no route to delete it, as for a batch.",
-    next_step="They hold only canary's own text. Delete them by their ids, or let them expire.",
+    next_step="Delete the objects by their ids, or let them expire. They hold only canary's text.",
     severity="warning",
 )
 
