@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from canary.auditing import bulk, loading
 from canary.auditing.database import scratch_database
+from canary.auditing.fault import Fault
 from canary.auditing.options import AuditOptions
 from canary.errors import UsageError
 
@@ -64,7 +65,7 @@ def write(path, rows):
 def loaded(path):
     with scratch_database() as database:
         try:
-            [source] = loading.load(database, [path], AuditOptions())
+            [source] = loading.load(database, [path], Fault(), AuditOptions())
         except UsageError as error:
             return str(error)
         rows = database.execute("SELECT * FROM logged_requests ORDER BY ALL").fetchall()
@@ -90,7 +91,7 @@ def test_python_reads_only_the_unusual_rows_and_names_their_lines(name, time):
     path = Path("log.gz")
     path.write_bytes(gzip.compress(write(Path(name), rows).read_bytes()))
     with scratch_database() as database:
-        [source] = loading.load(database, [path], AuditOptions())
+        [source] = loading.load(database, [path], Fault(), AuditOptions())
         assert database.execute("SELECT request_id FROM logged").fetchall() == [("r20",)]
     assert source.requests == 49
     assert list(source.first_unreadable.values()) == [[31 + name.endswith("csv")]]

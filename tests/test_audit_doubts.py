@@ -26,6 +26,10 @@ def lines_of(log):
         ({"status": 499}, "inconclusive"),
         ({"status": 500, "first_token": 0.4}, "inconclusive"),
         ({"status": "error", "completion_tokens": 9}, "inconclusive"),
+        ({"status": 408, "completion_tokens": 9}, "inconclusive"),
+        ({"status": "499 Client Closed Request"}, "inconclusive"),
+        ({"status": 499.0}, "inconclusive"),
+        ({"prompt_tokens": -1}, "inconclusive"),
         ({"status": 499, "prompt_tokens": 600}, "none"),
         ({"status": 499, "completion_tokens": 0}, "none"),
         ({"status": 400, "first_token": 0.4}, "none"),
@@ -65,11 +69,100 @@ def test_every_page_of_an_export_is_needed(about):
     assert canary.audit(first, last, pool=1000).verdict == "none"
 
 
+def test_neither_a_last_page_nor_another_export_stands_for_the_missing_pages():
+    last = as_lines([{"data": SOUND, "page": 3, "total_pages": 3}], "last.json")
+    assert "Only 1 of the log's 3 pages" in str(canary.audit(last, pool=1000))
+    whole = as_lines([{"data": SOUND[:200], "total": 200}], "whole.json")
+    part = as_lines([{"data": SOUND[200:], "total": 150}], "part.json")
+    assert canary.audit(whole, part, pool=1000).verdict == "inconclusive"
+
+
 def test_the_logs_must_cover_the_period():
     log = as_csv(SOUND)
     assert canary.audit(log, pool=1000, since="2026-08-01", until="2026-08-01").verdict == "none"
     assert "well after --since" in str(canary.audit(log, pool=1000, since="2026-07-20"))
     assert canary.audit(log, pool=1000, until="2026-08-20").verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("days", "verdict"),
+    [([0, 29], "inconclusive"), ([d for d in range(30) if d % 7 not in (4, 5)], "none")],
+)
+def test_a_hole_in_the_period_counts_unless_the_log_is_often_idle(days, verdict):
+    rows = [request(8640 * day + 360 * hour) for day in days for hour in range(8)]
+    period = {"since": "2026-08-01", "until": "2026-08-30"}
+    assert canary.audit(as_csv(rows), pool=1000, **period).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "verdict"),
+    [
+        ({}, {"model": "/models/weights"}, "affected"),
+        ({}, {"user": "another", "status": 429, "prompt_tokens": None}, "affected"),
+        ({"status": 500, "completion_tokens": 80}, {"completion_tokens": None}, "inconclusive"),
+    ],
+)
+def test_a_second_log_clears_nothing_that_the_first_shows(own, other, verdict):
+    rows = [row | {"model": "glm"} for row in (*SOUND, request(300, 1500, user="zoe") | own)]
+    logs = as_lines(rows), as_lines([rows[-1] | other], "other.jsonl")
+    audit = canary.audit(*logs, pool=1000, model="glm")
+    assert audit.verdict == verdict
+    assert list(audit.affected.user) == ["zoe"] * (verdict == "affected")
+
+
+def test_a_customer_is_named_under_a_key_that_comes_late():
+    late = {key.replace("user", "tenant"): value for key, value in request(1100, 1500).items()}
+    log = as_lines([*map(request, range(1100)), late])
+    assert list(canary.audit(log, pool=1000).affected.user) == [late["tenant"]]
+
+
+def test_a_node_that_lost_the_ends_of_requests_clears_nobody():
+    prefill, decode = map(lines_of, NODES)
+    kept = (line for line in prefill if '"prompt_tokens": 1,' not in line)
+    Path("prefill.log").write_text("".join(kept))
+    assert "what became of 11 prompts" in str(canary.audit("prefill.log"))
+    torn = (line[30:] if any(name in line for name in TRUTH) else line for line in decode)
+    Path("decode.log").write_text("".join(torn))
+    assert "11 lines could not be read" in str(canary.audit("decode.log", pool=600))
+
+
+def test_kubernetes_prefixes_are_taken_off_and_long_lines_joined():
+    prefix = "2026-08-01T10:00:00.123456789Z stdout"
+    lines = map(json.dumps, [*SOUND, request(300, 1500)])
+    Path("0.log").write_text("".join(f"{prefix} P {s[:9]}\n{prefix} F {s[9:]}\n" for s in lines))
+    assert list(canary.audit("0.log", pool=1000).affected.request_id) == ["r300"]
+
+
+@pytest.mark.parametrize(
+    "replica", ["https://me:hunter/2@gpu:80/v1", "sk-hunter2@gpu:80", "a:80, me:hunter2@gpu:80"]
+)
+def test_no_form_of_login_leaves_a_log(replica):
+    [named] = canary.audit(
+        as_lines([request(0, 1500, replica=replica)]), pool=1000
+    ).affected.replica
+    assert ("hunter" in named, "gpu:80" in named) == (False, True)
+
+
+def test_an_audit_knows_its_own_files_by_their_summary():
+    as_csv(SOUND)
+    assert [canary.audit(".", pool=1000, out=".").verdict for _ in range(2)] == ["none"] * 2
+    Path("audit.json").unlink()
+    with pytest.raises(canary.UsageError, match="would be replaced"):
+        canary.audit("requests.csv", pool=1000, out=".")
+
+
+def test_a_cut_prompt_exposes_nobody(engine):
+    run = scan_overflow(engine("truncation").url)
+    audit = canary.audit(as_csv([*SOUND, request(300, 1500)]), run=run.path)
+    assert (len(audit.affected), len(audit.exposed)) == (1, 0)
+    assert "1 customer got 1 response from a cut prompt" in str(audit)
+
+
+def test_a_leak_that_no_length_explains_clears_nobody(engine):
+    run = canary.scan(engine("prefix-collision").url, probe="shared-prefix", trials=8)
+    assert "--read-text" in str(run)
+    audit = canary.audit(as_csv(SOUND), run=run.path)
+    assert (audit.verdict, "does not depend on length" in str(audit)) == ("inconclusive", True)
 
 
 def test_a_later_pool_clears_no_earlier_request():

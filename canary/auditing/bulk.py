@@ -24,6 +24,7 @@ from canary.auditing.tables import columns_among, selection
 
 _SPARE_COLUMNS = 8  # so that a row which is too wide is seen, and is no error
 _MOST_UNUSUAL = 1_000_000  # rows; with more, Python reads the whole file
+_NAMES = {"user": "customer", "replica": "replica", "model": "model"}  # fields, and their columns
 
 _ISO = r"[12]\d{3}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:\d\d(\.\d{1,9})?"
 _EPOCHS = {10: 1e6, 13: 1e3, 16: 1, 19: 1e-3}  # digits, and the microseconds of one unit
@@ -65,12 +66,16 @@ def read(
             database.execute(f"COPY ({typed}) TO {literal(str(store))}")
     except (duckdb.InvalidInputException, duckdb.IOException, duckdb.NotImplementedException):
         return None
-    records, unusual = one_row(
-        database, f"SELECT count(*), count(*) FILTER (NOT usual) FROM {scan}"
+    # A name that a row lacks may be there under another key.
+    unnamed = " OR ".join(["FALSE", *(f"{_NAMES[f]} IS NULL" for f in _NAMES if f in columns)])
+    records, unusual, lacks_a_name = one_row(
+        database, f"SELECT count(*), count(*) FILTER (NOT usual), bool_or({unnamed}) FROM {scan}"
     )
     if unusual > _MOST_UNUSUAL:
         return None
-    if not table.is_csv and not has_the_same_keys_throughout(source.path, records):
+    if not table.is_csv and (
+        lacks_a_name or not has_the_same_keys_throughout(source.path, records)
+    ):
         keys = _keys_in(database, source, table, options)
         if keys is None or not set(keys) <= set(table.names):
             # A field that the first lines lack is read in a second try.

@@ -1,5 +1,6 @@
 """What the logs leave open. Any of it could hide a victim, so it rules out `none`."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
@@ -7,10 +8,11 @@ from canary.auditing.database import Database, one_row
 from canary.auditing.fault import Fault
 from canary.auditing.options import AuditOptions
 from canary.auditing.results import in_the_period
-from canary.auditing.source import Source
+from canary.auditing.source import Page, Source
 from canary.text import counted, listed
 
-_QUIET_SPELL = timedelta(days=1)  # at either end of the period, unless the log has a longer one
+_QUIET_SPELL, _LONG_WEEKEND = timedelta(days=1), timedelta(days=4)
+_USUAL_GAPS = 10  # in a row, before a sparse log is taken to have a hole
 
 
 def doubts_of(
@@ -18,6 +20,7 @@ def doubts_of(
 ) -> Iterator[str]:
     """Each is a clause that can follow "but"."""
     yield from filter(None, [missing_pages(sources), _uncovered_period(database, options)])
+    yield from _unfollowed_rejections(sources)
     yield from _unsettled(database, fault, options)
     yield from _outside_the_nodes_log(database, fault)
     if unjudged := unjudged_replicas(database):
@@ -31,10 +34,21 @@ def doubts_of(
 def missing_pages(sources: Sequence[Source]) -> str | None:
     """The pages of one export may be spread over several files."""
     pages = {page for source in sources for page in source.pages}
-    held, total = sum(page.rows for page in pages), max((p.total for p in pages), default=0)
+    # A log may grow between its pages, so other totals mean other exports only if numbers repeat.
+    is_one_export = len({page.number for page in pages}) == len(pages)
+    exports: defaultdict[object, list[Page]] = defaultdict(list)
+    for page in pages:
+        exports[is_one_export or (page.total, page.last)].append(page)
+    return next(filter(None, map(_missing_from, exports.values())), None)
+
+
+def _missing_from(pages: list[Page]) -> str | None:
+    held, total = sum(page.rows for page in pages), max(page.total for page in pages)
     if held < total:
         return f"these pages hold only {held:,} of the log's {total:,} rows"
-    if pages and all(page.has_more for page in pages):
+    if len(pages) < (last := max(page.last for page in pages)):
+        return f"only {len(pages):,} of the log's {last:,} pages were given"
+    if all(page.has_more for page in pages):
         return "the last page of the log is missing"
     return None
 
@@ -43,17 +57,39 @@ def _uncovered_period(database: Database, options: AuditOptions) -> str | None:
     since, until = options.period
     if not since and not until:
         return None
-    first, last, longest_gap = one_row(
-        database,
-        "SELECT min(minute), max(minute), max(gap) FROM (SELECT minute, minute - lag(minute) "
-        "OVER (ORDER BY minute) AS gap FROM (SELECT DISTINCT minute FROM minutes))",
+    gaps = (
+        "(SELECT lag(minute) OVER (ORDER BY minute) AS earlier, minute, minute - earlier AS gap "
+        "FROM (SELECT DISTINCT minute FROM minutes) QUALIFY gap IS NOT NULL)"
     )
-    slack, now = max(_QUIET_SPELL, longest_gap or _QUIET_SPELL), datetime.now(UTC)
-    if first and since and first - since > slack:
-        return f"the logs begin on {first:%Y-%m-%d}, well after --since"
-    if last and until and min(until, now.replace(tzinfo=None)) - last > slack:
+    longest = database.execute(f"FROM {gaps} ORDER BY gap DESC LIMIT 2").fetchall()
+    first, last = one_row(database, "SELECT min(minute), max(minute) FROM minutes")
+    if not first:
+        return None
+    slack = _QUIET_SPELL
+    for *_, recurring in longest[1:]:
+        [usual] = one_row(database, f"SELECT quantile_disc(gap, 0.5) FROM {gaps}")
+        slack = max(slack, min(2 * recurring, _LONG_WEEKEND), _USUAL_GAPS * usual)
+    now = datetime.now(UTC).replace(tzinfo=None)
+    start, end = since or first, min(until or last, now)
+    before, after = max(start, first) - start, end - min(end, last)
+    if before + after > slack:
+        if before > after:
+            return f"the logs begin on {first:%Y-%m-%d}, well after --since"
         return f"the logs end on {last:%Y-%m-%d}, well before --until"
+    for earlier, later, _ in longest[:1]:
+        if min(later, end) - max(earlier, start) > slack:
+            return f"the logs hold nothing between {earlier:%Y-%m-%d} and {later:%Y-%m-%d}"
     return None
+
+
+def _unfollowed_rejections(sources: Sequence[Source]) -> Iterator[str]:
+    """Decode's log, or a gateway's, would show whether they were answered all the same."""
+    if any(source.requests and source.node.role != "prefill" for source in sources):
+        return
+    for source in {id(source.node): source for source in sources}.values():
+        if source.node.role == "prefill" and (rejected := len(source.node.rejected)):
+            prompts = counted(rejected, "prompt")
+            yield f"{source.path} does not say what became of {prompts} that prefill rejected"
 
 
 def _unsettled(database: Database, fault: Fault, options: AuditOptions) -> Iterator[str]:

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from canary import caps
 from canary.auditing.node_log import MARGIN
 from canary.auditing.options import AuditOptions
 from canary.auditing.source import Source
+
+# Others' data in the answers; wrong answers, which may hold it; or only cut prompts and no answers.
+Harm = Literal["leak", "wrong", "loss"]
 
 _NO_END = 10**4 * caps.PROMPT_TOKENS
 _NODES_LOG = "the pool in the node's log"
@@ -46,6 +50,8 @@ class Fault:
     sound_replicas: Sequence[str] = ()
     faulty_replicas: Sequence[str] = ()
     own_requests: Sequence[str] = field(default=(), repr=False)  # the ids of a run's probes
+    harm: Harm = "leak"
+    strikes_at_any_length: bool = False  # the run found a fault in traffic, which no window holds
 
 
 def fault_of(options: AuditOptions) -> Fault:
@@ -73,6 +79,7 @@ def _over(pool: int, context: int | None, source: str) -> Window:
 
 def _from_run(options: AuditOptions) -> Fault:
     from canary.history import store
+    from canary.judge.limits import was_truncated
     from canary.render.judged import Judged
 
     assert options.run
@@ -95,6 +102,8 @@ def _from_run(options: AuditOptions) -> Fault:
             window = _over(pool, context and max(context, last), "the pool that the run confirmed")
     decode_pools = (limit.tokens for limit in verdict.limits if limit.role == "decode")
     responses = (seen.response for seen in run.history.observations.values())
+    spoilt = run.judge.spoilt
+    are_lost = (seen.reading == "empty" or was_truncated(run.judge.run, seen) for seen in spoilt)
     return Fault(
         window,
         options.context or verdict.context,
@@ -103,4 +112,6 @@ def _from_run(options: AuditOptions) -> Fault:
         [replica.name for replica in verdict.replicas if replica.status == "sound"],
         [replica.name for replica in verdict.replicas if replica.status == "faulty"],
         sorted({response.provider_id for response in responses if response.provider_id}),
+        harm="leak" if run.leaks or not spoilt else "loss" if all(are_lost) else "wrong",
+        strikes_at_any_length=bool(spoilt) and not window,
     )

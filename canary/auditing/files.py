@@ -3,6 +3,7 @@
 import csv
 import gzip
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from typing import Any, Literal, NamedTuple, TextIO, TypeVar
 import numpy as np
 
 from canary import caps
+from canary.auditing.folder import is_an_audits
 from canary.auditing.node_log import is_a_node_log
 from canary.auditing.record import Record, decoded, plain
 from canary.auditing.request import FIELDS, REQUIRED
@@ -29,11 +31,12 @@ _DELIMITERS = ",;\t|"
 _TITLE_ROWS, _HEADER_CHARS, _FIRST_CHARS = 20, 2**16, 2**20
 _BLOCK_BYTES = 2**18
 _LINES_SAMPLED = 1000
+_CRI_PREFIX = re.compile(r"\d{4}-\d\d-\d\dT\S{8,30} std(?:out|err) ([FP]) ?")
 _LISTS = ("result", "data")  # where an API's reply keeps its records
 
 
 def logs_among(paths: Iterable[Path]) -> list[Path]:
-    """A folder stands for every file under it that is not hidden."""
+    """A folder stands for every file under it that is neither hidden nor an audit's."""
     found = (file for path in paths for file in (_files_under(path) if path.is_dir() else [path]))
     return list({path.resolve(): path for path in found}.values())
 
@@ -49,7 +52,8 @@ def _files_under(folder: Path) -> list[Path]:
         visited.add(Path(parent).resolve())
         new = (name for name in folders if Path(parent, name).resolve() not in visited)
         folders[:] = [name for name in new if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
+        shown = (Path(parent, name) for name in names if not name.startswith("."))
+        found += [path for path in shown if not is_an_audits(path)]
     if not found:
         raise UsageError(f"{folder} holds no file")
     return sorted(found)
@@ -226,7 +230,10 @@ class _Lines:
 
 
 def _output_of_a_container(line: str) -> str | None:
-    """Docker's log driver wraps each piece of output in JSON."""
+    """Docker wraps each piece of output in JSON. Kubernetes gives it a prefix, P if more follow."""
+    if prefix := _CRI_PREFIX.match(line):
+        piece = line[prefix.end() :]
+        return piece.rstrip("\r\n") if prefix[1] == "P" else piece
     wrapper = decoded(line)
     is_wrapped = isinstance(wrapper, dict) and {"log", "stream"} <= wrapper.keys()
     return str(wrapper["log"]) if is_wrapped else None
@@ -294,7 +301,7 @@ def _page(reply: Record, rows: list[Any]) -> Page:
         for names in (("total_count", "total", "total_items"), ("page",), ("total_pages",))
     )
     has_more = stated("has_more", "next_cursor", "next_page", "next") or number < last
-    return Page(hash(repr(rows[:1])), len(rows), total, bool(has_more))
+    return Page(hash(repr(rows[:1])), len(rows), total, bool(has_more), number, last)
 
 
 class _Header(NamedTuple):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from canary.auditing import bulk, files, parquet
-from canary.auditing.database import Appender, Database, one_row, scratch_file
+from canary.auditing.database import Appender, Database, literal, one_row, scratch_file
+from canary.auditing.fault import Fault
 from canary.auditing.formats import TABLE, Format
 from canary.auditing.node_log import Node, node_name
 from canary.auditing.options import AuditOptions
@@ -13,6 +14,7 @@ from canary.auditing.quotes import Fingerprints
 from canary.auditing.reading import Row, no_column, rows_of
 from canary.auditing.request import COLUMNS
 from canary.auditing.source import Source
+from canary.model_names import same_model
 
 _OF_A_NODE = {"room": "TEXT", "is_prefill": "BOOLEAN", "rejected_tokens": "BIGINT"}
 _MOST_SET_APART = 100_000  # ids; with more, all the requests are joined
@@ -71,13 +73,17 @@ WITH numbered AS (
         ) > 1 AS is_shared
     FROM numbered WINDOW same AS (PARTITION BY request_id, turn)
 )
-SELECT min(time) AS time, request_id, min(customer) AS customer, min(replica) AS replica,
-    min(node) AS node, min(model) AS model, max(prompt_tokens) AS prompt_tokens,
+-- Of two names, it gets the one that keeps it in doubt.
+SELECT min(time) AS time, request_id,
+    arg_min(customer, (answered IS NOT TRUE, customer)) AS customer,
+    arg_min(replica, (replica NOT IN {faulty}, replica NOT IN {sound}, replica)) AS replica,
+    min(node) AS node, arg_min(model, (model NOT IN {models}, model)) AS model,
+    max(prompt_tokens) AS prompt_tokens,
     max(cached_tokens) AS cached_tokens, min(first_token) AS first_token,
     -- A node knows best whether it answered.
     coalesce(bool_or(answered) FILTER (node IS NOT NULL), bool_or(answered)) AS answered,
-    bool_and(unsettled) AS unsettled, bool_and(computed) AS computed,
-    bool_or(from_canary) AS from_canary
+    coalesce(bool_or(unsettled) FILTER (node IS NOT NULL), bool_or(unsettled)) AS unsettled,
+    bool_and(computed) AS computed, bool_or(from_canary) AS from_canary
 FROM compared
 GROUP BY request_id, turn, CASE WHEN is_shared AND request_id IS NOT NULL THEN file END,
     CASE WHEN request_id IS NULL THEN (time, customer, prompt_tokens) END;
@@ -87,7 +93,9 @@ FROM joined UNION ALL BY NAME SELECT {columns} FROM parts WHERE NOT ({is_repeate
 """
 
 
-def load(database: Database, paths: Sequence[Path], options: AuditOptions) -> list[Source]:
+def load(
+    database: Database, paths: Sequence[Path], fault: Fault, options: AuditOptions
+) -> list[Source]:
     nodes: defaultdict[str, Node] = defaultdict(Node)  # only its first file says what a node is
     sources = [Source(path, node=nodes[node_name(path)]) for path in paths]
     loader = _Loader(database, options)
@@ -104,7 +112,7 @@ def load(database: Database, paths: Sequence[Path], options: AuditOptions) -> li
     if len(paths) == 1 and loader.in_place and files.is_parquet(paths[0]):
         database.execute(f"CREATE VIEW logged_requests AS {loader.in_place[0]}")
     else:
-        _join(database, loader.in_place)
+        _join(database, loader.in_place, fault, options.model or fault.model)
     return sources
 
 
@@ -156,7 +164,7 @@ class _Loader:
             self._fingerprints.flush()
 
 
-def _join(database: Database, in_place: dict[int, str]) -> None:
+def _join(database: Database, in_place: dict[int, str], fault: Fault, model: str | None) -> None:
     """Joining takes a sort, so a request whose id comes only once is spared it."""
     database.execute(_PAIRS)
     columns = ", ".join(COLUMNS)
@@ -166,4 +174,12 @@ def _join(database: Database, in_place: dict[int, str]) -> None:
     [repeated] = one_row(database, "SELECT count(*) FROM repeated")
     is_repeated = "hash(request_id) IN (FROM repeated)" if repeated else "FALSE"
     is_repeated = "TRUE" if repeated > _MOST_SET_APART else is_repeated
-    database.execute(_JOINED.format(is_repeated=is_repeated, columns=columns))
+    named = "SELECT DISTINCT model FROM parts WHERE model IS NOT NULL"
+    logged = database.execute(named).fetchall() if model and repeated else []
+    names = {
+        "models": [name for [name] in logged if model and same_model(model, name)],
+        "faulty": fault.faulty_replicas,
+        "sound": fault.sound_replicas,
+    }
+    lists = {name: literal(("", *values)) for name, values in names.items()}
+    database.execute(_JOINED.format(is_repeated=is_repeated, columns=columns, **lists))

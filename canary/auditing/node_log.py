@@ -49,6 +49,8 @@ class Node:
         """Each finished request with its line's number. One that is broken stays a string."""
         for number, line in enumerate(lines, 1):
             if not (match := _MESSAGE.search(line[:800])):
+                if "meta_info" in line:  # a finished request that has lost its beginning
+                    yield number, line
                 continue
             stamp, message = match.groups()
             if message.startswith("{"):

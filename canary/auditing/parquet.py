@@ -2,7 +2,6 @@
 
 import glob
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -22,6 +21,7 @@ from canary.auditing.tables import columns_among, selection
 from canary.errors import UsageError
 
 _FIGURES = (*COUNTS, *WAITS)
+_BROKEN = "it has no time, no status that is known, or a count below zero"
 _ZONED = "TIMESTAMP WITH TIME ZONE"
 
 
@@ -66,12 +66,16 @@ def query_for(database: Database, source: Source, options: AuditOptions) -> str 
         floats = [identifier(columns[f]) for f in _FIGURES if kinds.get(f) in ("DOUBLE", "FLOAT")]
         finite = ", ".join(f"if(abs({name}) < 1e12, {name}, NULL) AS {name}" for name in floats)
         table = f"(SELECT * REPLACE ({finite}) FROM {scan})" if floats else scan
-        query = f"{selection(columns, time, answered)} FROM {table}"
-        [rows] = one_row(database, f"SELECT count(*) FROM {scan}")
         is_broken = f"{identifier(columns['time'])} IS NULL OR ({answered}) IS NULL"
-        [broken] = one_row(database, f"SELECT count(*) FROM {scan} WHERE {is_broken}")
+        is_broken += f" OR ({identifier(columns['prompt_tokens'])} < 0) IS TRUE"
+        [rows] = one_row(database, f"SELECT count(*) FROM {scan}")
+        counting = f"SELECT count(*), min(file_row_number + 1) FROM {scan} WHERE {is_broken}"
+        broken, first = one_row(database, counting)
+        whole = f" WHERE NOT ({is_broken})" if broken else ""
+        query = f"{selection(columns, time, answered)} FROM {table}{whole}"
     source.format, source.requests, source.lacks_status = TABLE.name, rows - broken, not status
-    source.unreadable += Counter({"it has no time, or no status that is known": broken})
+    if broken:
+        source.unreadable[_BROKEN], source.first_unreadable[_BROKEN] = broken, [first]
     source.lacked_a_zone = kinds["time"].startswith("TIMESTAMP") and kinds["time"] != _ZONED
     source.columns_found = {field for field, name in options.column.items() if header.has(name)}
     return query

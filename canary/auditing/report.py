@@ -37,8 +37,9 @@ def facts(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "Received", counted(summary.affected, "response") + of(summary.affected_customers)
         yield "First", f"{summary.first_affected:%Y-%m-%d %H:%M:%S} UTC"
         yield "Last", f"{summary.last_affected:%Y-%m-%d %H:%M:%S} UTC"
-        yield "May be sent", counted(summary.exposed, "request") + of(summary.exposed_customers)
-        yield "Cut-off", summary.cut_off or ""
+        if summary.cut_off:
+            yield "May be sent", counted(summary.exposed, "request") + of(summary.exposed_customers)
+            yield "Cut-off", summary.cut_off
         stands_out = [f"{name}: {reason}" for name, reason in summary.probing.items()]
         nobody = "No caller stands out." if summary.affected_customers else "No caller is named."
         yield from (("Probing", line) for line in stands_out or [nobody])
@@ -65,19 +66,24 @@ def headline_of(summary: Summary) -> str:
             if summary.verdict == "none"
             else "these logs cannot show whether anyone received others' data"
         )
+    at_least = "at least " * (summary.verdict == "inconclusive")
+    customers = at_least + counted(summary.affected_customers, "customer")
+    responses, may_have = counted(summary.affected, "response"), summary.harm == "wrong"
+    if summary.harm == "loss":
+        who = customers if summary.affected_customers else "unnamed customers"
+        return (
+            f"{who} got {responses} from a cut prompt, or with no text; no data was shown to leak"
+        )
     if not summary.affected_customers:
-        responses = counted(summary.affected, "response")
-        return f"{responses} came from others' data; these logs name no customer"
+        came = "may have come" if may_have else "came"
+        return f"{responses} {came} from others' data; these logs name no customer"
     quoted, more = summary.quoted_customers, summary.exposed_customers - summary.quoted_customers
     sent = f"data of {more:,} may have been sent"
     if quoted:
         sent = f"data of {quoted:,} was sent" + (
             f", and of {more:,} more may have been" * (more > 0)
         )
-    at_least = "at least " * (summary.verdict == "inconclusive")
-    return (
-        f"{at_least}{counted(summary.affected_customers, 'customer')} received others' data; {sent}"
-    )
+    return f"{customers} {'may have ' * may_have}received others' data; {sent}"
 
 
 def screen(summary: Summary, folder: Path, *, verbose: bool) -> Screen:

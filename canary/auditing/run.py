@@ -1,8 +1,7 @@
 """Carries out an audit, from the logs to the folder."""
 
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,22 +12,12 @@ import duckdb
 from canary.auditing import files, lists, loading, quotes, report, results
 from canary.auditing.database import Database, scratch_database
 from canary.auditing.fault import Fault, fault_of, with_what_nodes_say
+from canary.auditing.folder import SUMMARY, refuse_to_overwrite
 from canary.auditing.names import names_in
 from canary.auditing.options import AuditOptions
 from canary.auditing.summary import Summary, summary_of
 from canary.errors import UsageError
 from canary.files import write_atomically
-
-_SUMMARY = "audit.json"
-# How each of an audit's files begins.
-_OPENINGS = {
-    _SUMMARY: r'\{\s+"format": 1,\s+"verdict": "(none|proven|affected|inconclusive)"',
-    "report.html": r".*<title>canary audit",
-    "affected.csv": r"request_id,user,grade,reason,",
-    "exposed.csv": r"request_id,user,time,prompt_tokens,replica,next_affected,",
-    "customers.csv": r"user,affected,exposed,quoted\n",
-    "unjudged.csv": r"request_id,user,time,prompt_tokens,replica\n",
-}
 
 
 @dataclass(frozen=True)
@@ -45,10 +34,10 @@ def audited(logs: Sequence[Path], options: AuditOptions, out: Path | None) -> It
         raise UsageError("name at least one log")
     folder = out or Path("reports", f"audit-{datetime.now(UTC):%Y%m%d-%H%M%S}-{token_hex(3)}")
     logs = files.logs_among(logs)
-    _refuse_to_overwrite(folder, logs)
+    refuse_to_overwrite(folder, logs)
     fault = fault_of(options)
     with scratch_database() as database:
-        sources = loading.load(database, logs, options)
+        sources = loading.load(database, logs, fault, options)
         fault = with_what_nodes_say(fault, sources)
         names = names_in(database, fault, options)
         steps = lists.Steps(database, lists.query(fault, options, names, timed=True))
@@ -64,26 +53,10 @@ def audited(logs: Sequence[Path], options: AuditOptions, out: Path | None) -> It
         yield Audited(summary, folder, database)
 
 
-def _refuse_to_overwrite(folder: Path, logs: Sequence[Path]) -> None:
-    """Only what an earlier audit wrote is replaced, and never a log that is being read."""
-    read = {log.resolve() for log in logs}
-    for name, opening in _OPENINGS.items():
-        if (path := folder / name).exists() and (
-            path.resolve() in read or not _opens(path, opening)
-        ):
-            raise UsageError(f"{path} is not an audit's, and would be replaced; name another --out")
-
-
-def _opens(path: Path, opening: str) -> bool:
-    with suppress(OSError), path.open(errors="replace") as file:
-        return bool(re.match(opening, file.read(100_000), re.DOTALL))
-    return False
-
-
 def _save(database: Database, summary: Summary, fault: Fault, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / _SUMMARY, summary.model_dump_json(indent=2) + "\n")
+        write_atomically(folder / SUMMARY, summary.model_dump_json(indent=2) + "\n")
         write_atomically(folder / "report.html", report.page(database, summary, fault))
         for table in results.FILES:
             results.write_csv(database, table, (folder / f"{table}.csv").resolve())

@@ -17,6 +17,8 @@ class Page(NamedTuple):
     rows: int
     total: int  # of the whole log; 0 if it is not stated
     has_more: bool
+    number: int  # these too are 0 if they are not stated
+    last: int
 
 
 @dataclass

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel
 
 from canary.auditing import doubts, probing
 from canary.auditing.database import Database, one_row
-from canary.auditing.fault import Fault
+from canary.auditing.fault import Fault, Harm
 from canary.auditing.lists import GRADES, POOLS_OF_EXPOSURE
 from canary.auditing.options import AuditOptions
 from canary.auditing.source import Source
@@ -41,6 +41,7 @@ class Summary(BaseModel):
     reason: str
     next_step: str
 
+    harm: Harm  # to the affected
     affected: int
     grades: dict[str, int]
     affected_customers: int
@@ -100,12 +101,14 @@ def summary_of(
     if outcome == "none" and doubt:
         outcome, reason = "inconclusive", f"No response was shown to be affected, but {doubt}."
         next_step = f"Look into that first. {_WHAT_TO_LOG}"
-    cut_off = round(one_row(database, "FROM cut_off")[0]) if affected else None
+    harm = _harm(database, grades, fault)
+    cut_off = round(one_row(database, "FROM cut_off")[0]) if affected and harm != "loss" else None
     return Summary(
         verdict=outcome,
         exit_code=_EXIT_CODES[outcome],
         reason=reason,
         next_step=next_step,
+        harm=harm,
         affected=affected,
         grades=grades,
         affected_customers=customers,
@@ -141,6 +144,14 @@ def summary_of(
     )
 
 
+def _harm(database: Database, grades: dict[str, int], fault: Fault) -> Harm:
+    """The logs may show worse than the run did."""
+    if grades["proven"] or grades["certain"]:
+        return "leak"
+    [reads] = one_row(database, "SELECT count(*) FROM reads")
+    return "wrong" if reads and fault.harm == "loss" else fault.harm
+
+
 def _decide(
     grades: dict[str, int], traffic: _Traffic, sources: Sequence[Source], fault: Fault
 ) -> tuple[Outcome, str, str]:
@@ -166,6 +177,13 @@ def _decide(
     if not traffic.answered:
         reason = "These logs hold no answered request in the period."
         return "inconclusive", reason, f"Check the files, --since and --until. {_WHAT_TO_LOG}"
+    if fault.strikes_at_any_length:
+        reason = "The run's fault does not depend on length, so any response may have met it."
+        next_step = (
+            "Treat all who used the faulty replicas in that time as affected. Only --read-text, "
+            "on a log of prompts and responses, can name some of them."
+        )
+        return "inconclusive", reason, next_step
     if not fault.window and traffic.computed < traffic.answered:
         reason = "Nothing says which lengths were faulty, so these logs could not show a response."
         next_step = f"Pass --run or --pool, or add the prefill node's log. {_WHAT_TO_LOG}"
@@ -197,9 +215,10 @@ def _doubt_of_none(
 def _loss(traffic: _Traffic, sources: Sequence[Source]) -> str | None:
     for source in sources:
         lost = source.unreadable.total()
+        records = lost + source.requests
         if source.broke_off:
-            return f"the archive {source.path} breaks off"
-        if lost > _MOST_LOST * (records := lost + source.requests):
+            return f"the archive {source.path} breaks off after {counted(records, 'record')}"
+        if lost > _MOST_LOST * records:
             return f"{lost:,} of the {records:,} records in {source.path} could not be read"
     if missing := doubts.missing_pages(sources):
         return missing
@@ -251,7 +270,9 @@ def _notes_on_the_lists(
             f"{count:,} of them came with canary's user agent, which anyone can send. Only the "
             "probes of --run are set apart."
         )
-    if not fault.window:
+    if fault.strikes_at_any_length:
+        yield "The run's fault does not depend on length, so more may be affected."
+    elif not fault.window:
         yield "No faulty window is known, so more may be affected. Pass --run or --pool."
     names = "SELECT list(DISTINCT model) FILTER (model IS NOT NULL), count(customer), "
     names += "count(*) FILTER (engine = coalesce(model, '')) FROM affected"

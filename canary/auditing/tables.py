@@ -7,7 +7,7 @@ from canary.auditing.options import AuditOptions
 from canary.auditing.reading import names_of
 from canary.auditing.record import plain
 from canary.auditing.request import COLUMNS, FIELDS, OWN_USER_AGENT
-from canary.auditing.values import FILTERED, HUNG_UP
+from canary.auditing.values import FILTERED, HUNG_UP, HUNG_UP_CODE
 
 
 def columns_among(names: Iterable[str], options: AuditOptions) -> dict[str, str]:
@@ -31,7 +31,7 @@ def selection(
     if "first_token_ms" in given:
         given["first_token"] = f"CAST({given['first_token_ms']} AS DOUBLE) / 1000"
     if "first_token" in given and "status" in given:
-        hung_up = f"LOWER(CAST({given['status']} AS TEXT)) IN {literal(HUNG_UP)}"
+        hung_up = _hung_up(f"LOWER(CAST({given['status']} AS TEXT))")
         answered = f"(({answered}) OR ({hung_up} AND {given['first_token']} > 0))"
     if adds_cached and given.keys() & {"cache_read_tokens", "cache_write_tokens"}:
         apart = (f"COALESCE({given.get(f'cache_{n}_tokens', 0)}, 0)" for n in ("read", "write"))
@@ -62,6 +62,10 @@ def _may_have_begun(given: dict[str, str]) -> str:
         for name in ("completion_tokens", "first_token")
     )
     return (
-        f"CASE WHEN {word} IN {literal((*HUNG_UP, *FILTERED))} THEN COALESCE({generated}, 1) > 0 "
-        f"ELSE {word} NOT LIKE '4%' AND COALESCE({generated}, {waited}, 0) > 0 END"
+        f"COALESCE({generated} > 0, {_hung_up(word)} OR {word} IN {literal(FILTERED)} "
+        f"OR ({word} NOT LIKE '4%' AND COALESCE({waited}, 0) > 0))"
     )
+
+
+def _hung_up(word: str) -> str:
+    return f"({word} LIKE '{HUNG_UP_CODE}%' OR {word} IN {literal(HUNG_UP)})"

@@ -17,11 +17,17 @@ ANSWERED: tuple[str, ...] = (
 )
 ANSWERED += ("tool_calls", "tool_use", "end_turn", "max_tokens", "stop_sequence")
 FILTERED = ("content_filter", "filtered")
-HUNG_UP = ("499", "abort", "aborted", "cancelled", "canceled")  # perhaps after some of the answer
+HUNG_UP = ("abort", "aborted", "cancelled", "canceled")  # perhaps after some of the answer
+HUNG_UP_CODE = "499"
 
 UNANSWERED = "error|fail(ure|ed)|false|abort(ed)?|refused|rejected|cancell?ed|timeout"
 UNANSWERED += "".join(f"|{word}" for word in FILTERED)
-LOGIN_OR_QUERY = re.compile(r"(?<=//)[^/]*@(?!\d+$)|^[^/@]*:[^/@]*@(?!\d+$)|\?.*")
+LOGIN_OR_QUERY = re.compile(
+    r"(?<=//)[^\s,]*@(?!\d+$)"  # in a URL
+    r"|(?<![^\s,])[^\s,/@:]*:(?!//)[^\s,]*@(?!\d+$)"  # a name and a password
+    r"|(?<![^\s,])[^\s,/@]+@(?=[^\s,]*:\d)"  # a token before a host with a port
+    r"|\?.*"
+)
 LONGEST_NAME = 256
 _EPOCH, _LATEST_EPOCH = datetime(1970, 1, 1), 2**32
 NO_VALUE = ("", "-", "null", "none", "nan", "n/a", "na", "\\n")
@@ -101,11 +107,11 @@ def meaning_of(status: str) -> bool | None:
 
 
 def may_have_begun(status: object, waited: float | None, generated: int | None) -> bool:
-    """For a request that did not succeed. A 4xx comes before any answer."""
+    """For a request that did not succeed. The wait for a 4xx is not that for a first token."""
     word = str(status).strip().lower()
-    if word in (*HUNG_UP, *FILTERED):
-        return generated != 0
-    return not word.startswith("4") and bool(generated or (waited and generated is None))
+    if generated is not None:
+        return generated > 0
+    return hung_up(word) or word in FILTERED or bool(waited and not word.startswith("4"))
 
 
 def address(value: object) -> str | None:
@@ -114,7 +120,8 @@ def address(value: object) -> str | None:
 
 
 def hung_up(status: object) -> bool:
-    return str(status).strip().lower() in HUNG_UP
+    word = str(status).strip().lower()
+    return word.startswith(HUNG_UP_CODE) or word in HUNG_UP
 
 
 def is_true(value: object) -> bool:
