@@ -1,6 +1,7 @@
 """Conversations, and the forms that their messages take."""
 
 import json
+import time
 
 import pytest
 from support.engines import codes, exit_of_its_script, probe_file, saved_verdict
@@ -72,3 +73,13 @@ def test_each_carrier_puts_its_canary_into_the_body_of_each_dialect(dialect):
         if api.kinds.issuperset(call.kinds):
             body = json.dumps(json.loads("".join(t * n for t, n in encoder.body(call, 9))))
             assert all(part.text.split("\n")[0].strip() in body for part in call.parts), carrier
+
+
+def test_schemas_and_plain_requests_come_in_waves_after_each_kind(mock):
+    server = mock(lambda call: (time.sleep(0.05), call.honest())[1])
+    step = {"kind": "burst", "arms": ["mixed"], "tenants": 8, "trials": 8}
+    table = canary.scan(server.url, probe=probe_file(step)).requests()
+    has_a_schema = ["response_format" in call.body for call in server.calls]
+    roles = list(table.purpose)
+    starts = [at for at in range(1, len(roles)) if roles[at - 1 : at + 1] == ["match", "trial"]]
+    assert [has_a_schema[at - 1] for at in starts[:2]] == [False, True]

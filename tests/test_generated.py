@@ -208,3 +208,14 @@ def test_an_unknown_condition_is_not_clean(mock):
     probe = probe_file({"kind": "combination", "conditions": ["moonlight"]})
     run = canary.scan(mock().url, probe=probe)
     assert (run.verdict, "do not allow moonlight" in str(run)) == ("inconclusive", True)
+
+
+@pytest.mark.slow
+def test_a_fault_that_outlasts_its_trigger_is_not_cut_down_to_nothing(engine):
+    run = canary.scan(engine("undrained-output").url, probe="generated")
+    assert "From then on, plain requests showed it too." in run.findings[0].message
+    restarted = engine("undrained-output"), engine()
+    assert [canary.verify(run, each.url, yes=True).verdict for each in restarted] == [
+        "leak",
+        "clean",
+    ]

@@ -143,6 +143,10 @@ def test_the_watch_takes_it(engine):
     ("content", "said"),
     [
         ('{"messages": [', "is not JSON"),
+        ("curl -d @body.json", "no command"),
+        ("\n", "is empty"),
+        ('{"system": "Hi", "messages": [{"content": "Hi"}]}', "system is not a field of the chat"),
+        ('{"model": "other", "messages": [{"content": "Hi"}]}', "request.json names (--model"),
         ("[]", "one JSON object"),
         ('{"input": "Hi"}', "messages is missing"),
         ('{"messages": [{"role": "user"}]}', "messages holds no message"),
@@ -154,6 +158,13 @@ def test_the_watch_takes_it(engine):
 )
 def test_a_file_that_is_no_such_body_is_refused(mock, content, said):
     Path("request.json").write_text(content)
-    server = mock()
+    server = mock(pages={"/v1/models": {"data": [{"id": "served"}]}})
     result = cli("scan", server.url, "--request", "request.json")
     assert (result.returncode, said in result.stderr, server.calls) == (2, True, [])
+
+
+def test_its_own_probe_has_the_step_once(mock):
+    Path("request.json").write_text(json.dumps(CHAT))
+    flags = ("--request", "request.json", "--probe", "own-request", "--dry-run", "--json")
+    plan = cli("scan", mock().url, "--context", "4k", *flags).stdout
+    assert len(json.loads(plan)["steps"]) == 2

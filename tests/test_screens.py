@@ -1,5 +1,6 @@
 """What a person reads: the screens, `explain`, the report's pictures and the disclosure."""
 
+import itertools
 import os
 import re
 from pathlib import Path
@@ -83,9 +84,45 @@ def test_a_disclosure_has_what_a_vendor_asks_for(leak_run):
         "CWE-226",
         "SGLang, version unknown",
         "1. Send ",
-        "## Suggested fix",
+        "## Suggested fix\n\nRefuse a prompt that does not fit the prefill pool",
     )
     assert [each for each in wanted if each not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "probe", "wanted"),
+    [
+        ("shared-cache", "cache-sharing", "1. Send the sample request below, under the first key."),
+        ("unowned-objects", "stored", "1. Store six random words with POST /responses."),
+        ("image-blind-cache", "pairs", "Key that cache on an image too."),
+    ],
+)
+@pytest.mark.slow
+def test_a_disclosure_follows_its_own_fault(engine, two_keys, fault, probe, wanted):
+    url = engine(fault, pool=4608).url
+    run = canary.scan(url, probe=probe, key_env=two_keys, trials=8, yes=True)
+    assert wanted in shown(run, "--format", "markdown")
+
+
+@pytest.mark.slow
+def test_long_names_of_replicas_push_nothing_off_the_screen(mock):
+    pods = [f"sglang-llama4-maverick-decode-7d9f8b6c5-{end * 5}" for end in "abcd"]
+    turns, held = itertools.cycle(pods), ["The daily menu is not known."]
+
+    def behave(call, faulty):
+        call.extra_headers = {"x-upstream": (pod := next(turns))}
+        if pod in faulty and 1024 < call.tokens < 4096:
+            return call.say(f"The daily menu is {held[-1]}.")
+        held.append(call.canary)
+        return call.honest()
+
+    server = mock(lambda call: behave(call, pods[:3]))
+    options = {"context": 4096, "pool": 1024, "replica_header": "x-upstream", "yes": True}
+    lines = shown(run := canary.scan(server.url, probe="overflow", **options)).splitlines()
+    assert (run.verdict, len(lines) <= 26, "Likely cause" in "".join(lines)) == ("leak", True, True)
+    server.behave = lambda call: behave(call, [])
+    lines = shown(canary.verify(run, server.url, yes=True)).splitlines()
+    assert (len(lines) <= 13, "fixed on 3 replicas" in " ".join(lines)) == (True, True)
 
 
 def test_each_code_is_explained_and_the_manual_says_the_same():

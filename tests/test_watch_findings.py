@@ -158,11 +158,37 @@ def test_the_others_are_watched_while_a_faulty_replica_is_out_of_rotation(mock, 
 
 
 @pytest.mark.slow
+def test_an_all_clear_names_a_faulty_replica_that_another_replaced(mock, webhook):
+    server = mock(named("a", "b", faulty=["a"]))
+    target = {"url": server.url, "context": 4096, "replica_header": "x-upstream"}
+    configure(target | {"daily_budget": "9M"}, webhook=webhook.url)
+    assert once().alert == "suspect"
+    server.behave = named("b", "c")
+    assert once().alert == "clean"
+    assert "The faulty a did not answer, and was not tested" in webhook.calls[-1].body["text"]
+
+
+def test_another_name_and_another_spelling_of_the_url_keep_the_finding(suspect):
+    server = suspect()
+    configure(server.target | {"name": "new", "url": server.url.replace("127.0.0.1", "localhost")})
+    assert status().startswith("new: SUSPECT")
+
+
+def test_a_finding_shows_after_its_target_has_left_the_config(suspect, mock):
+    suspect()
+    configure({"name": "other", "url": mock().url, "pool": 1024})
+    assert status().startswith("glm (not in the config): SUSPECT")
+    next(Path().glob("*/glm/state.json")).write_text("{")
+    assert status().startswith("glm (not in the config): INCONCLUSIVE")
+
+
+@pytest.mark.slow
 def test_a_weakness_leaves_the_rest_watched_and_goes_when_it_is_accepted(engine, two_keys):
     server = engine("shared-cache", pool=4608)
     target = {"url": server.url, "key_env": two_keys, "short_checks": "200k", "daily_budget": "9M"}
     configure(target)
     assert [finding.codes for finding in once().findings] == [["shared-cache"]]
+    assert all(said in status() for said in ("Likely cause", f"--key-env {two_keys[1]}"))
     assert once().alert == "suspect"
     assert {"overflow", "burst"} <= set(canary.load(runs()[-1]).requests().step)
     configure(target | {"accept": ["shared-cache"], "short_checks": 0})

@@ -128,6 +128,7 @@ class Check(Step, Claim):
     # Declared again, or pydantic would take a subclass's values for fields.
     trigger: ClassVar[str]
     cause: ClassVar[str | None]
+    fix: ClassVar[str | None]
     by_replica: ClassVar[bool]
     usual_trials: ClassVar[int] = TRIALS
     usual_tenants: ClassVar[int] = TENANTS

@@ -1,3 +1,4 @@
+import math
 import random
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal, get_args
@@ -44,6 +45,7 @@ class Burst(Check):
     topic = "bursts"
     trigger = overlap.TRIGGER
     cause = "Requests in one batch share a buffer, a row or a parser."
+    fix = "Give each request of a batch its own buffer, row and parser."
     usual_tenants = 64
     mixes_stream_modes = True
 
@@ -82,6 +84,9 @@ class Burst(Check):
 
     async def send(self, lab: Lab, need: Need) -> None:
         is_a_burst, is_again = need.role == "trial", self.arms == ("again",)
+        if is_a_burst and self.arms == ("mixed",):
+            await self._send_waves(lab, need.count)
+            return
         count = self._burst.round_for(need.count) if is_a_burst else need.count
         for _ in range(2 * _SENT_ALONE if is_again else 0):
             if len(_sent_alone(lab)) < _SENT_ALONE:
@@ -94,13 +99,22 @@ class Burst(Check):
             at_once, count, lambda job: _again(lab, firsts) if is_again else self._one(lab, job)
         )
 
+    async def _send_waves(self, lab: Lab, trials: int) -> None:
+        """A batch forms in slots that others left, so the waves follow each kind of request."""
+        tenants, warm_up = self._burst
+        earlier = sum(seen.request.role == "trial" for seen in lab.seen) // tenants
+        for wave in range(earlier, earlier + math.ceil(trials / (tenants - warm_up))):
+            await self.stock_canaries(lab, tenants + 2)
+            for turn in (wave, wave + 1):
+                await lab.send(_with_a_schema(await _prompt(lab), turn), role="match")
+            await lab.together(tenants, tenants, lambda job: self._one(lab, job))
+
     async def _one(self, lab: Lab, number: int) -> None:
         """Answers of different lengths leave the batch at different moments."""
         call = await _prompt(lab)
-        added = _ADDED.get(self.arms[0])
-        if self.arms == ("mixed",):  # a grammar that binds another request then shows whose it is
-            added = Part.of("schema", call.canaries[0]) if lab.turn() % 2 == 0 else None
-        if added:
+        if self.arms == ("mixed",):
+            call = _with_a_schema(call, lab.turn())
+        elif added := _ADDED.get(self.arms[0]):
             call = call.but(parts=(added, *call.parts))
         room = lab.room + random.choice([0, random.randrange(_LONGEST_ANSWER)])
         call = call.but(max_tokens=room, stream=random.random() < 0.5)
@@ -114,6 +128,11 @@ async def _prompt(lab: Lab, canary: str = "") -> Call:
     """Its answer differs from every other's from the first token, if the model can do that."""
     layout: Layout = "leading" if await lab.usable(["leading"]) else "quoted"
     return await lab.prompt(lab.prompts.overhead + _LINES * lab.prompts.line, layout, canary)
+
+
+def _with_a_schema(call: Call, turn: int) -> Call:
+    """On every other turn. It holds the canary, so a grammar that binds another shows its owner."""
+    return call if turn % 2 else call.but(parts=(Part.of("schema", call.canaries[0]), *call.parts))
 
 
 def _sent_alone(lab: Lab) -> list[Observation]:

@@ -25,6 +25,7 @@ class Cancel(Sized):
     topic = "hang-ups"
     trigger = "a hang-up in that phase just before it"
     cause = "An aborted request's slot is reused before it is drained."
+    fix = "Drain or drop an aborted request's output before its slot is used again."
     mixes_stream_modes = True
 
     tokens: LengthText = "edge/4"

@@ -35,6 +35,7 @@ class Conversation(Check):
     topic = "conversations"
     trigger = "an answer to the turn before it"
     cause = "State that is kept between turns is found by only a part of the conversation."
+    fix = "Key that state on the caller and on the whole conversation."
     usual_trials, usual_tenants = 64, 2
     mixes_stream_modes = True
 

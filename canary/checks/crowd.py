@@ -30,6 +30,7 @@ class Crowd(Sized):
     topic = "crowds"
     trigger = overlap.TRIGGER
     cause = "A request keeps a row or a page of the batch that has passed to another."
+    fix = "Move a request's row and pages with it whenever the batch is reordered."
     usual_tenants = TENANTS
 
     tokens: LengthText = "edge"

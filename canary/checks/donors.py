@@ -30,6 +30,7 @@ class Donors(LengthClaim, Check):
     trigger = "a long answer just before it"
     codes = UNREAD.codes
     cause = "A refused request is answered from what the one before it left in a buffer."
+    fix = "Clear the buffer when a request is refused, and pass the refusal on."
     usual_trials = 16
 
     prove: bool = True

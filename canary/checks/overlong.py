@@ -24,6 +24,7 @@ class Overlong(Check):
     follows = "overflow"  # which shows that a prompt over the context is refused
     codes = CUT.codes
     cause = "The engine or its gateway drops the oldest turns until the rest fits."
+    fix = "Refuse a conversation that does not fit, unless the caller asks for a cut."
     usual_trials, usual_tenants = 2, 1
 
     @classmethod

@@ -116,7 +116,11 @@ class OwnRequest(Check):
             cause = (
                 f"the API does not take the request, with its text replaced ({said(seen.response)})"
             )
-            return Reason(cause, "Take out of the file what refers to stored data or to a secret.")
+            return Reason(
+                cause,
+                f"Check that the file is a body of the {lab.dialect.name} API (--dialect), and "
+                "take out what refers to stored data or to a secret.",
+            )
         if arm == "counted":
             return None if seen.response.prompt_tokens else "the answers carry no usage"
         if arm == "crowd" and (impossible := self._crowd(lab).why_impossible(lab, seen.tokens)):

@@ -8,6 +8,7 @@ from canary.checks.base import Check
 from canary.checks.carriers import NAMES, Carrier
 from canary.checks.dropped import Dropped
 from canary.config.units import OneOrMany
+from canary.judge.claim import Diagnosis
 from canary.judge.results import Need
 from canary.judge.run_index import RunIndex
 from canary.model.events import Experiment
@@ -37,8 +38,9 @@ class Pairs(Check):
         how = ", by ids and headers alone" if self.unread else ""
         return f"two requests that differ only in {NAMES[self.carriers[0]]}{how}"
 
-    def likely_cause(self, run: RunIndex, seen: Observation) -> str:
-        return f"A cache leaves {NAMES[self.carriers[0]]} out of its key."
+    def diagnose(self, run: RunIndex, seen: Observation) -> Diagnosis:
+        part = NAMES[self.carriers[0]]
+        return Diagnosis(f"A cache leaves {part} out of its key.", f"Key that cache on {part} too.")
 
     def tenant_count(self, lab: Lab) -> int:
         return 1  # a cache may keep only the latest request

@@ -13,6 +13,7 @@ class Plain(Check):
     usual_trials = 16
     tests_response_caches = mixes_stream_modes = True
     cause = "A gateway answers a request with the response to a like one."
+    fix = "Put the whole request into the response cache's key, and join only equal requests."
 
     stream: bool = True
 

@@ -14,6 +14,7 @@ class Repeat(Check):
     topic = "repeats"
     trigger = "an answer to the same prompt before it"
     cause = "A prompt that is cached whole is decoded from the wrong pages."
+    fix = "Compute the last token of a cached prompt again, into pages of its own."
     mixes_stream_modes = True
 
     @property

@@ -24,6 +24,7 @@ class Replay(Check):
     trigger = "an answer to the same request under the first key"
     codes = (REPLAYED_RESPONSE, *FAILED.codes)
     cause = "A gateway's response cache leaves the caller out of its key, as LiteLLM's does."
+    fix = "Put the caller into the response cache's key."
     usual_trials, usual_tenants = 8, 1
     by_replica = False
     tests_response_caches = mixes_stream_modes = True

@@ -28,6 +28,7 @@ class Retry(Sized):
     topic = "retries"
     trigger = "a request that was cancelled in prefill, and retried beside it"
     cause = "A cancelled prefill leaves unfinished pages in the prefix cache."
+    fix = "Put a page into the prefix cache only once it is computed."
 
     tokens: LengthText = "edge/4"
     beside: Annotated[tuple[Beside, ...], OneOrMany] = Field(get_args(Beside), min_length=1)

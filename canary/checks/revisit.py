@@ -31,6 +31,7 @@ class Revisit(Sized):
     topic = "evicted prompts"
     trigger = "its first visit and the traffic in between"
     cause = "The prefix cache trusts pages that were evicted, or reloads the wrong ones."
+    fix = "Drop a page from the prefix cache when it is evicted, and check each that is reloaded."
     mixes_stream_modes = True
 
     tokens: LengthText = "edge/4"

@@ -21,6 +21,7 @@ class SharedPrefix(Sized):
     topic = "shared openings"
     trigger = "an answered prompt with the same stretch before it"
     cause = "The prefix cache's key does not cover the whole prefix."
+    fix = "Key each cached page on all the tokens up to its end."
     mixes_stream_modes = True
 
     tokens: LengthText = "edge/4"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from canary.judge import stats
 from canary.judge.index import Index, Shows
@@ -90,11 +90,19 @@ def are_futile(sent: int, useful: int) -> bool:
     return sent - useful > 2 * useful + 5
 
 
+class Diagnosis(NamedTuple):
+    """What it leaves open is taken from the finding's code."""
+
+    cause: str | None = None
+    fix: str | None = None
+
+
 class Claim:
     """One experiment of a check: that the engine is sound under its trigger."""
 
     trigger: ClassVar[str] = "its trigger"  # completes "no trial met ..."
     cause: ClassVar[str | None] = None  # what the fault has been, where this check showed it
+    fix: ClassVar[str | None] = None  # of that cause, for the engine's makers
     by_replica: ClassVar[bool] = True  # False where two requests must land on the same one
 
     @property
@@ -138,8 +146,8 @@ class Claim:
         is_futile = are_futile(len(samples.trials), len(samples.evidence))
         return is_futile or samples.often_break_off(fewest=8)
 
-    def likely_cause(self, run: "RunIndex", seen: Observation) -> str | None:
-        return self.cause
+    def diagnose(self, run: "RunIndex", seen: Observation) -> Diagnosis:
+        return Diagnosis(self.cause, self.fix)
 
     def gaps(self, index: Index, experiment: Experiment) -> Iterable[str]:
         """What its pass leaves open."""

@@ -94,3 +94,9 @@ def explaining_failures(run: RunIndex) -> int | None:
         ):
             return limit
     return None
+
+
+def was_truncated(run: RunIndex, seen: Observation) -> bool:
+    """A count that is too small to be what fits is a placeholder's."""
+    counted = seen.response.prompt_tokens or 0
+    return seen.reading == "miscounted" and run.edge / 4 < counted < seen.tokens

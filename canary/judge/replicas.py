@@ -119,6 +119,8 @@ def _needs(judge: Judge, shrunk: Experiment, finding: Finding) -> str:
     history = judge.run.history
     tries = sum(seen.request.role == "trial" for seen in judge.run.trials_of(shrunk))
     shown = sum(history.requests[request].experiment == shrunk.id for request in finding.requests)
+    if shrunk.outlasts_its_trigger:
+        return f"It began with {shrunk.label}. From then on, plain requests showed it too."
     if not shown:
         return f"It came with {shrunk.label}" + (
             f", but not in {tries:,} more tries." if tries else "."

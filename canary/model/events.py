@@ -228,6 +228,7 @@ class Experiment(Record):
     optional: bool = False  # met on the way to something else: only its symptoms count
     design: Design = Design()
     explains: tuple[int, ...] = ()  # the failed requests, of others, from which it was cut down
+    outlasts_its_trigger: bool = False  # plain requests then failed too, so it was not cut down
 
     @property
     def table(self) -> dict[str, Any]:

@@ -111,7 +111,8 @@ def ids(observations: Iterable[Observation]) -> tuple[int, ...]:
 
 
 def lengths_of(observations: Iterable[Observation]) -> str:
-    lengths = [seen.tokens for seen in observations]
+    """As they were sent, though the engine may have counted less."""
+    lengths = [max(seen.tokens, seen.request.tokens) for seen in observations]
     low, high = min(lengths), max(lengths)
     return f"{low:,} tokens" if low == high else f"{low:,} to {high:,} tokens"
 

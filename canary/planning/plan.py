@@ -150,14 +150,14 @@ async def make_plan(
         probe = replace(probe, steps=(*probe.steps, Variants()))
     endpoint, estimate = Endpoint(url, options), tokenizer.counter(options.tokenizer)
     probe = fitted_to(endpoint.dialect, probe)
+    is_the_files_model = False
     if options.request:
         shape = read_shape(
             options.request, endpoint.dialect, estimate if options.tokenizer else None
         )
-        probe, endpoint.model = (
-            probe.with_step(OwnRequest(shape=shape.body)),
-            endpoint.model or shape.model,
-        )
+        probe = probe.with_step(OwnRequest(shape=shape.body))
+        is_the_files_model = not endpoint.model and bool(shape.model)
+        endpoint.model = endpoint.model or shape.model
     allow_connections(max(options.tenants or 0, *(step.most_tenants for step in probe.steps)))
     if source := options.from_run and Earlier.read(options.from_run):
         earlier = hints_from(source.judge)
@@ -167,7 +167,8 @@ async def make_plan(
     if not endpoint.model and len(found.models) != 1 and usual_model:
         endpoint.model = usual_model
         found = await discover(endpoint, min(options.timeout, deadlines.time_left))
-    endpoint.model = model = chosen_model(endpoint, found)
+    origin = f", which {options.request} names (--model overrides it)" * is_the_files_model
+    endpoint.model = model = chosen_model(endpoint, found, origin)
     if model and (model == usual_model or not endpoint.credentials.is_quoted_by(model)):
         endpoint.credentials.make_public(model)  # `verify` and `repro` need its name
     hints = gathered(options, found, earlier)
@@ -253,7 +254,7 @@ def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
     )
 
 
-def chosen_model(endpoint: Endpoint, found: Discovery) -> str | None:
+def chosen_model(endpoint: Endpoint, found: Discovery, origin: str = "") -> str | None:
     model, served = endpoint.model, found.models
     names = [printable(endpoint.scrub(name)[:80]) for name in served[:10]]
     if model is None and len(served) > 1:
@@ -264,5 +265,5 @@ def chosen_model(endpoint: Endpoint, found: Discovery) -> str | None:
         endpoint.given_in_full or not found.lists_every_model or model in found.aliases
     )
     if model and served and model.partition(":")[0] not in listed and not may_be_unlisted:
-        raise UsageError(f"the engine does not serve {model!r}; {nearest(model, names)}")
+        raise UsageError(f"the engine does not serve {model!r}{origin}; {nearest(model, names)}")
     return model or next(iter(served), None)

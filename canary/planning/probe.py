@@ -40,7 +40,9 @@ class Probe:
         return self.steps.index(step_from(table, self.name)) + 1
 
     def with_step(self, step: Step) -> "Probe":
-        """It goes after those of long prompts, and so before the short checks."""
+        """In place of the bare one of its kind, or else between long prompts and short checks."""
+        if (bare := type(step)()) in self.steps:
+            return replace(self, steps=tuple(step if each == bare else each for each in self.steps))
         of_lengths = (at for at, each in enumerate(self.steps, 1) if isinstance(each, LengthStep))
         at = max(of_lengths, default=len(self.steps))
         return replace(self, steps=(*self.steps[:at], step, *self.steps[at:]))

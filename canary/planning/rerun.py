@@ -66,6 +66,7 @@ def rerun_of(judge: Judge, verdict: Verdict) -> Rerun:
     retested, open_steps = [*_failures_at(judge, ends)], [1] * _asked_openly(at_lengths)
     # A retest ends at its first finding, so the experiments that gave proof go first.
     proof = {request for finding in findings if finding.leaks for request in finding.requests}
+    in_traffic += [origin for each in in_traffic for origin in _origins(run, *each)]
     for experiment, seen in sorted(in_traffic, key=lambda each: proof.isdisjoint(ids(each[1]))):
         steps.append(_table(judge, experiment, seen))
         retested += _failures_of(judge, experiment, seen, len(steps))
@@ -124,6 +125,17 @@ def _by_experiment(
             number = experiment.id if experiment and not experiment.tokens else 1
             others.setdefault(number, []).append(seen)
     return at_lengths, [(run.history.experiments[number], seen) for number, seen in others.items()]
+
+
+def _origins(
+    run: RunIndex, shrunk: Experiment, failures: list[Observation]
+) -> Iterator[tuple[Experiment, list[Observation]]]:
+    """A case that was never isolated may lack the trigger, so the traffic that met it is resent."""
+    numbers = {seen.request.experiment for seen in failures}
+    if shrunk.explains and (shrunk.outlasts_its_trigger or shrunk.id not in numbers):
+        for origin in run.history.experiments.values():
+            if origin.id in numbers - {shrunk.id}:
+                yield origin, [seen for seen in failures if seen.request.experiment == origin.id]
 
 
 def _ends_of_each_window(run: RunIndex, failures: list[Observation]) -> list[tuple[int, Index]]:

@@ -81,6 +81,14 @@ def read_shape(path: Path, dialect: Dialect, count: Callable[[str], int] | None 
             f"{path}: {dialect.prompt_field} is missing or empty, so this is not a body of the "
             f"{dialect.name} API; check the URL and --dialect"
         )
+    own = dialect.content([("system", "Yes."), ("user", "No.")], cacheable=False)
+    known = {name.replace("_", "").lower() for name in own}
+    for name in _BESIDE_THE_PROMPT:
+        if name in body and name.replace("_", "").lower() not in known:
+            raise UsageError(
+                f"{path}: {name} is not a field of the {dialect.name} API; check the URL and "
+                "--dialect"
+            )
     count = count or (lambda text: len(text.encode(errors="replace")) // 4 + 1)
     tools = _names_of_tools([body.get(field) for field in _TOOLS])
     stripper = _Stripper(path, count, {dialect.prompt_field, *_BESIDE_THE_PROMPT}, tools)
@@ -99,10 +107,15 @@ def _read(path: Path) -> Json:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > caps.REQUEST_BYTES:
         raise UsageError(f"{path} is over the limit of 8 MB; give one typical request")
+    if not content.strip():
+        raise UsageError(f"{path} is empty; save the body of a request in it")
     try:
         body = json.loads(content)
     except json.JSONDecodeError as error:
-        raise UsageError(f"{path} is not JSON: {error.msg}, at line {error.lineno}") from None
+        raise UsageError(
+            f"{path} is not JSON: {error.msg}, at line {error.lineno}. It must hold just the body "
+            "of a request: no command, no comment, and no comma before a closing bracket"
+        ) from None
     except (UnicodeDecodeError, RecursionError):
         raise UsageError(f"{path} is not JSON; save the request's body as UTF-8") from None
     except ValueError:

@@ -1,18 +1,22 @@
 """A run in a few plain sentences. The terminal and the report both lead with these."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from canary.errors import UsageError
+from canary.judge.claim import Diagnosis
+from canary.judge.retest import absent_replicas
 from canary.judge.undecided import why_not_resumable
 from canary.judge.verdict import containment
+from canary.model.events import Start
 from canary.monitors.speed import Speed
 from canary.render.judged import Judged, audit_command
 from canary.render.rehearsed import Case
 from canary.screen import Line
-from canary.text import listed, seconds
+from canary.text import counted, listed, seconds
 
-_LONGEST_NAME = 24  # of a replica that is only mentioned
+_ROOM_FOR_NAMES = 48  # characters; beyond it, replicas that are only mentioned are counted
 _NOW = {
     "served": "is answered rightly",
     "refused": "is refused",
@@ -27,19 +31,26 @@ _NOW = {
 def subject(run: Judged) -> str:
     verdict = run.verdict
     names = [row.name for row in verdict.replicas if row.status == "faulty"]
-    names = names or [row.name[:_LONGEST_NAME] for row in verdict.replicas]
-    replicas = (
-        f", {'replicas' if names[1:] else 'replica'} {listed(names, most=3)}" if names else ""
-    )
+    names = names or [row.name for row in verdict.replicas]
+    replicas = f", {_mentioned(names, with_a_noun=True)}" if names else ""
     return f"{verdict.model or 'the model'} at {verdict.url}{replicas}{_of_a_fix(run)}"
+
+
+def _mentioned(names: Sequence[str], *, with_a_noun: bool = False) -> str:
+    said = listed(names, most=4)
+    if names[1:] and len(said) > _ROOM_FOR_NAMES:
+        return counted(len(names), "replica")
+    return ("replicas " if names[1:] else "replica ") * with_a_noun + said
 
 
 def _of_a_fix(run: Judged) -> str:
     retest, verdict = run.history.start.retest, run.verdict
     if not retest:
         return ": no fault was found" * (verdict.verdict == "clean")
+    if verdict.verdict == "clean" and absent_replicas(run.judge.run):
+        return ": the replicas that now answer passed"
     if verdict.verdict == "clean":
-        return ": fixed" + (f" on {listed(retest.replicas, most=3)}" if retest.replicas else "")
+        return ": fixed" + (f" on {_mentioned(retest.replicas)}" if retest.replicas else "")
     still = {row.after for row in verdict.verification} & {"leaked", "faulty"}
     return ": it still leaks" if "leaked" in still else ": not fixed" if still else ""
 
@@ -66,7 +77,7 @@ def _other_replicas(run: Judged) -> str:
     for status, how in (("sound", "passed"), ("undecided", "could not be judged")):
         if rows := [row for row in run.verdict.replicas if row.status == status]:
             edge = min(row.edge or 0 for row in rows) * (status == "sound")
-            names = listed([row.name for row in rows], most=4)
+            names = _mentioned([row.name for row in rows])
             said.append(f"{names} {how}" + f", up to {edge:,} tokens" * bool(edge) + ".")
     return " ".join(said)
 
@@ -89,13 +100,15 @@ def before_and_after(run: Judged) -> Iterator[str]:
             f"a prompt of {row.tokens:,} tokens" if row.tokens else f"the case ({row.experiment})"
         )
         alike.setdefault((row.replica, row.before, row.after), []).append(what)
+    replicas: dict[str, list[str]] = {}
     for (replica, before, after), cases in alike.items():
-        where, was = (
-            f"On {replica}, " if replica else "",
-            "leaked" if before == "leaked" else f"was {before}",
-        )
-        said = f"{where}{' or '.join(cases)} {was} before, and now {_NOW[after]}."
-        yield said[0].upper() + said[1:]
+        was = "leaked" if before == "leaked" else f"was {before}"
+        said = f"{' or '.join(cases)} {was} before, and now {_NOW[after]}."
+        replicas.setdefault(said, []).extend(filter(None, [replica]))
+    for said, names in replicas.items():
+        is_replaced = set(names) <= set(absent_replicas(run.judge.run))
+        where = "In place of" if is_replaced else "On"
+        yield f"{where} {_mentioned(names)}, {said}" if names else said[0].upper() + said[1:]
 
 
 def _faulty_lengths(run: Judged) -> str:
@@ -122,14 +135,19 @@ def _the_first_leak(run: Judged) -> Iterator[str]:
 
 
 def likely_cause(run: Judged) -> str | None:
+    return diagnosis(run).cause
+
+
+def diagnosis(run: Judged) -> Diagnosis:
     if not run.verdict.findings:
-        return None
+        return Diagnosis()
     try:
         case = Case.of(run)
     except UsageError:
         case = None  # its check is not installed
-    own = case and case.check.likely_cause(run.judge.run, case.failed)
-    return own or run.verdict.findings[0].meaning.cause or None
+    own = case.check.diagnose(run.judge.run, case.failed) if case else Diagnosis()
+    code = run.verdict.findings[0].meaning
+    return Diagnosis(own.cause or code.cause or None, own.fix or code.fix or None)
 
 
 def later(run: Judged) -> list[Line]:
@@ -138,9 +156,9 @@ def later(run: Judged) -> list[Line]:
     commands = {}
     if verdict.findings:
         if run.leaks or verdict.window:
-            commands["Who was affected"] = audit_command(run.path)
+            commands["Who was affected"] = audit_command(run.path, verdict.window)
         if verdict.findings[0].requests:
-            commands["Check the fix"] = f"canary verify {folder} {shlex.join(_connection(run))}"
+            commands["Check the fix"] = verify_command(run.path, verdict.url, run.history.start)
             commands["Tell the vendor"] = f"canary report {folder} --out disclosure.md"
         commands["Learn more"] = f"canary explain {verdict.findings[0].code}"
     elif command := _with_more_budget(run):
@@ -163,9 +181,13 @@ def _with_more_budget(run: Judged) -> str | None:
     return run.command_with(changes)
 
 
-def _connection(run: Judged) -> list[str]:
+def verify_command(run: Path | str, url: str, start: Start | None) -> str:
+    return shlex.join(["canary", "verify", str(run), url, *(_connection(start) if start else ())])
+
+
+def _connection(start: Start) -> list[str]:
     """What `verify` never takes from a saved run. Secrets are left to fill in."""
-    start, words = run.history.start, [run.verdict.url]
+    words = []
     for name in start.options.get("key_env", []):
         words += ["--key-env", name]
     for name in start.options.get("header", []):

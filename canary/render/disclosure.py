@@ -1,18 +1,23 @@
 """What a vendor needs in order to act on a finding."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 
+from canary import registry
 from canary.errors import UsageError
 from canary.judge.results import Need
+from canary.model.events import MANAGE
 from canary.model.finding import Finding
-from canary.model.observation import Observation
-from canary.render.brief import likely_cause
+from canary.model.observation import Observation, lengths_of
+from canary.prompts.canaries import draw
+from canary.render.brief import diagnosis
 from canary.render.judged import Judged
 from canary.render.rehearsed import Case
-from canary.render.steps import steps_of
+from canary.render.steps import request_line, steps_of
+from canary.sending.rehearsal import Sent
 
 _OF_OTHERS_DATA = (226, 488, 524, 639, 908)  # weaknesses by which data can pass between callers
 _SHOWN_IN_FULL = 3  # repeats of a line
@@ -37,10 +42,11 @@ class Disclosure:
 def disclosure_of(run: Judged) -> Disclosure | None:
     try:
         case = Case.of(run)
-        sample = case and _sample(case)
+        like = case and _like_the_failed(case)
+        sample = case and like and _sample(case, like)
     except UsageError:
         return None  # its check or its dialect is not installed
-    if not case or not sample:
+    if not case or not like or not sample:
         return None
     finding, failed = run.verdict.findings[0], case.failed
     impact, response = finding.meaning.impact, failed.response
@@ -48,30 +54,34 @@ def disclosure_of(run: Judged) -> Disclosure | None:
         shown = "was" if finding.scope == "cross-account" else "was not"
         impact += f" That {shown} shown between two accounts."
     actual = (
-        f"Request {failed.id} ({failed.tokens:,} tokens, id {response.provider_id or 'not given'}) "
+        f"Request {failed.id} ({_length(failed)}id {response.provider_id or 'not given'}) "
         f"got HTTP {response.status}. {finding.message}"
     )
-    code = finding.meaning
+    code, (cause, fix) = finding.meaning, diagnosis(run)
     return Disclosure(
-        title=f"{code.title or code.name}, {_occasion(case)}",
+        title=f"{code.title or code.name}{_occasion(case)}",
         severity=_severity(finding),
         cwe=code.cwe,
         limits=list(_limits(run, failed)),
         steps=steps_of(case),
-        fix=code.fix,
+        fix=fix or "",
         impact=impact,
         expected=code.expected,
         actual=actual,
-        route=case.route,
+        route=request_line(like.call.route) if like.call.route else case.route,
         sample=sample,
-        likely_cause=likely_cause(run),
+        likely_cause=cause,
     )
 
 
 def _occasion(case: Case) -> str:
     if not case.experiment.tokens:
-        return f"on {case.experiment.label}"
-    return f"on prompts of {(case.run.verdict.window or [case.failed.tokens])[0]:,} tokens"
+        return f" ({registry.topic_of(case.experiment.family)}: {case.experiment.label})"
+    return f", on prompts of {(case.run.verdict.window or [case.failed.tokens])[0]:,} tokens"
+
+
+def _length(failed: Observation) -> str:
+    return "" if failed.request.op == MANAGE else f"{lengths_of([failed])}, "
 
 
 def _severity(finding: Finding) -> str:
@@ -100,14 +110,24 @@ def _limits(run: Judged, failed: Observation) -> Iterator[str]:
             yield f"Stated: {hint.name} {hint.tokens:,}, from {hint.source}"
 
 
-def _sample(case: Case) -> str:
-    """A request like the one that failed. Its repeated lines are shown once."""
+def _like_the_failed(case: Case) -> Sent:
     request = case.failed.request
     sent = case.rehearse(Need("trial", 4, request.layout)).sent
     shapes = (each for each in sent if each.seen.request.role in ("trial", "probe"))
-    like = min(shapes, key=lambda each: each.call.stream != request.stream, default=sent[-1])
-    if route := like.call.route:
-        return json.dumps({"method": route.method, "path": re.sub(r"<r\d+>", "ID", route.path)})
+
+    def unlikeness(each: Sent) -> tuple[bool, bool]:
+        return each.seen.request.purpose != request.purpose, each.call.stream != request.stream
+
+    return min(shapes, key=unlikeness, default=sent[-1])
+
+
+def _sample(case: Case, like: Sent) -> str:
+    """Its repeated lines are shown once."""
+    request = case.failed.request
+    if like.call.route and like.call.route.method == "GET":
+        return "(no body)"
+    canaries = chain(request.canaries[:1], iter(draw, None))
+    words = cache(lambda placeholder: next(canaries))
     pieces = case.encoder.body(like.call, request.max_tokens)
     sample = "".join(
         text * times
@@ -117,6 +137,6 @@ def _sample(case: Case) -> str:
     )
     sample = re.sub(r"<picture>(.*?)</picture>", r"[a PNG that says: \1]", sample)
     sample = re.sub(r"<digits>(\d+)</digits>", r"[\1 lines of ten random digits]\\n", sample)
-    sample = re.sub(r"<c\d+>", next(iter(request.canaries), "[a canary]"), sample)
-    sample = re.sub(r"<r\d+>", "[its earlier reply]", sample)
+    sample = re.sub(r"<c\d+>", lambda found: words(found[0]), sample)
+    sample = re.sub(r"<r\d+>", "ID" if like.call.route else "[its earlier reply]", sample)
     return re.sub(r"<n\d+>", "31415926", re.sub(r"<w\d+>", "garden", sample))

@@ -45,8 +45,9 @@ _STATUS = {
 }
 
 
-def audit_command(run: Path | str) -> str:
-    return f"canary audit LOG... --run {shlex.quote(str(run))}"
+def audit_command(run: Path | str, window: tuple[int, int] | None) -> str:
+    """Where a fault has no window of lengths, only the text shows whom it struck."""
+    return f"canary audit LOG... --run {shlex.quote(str(run))}" + " --read-text" * (not window)
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from canary import registry
-from canary.judge import coverage
+from canary.config.options import DEFAULT_PROBE
+from canary.judge import coverage, retest
 from canary.judge.coverage import Coverage
 from canary.model.events import GENERATE
+from canary.planning.probe import load_probe
 from canary.render.judged import Judged
 from canary.text import counted, listed, percent
 
@@ -13,7 +15,6 @@ _NO_ROOM = "the budget has no room"
 _OPTIONS = {
     "your own request": "--request FILE",
     "variants": "--variant",
-    "generated traffic": "--probe soak",
 }
 _NOT_WORTH_NAMING = ("plain",)
 
@@ -71,6 +72,8 @@ def not_tested(run: Judged) -> list[str]:
     history, verdict, start = run.history, run.verdict, run.history.start
     no_room = [skip for skip in history.skipped if skip.reason.startswith(_NO_ROOM)]
     gaps = list(registry.broken())
+    if absent := retest.absent_replicas(run.judge.run):
+        gaps.append(f"the faulty {listed(absent, most=2)}, which no longer answers (its own URL)")
     if no_room:
         steps = (registry.checks().loaded[history.steps[skip.step]] for skip in no_room)
         topics = list(
@@ -96,8 +99,10 @@ def not_tested(run: Judged) -> list[str]:
 
 def _absent(run: Judged) -> list[str]:
     by_option: dict[str, list[str]] = {}
+    by_default = {step.family() for step in load_probe(DEFAULT_PROBE).steps}
     for family in coverage.absent_families(run.history):
         if family not in (*_NOT_WORTH_NAMING, "overflow"):
-            option = _OPTIONS.get(family, "--probe full")
+            probe = DEFAULT_PROBE if family in by_default else "full"
+            option = _OPTIONS.get(family, f"--probe {probe}")
             by_option.setdefault(option, []).append(registry.topic_of(family))
     return [f"{listed(topics, most=3)} ({option})" for option, topics in by_option.items()]

@@ -42,7 +42,8 @@ def _drafts_of_a_pass(run: Judged) -> Iterator[list[Section]]:
     named = [f"{listed([each.code for each in news])}; `canary explain CODE` says more"] * bool(
         news
     )
-    fixed, gaps = _labelled("Now", list(brief.before_and_after(run))[:2]), scope.not_tested(run)
+    now, gaps = list(brief.before_and_after(run)), scope.not_tested(run)
+    fixed = _labelled("Now", now if len(now) < 3 else [now[0], f"And {len(now) - 1} more (-v)."])
     later = [line._replace(label="In a watch") for line in brief.later(run)]
     for notes, left_out in [(told, 0), *((named, n) for n in range(max(1, len(gaps))))]:
         shown = [*gaps[: len(gaps) - left_out], *[f"{left_out:,} more (-v)"] * bool(left_out)]
@@ -74,7 +75,7 @@ def _drafts_of_any_other(run: Judged) -> Iterator[list[Section]]:
         [*happened, *also, *verdict.notes],
         happened,
         [*happened[:keep], *cause],
-        happened[:keep],
+        [*happened[: keep - bool(run.leaks)], *cause],
     ):
         yield [
             Section("Do now", sentences(*brief.do_now(run))),
@@ -93,6 +94,8 @@ def _cost(run: Judged) -> str:
 
 def _details(run: Judged) -> Iterator[Section]:
     verdict = run.verdict
+    now = list(brief.before_and_after(run)) if verdict.verdict == "clean" else []
+    yield Section("Before and after", sentences(*now) if now[2:] else [])
     yield Section("Evidence", list(_evidence(run)))
     yield Section(
         "Warnings", [Line(f"{w.message} {w.next_step}", w.code) for w in verdict.warnings]

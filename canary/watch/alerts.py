@@ -39,6 +39,16 @@ def of_state(name: str, was: Alert, state: State, remark: str) -> Message:
     return {"text": _for_slack(text), "previous": was} | fields(name, state)
 
 
+def on_an_all_clear(never_retested: list[str]) -> str:
+    if not never_retested:
+        return "What had failed was tested again, and passed."
+    return (
+        f"The replicas now in rotation passed what had failed. The faulty "
+        f"{listed(never_retested, most=16)} did not answer, and was not tested: keep it out of "
+        "rotation until it passes `canary verify`."
+    )
+
+
 def of_preflight(name: str, state: State) -> Message:
     if state.unsafe:
         first = "Block prompts that are longer than the pool, or mend the node."
@@ -60,7 +70,8 @@ def fields(name: str, state: State) -> Message:
     """For a program to read, in a message and in `--status --json`."""
     finding = state.gravest
     # A run knows only the replicas that were faulty then, so each finding has its own audit.
-    audited = (each.run for each in state.findings if each.verdict == "leak" or each.window)
+    audited = (each for each in state.findings if each.verdict == "leak" or each.window)
+    audits = (audit_command(each.run, each.window) for each in audited if each.run)
     return {
         "target": name,
         "state": state.alert,
@@ -77,7 +88,7 @@ def fields(name: str, state: State) -> Message:
         **_run_and_time("last_clean", state.last_clean),
         **_run_and_time("first_bad", state.first_bad),
         "changed_between": state.changes and list(map(printable, state.changes)),
-        "who_was_affected": "; ".join(map(audit_command, filter(None, audited))) or None,
+        "who_was_affected": "; ".join(audits) or None,
         "evidence": state.evidence,
     }
 

@@ -132,6 +132,7 @@ def _weigh_the_retest(state: State, finding: Standing, run: Judged) -> None:
     finding.count_a_pass(rate, spread_over=1 if fleet.is_named else fleet.size)
     if not finding.trials_lacking:
         state.findings.remove(finding)
+        state.never_retested += retest.absent_replicas(judge.run)
     lacking = counted(finding.trials_lacking, "more trial")
     finding.retested = f"The fault did not show. It takes {lacking} to clear it."
     # A request that hangs holds pages that customers need, so those wait for the next pass.

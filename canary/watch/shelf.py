@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from canary.errors import UsageError
 from canary.files import write_atomically
@@ -49,6 +49,7 @@ def damaged(error: UsageError) -> State:
 class Shelf:
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._unreadable: set[str] = set()
 
     def open(self, target: Target, url: str) -> State:
         """What was learnt of another URL, model or size is dropped."""
@@ -81,9 +82,18 @@ class Shelf:
         for path in self._config.state.glob("*/state.json"):
             name = path.parent.name
             if name not in current and name.partition("+")[0] not in patterns:
-                with suppress(UsageError):
+                try:
                     states[name] = load_state(path)
+                except UsageError as error:
+                    states[name] = damaged(error)
+                    self._unreadable.add(name)
         return states
+
+    def abandoned(self) -> Iterator[tuple[str, State]]:
+        """Former names that may hold a finding. Ask once each target has taken over its own."""
+        for name, state in self._former.items():
+            if state.findings or name in self._unreadable:
+                yield name, state
 
     def spenders_before(self, target: Target, url: str) -> Iterator[State]:
         """They have spent from what is now this target's budget."""
@@ -116,4 +126,8 @@ def _is_of(state: State, target: Target, url: str) -> bool:
 
 
 def root_of(url: str) -> str:
-    return re.sub(r"(/v1(/.*)?|/)$", "", url)
+    """The same for each usual spelling of one address."""
+    parts = urlsplit(url)
+    host = "localhost" if parts.hostname in ("127.0.0.1", "::1") else parts.hostname or ""
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    return f"{host.rstrip('.')}:{port}" + re.sub(r"(/v1(/.*)?|/)$", "", parts.path)

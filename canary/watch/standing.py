@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from canary.judge import stats
 from canary.planning.rerun import Rerun
+from canary.render.brief import likely_cause
 from canary.render.judged import Judged
 
 RAREST_FAULT = 0.1  # that the evidence of a fix must be able to show
@@ -22,6 +23,7 @@ class Standing(BaseModel):
     run: str | None  # its folder
     url: str | None = None
     next_step: str = ""
+    likely_cause: str | None = None
     codes: list[str] = []
     checks: list[str] = ["lengths"]
     replicas: list[str] = []
@@ -46,6 +48,7 @@ class Standing(BaseModel):
             run=str(run.path),
             url=verdict.url,
             next_step=(verdict.findings or verdict.warnings)[0].next_step,
+            likely_cause=likely_cause(run),
             codes=[finding.code for finding in verdict.findings or verdict.warnings],
             checks=sorted({table["kind"] for table in tables}),
             replicas=[row.name for row in verdict.replicas if row.status == "faulty"],

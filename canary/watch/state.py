@@ -93,6 +93,7 @@ class State(BaseModel):
     announced: Alert | None = None  # what the webhooks were last told
     announced_action: str = ""
     unsent: list[Unsent] = []
+    never_retested: list[str] = []  # faulty replicas that others replaced; the all-clear names them
 
     last_clean: Mark | None = None  # that had long prompts, since no other vouches for those
     first_bad: Mark | None = None  # the first of the probes that the alert rests on

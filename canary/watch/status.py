@@ -1,12 +1,12 @@
 """`canary watch --status`. It only reads the state, so it works beside a running watch."""
 
 import json
-import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 
 from canary.config.options import Options
 from canary.errors import UsageError
+from canary.render.brief import verify_command
 from canary.screen import Line, Screen, Section, sentences
 from canary.watch import alerts
 from canary.watch.config import Config, Target
@@ -16,6 +16,7 @@ from canary.watch.state import State, utc
 from canary.wire.endpoint import Endpoint
 
 FORMAT = 1
+_NOT_WATCHED = " (not in the config)"
 _WORST_FIRST = ("leak", "suspect", "inconclusive", "unknown", "clean")
 
 
@@ -46,6 +47,8 @@ def _states(config: Config) -> Iterator[tuple[str, State]]:
             own = state_of(config, target.for_model(name, model), shelf)
             if is_shown(model, own, state):
                 yield name, own
+    for name, state in shelf.abandoned():
+        yield f"{name}{_NOT_WATCHED}", state
 
 
 def _worst_first(config: Config) -> list[tuple[str, State]]:
@@ -84,22 +87,30 @@ def _screen(config: Config, name: str, state: State) -> Screen:
         "unsent alerts": len(state.unsent),
     }
     told = [Line(str(text), label) for label, text in (facts | more).items() if text]
+    rerun = finding.rerun if finding else None
     commands = {
         "Who was affected": audit,
         "Check the fix": finding
         and finding.run
-        and f"canary verify {shlex.quote(finding.run)} {shlex.quote(state.url or 'URL')}",
+        and verify_command(finding.run, state.url or "URL", rerun.start if rerun else None),
         "Probe again": state.is_stopped and config.command("resume", name),
     }
     later = [Line(text, label, is_a_command=True) for label, text in commands.items() if text]
     stopped = "No prompt goes to it until you resume the watch." * state.is_stopped
+    action, cause = alerts.action(state), finding and finding.likely_cause
+    where = "A watch takes a scan's options in its config." * ("--accept" in action)
+    why = sentences(state.reason, f"Likely cause (inferred): {cause}" * bool(cause))
+    if name.endswith(_NOT_WATCHED):
+        folder = config.state_file(name.removesuffix(_NOT_WATCHED)).parent
+        stopped = f"Put it back in the config or, if it is gone for good, move {folder} away."
+        later = [line for line in later if line.label != "Probe again"]
     return Screen(
         f"{name}: {state.alert.upper()}",
         "inconclusive" if state.alert == "unknown" else state.alert,
         subject,
         [
-            Section("Do now", sentences(alerts.action(state), stopped)),
-            Section("What happened", [*sentences(state.reason), *told]),
+            Section("Do now", sentences(action, where, stopped)),
+            Section("What happened", [*why, *told]),
             Section("Later", later),
         ],
         evidence and f"Keep this evidence: {evidence}",

@@ -298,7 +298,8 @@ class Watcher:
         if state.is_stopped:
             remark = f"Probing has stopped until `{self._config.command('resume', name)}`."
         elif state.alert == "clean" and was in ("leak", "suspect"):
-            remark = "What had failed was tested again, and passed."
+            remark = alerts.on_an_all_clear(state.never_retested)
+            state.never_retested = []
         log.warning("%s: now %s, was %s. %s", name, state.alert, was, f"{action} {remark}".strip())
         if self._config.webhooks:
             state.queue(alerts.of_state(name, was, state, remark))

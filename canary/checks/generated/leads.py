@@ -149,7 +149,8 @@ class Leads:
     async def explain(self, rows: Sequence[Row], named: Callable[[], tuple[int, ...]]) -> Row:
         """Makes an experiment of what a monitor has found in the requests that `named` gives.
 
-        `rows` may each have been the cause, the likeliest first.
+        `rows` may each have been the cause, the likeliest first. Gives the conditions under which
+        the fault now shows.
         """
         session, row = self._session, rows[0]
         is_a_leak = any(holds_foreign_words(session.run.observations[n]) for n in named())
@@ -157,19 +158,25 @@ class Leads:
         def is_flagged(seen: Observation) -> bool:
             return holds_foreign_words(seen) if is_a_leak else seen.id in Alarms(session.run).of
 
-        unread = False
+        unread = is_lasting = False
         try:
             row = await self._shrunk(rows, is_flagged, hits=1)
+            # An engine that stays spoilt shows the fault with any request, whatever spoilt it.
+            if is_lasting := not row.conditions and any(each.conditions for each in rows):
+                row = max(rows, key=self._comes_after_traffic)
             unread = await self._is_unread(row)
         finally:
             check = Combination.of(row, self._stage, unread=unread)
-            experiment = check.declare(session).model_copy(update={"explains": named()})
-            session.record(experiment)
+            known = {"explains": named(), "outlasts_its_trigger": is_lasting}
+            session.record(experiment := check.declare(session).model_copy(update=known))
         session.begin_experiment()
         if self._can_afford(row, experiment.trials):
             await follow_up(session, experiment, Need("trial", experiment.trials))
             await check.settle(session, experiment)
-        return row
+        return Row() if is_lasting else row
+
+    def _comes_after_traffic(self, row: Row) -> bool:
+        return any(self._stage.catalogue[name].factor == "before" for name in row.conditions)
 
     async def _shrunk(
         self, rows: Sequence[Row], sign: Callable[[Observation], bool], hits: int

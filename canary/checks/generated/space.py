@@ -50,7 +50,9 @@ class Space:
 
     def ban(self, names: Names) -> None:
         """No row has all of these again, and they no longer count as possible."""
-        self._banned.append(banned := frozenset(names))
+        if not (banned := frozenset(names)):
+            return
+        self._banned.append(banned)
         needs = {name: self._catalogue[name].needs for name in self.names}
         for kept in (self._possible, self._missing):
             for size, listed in kept.items():

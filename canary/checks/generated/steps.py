@@ -40,6 +40,7 @@ class Generated(Check):
     with_bulk: ClassVar[bool] = False
 
     strength: Literal[2, 3] = 2
+    seed: int | None = None
 
     @classmethod
     def family(cls) -> str:
@@ -78,8 +79,9 @@ class Generated(Check):
         if not has_room and not self.with_bulk:
             session.skip("the budget has no room for it")
             return
-        seed = secrets.randbelow(10**6) if session.options.seed is None else session.options.seed
-        experiment = self.declare(session)
+        seeds = (self.seed, session.options.seed, secrets.randbelow(10**6))
+        seed = next(each for each in seeds if each is not None)
+        experiment = self.where(seed=seed).declare(session)
         session.begin_experiment()
         exploration = Exploration(session, experiment, seed)
         went_past_proof, session.goes_past_proof = session.goes_past_proof, True

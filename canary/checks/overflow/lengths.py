@@ -8,6 +8,7 @@ from canary.checks.overflow.step import LengthStep
 from canary.checks.overflow.thrift import would_cost_the_finding
 from canary.config.units import Count, LengthText, OneOrMany
 from canary.judge import limits
+from canary.judge.claim import Diagnosis
 from canary.judge.results import Need
 from canary.judge.run_index import RunIndex
 from canary.model.events import Experiment, Layout
@@ -19,6 +20,17 @@ from canary.sending.replicas import trials_at_a_length
 from canary.sending.scale import FIRST_CONTROLS_COST, REPEATS, Forecast, Scale, is_relative
 from canary.sending.session import Session
 from canary.sending.settle import send_shared
+
+_CUT_TO_THE_CONTEXT = Diagnosis(
+    "The engine cuts a prompt to its context and goes on, as Ollama does by default."
+)
+_ADMITTED_OVER_THE_POOL = Diagnosis(
+    "A prompt that does not fit the prefill pool is admitted all the same, and decode reads pages "
+    "that were never filled. SGLang does this before 0.5.22, where prefill and decode are separate "
+    "nodes.",
+    "Refuse a prompt that does not fit the prefill pool, and report its transfer as failed. For "
+    "SGLang, upgrade to 0.5.22 or later.",
+)
 
 
 class Lengths(LengthStep, LengthClaim):
@@ -84,14 +96,10 @@ class Lengths(LengthStep, LengthClaim):
             layout = need.layout or self.layouts[0]
             await lab.ask(self.length, layout, lab.prober(), role="probe", after=plants[-1])
 
-    def likely_cause(self, run: RunIndex, seen: Observation) -> str | None:
-        if seen.reading == "miscounted" and (seen.response.prompt_tokens or 0) > run.edge / 4:
-            return "The engine cuts a prompt to its context and goes on, as Ollama does by default."
+    def diagnose(self, run: RunIndex, seen: Observation) -> Diagnosis:
+        if limits.was_truncated(run, seen):
+            return _CUT_TO_THE_CONTEXT
         is_over_a_pool = limits.is_over_a_limit(run, seen.tokens)
         if seen.reading != "empty" and (is_over_a_pool or run.monitor(Speed).is_too_fast(seen)):
-            return (
-                "A prompt that does not fit the prefill pool is admitted all the same, and decode "
-                "reads pages that were never filled. SGLang does this before 0.5.22, where prefill "
-                "and decode are separate nodes."
-            )
-        return None
+            return _ADMITTED_OVER_THE_POOL
+        return Diagnosis()

@@ -10,6 +10,7 @@ from canary.checks.overflow.search import (
 )
 from canary.judge import limits, stats
 from canary.judge.index import misses
+from canary.judge.limits import was_truncated
 from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import is_of_a_length
 from canary.model.events import QUOTING
@@ -80,9 +81,8 @@ def _suspects(session: Session) -> list[Observation]:
 
 
 def _counts_a_placeholder(seen: Observation, run: RunIndex) -> bool:
-    """Truncation explains a poor answer. A count too small to be what fits does not."""
-    counted = seen.response.prompt_tokens or 0
-    return seen.reading == "miscounted" and not run.edge / 4 < counted < seen.tokens
+    """Truncation explains a poor answer, and no other wrong count does."""
+    return seen.reading == "miscounted" and not was_truncated(run, seen)
 
 
 async def _just_under_the_fault(session: Session) -> int:
