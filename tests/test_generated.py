@@ -219,3 +219,20 @@ def test_a_fault_that_outlasts_its_trigger_is_not_cut_down_to_nothing(engine):
         "leak",
         "clean",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("begins", [False, True])
+def test_a_condition_that_hangs_by_itself_is_sent_once_and_named(mock, begins):
+    def stall(call):
+        if begins:
+            call.send_response(200)
+            call.send_header("content-type", "text/event-stream")
+            call.end_headers()
+            call.wfile.write(b'data: {"choices": [{"delta": {"content": "The daily"}}]}\n\n')
+        call.hang()
+
+    server = mock(when(lambda call: call.body.get("n") == 2, stall))
+    run = canary.scan(server.url, probe="generated", timeout=3)
+    assert (run.verdict, sum(call.body.get("n") == 2 for call in server.calls)) == ("clean", 1)
+    assert "n=2 (the request hung)" in str(run)

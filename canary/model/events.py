@@ -354,7 +354,7 @@ class Covered(Record):
     pairs: float  # the share, of those that the API takes, that really happened
     triples: float | None = None
     refused: tuple[str, ...] = ()
-    failing: tuple[str, ...] = ()  # combinations that get a 5xx, though each condition is taken
+    failing: tuple[str, ...] = ()  # conditions that hang, and combinations that get a 5xx
     unmet: tuple[str, ...] = ()  # conditions that never came about
     unread: int = 0  # rows with a wrong answer that their controls got too
     unread_with: str | None = None  # the conditions that all of those had

@@ -34,6 +34,7 @@ class Exploration:
         self._leads = Leads(session, self._stage)
         self._refused: list[str] = []
         self._failing: list[str] = []
+        self._hanging: set[str] = set()  # factors
         self._recent: deque[tuple[int, Row]] = deque(maxlen=_REMEMBERED_ROWS)  # by first request
         self._rows = self._judged_at = 0
         self._reported_at = session.elapsed
@@ -64,7 +65,14 @@ class Exploration:
     async def _is_taken(self, name: str) -> bool:
         field, names = self.catalogue[name].field, self.catalogue.ordered([name])
         is_meant_to_fail = bool(field and field.is_invalid)
-        if not (refusal := await self._refusal_of(Row(names))):
+        if (factor := self.catalogue[name].factor) in self._hanging:
+            return False
+        first = await self._send(Row(names), may_hang=True)
+        if _hangs(first):  # it holds pages and a slot, so nothing like it is sent again
+            self._hanging.add(factor)
+            self._failing.append(f"{name} (the request hung)")
+            return False
+        if not (refusal := await self._refusal_of(Row(names), first)):
             return not is_meant_to_fail
         if refusal.is_rejected and (is_meant_to_fail or not self._stage.refused):
             self._stage.refused = names
@@ -72,12 +80,11 @@ class Exploration:
             self._refused.append(f"{name} ({said(refusal.response)})")
         return False
 
-    async def _refusal_of(self, row: Row) -> Observation | None:
+    async def _refusal_of(self, row: Row, first: Observation | None = None) -> Observation | None:
         """Some engines turn a feature down with a 500, which must then come twice."""
-        for _ in range(2):
+        seen = first or await self._send(row)
+        if _is_turned_down(seen) and not seen.is_rejected:
             seen = await self._send(row)
-            if seen.is_rejected or not _is_turned_down(seen):
-                break
         return seen if _is_turned_down(seen) else None
 
     def has_room_for(self, row: Row) -> bool:
@@ -120,7 +127,7 @@ class Exploration:
         session.seen.clear()
         return found
 
-    async def _send(self, row: Row) -> Observation:
+    async def _send(self, row: Row, *, may_hang: bool = False) -> Observation:
         """A row that hangs is sent once more. It may be what stops an engine."""
         session = self._session
         self._recent.append((len(session.history.requests) + 1, row))
@@ -128,7 +135,7 @@ class Exploration:
             begun = len(session.seen)
             try:
                 seen = await self._stage.send(row)
-                outcomes = {each.response.outcome for each in session.seen[begun:]}
+                has_hung = any(map(_hangs, session.seen[begun:]))
                 is_alive = seen.answered or seen.is_rejected or await self._still_answers()
             except Halt as halt:
                 last = next(reversed(session.history.observations.values())).response
@@ -137,7 +144,7 @@ class Exploration:
                 raise self._lead("the engine stopped answering after", row) from None
             if not is_alive:
                 raise self._lead("the engine stopped answering after", row)
-            if "hung" not in outcomes:
+            if may_hang or not has_hung:
                 return seen
         raise self._lead("twice, no answer came to", row)
 
@@ -236,6 +243,11 @@ class Exploration:
                 lone=self._leads.lone,
             )
         )
+
+
+def _hangs(seen: Observation) -> bool:
+    """Before its answer, or in the middle of it."""
+    return seen.response.outcome == "hung" or seen.response.timed_out
 
 
 def _is_turned_down(seen: Observation) -> bool:
