@@ -33,7 +33,8 @@ OF_THE_EDGE = ("pool", "from_run", "resolution")  # options
 _WITH_MISSES = 4  # times a check's usual cost, where the model misses even in controls
 _TO_SETTLE_BAD_LUCK = 300  # requests, however small the check
 _MOST_REHEARSED = 256
-_MOST_STOCKED = 512
+_MOST_STOCKED = 2048  # canaries; by then nearly every word is known, and needs no screening
+_MOST_SCREENED_SINGLY = 512
 _FIRST_CONTROLS = 3
 _MOST_FIRST_CONTROLS, _MOST_THAT_MAY_FAIL = 12, 4
 _MARGIN, _ALLOWANCE = 1.25, 3000  # on a check's usual cost, before the budget is said to have room
@@ -193,7 +194,8 @@ class Check(Step, Claim):
 
     async def stock_canaries(self, lab: Lab, trials: int) -> None:
         """For trials that must meet. A very long round must not spend its budget on this."""
-        await lab.prompts.stock(min(trials, max(self.tenant_count(lab), _MOST_STOCKED)))
+        most = _MOST_SCREENED_SINGLY if lab.prompts.splits_words else _MOST_STOCKED
+        await lab.prompts.stock(min(trials, max(self.tenant_count(lab), most)))
 
     async def why_controls_fail(self, lab: Lab, what: str, fails: str = "") -> str | None:
         """Sends a few controls, to see that the API takes `what` and the model can do its part."""

@@ -12,6 +12,8 @@ from canary.cli.flags import FLAGS, AsJson, DryRun, Out, Url, Verbose, Yes, taki
 
 _NOT_FOR_VERIFY = ("probe", "from_run", "lengths", "duration", "seed", "request")
 
+_ALLOCATIONS_A_COLLECTION = 20_000
+
 
 @taking(*FLAGS)
 def scan(
@@ -63,10 +65,11 @@ def verify(
 
 @contextmanager
 def _importing() -> Iterator[None]:
-    """Imported modules are never garbage, so the collector is kept off them."""
+    """Imported modules are never garbage, and little of a run is, so the collector runs seldom."""
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
         gc.enable()

@@ -1,7 +1,7 @@
 """What a check sends. A dialect maps it to the wire."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from canary.model.events import GENERATE, Expected, Layout, Phase
@@ -63,9 +63,10 @@ class BodyField(NamedTuple):
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later layers win. Objects are merged, field by field."""
     result: dict[str, Any] = {}
-    for name, value in (item for layer in layers for item in layer.items()):
-        both = isinstance(value, dict) and isinstance(result.get(name), dict)
-        result[name] = merged(result[name], value) if both else value
+    for layer in layers:
+        for name, value in layer.items():
+            both = name in result and isinstance(value, dict) and isinstance(result[name], dict)
+            result[name] = merged(result[name], value) if both else value
     return result
 
 
@@ -99,7 +100,7 @@ class Call:
     conditions: tuple[str, ...] = ()  # of generated traffic
 
     def but(self, **changes: Any) -> Self:
-        return replace(self, **changes)
+        return type(self)(**vars(self) | changes)
 
     @property
     def kinds(self) -> tuple[str, ...]:

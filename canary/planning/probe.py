@@ -63,6 +63,12 @@ def built_in() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
 
 
+def families_of(name: str) -> set[str | None]:
+    """Of a built-in probe. Loading it would take far longer."""
+    tables = read_toml(_BUILT_IN / f"{name}.toml")["step"]
+    return {registry.checks()[table["kind"]].family() for table in tables}
+
+
 def load_probe(name: str) -> Probe:
     """`name` is a built-in probe, a file or a check."""
     path = _BUILT_IN / f"{name}.toml" if name in built_in() else Path(name)

@@ -7,7 +7,7 @@ from canary.config.options import DEFAULT_PROBE
 from canary.judge import coverage, retest
 from canary.judge.coverage import Coverage
 from canary.model.events import GENERATE
-from canary.planning.probe import load_probe
+from canary.planning.probe import families_of
 from canary.render.judged import Judged
 from canary.text import counted, listed, percent
 
@@ -99,7 +99,7 @@ def not_tested(run: Judged) -> list[str]:
 
 def _absent(run: Judged) -> list[str]:
     by_option: dict[str, list[str]] = {}
-    by_default = {step.family() for step in load_probe(DEFAULT_PROBE).steps}
+    by_default = families_of(DEFAULT_PROBE)
     for family in coverage.absent_families(run.history):
         if family not in (*_NOT_WORTH_NAMING, "overflow"):
             probe = DEFAULT_PROBE if family in by_default else "full"

@@ -51,7 +51,9 @@ class HangGuard:
 
     def __init__(self, run: RunIndex) -> None:
         self._run = run
-        self._turn = asyncio.Lock()
+        # A lock would let a crowd that waited go on only one by one, and so thin it.
+        self._is_clear = asyncio.Event()
+        self._is_clear.set()
         self._longest_timed: Observation | None = None  # the longest prompt that was read alone
         self._longest_begun = 0
         self._longest_finished = 0
@@ -80,7 +82,7 @@ class HangGuard:
             nonlocal holding
             if holding:
                 holding = False
-                self._turn.release()
+                self._is_clear.set()
 
         def on_text() -> None:
             self._longest_begun = max(self._longest_begun, tokens)
@@ -90,8 +92,10 @@ class HangGuard:
         def goes_alone() -> bool:
             return self.may_hang(tokens, probing) or self.is_unproven(tokens, probing)
 
-        if goes_alone():
-            holding = await self._turn.acquire()
+        while goes_alone() and not self._is_clear.is_set():
+            await self._is_clear.wait()
+        if holding := goes_alone():
+            self._is_clear.clear()
         hangs = self.hangs
         try:
             if self.forbids(tokens):
@@ -99,8 +103,6 @@ class HangGuard:
                     f"{MOST_HANGS} long prompts hung, and no known limit explains that",
                     "If the pool ends below the context, pass --pool. Otherwise raise --timeout.",
                 )
-            if not goes_alone():
-                release()
             yield on_text
             if holding and self.hangs > hangs:
                 await asyncio.sleep(_NOTICING_A_HANG_UP)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from canary.config.options import Options
@@ -23,6 +24,8 @@ _NOT_SAVED = ("fields", "template", "route", "unsure_tokens", "choices", "is_kep
 # These two are copied into a repro script, so they may use only the standard library.
 Appraiser = Callable[[Kept, list[Kept], str], dict[str, int] | None]
 Picker = Callable[[Kept], str | None]
+
+_parsed = lru_cache(Length.parse)
 
 
 class Tenant(NamedTuple):
@@ -65,7 +68,7 @@ class Lab(ABC):
 
     def tokens(self, length: str) -> int:
         """A length from a probe file, such as `edge/4`."""
-        parsed, scale, prompts = Length.parse(length), self.scale, self.prompts
+        parsed, scale, prompts = _parsed(length), self.scale, self.prompts
         least = prompts.short if parsed.base else prompts.overhead + 3 * prompts.line
         return max(parsed.tokens(scale.edge, scale.context), least)
 
