@@ -5,6 +5,7 @@ It puts its own time to first token in the id of each answer.
 
 import asyncio
 import json
+import logging
 import re
 import socket
 import time
@@ -55,6 +56,7 @@ async def control(request):
 
 
 if __name__ == "__main__":
+    logging.disable()  # or each hang-up would print a traceback
     app = web.Application()
     app.add_routes([web.post("/v1/chat/completions", complete), web.post("/control", control)])
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)

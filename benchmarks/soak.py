@@ -11,7 +11,7 @@ from pathlib import Path
 
 from load import CANARY, HERE, measure
 
-BUDGETS = ("1.9M", "18.5M")  # about 10,000 and 100,000 requests
+BUDGETS = ("2.45M", "24.5M")  # about 10,000 and 100,000 requests
 
 
 def soak(url, budget):
