@@ -369,12 +369,12 @@ class Covered(Record):
     @property
     def gaps(self) -> list[str]:
         """Each completes "Not tested: ..."."""
-        requests = counted(self.unread, "request")
-        alike = f", all {self.unread_with}," if self.unread_with else ""
+        wrong = counted(self.unread, "wrong answer")
+        alike = f", each to a request {self.unread_with}" if self.unread_with else ""
         gaps = {
             f"{listed(self.failing, most=3)}, since the engine fails on that": self.failing,
             f"generated requests {listed(self.unmet, most=3)}": self.unmet,
-            f"whether the model or the engine got {requests}{alike} wrong": self.unread,
+            f"whether the model or the engine caused {wrong}{alike}": self.unread,
             f"why {counted(self.lone, 'wrong answer')} did not recur": self.lone,
         }
         return [gap for gap, applies in gaps.items() if applies]
