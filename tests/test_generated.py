@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import combinations, islice
 
 import pytest
@@ -236,3 +237,17 @@ def test_a_condition_that_hangs_by_itself_is_sent_once_and_named(mock, begins):
     run = canary.scan(server.url, probe="generated", timeout=3)
     assert (run.verdict, sum(call.body.get("n") == 2 for call in server.calls)) == ("clean", 1)
     assert "n=2 (the request hung)" in str(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("needs_the_cache", "verdict"), [(False, "clean"), (True, "suspect")])
+def test_an_opening_that_distracts_the_model_is_no_fault_of_the_cache(
+    mock, needs_the_cache, verdict
+):
+    def is_met(call):
+        ticket = re.search(r"Note \d+\.\n.* is here today", call.prompt)
+        earlier = (each.prompt for each in call.server.calls if each is not call)
+        return ticket and (not needs_the_cache or any(ticket[0] in each for each in earlier))
+
+    server = mock(when(is_met, lambda call: call.say("It is here today.")))
+    assert canary.scan(server.url, probe="generated").verdict == verdict

@@ -67,10 +67,9 @@ class Leads:
         if await self._recurs(row, sign, rows_so_far):
             return await self._test(row, sign)
         bare = row.bare(self._stage.catalogue)
-        has_a_length = bare.own_tokens or "shared-opening" in bare.conditions
         if (
             bare != row
-            and has_a_length
+            and bare.own_tokens
             and self._can_afford(bare, 8)
             and sign((await self._send(bare))[0])
         ):

@@ -109,13 +109,11 @@ class Stage:
         A control (`match`) has the same text, with no traffic around it and no inert field.
         """
         lab, key = self.lab, 1 if "second-key" in row.conditions else key
-        has_a_stretch = "shared-opening" in row.conditions
+        # A control has such an opening too, but a new one: its text may distract the model.
+        stretch = lab.prompts.stretch() if "shared-opening" in row.conditions else None
         if (role or lab.role) == "match":
             row = self._control_of(row)
-        names, stretch = (
-            row.conditions,
-            lab.prompts.stretch() if has_a_stretch and row.conditions else None,
-        )
+        names = row.conditions
         is_exact = row.own_tokens or any(self.catalogue[name].factor == "page" for name in names)
         is_unknown = self.composer.shape_of(names) not in self.composer.added
         if is_exact and is_unknown and not (first := await self._measure(names)).answered:
