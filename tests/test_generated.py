@@ -94,6 +94,14 @@ def test_each_condition_of_each_dialect_changes_its_body(dialect):
     assert [pair for pair in combinations(own, 2) if bodies[pair[0]] == bodies[pair[1]]] == []
 
 
+def test_the_other_spelling_of_the_limit_is_sent_beside_the_one_that_works():
+    catalogue = Catalogue.of(lab := lab_for())
+    call = wait_for(Composer(lab, catalogue).compose(("max_completion_tokens",))).call
+    pieces = Encoder(lab.dialect, "m", {}, [], True, "max_tokens").body(call, 40)
+    body = json.loads("".join(text * times for text, times in pieces))
+    assert (body["max_tokens"], body["max_completion_tokens"]) == (40, 40)
+
+
 def test_a_field_of_the_users_body_is_never_replaced():
     assert {"user", "seed"} & Catalogue.of(lab_for(body={"user": "me"})).keys() == {"seed"}
 

@@ -13,11 +13,12 @@ from canary.dialects.base import (
     schema_with,
 )
 from canary.dialects.fields import (
+    CACHE_KEY,
     OF_COMPLETIONS,
     OPENAI_TOOLS,
     tool_choice,
 )
-from canary.model.call import BodyField
+from canary.model.call import SAME_LIMIT, BodyField
 
 
 class Chat(Dialect):
@@ -25,7 +26,7 @@ class Chat(Dialect):
 
     name = "chat"
     route = "/chat/completions"
-    kinds = Dialect.kinds | {"developer", "text", "tool-call"}
+    kinds = Dialect.kinds | {"developer", "text", "tool-call", "name"}
     stores_objects = has_stream_options = True
     wishes: ClassVar[Mapping[str, Any]] = {"store": False}  # or a provider may keep every answer
     fields = (
@@ -45,6 +46,16 @@ class Chat(Dialect):
             is_minor=True,
         ),
         BodyField("JSON mode", {"response_format": {"type": "json_object"}}, "format"),
+        CACHE_KEY,
+        # `max_tokens` is sent too, since an engine that ignores this one would have no limit.
+        BodyField(
+            "max_completion_tokens",
+            {"max_completion_tokens": SAME_LIMIT},
+            is_inert=True,
+            is_minor=True,
+        ),
+        # Any other effort could make a model think, and bill for more than the budget allows.
+        BodyField("reasoning_effort", {"reasoning_effort": "none"}, is_minor=True),
     )
     less_thinking: ClassVar[Sequence[Json]] = (
         {"reasoning_effort": "none"},
@@ -56,6 +67,7 @@ class Chat(Dialect):
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
         messages: list[Json] = []
         earlier: list[Json] = []  # parts that go into the next message
+        speaker: Json = {}
         body: Json = {"messages": messages}
         for kind, text in parts:
             content = [*earlier, {"type": "text", "text": text}] if earlier else text
@@ -70,6 +82,8 @@ class Chat(Dialect):
                     earlier.append({"type": "image_url", "image_url": {"url": url}})
                 case "text":
                     earlier.append({"type": "text", "text": text})
+                case "name":
+                    speaker = {"name": text}
                 case "tool-result":
                     function = {"name": TOOL_NAME, "arguments": as_a_string(arguments_in(parts))}
                     call = {"id": TOOL_CALL_ID, "type": "function", "function": function}
@@ -78,6 +92,6 @@ class Chat(Dialect):
                     messages.append({"role": "tool", **result})
                     earlier = []
                 case "system" | "developer" | "user" | "assistant":
-                    messages.append({"role": kind, "content": content})
-                    earlier = []
+                    messages.append({"role": kind, "content": content} | speaker)
+                    earlier, speaker = [], {}
         return body

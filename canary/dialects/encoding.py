@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any
 
 from canary.dialects.base import Dialect, Generation, Json
-from canary.model.call import Call, Piece, merged, slot
+from canary.model.call import SAME_LIMIT, Call, Piece, merged, slot
 from canary.prompts.pictures import picture_of
 
 _SLOT = re.compile(r"\\u0000(\d+)\\u0000")
@@ -92,7 +92,8 @@ class Encoder:
         extra = {name: value for name, value in self.extra.items() if name not in ours}
         wishes = {name: value for name, value in self.dialect.wishes.items() if name in optional}
         usual = self.dialect.settings(generation), wishes, self.less_thinking
-        return merged(*usual, extra, self.variant(call), call.fields, self._nested(max_tokens))
+        own = {name: max_tokens if v == SAME_LIMIT else v for name, v in call.fields.items()}
+        return merged(*usual, extra, self.variant(call), own, self._nested(max_tokens))
 
     def _nested(self, max_tokens: int) -> Json:
         """It comes last, since the budget rests on it."""

@@ -42,6 +42,9 @@ def tool_choice(name: str, body: Mapping[str, Any], *, is_minor: bool = False) -
 
 
 USER = BodyField("user", {"user": "canary"}, is_inert=True, is_minor=True)
+CACHE_KEY = BodyField(
+    "prompt_cache_key", {"prompt_cache_key": "canary"}, "cache key", is_inert=True, is_minor=True
+)
 SERIAL_TOOLS = BodyField(
     "parallel_tool_calls off", {"parallel_tool_calls": False}, needs="tools", is_minor=True
 )
@@ -55,6 +58,7 @@ OF_COMPLETIONS = (
     BodyField("n=2", {"n": 2}, "n", needs="sampled", choices=2),
     BodyField("n=2, however it samples", {"n": 2}, "n", choices=2, is_minor=True),
     BodyField("logit_bias", {"logit_bias": {"100": 1}}, is_minor=True),
+    BodyField("cache_salt", {"cache_salt": "canary"}, "cache key", is_inert=True, is_minor=True),
     BodyField("ignore_eos", {"ignore_eos": True}, is_minor=True),
     BodyField(
         "no usage",

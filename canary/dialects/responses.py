@@ -13,6 +13,7 @@ from canary.dialects.base import (
     schema_with,
 )
 from canary.dialects.fields import (
+    CACHE_KEY,
     OPENAI_TOOLS,
     USER,
     of_sampling,
@@ -42,6 +43,7 @@ class Responses(Dialect):
         *of_sampling(spelt_so("top_p", "temperature")),
         *OPENAI_TOOLS,
         USER,
+        CACHE_KEY,
         BodyField("logprobs", {"include": ["message.output_text.logprobs"]}, is_inert=True),
         BodyField("JSON mode", {"text": {"format": {"type": "json_object"}}}, "format"),
         BodyField("metadata", {"metadata": {"source": "canary"}}, is_inert=True, is_minor=True),

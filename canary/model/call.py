@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from canary.model.events import GENERATE, Expected, Layout, Phase
 
 Piece = tuple[str, int]  # text, and how many times it is repeated
+SAME_LIMIT = "<the limit on output>"  # as a field's value, it is replaced by the call's limit
 
 
 class Part(NamedTuple):
@@ -15,7 +16,8 @@ class Part(NamedTuple):
     The built-in kinds are the messages `system`, `user`, `assistant` and `tool-result`; `tool`,
     the description of one; `schema`, the name of the answer's only field; and `image`, words to
     be drawn. Some dialects also take a `developer` message; `tool-call`, the arguments of the call
-    that the next `tool-result` answers; and `text`, a part of the next message, before its own.
+    that the next `tool-result` answers; `text`, a part of the next message, before its own; and
+    `name`, that of the next message's speaker.
     """
 
     kind: str

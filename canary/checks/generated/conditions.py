@@ -70,6 +70,7 @@ BUILT_IN = (
     Condition("system", "instructions", "with a system prompt", kind="system"),
     Condition("developer", "instructions", "with a developer's message", kind="developer"),
     Condition("parts", "parts", "with a message of several parts", kind="text"),
+    Condition("named", "speaker", "with a speaker's name", kind="name", is_minor=True),
     Condition("begun-reply", "ending", "that ends in a reply", kind="assistant", is_minor=True),
     Condition("non-ascii", "alphabet", "with characters outside ASCII"),
     Condition("sampled", "sampling", "at temperature 1"),

@@ -125,6 +125,7 @@ def _parts_around(names: Names, line: str, words: str) -> tuple[list[Part], list
         "tool-result": [Part.of("user", "Look it up."), Part.of("tool-result", line)],
         "parts": [Part.of("text", line)],
         "image": [Part.of("image", words)],
+        "named": [Part.of("name", "tenant")],
     }
     before = [part for name, parts in in_order.items() if name in names for part in parts]
     return before, [Part.of("assistant", "The")] * ("begun-reply" in names)
