@@ -370,6 +370,19 @@ def test_at_most_one_request_hangs_at_a_time(mock, step):
     assert (run.verdict, max(counts)) == ("inconclusive", 1)
 
 
+@pytest.mark.parametrize(("hanging", "verdict"), [({3}, "clean"), ({3, 9}, "inconclusive")])
+def test_one_hang_under_a_trigger_is_cleared_by_more_trials_and_two_are_not(mock, hanging, verdict):
+    repeats = itertools.count()
+
+    def behave(call):
+        is_a_repeat = sum(each.body == call.body for each in call.server.calls) > 1
+        return call.hang() if is_a_repeat and next(repeats) in hanging else call.honest()
+
+    run = canary.scan(mock(behave).url, probe=probe_file({"kind": "repeat"}), timeout=2)
+    assert run.verdict == verdict
+    assert next(repeats) > 3 * 8 or verdict != "clean"
+
+
 def test_a_crowd_that_hangs_on_a_replica_that_nobody_declared_is_not_clean(mock):
     turns = itertools.count()
     server = mock(over(1024, lambda call: call.honest() if next(turns) % 4 < 3 else call.hang()))

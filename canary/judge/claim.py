@@ -54,6 +54,7 @@ class Samples:
         self.trials = [seen for seen in observations if seen.request.role != "setup"]
         self.evidence = [trial for trial in self.trials if claim.is_evidence(trial)]
         self.lost = [trial for trial in self.trials if not claim.is_evidence(trial)]
+        self.hung = [trial for trial in self.lost if trial.reading == "hung"]
         self.triggered = [trial for trial in self.evidence if claim.triggered(trial)]
         # One answer that ends with no canary is no evidence, but several could hide a fault.
         self.broken_off = sum(map(self._broke_off, self.lost))
@@ -86,6 +87,10 @@ class Samples:
         )
 
 
+def trials_to_clear_a_lone_anomaly(experiment: Experiment) -> int:
+    return max(12, 0 if experiment.design.closed else 3 * experiment.trials)
+
+
 def are_futile(sent: int, useful: int) -> bool:
     return sent - useful > 2 * useful + 5
 
@@ -116,14 +121,19 @@ class Claim:
     def is_evidence(self, seen: Observation) -> bool:
         return seen.hit_or_missed
 
-    def missing_samples(self, samples: Samples, owed: int = 0) -> Undecided | None:
+    def missing_samples(self, samples: Samples) -> Undecided | None:
         """What it lacks to pass, though it shows no symptom."""
-        planned, lost = samples.experiment.trials, samples.lost
+        experiment, lost = samples.experiment, samples.hung or samples.lost
+        planned = owed = experiment.trials
+        # A hang may be the fault. One is cleared as a lone miss is, and two never are.
+        if samples.hung and not experiment.design.closed:
+            owed = trials_to_clear_a_lone_anomaly(experiment)
         if samples.have_tried_enough and samples.evidence and not samples.triggered:
             cause = f"none of {len(samples.evidence):,} trials met {self.trigger}"
             return Undecided(Reason(cause, "Scan again, with no --rpm, and from nearer by."))
         counted = samples.evidence if samples.have_tried_enough else samples.triggered
-        lacking = max(max(planned, owed) - len(counted), int(self.are_mostly_lost(samples)))
+        cannot_pass = len(samples.hung) > 1 or self.are_mostly_lost(samples)
+        lacking = max(owed - len(counted), int(cannot_pass))
         if lacking <= 0:
             return None
         if lost:
@@ -133,7 +143,7 @@ class Claim:
             reason = Reason(cause, MORE_TRIALS)
         else:
             reason = Reason("no trial was sent", "Scan again, with --pool if it is known.")
-        if samples.experiment.optional:
+        if experiment.optional:
             return Undecided(reason, not_tested="excused")
         need = None if self.cannot_go_on(samples) else Need("trial", lacking)
         return Undecided(reason, need, lacking)
@@ -144,7 +154,7 @@ class Claim:
     def cannot_go_on(self, samples: Samples) -> bool:
         """More trials would only load the engine, and give no more evidence than these did."""
         is_futile = are_futile(len(samples.trials), len(samples.evidence))
-        return is_futile or samples.often_break_off(fewest=8)
+        return is_futile or len(samples.hung) > 1 or samples.often_break_off(fewest=8)
 
     def diagnose(self, run: "RunIndex", seen: Observation) -> Diagnosis:
         return Diagnosis(self.cause, self.fix)

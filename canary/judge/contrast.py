@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from canary import registry
 from canary.judge import stats
-from canary.judge.claim import EXPLAINS_ALL, Symptom
+from canary.judge.claim import EXPLAINS_ALL, Symptom, trials_to_clear_a_lone_anomaly
 from canary.judge.index import TOO_WEAK, Index
 from canary.judge.results import Need
 from canary.judge.stats import Tally
@@ -24,10 +24,6 @@ _TRIALS_WORTH, _FEWEST_WITHOUT_AN_EVENT = 16, 32
 _PLENTY_OF_CONTROLS = 1000
 _OUTGROWS_ITS_CONTROLS = 150  # trials, which is more than any check plans by itself
 _MANY_TRIALS, _LONG_EXPERIMENT = 32, 100
-
-
-def trials_to_clear_a_lone_anomaly(experiment: Experiment) -> int:
-    return max(12, 0 if experiment.design.closed else 3 * experiment.trials)
 
 
 def _most_by_chance(trials: int, rate: float, controls: Tally, level: float) -> int:

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from canary import registry
 from canary.judge import stats
-from canary.judge.claim import Claim, Samples, are_futile
-from canary.judge.contrast import Contrast, trials_to_clear_a_lone_anomaly
+from canary.judge.claim import Claim, Samples, are_futile, trials_to_clear_a_lone_anomaly
+from canary.judge.contrast import Contrast
 from canary.judge.index import Index
 from canary.judge.reasons import MORE_TRIALS, Reason
 from canary.judge.results import Failed, Need, Passed, Result, Undecided

@@ -5,7 +5,6 @@ import math
 from canary.checks.symptoms import UNREAD, UNREAD_OPENLY
 from canary.judge import limits
 from canary.judge.claim import Claim, Samples, Symptom
-from canary.judge.contrast import trials_to_clear_a_lone_anomaly
 from canary.judge.reasons import MORE_TRIALS, Reason, reason_for
 from canary.judge.results import Need, Undecided
 from canary.model.events import DENSE, QUOTING, Layout
@@ -35,7 +34,7 @@ class LengthClaim(Claim):
         may_quote = all(layout in QUOTING for layout in self.planned_layouts)
         return seen.reading == "refused" or may_quote or seen.request.layout not in QUOTING
 
-    def missing_samples(self, samples: Samples, owed: int = 0) -> Undecided | None:
+    def missing_samples(self, samples: Samples) -> Undecided | None:
         run, experiment, lost = samples.run, samples.experiment, samples.lost
         is_unclean = self.length > run.edge and limits.explaining_failures(run)
         if is_unclean and lost and all(trial.hung_or_failed for trial in lost):
@@ -47,10 +46,7 @@ class LengthClaim(Claim):
         kept_out = (trial.reading in ("capped", "stand-in") for trial in samples.trials)
         if is_past_the_context and lost and all(kept_out):
             return Undecided(reason_for(lost[-1]), not_tested="excused")
-        # One hang may be one replica's, so it takes as many trials to clear as a lone miss.
-        if not experiment.design.closed and any(trial.reading == "hung" for trial in lost):
-            owed = trials_to_clear_a_lone_anomaly(experiment)
-        missing = super().missing_samples(samples, owed)
+        missing = super().missing_samples(samples)
         return missing or (None if experiment.optional else self.missing_layout(samples))
 
     def missing_layout(self, samples: Samples) -> Undecided | None:
