@@ -1,4 +1,4 @@
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import permutations
 from typing import Annotated, Literal, get_args
@@ -137,15 +137,21 @@ class Variants(Check):
 
     def gaps(self, index: Index, experiment: Experiment) -> Iterator[str]:
         own = (s for s in index.observations.values() if s.request.purpose == _OWN_CACHE)
-        if not experiment.design.closed and not any(map(was_cached, own)):
-            yield "whether the engine reads those fields: it cached nothing, even for one variant"
+        if not experiment.design.closed and not _show_a_cache(own):
+            yield "whether the engine reads those fields: it showed no cache, even for one variant"
+
+
+def _show_a_cache(repeats: Iterable[Observation]) -> bool:
+    """One of them may have been quick by chance."""
+    hits = [bool(was_cached(seen)) for seen in repeats]
+    return 2 * sum(hits) > len(hits)
 
 
 def _length(lab: Lab) -> int:
     """Longer, once short prompts have turned out not to be cached at all."""
     short, long = lab.prompts.overhead + _TOKENS, lab.prompts.overhead + _MORE_TOKENS
     repeats = [s for s in lab.seen if s.request.purpose == _OWN_CACHE and s.request.tokens < long]
-    is_too_short = len(repeats) > 1 and not any(map(was_cached, repeats))
+    is_too_short = len(repeats) > 1 and not _show_a_cache(repeats)
     return long if is_too_short and all(long + 64 < h.tokens for h in lab.scale.hints) else short
 
 
