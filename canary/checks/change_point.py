@@ -95,7 +95,8 @@ def investigate(contrast: Contrast, usual: Need) -> Finding | Undecided:
                 return _finding(contrast, found, misses(above), against, above)
     is_unshared = stats.chance_at_one_look(worst.trials, worst.controls) <= _UNSHARED
     has_searched = worst.trials.events >= _STANDS_OUT and is_clear and is_unshared
-    misses_anyway = contrast.controls.events >= _STANDS_OUT
+    declines = misses(index.shared_controls("quoted")).events > 1
+    misses_anyway = declines or contrast.controls.events >= _STANDS_OUT
     patience = 3 if is_unshared else 12 if misses_anyway else 6
     if not has_searched and contrast.trials.total + quoted < patience * planned:
         return doubt(usual)
