@@ -101,7 +101,7 @@ def _plan_as_text(plan: Plan) -> str:
 
 
 def _row(name: str, usual: str, worst: str) -> str:
-    return f"  {name:<14}{usual:>13}{worst:>15}"
+    return f"  {name:<17}{usual:>12}{worst:>13}"
 
 
 def _costs_by_step(plan: Plan) -> Iterator[tuple[Step, int | None, int | None]]:

@@ -34,6 +34,7 @@ class Generated(Check):
     """Short requests with every pair, or every triple, of fields, contents and traffic."""
 
     name = "generated"
+    shown_as = "generated traffic"
     usual_trials = 1
     tests_response_caches = mixes_stream_modes = True
     takes_turns = False
@@ -137,7 +138,7 @@ class Generated(Check):
 class Soak(Generated):
     """Generated traffic of every length: pairs, triples, then random draws, until its time ends."""
 
-    name = "soak"
+    name = shown_as = "soak"
     fills_its_time = with_bulk = True
 
     strength: Literal[2, 3] = 3
