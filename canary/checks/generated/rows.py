@@ -14,7 +14,13 @@ from canary.sending.scale import Scale
 
 THRONG = 24
 
-_NEIGHBOURS = {"beside-another": 1, "beside-a-long": 1, "in-a-crowd": 5, "in-a-throng": THRONG}
+_NEIGHBOURS = {
+    "beside-another": 1,
+    "beside-a-long": 1,
+    "in-a-crowd": 5,
+    "in-a-dozen": 12,
+    "in-a-throng": THRONG,
+}
 _HANG_UPS: dict[str, Phase] = {
     "after-a-hang-up": "decode",
     "after-a-hang-up-in-prefill": "prefill",
