@@ -144,6 +144,24 @@ def test_a_sound_fleet_gives_every_replica_the_trials_of_one_engine(mock, name_r
         assert run.requests().query("tokens == 1032").replica.value_counts().min() >= 8
 
 
+@pytest.mark.slow
+def test_a_replica_that_few_of_the_first_controls_met_does_not_multiply_the_long_prompts(mock):
+    def long_prompts(first):
+        turns = itertools.chain(first, itertools.cycle("abcd"))
+
+        def behave(call):
+            if call.tokens > 1024:
+                return refuse(call)
+            call.extra_headers = {"x-node": next(turns)}
+            return call.honest()
+
+        run = scan_overflow(mock(behave).url, pool=1024, replicas=4, **SIZES)
+        assert run.verdict == "clean"
+        return len(run.requests().query("tokens == 4056"))
+
+    assert long_prompts("abcd" * 3 + "bcd" * 20) <= 2 * long_prompts("")
+
+
 @pytest.mark.parametrize(
     ("header", "options", "verdict", "said"),
     [

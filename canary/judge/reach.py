@@ -9,7 +9,7 @@ from canary.judge.claim import Claim, Samples
 from canary.judge.fleet import Fleet, Replica
 from canary.judge.index import misses
 from canary.judge.reasons import Reason
-from canary.judge.results import Passed, Result, Undecided
+from canary.judge.results import Need, Passed, Result, Undecided
 from canary.judge.run_index import RunIndex
 from canary.model.events import Experiment
 from canary.text import counted
@@ -18,6 +18,8 @@ UNREACHED = 0.01  # the chance that is accepted of missing a replica that nothin
 
 _PATIENCE, _MOST_PATIENCE = 12, 1024  # times the usual wait for a replica; requests
 _PLAINLY = 0.5  # a rate of misses
+_LOW_SHARE = 0.5  # of an even share
+_CONTROLS_TO_WEIGH = 32  # for each replica
 _SCAN_IT_DIRECTLY = (
     "It may be down, or the gateway may route by length or load. Scan it at its own URL, or "
     "pass --replica-header off to judge the fleet as one."
@@ -41,8 +43,11 @@ def adjusted(
     run: RunIndex, replica: Replica, experiment: Experiment, claim: Claim, result: Undecided
 ) -> Result:
     """Amends a replica's result for the fact that a request cannot be aimed at it."""
-    if not result.anomalies and (assumed := _assumed_to_refuse(run, replica, experiment)):
-        return assumed
+    if not result.anomalies and (trials := _nameless_refusals(run, replica, experiment)):
+        if assumed := _assumed_to_refuse(run.fleet, replica, experiment, trials):
+            return assumed
+        if result.need and _share_may_be_low_by_chance(run, replica):
+            result = replace(result, need=Need("control", 2 * run.fleet.size, "quoted"))
     who = f"{'the fallback' if replica.stands_in else 'replica'} {replica.name}"
     result = replace(
         result, reason=result.reason._replace(cause=f"on {who}, {result.reason.cause}")
@@ -69,18 +74,30 @@ def adjusted(
     return replace(result, need=None) if is_futile else result
 
 
-def _assumed_to_refuse(run: RunIndex, replica: Replica, experiment: Experiment) -> Passed | None:
-    """Gateways often leave the name off a refusal. Enough of those stand for every replica."""
+def _nameless_refusals(run: RunIndex, replica: Replica, experiment: Experiment) -> int:
+    """The number of trials, if this replica may have got some, and refused them all."""
     if replica.stands_in or replica.trials_of(experiment):
-        return None
+        return 0
     trials = [trial for trial in run.trials_of(experiment) if trial.request.role == "probe"]
     unnamed = [trial for trial in trials if not run.fleet.member_of(trial)]
-    if not unnamed or any(trial.reading != "refused" for trial in unnamed):
+    return len(trials) if unnamed and all(trial.reading == "refused" for trial in unnamed) else 0
+
+
+def _assumed_to_refuse(
+    fleet: Fleet, replica: Replica, experiment: Experiment, trials: int
+) -> Passed | None:
+    """Gateways often leave the name off a refusal. Enough of those stand for every replica."""
+    share = min(fleet.share_of(replica), 1 / fleet.size)
+    if trials < max(experiment.each_replica / share, stats.trials_to_see(share, UNREACHED)):
         return None
-    share = min(run.fleet.share_of(replica), 1 / run.fleet.size)
-    if len(trials) < max(experiment.each_replica / share, stats.trials_to_see(share, UNREACHED)):
-        return None
-    return Passed(min(1, round(stats.detectable_rate(0, len(trials)) / share, 4)), is_assumed=True)
+    return Passed(min(1, round(stats.detectable_rate(0, trials) / share, 4)), is_assumed=True)
+
+
+def _share_may_be_low_by_chance(run: RunIndex, replica: Replica) -> bool:
+    """A low share multiplies the long prompts, so short ones first make sure of it."""
+    size = run.fleet.size
+    is_low = run.fleet.share_of(replica) < _LOW_SHARE / size
+    return is_low and len(run.short_controls("quoted")) < _CONTROLS_TO_WEIGH * size
 
 
 def why_unreached(fleet: Fleet) -> Reason | None:
