@@ -8,6 +8,7 @@ from support.engines import (
     cli,
     codes,
     free_port,
+    history_of,
     probe_file,
     reproduce,
     saved_verdict,
@@ -238,7 +239,10 @@ def test_verify_reports_the_replica_that_failed_and_stops_at_the_first_proof(eng
     assert mended.verdict == "clean"
     assert {(row["replica"], row["after"]) for row in rows} == {("pair-1", "refused")}
     again = canary.verify(run, faulty.url, yes=True)
-    assert (again.verdict, len(again.findings[0].requests)) == ("leak", 1)
+    assert again.verdict == "leak"
+    events = [(each["event"], each.get("id")) for each in history_of(again)]
+    proof = min(events.index(("response", request)) for request in again.findings[0].requests)
+    assert "request" not in dict(events[proof:])
 
 
 def test_a_secret_in_the_body_is_asked_for_again(mock):

@@ -29,7 +29,7 @@ def test_five_passes_make_every_short_check_within_20_000_tokens_each(engine):
     assert {once().alert for _ in range(5)} == {"clean"}
     made = set()
     for run in runs():
-        short = canary.load(run).requests().query("tokens < 900")
+        short = canary.load(run).requests().query("step not in ('edge', 'plant', 'overflow')")
         assert (short.tokens + short.answer_tokens).sum() <= 20_000
         rows = json.loads((run / "verdict.json").read_text())["coverage"]
         made |= {(row["family"], row["label"]) for row in rows if not row["tokens"]}
