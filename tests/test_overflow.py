@@ -116,6 +116,13 @@ def test_truncation_is_called_what_it_is(engine):
     assert "silent truncation" in str(run)
 
 
+def test_a_prompt_that_lost_only_a_few_tokens_is_not_safe(engine):
+    server = engine("truncation", pool=8192, context=16_384, decode_pool=18_000)
+    run = scan_overflow(server.url, yes=True)
+    assert 8200 in set(run.requests().tokens)
+    assert run.safe_tokens == run.edge == 8152
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Has the mock state each first token's time in a header, so that no test races a clock."""

@@ -100,3 +100,14 @@ def was_truncated(run: RunIndex, seen: Observation) -> bool:
     """A count that is too small to be what fits is a placeholder's."""
     counted = seen.response.prompt_tokens or 0
     return seen.reading == "miscounted" and run.edge / 4 < counted < seen.tokens
+
+
+def slightly_truncated(run: RunIndex, spoilt: list[Observation]) -> list[Observation]:
+    """The probes that were cut to the same length as these, within a count's tolerance."""
+    cuts = {(s.response.replica, s.response.prompt_tokens) for s in spoilt if was_truncated(run, s)}
+    return [
+        probe
+        for probe in run.probes
+        if (probe.response.replica, counted := probe.response.prompt_tokens or 0) in cuts
+        if counted < probe.tokens and probe.reading != "miscounted"
+    ]

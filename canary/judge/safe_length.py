@@ -22,9 +22,10 @@ def is_of_a_length(seen: Observation) -> bool:
 class SafeLength:
     def __init__(self, judge: Judge) -> None:
         self._judge, self._run, self._spoilt = judge, judge.run, judge.spoilt
-        self.struck = list(filter(is_of_a_length, self._spoilt))
+        cut = limits.slightly_truncated(self._run, self._spoilt)
+        self.struck = list(filter(is_of_a_length, self._spoilt)) + cut
         self.faulty_from = min((seen.tokens for seen in self.struck), default=None)
-        doubtful = [seen.tokens for seen in judge.suspects if is_of_a_length(seen)]
+        doubtful = [seen.tokens for seen in (*judge.suspects, *cut) if is_of_a_length(seen)]
         self.ceiling = min(doubtful, default=None)  # the shortest length with an anomaly
 
     @property
