@@ -123,6 +123,13 @@ def test_a_prompt_that_lost_only_a_few_tokens_is_not_safe(engine):
     assert run.safe_tokens == run.edge == 8152
 
 
+@pytest.mark.slow
+def test_with_no_usage_the_limit_allows_for_a_cut_that_no_answer_showed(engine):
+    server = engine("truncation", pool=1505, context=2048, habits=frozenset({"no-usage"}))
+    run = scan_overflow(server.url, context=2048)
+    assert (run.verdict, 0 < run.safe_tokens <= 1505) == ("suspect", True)
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Has the mock state each first token's time in a header, so that no test races a clock."""

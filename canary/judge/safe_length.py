@@ -12,6 +12,7 @@ from canary.judge.results import Passed, Undecided
 from canary.model.observation import Observation, ids
 
 _SHARE_WITH_A_SMALLER_POOL = 1 / 8  # of the replicas, where nothing names them
+_SURELY_READ = 2 / 3  # of a prompt: its canary fills the first third
 
 
 def is_of_a_length(seen: Observation) -> bool:
@@ -32,6 +33,15 @@ class SafeLength:
     def can_help(self) -> bool:
         """A limit stops no fault that a pattern of traffic, or a shorter prompt, brought out."""
         return all(seen.tokens >= (self.faulty_from or math.inf) for seen in self._spoilt)
+
+    @cached_property
+    def limit(self) -> int | None:
+        """For the gateway. Only the engine's count shows that a prompt which passed was not cut."""
+        if not (tokens := self.tokens) or not self.struck:
+            return tokens
+        is_counted = any(probe.response.prompt_tokens for probe in self._run.at_length(tokens))
+        is_explained = any(fault.leaks for fault in self._judge.faults)
+        return tokens if is_counted or is_explained else int(tokens * _SURELY_READ)
 
     @property
     def tokens(self) -> int | None:

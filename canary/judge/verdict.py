@@ -102,7 +102,7 @@ def verdict_of(judge: Judge) -> Verdict:
         warnings=warnings,
         edge=_edge(judge, window),
         window=window,
-        safe_tokens=safe.tokens,
+        safe_tokens=safe.limit,
         replicas=fleet,
         context=run.context,
         lengths_estimated=run.inexact,
@@ -178,7 +178,7 @@ def containment(fleet: list[replicas.ReplicaRow], safe_tokens: int | None) -> st
 
 
 def _what_to_block(safe: SafeLength, fleet: list[replicas.ReplicaRow]) -> Iterator[str]:
-    if remedies := containment(fleet, safe.tokens):
+    if remedies := containment(fleet, safe.limit):
         yield f"To contain it, {remedies}."
     if not safe.tokens and safe.faulty_from and safe.can_help:
         yield "No length was shown to be safe, so none is given as a limit."
