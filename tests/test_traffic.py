@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
+from support import mock as mocks
 from support.engines import cli, codes, history_of, probe_file, reproduce
 
 import canary
@@ -156,3 +157,18 @@ def test_the_disclosure_of_the_incident(leak_run):
         "does not fit the prefill pool",
     ):
         assert part in disclosure
+
+
+@pytest.mark.slow
+def test_hang_ups_come_sooner_once_prefill_proves_quicker_than_it_was_timed(mock):
+    def slow_on_the_timed_prompts(call):
+        time.sleep(0.2 if call.tokens < 400 else 0.05)
+        call.begin(content_type="text/event-stream")
+        call.wfile.write(mocks.event({"content": "Well,"}))
+        time.sleep(0.05)
+        call.begin = lambda **headers: None
+        call.honest()
+
+    probe = probe_file({"kind": "retry", "tokens": 600, "beside": "sharers"})
+    run = canary.scan(mock(slow_on_the_timed_prompts).url, probe=probe, context=4096, trials=8)
+    assert run.verdict == "clean"

@@ -21,6 +21,7 @@ MOST_HANGS = 3
 _MOST_SILENCES = 8
 _MOST_STALE_READS = 100  # of one replica
 _FEWEST_TO_VOUCH = 16  # answers at a length, since replicas may be there that nobody declared
+_RECOVERY = 1.25  # after a hang-up that was in time, the next may come so much later
 _NOTICING_A_HANG_UP = 0.25  # seconds that the engine is given before the next request
 _SLOW_TOKEN = 0.05  # seconds
 _FIRST_ANSWER = 120  # seconds; an engine may have to load the model
@@ -54,6 +55,7 @@ class HangGuard:
         # A lock would let a crowd that waited go on only one by one, and so thin it.
         self._is_clear = asyncio.Event()
         self._is_clear.set()
+        self._hang_up_scale = 1.0  # of the guess at a prefill
         self._longest_timed: Observation | None = None  # the longest prompt that was read alone
         self._longest_begun = 0
         self._longest_finished = 0
@@ -150,7 +152,8 @@ class HangGuard:
     def deadline(self, request: Request, tokens_in_flight: int) -> float:
         """An engine may serve the requests that are under way one after another."""
         if request.hang_up == "prefill":
-            return self.prefill_seconds(request.tokens) * random.uniform(0.2, 0.9)
+            prefill = self.prefill_seconds(request.tokens) * self._hang_up_scale
+            return prefill * random.uniform(0.2, 0.9)
         queue = 3 * request.beside * self.usual_seconds if request.beside else 0
         return queue + self._for_prefill(request, tokens_in_flight) + self._for_thinking(request)
 
@@ -179,6 +182,8 @@ class HangGuard:
 
     def observe(self, seen: Observation) -> None:
         self._learn(seen)
+        if seen.request.hang_up == "prefill":
+            self._time_the_next_hang_up(seen)
         is_silent = seen.response.outcome in ("hung", "unreachable")
         self._silences = self._silences + 1 if is_silent else 0
         if self._silences >= _MOST_SILENCES:
@@ -200,6 +205,12 @@ class HangGuard:
         is_timed = response.alone and request.is_plain and not request.repeat
         if seen.reading == "read" and is_timed and longest:
             self._longest_timed = seen
+
+    def _time_the_next_hang_up(self, seen: Observation) -> None:
+        """One that came after the first token shows that prefill is quicker than was guessed."""
+        guess, first_token = self.prefill_seconds(seen.request.tokens), seen.response.first_token
+        scale = first_token / guess if guess and first_token else self._hang_up_scale * _RECOVERY
+        self._hang_up_scale = min(1, scale)
 
     def _note_answer(self, tokens: int, replica: str | None) -> None:
         self._longest_finished = max(self._longest_finished, tokens)
