@@ -1,5 +1,6 @@
 """What each pass sends, and what a day of them costs."""
 
+import itertools
 import json
 import re
 import time
@@ -61,6 +62,25 @@ def test_a_day_of_a_fleet_is_never_blind_and_costs_what_was_forecast(engine, bud
     states = [once() for _ in range(8)]
     assert all(list(state.replicas.values()) == ["sound"] * 4 for state in states)
     assert forecast / 1.5 <= states[-1].spent_today <= min(budget, 1.5 * forecast)
+
+
+@pytest.mark.slow
+def test_a_further_round_that_misses_a_replica_leaves_budget_for_the_later_passes(mock):
+    turns, unlucky, states = itertools.cycle("abc"), [], []
+
+    def behave(call):
+        call.extra_headers = {"x-node": next(turns)}
+        if call.tokens > 8000 and states:
+            call.extra_headers = {"x-node": "a"}
+            unlucky.append(call)
+        call.honest(context=16_384)
+
+    target = {"url": mock(behave).url, "replica_header": "x-node", "context": 16_384}
+    configure(target | {"interval": "3h", "daily_budget": "420k"})
+    for _ in range(8):
+        states.append(once())
+    assert unlucky
+    assert [state.alert for state in states] == ["clean"] * 8
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from canary.watch.state import DAY, State
 
 CALIBRATION = 2000  # tokens, on one replica
 LEAST_SHORT = 2500  # the cheapest check, with its controls
-MARGIN = 1.3  # on a round of long prompts, since chance decides how many reach every replica
+MARGIN = 1.3  # on a usual cost, since chance decides how many prompts reach every replica
 
 _TO_FIND_A_REPLICA = 1400
 _REQUESTS = 20  # of calibration and the first controls

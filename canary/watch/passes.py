@@ -108,7 +108,12 @@ class Planner:
     @property
     def _spare(self) -> int:
         """What this pass can spend, and still leave the least for each of the later ones."""
-        return self.left - self.pace.later_passes(self.state) * self.pace.cheapest_pass
+        later = self.pace.later_passes(self.state)
+        return self.left - round(MARGIN * later * self.pace.cheapest_pass)
+
+    @property
+    def _ample_round(self) -> int:
+        return round(self.pace.calibration + MARGIN * self.pace.long_prompts)
 
     @property
     def _is_overdue(self) -> bool:
@@ -122,8 +127,7 @@ class Planner:
             least = least if self.left < self.target.daily_budget else one_probe(self.plan.hints)
             is_sized = self.plan.sized and self.target.probe == "quick"
             return self.left >= max(least, _WORTH_TRYING * pace.long_prompts * is_sized)
-        is_affordable = self._spare >= pace.calibration + MARGIN * pace.long_prompts
-        return is_affordable and pace.has_a_round_due(self.state)
+        return self._spare >= self._ample_round and pace.has_a_round_due(self.state)
 
     @property
     def _short_allowance(self) -> int:
@@ -198,6 +202,8 @@ class Planner:
         if not retest and not self._is_overdue:
             # An anomaly that cannot be decided must not take the rest of the day's budget.
             budget = min(budget, max(plan.budget, 3 * self.pace.long_prompts * bool(long)))
+            if long:  # nor may a further round, where some replica is long in getting its turn
+                budget = min(budget, max(self._spare, self._ample_round))
         agenda = Agenda(
             long_prompts=numbers["long"],
             short_checks={at: turn.name for at, turn in zip(numbers["short"], turns, strict=True)},
