@@ -173,8 +173,12 @@ def test_the_api_works_inside_a_running_loop(mock):
 
 
 @pytest.mark.slow
-def test_the_demo():
-    result = cli("demo")
+def test_the_demo_needs_only_what_make_installs_for_it():
+    left_out = re.search(r"NOT_FOR_THE_DEMO := (.*)", (ROOT / "Makefile").read_text())[1]
+    hide = f"sys.modules.update(dict.fromkeys({left_out.split('|')}))"
+    program = f"import runpy, sys; {hide}; runpy.run_module('canary', run_name='__main__')"
+    command = [sys.executable, "-c", program, "demo"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0
     assert re.findall(r"^(LEAK|CLEAN)", result.stdout, re.MULTILINE) == ["LEAK", "CLEAN"]
     assert "\x1b" not in result.stdout + result.stderr
