@@ -107,6 +107,7 @@ def _chosen(noun: str, names: list[str] | None, known: Iterable[str]) -> frozens
 def demo(out: Out = None) -> None:
     """Catch the incident on a simulated engine, offline."""
     import os
+    from dataclasses import replace
 
     from canary.cli.attended import with_progress
     from canary.cli.output import show
@@ -127,7 +128,7 @@ def demo(out: Out = None) -> None:
         ("repaired", Config(faults=fault, repairs=frozenset({"drop-rejected"})), "clean"),
     ):
         print(f"\n== The {name} engine ==\n", flush=True)
-        with serving(config) as server:
+        with serving(replace(config, prefill_seconds=0.3, token_seconds=0.001)) as server:
             run = with_progress(wait_for(make_plan(server.url, Options())), folder / name)
         show(terminal.screen(run))
         if run.verdict.verdict != expected:
