@@ -123,13 +123,15 @@ def demo(out: Out = None) -> None:
     os.environ.pop("CANARY_API_KEY", None)
     folder, fault = out or Path("reports", f"{new_run_name()}-demo"), frozenset({"stale-pages"})
     print(f"A simulation of the incident: pool {_INCIDENT.pool:,}, context {_INCIDENT.context:,}.")
+    print("To be quick, it is scanned with --probe overflow: the default without its short checks.")
     for name, config, expected in (
         ("faulty", Config(faults=fault), "leak"),
         ("repaired", Config(faults=fault, repairs=frozenset({"drop-rejected"})), "clean"),
     ):
         print(f"\n== The {name} engine ==\n", flush=True)
         with serving(replace(config, prefill_seconds=0.3, token_seconds=0.001)) as server:
-            run = with_progress(wait_for(make_plan(server.url, Options())), folder / name)
+            plan = wait_for(make_plan(server.url, Options(probe="overflow")))
+            run = with_progress(plan, folder / name)
         show(terminal.screen(run))
         if run.verdict.verdict != expected:
             raise typer.Exit(5 if run.history.interrupted else 1)
