@@ -25,7 +25,7 @@ benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/load.py
 
 # The demo needs none of these, and they take most of an install's time.
-NOT_FOR_THE_DEMO := duckdb|pandas|sqlglot|tokenizers
+NOT_FOR_THE_DEMO := duckdb|pandas|sqlglot|tiktoken|tokenizers
 DEPENDENCIES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")
 
 .venv/installed-demo: pyproject.toml

@@ -107,7 +107,6 @@ def _chosen(noun: str, names: list[str] | None, known: Iterable[str]) -> frozens
 def demo(out: Out = None) -> None:
     """Catch the incident on a simulated engine, offline."""
     import os
-    from dataclasses import replace
 
     from canary.cli.attended import with_progress
     from canary.cli.output import show
@@ -124,12 +123,13 @@ def demo(out: Out = None) -> None:
     folder, fault = out or Path("reports", f"{new_run_name()}-demo"), frozenset({"stale-pages"})
     print(f"A simulation of the incident: pool {_INCIDENT.pool:,}, context {_INCIDENT.context:,}.")
     print("To be quick, it is scanned with --probe overflow: the default without its short checks.")
-    for name, config, expected in (
-        ("faulty", Config(faults=fault), "leak"),
-        ("repaired", Config(faults=fault, repairs=frozenset({"drop-rejected"})), "clean"),
+    for name, repairs, expected in (
+        ("faulty", frozenset[str](), "leak"),
+        ("repaired", frozenset({"drop-rejected"}), "clean"),
     ):
         print(f"\n== The {name} engine ==\n", flush=True)
-        with serving(replace(config, prefill_seconds=0.3, token_seconds=0.001)) as server:
+        config = Config(faults=fault, repairs=repairs, prefill_seconds=0.3, token_seconds=0.001)
+        with serving(config) as server:
             plan = wait_for(make_plan(server.url, Options(probe="overflow")))
             run = with_progress(plan, folder / name)
         show(terminal.screen(run))
