@@ -1,0 +1,87 @@
+"""What users stored with format 3. The files in `format3/` were written by commit 769ae9f.
+
+Each run's `verdict.json` is the one that that release gave. The histories are compressed here.
+"""
+
+import gzip
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from support.engines import cli
+
+import canary
+from canary import registry
+from canary.api import judge_saved
+from canary.render import FORMATS
+
+STORED = Path(__file__).parent / "format3"
+RUNS = sorted(path.parent.name for path in STORED.glob("*/history.jsonl.gz"))
+
+
+def history_text(name):
+    return gzip.decompress((STORED / name / "history.jsonl.gz").read_bytes()).decode()
+
+
+def unpacked(name):
+    Path(name).mkdir()
+    Path(name, "history.jsonl").write_text(history_text(name))
+    return Path(name)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_keeps_its_whole_verdict(name):
+    runs = judge_saved([unpacked(name)])
+    released = json.loads((STORED / name / "verdict.json").read_text())
+    assert json.loads(FORMATS["json"](runs)) == released
+    assert all(render(runs) for render in FORMATS.values())
+    if released["findings"]:
+        compile(cli("repro", name, check=True).stdout, "repro.py", "exec")
+
+
+def test_every_step_has_a_frozen_run():
+    events = (json.loads(line) for name in RUNS for line in history_text(name).splitlines())
+    kinds = {event["kind"] for event in events if event["event"] == "step"}
+    built_in = {
+        name
+        for name, step in registry.checks().loaded.items()
+        if step.__module__.startswith("canary.")
+    }
+    assert built_in - kinds == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("leak", "stale-pages"),
+        ("cancel-leak", "undrained-output"),
+        ("prefix-leak", "prefix-collision"),
+        ("dropped-message", "dropped-parts"),
+    ],
+)
+def test_a_fault_is_verified_by_its_own_experiment(engine, name, fault):
+    run, faulty = unpacked(name), engine(fault, token_seconds=0.002)
+    assert canary.verify(run, faulty.url, yes=True).verdict == canary.load(run).verdict
+    assert canary.verify(run, engine().url, trials=4, yes=True).verdict == "clean"
+
+
+@pytest.mark.parametrize("probe", ["standard", "full"])
+@pytest.mark.slow
+def test_a_probe_file_still_runs(engine, no_wait_for_storing, probe):
+    file = str(STORED / f"probes/{probe}.toml")
+    assert canary.scan(engine().url, probe=file, trials=2, yes=True).verdict == "clean"
+
+
+def test_a_watch_keeps_its_finding_until_its_retest_passes(engine):
+    config, server = (STORED / "watch/watch.toml").read_text(), engine()
+    released_url = re.search(r"http://[^\"]+", config)[0]
+    Path("watch.toml").write_text(config.replace(released_url, server.url))
+    shutil.copytree(STORED / "watch/state", "watch-state")
+    state = Path("watch-state/chat/state.json")
+    state.write_text(state.read_text().replace(released_url, server.url))
+    assert re.search(r"safe up to +984", cli("watch", "watch.toml", "--status").stdout)
+    cli("watch", "watch.toml", "--resume", "chat", check=True)
+    assert cli("watch", "watch.toml", "--once").returncode == 0
+    assert json.loads(state.read_text())["runs"] == {"clean": 2, "suspect": 1}
