@@ -208,6 +208,7 @@ class TestTokenCount:
     def test_fires_alone(self, counted, named):
         story = sound()
         story.send(2000, times=2, prompt_tokens=counted)
+        story.controls(24)
         verdict = story.verdict()
         assert (codes(verdict.findings), verdict.edge) == ({"token-count"}, 984)
         assert named in verdict.reason
@@ -224,7 +225,29 @@ class TestTokenCount:
     def test_tolerance(self, sent, counted, fires):
         story = sound()
         story.send(sent, times=2, prompt_tokens=counted)
+        story.controls(60)
         assert bool(fired(story)) == fires
+
+    def test_a_count_that_a_padding_could_explain_waits_for_controls(self):
+        story = sound()
+        story.send(2000, times=2, prompt_tokens=2300)
+        assert not fired(story)
+        assert story.result(2000).need.role == "control"
+
+    @pytest.mark.parametrize(("tokens", "role"), [(SHORT, "control"), (3000, "probe")])
+    def test_the_same_error_at_another_length_is_a_padding(self, tokens, role):
+        story = sound()
+        story.send(2000, times=2, prompt_tokens=2300)
+        story.send(tokens, role, prompt_tokens=tokens + 300)
+        story.controls(60)
+        assert (fired(story), warned(story)) == (set(), set())
+
+    def test_an_error_that_grows_with_the_prompt_is_no_padding(self):
+        story = sound()
+        for tokens in (1000, 2000, 3000):
+            story.send(tokens, prompt_tokens=round(1.06 * tokens))
+        story.controls(60)
+        assert fired(story) == {"token-count"}
 
     def test_cached_tokens_may_be_left_out_of_the_count(self):
         story = sound()

@@ -5,8 +5,10 @@ from datetime import timedelta
 from typing import Any
 
 from canary.history.compact import compact, shared
-from canary.history.thinking import Thinking
+from canary.history.surcharge import ThinkingSurcharge
+from canary.history.thinking import FIRST_RAISE, GREATEST_ON_A_GUESS, GREATEST_ROOM, Signs, Thinking
 from canary.model.events import (
+    QUOTING,
     Appraised,
     Calibrated,
     Carried,
@@ -27,7 +29,15 @@ from canary.model.events import (
     StepStart,
     Stored,
 )
-from canary.model.observation import WORDS_FOR_A_HIT, Observation, Reader, Reading, used_up_its_room
+from canary.model.observation import (
+    A_SENTENCE,
+    ANSWER_ROOM,
+    WORDS_FOR_A_HIT,
+    Observation,
+    Reader,
+    Reading,
+    used_up_its_room,
+)
 from canary.prompts.canaries import Registry
 
 _A_FEW_WORDS = 16  # tokens
@@ -39,7 +49,8 @@ class History:
         self.hints: list[Hint] = []
         self.gate: int | None = None
         self.reader = Reader()
-        self.thinking = Thinking()
+        self.thinking, self.signs_of_thinking = Thinking(), Signs()
+        self.thinking_surcharge = ThinkingSurcharge()
         self.less_thinking: dict[str, Any] = {}
         self.revisions = 0  # how often a reading has changed
         self.measured: Measured | None = None
@@ -91,7 +102,7 @@ class History:
                 self.reader = Reader(event, inexact=event.estimated or event.jitter > 0)
             case LessThinking():
                 self.less_thinking = event.fields
-                self.thinking.forget()
+                self.thinking = Thinking()
             case Measured():
                 self.measured = event
             case StepStart():
@@ -129,6 +140,7 @@ class History:
             shared(len(self.issued.owners)),
             self.observations.get(request.follows or 0),
             self.observations.get(request.after or 0),
+            count_error=self.reader.count_error(request, response),
         )
         self.spent += seen.cost - request.reserved
         self._learn_thinking(seen)
@@ -136,44 +148,80 @@ class History:
             self._note_addition(response.prompt_tokens - request.tokens)
 
     def _learn_thinking(self, seen: Observation) -> None:
-        """An answer that used up its room is a miss, unless the model is seen to need more."""
-        request, response = seen.request, seen.response
-        is_explained = seen.reading == "miscounted" or bool(response.sightings)
-        lacks_it = response.own_words < WORDS_FOR_A_HIT and not is_explained
-        may_be_thinking = seen.missed and lacks_it and not response.thinking_tokens
-        if may_be_thinking and used_up_its_room(request, response):
-            if self.thinking.explains(request, response, is_the_latest=True):
+        """Notes how long the model thought, or that it overran its limit."""
+        request, response, signs = seen.request, seen.response, self.signs_of_thinking
+        if not seen.answered or response.stand_in:
+            return
+        self.thinking_surcharge.observe(request, response)
+        signs.observe(request, response, is_raised=self.thinking.raised_limit(request.tokens) > 0)
+        if request.expects != "canary" or response.filtered:
+            return
+        is_at_limit = used_up_its_room(request, response)
+        if seen.was_thinking and response.hidden_tokens + response.thinking_tokens:
+            self.thinking.overran(request)
+        elif is_at_limit and self._may_be_unmarked_thinking(seen):
+            self._note_an_unmarked_overrun(seen)
+        elif signs.is_unseen(response) or (is_at_limit and response.only_reasoning):
+            self.thinking.ended(request, None)
+        elif response.own_words >= WORDS_FOR_A_HIT or not is_at_limit:
+            self.thinking.ended(request, self._thought_within_the_limit(seen))
+            self._withdraw_misses_that_were_thinking()
+
+    def _thought_within_the_limit(self, seen: Observation) -> int:
+        response = seen.response
+        hidden = max(0, response.hidden_tokens - self.thinking_surcharge.known(seen.tokens))
+        aloud = response.tokens_to_canary if self.signs_of_thinking.is_aloud else 0
+        return hidden + response.thinking_tokens + aloud
+
+    def _may_be_unmarked_thinking(self, seen: Observation) -> bool:
+        """Returns whether the answer holds nothing of ours, and nothing shows that it had begun."""
+        response = seen.response
+        is_a_miss = seen.missed or seen.reading == "clipped"
+        holds_ours = response.own_words >= WORDS_FOR_A_HIT or response.sightings
+        return is_a_miss and not holds_ours and not response.thinking_tokens
+
+    def _note_an_unmarked_overrun(self, seen: Observation) -> None:
+        """It stays a miss, unless the model turns out to need more room than it had."""
+        request, response, signs = seen.request, seen.response, self.signs_of_thinking
+        was_silent = signs.is_unseen(response) and response.answer_chars < A_SENTENCE
+        if was_silent:
+            self._revise(seen, "clipped")
+            self.thinking.overran(request)
+        elif request.role == "calibration" or not self.thinking.has_answered(request.tokens):
+            self.thinking.overran(request, GREATEST_ON_A_GUESS)
+        elif signs.is_aloud or request.layout in QUOTING:
+            # Others as long were answered, so a little more room tells thinking from rambling.
+            self.thinking.overran(request, max(FIRST_RAISE, self.ample_room(request.tokens)))
+        self._cut_misses.append(seen)
+        self._withdraw_misses_that_were_thinking()
+
+    def _withdraw_misses_that_were_thinking(self) -> None:
+        for seen in self._cut_misses if self.signs_of_thinking.is_aloud else ():
+            if seen.missed and seen.request.max_tokens < self.least_room(seen.tokens):
                 self._revise(seen, "clipped")
-            self._cut_misses.append(seen)
-        if self.thinking.observe(request, response, lacks_its_canary=lacks_it):
-            for each in self._cut_misses:
-                was_thinking = self.thinking.explains(
-                    each.request, each.response, is_the_latest=False
-                )
-                if each.missed and was_thinking:
-                    self._revise(each, "clipped")
 
     def _revise(self, seen: Observation, reading: Reading) -> None:
         seen.reading = reading
         self.revisions += 1
 
     def least_room(self, tokens: int) -> int:
-        """What an answer to a prompt of this length needs, with the thinking before it."""
-        return max(self._calibrated_room, self.thinking.least_room(tokens))
+        """Returns what an answer to a prompt of this length needs, with the thinking before it."""
+        return self._room(self.thinking.needed(tokens))
 
     def ample_room(self, tokens: int) -> int:
-        return max(self._calibrated_room, self.thinking.ample_room(tokens))
+        """Returns the limit that an answer to a prompt of this length usually gets."""
+        return self._room(self.thinking.allowed(tokens))
 
-    @property
-    def _calibrated_room(self) -> int:
-        return self.calibration.answer_tokens if self.calibration else 0
+    def _room(self, thinking: int) -> int:
+        calibrated = self.calibration.answer_tokens if self.calibration else 0
+        return min(GREATEST_ROOM, max(calibrated, ANSWER_ROOM + thinking))
 
     @property
     def surcharge(self) -> int:
         """What each request is billed beyond its own text and its limit."""
         if self.added is None:
             return self.start.surcharge
-        return self.added + self.thinking.billed_beyond_the_limit(_A_FEW_WORDS) // 2
+        return self.added + self.thinking_surcharge.at_worst(_A_FEW_WORDS) // 2
 
     def _learn_counting(self, request: Request, response: Response) -> None:
         """Only controls sent before any test may loosen the check on counts."""

@@ -263,6 +263,7 @@ class Request:
     parts: tuple[str, ...] = ("user",)  # the kinds that it has
     canaries: tuple[Canary, ...] = ()
     layout: Layout = "quoted"
+    markers: int = 0  # how many its question asks for
     question: int = 0  # which wording of the open question
     expects: Expected = "canary"
     tokens: Length

@@ -12,7 +12,7 @@ Reading = Literal[
     "empty",  # it holds no text at all
     "differs",  # from the answer that the same prompt got alone
     "answered",  # it was free to say anything
-    "miscounted",  # `prompt_tokens` is not what was sent
+    "miscounted",  # `prompt_tokens` is so low that no other template explains it
     "refused",  # for its length
     # The rest are no evidence either way.
     "clipped",  # too short to hold a canary
@@ -25,6 +25,7 @@ Reading = Literal[
     "abandoned",
 ]
 
+ANSWER_ROOM = 32  # tokens for an answer proper that gives one canary
 COUNT_SLACK = 16
 COUNT_TOLERANCE = 0.02
 INEXACT_TOLERANCE = 0.15
@@ -44,6 +45,7 @@ class Observation:
     follows: "Observation | None" = field(default=None, repr=False)
     after: "Observation | None" = field(default=None, repr=False)
     notes: Mapping[str, int] | None = None  # of its check's appraisal
+    count_error: int = 0  # `prompt_tokens` less what was sent; 0 within the tolerance
 
     @property
     def id(self) -> int:
@@ -137,8 +139,7 @@ class Reader:
                 return "capped"
             case _:
                 return "failed"
-        count = self._count(request, response)
-        if count == "wrong":
+        if self._lacks_more_than_a_template(request, response):
             return "miscounted"
         if request.expects == "nothing":
             return "clipped"
@@ -147,30 +148,56 @@ class Reader:
         if request.expects == "same-text" and response.same_text is False:
             return "clipped" if response.cut_short and response.only_reasoning else "differs"
         if response.own_words >= WORDS_FOR_A_HIT:
-            return "uncounted" if count == "missing" and request.role == "probe" else "read"
+            is_uncounted = request.role == "probe" and self._lacks_a_count(request, response)
+            return "uncounted" if is_uncounted else "read"
         return self._kind_of_miss(request, response)
 
-    def _count(self, request: Request, response: Response) -> Literal["fine", "wrong", "missing"]:
-        calibration = self.calibration
-        if not calibration or calibration.estimated or request.role == "calibration":
-            return "fine"
-        if response.stand_in or not request.is_plain:
-            return "fine"  # another model has another tokenizer, and another part another template
-        if not (counted := response.prompt_tokens):
-            return "missing" if response.cut_off or self.always_counts else "fine"
+    def count_error(self, request: Request, response: Response) -> int:
+        """Returns by how much `prompt_tokens` exceeds what was sent, or 0 if it is as expected."""
+        error = self._difference(request, response)
+        # Some gateways leave cached tokens out of the count, and do not say so.
+        return 0 if error < 0 and request.repeat else error
+
+    def count_tolerance(self, tokens: int) -> float:
+        """Returns how far the count of a prompt of this length may be from what was sent."""
         share = INEXACT_TOLERANCE if self.inexact else COUNT_TOLERANCE
-        tolerance = max(COUNT_SLACK, share * request.tokens)
-        if calibration.jitter:
-            if counted > request.tokens:
-                return "fine"  # our length is only a lower bound
+        tolerance = max(COUNT_SLACK, share * tokens)
+        if self.calibration and self.calibration.jitter:
             # The jitter also blurred the measure of a line, and that error grows with the prompt.
-            growth = request.tokens / TOKENS_MEASURED_IN_JITTER
-            tolerance += _JITTER_SLACK + calibration.jitter * (1 + growth)
-        # Some gateways leave cached tokens out of the count, and some of those do not say so.
-        counts = (counted, counted + (response.cached_tokens or 0))
-        if any(abs(count - request.tokens) <= tolerance for count in counts):
-            return "fine"
-        return "missing" if request.repeat and counted < request.tokens else "wrong"
+            growth = tokens / TOKENS_MEASURED_IN_JITTER
+            tolerance += _JITTER_SLACK + self.calibration.jitter * (1 + growth)
+        return tolerance
+
+    def _has_a_known_length(self, request: Request, response: Response) -> bool:
+        if not self.calibration or self.calibration.estimated or request.role == "calibration":
+            return False
+        # Another model has another tokenizer, and another part another template.
+        return request.is_plain and not response.stand_in
+
+    def _difference(self, request: Request, response: Response) -> int:
+        counted = response.prompt_tokens
+        if not counted or not self._has_a_known_length(request, response):
+            return 0
+        if counted > request.tokens and self.calibration and self.calibration.jitter:
+            return 0  # our length is only a lower bound
+        tolerance = self.count_tolerance(request.tokens)
+        with_cached = counted + (response.cached_tokens or 0)
+        if any(abs(count - request.tokens) <= tolerance for count in (counted, with_cached)):
+            return 0
+        return counted - request.tokens
+
+    def _lacks_more_than_a_template(self, request: Request, response: Response) -> bool:
+        """A template can shrink, but to no less than nothing. So some of our text is missing."""
+        template = self.calibration.template if self.calibration else 0
+        return self.count_error(request, response) < -(max(0, template) + COUNT_SLACK)
+
+    def _lacks_a_count(self, request: Request, response: Response) -> bool:
+        """Returns whether the count that would rule out truncation is missing."""
+        if not self._has_a_known_length(request, response):
+            return False
+        if not response.prompt_tokens:
+            return response.cut_off or self.always_counts
+        return request.repeat and self._difference(request, response) < 0
 
     def _kind_of_miss(self, request: Request, response: Response) -> Reading:
         usual_room = self.calibration.answer_tokens if self.calibration else 0

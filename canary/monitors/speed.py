@@ -1,8 +1,15 @@
-"""How fast an honest prefill can be, and which answers began sooner than that."""
+"""How fast an honest prefill can be, and which answers began sooner than that.
 
+The wait for a first token is a fixed overhead, and then work that grows at least linearly with the
+prompt. The overhead is the quickest honest answer of any length. The work is that of the baseline,
+the quickest honest answer at the nearest shorter length, scaled up to the prompt's own length. An
+answer is too fast if it leaves time for only a small share of that work.
+"""
+
+import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from canary.judge.claim import Monitor
@@ -14,16 +21,15 @@ from canary.model.observation import Observation, lengths_of
 from canary.monitors.leaks import Leaks
 from canary.text import counted, seconds
 
-TOO_FAST = 0.1  # of the baseline; honest replicas reach 0.18, and leaks came at 0.02 to 0.06
+# Shares of the honest work. Honest replicas reach 0.18, and leaks came at 0.02 to 0.06.
+TOO_FAST, TOO_FAST_FOR_A_MISS = 0.1, 0.15
 NOISE = 0.025  # seconds; a smaller lead says more about the network than about the engine
 REMEASURING = "control"  # the purpose of a sample that times a baseline again
 
 _REPEATS = 3  # of a baseline before it is trusted, and of a fast answer with no other symptom
 _MOST_REMEASUREMENTS = 8
-
-
-def _is_far_sooner(waited: float, honest: float, noise: float = NOISE) -> bool:
-    return waited < TOO_FAST * honest and honest - waited > noise
+_MOST_SCALING = 4  # times a baseline's length; further out, its own error would count too much
+_SPREADS_OF_DOUBT = 2  # so many times the overhead's spread may pass for work in a baseline
 
 
 def _noise_among(honest: list[Observation]) -> float:
@@ -32,18 +38,30 @@ def _noise_among(honest: list[Observation]) -> float:
     return max(NOISE, waits[len(waits) * 9 // 10] - waits[0]) if waits else NOISE
 
 
+def _spread_of_overhead(observations: Iterable[Observation]) -> float:
+    """Returns how far the wait varies with next to nothing to read, to its upper quartile."""
+    waits = sorted(
+        seen.response.first_token
+        for seen in observations
+        if seen.request.role == "calibration" and seen.response.first_token is not None
+    )
+    return waits[len(waits) * 3 // 4] - waits[0] if waits else math.inf
+
+
 def beat_the_prompt_before(seen: Observation) -> bool | None:
     """For a repro script, which has no baseline but the shorter prompt that it has just sent."""
     waited, honest = seen.response.first_token, seen.after and seen.after.response.first_token
-    return _is_far_sooner(waited, honest or 0) if waited and seen.hit_or_missed else None
+    if not waited or not seen.hit_or_missed:
+        return None
+    return bool(honest and waited < TOO_FAST * honest and honest - waited > NOISE)
 
 
 FAST_PREFILL = Code(
     "fast-prefill",
     title="Prompts are answered without being read",
-    means="The first token came in under a tenth of the fastest honest prefill at a shorter"
-    " length, and at least 25 ms sooner. It takes three such answers, or one that "
-    "also lacks its canary.",
+    means="Beyond the fixed overhead, the first token took under a tenth of the fastest honest "
+    "prefill, scaled to the prompt's length, and came at least 25 ms too soon. It takes three such "
+    "answers, or one that also lacks its canary; for that one, 15% is the limit.",
     cause="The prompt was not computed, so the answer came from whatever its pages held.",
     fix="Fail a request whose prefill did not complete.",
     cwe=908,
@@ -130,6 +148,8 @@ class Timing:
         self._lengths: list[int] = []
         by_length, timed = defaultdict(list), list(filter(_is_honest, observations.values()))
         self._noise = _noise_among(timed)
+        self._spread = _spread_of_overhead(observations.values())
+        self._overhead = min((seen.response.first_token or 0 for seen in timed), default=0)
         for seen in timed:
             by_length[seen.tokens].append(seen)
         # Shortest first, so that a suspiciously fast answer never becomes a baseline itself.
@@ -160,10 +180,23 @@ class Timing:
             return None
         # Unstreamed, the wait includes the writing, and a short answer is rightly quicker.
         allowance = max(1, (baseline.lead_tokens + 1) / (response.lead_tokens + 1))
-        # A busy moment can slow every sample of a baseline, so a right answer must lead by more.
-        noise = self._noise if seen.reading == "read" else NOISE
-        is_too_fast = _is_far_sooner(response.first_token * allowance, baseline.seconds, noise)
-        return baseline if is_too_fast and not _is_rightly_fast(seen) else None
+        waited = response.first_token * allowance
+        if seen.missed:
+            share, noise = TOO_FAST_FOR_A_MISS, NOISE
+        else:  # a busy moment can slow every sample of a baseline, so it must lead by more
+            share, noise = TOO_FAST, self._noise if seen.reading == "read" else NOISE
+        work = self._work(baseline, seen.tokens)
+        skipped_the_work = work > 0 and waited - self._overhead < share * work
+        is_far_sooner = skipped_the_work or waited < TOO_FAST * baseline.seconds
+        lead = max(baseline.seconds, self._overhead + work) - waited
+        return baseline if is_far_sooner and lead > noise and not _is_rightly_fast(seen) else None
+
+    def _work(self, baseline: Baseline, tokens: int) -> float:
+        """Returns the seconds that reading so many tokens surely takes, beyond the overhead."""
+        if baseline.lead_tokens:
+            return 0  # its wait includes writing or thinking, which need not grow with the prompt
+        sure = baseline.seconds - self._overhead - _SPREADS_OF_DOUBT * self._spread
+        return max(0, sure) * min(_MOST_SCALING, tokens / baseline.tokens)
 
     def is_also_a_miss(self, request: int) -> bool:
         """A fast answer that also misses needs no repeat, given a fair baseline."""

@@ -4,7 +4,7 @@ import asyncio
 import random
 import secrets
 from collections.abc import Awaitable, Callable
-from statistics import fmean
+from statistics import median_low
 
 from canary.model.call import Call, Part, Piece
 from canary.model.events import CONTROL_LINES, DENSE, PLACES, QUOTING, Layout, Measured
@@ -14,8 +14,10 @@ from canary.prompts import canaries, phrases
 _LEAD = "The word is"
 _BATCH_WORDS = 120  # screened at once; the request must fit the smallest context
 _FEWEST_LINES = 2
-_LINES_MEASURED = 4
-_COUNTS_IN_JITTER = 6  # where a gateway adds a varying amount, a line is measured so many times
+_LINES_MEASURED = (4, 3, 5, 6, 7)  # in turn, until two counts give a line the same cost
+_COUNTS_IN_JITTER = 6  # where a gateway adds a varying amount, a text is counted at least so often
+_MOST_OF_THE_JITTER = 0.75  # counts that differ by this share of it include one near the least
+_RECOUNTS = 3  # of words that seem split; a padding in one request of five strikes all 1 in 600
 _COUNTS_TO_FIND_JITTER = 24
 
 Stretch = tuple[str, str]  # its first line, and the word that its other lines repeat
@@ -54,9 +56,9 @@ class PromptBuilder:
         if leads[0]:
             leads += [await count(_LEAD) for _ in range(2)]
         if self.jitter or len(set(leads)) > 1:
-            leads += [await count(_LEAD) for _ in range(_COUNTS_IN_JITTER)]
+            leads += await self._counts_in_jitter(count, _LEAD)
         seen = [lead for lead in leads if lead]
-        lead = round(fmean(seen)) if seen else None
+        lead = min(seen, default=None)
         self.jitter = max(self.jitter, max(seen) - min(seen)) if seen else 0
         self._costs, self._extra = {}, {}
         padded = lead and (lead + 8 if self.jitter else await count(_LEAD + phrases.FILLER * 8))
@@ -75,10 +77,18 @@ class PromptBuilder:
                 return difference
         return 0
 
-    async def _count_twice(self, text: str) -> int:
-        """A replica with another template must not set the measure for all, so most votes win."""
-        first, second = await self._count(text), await self._count(text)
-        return first if first == second else await self._count(text)
+    async def _counts_in_jitter(
+        self, by_engine: Callable[[str], Awaitable[int | None]], text: str
+    ) -> list[int]:
+        """Counts a text until both ends of the jitter have shown. The least count is its own."""
+        counts: list[int] = []
+        for sent in range(1, _COUNTS_TO_FIND_JITTER + 1):
+            if counted := await by_engine(text):
+                counts.append(counted)
+            spread = max(counts) - min(counts) if counts else 0
+            if sent >= _COUNTS_IN_JITTER and spread >= _MOST_OF_THE_JITTER * self.jitter:
+                break
+        return counts
 
     async def _count_locally(self, text: str) -> int:
         return self.estimate(text)
@@ -141,8 +151,9 @@ class PromptBuilder:
         # Reversed, so that this request holds no part of the canary.
         text, whole = " ".join([_LEAD, *reversed(words)]), self._lead + len(words)
         extra = await self._count(text) - whole
-        if extra and not self.splits_words and await self._count(text) != whole + extra:
-            extra = await self._count(text) - whole  # one of them came from another template
+        for _ in range(0 if self.splits_words else _RECOUNTS):
+            if extra:  # the count may have come from another template, or with a padding
+                extra = min(extra, await self._count(text) - whole, key=abs)
         if not extra:
             self.whole_words.update(words)
         return extra
@@ -151,16 +162,26 @@ class PromptBuilder:
         """The tokens that one more such line adds to a prompt."""
         async with self._measuring:
             if line not in self._costs:
-                if self.jitter:
-                    times = TOKENS_MEASURED_IN_JITTER // self.estimate(line)
-                    text = line * times + _LEAD
-                    total = fmean([await self._count(text) for _ in range(_COUNTS_IN_JITTER)])
-                else:
-                    times = _LINES_MEASURED
-                    total = await self._count_twice(line * times + _LEAD)
-                self._costs[line] = max(1, round((total - self._lead) / times))
+                self._costs[line] = max(1, round(await self._measure(line)))
                 self._on_measured(self.measured)
             return self._costs[line]
+
+    async def _measure(self, line: str) -> float:
+        """Returns how the count grows with each line.
+
+        Each try has another number of lines, so two that agree were not both padded.
+        """
+        if self.jitter:
+            times = TOKENS_MEASURED_IN_JITTER // self.estimate(line)
+            counts = await self._counts_in_jitter(self._count, line * times + _LEAD)
+            return (min(counts) - self._lead) / times
+        costs: list[float] = []
+        for times in _LINES_MEASURED:
+            cost = (await self._count(line * times + _LEAD) - self._lead) / times
+            if round(cost) in map(round, costs):
+                return cost
+            costs.append(cost)
+        return median_low(costs)
 
     async def measure_in_jitter(self) -> None:
         """No word can be screened, so each is taken as one token. Lengths are then lower bounds."""

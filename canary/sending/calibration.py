@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING
 
 from canary.dialects.base import Json
 from canary.errors import Halt
-from canary.history.thinking import ANSWER_ROOM
 from canary.judge.reasons import reason_for
 from canary.model.call import Call, Part, merged
 from canary.model.events import Calibrated, LessThinking
-from canary.model.observation import COUNT_SLACK, Observation, used_up_its_room
+from canary.model.observation import ANSWER_ROOM, COUNT_SLACK, Observation, used_up_its_room
 from canary.prompts.canaries import draw
 from canary.prompts.phrases import SUBJECTS, Phrasebook
 from canary.sending.controls import choose_open_question, echoes_often
@@ -158,7 +157,7 @@ class Calibration:
     async def _adapt_to_thinking(self) -> bool:
         """Done once, when thinking is first seen. Returns whether that was now."""
         session, prompts = self._session, self._session.prompts
-        if self._has_adapted or not session.history.thinking.was_seen:
+        if self._has_adapted or not session.history.signs_of_thinking.was_seen:
             return False
         self._has_adapted = True
         if prompts.wording == prompts.book.wordings[0]:
@@ -168,6 +167,8 @@ class Calibration:
             parameters = session.wire.parameters
             parameters.encoder = replace(parameters.encoder, less_thinking=fields)
             session.record(LessThinking(fields=fields))
+            # The switch may have changed the chat template, so all is measured again.
+            self._counts = await prompts.start(self._counter.count)
         return True
 
     async def _way_to_think_less(self) -> Json:

@@ -10,10 +10,9 @@ from typing import Any
 from canary.dialects.base import Dialect
 from canary.dialects.chat import Chat
 from canary.history.history import History
-from canary.history.thinking import ANSWER_ROOM
 from canary.model.call import Call, Piece
 from canary.model.events import Layout, Request, Response, Role, Stored
-from canary.model.observation import Observation, Reading
+from canary.model.observation import ANSWER_ROOM, Observation, Reading
 from canary.prompts import canaries, phrases
 from canary.prompts.builder import PromptBuilder
 from canary.sending.lab import Appraiser, Lab, Picker, Tenant
@@ -126,7 +125,9 @@ class Rehearsal(Lab):
 
     def thinking(self, tokens: int) -> int:
         """What the model is likely to think about a prompt of this length."""
-        return self._history.thinking.expected(tokens) if self._history else 0
+        if not (history := self._history):
+            return 0
+        return history.thinking.usual(tokens) + history.thinking_surcharge.expected(tokens)
 
     @property
     def gate(self) -> int | None:

@@ -123,13 +123,13 @@ class Session(Lab):
         return Scale(self.options, self.history.hints, context, run.edge, run.fleet.size)
 
     def room_for(self, tokens: int) -> int:
-        offered = self.history.thinking.offered_room(tokens)
-        if offered and not self.run.is_short(tokens) and self.run.monitor(Speed).anomalies():
-            offered = 0  # an answer that began too soon was not thinking, and may be anyone's text
-        if offered and self.run.context and self.run.inexact:
+        raised = self.history.thinking.raised_limit(tokens)
+        if raised and not self.run.is_short(tokens) and self.run.monitor(Speed).anomalies():
+            raised = 0  # an answer that began too soon was not thinking, and may be anyone's text
+        if raised and self.run.context and self.run.inexact:
             # A refusal for the room's sake would pass for one of the prompt.
-            offered = min(offered, self.run.context - tokens - limits.margin(self.run, tokens) // 2)
-        return max(self.history.ample_room(tokens), offered)
+            raised = min(raised, self.run.context - tokens - limits.margin(self.run, tokens) // 2)
+        return max(self.history.ample_room(tokens), raised)
 
     @property
     def echo_only(self) -> bool:
@@ -304,7 +304,7 @@ class Session(Lab):
         if follows and not call.max_tokens and (call.repeat or call.cacheable):
             call = call.but(max_tokens=follows.request.max_tokens)  # a cache may key on it
         elif call.expects == "anything" and call.op == GENERATE and not call.max_tokens:
-            call = call.but(max_tokens=self.history.ample_room(call.tokens))  # it needs no offer
+            call = call.but(max_tokens=self.history.ample_room(call.tokens))  # never a raised one
         fields: dict[str, Any] = self.request_for(call, tenant, role, purpose) | {
             "experiment": experiment or self.experiment,
             "follows": follows and follows.id,
@@ -385,9 +385,10 @@ class Session(Lab):
     ) -> tuple[Observation, Reply]:
         wire, reply, first = self.wire, Reply(), not self._in_flight
         deadline = self.guard.deadline(request, sum(self._in_flight.values()))
-        thinking = self.history.thinking
-        may_think_aloud = thinking.is_aloud or bool(thinking.offered_room(request.tokens))
-        beyond = thinking.billed_beyond_the_limit(request.tokens)
+        history = self.history
+        is_raised = history.thinking.raised_limit(request.tokens) > 0
+        may_think_aloud = history.signs_of_thinking.is_aloud or is_raised
+        beyond = history.thinking_surcharge.at_worst(request.tokens)
         if request.role == "calibration":  # these go one by one, and find out
             beyond += min(GREATEST_ROOM, self.remaining - request.reserved)
         order = Order(call, request.max_tokens, request.account, deadline, may_think_aloud, beyond)

@@ -102,7 +102,9 @@ async def _probe_last_tokens(session: Session) -> None:
     """The room left for a model that reasons could hide a window. Speed and canaries still show."""
     run = session.run
     context = run.context or 0
-    takes_much = run.history.thinking.was_seen and run.edge < context * (1 - _MOST_FOR_THINKING)
+    takes_much = run.history.signs_of_thinking.was_seen and run.edge < context * (
+        1 - _MOST_FOR_THINKING
+    )
     if takes_much and limits.reaches_context(run):
         session.skip(
             f"the model thinks so long that it cannot answer a prompt of over {run.edge:,} tokens",
