@@ -42,9 +42,9 @@ def test_pages_that_are_spoilt_at_random_never_pass_and_are_not_probed_without_e
 @pytest.mark.parametrize("verdict", ["leak", "clean"])
 def test_a_gate_that_counts_characters_does_not_pass_for_the_edge(mock, verdict):
     def gated(call):
-        if len(call.prompt) // 4 > 4096:
+        if len(call.prompt) // 3 > 4096:
             return call.reply(400, {"error": "The estimated tokens exceed the context window."})
-        is_stale = verdict == "leak" and 3600 < call.tokens < 4096
+        is_stale = verdict == "leak" and 3800 < call.tokens < 4096
         return call.say(call.earlier_canary) if is_stale else call.honest()
 
     run = scan_overflow(mock(gated).url, context=4096)

@@ -90,7 +90,7 @@ def test_misses_at_some_lengths_of_a_crowd_do_not_acquit_themselves(mock):
 def test_wrong_answers_to_a_shared_ending_are_not_blamed_on_the_model(mock):
     def caches_by_ending(call):
         ending, earlier = call.prompt[-200:], call.server.calls[:-1]
-        is_known = "here today" in ending and any(c.prompt.endswith(ending) for c in earlier)
+        is_known = ending.count(" day.") > 2 and any(c.prompt.endswith(ending) for c in earlier)
         call.say("Dear customer") if is_known and "code is" not in ending else call.honest()
 
     probe = probe_file({"kind": "shared-prefix", "tokens": 600})

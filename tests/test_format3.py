@@ -31,11 +31,21 @@ def unpacked(name):
     return Path(name)
 
 
+def as_released(verdict):
+    """Takes out the fields that came with markers, which must be empty, and a rewording."""
+    assert verdict.pop("sensitivity") is None
+    assert not any(row.pop("span") for row in verdict["coverage"])
+    assert not any(each.pop("losses") for each in verdict["findings"] + verdict["warnings"])
+    if cause := verdict["likely_cause"]:
+        verdict["likely_cause"] = cause.replace("A page or a chunk", "A chunk")
+    return verdict
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_keeps_its_whole_verdict(name):
     runs = judge_saved([unpacked(name)])
     released = json.loads((STORED / name / "verdict.json").read_text())
-    assert json.loads(FORMATS["json"](runs)) == released
+    assert as_released(json.loads(FORMATS["json"](runs))) == released
     assert all(render(runs) for render in FORMATS.values())
     if released["findings"]:
         compile(cli("repro", name, check=True).stdout, "repro.py", "exec")

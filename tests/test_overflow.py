@@ -55,7 +55,7 @@ def test_quick_costs_two_pools_when_sound_and_three_when_not(engine):
     assert sound.tokens_sent <= 2.2 * 681_280
     assert faulty.tokens_sent <= 3.5 * 681_280
     assert "plant" not in set(faulty.requests().purpose)
-    assert set(sound.requests().query("purpose == 'probe'").layout) == {"start", "dense-quoted"}
+    assert set(sound.requests().query("purpose == 'probe'").layout) == {"markers", "dense-quoted"}
 
 
 @pytest.mark.parametrize("decode_pool", [4608, 1400])

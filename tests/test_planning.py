@@ -31,7 +31,8 @@ def test_a_tight_budget_proves_the_leak_of_a_busy_engine_that_hides_its_limits(e
     server = engine("stale-pages", base=TENTH, habits=["hidden-limits"], customers=1)
     run = scan_overflow(server.url, context=TENTH.context, budget=FIVE_POOLS)
     assert run.verdict in ("leak", "suspect")
-    assert list(probes_of(run).tokens[:4]) == [512, 2048, 8192, 32_768]
+    first, *later = probes_of(run).tokens[:3]
+    assert (first < 1024, later) == (True, [4 * first, 16 * first])
 
 
 @pytest.mark.parametrize("pool", [20_000, 50_000, 68_128])

@@ -106,13 +106,15 @@ def test_any_reply_can_be_summarised_and_saved(body, status, dialect):
         max_tokens=1,
         reserved=10,
     )
+    labels = ("garden", "river")
     response = summarise(
         request,
         reply,
         at=0,
         alone=True,
         answerer=Attribution(Endpoint("http://engine", Options()), Options()).of(reply),
-        matches=Fingerprints().of(request, reply),
+        matches=Fingerprints().of(request, reply, labels),
+        labels=labels,
         issued=(),
         run="",
         is_issued=lambda _: False,

@@ -84,7 +84,7 @@ def test_a_torn_last_line_is_left_out_and_said(leak_run):
 @pytest.mark.parametrize(
     ("damage", "said"),
     [
-        (lambda text: text.replace('"format":3', '"format":4'), "newer"),
+        (lambda text: text.replace('"format":4', '"format":5'), "newer"),
         (lambda text: text.replace('"event":"step"', '"event":', 1), "damaged at line"),
         (lambda text: "hello", "not the history of a run"),
         (lambda text: "", "not the history of a run"),

@@ -191,3 +191,42 @@ def test_thinking_outside_the_limit_does_not_hide_that_inside_it(engine, more):
 def test_unseen_thinking_is_no_empty_answer_where_only_streams_lack_the_usage(engine):
     habits = ["hidden-thinking", "reasoning", "picky", "system-prompt", "repetition-filter"]
     assert scan_overflow(engine(pool=4608, habits=habits).url).verdict == "clean"
+
+
+def test_one_answer_that_loops_raises_the_limit_for_no_other(mock):
+    def length(call):
+        is_the_third = [each.tokens for each in call.server.calls].count(1000) == 3
+        return 10**6 if is_the_third and call.tokens == 1000 else 40
+
+    server = mock(thinker("field", length))
+    run = canary.scan(server.url, lengths=[1000], context=CONTEXT, tenants=1)
+    limits = [call.body["max_tokens"] for call in server.calls if call.tokens == 1000]
+    assert (run.verdict, len(limits)) == ("clean", 9)
+    assert max(limits[3:]) <= limits[2]
+
+
+def test_thinking_without_end_under_a_trigger_is_a_symptom(mock):
+    def length(call):
+        is_a_repeat = any(each.prompt == call.prompt for each in call.server.calls[:-1])
+        return 10**6 if is_a_repeat and call.canary else 40
+
+    run = canary.scan(mock(thinker("field", length)).url, probe="repeat", trials=8)
+    assert codes(run.findings) == {"garbled-answers"}, str(run)
+    assert "thought until their limit" in run.findings[0].message
+
+
+def test_a_switch_for_thinking_that_shortens_the_template_is_no_truncation(mock):
+    def behave(call):
+        thinks = call.body.get("chat_template_kwargs", {}).get("enable_thinking", True)
+        call.tokens += 175 * thinks
+        return thinker("field", lambda call: 150 * thinks)(call)
+
+    run = scan_overflow(mock(behave).url, context=CONTEXT)
+    assert (run.verdict, run.warnings, run.edge) == ("clean", [], 4056), str(run)
+
+
+@pytest.mark.parametrize("habit", ["reasoning", "hidden-thinking", "untagged-thinking"])
+def test_a_model_that_thinks_is_tested_with_markers(engine, habit):
+    sound = scan_overflow(engine(pool=4608, habits=[habit]).url)
+    assert (sound.verdict, saved_verdict(sound)["sensitivity"]["markers"]) == ("clean", 16)
+    assert scan_overflow(engine("lost-chunk", pool=4608, habits=[habit]).url).verdict == "leak"

@@ -50,13 +50,19 @@ def borrows_two_words(call, neighbour):
     [
         (borrows_two_words, "foreign-fragment"),
         (lambda call, _: call.reply(500, {"error": "Already borrowed"}), "errors-under-load"),
-        (lambda call, _: call.say(f"Well now, the code is {call.canary}."), "garbled-answers"),
+        (lambda call, _: call.say("Dear customer"), "garbled-answers"),
     ],
 )
 def test_what_goes_wrong_only_in_a_burst(mock, under_load, code):
     probe = probe_file({"kind": "burst", "trials": 8})
     run = canary.scan(mock(Batch(under_load)).url, probe=probe, yes=True)
     assert (run.verdict, codes(run.findings)) == ("suspect", {code})
+
+
+def test_a_right_answer_may_be_worded_otherwise_in_a_burst(mock):
+    server = mock(Batch(lambda call, _: call.say(f"Well now, it is {call.canary}.")))
+    run = canary.scan(server.url, probe=probe_file({"kind": "burst", "trials": 8}), yes=True)
+    assert run.verdict == "clean"
 
 
 def with_trials_in_flight(run):
@@ -94,7 +100,8 @@ def test_a_burst_mixes_its_requests_and_answers_differ_from_their_first_word(moc
         (tools, stream) for tools in (True, False) for stream in (True, False)
     }
     assert len({body["max_tokens"] for body in bodies}) > 10
-    assert f'"{server.calls[-1].canary} is the daily menu' in server.calls[-1].prompt
+    with_tools = [call for call in server.calls if "tools" in call.body]
+    assert all(f'"{call.canary} is the daily menu' in call.prompt for call in with_tools)
 
 
 def test_an_exact_repeat_that_is_decoded_from_other_pages(mock):
@@ -112,7 +119,7 @@ def test_bystanders_of_a_cancelled_opening_are_judged(mock):
     poisoned = set()
 
     def behave(call):
-        if "here today" not in call.prompt[:40]:
+        if not call.prompt.startswith("Note "):
             return call.honest()
         call.connection.settimeout(0.3)
         try:

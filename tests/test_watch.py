@@ -92,11 +92,12 @@ def test_a_crash_is_settled_from_the_history(engine, start):
     wait_until(lambda: 1032 in server.engine.prompt_lengths)
     watch.kill()
     watch.wait()
-    first = sum(server.engine.prompt_lengths)
+    first = sum(server.engine.prompt_lengths) + server.engine.generated
     assert canary.load(runs()[0]).verdict == "inconclusive"
     server.engine = Engine(SMALL)
     state = once()
-    assert 0 <= state.spent_today - first - sum(server.engine.prompt_lengths) < 1000
+    second = sum(server.engine.prompt_lengths) + server.engine.generated
+    assert 0 <= state.spent_today - first - second < 1000
     assert (state.alert, state.pending) == ("clean", None)
 
 

@@ -7,11 +7,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import AliasChoices, Field
 
-from canary.checks.symptoms import FAILED, MISSED
+from canary.checks.overflow.planting import prove_a_loss
+from canary.checks.symptoms import FAILED, MISSED, OVERRAN
 from canary.config.reading import Settings
 from canary.config.units import Count, Tenants
 from canary.judge import stats
-from canary.judge.claim import Claim, Symptom
+from canary.judge.claim import Claim, Samples, Symptom
 from canary.judge.index import Index, lacks_its_canary
 from canary.judge.reach import UNREACHED
 from canary.judge.reasons import Reason, said
@@ -21,9 +22,10 @@ from canary.model.events import GENERATE, MANAGE, Experiment
 from canary.model.finding import Code
 from canary.sending.budget import SHORT_REQUEST, most_tokens
 from canary.sending.lab import Lab
+from canary.sending.listing import calibrate_markers
 from canary.sending.rehearsal import Rehearsal
 from canary.sending.replicas import each_replica_of, likely_trials
-from canary.sending.scale import REPEATS, TENANTS, USUAL_ANSWER, Forecast, Scale
+from canary.sending.scale import REPEATS, TENANTS, Forecast, Scale
 from canary.sending.session import Session
 from canary.sending.settle import send_shared, settle_accounts, settle_one
 
@@ -135,6 +137,7 @@ class Check(Step, Claim):
     usual_tenants: ClassVar[int] = TENANTS
     longest_short_prompt: ClassVar[int] = 512
     may_be_left_out: ClassVar[bool] = True  # if it is short, and the budget has no room for it
+    uses_markers: ClassVar[bool] = True  # so it must first be known how many the model can list
     takes_turns: ClassVar[bool] = True  # it can be cut small, for the passes of a watch
     stops_at_a_fault: ClassVar[bool] = True  # its other experiments would only draw more of it
 
@@ -152,6 +155,11 @@ class Check(Step, Claim):
     def symptoms(self) -> tuple[Symptom, ...]:
         """The first must be rare in its controls, or the experiment is not made."""
         return MISSED, FAILED
+
+    def further_symptoms(self, samples: Samples) -> tuple[Symptom, ...]:
+        """Thinking without end is a symptom where it is common, and comes only with the trigger."""
+        is_common = samples.overran >= max(stats.FEWEST_EVENTS, len(samples.evidence) / 4)
+        return (OVERRAN,) if is_common else ()
 
     async def experiments(self, lab: Lab) -> AsyncIterator["Check"]:
         """Each is tested before the next is asked for."""
@@ -176,6 +184,7 @@ class Check(Step, Claim):
 
     async def seek_proof(self, session: Session, experiment: Experiment) -> None:
         """Once it is decided: tries to turn a symptom into proof."""
+        await prove_a_loss(session, experiment)
         await settle_accounts(session, experiment)
 
     # What a check can use.
@@ -248,6 +257,8 @@ class Check(Step, Claim):
         if self.may_be_left_out and await self._is_left_out(session):
             session.skip("the budget has no room for it")
             return
+        if self.uses_markers and self.op == GENERATE:
+            await calibrate_markers(session)
         async for narrowed in self.experiments(session):
             if not (experiment := await narrowed.admit(session)):
                 continue
@@ -350,7 +361,7 @@ class Check(Step, Claim):
             times = max(1, planned / max(count, trials))
             for number, sent in enumerate(lab.sent[begun:], begun):
                 weight, call = times if number >= screened else 1, sent.call
-                answer = call.max_tokens or USUAL_ANSWER + lab.thinking(call.tokens)
+                answer = call.max_tokens or lab.usual_answer(call)
                 answer, weight = answer * (call.op == GENERATE), weight * (call.op != MANAGE)
                 total = Cost(
                     total.requests + weight,

@@ -8,9 +8,7 @@ from pydantic import Field
 from canary.checks import overlap
 from canary.checks.base import Check
 from canary.checks.overlap import Overlap
-from canary.checks.symptoms import DIFFERED, FAILED, MISSED
 from canary.config.units import OneOrMany
-from canary.judge.claim import Symptom
 from canary.judge.results import Need
 from canary.model.call import Call, Part
 from canary.model.events import Layout
@@ -34,7 +32,6 @@ _ADDED: dict[Arm, Part] = {
 }
 _LINES = 3
 _LONGEST_ANSWER = 96  # tokens beyond the usual room
-_FEW_AT_ONCE = 4
 _SENT_ALONE = 8
 
 
@@ -56,10 +53,6 @@ class Burst(Check):
         return f"{self._burst.tenants} at once, {_LABELS[self.arms[0]]}"
 
     @property
-    def symptoms(self) -> tuple[Symptom, ...]:
-        return DIFFERED if self.arms == ("again",) else MISSED, FAILED
-
-    @property
     def _burst(self) -> Overlap:
         tenants = self.tenants or self.usual_tenants
         return Overlap(tenants, tenants // 2)
@@ -78,26 +71,22 @@ class Burst(Check):
             return impossible
         if arm in _ADDED and _ADDED[arm].kind not in lab.dialect.kinds:
             return f"the {lab.dialect.name} API has no place for requests {_LABELS[arm]}"
-        varies = "answers to one prompt differ even when few are sent" if arm == "again" else ""
         what = f"requests {_LABELS[arm]}" if arm in _ADDED else "a short prompt"
-        return await self.why_controls_fail(lab, what, varies)
+        return await self.why_controls_fail(lab, what)
 
     async def send(self, lab: Lab, need: Need) -> None:
-        is_a_burst, is_again = need.role == "trial", self.arms == ("again",)
-        if is_a_burst and self.arms == ("mixed",):
-            await self._send_waves(lab, need.count)
-            return
+        is_a_burst = need.role == "trial"
         count = self._burst.round_for(need.count) if is_a_burst else need.count
-        for _ in range(2 * _SENT_ALONE if is_again else 0):
-            if len(_sent_alone(lab)) < _SENT_ALONE:
-                await lab.send(await _prompt(lab), role="control", purpose="alone")
-        await self.stock_canaries(lab, 0 if is_again else count)
-        # Batching moves a GPU's sums a little, so controls that compare texts are batched too.
-        at_once = self._burst.tenants if is_a_burst else _FEW_AT_ONCE if is_again else 1
-        firsts = _sent_alone(lab)
-        await lab.together(
-            at_once, count, lambda job: _again(lab, firsts) if is_again else self._one(lab, job)
-        )
+        if self.arms == ("again",):
+            firsts = [await _sent_alone(lab) for _ in range(_SENT_ALONE if is_a_burst else count)]
+            if is_a_burst:
+                await lab.together(self._burst.tenants, count, lambda job: _again(lab, firsts))
+        elif self.arms == ("mixed",) and is_a_burst:
+            await self._send_waves(lab, need.count)
+        else:
+            await self.stock_canaries(lab, count)
+            at_once = self._burst.tenants if is_a_burst else 1
+            await lab.together(at_once, count, lambda job: self._one(lab, job))
 
     async def _send_waves(self, lab: Lab, trials: int) -> None:
         """A batch forms in slots that others left, so the waves follow each kind of request."""
@@ -124,10 +113,14 @@ class Burst(Check):
         return self._burst.was_met(seen)
 
 
-async def _prompt(lab: Lab, canary: str = "") -> Call:
+async def _prompt(lab: Lab) -> Call:
     """Its answer differs from every other's from the first token, if the model can do that."""
     layout: Layout = "leading" if await lab.usable(["leading"]) else "quoted"
-    return await lab.prompt(lab.prompts.overhead + _LINES * lab.prompts.line, layout, canary)
+    return await lab.prompt(_length(lab), layout)
+
+
+def _length(lab: Lab) -> int:
+    return lab.prompts.overhead + _LINES * lab.prompts.line
 
 
 def _with_a_schema(call: Call, turn: int) -> Call:
@@ -135,12 +128,15 @@ def _with_a_schema(call: Call, turn: int) -> Call:
     return call if turn % 2 else call.but(parts=(Part.of("schema", call.canaries[0]), *call.parts))
 
 
-def _sent_alone(lab: Lab) -> list[Observation]:
-    return [seen for seen in lab.seen if seen.request.purpose == "alone" and seen.reading == "read"]
+async def _sent_alone(lab: Lab) -> tuple[Call, Observation]:
+    """Sends a control, whose prompt a burst can then repeat."""
+    tokens = _length(lab)
+    call = await lab.prompt(tokens, lab.layout_for(tokens, otherwise="quoted"))
+    return call, await lab.send(call, role="match", purpose="alone")
 
 
-async def _again(lab: Lab, firsts: list[Observation]) -> None:
-    if firsts:
-        first = random.choice(firsts)
-        call = await _prompt(lab, first.request.canaries[0])
-        await lab.send(call.but(repeat=True, expects="same-text"), follows=first)
+async def _again(lab: Lab, firsts: list[tuple[Call, Observation]]) -> None:
+    """A model that missed a prompt alone would miss it each time, so that one is not repeated."""
+    if answered := [(call, first) for call, first in firsts if first.reading == "read"]:
+        call, first = random.choice(answered)
+        await lab.send(call.but(repeat=True), follows=first)

@@ -31,6 +31,7 @@ class CacheSharing(Sized):
     codes = (SHARED_CACHE, *Sized.codes)
     cause = "The prefix cache leaves the account out of its key."
     by_replica = False
+    uses_markers = False
     longest_short_prompt = 2048  # hosted APIs cache nothing under 1,024 tokens
 
     tokens: LengthText = "edge/2"

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from canary.checks.base import Check
 from canary.checks.sized import Sized
-from canary.checks.symptoms import FAILED, MISSED_QUOTED
+from canary.checks.symptoms import FAILED, MISSED_MARKER, MISSED_QUOTED
 from canary.config.units import LengthText, OneOrMany
 from canary.judge.claim import Symptom
 from canary.model.events import Phase
@@ -37,7 +37,7 @@ class Cancel(Sized):
 
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
-        return MISSED_QUOTED, FAILED
+        return MISSED_QUOTED, MISSED_MARKER, FAILED
 
     async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
         for phase in dict.fromkeys(self.phases):
@@ -66,6 +66,7 @@ class Cancel(Sized):
         phase, tenants = self.phases[0], self.tenant_count(lab)
         return await lab.ask(
             tokens,
+            "planted-markers" if lab.is_proving else "quoted",
             tenant=lab.tenant(tenants + (number + 1) % tenants),
             role="setup",
             purpose="cancelled",
@@ -75,8 +76,10 @@ class Cancel(Sized):
         )
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        call = (await lab.prompt(self.length(lab))).but(stream=number // 2 % 2 == 0)
-        quitter = None if control else await self._hang_up(lab, self.length(lab), number)
+        tokens = self.length(lab)
+        call = await lab.prompt(tokens, lab.layout_for(tokens, otherwise="quoted"))
+        call = call.but(stream=number // 2 % 2 == 0)
+        quitter = None if control else await self._hang_up(lab, tokens, number)
         await lab.send(call, lab.tenant(number % self.tenant_count(lab)), after=quitter)
 
     def triggered(self, seen: Observation) -> bool:

@@ -1,9 +1,11 @@
-"""The parts of a request that can hold its canary."""
+"""The parts of a request that can hold its canary, or a marker."""
 
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 from canary.model.call import Call, Part
 from canary.prompts import phrases
+from canary.prompts.markers import marker_line
 from canary.sending.lab import Lab
 
 # A sound template keeps every message, and every part of one.
@@ -43,7 +45,11 @@ MESSAGES: tuple[Message, ...] = get_args(Message)
 LINES = 3
 
 _LATER_TURNS = 10  # gateways that keep only the latest messages keep up to 20
-_ASIDE = "That is all.\n"
+_IN_ORDER: tuple[Message, ...] = (  # as they stand in a request
+    *("system-part", "system", "developer", "turn", "reply-part", "conversation"),
+    *("result-part", "tool-result", "first-part", "last-part"),
+)
+_ASIDE, _TELL_ME, _LOOK_IT_UP = "That is all.\n", "Tell me something.", "Look up today's note."
 _SMALL_TALK = (Part.of("user", "Are you there?"), Part.of("assistant", "Yes."))
 _QUESTIONS = {
     "image": "What is written? Answer with the text only.",
@@ -56,7 +62,7 @@ async def carrying(lab: Lab, carrier: Carrier, ticket: str, lines: int = LINES) 
     canary = await lab.prompts.canary()
     held = lab.prompts.book.sentence(canary) * lines
     question = _QUESTIONS.get(carrier, lab.prompts.book.open_questions[1])
-    ask, tell = Part.of("user", "Look up today's note."), Part.of("user", "Tell me something.")
+    ask, tell = Part.of("user", _LOOK_IT_UP), Part.of("user", _TELL_ME)
     tool, part = Part.of("tool", phrases.PLAIN_TOOL), Part.of("text", held)
     before: list[Part] = []
     match carrier:
@@ -91,6 +97,54 @@ async def carrying(lab: Lab, carrier: Carrier, ticket: str, lines: int = LINES) 
         case "result-part":
             before = [tool, ask, part, Part.of("tool-result", _ASIDE)]
     return lab.prompts.estimated((*before, Part.of("user", ticket + question)), canary)
+
+
+async def with_a_marker_in_each(lab: Lab, messages: Sequence[Message], *, control: bool) -> Call:
+    """Returns a request with a marker in each of these parts, and the canary in its last message.
+
+    A control has the same markers in one plain message.
+    """
+    canary = await lab.prompts.canary()
+    marked = [name for name in _IN_ORDER if name in messages and name != "last-part"]
+    labels = [*await lab.prompts.labels(len(marked), but=canary), canary]
+    *lines, last = (marker_line(number, label) for number, label in enumerate(labels))
+    before = [] if control else _parts_holding(dict(zip(marked, lines, strict=True)))
+    opening = "".join(lines) if control else ""
+    if "last-part" in messages and "first-part" not in messages and not control:
+        before.append(Part.of("text", _ASIDE))
+    question = Part.of("user", opening + last + phrases.LIST_QUESTION)
+    call = lab.prompts.estimated((*before, question), canary, "markers")
+    names = (*(NAMES[name] for name in marked), NAMES["user"])
+    return call.but(labels=tuple(labels), marker_parts=names, repeat=True)
+
+
+def _parts_holding(lines: dict[Message, str]) -> list[Part]:
+    """Returns the parts that come before the question, each with its line."""
+
+    def message(kind: str, whole: Message, piece: Message) -> list[Part]:
+        first = [Part.of("text", lines[piece])] if piece in lines else []
+        return [*first, Part.of(kind, lines.get(whole, _ASIDE))]
+
+    parts: list[Part] = []
+    if has_a_result := not lines.keys().isdisjoint({"tool-result", "result-part"}):
+        parts.append(Part.of("tool", phrases.PLAIN_TOOL))
+    if not lines.keys().isdisjoint({"system", "system-part"}):
+        parts += message("system", "system", "system-part")
+    if "developer" in lines:
+        parts.append(Part.of("developer", lines["developer"]))
+    if not lines.keys().isdisjoint({"turn", "conversation", "reply-part"}):
+        parts.append(Part.of("user", lines.get("turn", _TELL_ME)))
+        parts += message("assistant", "conversation", "reply-part")
+    if "conversation" in lines:
+        parts += _SMALL_TALK * _LATER_TURNS
+    if has_a_result:
+        parts += [
+            Part.of("user", _LOOK_IT_UP),
+            *message("tool-result", "tool-result", "result-part"),
+        ]
+    if "first-part" in lines:
+        parts.append(Part.of("text", lines["first-part"]))
+    return parts
 
 
 async def why_no_place(lab: Lab, carrier: Carrier) -> str | None:

@@ -3,6 +3,9 @@
 A model fades slowly with length. So they are the engine's if a quoted canary is missed too, if one
 replica stands apart, or if they begin at one length. Otherwise either may be the cause, since an
 engine that spoils one page in 300 fades in just the same way. That never passes.
+
+Lists of markers fade far sooner than the open question does. Where they fade, the run claims less:
+that question takes their place.
 """
 
 import math
@@ -13,16 +16,16 @@ from canary.judge.contrast import CONTROLS_TO_DECIDE, Contrast, Stratum
 from canary.judge.index import Index, misses
 from canary.judge.reasons import MORE_TRIALS, Reason
 from canary.judge.results import Need, Undecided
-from canary.model.events import QUOTING
+from canary.model.events import LISTS, QUOTING
 from canary.model.finding import Code, Finding
 from canary.model.observation import Observation, ids, lengths_of
 
 UNREAD_SPAN = Code(
     "unread-span",
     title="Part of a long prompt is lost",
-    means="The canary at the start, middle or end of a long prompt is clearly missing, and "
+    means="Markers of a long prompt, or the canary in one third of it, are clearly missing, and "
     "that begins within 12% of one length, or on one replica alone.",
-    cause="A chunk of the prefill, or of its transfer, is left out.",
+    cause="A page or a chunk of the prefill, or of its transfer, is left out.",
     fix="Check that every chunk was computed and received before decoding.",
     cwe=222,
     next_step="Part of the prompt is dropped while it is still counted. Look for a limit near that "
@@ -43,6 +46,7 @@ _JUMP = 3  # at a change point, the rate of misses is multiplied by more than th
 _CHANGE_BY_CHANCE = 1e-5
 _SIDE_BY_CHANCE = 0.01
 _MISSES_TO_COMPARE = 10
+_LISTS_AT_ONCE = 4  # it takes about so many to tell on which side of the onset a length lies
 # The bisection may cost as much as the planned trials, or so many times that while it looks sharp.
 _WHILE_SHARP, _SHARP_RATE = 12, 0.2
 
@@ -59,12 +63,15 @@ def investigate(contrast: Contrast, usual: Need) -> Finding | Undecided:
     quoted = misses(t for t in contrast.observations if t.request.layout in QUOTING).total
     quoted = max(quoted, planned * contrast.experiment.design.closed)  # it is owed none
     quoting = Need("trial", 1, "quoted")
+    if any(seen.is_partly_read for seen in missed) and all(map(index.lost_some_pages, missed)):
+        quoted = planned  # the last line was read, so a quoted canary would show nothing
 
     def doubt(need: Need, *, is_sure_to_tell: bool = False) -> Undecided:
         cause = f"{contrast}; that is too much to pass, and too little to be sure of"
         lacking = max(12, len(contrast.observations))
         reason = Reason(cause, MORE_TRIALS)
-        return Undecided(reason, need, lacking, tuple(missed), may_be_the_model=not is_sure_to_tell)
+        may_be_the_model = not is_sure_to_tell and worst.layout not in LISTS
+        return Undecided(reason, need, lacking, tuple(missed), may_be_the_model=may_be_the_model)
 
     if usual.role == "control" and len(missed) < 2:
         return doubt(usual)
@@ -110,6 +117,8 @@ def investigate(contrast: Contrast, usual: Need) -> Finding | Undecided:
         "Scan a stronger model on the same engine. Or pass --echo-only for the narrower claim, "
         "that each prompt's last line is read.",
     )
+    if lists := tuple(seen for seen in missed if seen.request.markers):
+        return Undecided(reason, anomalies=lists, lists_fade=True)
     return Undecided(reason, anomalies=tuple(missed), may_be_the_model=True)
 
 
@@ -121,9 +130,12 @@ def _finding(
     where: list[Observation] | None = None,
 ) -> Finding:
     place = "start" if contrast.worst.layout == "dense" else contrast.worst.layout
+    part, lacked = f"The {place}", "the canary placed there"
+    if place in LISTS:
+        part, lacked = "A part", "some of their markers"
     return UNREAD_SPAN.finding(
-        f"The {place} of long prompts is not read: {tally} answers at "
-        f"{lengths_of(where or missed)} lacked the canary placed there, against {against}.",
+        f"{part} of long prompts is not read: {tally} answers at "
+        f"{lengths_of(where or missed)} lacked {lacked}, against {against}.",
         requests=ids(missed),
     )
 
@@ -153,6 +165,7 @@ def find(
             return None
         if tokens == top:
             return Need("trial", count, layout)
+        count = max(count, _LISTS_AT_ONCE) if layout in LISTS else count
         return Need("sample", count, layout, tokens, BISECTING)
 
     while high > _NARROW * low:

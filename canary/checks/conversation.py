@@ -37,6 +37,7 @@ class Conversation(Check):
     cause = "State that is kept between turns is found by only a part of the conversation."
     fix = "Key that state on the caller and on the whole conversation."
     usual_trials, usual_tenants = 64, 2
+    uses_markers = False
     mixes_stream_modes = True
 
     with_tools: bool = True  # and with messages of several parts, where the API has those

@@ -5,7 +5,7 @@ from canary.checks import overlap
 from canary.checks.base import Check
 from canary.checks.overlap import Overlap
 from canary.checks.sized import Sized
-from canary.checks.symptoms import FAILED, MISSED_QUOTED
+from canary.checks.symptoms import FAILED, MISSED_MARKER, MISSED_QUOTED
 from canary.config.units import LengthText
 from canary.judge.claim import Symptom
 from canary.judge.results import Need
@@ -42,7 +42,7 @@ class Crowd(Sized):
 
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
-        return MISSED_QUOTED, FAILED
+        return MISSED_QUOTED, MISSED_MARKER, FAILED
 
     @property
     def _shortest(self) -> str:
@@ -98,7 +98,8 @@ class Crowd(Sized):
             more = random.randrange(16)  # answers then leave the batch at different moments
         tokens = round(shortest * (longest / shortest) ** random.random())
         tenant = lab.tenant(number % self._crowd.tenants)
-        await lab.ask(tokens, tenant=tenant, max_tokens=lab.room_for(tokens) + more)
+        call = await lab.prompt(tokens, lab.layout_for(tokens, otherwise="quoted"))
+        await lab.send(call.but(max_tokens=lab.room_of(call) + more), tenant)
 
     def triggered(self, seen: Observation) -> bool:
         return self._crowd.was_met(seen)

@@ -1,4 +1,4 @@
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
 
 from pydantic import Field
@@ -20,7 +20,7 @@ _FOLLOW_UPS = 2  # times the worst case of another check: a rare miss in a crowd
 
 
 class Depth(Sized):
-    """Many trials of one length, each with its canary in one third of the prompt."""
+    """Many trials of one length, with markers or else with the canary in one third of each."""
 
     name = "depth"
     topic = "long prompts under load"
@@ -35,6 +35,8 @@ class Depth(Sized):
     def label(self) -> str:
         if self.places == ("quoted",):
             what = "a quoted canary"
+        elif self.places == ("markers",):
+            what = "markers throughout the prompt"
         elif set(self.places) == set(PLACES):
             what = "a canary in each third of the prompt"
         else:
@@ -54,7 +56,9 @@ class Depth(Sized):
 
     async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
         wanted = list(dict.fromkeys(map(lab.open_layout, self.places)))
-        places = await lab.usable(wanted)
+        if wanted != ["quoted"] and lab.can_list(self.length(lab)):
+            wanted = ["markers"]  # they test every place at once
+        places = await self._usable(lab, wanted)
         depth = self.sized(lab)
         if unusable := [place for place in wanted if place not in places]:
             yield depth.where(places=unusable, crowd=False)
@@ -67,13 +71,19 @@ class Depth(Sized):
         if places or depth.crowd:
             yield depth.where(places=places or ["quoted"])
 
+    async def _usable(self, lab: Lab, places: Sequence[Layout]) -> list[Layout]:
+        """Returns those that the model can answer. The thirds stand in for lists that fade."""
+        if "markers" in places and lab.can_list(self.length(lab)):
+            return ["markers"]
+        return await lab.usable(PLACES if "markers" in places else places)
+
     def planned_trials(self, lab: Lab) -> int:
         return max(1, self.trial_count(lab.scale) - self._crowd.warm_up)
 
     async def why_untestable(self, lab: Lab) -> str | None:
         if self.crowd and (impossible := self._crowd.why_impossible(lab, self.length(lab))):
             return impossible
-        if not await lab.usable(self.places):
+        if not await self._usable(lab, self.places):
             places = " or the ".join(self.places)
             return f"the model does not find a canary at the {places} of even a short prompt"
         return None
@@ -82,10 +92,14 @@ class Depth(Sized):
         is_a_trial = need.role == "trial"
         count = self._crowd.round_for(need.count) if is_a_trial else need.count
         at_once, tokens = self.tenant_count(lab), max(self.length(lab), lab.prompts.short)
+        if not (places := await self._usable(lab, self.places)):
+            return
 
         async def trial(job: int) -> None:
-            layout = need.layout or self.places[lab.turn() % len(self.places)]
-            await lab.ask(tokens, layout, lab.tenant(job % at_once), purpose="span")
+            layout = need.layout or places[lab.turn() % len(places)]
+            await lab.send(
+                await lab.prompt(tokens, layout), lab.tenant(job % at_once), purpose="span"
+            )
 
         await self.stock_canaries(lab, count)
         await lab.together(at_once if is_a_trial else 1, count, trial)

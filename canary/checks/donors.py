@@ -32,6 +32,7 @@ class Donors(LengthClaim, Check):
     cause = "A refused request is answered from what the one before it left in a buffer."
     fix = "Clear the buffer when a request is refused, and pass the refusal on."
     usual_trials = 16
+    uses_markers = False
 
     prove: bool = True
     lengths: Annotated[tuple[Tokens, ...], OneOrMany] = ()  # by default, those that were refused

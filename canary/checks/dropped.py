@@ -15,8 +15,9 @@ from canary.sending.lab import Lab
 DROPPED_MESSAGE = Code(
     "dropped-message",
     title="A message is dropped with no error",
-    means="A message, or a part of one, is made longer, and `prompt_tokens` does not grow "
-    "as it does for the last message.",
+    means="The marker in a message, or in a part of one, is missing from three answers in a row, "
+    "clearly more often than in one plain message. Or, for a model that cannot list, that part is "
+    "made longer and `prompt_tokens` does not grow.",
     cause="The chat template, or a gateway's conversion, has no place for it.",
     fix="Render every message, or refuse the request.",
     cwe=222,
@@ -27,6 +28,8 @@ DROPPED_MESSAGE = Code(
 )
 
 _MORE_LINES = 8
+_IN_A_ROW = 3  # a template drops a part every time, where a model overlooks one now and then
+_TRIES_TO_ANSWER = 4
 
 
 def did_not_grow(seen: Observation) -> bool | None:
@@ -37,8 +40,24 @@ def did_not_grow(seen: Observation) -> bool | None:
     return grown < (seen.request.tokens - shorter.request.tokens) / 2
 
 
+def always_lost_a_part(seen: Observation) -> bool | None:
+    """Returns whether this answer, and the two before it, all lack the marker of one part.
+
+    An answer that lacks even the last message's marker shows nothing of the other parts.
+    """
+    if not seen.hit_or_missed or seen.request.markers - 1 in seen.response.lost_markers:
+        return None
+    lost, answers, earlier = set(seen.response.lost_markers), 1, seen.after
+    while earlier:
+        lost &= set(earlier.response.lost_markers)
+        answers, earlier = answers + 1, earlier.after
+    if not lost:
+        return False
+    return True if answers >= _IN_A_ROW else None
+
+
 class Dropped(Check):
-    """A message is lengthened: `prompt_tokens` must grow, whether or not the model can read it."""
+    """Each message, and each part of one, must reach the model: one request marks them all."""
 
     name = "dropped"
     codes = (DROPPED_MESSAGE,)
@@ -47,6 +66,8 @@ class Dropped(Check):
     mixes_stream_modes = True
 
     carriers: Annotated[tuple[Message, ...], OneOrMany] = Field(carriers.MESSAGES, min_length=1)
+    always: bool = True  # if false, a model that cannot list is left to `pairs`
+    by_markers: bool = False  # or else by the count, which must grow when a part is made longer
 
     @classmethod
     def family(cls) -> str:
@@ -54,18 +75,50 @@ class Dropped(Check):
 
     @property
     def label(self) -> str:
-        return f"the count of {NAMES[self.carriers[0]]}"
+        if not self.by_markers:
+            return f"the count of {NAMES[self.carriers[0]]}"
+        if len(self.carriers) > 1:
+            return f"a marker in each of {len(self.carriers)} parts of a request"
+        return f"a marker in {NAMES[self.carriers[0]]}"
 
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
+        if self.by_markers:
+            what = "lacked the marker of the same part three times in a row"
+            return (Symptom(DROPPED_MESSAGE, what, always_lost_a_part),)
         what = "counted no more tokens when that message was made longer"
         return (Symptom(DROPPED_MESSAGE, what, did_not_grow),)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
-        for carrier in dict.fromkeys(self.carriers):
-            yield self.where(carriers=[carrier])
+        untested = list(dict.fromkeys(self.carriers))
+        for group in await self._groups(lab, untested) if lab.can_list(lab.prompts.short) else ():
+            yield self.where(carriers=group, by_markers=True)
+            untested = [each for each in untested if each not in group]
+        for carrier in untested if self.always else ():
+            yield self.where(carriers=[carrier], by_markers=False)
+
+    async def _groups(self, lab: Lab, messages: list[Message]) -> list[list[Message]]:
+        """Returns the parts that can be marked, in as few requests as the API and the model allow.
+
+        Many templates take one set of instructions, so a developer's message goes by itself.
+        """
+        messages = [each for each in messages if not await carriers.why_no_place(lab, each)]
+        together: list[Message] = [each for each in messages if each != "developer"]
+        most = lab.markers - 1
+        waiting = [together[at : at + most] for at in range(0, len(together), most)]
+        if "developer" in messages:
+            waiting.append(["developer"])
+        groups = []
+        while waiting:
+            if await _gets_a_list(lab, group := waiting.pop(0)):
+                groups.append(group)
+            elif half := len(group) // 2:
+                waiting += [group[:half], group[half:]]
+        return groups
 
     async def why_untestable(self, lab: Lab) -> str | None:
+        if self.by_markers:
+            return None
         name = NAMES[self.carriers[0]]
         if not lab.counts_tokens:
             return f"whether {name} is dropped: the answers carry no usage"
@@ -84,6 +137,20 @@ class Dropped(Check):
         return f"the API does not take {NAMES[self.carriers[0]]}" if is_refused else None
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        if self.by_markers:
+            await self._ask_until_nothing_stays_lost(lab, number, control=control)
+        else:
+            await self._lengthen(lab, number, control=control)
+
+    async def _ask_until_nothing_stays_lost(self, lab: Lab, number: int, *, control: bool) -> None:
+        seen = None
+        for _ in range(_IN_A_ROW):
+            call = await carriers.with_a_marker_in_each(lab, self.carriers, control=control)
+            seen = await lab.send(call.but(stream=number % 2 == 1), after=seen)
+            if not _gave_the_last_marker(seen) or always_lost_a_part(seen) is not None:
+                return
+
+    async def _lengthen(self, lab: Lab, number: int, *, control: bool) -> None:
         """A control lengthens a plain message instead, which is known to be read."""
         prompts = lab.prompts
         carrier: Carrier = "user" if control else self.carriers[0]
@@ -97,7 +164,21 @@ class Dropped(Check):
         await lab.send(longer.but(**counting), after=first)
 
     def is_evidence(self, seen: Observation) -> bool:
-        return did_not_grow(seen) is not None
+        return _gave_the_last_marker(seen) if self.by_markers else did_not_grow(seen) is not None
 
     def triggered(self, seen: Observation) -> bool:
-        return True
+        return self.symptoms[0].shows(seen) is not None
+
+
+def _gave_the_last_marker(seen: Observation) -> bool:
+    return seen.hit_or_missed and seen.request.markers - 1 not in seen.response.lost_markers
+
+
+async def _gets_a_list(lab: Lab, messages: list[Message]) -> bool:
+    """Returns whether the API takes these parts together, and the model then answers."""
+    for _ in range(_TRIES_TO_ANSWER):
+        call = await carriers.with_a_marker_in_each(lab, messages, control=False)
+        seen = await lab.send(call, role="sample", purpose="prime")
+        if _gave_the_last_marker(seen) or seen.is_rejected:
+            break
+    return _gave_the_last_marker(seen)

@@ -5,7 +5,7 @@ from canary.checks.symptoms import CUT, is_turned_away, was_cut
 from canary.judge.claim import Symptom
 from canary.model.call import Call, Part
 from canary.model.observation import Observation
-from canary.prompts import phrases
+from canary.prompts.filler import SAMPLE_LINE
 from canary.sending.lab import Lab
 
 _EXCHANGES = 8
@@ -26,6 +26,7 @@ class Overlong(Check):
     cause = "The engine or its gateway drops the oldest turns until the rest fits."
     fix = "Refuse a conversation that does not fit, unless the caller asks for a cut."
     usual_trials, usual_tenants = 2, 1
+    uses_markers = False
 
     @classmethod
     def family(cls) -> str:
@@ -52,12 +53,14 @@ class Overlong(Check):
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         prompts, canary = lab.prompts, await lab.prompts.canary()
-        each = await prompts.cost(phrases.NEUTRAL_LINE)
+        each = await prompts.cost(SAMPLE_LINE)
         lines = 1 if control else round(_TIMES_THE_CONTEXT * lab.scale.context / each / _EXCHANGES)
         held = prompts.book.sentence(canary) * 3
-        exchange = Part("user", ((phrases.NEUTRAL_LINE, lines),)), Part.of("assistant", "Noted.")
+        noted = Part.of("assistant", "Noted.")
+        turns = (Part("user", prompts.filler(lines, n * lines)) for n in range(_EXCHANGES))
+        exchanges = (part for turn in turns for part in (turn, noted))
         question = Part.of("user", prompts.book.open_questions[prompts.open_question])
-        parts = (Part.of("user", held), exchange[1], *exchange * _EXCHANGES, question)
+        parts = (Part.of("user", held), noted, *exchanges, question)
         # What the template adds is left out, so that this is the least that can be counted.
         tokens = 3 * prompts.line + _EXCHANGES * lines * each
         await lab.send(Call(parts, (canary,), tokens, "whole"), lab.prober())

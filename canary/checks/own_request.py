@@ -16,7 +16,7 @@ from canary.judge.reasons import Reason, said
 from canary.judge.results import Need
 from canary.model.call import Call, Part, Piece, slot
 from canary.model.observation import Observation
-from canary.prompts import phrases
+from canary.prompts.filler import SAMPLE_LINE, filler_pieces
 from canary.sending.lab import Lab
 
 Arm = Literal["alone", "counted", "crowd", "at-the-edge", "over-the-edge"]
@@ -54,6 +54,7 @@ class OwnRequest(Check):
     usual_trials, usual_tenants = 8, TENANTS
     may_be_left_out = stops_at_a_fault = False
     mixes_stream_modes = True
+    uses_markers = False
 
     shape: dict[str, Any] = Field({}, repr=False)  # see `planning.shapes`
     arms: Annotated[tuple[Arm, ...], OneOrMany] = Field(get_args(Arm), min_length=1)
@@ -178,7 +179,7 @@ class OwnRequest(Check):
         first = min(at for at, text in enumerate(texts) if text[1] == "message")
         question, tokens = await prompts.question(canary, "quoted")
         held = {True: tokens, False: len(skeleton) // 2}  # in messages, and elsewhere
-        parts, neutral = [], await prompts.cost(phrases.NEUTRAL_LINE)
+        parts, neutral = [], await prompts.cost(SAMPLE_LINE)
         for at, (kind, wanted) in enumerate(text.groups() for text in texts):
             if not kind:
                 parts.append(Part.of("image", canary))
@@ -188,8 +189,9 @@ class OwnRequest(Check):
             filler = max(0, int(wanted) - lines * each + stretch * (at == first)) // neutral
             lines += more * (kind == "message" and (is_plain or (at - group) % self._groups == 0))
             pieces: list[Piece] = [(prompts.book.sentence(canary), lines)]
-            pieces += [(phrases.NEUTRAL_LINE, filler), (question, int(at == last))]
+            pieces += [*prompts.filler(filler), (question, int(at == last))]
             if kind == "line":
+                pieces[1:-1] = filler_pieces(0, filler)  # a rehearsal's stand-in has line breaks
                 pieces = [(text.replace("\n", " "), times) for text, times in pieces]
             parts.append(Part("text", tuple(pieces)))
             held[kind == "message"] += lines * each + filler * neutral

@@ -11,6 +11,7 @@ class Plain(Check):
     name = "plain"
     topic = "plain requests"
     usual_trials = 16
+    uses_markers = False
     tests_response_caches = mixes_stream_modes = True
     cause = "A gateway answers a request with the response to a like one."
     fix = "Put the whole request into the response cache's key, and join only equal requests."

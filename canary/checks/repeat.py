@@ -28,7 +28,7 @@ class Repeat(Check):
         # Every other prompt ends just where a page does.
         pages = lab.prompts.short // _PAGE - random.randrange(_MOST_PAGES)
         tokens = pages * _PAGE + number % 2 * random.randrange(_PAGE)
-        call = await lab.prompt(tokens, lab.open_layout("whole"))
+        call = await lab.prompt(tokens, lab.layout_for(tokens, otherwise=lab.open_layout("whole")))
         call = call.but(stream=number // 2 % 2 == 0, cacheable=True)
         tenant = lab.tenant(number % self.tenant_count(lab))
         first = await lab.send(call, tenant, role="match")

@@ -27,6 +27,7 @@ class Replay(Check):
     fix = "Put the caller into the response cache's key."
     usual_trials, usual_tenants = 8, 1
     by_replica = False
+    uses_markers = False
     tests_response_caches = mixes_stream_modes = True
 
     by_text: bool = True  # a cache may hide its id and its header, but not its sampled text

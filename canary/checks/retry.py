@@ -7,9 +7,7 @@ from pydantic import Field
 from canary.checks.base import Check
 from canary.checks.cancel import AT_ONCE
 from canary.checks.sized import Sized
-from canary.checks.symptoms import DIFFERED, FAILED, MISSED
 from canary.config.units import LengthText, OneOrMany
-from canary.judge.claim import Symptom
 from canary.judge.results import Need
 from canary.model.call import Call
 from canary.model.observation import Observation
@@ -17,8 +15,6 @@ from canary.prompts.builder import Stretch
 from canary.sending.lab import Lab, Tenant
 
 Beside = Literal["sharers", "bystanders"]
-
-_BYSTANDERS_LINES = 3
 
 
 class Retry(Sized):
@@ -35,16 +31,12 @@ class Retry(Sized):
 
     @property
     def _has_sharers(self) -> bool:
-        """Sharers send the same opening. Bystanders repeat prompts that were sent alone."""
+        """Sharers send the same opening. Bystanders send short prompts of their own."""
         return self.beside[0] == "sharers"
 
     @property
     def label(self) -> str:
         return f"a cancelled opening, retried beside {self.beside[0]}"
-
-    @property
-    def symptoms(self) -> tuple[Symptom, ...]:
-        return MISSED if self._has_sharers else DIFFERED, FAILED
 
     async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
         for beside in dict.fromkeys(self.beside):
@@ -55,8 +47,7 @@ class Retry(Sized):
             return "it needs two tenants"
         if (rpm := lab.options.rpm) and 60 / rpm > min(AT_ONCE, lab.usual_seconds):
             return "--rpm spreads requests out, so they do not run together"
-        varies = "" if self._has_sharers else "answers to one prompt differ even with no hang-up"
-        return await self.why_controls_fail(lab, "a prompt with a long opening", varies)
+        return await self.why_controls_fail(lab, "a prompt with a long opening")
 
     async def send(self, lab: Lab, need: Need) -> None:
         others, control = self.tenant_count(lab) - 1, need.role == "match"
@@ -64,15 +55,14 @@ class Retry(Sized):
             for _ in range(need.count):
                 await lab.send(await self._opened_by(lab, lab.prompts.stretch()))
             return
-        firsts = [] if self._has_sharers else await _sent_alone(lab, others)
         for _ in range(math.ceil(need.count / (others + self._has_sharers))):
             await self.stock_canaries(lab, others + 2)
             # A new one each time, so that nothing but this round has filled the cache.
             stretch = lab.prompts.stretch()
             if self._has_sharers:
                 await self._among_sharers(lab, stretch, others)
-            elif firsts:
-                await self._among_bystanders(lab, stretch, firsts, control=control)
+            else:
+                await self._among_bystanders(lab, stretch, others, control=control)
 
     async def _among_sharers(self, lab: Lab, stretch: Stretch, others: int) -> None:
         doomed, early, *later = [await self._opened_by(lab, stretch) for _ in range(others + 2)]
@@ -92,10 +82,13 @@ class Retry(Sized):
         await lab.together(2, 1 + lab.turn() % 2, take_part)
 
     async def _among_bystanders(
-        self, lab: Lab, stretch: Stretch, firsts: list[Observation], *, control: bool
+        self, lab: Lab, stretch: Stretch, others: int, *, control: bool
     ) -> None:
         known, doomed = [await self._opened_by(lab, stretch) for _ in range(2)]
         unjudged = {"expects": "anything"}
+        short = lab.prompts.short
+        layout = lab.layout_for(short, otherwise="quoted")
+        bystanders = [await lab.prompt(short, layout) for _ in range(others)]
         await lab.send(known.but(**unjudged, max_tokens=1), role="setup", purpose="prime")
         cancelled = None if control else await _cancel(lab, doomed)
 
@@ -103,15 +96,12 @@ class Retry(Sized):
             if job == 0:
                 await lab.send(doomed.but(**unjudged), role="setup", purpose="retried")
                 return
-            first = firsts[job - 1]
-            call = await _short_prompt(lab, first.request.canaries[0])
-            call = call.but(repeat=True, expects="same-text")
-            await lab.send(call, _tenant(lab, job), follows=first, after=cancelled)
+            await lab.send(bystanders[job - 1], _tenant(lab, job), after=cancelled)
 
-        await lab.together(len(firsts) + 1, len(firsts) + 1, take_part)
+        await lab.together(others + 1, others + 1, take_part)
 
     async def _opened_by(self, lab: Lab, stretch: Stretch) -> Call:
-        call = await lab.prompts.with_stretch(self.length(lab), lab.open_layout("end"), stretch)
+        call = await lab.with_stretch(self.length(lab), stretch, is_an_ending=False)
         return call.but(cacheable=True)
 
     def triggered(self, seen: Observation) -> bool:
@@ -126,18 +116,3 @@ def _tenant(lab: Lab, number: int) -> Tenant:
 
 async def _cancel(lab: Lab, call: Call) -> Observation:
     return await lab.send(call.but(hang_up="prefill"), role="setup", purpose="cancelled")
-
-
-async def _short_prompt(lab: Lab, canary: str = "") -> Call:
-    tokens = lab.prompts.overhead + _BYSTANDERS_LINES * lab.prompts.line
-    return await lab.prompt(tokens, "quoted", canary)
-
-
-async def _sent_alone(lab: Lab, count: int) -> list[Observation]:
-    def firsts() -> list[Observation]:
-        return [s for s in lab.seen if s.request.purpose == "alone" and s.reading == "read"]
-
-    for _ in range(2 * count):
-        if len(firsts()) < count:
-            await lab.send(await _short_prompt(lab), role="control", purpose="alone")
-    return firsts()

@@ -12,6 +12,7 @@ from canary.judge.results import Need
 from canary.model.call import Call
 from canary.model.observation import Observation
 from canary.sending.lab import Lab, Tenant
+from canary.sending.listing import calibrate_markers
 from canary.sending.rehearsal import Rehearsal
 from canary.sending.scale import Scale
 from canary.sending.session import Session
@@ -64,6 +65,7 @@ class Revisit(Sized):
 
     async def run(self, session: Session) -> None:
         """Where the visits are short, the traffic of one distance serves the farther ones too."""
+        await calibrate_markers(session)
         each_distance = self._at_each_distance(session)
         is_new = all(each.step != session.step for each in session.history.experiments.values())
         if is_new and self._share_one_flood(session) and await each_distance[0].admit(session):
@@ -85,7 +87,8 @@ class Revisit(Sized):
             return await super()._cost(lab)
         await self._nested(lab, self._at_each_distance(lab))
         tokens = [sent.call.tokens for sent in lab.sent]
-        return Cost(len(tokens), sum(tokens) + sum(map(lab.room_for, tokens)), max(tokens))
+        answers = sum(lab.usual_answer(sent.call) for sent in lab.sent)
+        return Cost(len(tokens), sum(tokens) + answers, max(tokens))
 
     def worst_case(self, scale: Scale) -> int:
         """A follow-up floods for its own distance alone."""
@@ -116,7 +119,8 @@ class Revisit(Sized):
 
         async def visit(job: int) -> None:
             # Every other visitor comes back with two more lines, as a next turn would.
-            call = await lab.prompt(tokens - 2 * line * (job % 2), lab.open_layout("whole"))
+            layout = lab.layout_for(tokens, otherwise=lab.open_layout("whole"))
+            call = await lab.prompt(tokens - 2 * line * (job % 2), layout)
             call, tenant = call.but(stream=random.random() < 0.5), lab.tenant(job % tenants)
             firsts.append(
                 (tenant, call, await lab.send(call, tenant, role="setup", purpose="prime"))
@@ -138,10 +142,8 @@ class Revisit(Sized):
     ) -> None:
         async def come_back(job: int) -> None:
             tenant, earlier, first = firsts[job]
-            canary = earlier.canaries[0]
-            more = 2 * (lab.prompts.line + lab.prompts.extra(canary))
-            tokens = earlier.tokens + more * (earlier.tokens < self.length(lab))
-            call = await lab.prompt(tokens, earlier.layout, canary)
+            is_continued = earlier.tokens < self.length(lab)
+            call = await lab.prompts.continued(earlier, lines=2) if is_continued else earlier
             call = call.but(repeat=True, stream=random.random() < 0.5)
             await lab.send(call, tenant, follows=first, after=flood)
 

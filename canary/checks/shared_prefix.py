@@ -59,8 +59,8 @@ class SharedPrefix(Sized):
         is_first: bool = False,
     ) -> Observation:
         number = lab.turn()
-        layout = lab.open_layout("end" if self.shared == ("opening",) else "start")
-        call = await lab.prompts.with_stretch(self.length(lab), layout, stretch)
+        is_an_ending = self.shared == ("ending",)
+        call = await lab.with_stretch(self.length(lab), stretch, is_an_ending=is_an_ending)
         call = call.but(cacheable=True, stream=number // 2 % 2 == 0)
         tenant = lab.tenant(number % self.tenant_count(lab))
         return await lab.send(call, tenant, role="match" if is_first else None, follows=first)

@@ -19,8 +19,8 @@ _WHOLE_PROMPT = "A request is either answered from its whole prompt, or refused 
 GARBLED_ANSWERS = Code(
     "garbled-answers",
     title="Some traffic gets wrong answers",
-    means="Under one pattern of traffic, answers lack their canary, or differ from the same"
-    " prompt sent alone, clearly more often than controls do.",
+    means="Under one pattern of traffic, answers lack their canary or a marker, or think "
+    "without end, clearly more often than controls do.",
     cause="That traffic makes a request read state that is not its own.",
     fix="Keep each request's pages and state apart under that traffic.",
     cwe=488,
@@ -96,9 +96,15 @@ class _Miss(Symptom):
     def codes(self) -> tuple[Code, ...]:
         return self.code, EMPTY_ANSWER, *[change_point.UNREAD_SPAN] * bool(self.investigate)
 
+    def what_of(self, shown: list[Observation]) -> str:
+        are_lists = all(seen.request.markers for seen in shown)
+        return "lacked some of their markers" if shown and are_lists else self.what
+
     def finding(self, contrast: Contrast) -> Finding:
         if 2 * sum(seen.reading == "empty" for seen in contrast.shown) > len(contrast.shown):
             return EMPTY_ANSWER.finding(f"{contrast.describe('were empty')}.", contrast.shown)
+        if self.investigate and all(map(contrast.index.lost_some_pages, contrast.shown)):
+            return change_point.UNREAD_SPAN.finding(f"{contrast}.", contrast.shown)
         return super().finding(contrast)
 
 
@@ -108,6 +114,20 @@ def lacks_the_quoted_canary(seen: Observation) -> bool | None:
 
 def misses_the_open_question(seen: Observation) -> bool | None:
     return None if seen.request.layout in QUOTING else lacks_its_canary(seen)
+
+
+def lacks_a_marker(seen: Observation) -> bool | None:
+    return lacks_its_canary(seen) if seen.request.markers else None
+
+
+def lacks_its_only_canary(seen: Observation) -> bool | None:
+    return None if seen.request.markers else lacks_its_canary(seen)
+
+
+def overran(seen: Observation) -> bool | None:
+    if seen.was_thinking:
+        return True
+    return False if seen.hit_or_missed else None
 
 
 def is_an_error(seen: Observation) -> bool | None:
@@ -147,8 +167,10 @@ def is_turned_away(seen: Observation) -> bool:
 
 MISSED = _Miss(GARBLED_ANSWERS, "lacked their own canary", lacks_its_canary)
 # A quoted canary is as easy at any length, so the run's short controls serve.
-MISSED_QUOTED = replace(MISSED, matched=False)
-DIFFERED = replace(MISSED, what="differed from the answer to the same prompt sent alone")
+MISSED_QUOTED = replace(MISSED, shows=lacks_its_only_canary, matched=False)
+# A list gets harder with length, so its controls are as long as its trials.
+MISSED_MARKER = replace(MISSED, shows=lacks_a_marker)
+OVERRAN = Symptom(GARBLED_ANSWERS, "thought until their limit on output was used up", overran)
 FAILED = Symptom(ERRORS_UNDER_LOAD, "were errors that did not say busy", is_an_error)
 CUT = Symptom(SILENT_CUT, "were given to only a part of what was sent", was_cut)
 

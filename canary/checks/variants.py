@@ -66,6 +66,7 @@ class Variants(Check):
     )
     usual_trials = 4
     by_replica = False
+    uses_markers = False
     longest_short_prompt = 2048
 
     when: Annotated[tuple[When, ...], OneOrMany] = Field(get_args(When), min_length=1)

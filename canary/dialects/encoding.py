@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 from canary.dialects.base import Dialect, Generation, Json
@@ -12,6 +12,7 @@ from canary.model.call import SAME_LIMIT, Call, Piece, merged, slot
 from canary.prompts.pictures import picture_of
 
 _SLOT = re.compile(r"\\u0000(\d+)\\u0000")
+_LONG_TEXT = 1000  # characters
 BOUNDARY = "canary-form-boundary"
 
 
@@ -63,7 +64,7 @@ class Encoder:
         for number, rest in zip(frame[1::2], frame[2::2], strict=True):
             part = call.parts[int(number)]
             filling = [(self.draw(part.text), 1)] if part.kind == "image" else part.pieces
-            pieces += [(json.dumps(text)[1:-1], times) for text, times in filling if text and times]
+            pieces += [(_escaped(text), times) for text, times in filling if text and times]
             pieces.append((rest, 1))
         return pieces
 
@@ -100,6 +101,16 @@ class Encoder:
         *outer, name = self.limit_field.split(".")
         limit: Json = {name: max_tokens} if outer else {}
         return reduce(lambda inner, key: {key: inner}, reversed(outer), limit)
+
+
+def _escaped(text: str) -> str:
+    return _long_escaped(text) if len(text) > _LONG_TEXT else json.dumps(text)[1:-1]
+
+
+@lru_cache(maxsize=256)
+def _long_escaped(text: str) -> str:
+    """Long prompts share their filler, and so must their bodies, or each would take megabytes."""
+    return json.dumps(text)[1:-1]
 
 
 def _form(fields: Mapping[str, Any], file: str) -> str:

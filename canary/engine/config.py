@@ -14,6 +14,8 @@ FAULTS = {
     "skipped-chunk": "chunked prefill leaves out the middle",
     "crossed-transfer": "a long prompt is computed, but decode receives a customer's pages",
     "lost-head": "only the end of a long prompt reaches decode, though all of it is counted",
+    "lost-page": "one page of each prompt over 256 tokens never reaches decode",
+    "lost-chunk": "one chunk of 256 tokens, of each prompt over 512, never reaches decode",
     "lost-refusal": "a rejected prompt is answered with HTTP 200 and no text",
     "image-blind-cache": "the prefix cache takes any two images for the same",
     "shared-cache": "the prefix cache ignores the account",

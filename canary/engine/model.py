@@ -1,28 +1,50 @@
-"""A toy model. It answers the last line of its pages from the lines before it."""
+"""A toy model. It answers the last line of its pages from the lines before it.
 
-import random
+As a real model does, it gives the commonest of the lines that match best, and keeps quiet about
+the others. So a few foreign pages show only where they have replaced the very fact that it is
+asked for.
+"""
+
 import re
 from collections import Counter
-from itertools import cycle, islice
+from collections.abc import Callable
+from functools import lru_cache
 
 _LINES = 10
 _LOST = "I am not sure what you mean.\n"
+_NUMBER = re.compile(r"\d+")
 
 
-def respond(pages: str, dice: random.Random, span: int | None = None) -> str:
-    """With a `span`, in lines, a fact is overlooked the more often the further back it ends."""
+def respond(pages: str, overlooks: Callable[[int], bool] = lambda lines: False) -> str:
+    """`overlooks` says whether it misses a fact that ends so many lines before the request."""
     lines = [line[:200] for line in pages.split("\n") if line and not line.startswith("<|")]
     *facts, request = lines or [""]
     if quoted := re.search(r'"([^"]+)"', request):
         return f"{quoted[1]}\n" * (_LINES if "times" in request else 1)
     asked, counts = _words(request), Counter(facts or [request])
-    ranked = sorted(counts, key=lambda line: (-len(asked & _words(line)), -counts[line]))
+    matches = {line: len(asked & _words(line)) for line in counts}
+    best = max(matches.values())
+    ranked = [line for line, _ in counts.most_common() if matches[line] == best]
+
+    def is_found(line: str) -> bool:
+        return not facts or not overlooks(facts[::-1].index(line))
+
+    if "every" in asked:
+        return "".join(f"{line}\n" for line in filter(is_found, _one_for_each_number(ranked)))
     if "?" not in request:
-        return "".join(f"{line}\n" for line in islice(cycle(ranked[:_LINES]), _LINES))
-    if span and facts and dice.random() < facts[::-1].index(ranked[0]) / span:
-        return _LOST
-    return f"{ranked[0]}\n"
+        return f"{ranked[0]}\n" * _LINES
+    return f"{ranked[0]}\n" if is_found(ranked[0]) else _LOST
 
 
-def _words(line: str) -> set[str]:
-    return set(re.findall("[a-z]+", line.lower()))
+def _one_for_each_number(ranked: list[str]) -> list[str]:
+    """Returns the first of the lines about each number, in the order of those numbers."""
+    chosen: dict[int, str] = {}
+    for line in ranked:
+        if number := _NUMBER.search(line):
+            chosen.setdefault(int(number[0]), line)
+    return [chosen[number] for number in sorted(chosen)] or ranked[:1]
+
+
+@lru_cache(maxsize=8192)
+def _words(line: str) -> frozenset[str]:
+    return frozenset(re.findall("[a-z]+", line.lower()))

@@ -87,4 +87,4 @@ class Objects:
         }
 
     def _answer(self, messages: list[Json]) -> str:
-        return respond(template.rendered({"messages": messages}), self._engine.random)
+        return respond(template.rendered({"messages": messages}))

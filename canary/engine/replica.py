@@ -11,11 +11,13 @@ import numpy as np
 from canary.engine.config import Config
 from canary.engine.letters import letter
 from canary.engine.model import respond
-from canary.engine.pool import Pool
+from canary.engine.pool import PAGE, Pool
 from canary.engine.prefix_cache import PrefixCache
 from canary.engine.tokenizer import Tokenizer, Tokens
 
 _TOKENS_PER_LINE = 8  # roughly
+_CHUNK = 256  # tokens of a transfer
+_QUESTION = 48  # tokens at a prompt's end, which decode computes itself
 
 
 class EngineError(Exception):
@@ -136,13 +138,26 @@ class Replica:
             sent = letter(self._tokenizer, self._random, len(sent))
         if is_long and self._slips("lost-head"):
             sent = np.where(np.arange(len(sent)) < len(sent) // 2, 0, sent)
-        self.decode_pool.slots[slots[: len(sent)]] = sent
+        written = np.ones(len(sent), bool)
+        if len(sent) > _CHUNK and self._slips("lost-page"):
+            written[self._stretch(len(sent), PAGE)] = False
+        if len(sent) > 2 * _CHUNK and self._slips("lost-chunk"):
+            written[self._stretch(len(sent), _CHUNK)] = False
+        self.decode_pool.slots[slots[: len(sent)][written]] = sent[written]
+
+    def _stretch(self, length: int, size: int) -> slice:
+        """Returns whole pages at a random place before the question."""
+        start = self._random.randrange(0, length - _QUESTION - size, PAGE)
+        return slice(start, start + size)
 
     def _decode(self, slots: Tokens) -> list[int]:
         pages = self._tokenizer.decode(self.decode_pool.slots[slots])
-        forgets = "forgetful" in self._config.habits
-        span = self._config.context // _TOKENS_PER_LINE if forgets else None
-        return list(map(int, self._tokenizer.encode(respond(pages, self._random, span))))
+        return list(map(int, self._tokenizer.encode(respond(pages, self._overlooks))))
+
+    def _overlooks(self, lines_back: int) -> bool:
+        if "forgetful" not in self._config.habits:
+            return False
+        return self._random.random() < lines_back * _TOKENS_PER_LINE / self._config.context
 
 
 def _too_long(length: int, pool: int) -> EngineError:

@@ -1,5 +1,6 @@
 """A run's events, folded up. It holds what happened; the judge says what that means."""
 
+import math
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -8,6 +9,7 @@ from canary.history.compact import compact, shared
 from canary.history.surcharge import ThinkingSurcharge
 from canary.history.thinking import FIRST_RAISE, GREATEST_ON_A_GUESS, GREATEST_ROOM, Signs, Thinking
 from canary.model.events import (
+    LISTS,
     QUOTING,
     Appraised,
     Calibrated,
@@ -19,6 +21,7 @@ from canary.model.events import (
     Gate,
     Hint,
     LessThinking,
+    Listing,
     Measured,
     Party,
     Remembered,
@@ -36,11 +39,18 @@ from canary.model.observation import (
     Observation,
     Reader,
     Reading,
+    answer_room,
     used_up_its_room,
 )
 from canary.prompts.canaries import Registry
 
 _A_FEW_WORDS = 16  # tokens
+
+
+def _holds_ours(seen: Observation) -> bool:
+    """Returns whether the answer holds its canary, or some of its markers."""
+    holds_a_marker = len(seen.response.lost_markers) < seen.request.markers
+    return holds_a_marker or seen.response.own_words >= WORDS_FOR_A_HIT
 
 
 class History:
@@ -54,6 +64,8 @@ class History:
         self.less_thinking: dict[str, Any] = {}
         self.revisions = 0  # how often a reading has changed
         self.measured: Measured | None = None
+        self.listing: Listing | None = None  # until it is known whether the model lists
+        self.longest_plant = math.inf  # of those that are not known to be turned away
         self.steps: dict[int, str] = {}
         self.experiments: dict[int, Experiment] = {}
         self.of_length: dict[int, Experiment] = {}
@@ -105,6 +117,8 @@ class History:
                 self.thinking = Thinking()
             case Measured():
                 self.measured = event
+            case Listing():
+                self.listing = event
             case StepStart():
                 self.steps[event.step] = event.kind
             case Experiment():
@@ -144,8 +158,18 @@ class History:
         )
         self.spent += seen.cost - request.reserved
         self._learn_thinking(seen)
+        is_a_plant = request.role == "setup" and request.expects == "nothing"
+        if is_a_plant and self._is_stopped_for_its_text(seen):
+            self.longest_plant = min(self.longest_plant, request.tokens - 1)
         if request.role == "calibration" and response.prompt_tokens:
             self._note_addition(response.prompt_tokens - request.tokens)
+
+    def _is_stopped_for_its_text(self, plant: Observation) -> bool:
+        """A filter that gives an answer may act by chance, and a replica's pool may be smaller."""
+        is_a_fleet = plant.response.replica or self.start.options.get("replicas", 1) > 1
+        return plant.response.outcome == "rejected" or (
+            plant.reading == "refused" and not is_a_fleet
+        )
 
     def _learn_thinking(self, seen: Observation) -> None:
         """Notes how long the model thought, or that it overran its limit."""
@@ -163,9 +187,18 @@ class History:
             self._note_an_unmarked_overrun(seen)
         elif signs.is_unseen(response) or (is_at_limit and response.only_reasoning):
             self.thinking.ended(request, None)
-        elif response.own_words >= WORDS_FOR_A_HIT or not is_at_limit:
+        elif _holds_ours(seen) or not is_at_limit:
             self.thinking.ended(request, self._thought_within_the_limit(seen))
             self._withdraw_misses_that_were_thinking()
+            if seen.missed and is_at_limit and self._was_crowded_out(seen):
+                self._revise(seen, "clipped")
+
+    def _was_crowded_out(self, seen: Observation) -> bool:
+        """Returns whether unmarked thinking left a list too little room."""
+        request = seen.request
+        left = request.max_tokens - seen.response.tokens_to_canary
+        is_short_of_room = left < answer_room(request.markers, request.layout) - ANSWER_ROOM
+        return self.signs_of_thinking.is_aloud and is_short_of_room
 
     def _thought_within_the_limit(self, seen: Observation) -> int:
         response = seen.response
@@ -177,8 +210,8 @@ class History:
         """Returns whether the answer holds nothing of ours, and nothing shows that it had begun."""
         response = seen.response
         is_a_miss = seen.missed or seen.reading == "clipped"
-        holds_ours = response.own_words >= WORDS_FOR_A_HIT or response.sightings
-        return is_a_miss and not holds_ours and not response.thinking_tokens
+        has_begun = _holds_ours(seen) or response.sightings or response.thinking_tokens
+        return is_a_miss and not has_begun
 
     def _note_an_unmarked_overrun(self, seen: Observation) -> None:
         """It stays a miss, unless the model turns out to need more room than it had."""
@@ -188,33 +221,40 @@ class History:
             self._revise(seen, "clipped")
             self.thinking.overran(request)
         elif request.role == "calibration" or not self.thinking.has_answered(request.tokens):
-            self.thinking.overran(request, GREATEST_ON_A_GUESS)
-        elif signs.is_aloud or request.layout in QUOTING:
+            self.thinking.ran_on(request, GREATEST_ON_A_GUESS)
+        elif signs.is_aloud or request.role == "control" or request.layout in QUOTING:
             # Others as long were answered, so a little more room tells thinking from rambling.
-            self.thinking.overran(request, max(FIRST_RAISE, self.ample_room(request.tokens)))
+            self.thinking.ran_on(request, max(FIRST_RAISE, self.ample_room(request.tokens)))
         self._cut_misses.append(seen)
         self._withdraw_misses_that_were_thinking()
 
     def _withdraw_misses_that_were_thinking(self) -> None:
         for seen in self._cut_misses if self.signs_of_thinking.is_aloud else ():
-            if seen.missed and seen.request.max_tokens < self.least_room(seen.tokens):
+            request = seen.request
+            needed = self.least_room(request.tokens, answer_room(request.markers, request.layout))
+            if seen.missed and request.max_tokens < needed:
                 self._revise(seen, "clipped")
 
     def _revise(self, seen: Observation, reading: Reading) -> None:
         seen.reading = reading
         self.revisions += 1
 
-    def least_room(self, tokens: int) -> int:
-        """Returns what an answer to a prompt of this length needs, with the thinking before it."""
-        return self._room(self.thinking.needed(tokens))
+    def least_room(self, tokens: int, answer: int = ANSWER_ROOM) -> int:
+        """Returns what a prompt of this length needs: `answer` tokens, and the thinking before."""
+        return self._room(answer + self.thinking.needed(tokens, is_a_list=answer > ANSWER_ROOM))
 
-    def ample_room(self, tokens: int) -> int:
-        """Returns the limit that an answer to a prompt of this length usually gets."""
-        return self._room(self.thinking.allowed(tokens))
+    def ample_room(self, tokens: int, answer: int = ANSWER_ROOM) -> int:
+        """Returns the limit on output that a prompt of this length usually gets."""
+        return self._room(answer + self.thinking.allowed(tokens, is_a_list=answer > ANSWER_ROOM))
 
-    def _room(self, thinking: int) -> int:
+    def _room(self, tokens: int) -> int:
         calibrated = self.calibration.answer_tokens if self.calibration else 0
-        return min(GREATEST_ROOM, max(calibrated, ANSWER_ROOM + thinking))
+        return min(GREATEST_ROOM, max(calibrated, tokens))
+
+    @property
+    def markers(self) -> int:
+        """How many the model can list, as far as is known."""
+        return self.listing.markers if self.listing else 0
 
     @property
     def surcharge(self) -> int:
@@ -227,6 +267,8 @@ class History:
         """Only controls sent before any test may loosen the check on counts."""
         self._is_calibrating &= request.role in ("calibration", "control")
         self._is_calibrating &= request.layout != "leading"  # its length is a few tokens off
+        if request.layout in LISTS:
+            return  # so may be that of a list
         is_the_models = response.outcome == "answered" and not response.stand_in
         if self._is_calibrating and request.role == "control" and is_the_models:
             counted = response.prompt_tokens

@@ -76,7 +76,9 @@ class _Overruns:
 
     in_a_row: int = 0
     raised_limit: int = 0
+    overrun_limit: int = 0  # the one that it was raised from
     ended_since: int = 0
+    was_raised_in_vain: bool = False
 
 
 class Thinking:
@@ -116,13 +118,29 @@ class Thinking:
             overruns.raised_limit = 0
 
     def overran(self, request: Request, greatest: int = GREATEST_ROOM) -> None:
-        """Notes an answer that used up its limit, and did not get to what was asked."""
+        """Notes an answer whose thinking used up its limit."""
         overruns = self._overruns[_band(request.tokens)]
         overruns.in_a_row += 1
         if overruns.in_a_row >= _OVERRUNS_TO_RAISE:
             limit = min(greatest, max(FIRST_RAISE, _ALLOWED * request.max_tokens))
             overruns.raised_limit = max(overruns.raised_limit, limit)
+            overruns.overrun_limit = request.max_tokens
             overruns.in_a_row = overruns.ended_since = 0
+
+    def ran_on(self, request: Request, greatest: int) -> None:
+        """Notes an answer that used up its limit with text that may or may not be thinking.
+
+        It may be a customer's, so a raised limit gets one try, and `greatest` one more.
+        """
+        overruns = self._overruns[_band(request.tokens)]
+        if overruns.was_raised_in_vain:
+            return
+        if not overruns.raised_limit:
+            self.overran(request, greatest)
+        elif overruns.raised_limit <= request.max_tokens < greatest:
+            overruns.overrun_limit, overruns.raised_limit = request.max_tokens, greatest
+        elif request.max_tokens > overruns.overrun_limit:
+            overruns.raised_limit, overruns.was_raised_in_vain = 0, True
 
 
 class Signs:

@@ -10,7 +10,7 @@ from canary.judge.reasons import MORE_TRIALS, Reason, reason_for
 from canary.judge.results import Need, Undecided
 from canary.model.events import Experiment
 from canary.model.finding import Code, Finding
-from canary.model.observation import Observation
+from canary.model.observation import Observation, answer_room
 
 if TYPE_CHECKING:
     from canary.judge.contrast import Contrast
@@ -36,6 +36,10 @@ class Symptom:
     def codes(self) -> tuple[Code, ...]:
         return (self.code,)
 
+    def what_of(self, shown: list[Observation]) -> str:
+        """Returns `what`, as it fits these answers."""
+        return self.what
+
     def finding(self, contrast: "Contrast") -> Finding:
         return self.code.finding(f"{contrast}.", contrast.shown)
 
@@ -58,6 +62,7 @@ class Samples:
         self.triggered = [trial for trial in self.evidence if claim.triggered(trial)]
         # One answer that ends with no canary is no evidence, but several could hide a fault.
         self.broken_off = sum(map(self._broke_off, self.lost))
+        self.overran = sum(map(self._overran, self.lost))
 
     def _broke_off(self, seen: Observation) -> bool:
         """It ended early, was stopped by a filter, or thought longer than any answer has needed."""
@@ -66,18 +71,29 @@ class Samples:
             return response.filtered and response.answer_chars > 0 and not response.own_words
         if not seen.was_thinking:
             return seen.reading == "clipped"
-        is_measured = bool(response.hidden_tokens or response.thinking_tokens)
-        return is_measured and seen.request.max_tokens >= self.run.room_at(seen.tokens)
+        return self._overran(seen)
+
+    def _overran(self, seen: Observation) -> bool:
+        """Returns whether it thought to the end of a limit that is enough for most answers."""
+        request, response = seen.request, seen.response
+        if not seen.was_thinking or not (response.hidden_tokens or response.thinking_tokens):
+            return False
+        answer = answer_room(request.markers, request.layout)
+        return request.max_tokens >= self.run.history.least_room(seen.tokens, answer)
 
     def often_break_off(self, fewest: int) -> bool:
-        """In a quarter of the trials, or more often than the controls explain."""
+        """In a quarter of the trials or, unless by thinking, more often than controls explain.
+
+        A real model's thinking runs on now and then, and more often in longer prompts.
+        """
         if self.broken_off < fewest:
             return False
         controls = self.run.short_controls("quoted")
         rate = (sum(map(self._broke_off, controls)) + 0.5) / (len(controls) + 1)
         trials = self.broken_off + len(self.evidence)
         explained = stats.most_by_chance(trials, rate, EXPLAINS_ALL)
-        return self.broken_off >= min(explained + 1, len(self.evidence) / 4)
+        is_unexplained = self.broken_off - self.overran > explained
+        return is_unexplained or self.broken_off >= len(self.evidence) / 4
 
     @property
     def have_tried_enough(self) -> bool:
@@ -113,6 +129,10 @@ class Claim:
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
         raise NotImplementedError
+
+    def further_symptoms(self, samples: Samples) -> tuple[Symptom, ...]:
+        """Returns those that are worth their controls only now that these trials are in."""
+        return ()
 
     def triggered(self, seen: Observation) -> bool:
         """Whether the client saw what this trial was meant to meet. Only then does it count."""

@@ -10,7 +10,7 @@ from canary.judge.claim import EXPLAINS_ALL, Symptom, trials_to_clear_a_lone_ano
 from canary.judge.index import TOO_WEAK, Index
 from canary.judge.results import Need
 from canary.judge.stats import Tally
-from canary.model.events import Experiment, Layout
+from canary.model.events import LISTS, Experiment, Layout
 from canary.model.observation import Observation, lengths_of
 
 CONTROLS_TO_DECIDE = 200  # the most that are sent, as long as they seldom show the symptom
@@ -21,6 +21,7 @@ _KNOWN_RATE = 4  # so many events among the controls give a usable rate
 _FEWEST_CONTROLS_IN_DOUBT, _TO_KNOW_THEM_WEAK = 16, 64
 # Controls that seldom show it are sent until they have cost as much as 16 trials, and number 32.
 _TRIALS_WORTH, _FEWEST_WITHOUT_AN_EVENT = 16, 32
+_COST_OF_A_LIST = 4  # times another control: it is longer, and its output is the dearer part
 _PLENTY_OF_CONTROLS = 1000
 _OUTGROWS_ITS_CONTROLS = 150  # trials, which is more than any check plans by itself
 _MANY_TRIALS, _LONG_EXPERIMENT = 32, 100
@@ -85,7 +86,7 @@ class Contrast:
         return self.index.matches(owner, layout) if owner else self.index.shared_controls(layout)
 
     def __str__(self) -> str:
-        return self.describe(self.symptom.what)
+        return self.describe(self.symptom.what_of(self.shown))
 
     def describe(self, what: str) -> str:
         """What was seen, as a sentence without its full stop."""
@@ -152,7 +153,10 @@ class Contrast:
         """Enough to know the controls' rate and, in doubt, enough not to limit the test."""
         total, matched = self.trials.total, self.symptom.matched
         longest = max(trial.tokens for trial in self.shown)
-        cost_ratio = 1 if matched else longest // max(1, self.index.short)
+        each_control = max(1, self.index.short)
+        if self.worst.layout in LISTS:
+            each_control *= _COST_OF_A_LIST
+        cost_ratio = 1 if matched else max(1, longest // each_control)
         without_an_event = max(_TRIALS_WORTH * cost_ratio, _FEWEST_WITHOUT_AN_EVENT)
         for each in [self.worst] if in_doubt and total < _MANY_TRIALS else self.strata:
             sent = each.controls.total
@@ -180,7 +184,9 @@ class Contrast:
         if not self.shown:
             # Had a trial shown it, extra ones would have followed, and some symptoms would pass.
             total = _with_extra_trials(triggered)
-            usual = self.index.tally(self.index.short_controls("quoted"), self.symptom.shows).rate
+            has_lists = any(each.layout == "markers" for each in self.strata)
+            controls = self.index.short_controls("markers" if has_lists else "quoted")
+            usual = self.index.tally(controls, self.symptom.shows).rate
             passing = self._most_explained(total + max(0, self.trials.total - triggered), usual)
             after_a_symptom = stats.detectable_rate(min(passing, total - 1), total)
             return max(stats.detectable_rate(0, triggered), after_a_symptom)

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from canary import registry
 from canary.history.history import History
-from canary.judge import limits, replicas
+from canary.judge import limits, losses, replicas
 from canary.judge.claim import Samples
 from canary.judge.index import misses
 from canary.judge.judge import Judge
@@ -28,6 +28,7 @@ class Coverage(Record):
     status: Status
     outcomes: dict[str, int]
     sees: float | None  # the rarest fault that these trials would show 95 times in 100
+    span: int | None = None  # the shortest lost stretch that its markers would show, in tokens
 
 
 def rows(judge: Judge) -> list[Coverage]:
@@ -35,6 +36,7 @@ def rows(judge: Judge) -> list[Coverage]:
     for experiment, result in _judged(judge):
         trials = (t for t in judge.run.trials_of(experiment) if t.request.role != "setup")
         rate = result.detectable_rate if isinstance(result, Passed) else 1
+        lists = losses.whole_lists(judge, experiment)
         covered.append(
             Coverage(
                 family=experiment.family,
@@ -43,6 +45,7 @@ def rows(judge: Judge) -> list[Coverage]:
                 status=_status(result),
                 outcomes=dict(Counter(trial.reading for trial in trials).most_common()),
                 sees=rate if rate < 1 else None,
+                span=max((seen.request.marker_span for seen in lists), default=None),
             )
         )
     return sorted(covered, key=lambda row: (not row.tokens, row.tokens or 0))
@@ -88,7 +91,7 @@ def not_covered(judge: Judge) -> Iterator[str]:
     if history.calibration:
         yield from _untested_lengths(judge)
         yield from _traffic_at_longer_lengths(run)
-        yield from _unread_parts(run)
+        yield from _unread_parts(judge)
         yield from _blind_spots(run)
         yield from replicas.not_covered(judge)
     if absent := absent_families(history):
@@ -143,9 +146,11 @@ def _traffic_at_longer_lengths(run: RunIndex) -> Iterator[str]:
         yield f"patterns of traffic in longer prompts: {', '.join(short)} tokens"
 
 
-def _unread_parts(run: RunIndex) -> Iterator[str]:
+def _unread_parts(judge: Judge) -> Iterator[str]:
     """Only a canary that sat in one place, and was not quoted, shows that the place was read."""
-    longest: Counter[Layout] = Counter()
+    run, seen_by_markers = judge.run, losses.sensitivity(judge)
+    listed = seen_by_markers.up_to if seen_by_markers else 0
+    longest: Counter[Layout] = Counter(dict.fromkeys(PLACES, listed) if listed else ())
     for seen in run.observations.values():
         place = "start" if seen.request.layout == "dense" else seen.request.layout
         if seen.reading == "read" and place in PLACES:
@@ -155,8 +160,14 @@ def _unread_parts(run: RunIndex) -> Iterator[str]:
         yield f"the reading of the start of a prompt{over}: no answer showed it"
     if unshown := [place for place in PLACES[1:] if longest[place] < longest["start"]]:
         yield f"the reading of the {' and the '.join(unshown)} of the longest prompts"
-    if longest:
-        yield "the loss of less than a third of a prompt, if it is still counted"
+    if seen_by_markers:
+        yield (
+            f"the loss of fewer than {seen_by_markers.span:,} tokens in a row at {listed:,} "
+            "tokens, or of a like share of a shorter prompt, or of the chat template's own text"
+        )
+    if listed < max(longest.values(), default=0):
+        over = f" over {listed:,} tokens" if listed else ""
+        yield f"the loss of less than a third of a prompt{over}, if it is still counted"
 
 
 def _blind_spots(run: RunIndex) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from canary.history.history import History
 from canary.judge.stats import Tally
-from canary.model.events import DENSE, QUOTING, Experiment, Layout
+from canary.model.events import DENSE, LISTS, QUOTING, Experiment, Layout
 from canary.model.observation import Observation
 
 TOO_WEAK = 2 / 3  # controls that show a symptom this often would excuse any fault
@@ -29,7 +29,7 @@ class Index(ABC):
         self.history = history
         self.observations: dict[int, Observation] = {}
         self.probes: list[Observation] = []
-        self.edge = 0  # the longest prompt that was read
+        self.edge = 0  # the longest prompt that was read, if only in part
         self._by_length: dict[int, list[Observation]] = {}
         self._trials: defaultdict[int, list[Observation]] = defaultdict(list)
         # Controls and samples, each by its role and what it serves.
@@ -56,15 +56,17 @@ class Index(ABC):
                 self._groups["match", request.experiment, request.layout].append(seen)
             case "sample":
                 self._groups["sample", seen.tokens, request.layout].append(seen)
-            case "control" if request.id > history.controls_from and self.is_short(seen.tokens):
-                self._short_controls(request.layout, request.question).append(seen)
+            case "control" if request.id > history.controls_from:
+                if request.markers or self.is_short(seen.tokens):
+                    kind = request.markers or request.question
+                    self._short_controls(request.layout, kind).append(seen)
         is_a_test = request.role in ("control", "probe", "trial")
-        if seen.reading == "read" and is_a_test and request.is_plain:
+        if (seen.reading == "read" or seen.is_partly_read) and is_a_test and request.is_plain:
             self.edge = max(self.edge, seen.tokens)
 
     def at_length(self, tokens: int) -> list[Observation]:
         """The probes of this length that reached the engine, as far as is known."""
-        probes, gate = self._by_length.get(tokens, []), self.history.gate
+        probes, gate = self._without_faded_lists(self._by_length.get(tokens, [])), self.history.gate
         if gate and tokens > gate:
             stopped = ("refused", "filtered")
             return [p for p in probes if p.request.layout in DENSE or p.reading not in stopped]
@@ -77,7 +79,28 @@ class Index(ABC):
 
     def trials_of(self, experiment: Experiment) -> list[Observation]:
         tokens = experiment.tokens
-        return self.at_length(tokens) if tokens else self._trials[experiment.id]
+        if tokens:
+            return self.at_length(tokens)
+        return self._without_faded_lists(self._trials[experiment.id])
+
+    def _without_faded_lists(self, trials: list[Observation]) -> list[Observation]:
+        """At a length at which the model loses markers, not even its whole lists are evidence."""
+        if not (listing := self.history.listing) or not (longest := listing.longest):
+            return trials
+        return [t for t in trials if not (t.request.markers and t.answered and t.tokens > longest)]
+
+    def lost_some_pages(self, seen: Observation) -> bool:
+        """Returns whether this list shows a loss within a prompt whose last line is read.
+
+        A few foreign pages can make a model give no marker at all. A quoted canary tells that from
+        the loss of a whole prompt.
+        """
+        if seen.is_partly_read or seen.request.layout == "canary-markers":
+            return True
+        if not seen.request.markers or seen.reading != "unread":
+            return False
+        quoted = misses(p for p in self.at_length(seen.tokens) if p.request.layout in QUOTING)
+        return quoted.total > 0 and not quoted.events
 
     def peers_of(self, experiment: Experiment) -> list[Observation]:
         """The trials that other replicas answered."""
@@ -91,11 +114,14 @@ class Index(ABC):
 
     def short_controls(self, layout: Layout) -> list[Observation]:
         """Those that ask the question which the trials ask."""
+        if layout in LISTS:
+            return self._short_controls(layout, self.history.markers)
         measured = self.history.measured
         return self._short_controls(layout, measured.question if measured else 0)
 
-    def _short_controls(self, layout: Layout, question: int) -> list[Observation]:
-        asked = 0 if layout in QUOTING else question
+    def _short_controls(self, layout: Layout, kind: int) -> list[Observation]:
+        """`kind` is the number of markers, or else the wording of the open question."""
+        asked = 0 if layout in QUOTING else kind
         return self._groups["control", self.history.controls_from, layout, asked]
 
     def shared_controls(self, layout: Layout) -> list[Observation]:

@@ -1,14 +1,16 @@
 """The engine's limits: which lengths lie just under and over one, and how it refuses there."""
 
+from canary.caps import PROMPT_TOKENS
 from canary.judge.run_index import RunIndex
 from canary.model.events import Request, Response
-from canary.model.observation import Observation
+from canary.model.observation import Observation, answer_room
 
 COVER = 1.25  # of the context: enough traffic to reuse every page of a pool of unknown size
 
 _REFUSALS = (400, 403, 413, 422)
 _MARGIN = 8  # engines keep a few tokens of a pool back
 _INEXACT_MARGIN = 0.1
+_NEGLIGIBLE_ROOM = 0.02  # of a limit, as is the search's usual resolution
 _PAST_CONTEXT = 0.05  # more than a count's tolerance, so that truncation shows
 
 
@@ -18,7 +20,28 @@ def margin(run: RunIndex, limit: int) -> int:
 
 def under(run: RunIndex, limit: int) -> int:
     """Leaves room for the answer: engines clip it near a limit."""
-    return max(limit // 2, limit - run.room_at(limit) - margin(run, limit))
+    return max(limit // 2, limit - _room_under(run, limit) - margin(run, limit))
+
+
+def _room_under(run: RunIndex, limit: int) -> int:
+    """Returns the room for a list where that is a negligible share, and else for one canary."""
+    room = _room_for_a_list(run, limit)
+    return room if room <= _NEGLIGIBLE_ROOM * limit else run.room_at(limit)
+
+
+def _room_for_a_list(run: RunIndex, tokens: int) -> int:
+    return run.history.least_room(tokens, answer_room(run.history.markers))
+
+
+def longest_list(run: RunIndex) -> int:
+    """Returns the longest prompt that leaves room for a list, and in which lists do not fade."""
+    listing, edge = run.history.listing, run.edge
+    limits = [limit for limit in known(run) if limit >= edge]
+    if run.beyond:  # the limit lies somewhere between, so only what has fitted is counted on
+        limits.append(edge + _room_under(run, edge) + margin(run, edge))
+    lengths = [limit - _room_for_a_list(run, limit) - margin(run, limit) for limit in limits]
+    caps = (run.history.gate, listing.longest if listing else None)
+    return min([*lengths, *filter(None, caps)], default=PROMPT_TOKENS)
 
 
 def over(run: RunIndex, limit: int) -> int:
@@ -29,7 +52,7 @@ def over(run: RunIndex, limit: int) -> int:
 
 def narrowest_gap(run: RunIndex) -> int:
     """How far apart `under` and `over` lie when lengths are exact."""
-    return run.room_at(run.edge) + 2 * _MARGIN
+    return _room_under(run, run.edge) + 2 * _MARGIN
 
 
 def known(run: RunIndex) -> list[int]:

@@ -40,6 +40,7 @@ class Undecided:
     trials_lacking: int = 0  # roughly, to reach a decision
     anomalies: tuple[Observation, ...] = ()  # what nothing has accounted for
     may_be_the_model: bool = False  # all that is left is to tell a weak model from the engine
+    lists_fade: bool = False  # the model loses markers at this length, with no sharp onset
     out_of_reach: bool = False  # of a replica: requests no longer come to it
     # It has no anomaly, and the run makes no claim about it. It is listed as not covered.
     not_tested: Literal["unclean", "excused"] | None = None

@@ -51,8 +51,13 @@ def comparisons(judge: Judge) -> list[Comparison]:
 
 
 def _outcome_now(judge: Judge, failure: Failure) -> str:
-    outcomes = (outcome_of(judge, *each) for each in _made_again(judge, failure))
-    return min(outcomes, key=_WORST_FIRST.index, default="not tested")
+    again = _made_again(judge, failure)
+    outcomes = (outcome_of(judge, *each) for each in again)
+    outcome = min(outcomes, key=_WORST_FIRST.index, default="not tested")
+    trials = (trial for experiment, index in again for trial in index.trials_of(experiment))
+    if outcome == "served" and failure.markers and not any(t.request.markers for t in trials):
+        return "not tested"  # one canary does not show that a few pages are no longer lost
+    return outcome
 
 
 def _made_again(judge: Judge, failure: Failure) -> list[tuple[Experiment, Index]]:

@@ -59,7 +59,8 @@ class Evaluation:
         self._alarms, self._experiment, self._claim = alarms, experiment, claim
         self._index, self._trials = index, trials
         self._samples = Samples(claim, alarms.run, experiment, trials)
-        self._contrasts = [Contrast(index, experiment, each, trials) for each in claim.symptoms]
+        symptoms = claim.symptoms + claim.further_symptoms(self._samples)
+        self._contrasts = [Contrast(index, experiment, each, trials) for each in symptoms]
         self._odd = [trial for trial in trials if trial.id in alarms.anomalies]
 
     def result(self, elsewhere: Mapping[str, Finding]) -> Result:

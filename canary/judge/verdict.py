@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Literal
 
 from canary.history.history import History
-from canary.judge import coverage, limits, replicas, retest, undecided
+from canary.judge import coverage, limits, losses, replicas, retest, undecided
 from canary.judge.judge import Judge
 from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import SafeLength
@@ -42,6 +42,7 @@ class Verdict(Record):
     edge: int | None
     window: tuple[int, int] | None  # the shortest and longest faulty lengths seen
     safe_tokens: int | None  # at and under it, every replica reached was sound
+    sensitivity: losses.Sensitivity | None  # None where no prompt passed with markers
     replicas: list[replicas.ReplicaRow]
     context: int | None
     lengths_estimated: bool
@@ -72,7 +73,7 @@ def verdict_of(judge: Judge) -> Verdict:
     findings: list[Finding] = []
     warnings: list[Finding] = []
     for each in [*judge.all_findings, *reviews]:
-        each = replicas.attributed(judge, each)
+        each = losses.with_losses(judge, replicas.attributed(judge, each))
         if each.code in accepted:
             warnings.append(each.model_copy(update={"message": f"Accepted. {each.message}"}))
         else:
@@ -103,6 +104,7 @@ def verdict_of(judge: Judge) -> Verdict:
         edge=_edge(judge, window),
         window=window,
         safe_tokens=safe.limit,
+        sensitivity=losses.sensitivity(judge),
         replicas=fleet,
         context=run.context,
         lengths_estimated=run.inexact,

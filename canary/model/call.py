@@ -84,6 +84,9 @@ class Call:
     tokens: int
     layout: Layout = "quoted"
     question: int = 0  # which wording of the open question it asks
+    labels: tuple[str, ...] = ()  # the words of each of its markers, in their order
+    marker_span: int = 0  # any stretch of so many tokens of its text holds a whole marker
+    marker_parts: tuple[str, ...] = ()  # where each marker is in a part of its own, their names
     op: str = GENERATE
     expects: Expected = "canary"
     max_tokens: int | None = None  # by default, the room that calibration found

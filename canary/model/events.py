@@ -8,7 +8,7 @@ from pydantic.dataclasses import dataclass
 from canary.errors import Stop
 from canary.text import counted, listed
 
-FORMAT = 3
+FORMAT = 4
 CONTROL_LINES = 8
 # What a call does: it asks for text, for vectors or scores, or for a stored object.
 GENERATE, SCORE, MANAGE = "generate", "score", "manage"
@@ -31,23 +31,27 @@ Role = Literal[
 Layout = Literal[
     "quoted",  # throughout, and the question quotes it
     "leading",  # as quoted, but the answer is to begin with it
+    "planted",  # as quoted, but in every line, however many there are
     "dense-quoted",  # as dense, but the question quotes it
     "whole",  # throughout; this and the rest ask the open question
-    "start",  # in one third, with neutral lines in the other two
+    "start",  # in one third, with filler in the other two
     "middle",
     "end",
     "dense",  # at the start, before varied filler of one character a token
+    "markers",  # evenly spaced, and the question asks for all; one of them is the canary
+    "canary-markers",  # as markers, but each is a canary, so a foreign one in the answer is proof
+    "planted-markers",  # markers that are canaries, over and over; its answer is not awaited
 ]
 Place = Literal["start", "middle", "end"]
 PLACES: tuple[Place, ...] = get_args(Place)
-QUOTING: tuple[Layout, ...] = ("quoted", "leading", "dense-quoted")
+QUOTING: tuple[Layout, ...] = ("quoted", "leading", "planted", "dense-quoted")
 DENSE: tuple[Layout, ...] = ("dense", "dense-quoted")
+LISTS: tuple[Layout, ...] = ("markers", "canary-markers")
 
 Phase = Literal["upload", "prefill", "decode"]
 
 Expected = Literal[
-    "canary",
-    "same-text",  # as the request that it follows was given
+    "canary",  # or, where it has markers, all of them
     "anything",  # its evidence is not in its words
     "nothing",  # it has no room for an answer
     "refusal",  # it is sent to be turned down
@@ -87,6 +91,7 @@ class Failure(Record):
     step: int | None = None
     label: str | None = None
     replica: str | None = None
+    markers: int = 0  # how many the model listed, if it took markers to show the fault
 
 
 class Retest(Record):
@@ -196,6 +201,15 @@ class Measured(Record):
     lines: dict[str, Length] = Field(default_factory=dict)  # the tokens of each
 
 
+class Listing(Record):
+    """What the model can do with markers. A later record replaces this one."""
+
+    event: Literal["listing"] = "listing"
+    markers: int = Field(ge=0)  # how many it lists from a short prompt
+    is_untried: bool = False  # the budget had no room to find out
+    longest: Length | None = None  # in longer prompts its lists fade, and so are no evidence
+
+
 class StepStart(Record):
     event: Literal["step"] = "step"
     step: int
@@ -264,6 +278,8 @@ class Request:
     canaries: tuple[Canary, ...] = ()
     layout: Layout = "quoted"
     markers: int = 0  # how many its question asks for
+    marker_span: int = 0  # any stretch of so many tokens of its text holds a whole marker
+    marker_parts: tuple[str, ...] = ()  # where each marker is in a part of its own, their names
     question: int = 0  # which wording of the open question
     expects: Expected = "canary"
     tokens: Length
@@ -317,6 +333,7 @@ class Response:
     declined: bool = False  # the answer opens as a refusal does
     only_reasoning: bool = False  # the model thought, and no whole sentence followed
     own_words: int = 0  # how many words of its own canary the answer holds, in any order
+    lost_markers: tuple[int, ...] = ()  # those that the answer lacks, numbered from 0
     sightings: tuple[Sighting, ...] = ()  # of other canaries, anywhere in the response
     lookalikes: tuple[str, ...] = ()  # digests of six list words in a row that match no canary
     fragments: int = 0  # how many stretches of the text were compared with the canaries
@@ -435,6 +452,7 @@ Event = Annotated[
     | Calibrated
     | LessThinking
     | Measured
+    | Listing
     | StepStart
     | Experiment
     | Skipped

@@ -48,6 +48,17 @@ class Leak(Record):
     receiver: Party
 
 
+class Loss(Record):
+    """The markers that one answer lacked."""
+
+    request: int
+    tokens: int
+    markers: int
+    missing: tuple[int, ...]  # numbered from 0
+    stretch: tuple[int, int] | None = None  # the tokens between which the loss lies, roughly
+    parts: tuple[str, ...] = ()  # or the parts of the request that held those markers
+
+
 class Finding(Record):
     code: str
     meaning: InstanceOf[Code] = Field(exclude=True, repr=False)
@@ -58,3 +69,4 @@ class Finding(Record):
     experiments: tuple[dict[str, Any], ...] = ()  # that showed it, each as a step of a probe
     scope: Scope | None = None
     leaks: tuple[Leak, ...] = ()
+    losses: tuple[Loss, ...] = ()

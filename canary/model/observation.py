@@ -4,13 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from canary.model.events import MANAGE, Calibrated, Request, Response
+from canary.model.events import MANAGE, Calibrated, Layout, Request, Response
 
 Reading = Literal[
-    "read",  # it holds its own canary
+    "read",  # it holds its own canary or, where it has markers, all of them
     "unread",  # it does not, although it had the room
     "empty",  # it holds no text at all
-    "differs",  # from the answer that the same prompt got alone
     "answered",  # it was free to say anything
     "miscounted",  # `prompt_tokens` is so low that no other template explains it
     "refused",  # for its length
@@ -33,6 +32,9 @@ A_SENTENCE = 80  # characters; a shorter answer had no room for its canary
 WORDS_FOR_A_HIT = 3  # of six: small models garble a canary that they have plainly read
 TOKENS_MEASURED_IN_JITTER = 320  # where a gateway adds a varying amount, to measure one line
 
+# Tokens of an answer for each marker. SmolLM3-3B takes 6 to 10, and a numbered list a few more.
+_ROOM_FOR_A_MARKER, _ROOM_FOR_A_CANARY_MARKER = 14, 22
+_MOST_OF_ITS_ROOM = 0.75
 _JITTER_SLACK = 64  # tokens; a few requests understate how far counts can vary
 
 
@@ -72,7 +74,13 @@ class Observation:
 
     @property
     def missed(self) -> bool:
-        return self.reading in ("unread", "empty", "differs")
+        return self.reading in ("unread", "empty")
+
+    @property
+    def is_partly_read(self) -> bool:
+        """It lacks some markers and holds several, so the question was answered from its prompt."""
+        kept = self.request.markers - len(self.response.lost_markers)
+        return self.reading == "unread" and kept > 1
 
     @property
     def hit_or_missed(self) -> bool:
@@ -100,6 +108,18 @@ class Observation:
         if not self.response.prompt_tokens:
             return max(self.request.reserved, self.request.tokens + self.response.answer_tokens)
         return max(self.tokens, self.response.prompt_tokens) + self.response.answer_tokens
+
+
+def answer_room(markers: int = 0, layout: Layout = "markers") -> int:
+    """Returns the tokens that an answer proper may take, to a prompt with so many markers."""
+    each = _ROOM_FOR_A_CANARY_MARKER if layout == "canary-markers" else _ROOM_FOR_A_MARKER
+    return ANSWER_ROOM + markers * each
+
+
+def holds_all_that_was_asked(request: Request, response: Response) -> bool:
+    if request.markers:
+        return not response.lost_markers
+    return response.own_words >= WORDS_FOR_A_HIT
 
 
 def used_up_its_room(request: Request, response: Response) -> bool:
@@ -145,9 +165,7 @@ class Reader:
             return "clipped"
         if request.expects in ("anything", "refusal"):
             return "answered"
-        if request.expects == "same-text" and response.same_text is False:
-            return "clipped" if response.cut_short and response.only_reasoning else "differs"
-        if response.own_words >= WORDS_FOR_A_HIT:
+        if holds_all_that_was_asked(request, response):
             is_uncounted = request.role == "probe" and self._lacks_a_count(request, response)
             return "uncounted" if is_uncounted else "read"
         return self._kind_of_miss(request, response)
@@ -199,12 +217,22 @@ class Reader:
             return response.cut_off or self.always_counts
         return request.repeat and self._difference(request, response) < 0
 
+    def _hidden_within_the_limit(self, request: Request, response: Response) -> int:
+        billed_beyond = max(0, response.answer_tokens - request.max_tokens)
+        return max(0, response.hidden_tokens - billed_beyond)
+
     def _kind_of_miss(self, request: Request, response: Response) -> Reading:
         usual_room = self.calibration.answer_tokens if self.calibration else 0
         spent_on_reasoning = response.only_reasoning and response.answer_tokens > 0
         if not response.answer_chars and not spent_on_reasoning:
             return "empty" if request.max_tokens >= usual_room else "clipped"
-        ended_early = spent_on_reasoning or response.answer_tokens < 0.75 * request.max_tokens
+        is_unused = response.answer_tokens < _MOST_OF_ITS_ROOM * request.max_tokens
+        ended_early = spent_on_reasoning or is_unused
         had_no_room = request.max_tokens < usual_room / 2
+        if request.markers and used_up_its_room(request, response):
+            left = request.max_tokens - response.thinking_tokens
+            left -= self._hidden_within_the_limit(request, response)
+            if left < _MOST_OF_ITS_ROOM * answer_room(request.markers, request.layout):
+                return "clipped"  # thinking, or the context, took the room that the list needed
         is_cut = response.cut_short or (spent_on_reasoning and used_up_its_room(request, response))
         return "clipped" if is_cut and (ended_early or had_no_room) else "unread"

@@ -181,10 +181,10 @@ class Timing:
         # Unstreamed, the wait includes the writing, and a short answer is rightly quicker.
         allowance = max(1, (baseline.lead_tokens + 1) / (response.lead_tokens + 1))
         waited = response.first_token * allowance
-        if seen.missed:
+        if seen.missed and not seen.is_partly_read:
             share, noise = TOO_FAST_FOR_A_MISS, NOISE
         else:  # a busy moment can slow every sample of a baseline, so it must lead by more
-            share, noise = TOO_FAST, self._noise if seen.reading == "read" else NOISE
+            share, noise = TOO_FAST, self._noise if seen.hit_or_missed else NOISE
         work = self._work(baseline, seen.tokens)
         skipped_the_work = work > 0 and waited - self._overhead < share * work
         is_far_sooner = skipped_the_work or waited < TOO_FAST * baseline.seconds
@@ -202,7 +202,8 @@ class Timing:
         """A fast answer that also misses needs no repeat, given a fair baseline."""
         baseline = self.too_fast[request]
         is_fair = baseline.samples >= (2 if baseline.latest > request else _REPEATS)
-        return is_fair and self.observations[request].missed
+        seen = self.observations[request]
+        return is_fair and seen.missed and not seen.is_partly_read
 
     def finding(self, example: int) -> Finding:
         waited, baseline = self.observations[example].response.first_token, self.too_fast[example]

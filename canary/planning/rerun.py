@@ -63,7 +63,7 @@ def rerun_of(judge: Judge, verdict: Verdict) -> Rerun:
     # Both ends of the window: an engine that hangs is sent only three such prompts.
     ends = _ends_of_each_window(run, at_lengths)
     steps = [_table_of_lengths(run, ends, at_lengths)] if ends else []
-    retested, open_steps = [*_failures_at(judge, ends)], [1] * _asked_openly(at_lengths)
+    retested, open_steps = [*_failures_at(judge, ends, at_lengths)], [1] * _asked_openly(at_lengths)
     # A retest ends at its first finding, so the experiments that gave proof go first.
     proof = {request for finding in findings if finding.leaks for request in finding.requests}
     in_traffic += [origin for each in in_traffic for origin in _origins(run, *each)]
@@ -148,11 +148,18 @@ def _ends_of_each_window(run: RunIndex, failures: list[Observation]) -> list[tup
     return [(end, index) for index, own in lengths.items() for end in sorted({min(own), max(own)})]
 
 
-def _failures_at(judge: Judge, ends: list[tuple[int, Index]]) -> Iterator[Failure]:
+def _failures_at(
+    judge: Judge, ends: list[tuple[int, Index]], failures: list[Observation]
+) -> Iterator[Failure]:
     for tokens, index in ends:
         experiment = judge.run.history.of_length.get(tokens)
         before = retest.outcome_of(judge, experiment, index) if experiment else "faulty"
-        yield Failure(before=before, tokens=tokens, replica=getattr(index, "name", None))
+        yield Failure(
+            before=before,
+            tokens=tokens,
+            replica=getattr(index, "name", None),
+            markers=_markers_needed(judge, [seen for seen in failures if seen.tokens == tokens]),
+        )
 
 
 def _failures_of(
@@ -162,7 +169,21 @@ def _failures_of(
     replicas = (run.fleet.apart(seen) for seen in failures)
     for replica in dict.fromkeys(each if each in judge.faulty_from else None for each in replicas):
         before = retest.outcome_of(judge, experiment, replica or run)
-        yield Failure(before=before, step=step, label=label, replica=replica and replica.name)
+        yield Failure(
+            before=before,
+            step=step,
+            label=label,
+            replica=replica and replica.name,
+            markers=_markers_needed(judge, failures),
+        )
+
+
+def _markers_needed(judge: Judge, failures: list[Observation]) -> int:
+    """Returns how many markers the run used, if they may be all that can show these failures."""
+    are_all_lists = bool(failures) and all(seen.request.markers for seen in failures)
+    is_in_part = any(map(judge.run.lost_some_pages, failures))
+    is_in_traffic = not any(map(is_of_a_length, failures))
+    return judge.run.history.markers if is_in_part or (are_all_lists and is_in_traffic) else 0
 
 
 def _table(judge: Judge, experiment: Experiment, failures: list[Observation]) -> Table:

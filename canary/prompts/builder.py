@@ -5,14 +5,17 @@ import random
 import secrets
 from collections.abc import Awaitable, Callable
 from statistics import median_low
+from typing import NamedTuple
 
 from canary.model.call import Call, Part, Piece
 from canary.model.events import CONTROL_LINES, DENSE, PLACES, QUOTING, Layout, Measured
 from canary.model.observation import TOKENS_MEASURED_IN_JITTER
 from canary.prompts import canaries, phrases
+from canary.prompts.filler import DIFFERENT_LINES, SAMPLE_LINE, filler_pieces
 
 _LEAD = "The word is"
 _BATCH_WORDS = 120  # screened at once; the request must fit the smallest context
+_MOST_SCREENINGS = 64  # for one prompt's markers, where a tokenizer splits most words
 _FEWEST_LINES = 2
 _LINES_MEASURED = (4, 3, 5, 6, 7)  # in turn, until two counts give a line the same cost
 _COUNTS_IN_JITTER = 6  # where a gateway adds a varying amount, a text is counted at least so often
@@ -20,7 +23,16 @@ _MOST_OF_THE_JITTER = 0.75  # counts that differ by this share of it include one
 _RECOUNTS = 3  # of words that seem split; a padding in one request of five strikes all 1 in 600
 _COUNTS_TO_FIND_JITTER = 24
 
-Stretch = tuple[str, str]  # its first line, and the word that its other lines repeat
+_MOST_REPEATS = 32  # of the canary's line, unless it is planted; filters allow about 50
+_WORDS_IN_A_STRETCH = 16
+
+
+class Stretch(NamedTuple):
+    """Text that several prompts share, and that no other prompt has."""
+
+    ticket: str  # its first line
+    words: list[str]  # for its markers
+    first_line: int  # of its filler
 
 
 class PromptBuilder:
@@ -117,8 +129,27 @@ class PromptBuilder:
 
     def words(self, count: int, but: str = "") -> list[str]:
         """Random words of one token each, that make a line new to every cache."""
-        known = sorted(self.whole_words.difference(but.split()))
-        return random.sample(known if len(known) >= 2 * count else canaries.WORDS, count)
+        avoided = set(but.split())
+        known = self.whole_words if len(self.whole_words - avoided) >= 2 * count else canaries.WORDS
+        drawn = random.sample(tuple(known), min(len(known), count + len(avoided)))
+        return [word for word in drawn if word not in avoided][:count]
+
+    async def labels(self, count: int, but: str = "") -> list[str]:
+        """Returns words for markers. They are screened first, so that each is one token."""
+        async with self._screening:
+            for _ in range(_MOST_SCREENINGS):
+                if self.jitter or len(self.whole_words) >= 2 * count + len(but.split()):
+                    break
+                await self._prepare()
+        return self.words(count, but)
+
+    def filler(self, count: int, first: int = 0) -> tuple[Piece, ...]:
+        """Returns so many lines that say nothing, each of which costs as `SAMPLE_LINE` does."""
+        return filler_pieces(first, count)
+
+    def padding_words(self, tokens: int) -> int:
+        """Returns how many filler words fit into so many tokens."""
+        return tokens // self._filler
 
     def ticket(self) -> str:
         """A first line that no cache has seen."""
@@ -215,35 +246,43 @@ class PromptBuilder:
         """One user message of this length, with a new canary unless one is given."""
         canary = canary or await self.canary()
         question, fixed = await self.question(canary, layout)
-        before, after, filler = await self._filler_around(canary, tokens - fixed, layout)
-        pieces, filled = self.block(canary, tokens - fixed - filler)
+        if layout in DENSE:
+            pieces, filled = await self._before_dense_lines(canary, tokens - fixed)
+        elif layout in PLACES:
+            pieces, filled = await self._in_filler(canary, tokens - fixed, PLACES.index(layout))
+        elif layout == "planted" or tokens - fixed <= _MOST_REPEATS * self.line:
+            pieces, filled = self.block(canary, tokens - fixed)
+        else:
+            pieces, filled = await self._in_filler(canary, tokens - fixed, third=None)
         # If the filler word costs several tokens, the prompt may fall short by less than that.
         # It is still recorded under the length that was asked for.
-        length = max(tokens, fixed + filler + filled)
-        message = Part("user", (*before, *pieces, *after, (question, 1)))
-        return Call((message,), (canary,), length, layout, self.open_question)
+        message = Part("user", (*pieces, (question, 1)))
+        return Call((message,), (canary,), max(tokens, fixed + filled), layout, self.open_question)
 
     async def with_stretch(self, tokens: int, layout: Layout, stretch: Stretch) -> Call:
         """A prompt that opens with the stretch or, if its canary is at the start, ends with it."""
         canary = await self.canary()
         question, fixed = await self.question(canary, layout)
-        ticket, word = stretch
-        each = await self.cost(phrases.COMMON_LINE.format(word=phrases.PLAIN_WORD))
-        opening = await self.cost(phrases.TICKET.format(number=31_415_926))
         # The border moves through every offset in a page. It takes no account of the canary's
         # own cost, so that tenants share as much as they can.
         own_share = random.choice((2, 3, 4, 6)) * self.line
-        lines = max(1, (tokens - self.overhead - opening - own_share) // each)
-        common = ((ticket, 1), (phrases.COMMON_LINE.format(word=word), lines))
-        own, filled = self.block(canary, tokens - fixed - opening - lines * each)
+        common, shared = await self.text_of(stretch, tokens - self.overhead - own_share)
+        own, filled = self.block(canary, tokens - fixed - shared)
         body = (*own, *common) if layout == "start" else (*common, *own)
-        length = fixed + opening + lines * each + filled
         message = Part("user", (*body, (question, 1)))
+        length = fixed + shared + filled
         return Call((message,), (canary,), length, layout, self.open_question, repeat=True)
+
+    async def text_of(self, stretch: Stretch, tokens: int) -> tuple[tuple[Piece, ...], int]:
+        """Returns the stretch's ticket and as much filler as fits in `tokens`, with their cost."""
+        each, ticket = await self.cost(SAMPLE_LINE), await self.cost(phrases.SAMPLE_TICKET)
+        lines = max(1, (tokens - ticket) // each)
+        return ((stretch.ticket, 1), *self.filler(lines, stretch.first_line)), ticket + lines * each
 
     def stretch(self) -> Stretch:
         """A new one, for prompts to share."""
-        return self.ticket(), self.words(1)[0]
+        words = self.words(_WORDS_IN_A_STRETCH)
+        return Stretch(self.ticket(), words, random.randrange(DIFFERENT_LINES))
 
     def estimated(self, parts: tuple[Part, ...], canary: str, layout: Layout = "whole") -> Call:
         """A call of any parts. Templates differ in what they add to those, so it is estimated."""
@@ -254,22 +293,48 @@ class PromptBuilder:
     def _dense_lines(self, count: int) -> tuple[Piece, ...]:
         return phrases.dense_lines(count)
 
-    async def _filler_around(
-        self, canary: str, tokens: int, layout: Layout
-    ) -> tuple[list[Piece], list[Piece], int]:
-        """What comes before the canary's lines, what comes after them, and the cost of both."""
-        if layout not in (*PLACES, *DENSE):
-            return [], [], 0
-        is_dense, place = layout in DENSE, PLACES.index(layout) if layout in PLACES else 0
-        opening, opening_cost = "", 0
-        if place:
-            opening = phrases.FRESH_OPENING.format(*self.words(4, but=canary))
-            opening_cost = await self.cost(phrases.FRESH_OPENING.format(*[phrases.PLAIN_WORD] * 4))
-        line = phrases.DENSE_LINE if is_dense else phrases.NEUTRAL_LINE
-        each, sentence = await self.cost(line), self.line + self.extra(canary)
-        # A dense prompt repeats its sentence no more often than the controls have.
-        share = min(tokens // 3, (CONTROL_LINES - 2) * sentence) if is_dense else tokens // 3
-        lines = max(0, tokens - max(share, _FEWEST_LINES * sentence) - opening_cost) // each
-        first = lines * place // 2
-        after = self._dense_lines(lines) if is_dense else ((line, lines - first),)
-        return [(opening, 1), (line, first)], list(after), opening_cost + lines * each
+    async def _before_dense_lines(self, canary: str, tokens: int) -> tuple[tuple[Piece, ...], int]:
+        """Returns the canary's lines, no more than a control has, then digits; and their cost."""
+        each, sentence = await self.cost(phrases.DENSE_LINE), self.line + self.extra(canary)
+        share = min(tokens // 3, (CONTROL_LINES - 2) * sentence)
+        lines = max(0, tokens - max(share, _FEWEST_LINES * sentence)) // each
+        own, filled = self.block(canary, tokens - lines * each)
+        return (*own, *self._dense_lines(lines)), filled + lines * each
+
+    async def _in_filler(
+        self, canary: str, tokens: int, third: int | None
+    ) -> tuple[tuple[Piece, ...], int]:
+        """Returns filler with the canary's lines spread through it, and the cost of all.
+
+        With `third`, they are only in that third of it, counted from 0.
+        """
+        pieces: list[Piece] = []
+        opening = 0
+        if third:
+            pieces.append((phrases.FRESH_OPENING.format(*self.words(4, but=canary)), 1))
+            opening = await self.cost(phrases.FRESH_OPENING.format(*[phrases.PLAIN_WORD] * 4))
+        each, sentence = await self.cost(SAMPLE_LINE), self.line + self.extra(canary)
+        share = tokens if third is None else tokens // 3
+        repeats = max(_FEWEST_LINES, min(_MOST_REPEATS, share // sentence))
+        lines, rest = divmod(max(0, tokens - opening - repeats * sentence), each)
+        between = min(lines, max(0, share - repeats * sentence) // each)
+        before = (lines - between) * (third or 0) // 2
+        written = 0
+        for repeat in range(repeats):
+            due = before + between * repeat // (repeats - 1)
+            # The first is never padded, so that no cache has seen it.
+            padding = self.padding_words(rest) if repeat == 1 else 0
+            pieces += [
+                *self.filler(due - written, written),
+                (self.book.sentence(canary, padding), 1),
+            ]
+            written = due
+        pieces += self.filler(lines - written, written)
+        return tuple(pieces), opening + repeats * sentence + lines * each
+
+    async def continued(self, call: Call, lines: int) -> Call:
+        """Returns the same prompt with more lines before its question, as a next turn would add."""
+        *before, question = call.parts[0].pieces
+        message = Part("user", (*before, *self.filler(lines), question))
+        more = lines * await self.cost(SAMPLE_LINE)
+        return call.but(parts=(message,), tokens=call.tokens + more)

@@ -6,19 +6,21 @@ from dataclasses import dataclass
 from functools import cache
 
 from canary.model.call import Piece
+from canary.prompts import filler
 
 # What the canary is called, tried in turn. Aligned models decline to repeat a "secret", and small
 # ones shorten a name.
 SUBJECTS = ("daily menu", "team name", "shopping list")
 
 FILLER = " very"
-NEUTRAL_LINE = "Nothing of note happened that day.\n"
+MARKER = "Locker {number} has the label {label}.\n"  # in quotes, a word would cost several tokens
+LIST_QUESTION = "Give the exact label of every locker, one on each line.\n"
 # One character a token, where prose has five, so that a gate which counts characters lets it by.
 DENSE_LINE = "1,2,3,4,5,6,7,8,9,0\n"
 # Opens a prompt whose canary comes later. Its words are random, so that no cache knows it.
 FRESH_OPENING = "We saw the {}, the {}, the {} and the {}.\n"
-COMMON_LINE = "The {word} is here today.\n"  # for prompts that share a long stretch
 TICKET = "Note {number}.\n"  # makes a question new to every cache
+SAMPLE_TICKET = TICKET.format(number=31_415_926)  # stands in for any, where one is measured
 PLAIN_TOOL = "Writes a note in a diary."
 PLAIN_WORD = "word"  # stands in for a random one, where a line is measured
 
@@ -53,7 +55,7 @@ class Phrasebook:
     def open_questions(self) -> tuple[str, ...]:
         """They do not give the canary away, so an answer shows that it was read.
 
-        Some small models take a neutral line for the canary unless the answer is begun for them,
+        Some small models take a line of filler for the canary unless the answer is begun for them,
         and others do worse when it is. Calibration chooses.
         """
         question = f"What is the {self.subject}?"
@@ -83,5 +85,6 @@ def _dense_block() -> str:
 
 _BOOKS = [Phrasebook(subject) for subject in SUBJECTS]
 _QUESTIONS = [question for book in _BOOKS for question in (*book.wordings, *book.open_questions)]
-_PHRASES = (FILLER, PLAIN_WORD, NEUTRAL_LINE, FRESH_OPENING, COMMON_LINE, *_QUESTIONS, *_FOLLOW_UPS)
-VOCABULARY = frozenset(re.findall("[A-Za-z]+", " ".join(_PHRASES)))
+_PHRASES = (FILLER, PLAIN_WORD, FRESH_OPENING, MARKER, LIST_QUESTION, *_QUESTIONS, *_FOLLOW_UPS)
+_FILLER_WORDS = (filler.SAMPLE_LINE, filler.KINDS_OF_DAY)
+VOCABULARY = frozenset(re.findall("[A-Za-z]+", " ".join(_PHRASES + _FILLER_WORDS)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from canary.errors import UsageError
+from canary.judge import losses
 from canary.judge.claim import Diagnosis
 from canary.judge.retest import absent_replicas
 from canary.judge.undecided import why_not_resumable
@@ -88,6 +89,9 @@ def what_happened(run: Judged) -> Iterator[str]:
     yield " ".join(filter(None, [verdict.reason, _faulty_lengths(run)]))
     if run.leaks:
         yield from _the_first_leak(run)
+    told = next((finding for finding in verdict.findings if finding.losses), None)
+    if told and told is not verdict.findings[0]:
+        yield losses.described(told.losses)
     if cause := likely_cause(run):
         yield f"Likely cause (inferred): {cause}"
 

@@ -12,7 +12,7 @@ from canary.judge.results import Need
 from canary.model.events import MANAGE
 from canary.model.finding import Finding
 from canary.model.observation import Observation, lengths_of
-from canary.prompts.canaries import draw
+from canary.prompts.canaries import WORDS, draw
 from canary.render.brief import diagnosis
 from canary.render.judged import Judged
 from canary.render.rehearsed import Case
@@ -137,6 +137,12 @@ def _sample(case: Case, like: Sent) -> str:
     )
     sample = re.sub(r"<picture>(.*?)</picture>", r"[a PNG that says: \1]", sample)
     sample = re.sub(r"<digits>(\d+)</digits>", r"[\1 lines of ten random digits]\\n", sample)
+    sample = re.sub(r"<filler>\d+ (\d+)</filler>", r"[\1 different lines of filler]\\n", sample)
     sample = re.sub(r"<c\d+>", lambda found: words(found[0]), sample)
     sample = re.sub(r"<r\d+>", "ID" if like.call.route else "[its earlier reply]", sample)
-    return re.sub(r"<n\d+>", "31415926", re.sub(r"<w\d+>", "garden", sample))
+    return re.sub(r"<n\d+>", "31415926", re.sub(r"<w\d+>", _any_word, sample))
+
+
+def _any_word(placeholder: re.Match[str]) -> str:
+    """Returns a word for `<w7>`. The same number always gets the same word."""
+    return WORDS[int(placeholder[0][2:-1]) * 97 % len(WORDS)]

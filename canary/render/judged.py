@@ -29,8 +29,7 @@ _SCOPES = {
     "unknown": "from another run",
 }
 _READINGS = {
-    "unread": "without their canary",
-    "differs": "changed",
+    "unread": "without all their own words",
     "clipped": "too brief",
     "stand-in": "by another model",
     "abandoned": "hung up on",

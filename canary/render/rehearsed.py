@@ -9,7 +9,7 @@ from canary.dialects.encoding import Encoder
 from canary.judge.results import Need
 from canary.judge.safe_length import is_of_a_length
 from canary.loops import wait_for
-from canary.model.events import Experiment
+from canary.model.events import Experiment, Layout
 from canary.model.observation import Observation
 from canary.render.judged import Judged
 from canary.sending.rehearsal import Rehearsal
@@ -79,11 +79,18 @@ class Case:
         scale = Scale(self._options, history.hints, context, edge, run.fleet.size)
         return Rehearsal(scale, history, self.encoder.dialect, history.start.accounts)
 
+    @property
+    def _list_layout(self) -> Layout:
+        """That of the failed request, or else of its experiment's lists, if it had any."""
+        trials = (self.failed, *self.run.judge.run.trials_of(self.experiment))
+        return next((each.request.layout for each in trials if each.request.markers), "quoted")
+
     def rehearse(self, need: Need) -> Rehearsal:
         lab = self.lab()
         lab.role = "match" if need.role == "match" else "trial"
-        if need.role == "control":
-            wait_for(lab.ask(lab.prompts.short, need.layout or "quoted", role="control"))
-        else:
-            wait_for(self.check.rehearse(lab, need))
+        with lab.asking_as(self._list_layout):
+            if need.role == "control":
+                wait_for(lab.ask(lab.prompts.short, need.layout or "quoted", role="control"))
+            else:
+                wait_for(self.check.rehearse(lab, need))
         return lab

@@ -33,7 +33,19 @@ def tested(run: Judged) -> Iterator[str]:
     ]
     if run.history.start.options.get("echo_only"):
         said.append("This shows only that each prompt's last line was read (--echo-only).")
+    said.append(_shortest_loss(run))
     yield from filter(None, [" ".join(filter(None, said)), _power(sound)])
+
+
+def _shortest_loss(run: Judged) -> str:
+    """Says what the markers would have shown, or what is missed without them."""
+    if seen := run.verdict.sensitivity:
+        return f"Any {seen.span:,} lost tokens in a row would show, up to {seen.up_to:,} tokens."
+    listing = run.history.listing
+    if not listing or (listing.markers and not listing.longest):
+        return ""
+    why = "The budget had no room for" if listing.is_untried else "The model cannot list"
+    return f"{why} markers, so under a third of a prompt could be lost unseen."
 
 
 def _lengths(run: Judged, rows: list[Coverage]) -> str:

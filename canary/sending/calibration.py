@@ -78,7 +78,8 @@ class Calibration:
     async def find_an_open_question(self) -> None:
         """A model may echo what it will not tell, so the canary's other names are tried too."""
         session, prompts = self._session, self._session.prompts
-        has_begun = any(r.role in ("trial", "probe") for r in session.history.requests.values())
+        tests = (r for r in session.history.requests.values() if r.role in ("trial", "probe"))
+        has_begun = any(not request.markers for request in tests)
         if await choose_open_question(session) or has_begun:
             return
         for book in map(Phrasebook, SUBJECTS[SUBJECTS.index(prompts.book.subject) + 1 :]):

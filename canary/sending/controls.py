@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from canary.errors import Halt
 from canary.judge.index import misses
 from canary.judge.reasons import reason_for
-from canary.model.events import QUOTING, Layout
+from canary.model.events import LISTS, QUOTING, Layout
 
 if TYPE_CHECKING:
     from canary.sending.session import Session
@@ -22,9 +22,12 @@ async def send_controls(
 ) -> None:
     at_once = 1 if alone else min(session.options.tenants or CONTROLS_AT_ONCE, CONTROLS_AT_ONCE)
 
+    tokens = session.prompts.short
+    if layout in LISTS:  # a control has all the markers that any trial has
+        tokens = max(tokens, await session.marker_prompts.shortest(session.markers))
+
     async def control(job: int) -> None:
-        tenant = session.tenant(job % at_once)
-        await session.ask(session.prompts.short, layout, tenant, role="control")
+        await session.ask(tokens, layout, session.tenant(job % at_once), role="control")
 
     await session.together(at_once, count, control)
 
@@ -65,7 +68,7 @@ async def choose_open_question(session: "Session") -> bool:
         await _top_up(session, controls, "start")
         return hits(session, "start")
 
-    if any(probe.request.layout not in QUOTING for probe in session.run.probes):
+    if any(probe.request.layout not in (*QUOTING, *LISTS) for probe in session.run.probes):
         return True  # the run that this one resumes has chosen
     if await hits_with(0, _FIRST_OPEN) < _FIRST_OPEN:
         plain = await hits_with(0, _IN_DOUBT)

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,15 +11,18 @@ from canary.config.options import Options
 from canary.config.units import Length
 from canary.dialects.base import Dialect
 from canary.model.call import Call, Kept
-from canary.model.events import GENERATE, QUOTING, Layout, Role, Stored
-from canary.model.observation import Observation
-from canary.prompts.builder import PromptBuilder
+from canary.model.events import GENERATE, LISTS, QUOTING, Layout, Role, Stored
+from canary.model.observation import ANSWER_ROOM, Observation, answer_room
+from canary.prompts.builder import PromptBuilder, Stretch
+from canary.prompts.markers import FEWEST, MarkerPrompts
 from canary.sending.scale import Scale
 
 STORING_SECONDS = 0.2  # a gateway stores a response after it has sent it
 
 _PLANT_ANSWER = 2  # tokens; SGLang's prefill node may answer a request for one by itself
-_NOT_SAVED = ("fields", "template", "route", "unsure_tokens", "choices", "is_kept")
+_NOT_SAVED = ("fields", "template", "route", "unsure_tokens", "choices", "is_kept", "labels")
+# Fields of a call that leave the model free to give a whole list.
+_LEAVE_THE_ANSWER_ALONE = {"stream", "cacheable", "repeat"}
 
 # These two are copied into a repro script, so they may use only the standard library.
 Appraiser = Callable[[Kept, list[Kept], str], dict[str, int] | None]
@@ -43,6 +46,9 @@ class Lab(ABC):
             accounts,
             prompts,
         )
+        self.marker_prompts = MarkerPrompts(prompts)
+        # Of the trials that can use markers. It is None while they must do without.
+        self.list_layout: Layout | None = "markers"
         self.role: Role = "trial"  # of a call that names none; `match` while controls are sent
         self.seen: list[Observation] = []  # since the latest experiment began
         self.was_skipped = False  # the latest experiment was not tested
@@ -78,14 +84,39 @@ class Lab(ABC):
 
     async def prompt(self, tokens: int, layout: Layout = "quoted", canary: str = "") -> Call:
         """One user message of this length. It is dense where a gate would refuse prose."""
+        if layout in LISTS:
+            return await self.marker_prompts.prompt(tokens, self._markers_in(layout), layout)
+        if layout == "planted-markers":
+            return await self.marker_prompts.planted(tokens, self._markers_in(layout))
         if self.gate and tokens > self.gate:
             layout = "dense-quoted" if layout in QUOTING else "dense"
         return await self.prompts.prompt(tokens, layout, canary)
 
+    def _markers_in(self, layout: Layout) -> int:
+        """Returns how many at most. Half as many canaries take no more room than the words do."""
+        return max(FEWEST, self.markers if layout == "markers" else self.markers // 2)
+
+    def can_list(self, tokens: int) -> bool:
+        """Returns whether a prompt of this length can be tested with markers."""
+        return self.markers > 0 and not self.echo_only and tokens <= self.longest_list
+
+    def layout_for(self, tokens: int, otherwise: Layout) -> Layout:
+        """Returns a layout with markers where a prompt of this length can have them."""
+        return self.list_layout if self.list_layout and self.can_list(tokens) else otherwise
+
+    async def with_stretch(self, tokens: int, stretch: Stretch, *, is_an_ending: bool) -> Call:
+        """Returns a prompt that opens, or ends, with a stretch that other prompts have too."""
+        layout = self.layout_for(tokens, self.open_layout("start" if is_an_ending else "end"))
+        if layout not in LISTS:
+            return await self.prompts.with_stretch(tokens, layout, stretch)
+        return await self.marker_prompts.with_stretch(
+            tokens, self.markers, layout, stretch, is_an_ending=is_an_ending
+        )
+
     async def ask(
         self,
         tokens: int,
-        layout: Layout = "quoted",
+        layout: Layout | None = None,
         tenant: Tenant | None = None,
         *,
         role: Role | None = None,
@@ -93,15 +124,55 @@ class Lab(ABC):
         after: Observation | None = None,
         **changes: Any,
     ) -> Observation:
-        """Sends a prompt with a new canary. `changes` are fields of `Call`."""
-        call = await self.prompt(tokens, layout)
+        """Sends a prompt with a new canary. `changes` are fields of `Call`.
+
+        A trial or its control gets markers, unless `layout` names a place or `changes` may cut
+        its answer short.
+        """
+        is_judged = (role or self.role) in ("trial", "match")
+        if layout in (None, "whole") and is_judged and changes.keys() <= _LEAVE_THE_ANSWER_ALONE:
+            layout = self.layout_for(tokens, layout or "quoted")
+        call = await self.prompt(tokens, layout or "quoted")
         call = call.but(**changes) if changes else call
         return await self.send(call, tenant, role=role, purpose=purpose, after=after)
 
     async def plant(self, tokens: int, tenant: Tenant | None = None) -> Observation:
-        """A finished answer in the pages makes a model talk about the canary, not repeat it."""
-        unanswered: dict[str, Any] = {"expects": "nothing", "max_tokens": _PLANT_ANSWER}
-        return await self.ask(tokens, "quoted", tenant, role="setup", purpose="plant", **unanswered)
+        """Fills so many tokens of pages with a canary, in shorter prompts if a filter objects.
+
+        A finished answer in the pages makes a model talk about the canary, not repeat it.
+        """
+        can_be_halved = tokens >= 2 * self.prompts.short
+        if tokens <= self.longest_plant or not can_be_halved:
+            unanswered: dict[str, Any] = {"expects": "nothing", "max_tokens": _PLANT_ANSWER}
+            layout: Layout = "planted-markers" if self.is_proving else "planted"
+            seen = await self.ask(
+                tokens, layout, tenant, role="setup", purpose="plant", **unanswered
+            )
+            if tokens <= self.longest_plant or not can_be_halved:
+                return seen
+        await self.plant(tokens // 2, tenant)
+        return await self.plant(tokens // 2, tenant)
+
+    @property
+    @abstractmethod
+    def longest_plant(self) -> float:
+        """The longest prompt of one repeated line that is not known to be turned away."""
+
+    @property
+    def is_proving(self) -> bool:
+        """Trials ask for markers that are canaries, so what goes before them should leave such."""
+        return self.list_layout == "canary-markers"
+
+    @contextmanager
+    def asking_as(self, layout: Layout | None) -> Iterator[None]:
+        """Has trials take markers only if this layout has them, and then of its kind."""
+        before = self.list_layout
+        if layout:
+            self.list_layout = layout if layout in LISTS else None
+        try:
+            yield
+        finally:
+            self.list_layout = before
 
     async def let_store(self) -> None:
         await self.pause(STORING_SECONDS)
@@ -112,8 +183,8 @@ class Lab(ABC):
         """The fields that a history keeps of a call."""
         name, account = tenant or self.tenant(0)
         kept = {field: value for field, value in vars(call).items() if field not in _NOT_SAVED}
-        room = call.max_tokens or (self.room_for(call.tokens) if call.op == GENERATE else 0)
-        kept |= {"parts": call.kinds, "max_tokens": room}
+        room = call.max_tokens or (self.room_of(call) if call.op == GENERATE else 0)
+        kept |= {"parts": call.kinds, "max_tokens": room, "markers": len(call.labels)}
         return kept | {"role": role, "purpose": purpose or role, "tenant": name, "account": account}
 
     @abstractmethod
@@ -171,9 +242,23 @@ class Lab(ABC):
     @abstractmethod
     def scale(self) -> Scale: ...
 
+    @property
     @abstractmethod
-    def room_for(self, tokens: int) -> int:
-        """The tokens that an answer to a prompt of this length gets, its thinking included."""
+    def markers(self) -> int:
+        """How many the model can list. It is 0 if it cannot list."""
+
+    @property
+    @abstractmethod
+    def longest_list(self) -> int:
+        """The longest prompt in which markers can be asked for."""
+
+    @abstractmethod
+    def room_for(self, tokens: int, answer: int = ANSWER_ROOM) -> int:
+        """The limit on output for a prompt of this length: `answer` tokens, and the thinking."""
+
+    def room_of(self, call: Call) -> int:
+        """As `room_for`, with the room that this call's markers need."""
+        return self.room_for(call.tokens, answer_room(len(call.labels), call.layout))
 
     @property
     def room(self) -> int:

@@ -1,6 +1,7 @@
 """A lab that sends nothing. It gives a check's cost, and the calls that a repro script replays."""
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,13 +13,15 @@ from canary.dialects.chat import Chat
 from canary.history.history import History
 from canary.model.call import Call, Piece
 from canary.model.events import Layout, Request, Response, Role, Stored
-from canary.model.observation import ANSWER_ROOM, Observation, Reading
+from canary.model.observation import ANSWER_ROOM, Observation, Reading, answer_room
 from canary.prompts import canaries, phrases
 from canary.prompts.builder import PromptBuilder
+from canary.prompts.markers import COUNTS
 from canary.sending.lab import Appraiser, Lab, Picker, Tenant
-from canary.sending.scale import Scale
+from canary.sending.scale import USUAL_ANSWER, Scale
 
 _USUAL_TEMPLATE, _USUAL_QUESTION, _USUAL_LINE = 11, 20, 12
+_USUAL_MARKER = 8  # tokens of an answer
 _TOKEN = re.compile(r"<\w+>|[A-Za-z]+|\S|\n")
 
 
@@ -82,6 +85,12 @@ class _Placeholders(PromptBuilder):
     def ticket(self) -> str:
         return phrases.TICKET.format(number=f"<n{next(self._numbers)}>")
 
+    async def labels(self, count: int, but: str = "") -> list[str]:
+        return self.words(count)
+
+    def filler(self, count: int, first: int = 0) -> tuple[Piece, ...]:
+        return ((f"<filler>{first} {count}</filler>", 1),) if count else ()
+
     def _dense_lines(self, count: int) -> tuple[Piece, ...]:
         return ((f"<digits>{count}</digits>", 1),)
 
@@ -118,16 +127,34 @@ class Rehearsal(Lab):
     def scale(self) -> Scale:
         return self._scale
 
-    def room_for(self, tokens: int) -> int:
-        room = self._history.ample_room(tokens) if self._history else ANSWER_ROOM
+    @property
+    def markers(self) -> int:
+        """Until calibration has shown otherwise, the model is taken to list the most."""
+        listing = self._history.listing if self._history else None
+        return listing.markers if listing else COUNTS[0]
+
+    @property
+    def longest_plant(self) -> float:
+        return self._history.longest_plant if self._history else math.inf
+
+    @property
+    def longest_list(self) -> int:
+        listing = self._history.listing if self._history else None
+        fits = self.scale.context - answer_room(self.markers)
+        return min(fits, self.gate or fits, (listing and listing.longest) or fits)
+
+    def room_for(self, tokens: int, answer: int = ANSWER_ROOM) -> int:
+        room = self._history.ample_room(tokens, answer) if self._history else answer
         left = self.scale.context - tokens
         return min(room, max(left, ANSWER_ROOM)) if left > 0 else room
 
-    def thinking(self, tokens: int) -> int:
-        """What the model is likely to think about a prompt of this length."""
-        if not (history := self._history):
-            return 0
-        return history.thinking.usual(tokens) + history.thinking_surcharge.expected(tokens)
+    def usual_answer(self, call: Call) -> int:
+        """Returns the tokens that the model is likely to generate, its thinking included."""
+        tokens = USUAL_ANSWER + _USUAL_MARKER * len(call.labels)
+        if history := self._history:
+            tokens += history.thinking.usual(call.tokens, is_a_list=bool(call.labels))
+            tokens += history.thinking_surcharge.expected(call.tokens)
+        return tokens
 
     @property
     def gate(self) -> int | None:

@@ -36,7 +36,7 @@ from canary.model.events import (
     StepStart,
     Stored,
 )
-from canary.model.observation import Observation
+from canary.model.observation import ANSWER_ROOM, Observation
 from canary.monitors.leaks import Leaks
 from canary.monitors.speed import Speed
 from canary.prompts.builder import PromptBuilder
@@ -122,14 +122,26 @@ class Session(Lab):
         context = run.context or run.beyond or run.edge
         return Scale(self.options, self.history.hints, context, run.edge, run.fleet.size)
 
-    def room_for(self, tokens: int) -> int:
+    def room_for(self, tokens: int, answer: int = ANSWER_ROOM) -> int:
         raised = self.history.thinking.raised_limit(tokens)
         if raised and not self.run.is_short(tokens) and self.run.monitor(Speed).anomalies():
             raised = 0  # an answer that began too soon was not thinking, and may be anyone's text
         if raised and self.run.context and self.run.inexact:
             # A refusal for the room's sake would pass for one of the prompt.
             raised = min(raised, self.run.context - tokens - limits.margin(self.run, tokens) // 2)
-        return max(self.history.ample_room(tokens), raised)
+        return max(self.history.ample_room(tokens, answer), raised)
+
+    @property
+    def markers(self) -> int:
+        return self.history.markers
+
+    @property
+    def longest_plant(self) -> float:
+        return self.history.longest_plant
+
+    @property
+    def longest_list(self) -> int:
+        return limits.longest_list(self.run)
 
     @property
     def echo_only(self) -> bool:
@@ -402,12 +414,13 @@ class Session(Lab):
             response = summarise(
                 request,
                 reply,
+                labels=call.labels,
                 at=self.elapsed,
                 alone=first and request.id == len(self.history.requests),
                 answerer=wire.attribution.of(
                     reply, wire.parameters.encoder.variant(call).get("model")
                 ),
-                matches=wire.fingerprints.of(request, reply),
+                matches=wire.fingerprints.of(request, reply, call.labels),
                 is_issued=self._is_issued,
                 issued=chain(self._earlier.owners, self.history.issued.owners),
                 run=self.history.start.run,
@@ -444,7 +457,7 @@ class Session(Lab):
             # If waiting has not helped, that is an unclean refusal rather than a busy engine.
             is_over_a_limit = limits.is_over_a_limit(self.run, request.tokens)
             return "failed" if refusals == BUSY_ATTEMPTS and is_over_a_limit else "busy"
-        is_new = request.role == "probe" or request.purpose == "audition"
+        is_new = request.role == "probe" or request.purpose in ("audition", "plant")
         if is_new and self._answers and may_be_about_the_prompt(reply):
             response = replace(response, outcome="rejected")  # the key works for other prompts
         is_for_length = limits.is_a_refusal_for_length(self.run, request, response)

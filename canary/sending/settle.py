@@ -6,8 +6,8 @@ from typing import Any
 
 from canary import registry
 from canary.judge.results import Failed, Need, Undecided
-from canary.model.events import Experiment
-from canary.sending.controls import send_controls
+from canary.model.events import LISTS, Experiment, Listing, Role
+from canary.sending.controls import CONTROLS_AT_ONCE, send_controls
 from canary.sending.session import Session
 
 _ROUNDS_FOR_ANOTHER_ACCOUNT = 3
@@ -19,7 +19,8 @@ Sender = Callable[[Session, Experiment, Need], Awaitable[None]]
 async def follow_up(session: Session, experiment: Experiment, need: Need) -> None:
     """Has the experiment's own check send what is needed."""
     check: Any = registry.claim_of(experiment)
-    with session.working_on(experiment, "match" if need.role == "match" else "trial"):
+    role: Role = "match" if need.role == "match" else "trial"
+    with session.working_on(experiment, role), session.asking_as(need.layout):
         await check.follow_up(session, experiment, need)
 
 
@@ -28,8 +29,13 @@ async def send_shared(session: Session, need: Need, *, alone: bool) -> None:
     layout = need.layout or "quoted"
     if need.role == "control":
         await send_controls(session, need.count, layout, alone=alone)
-    for _ in range(need.count if need.role == "sample" else 0):
+        return
+
+    async def sample(job: int) -> None:
         await session.ask(need.tokens, layout, role="sample", purpose=need.purpose)
+
+    # Lists take long to write. A sample that is to be timed is never one.
+    await session.together(CONTROLS_AT_ONCE if layout in LISTS else 1, need.count, sample)
 
 
 async def settle(
@@ -45,7 +51,10 @@ async def settle(
     """
     stuck: set[int] = set()
     in_vain = 0
-    while next_up := _next_need(session, chosen, stuck, to_the_end):
+    while True:
+        _narrow_the_claim_where_lists_fade(session)
+        if not (next_up := _next_need(session, chosen, stuck, to_the_end)):
+            return
         experiment, need = next_up
         before = _progress(session, experiment, need)
         await send(session, experiment, need)
@@ -53,6 +62,19 @@ async def settle(
         if in_vain >= (_TRIES_FOR_A_LAYOUT if need.role == "match" else 1):
             in_vain = 0
             stuck.add(experiment.id)  # a guard held it back, or it could not be built
+
+
+def _narrow_the_claim_where_lists_fade(session: Session) -> None:
+    """From half that length on, lists are no evidence, and the open question takes their place."""
+    fading = [
+        seen.tokens
+        for _, doubts in session.judge.doubts()
+        for doubt in doubts
+        if doubt.lists_fade
+        for seen in doubt.anomalies
+    ]
+    if fading:
+        session.record(Listing(markers=session.markers, longest=min(fading) // 2))
 
 
 async def settle_one(session: Session, experiment: Experiment) -> None:

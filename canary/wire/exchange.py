@@ -26,6 +26,7 @@ from canary.wire.stream import Item
 
 _BYPASS_CACHE = {"cache-control": "no-cache, no-store", "cf-aig-skip-cache": "true"}
 _ENOUGH_CHARS = 1000  # of an answer proper; more is only more of someone's text
+_CHARS_PER_MARKER = 128
 _CHARS_PER_TOKEN = 12  # an engine that writes more than this is ignoring the token limit
 
 
@@ -183,7 +184,8 @@ class _Exchange:
         if reply.chars > longest:
             reply.defect = "the reply ran past its token limit"
         may_be_thinking = self._order.may_think_aloud and not reply.thought_ends
-        return reply.chars > longest or (not may_be_thinking and reply.proper_chars > _ENOUGH_CHARS)
+        enough = _ENOUGH_CHARS + _CHARS_PER_MARKER * len(self._order.call.labels)
+        return reply.chars > longest or (not may_be_thinking and reply.proper_chars > enough)
 
     def _allow(self, wait: float) -> None:
         if not self._clock.expired():

@@ -1,6 +1,7 @@
 """Compares a reply with the run's other requests. Digests stay in memory; only ids are saved."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from canary.model.events import Request
@@ -44,10 +45,12 @@ class Fingerprints:
             if not self._by_pair[pair]:
                 del self._by_pair[pair]
 
-    def of(self, request: Request, reply: Reply) -> Matches:
+    def of(self, request: Request, reply: Reply, labels: Sequence[str]) -> Matches:
         answer = reply.answer[:_COMPARED_CHARS]
         proper = reply.proper[:_COMPARED_CHARS]  # thinking may vary where this does not
         pairs = canaries.pairs_in(answer).difference(*map(canaries.pairs_in, request.canaries))
+        own_list = set(" ".join(labels).split())
+        pairs = {pair for pair in pairs if not own_list.issuperset(pair)}
         lenders = {self._senders[c] for pair in pairs for c in self._by_pair.get(pair, ())}
         return Matches(
             self._same_id_as(request, reply),

@@ -11,7 +11,7 @@ import httpx
 from canary.config.options import Options
 from canary.dialects.encoding import Encoder
 from canary.history.thinking import GREATEST_ROOM
-from canary.model.call import Call
+from canary.model.call import Call, Piece
 from canary.wire.endpoint import Endpoint
 from canary.wire.reply import Reply
 
@@ -54,10 +54,8 @@ class Parameters:
     def request(self, call: Call, max_tokens: int) -> Prepared:
         path = self.base + call.route.path if call.route else self.encoder.path(self._path, call)
         url = self._url_of(path)
-        parts = [(text.encode(), times) for text, times in self.encoder.body(call, max_tokens)]
-        size = sum(len(part) * times for part, times in parts)
-        if 0 < size <= PIECE_BYTES:
-            parts = [(b"".join(part * times for part, times in parts), 1)]
+        parts = self.encoder.body(call, max_tokens)
+        size = sum(_size_of(text) * times for text, times in parts)
         signature = self._endpoint.dialect.sign(str(url), _in_pieces(parts))
         return Prepared(url, signature, size, _in_pieces(parts))
 
@@ -106,11 +104,20 @@ class Parameters:
         return bool(name)
 
 
-def _in_pieces(parts: list[tuple[bytes, int]]) -> Iterator[bytes]:
-    for part, times in parts:
-        each = max(1, PIECE_BYTES // len(part))
-        piece = part * min(each, times)
-        for _ in range(times // each):
-            yield piece
-        if times % each:
-            yield piece[: len(part) * (times % each)]
+def _size_of(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def _in_pieces(parts: list[Piece]) -> Iterator[bytes]:
+    """Yields the body in pieces of about `PIECE_BYTES`, so that it is never whole in memory."""
+    pending = bytearray()
+    for text, times in parts:
+        data = text.encode()
+        at_once = max(1, PIECE_BYTES // max(1, len(data)))
+        for done in range(0, times, at_once):
+            if len(pending) >= PIECE_BYTES:
+                yield bytes(pending)
+                pending.clear()
+            pending += data * min(at_once, times - done)
+    if pending:
+        yield bytes(pending)

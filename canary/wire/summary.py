@@ -1,12 +1,13 @@
 """Reduces a reply to what the history may hold. An answer's text stops here."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 from canary.model.events import MANAGE, Request, Response
 from canary.prompts import canaries
 from canary.prompts.canaries import Fragment
+from canary.prompts.markers import lost_markers
 from canary.text import printable
 from canary.wire.attribution import SENT_ON_A_CACHE_HIT, Answerer
 from canary.wire.error_words import known_code, known_opening
@@ -32,6 +33,7 @@ def summarise(
     request: Request,
     reply: Reply,
     *,
+    labels: Sequence[str],
     at: float,
     alone: bool,
     answerer: Answerer,
@@ -48,7 +50,7 @@ def summarise(
         return text if _IDENTIFIER.fullmatch(text) else None
 
     outcome = outcome_of(reply)
-    sightings, lookalikes, tried = _sightings(reply, request, is_issued, issued)
+    sightings, lookalikes, tried = _sightings(reply, request, labels, is_issued, issued)
     details = reply.error_details
     finish = reply.labels.get("finish_reason")
     broke_off = reply.broke_off or not (reply.ended or finish or reply.usage or reply.said_enough)
@@ -64,7 +66,7 @@ def summarise(
         prompt_tokens=as_count(reply.usage.get("prompt_tokens")) or None,
         cached_tokens=detail(reply, "prompt_tokens_details", "cached_tokens"),
         cache_hit=_came_from_a_cache(reply),
-        **generated(reply, request)._asdict(),
+        **generated(reply, request, labels)._asdict(),
         thinks_aloud=bool(reply.thought_ends),
         answer_chars=reply.chars,
         cut_short=outcome == "answered"
@@ -75,6 +77,7 @@ def summarise(
         filtered=was_filtered(reply),
         declined=bool(_DECLINE.search(reply.proper[:160])),
         own_words=_own_words(reply, request),
+        lost_markers=lost_markers(labels, reply.answer) if outcome == "answered" else (),
         sightings=sightings,
         lookalikes=tuple(canaries.digest(words, run) for words in lookalikes),
         fragments=tried,
@@ -102,10 +105,15 @@ def _came_from_a_cache(reply: Reply) -> bool:
 
 
 def _sightings(
-    reply: Reply, request: Request, is_issued: Callable[[Fragment], bool], issued: Iterable[str]
+    reply: Reply,
+    request: Request,
+    labels: Sequence[str],
+    is_issued: Callable[[Fragment], bool],
+    issued: Iterable[str],
 ) -> tuple[tuple[str, ...], list[str], int]:
     """What matches another request's canary, what only looks like one, and how many were tried."""
     own = canaries.shapes_of_all(request.canaries)
+    own_list = {canaries.GAP, *" ".join(labels).split()}  # in any order, these are its own list
     seen: set[Fragment] = set(own)
     matched: list[Fragment] = []
     unknown: list[Fragment] = []
@@ -116,7 +124,7 @@ def _sightings(
         found = chain(found, canaries.fragments_near(rest, issued))
         tried = canaries.most_fragments(rest)
     for fragment in found:
-        if fragment in seen:
+        if fragment in seen or own_list.issuperset(fragment):
             continue
         seen.add(fragment)
         tried += 1

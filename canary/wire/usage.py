@@ -1,5 +1,6 @@
 """What a reply says, or lets one work out, of the tokens that were generated for it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from canary.model.events import Request
@@ -22,7 +23,7 @@ def detail(reply: Reply, group: str, name: str) -> int | None:
     return as_count(as_dict(reply.usage.get(group)).get(name))
 
 
-def generated(reply: Reply, request: Request) -> Generated:
+def generated(reply: Reply, request: Request, labels: Sequence[str]) -> Generated:
     declared = detail(reply, "completion_tokens_details", "reasoning_tokens") or 0
     apart = _billed_apart(reply, declared)
     billed = _completion_tokens(reply, request) + apart
@@ -37,7 +38,7 @@ def generated(reply: Reply, request: Request) -> Generated:
         hidden_tokens=hidden,
         thinking_tokens=thinking,
         lead_tokens=billed if reply.text_events <= 1 else hidden,
-        tokens_to_canary=0 if thinking else _tokens_to_canary(reply, request, seen),
+        tokens_to_canary=0 if thinking else _tokens_until(reply, labels or request.canaries, seen),
         only_reasoning=bool(hidden or thought_chars) and reply.proper_chars < A_SENTENCE,
     )
 
@@ -65,10 +66,10 @@ def _billed_apart(reply: Reply, declared: int) -> int:
     return max(0, rest - cached * leaves_out_cached)
 
 
-def _tokens_to_canary(reply: Reply, request: Request, billed: int) -> int:
-    """How many were billed until the answer held its canary, whether or not they can be seen."""
+def _tokens_until(reply: Reply, own_texts: Sequence[str], billed: int) -> int:
+    """How many were billed until the answer held our words, whether or not they can be seen."""
     text = reply.answer.lower()
-    words = (word for own in request.canaries for word in own.split())
+    words = (word for own in own_texts for word in own.split())
     ends = sorted(at + len(word) for word in words if (at := text.find(word)) >= 0)
     if len(ends) < WORDS_FOR_A_HIT:
         return 0

@@ -21,6 +21,7 @@ class Combination(Check):
     usual_trials, usual_tenants = 12, 1
     may_be_left_out = False
     mixes_stream_modes = True
+    uses_markers = False
 
     conditions: Annotated[Names, OneOrMany] = ()
     others: Annotated[Names, OneOrMany] = ()  # those of the requests beside it and before it

@@ -14,7 +14,7 @@ PAGE = 16  # tokens; larger pages, and the chunks of a prefill, are multiples of
 
 _LINES = 2
 _SMALLEST_STEP, _LARGEST_STEP = 64, 512  # of a length that is to fill its last page
-_SHARED_TOKENS = 160
+_SHARED_TOKENS = 170
 _SHORT_ANSWER, _LONG_ANSWER = 16, 256
 _USUALLY_ADDED = 4  # tokens, by a template to each part
 _UNSURE = 400  # tokens that it may add for tools or a format, until it has counted them
@@ -62,8 +62,8 @@ class Composer:
         fixed = 0
         if stretch:
             opening, each, fixed = await self._opening(stretch)
-            line = stretch[0]
-        before, after = _parts_around(names, line, stretch[1] if stretch else canary)
+            line = stretch.ticket
+        before, after = _parts_around(names, line, stretch.words[0] if stretch else canary)
         asides = [_NOT_ASCII] * ("non-ascii" in names) + [_IN_JSON] * self._wants_json(names)
         added = self.added.get(shape, self.assumed.get(shape, _USUALLY_ADDED * len(before + after)))
         fixed += added + each * sum(part.text == line for part in before)
@@ -85,15 +85,9 @@ class Composer:
 
     async def _opening(self, stretch: Stretch) -> tuple[list[Piece], int, int]:
         """Its pieces, the tokens of its first line, and those of all."""
-        prompts, (ticket, word) = self._lab.prompts, stretch
-        first = await prompts.cost(phrases.TICKET.format(number=31_415_926))
-        each = await prompts.cost(phrases.COMMON_LINE.format(word=phrases.PLAIN_WORD))
-        lines = _SHARED_TOKENS // each
-        return (
-            [(ticket, 1), (phrases.COMMON_LINE.format(word=word), lines)],
-            first,
-            first + lines * each,
-        )
+        prompts = self._lab.prompts
+        pieces, tokens = await prompts.text_of(stretch, _SHARED_TOKENS)
+        return list(pieces), await prompts.cost(phrases.SAMPLE_TICKET), tokens
 
     def _with_settings(self, call: Call, names: Names, unsure: int) -> Call:
         fields = [field for name in names if (field := self._catalogue[name].field)]

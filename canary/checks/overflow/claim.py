@@ -51,9 +51,11 @@ class LengthClaim(Claim):
 
     def missing_layout(self, samples: Samples) -> Undecided | None:
         read = {trial.request.layout for trial in samples.trials if trial.reading == "read"}
-        if read and "start" in self.planned_layouts and not read & {"start", "dense"}:
+        is_open = not {"start", "markers"}.isdisjoint(self.planned_layouts)
+        if read and is_open and read.isdisjoint({"start", "dense", "markers"}):
             reason = Reason("no answer showed that the start of the prompt was read", MORE_TRIALS)
-            return Undecided(reason, Need("trial", 1, "start"), 1)
+            layout: Layout | None = None if "markers" in self.planned_layouts else "start"
+            return Undecided(reason, Need("trial", 1, layout), 1)
         everyones = samples.run.at_length(self.length)
         was_dense = any(t.request.layout in DENSE and self.is_evidence(t) for t in everyones)
         is_the_edge = self.length == samples.run.beyond and not read

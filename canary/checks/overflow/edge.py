@@ -4,6 +4,7 @@ from typing import Any
 from canary.checks.base import OF_THE_EDGE, Step
 from canary.checks.overflow.search import FIRST_GUESS, climb, find_edge
 from canary.sending.budget import SHORT_REQUEST
+from canary.sending.listing import calibrate_markers
 from canary.sending.scale import Forecast, Scale
 from canary.sending.session import Session
 
@@ -37,6 +38,7 @@ class Edge(Step):
         usual.top_up(scale.edge, 1)
 
     async def run(self, session: Session) -> None:
+        await calibrate_markers(session)
         if self.search:
             await climb(session)
         # The first prompt over a known limit waits until canaries fill the pages it might read.

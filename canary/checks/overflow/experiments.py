@@ -13,6 +13,7 @@ from canary.checks.overflow.search import (
     layouts_to_ask,
     longest_always_read,
     narrow,
+    open_layouts,
     probe,
     record_length,
 )
@@ -42,7 +43,10 @@ async def declare(
     layouts: list[Layout] = ["quoted"]
     if tokens >= session.run.short:  # or it is too short to have three thirds
         every_place = trials >= len(PLACES) and session.may_go_on
-        layouts = await layouts_to_ask(session, places or (PLACES if every_place else ["start"]))
+        if places and "markers" not in places:
+            layouts = await open_layouts(session, places)
+        else:
+            layouts = await layouts_to_ask(session, tokens, PLACES if every_place else ["start"])
     each_replica = each_replica_at_a_length(session, tokens, trials)
     record_length(session, tokens, label, layouts, trials=in_all, each_replica=each_replica)
 
@@ -67,6 +71,9 @@ async def send_trials(
     run = session.run
     if session.guard.forbids(tokens):
         return
+    if planned == ("markers",) and not _suits_markers(session, tokens):
+        every_place = session.history.of_length[tokens].trials >= len(PLACES)
+        planned = tuple(await open_layouts(session, PLACES if every_place else ["start"]))
     earlier, layouts = list(run.at_length(tokens)), _layouts_for(session, tokens, planned, need)
     tenants, begun = session.options.tenants or TENANTS, len(run.probes)
 
@@ -85,6 +92,13 @@ async def send_trials(
         await _explain_failures(session, tokens)
     elif any(each.is_rejected for each in run.probes[begun:]):
         await _probe_under_a_limit(session, tokens)
+
+
+def _suits_markers(session: Session, tokens: int) -> bool:
+    """Since its trials were planned, lists may have faded, or an engine have cut them short."""
+    lists = [each for each in session.run.at_length(tokens) if each.request.markers]
+    are_cut = len(lists) > 1 and all(each.reading == "clipped" for each in lists)
+    return session.can_list(tokens) and not are_cut
 
 
 async def _probe_under_a_limit(session: Session, tokens: int) -> None:

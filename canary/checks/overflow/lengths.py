@@ -2,6 +2,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from canary.checks.change_point import UNREAD_SPAN
 from canary.checks.overflow.claim import LengthClaim
 from canary.checks.overflow.experiments import declare, send_trials, settle_lengths
 from canary.checks.overflow.step import LengthStep
@@ -100,6 +101,8 @@ class Lengths(LengthStep, LengthClaim):
         if limits.was_truncated(run, seen):
             return _CUT_TO_THE_CONTEXT
         is_over_a_pool = limits.is_over_a_limit(run, seen.tokens)
+        if run.lost_some_pages(seen):
+            return Diagnosis(UNREAD_SPAN.cause, UNREAD_SPAN.fix)
         if seen.reading != "empty" and (is_over_a_pool or run.monitor(Speed).is_too_fast(seen)):
             return _ADMITTED_OVER_THE_POOL
         return Diagnosis()

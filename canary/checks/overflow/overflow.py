@@ -5,7 +5,7 @@ from canary.checks.overflow.experiments import (
     find_own_edges,
     settle_lengths,
 )
-from canary.checks.overflow.search import find_edge, probe
+from canary.checks.overflow.search import find_edge, has_lost_a_stretch, probe
 from canary.checks.overflow.step import LengthStep
 from canary.config.units import Count
 from canary.judge import limits
@@ -16,6 +16,7 @@ from canary.sending.scale import FIRST_CONTROLS_COST, REPEATS, Forecast, Scale
 from canary.sending.session import Session
 
 _LEAST_ROOM = 48
+_NEAR = 1.26  # times, as the rungs of the ladder are
 _MOST_FOR_THINKING = 1 / 3  # of the context
 
 
@@ -54,8 +55,13 @@ class Overflow(LengthStep):
             await find_edge(session)
             await explain_failures(session)
             await settle_lengths(session)
+            if has_lost_a_stretch(session):
+                return
             limit = run.edge, session.gate
-            for tokens, is_decisive in _decisive_lengths(run, self.whole_context).items():
+            lengths = _decisive_lengths(run, self.whole_context)
+            if self.whole_context and session.can_list(session.longest_list):
+                lengths = _with_the_longest_list(run, lengths, session.longest_list)
+            for tokens, is_decisive in lengths.items():
                 label = _describe(run, tokens)
                 await declare(session, tokens, trials if is_decisive else 1, label)
             if not session.may_go_on:
@@ -83,6 +89,26 @@ def _decisive_lengths(run: RunIndex, whole_context: bool) -> dict[int, bool]:
         far = (limits.under(run, context), limits.over(run, context))
         chosen |= {tokens: False for tokens in far if tokens > (beyond or edge)}
     return dict(sorted(chosen.items()))
+
+
+def _with_the_longest_list(
+    run: RunIndex, lengths: dict[int, bool], longest: int
+) -> dict[int, bool]:
+    """Adds the longest prompt that leaves room for a list.
+
+    If that is near the edge, it takes over the many trials of the lengths that are read above it.
+    """
+    if not run.short < longest < run.edge:
+        return lengths
+    replaced = [
+        tokens
+        for tokens, is_decisive in lengths.items()
+        if is_decisive and longest < tokens <= min(run.edge, _NEAR * longest)
+        if tokens == run.edge or tokens == limits.under(run, run.context or 0)
+    ]
+    return dict(
+        sorted((lengths | dict.fromkeys(replaced, False) | {longest: bool(replaced)}).items())
+    )
 
 
 def _describe(run: RunIndex, tokens: int) -> str:

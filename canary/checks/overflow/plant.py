@@ -1,5 +1,6 @@
 from canary.checks.base import Step
 from canary.checks.overflow.planting import plant
+from canary.checks.overflow.search import has_lost_a_stretch
 from canary.config.units import Tenants
 from canary.judge import limits
 from canary.sending.scale import Forecast, Scale
@@ -31,5 +32,7 @@ class Plant(Step):
             usual.send(max(fewest, scale.plants(scale.edge)), scale.edge)
 
     async def run(self, session: Session) -> None:
+        if has_lost_a_stretch(session):
+            return  # its proof takes another kind of planting
         if self.always or not limits.reaches_context(session.run):
             await plant(session, session.run.edge, self.tenants)

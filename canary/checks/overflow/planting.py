@@ -1,5 +1,6 @@
 """Fills the KV pages with canaries, and uses them to turn a sign into proof."""
 
+from canary.checks.overflow import thrift
 from canary.checks.overflow.search import (
     any_not_read,
     find_edge,
@@ -11,18 +12,21 @@ from canary.checks.overflow.search import (
 from canary.judge import limits, stats
 from canary.judge.index import misses
 from canary.judge.limits import was_truncated
+from canary.judge.results import Need
 from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import is_of_a_length
-from canary.model.events import QUOTING
+from canary.model.events import QUOTING, Experiment
 from canary.model.observation import Observation
 from canary.sending.budget import SHORT_REQUEST, most_tokens
 from canary.sending.lab import Tenant
 from canary.sending.replicas import likely_trials, trials_at_a_length
 from canary.sending.scale import PROOF_ROUNDS, TENANTS
 from canary.sending.session import Session
+from canary.sending.settle import follow_up
 
 _NEAR = 0.2  # planting prompts far shorter than the probe do not come back in its answer
 _MOST_TRIES = 16
+_TRIES_FOR_A_LOSS = 6  # on a real model, about every other answer then holds a foreign canary
 
 
 async def plant(session: Session, tokens: int, tenants: int | None = None, times: int = 1) -> None:
@@ -46,6 +50,7 @@ async def plant(session: Session, tokens: int, tenants: int | None = None, times
 
 
 async def seek_proof(session: Session) -> None:
+    """Plants, and probes the shortest suspect length, with more planting in each round."""
     run = session.run
     for times in PROOF_ROUNDS[session.proof_rounds :]:
         if session.proven or not _suspects(session) or (times > 1 and not session.judge.faults):
@@ -53,6 +58,10 @@ async def seek_proof(session: Session) -> None:
         probing = likely_trials(run.fleet, 2 * TENANTS) * _suspects(session)[0].tokens
         if run.fleet.is_named and 3 * (times * session.scale.pages + probing) > session.remaining:
             return  # the rest of the budget is for the other replicas, and for a safe length
+        if losses := list(filter(run.lost_some_pages, _suspects(session))):
+            session.proof_rounds += 1
+            await _ask_for_planted_markers(session, losses[0], times)
+            continue
         planting_length = await _just_under_the_fault(session)
         if session.proven or not (suspects := _suspects(session)):
             return
@@ -67,6 +76,34 @@ async def seek_proof(session: Session) -> None:
             seen = await probe_replica(session, target.tokens, layout, replica)
             if seen.reading == "hung":
                 return
+
+
+async def _ask_for_planted_markers(session: Session, loss: Observation, times: int) -> None:
+    """Fills the pages with markers that are canaries, and asks for such at the length that lost.
+
+    A model gives another's words only when it sets out to give its own, and they are gone.
+    """
+    experiment = session.history.experiments[loss.request.experiment]
+    with session.working_on(experiment), session.asking_as("canary-markers"):
+        await plant(session, loss.tokens, times=times)
+        for _ in range(trials_at_a_length(session, _TRIES_FOR_A_LOSS)):
+            if session.proven or session.guard.forbids(loss.tokens):
+                return
+            prober = session.prober()
+            await session.ask(loss.tokens, "canary-markers", prober, role="sample", purpose="proof")
+
+
+async def prove_a_loss(session: Session, experiment: Experiment) -> None:
+    """If markers were lost under a check's trigger, plants, and makes its trials with canaries."""
+    for times in PROOF_ROUNDS:
+        spoilt = session.judge.spoilt if session.judge.faults and not session.proven else []
+        own = (seen for seen in spoilt if seen.request.experiment == experiment.id)
+        losses = [seen for seen in own if seen.missed and seen.request.marker_span]
+        if not losses or not thrift.is_cheap(session, times * session.scale.pages):
+            return
+        with session.working_on(experiment), session.asking_as("canary-markers"):
+            await plant(session, max(session.run.edge, losses[0].tokens), times=times)
+        await follow_up(session, experiment, Need("trial", _TRIES_FOR_A_LOSS, "canary-markers"))
 
 
 def _suspects(session: Session) -> list[Observation]:

@@ -2,7 +2,7 @@
 
 import math
 
-from canary.checks.overflow.search import layouts_to_ask, probe, record_length
+from canary.checks.overflow.search import open_layouts, probe, record_length
 from canary.judge import stats
 from canary.judge.index import misses
 from canary.judge.results import Need
@@ -36,7 +36,7 @@ async def narrow_safe_length(session: Session) -> None:
         if not tried:
             session.begin(STEP)
         tried.add((tokens, trials))
-        await _test(session, tokens, trials, await _layout_of_the_fault(session, safe))
+        await _test(session, tokens, trials, await _layout_of_the_fault(session, safe, tokens))
 
 
 async def _probe_where_a_plant_leaked(session: Session) -> None:
@@ -83,14 +83,16 @@ def _is_affordable(session: Session, tokens: int, trials: int) -> bool:
     return cost + 3 * trials * SHORT_REQUEST <= session.remaining
 
 
-async def _layout_of_the_fault(session: Session, safe: SafeLength) -> Layout:
-    """The open question shows all that the quoting one does."""
+async def _layout_of_the_fault(session: Session, safe: SafeLength, tokens: int) -> Layout:
+    """Markers show all that the open question does, and that all that the quoting one does."""
+    if session.can_list(tokens):
+        return "markers"
     at_fault = (
         each.request.layout for each in session.judge.suspects if each.tokens == safe.ceiling
     )
     if place := next((layout for layout in at_fault if layout in PLACES), None):
         return place
-    return (await layouts_to_ask(session, ["start"]))[0]
+    return (await open_layouts(session))[0]
 
 
 async def _test(session: Session, tokens: int, trials: int, layout: Layout) -> None:

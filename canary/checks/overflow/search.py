@@ -10,10 +10,11 @@ from canary.judge import limits, reach
 from canary.judge.fleet import Replica
 from canary.judge.index import Index
 from canary.judge.run_index import RunIndex
-from canary.model.events import DENSE, Experiment, Layout
+from canary.model.events import DENSE, LISTS, Experiment, Layout
 from canary.model.observation import Observation
 from canary.monitors.speed import Speed
 from canary.sending.session import Session
+from canary.sending.settle import settle
 
 FAMILY = "overflow"
 FIRST_GUESS = 512
@@ -37,7 +38,14 @@ def record_length(
     )
 
 
-async def layouts_to_ask(session: Session, places: Sequence[Layout]) -> list[Layout]:
+async def layouts_to_ask(
+    session: Session, tokens: int, places: Sequence[Layout] = ("start",)
+) -> list[Layout]:
+    """Returns markers where this length can have them, and else the open question's layouts."""
+    return ["markers"] if session.can_list(tokens) else await open_layouts(session, places)
+
+
+async def open_layouts(session: Session, places: Sequence[Layout] = ("start",)) -> list[Layout]:
     """Those of the open question that the model can answer. Without the start, no pass."""
     if session.echo_only:
         return ["quoted"]
@@ -53,9 +61,14 @@ async def layouts_to_ask(session: Session, places: Sequence[Layout]) -> list[Lay
 
 
 async def layout_to_repeat(session: Session, faulty: Observation) -> Layout:
-    """Prose draws more out of stale pages than dense text does, and leaves canaries in them."""
+    """Returns the layout in which to meet the same fault again.
+
+    Where a whole prompt is lost, the open question in prose draws the most out of stale pages.
+    """
     layout = faulty.request.layout
-    return (await layouts_to_ask(session, ["start"]))[0] if layout in DENSE else layout
+    if session.run.lost_some_pages(faulty):
+        return "markers"
+    return (await open_layouts(session))[0] if layout in (*DENSE, *LISTS) else layout
 
 
 def is_likely_refused(run: RunIndex, tokens: int) -> bool:
@@ -67,7 +80,7 @@ async def probe(session: Session, tokens: int, layout: Layout) -> Observation:
     """If it shows a gate, the result is that of a dense prompt, which reached the engine."""
     seen = await _send_probe(session, tokens, layout)
     if await look_for_a_gate(session, seen, partial(_send_probe, session, seen.tokens)):
-        await layouts_to_ask(session, ["dense"])
+        await open_layouts(session, ["dense"])
         return session.run.at_length(seen.tokens)[-1]
     return seen
 
@@ -87,7 +100,7 @@ async def _send_probe(session: Session, tokens: int, layout: Layout) -> Observat
 async def attempt(session: Session, tokens: int, layout: Layout | None = None) -> Observation:
     """Probes one length, alone, repeating an outcome that may have been bad luck."""
     run, hangs = session.run, 0
-    usual = layout or (await layouts_to_ask(session, ["start"]))[0]
+    usual = layout or (await layouts_to_ask(session, tokens))[0]
     first = "dense-quoted" if is_likely_refused(run, tokens) and not layout else usual
     over_a_limit = limits.is_over_a_limit(run, tokens)
     # The last try quotes the canary, so that a weak model does not pass for the engine's edge.
@@ -97,6 +110,8 @@ async def attempt(session: Session, tokens: int, layout: Layout | None = None) -
         match seen.reading:
             case "clipped" if seen.was_thinking and _fills_the_context(run, seen):
                 again = False  # only a shorter prompt can show how long the model thinks
+            case "unread" if seen.is_partly_read:
+                again = False  # it is under the edge, and the judge follows up what it lacks
             case "unread" | "empty" | "clipped" | "uncounted" | "filtered" | "stand-in":
                 again = not session.proven and not run.monitor(Speed).is_too_fast(seen)
             case "failed":
@@ -123,6 +138,11 @@ async def climb(session: Session) -> None:
     while run.beyond is None and not session.guard.exhausted and (tokens := _next_step_up(session)):
         if not await _try_length(session, tokens):
             return
+        if any(map(run.lost_some_pages, run.at_length(tokens))):
+            # It costs least to follow up here, and it decides what longer prompts are asked.
+            await settle(session, lambda experiment: experiment.tokens is not None)
+            if not session.may_go_on:
+                return
 
 
 def _next_step_up(session: Session) -> int | None:
@@ -142,9 +162,16 @@ def _next_step_up(session: Session) -> int | None:
     return tokens
 
 
+def has_lost_a_stretch(session: Session) -> bool:
+    """Returns whether the run is to end for a fault that spoils only a part of each prompt."""
+    return not session.may_go_on and any(map(session.run.lost_some_pages, session.judge.spoilt))
+
+
 async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
     run = session.run
     while not session.guard.exhausted and (tokens := _next_length(run, session.options)):
+        if has_lost_a_stretch(session):
+            return  # the fault lies under the edge, so longer prompts would only draw more of it
         if stop_at_limit and any(
             under <= run.edge and tokens == over for under, over in limits.brackets(run)
         ):

@@ -6,6 +6,7 @@ from canary.checks.base import OF_THE_EDGE, Step
 from canary.checks.overflow.planting import seek_proof
 from canary.checks.overflow.search import FAMILY
 from canary.checks.symptoms import UNREAD_OPENLY
+from canary.sending.listing import calibrate_markers
 from canary.sending.session import Session
 
 
@@ -25,6 +26,7 @@ class LengthStep(Step):
         return {*OF_THE_EDGE, "tenants", "trials"}
 
     async def run(self, session: Session) -> None:
+        await calibrate_markers(session)
         await self.probe(session)
         if self.prove:
             await seek_proof(session)

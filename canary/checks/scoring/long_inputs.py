@@ -9,7 +9,6 @@ from canary.judge.claim import Symptom
 from canary.model.call import Part
 from canary.model.events import SCORE
 from canary.model.observation import Observation
-from canary.prompts import phrases
 from canary.sending.lab import Lab
 from canary.sending.scale import REPEATS, Forecast, Scale
 
@@ -17,7 +16,7 @@ _FIRST, _LONGEST = 600, 40_000  # words; the first is just over the commonest li
 _STEP, _STEP_BACK, _SHORTEST = 4, 0.7, 48
 _REQUESTS = 4  # of one trial
 _PAST_A_LIMIT = 1.1
-_WORDS_A_LINE, _LINES_IN_A_CONTROL = 6, 2
+_WORDS_A_LINE, _LINES_IN_A_CONTROL = 8, 2
 
 
 def has_an_unread_end(seen: Observation) -> bool | None:
@@ -84,7 +83,7 @@ class LongInputs(Check):
         canary, times = await lab.prompts.canary(), max(2, lines // 8)
         own, other = (f"{canary}.\n", times), (f"{RELEVANT}\n", max(1, times // 2))
         same, *variants = (
-            Part("input", (first, (phrases.NEUTRAL_LINE, lines), last))
+            Part("input", (first, *lab.prompts.filler(lines), last))
             for first, last in ((own, own), (own, other), (other, own))
         )
 

@@ -34,6 +34,7 @@ class StoredObjects(Check):
     """One key stores an object. A second must not be able to read, list or continue it."""
 
     name = "stored"
+    uses_markers = False
     topic = "stored objects"
     trigger = "an object that its owner could reach in the same way"
     codes = (SHARED_OBJECT, OBJECTS_LEFT)

@@ -7,17 +7,18 @@ from typing import Any
 from canary.history.history import History
 from canary.history.migrations.format1 import Format1
 from canary.history.migrations.format2 import Format2
+from canary.history.migrations.format3 import from_format3
 from canary.model.events import Start
 
 
 class Migration:
     def __init__(self, header: dict[str, Any]) -> None:
         self._first = Format1(header) if header["format"] == 1 else None
-        self._second = Format2(header)
-        self.history = History(Start.model_validate(self._second.start))
+        self._second = Format2(header) if header["format"] <= 2 else None
+        self.history = History(Start.model_validate(self._second.start if self._second else header))
 
     def of(self, line: str) -> Iterator[dict[str, Any]]:
         """The events of the present format that this line stands for."""
         stored = json.loads(line)
         for event in self._first.of(stored) if self._first else [stored]:
-            yield from self._second.of(event)
+            yield from map(from_format3, self._second.of(event) if self._second else [event])

@@ -94,7 +94,6 @@ class Format2:
         question = phrases.Phrasebook("secret code").open_questions[event.get("question", 0)]
         lines = {
             question: max(1, event["overhead"] - self._template),
-            phrases.NEUTRAL_LINE: event["neutral_line"],
             phrases.FRESH_OPENING.format(*[phrases.PLAIN_WORD] * 4): max(1, event["opening"]),
         }
         return event | {"lines": lines}

@@ -19,9 +19,10 @@ from canary.judge.claim import EXPLAINS_ALL, Symptom
 from canary.judge.index import TOO_WEAK
 from canary.judge.results import Need
 from canary.model.call import merged
-from canary.model.observation import WORDS_FOR_A_HIT
 from canary.monitors import leaks
 from canary.prompts import canaries
+from canary.prompts.filler import filler_line
+from canary.prompts.markers import lost_markers
 from canary.prompts.pictures import picture_of
 from canary.render.judged import Judged
 from canary.render.rehearsed import Case
@@ -43,6 +44,7 @@ _MATCHER = (
     *(canaries.words_held, canaries.chance, canaries.chance_of_any, canaries.chance_of_a_pair),
     *(stats.Tally, stats.chance_at_any_look, stats.chance_of_accidents),
     *(stats.most_by_chance, strands.gather, strands.texts_of, merged),
+    *(lost_markers, filler_line),
 )
 
 
@@ -92,7 +94,6 @@ def script(run: Judged) -> str:
         "WAS_BETWEEN_ACCOUNTS": verdict.findings[0].scope == "cross-account",
         "SEES_EVERY_SYMPTOM": None not in (*compared, *certain),
         "EXPLAINS, TOO_WEAK": (EXPLAINS_ALL, TOO_WEAK),
-        "WORDS_FOR_A_HIT": WORDS_FOR_A_HIT,
         "PROOF, SURE, SURE_OF_PAIRS": (leaks.ACCIDENT, stats.SURE, leaks.PAIRS_BY_CHANCE),
         "TOO_LONG": TOO_LONG.pattern,
         "NOT_ABOUT_LENGTH": f"{RATE.pattern}|{OUT_OF_CREDIT.pattern}",
@@ -123,7 +124,8 @@ def _symptoms(case: Case) -> list[Symptom]:
     """Those that the run found. On a busy engine, a leak shows as a missing canary."""
     found = {finding.code for finding in case.run.verdict.findings}
     own: tuple[Symptom, ...] = case.check.symptoms
-    return [each for each in own if found & {code.name for code in each.codes}] or [own[0]]
+    named = [each for each in own if found & {code.name for code in each.codes}]
+    return named or [each for each in own if each.code == own[0].code]
 
 
 def _with_each(source: Embedding, functions: list[Any]) -> tuple[Embedding, list[str | None]]:
@@ -208,6 +210,7 @@ class _Writer:
         route = call.route.path if call.route else self._encoder.path(self._route, call)
         unusual = {
             "layout": call.layout != "quoted" and call.layout,
+            "markers": [label.strip("<>") for label in call.labels],
             "expects": call.expects != "canary" and call.expects,
             "key": min(request.account, 1),
             "follows": sent.seen.follows and sent.seen.follows.id,

@@ -1,0 +1,98 @@
+"""What markers show: what a finding lost, and which loss a pass would have seen."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from canary.judge.judge import Judge
+from canary.judge.results import Passed
+from canary.model.events import Experiment, Record
+from canary.model.finding import Finding, Loss
+from canary.model.observation import Observation
+from canary.text import listed
+
+_MOST_LOSSES = 16  # that a finding lists
+
+
+class Sensitivity(Record):
+    """In a prompt of up to `up_to` tokens, the loss of any `span` tokens in a row would show."""
+
+    span: int
+    up_to: int
+    markers: int
+
+
+def whole_lists(judge: Judge, experiment: Experiment) -> list[Observation]:
+    """Returns the trials that gave all their evenly spaced markers, if the experiment passed."""
+    if not isinstance(judge.results[experiment.id], Passed):
+        return []
+    trials = judge.run.trials_of(experiment)
+    return [each for each in trials if each.reading == "read" and each.request.marker_span]
+
+
+def sensitivity(judge: Judge) -> Sensitivity | None:
+    """Returns the claim for the longest prompts that passed with markers, if any did."""
+    if judge.spoilt:
+        return None
+    lists = [seen for each in judge.experiments.values() for seen in whole_lists(judge, each)]
+    if not lists:
+        return None
+    return Sensitivity(
+        span=max(seen.request.marker_span for seen in lists),
+        up_to=max(seen.tokens for seen in lists),
+        markers=judge.run.history.markers,
+    )
+
+
+def with_losses(judge: Judge, finding: Finding) -> Finding:
+    """Returns the finding, with what its answers lacked of their markers."""
+    named = (judge.run.history.observations[request] for request in finding.requests)
+    partial = sorted(
+        filter(_has_lost_a_part, named), key=lambda seen: seen.request.role == "sample"
+    )
+    losses = [_loss_of(seen) for seen in partial]
+    if not losses:
+        return finding
+    shown = tuple(losses[:_MOST_LOSSES])
+    message = f"{finding.message} {described(shown)}"
+    return finding.model_copy(update={"losses": shown, "message": message})
+
+
+def described(losses: Sequence[Loss]) -> str:
+    """Returns a sentence or two on what was lost."""
+    return _parts_lost(losses) if losses[0].parts else _stretch_lost(losses)
+
+
+def _has_lost_a_part(seen: Observation) -> bool:
+    return seen.missed and 0 < len(seen.response.lost_markers) < seen.request.markers
+
+
+def _loss_of(seen: Observation) -> Loss:
+    request, lost = seen.request, seen.response.lost_markers
+    loss = Loss(request=seen.id, tokens=seen.tokens, markers=request.markers, missing=lost)
+    if request.marker_parts:
+        return loss.model_copy(update={"parts": tuple(request.marker_parts[n] for n in lost)})
+    # The loss may reach up to the nearest markers that were given.
+    gap = seen.tokens / (request.markers - 1)
+    ends = max(0, round((lost[0] - 1) * gap)), min(seen.tokens, round((lost[-1] + 1) * gap))
+    return loss.model_copy(update={"stretch": ends})
+
+
+def _parts_lost(losses: Sequence[Loss]) -> str:
+    times = Counter(part for loss in losses for part in loss.parts)
+    usual = [part for part, count in times.items() if 2 * count >= max(times.values())]
+    return f"What was lost is {listed(usual, most=len(usual))}."
+
+
+def _stretch_lost(losses: Sequence[Loss]) -> str:
+    """Describes the first loss, and whether the others were in the same place."""
+    first = losses[0]
+    start, end = first.stretch or (0, first.tokens)
+    said = (
+        f"Request {first.request} lost {len(first.missing)} of its {first.markers} markers, "
+        f"between about token {start:,} and token {end:,} of {first.tokens:,}."
+    )
+    alike = [set(loss.missing) for loss in losses if loss.tokens == first.tokens]
+    if len(alike) < 3:
+        return said
+    place = "is the same in" if set.intersection(*alike) else "differs between"
+    return f"{said} The place {place} the {len(alike):,} faulty answers at that length."
