@@ -141,6 +141,26 @@ class TestFastPrefill:
         story.send(SHORT, "control", times=2, first_token=3.0)
         assert ("fast-prefill" in fired(story)) == is_too_fast
 
+    @pytest.mark.parametrize(
+        ("waited", "echo", "spread", "is_too_fast"),
+        [
+            (0.11, False, 0.002, True),  # the incident, as timed on a GPU
+            (0.20, False, 0.002, True),
+            (0.20, True, 0.002, False),  # a right answer must lead by more
+            (0.30, False, 0.002, False),
+            (0.11, False, 0.200, False),  # the overhead varies as much as the work is long
+        ],
+    )
+    def test_the_floor_leaves_out_the_overhead_and_scales(self, waited, echo, spread, is_too_fast):
+        story = Story(controls=0)
+        for number in range(8):
+            story.send(8, "calibration", first_token=0.1 + spread * (number % 2))
+        story.send(SHORT, "control", times=4, first_token=0.1)
+        story.send(1000, times=3, first_token=0.5)
+        story.send(2000, times=3, first_token=waited, echo=echo)
+        story.send(1000, "sample", first_token=0.5)
+        assert ("fast-prefill" in fired(story)) == is_too_fast
+
     def test_a_declared_cache_hit_does_not_excuse_a_fast_miss(self):
         assert "fast-prefill" in fired(self.fast(times=1, echo=False, cached_tokens=1000))
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, get_args
 
 from canary.model.call import Call, Part
+from canary.model.events import LISTS
 from canary.prompts import phrases
 from canary.prompts.markers import marker_line
 from canary.sending.lab import Lab
@@ -57,11 +58,18 @@ _QUESTIONS = {
 }
 
 
-async def carrying(lab: Lab, carrier: Carrier, ticket: str, lines: int = LINES) -> Call:
-    """With the same ticket, two of these differ only in what the carrier holds."""
+async def carrying(lab: Lab, carrier: Carrier, ticket: str, lines: int | None = None) -> Call:
+    """Returns a request whose canary is in this part. Two with one ticket differ only there.
+
+    The canary is a marker if the model can list, unless a number of `lines` is to hold it.
+    """
     canary = await lab.prompts.canary()
-    held = lab.prompts.book.sentence(canary) * lines
+    held = lab.prompts.book.sentence(canary) * (lines or LINES)
     question = _QUESTIONS.get(carrier, lab.prompts.book.open_questions[1])
+    can_be_a_marker = not lines and carrier not in _QUESTIONS
+    is_a_marker = can_be_a_marker and lab.layout_for(lab.prompts.short, otherwise="whole") in LISTS
+    if is_a_marker:
+        held, question = marker_line(0, canary), phrases.LIST_QUESTION
     ask, tell = Part.of("user", _LOOK_IT_UP), Part.of("user", _TELL_ME)
     tool, part = Part.of("tool", phrases.PLAIN_TOOL), Part.of("text", held)
     before: list[Part] = []
@@ -96,7 +104,8 @@ async def carrying(lab: Lab, carrier: Carrier, ticket: str, lines: int = LINES) 
             before = [tool, ask, Part.of("tool-result", held)]
         case "result-part":
             before = [tool, ask, part, Part.of("tool-result", _ASIDE)]
-    return lab.prompts.estimated((*before, Part.of("user", ticket + question)), canary)
+    call = lab.prompts.estimated((*before, Part.of("user", ticket + question)), canary)
+    return call.but(layout="markers", labels=(canary,)) if is_a_marker else call
 
 
 async def with_a_marker_in_each(lab: Lab, messages: Sequence[Message], *, control: bool) -> Call:

@@ -15,7 +15,7 @@ from canary.sending.lab import Lab
 DROPPED_MESSAGE = Code(
     "dropped-message",
     title="A message is dropped with no error",
-    means="The marker in a message, or in a part of one, is missing from three answers in a row, "
+    means="The marker in a message, or in a part of one, is missing from six answers in a row, "
     "clearly more often than in one plain message. Or, for a model that cannot list, that part is "
     "made longer and `prompt_tokens` does not grow.",
     cause="The chat template, or a gateway's conversion, has no place for it.",
@@ -28,7 +28,8 @@ DROPPED_MESSAGE = Code(
 )
 
 _MORE_LINES = 8
-_IN_A_ROW = 3  # a template drops a part every time, where a model overlooks one now and then
+# A template drops a part every time. SmolLM3-3B overlooks an early turn in one answer of five.
+_IN_A_ROW = 6
 _TRIES_TO_ANSWER = 4
 
 
@@ -41,7 +42,7 @@ def did_not_grow(seen: Observation) -> bool | None:
 
 
 def always_lost_a_part(seen: Observation) -> bool | None:
-    """Returns whether this answer, and the two before it, all lack the marker of one part.
+    """Returns whether this answer, and the five before it, all lack the marker of one part.
 
     An answer that lacks even the last message's marker shows nothing of the other parts.
     """
@@ -84,41 +85,41 @@ class Dropped(Check):
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
         if self.by_markers:
-            what = "lacked the marker of the same part three times in a row"
+            what = "lacked the marker of the same part six times in a row"
             return (Symptom(DROPPED_MESSAGE, what, always_lost_a_part),)
         what = "counted no more tokens when that message was made longer"
         return (Symptom(DROPPED_MESSAGE, what, did_not_grow),)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        """A group of parts that cannot be tested together is tried again in halves."""
         untested = list(dict.fromkeys(self.carriers))
-        for group in await self._groups(lab, untested) if lab.can_list(lab.prompts.short) else ():
+        waiting = await _groups(lab, untested) if lab.can_list(lab.prompts.short) else []
+        while waiting:
+            group = waiting.pop(0)
             yield self.where(carriers=group, by_markers=True)
-            untested = [each for each in untested if each not in group]
+            if not lab.was_skipped:
+                untested = [each for each in untested if each not in group]
+            elif half := len(group) // 2:
+                waiting += [group[:half], group[half:]]
         for carrier in untested if self.always else ():
             yield self.where(carriers=[carrier], by_markers=False)
 
-    async def _groups(self, lab: Lab, messages: list[Message]) -> list[list[Message]]:
-        """Returns the parts that can be marked, in as few requests as the API and the model allow.
-
-        Many templates take one set of instructions, so a developer's message goes by itself.
-        """
-        messages = [each for each in messages if not await carriers.why_no_place(lab, each)]
-        together: list[Message] = [each for each in messages if each != "developer"]
-        most = lab.markers - 1
-        waiting = [together[at : at + most] for at in range(0, len(together), most)]
-        if "developer" in messages:
-            waiting.append(["developer"])
-        groups = []
-        while waiting:
-            if await _gets_a_list(lab, group := waiting.pop(0)):
-                groups.append(group)
-            elif half := len(group) // 2:
-                waiting += [group[:half], group[half:]]
-        return groups
-
     async def why_untestable(self, lab: Lab) -> str | None:
-        if self.by_markers:
-            return None
+        return await (self._why_no_list(lab) if self.by_markers else self._why_no_count(lab))
+
+    async def _why_no_list(self, lab: Lab) -> str | None:
+        for _ in range(_TRIES_TO_ANSWER):
+            call = await carriers.with_a_marker_in_each(lab, self.carriers, control=False)
+            call = call.but(expects="anything", max_tokens=lab.room_of(call))
+            seen = await lab.send(call, role="setup", purpose="prime")
+            if _gave_the_last_marker(seen):
+                return None
+            if seen.is_rejected:
+                break
+        why = "the model gives no list" if seen.answered else "the API does not take that"
+        return f"{self.label}: {why}"
+
+    async def _why_no_count(self, lab: Lab) -> str | None:
         name = NAMES[self.carriers[0]]
         if not lab.counts_tokens:
             return f"whether {name} is dropped: the answers carry no usage"
@@ -174,11 +175,13 @@ def _gave_the_last_marker(seen: Observation) -> bool:
     return seen.hit_or_missed and seen.request.markers - 1 not in seen.response.lost_markers
 
 
-async def _gets_a_list(lab: Lab, messages: list[Message]) -> bool:
-    """Returns whether the API takes these parts together, and the model then answers."""
-    for _ in range(_TRIES_TO_ANSWER):
-        call = await carriers.with_a_marker_in_each(lab, messages, control=False)
-        seen = await lab.send(call, role="sample", purpose="prime")
-        if _gave_the_last_marker(seen) or seen.is_rejected:
-            break
-    return _gave_the_last_marker(seen)
+async def _groups(lab: Lab, messages: list[Message]) -> list[list[Message]]:
+    """Returns the parts that the API has a place for, in groups that the model can list.
+
+    Many templates take only one set of instructions, so a developer's message goes by itself.
+    """
+    possible = [each for each in messages if not await carriers.why_no_place(lab, each)]
+    together: list[Message] = [each for each in possible if each != "developer"]
+    most = lab.markers - 1  # the last message has one too
+    groups = [together[at : at + most] for at in range(0, len(together), most)]
+    return [*groups, ["developer"]] if "developer" in possible else groups

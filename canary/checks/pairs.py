@@ -27,7 +27,6 @@ class Pairs(Check):
     topic = "each part of a request"
     trigger = "an answer to the first of its pair"
     usual_trials, usual_tenants = 8, 1
-    uses_markers = False
     tests_response_caches = mixes_stream_modes = True
     stops_at_a_fault = False  # another carrier may give proof
 

@@ -6,11 +6,10 @@ from datetime import timedelta
 from typing import Any
 
 from canary.history.compact import compact, shared
-from canary.history.surcharge import ThinkingSurcharge
-from canary.history.thinking import FIRST_RAISE, GREATEST_ON_A_GUESS, GREATEST_ROOM, Signs, Thinking
+from canary.history.room import Room
+from canary.history.thinking import Thinking
 from canary.model.events import (
     LISTS,
-    QUOTING,
     Appraised,
     Calibrated,
     Carried,
@@ -33,24 +32,14 @@ from canary.model.events import (
     Stored,
 )
 from canary.model.observation import (
-    A_SENTENCE,
     ANSWER_ROOM,
-    WORDS_FOR_A_HIT,
     Observation,
     Reader,
     Reading,
-    answer_room,
-    used_up_its_room,
 )
 from canary.prompts.canaries import Registry
 
 _A_FEW_WORDS = 16  # tokens
-
-
-def _holds_ours(seen: Observation) -> bool:
-    """Returns whether the answer holds its canary, or some of its markers."""
-    holds_a_marker = len(seen.response.lost_markers) < seen.request.markers
-    return holds_a_marker or seen.response.own_words >= WORDS_FOR_A_HIT
 
 
 class History:
@@ -59,8 +48,7 @@ class History:
         self.hints: list[Hint] = []
         self.gate: int | None = None
         self.reader = Reader()
-        self.thinking, self.signs_of_thinking = Thinking(), Signs()
-        self.thinking_surcharge = ThinkingSurcharge()
+        self.room = Room()
         self.less_thinking: dict[str, Any] = {}
         self.revisions = 0  # how often a reading has changed
         self.measured: Measured | None = None
@@ -84,7 +72,6 @@ class History:
         self.end: End | None = None
         self.torn_line: int | None = None
         self._is_calibrating = True
-        self._cut_misses: list[Observation] = []  # each may yet turn out to have been thinking
 
     @property
     def calibration(self) -> Calibrated | None:
@@ -114,7 +101,7 @@ class History:
                 self.reader = Reader(event, inexact=event.estimated or event.jitter > 0)
             case LessThinking():
                 self.less_thinking = event.fields
-                self.thinking = Thinking()
+                self.room.thinking = Thinking()
             case Measured():
                 self.measured = event
             case Listing():
@@ -157,7 +144,8 @@ class History:
             count_error=self.reader.count_error(request, response),
         )
         self.spent += seen.cost - request.reserved
-        self._learn_thinking(seen)
+        for overrun in self.room.observe(seen):
+            self._revise(overrun, "clipped")
         is_a_plant = request.role == "setup" and request.expects == "nothing"
         if is_a_plant and self._is_stopped_for_its_text(seen):
             self.longest_plant = min(self.longest_plant, request.tokens - 1)
@@ -165,91 +153,25 @@ class History:
             self._note_addition(response.prompt_tokens - request.tokens)
 
     def _is_stopped_for_its_text(self, plant: Observation) -> bool:
-        """A filter that gives an answer may act by chance, and a replica's pool may be smaller."""
+        """Returns whether a filter turned it away. In a fleet, a smaller pool may refuse it."""
         is_a_fleet = plant.response.replica or self.start.options.get("replicas", 1) > 1
-        return plant.response.outcome == "rejected" or (
-            plant.reading == "refused" and not is_a_fleet
-        )
-
-    def _learn_thinking(self, seen: Observation) -> None:
-        """Notes how long the model thought, or that it overran its limit."""
-        request, response, signs = seen.request, seen.response, self.signs_of_thinking
-        if not seen.answered or response.stand_in:
-            return
-        self.thinking_surcharge.observe(request, response)
-        signs.observe(request, response, is_raised=self.thinking.raised_limit(request.tokens) > 0)
-        if request.expects != "canary" or response.filtered:
-            return
-        is_at_limit = used_up_its_room(request, response)
-        if seen.was_thinking and response.hidden_tokens + response.thinking_tokens:
-            self.thinking.overran(request)
-        elif is_at_limit and self._may_be_unmarked_thinking(seen):
-            self._note_an_unmarked_overrun(seen)
-        elif signs.is_unseen(response) or (is_at_limit and response.only_reasoning):
-            self.thinking.ended(request, None)
-        elif _holds_ours(seen) or not is_at_limit:
-            self.thinking.ended(request, self._thought_within_the_limit(seen))
-            self._withdraw_misses_that_were_thinking()
-            if seen.missed and is_at_limit and self._was_crowded_out(seen):
-                self._revise(seen, "clipped")
-
-    def _was_crowded_out(self, seen: Observation) -> bool:
-        """Returns whether unmarked thinking left a list too little room."""
-        request = seen.request
-        left = request.max_tokens - seen.response.tokens_to_canary
-        is_short_of_room = left < answer_room(request.markers, request.layout) - ANSWER_ROOM
-        return self.signs_of_thinking.is_aloud and is_short_of_room
-
-    def _thought_within_the_limit(self, seen: Observation) -> int:
-        response = seen.response
-        hidden = max(0, response.hidden_tokens - self.thinking_surcharge.known(seen.tokens))
-        aloud = response.tokens_to_canary if self.signs_of_thinking.is_aloud else 0
-        return hidden + response.thinking_tokens + aloud
-
-    def _may_be_unmarked_thinking(self, seen: Observation) -> bool:
-        """Returns whether the answer holds nothing of ours, and nothing shows that it had begun."""
-        response = seen.response
-        is_a_miss = seen.missed or seen.reading == "clipped"
-        has_begun = _holds_ours(seen) or response.sightings or response.thinking_tokens
-        return is_a_miss and not has_begun
-
-    def _note_an_unmarked_overrun(self, seen: Observation) -> None:
-        """It stays a miss, unless the model turns out to need more room than it had."""
-        request, response, signs = seen.request, seen.response, self.signs_of_thinking
-        was_silent = signs.is_unseen(response) and response.answer_chars < A_SENTENCE
-        if was_silent:
-            self._revise(seen, "clipped")
-            self.thinking.overran(request)
-        elif request.role == "calibration" or not self.thinking.has_answered(request.tokens):
-            self.thinking.ran_on(request, GREATEST_ON_A_GUESS)
-        elif signs.is_aloud or request.role == "control" or request.layout in QUOTING:
-            # Others as long were answered, so a little more room tells thinking from rambling.
-            self.thinking.ran_on(request, max(FIRST_RAISE, self.ample_room(request.tokens)))
-        self._cut_misses.append(seen)
-        self._withdraw_misses_that_were_thinking()
-
-    def _withdraw_misses_that_were_thinking(self) -> None:
-        for seen in self._cut_misses if self.signs_of_thinking.is_aloud else ():
-            request = seen.request
-            needed = self.least_room(request.tokens, answer_room(request.markers, request.layout))
-            if seen.missed and request.max_tokens < needed:
-                self._revise(seen, "clipped")
+        if plant.reading == "refused":
+            return not is_a_fleet
+        return plant.response.outcome == "rejected"
 
     def _revise(self, seen: Observation, reading: Reading) -> None:
         seen.reading = reading
         self.revisions += 1
 
     def least_room(self, tokens: int, answer: int = ANSWER_ROOM) -> int:
-        """Returns what a prompt of this length needs: `answer` tokens, and the thinking before."""
-        return self._room(answer + self.thinking.needed(tokens, is_a_list=answer > ANSWER_ROOM))
+        return max(self._calibrated_room, self.room.least(tokens, answer))
 
     def ample_room(self, tokens: int, answer: int = ANSWER_ROOM) -> int:
-        """Returns the limit on output that a prompt of this length usually gets."""
-        return self._room(answer + self.thinking.allowed(tokens, is_a_list=answer > ANSWER_ROOM))
+        return max(self._calibrated_room, self.room.ample(tokens, answer))
 
-    def _room(self, tokens: int) -> int:
-        calibrated = self.calibration.answer_tokens if self.calibration else 0
-        return min(GREATEST_ROOM, max(calibrated, tokens))
+    @property
+    def _calibrated_room(self) -> int:
+        return self.calibration.answer_tokens if self.calibration else 0
 
     @property
     def markers(self) -> int:
@@ -261,7 +183,7 @@ class History:
         """What each request is billed beyond its own text and its limit."""
         if self.added is None:
             return self.start.surcharge
-        return self.added + self.thinking_surcharge.at_worst(_A_FEW_WORDS) // 2
+        return self.added + self.room.surcharge.at_worst(_A_FEW_WORDS) // 2
 
     def _learn_counting(self, request: Request, response: Response) -> None:
         """Only controls sent before any test may loosen the check on counts."""

@@ -10,8 +10,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from canary.model.events import Request, Response
-from canary.model.observation import ANSWER_ROOM
+from canary.model.events import Request
 
 FIRST_RAISE = 512  # tokens
 GREATEST_ON_A_GUESS = 4096  # for a model that was never seen to think; every API allows it
@@ -23,9 +22,7 @@ _NEEDED = 1.25  # times what is usual; with less, an answer is cramped
 _LATEST = 5  # answers, whose median is taken
 _OVERRUNS_TO_RAISE, _ANSWERS_TO_LOWER = 2, 3
 _STEEPEST_GROWTH = 0.5  # tokens of thinking for each further token of the prompt
-_NEGLIGIBLE = 4  # tokens
-_LATE = 3 * ANSWER_ROOM // 4  # tokens before a canary; with no thinking there are about seven
-_SILENCES_TO_TELL = 3  # requests for one token that showed none
+NEGLIGIBLE = 4  # tokens
 _SHORT = 256  # tokens; all shorter prompts are taken to be alike
 
 
@@ -65,7 +62,7 @@ class _Usual:
         """Returns the tokens. Past the longest prompt so far, they are taken to go on growing."""
         length, longest = max(tokens, _SHORT), self.longest
         known = max((b.rate * min(length, b.longest) for b in self._bands.values()), default=0)
-        if known <= _NEGLIGIBLE:
+        if known <= NEGLIGIBLE:
             return 0
         return round(known + min(known / longest, _STEEPEST_GROWTH) * max(0, length - longest))
 
@@ -141,36 +138,3 @@ class Thinking:
             overruns.overrun_limit, overruns.raised_limit = request.max_tokens, greatest
         elif request.max_tokens > overruns.overrun_limit:
             overruns.raised_limit, overruns.was_raised_in_vain = 0, True
-
-
-class Signs:
-    """How this model's thinking shows, where it is not in a field of its own or in the usage."""
-
-    def __init__(self) -> None:
-        self._was_marked = self._had_a_closing_tag = False
-        self._late_answers = 0
-        self._silences = 0
-
-    def observe(self, request: Request, response: Response, *, is_raised: bool) -> None:
-        """`is_raised` says that the limit was raised, to see if the answer comes late."""
-        is_silent = response.at_limit and not response.answer_chars
-        if is_silent and request.role == "calibration" and request.max_tokens == 1:
-            self._silences += 1
-        if request.expects == "canary" and not response.filtered:
-            self._was_marked |= response.hidden_tokens + response.thinking_tokens > _NEGLIGIBLE
-            self._had_a_closing_tag |= response.thinks_aloud
-            if is_raised and response.tokens_to_canary > _LATE:
-                self._late_answers += 1
-
-    @property
-    def is_aloud(self) -> bool:
-        """Nothing marks where it begins. One late answer may be a rambling model's luck."""
-        return self._had_a_closing_tag or self._late_answers > 1
-
-    @property
-    def was_seen(self) -> bool:
-        return self._was_marked or self.is_aloud
-
-    def is_unseen(self, response: Response) -> bool:
-        """Returns whether the model thinks in silence, and no usage tells for how long."""
-        return self._silences >= _SILENCES_TO_TELL and not response.prompt_tokens

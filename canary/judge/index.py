@@ -97,9 +97,11 @@ class Index(ABC):
         """
         if seen.is_partly_read or seen.request.layout == "canary-markers":
             return True
-        if not seen.request.markers or seen.reading != "unread":
+        is_wrong = seen.reading == "unread" or bool(seen.response.sightings)
+        if not seen.request.markers or not is_wrong:
             return False
-        quoted = misses(p for p in self.at_length(seen.tokens) if p.request.layout in QUOTING)
+        as_long = (probe for probe in self.probes if probe.tokens >= seen.tokens)
+        quoted = misses(probe for probe in as_long if probe.request.layout in QUOTING)
         return quoted.total > 0 and not quoted.events
 
     def peers_of(self, experiment: Experiment) -> list[Observation]:

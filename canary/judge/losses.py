@@ -31,7 +31,7 @@ def whole_lists(judge: Judge, experiment: Experiment) -> list[Observation]:
 
 def sensitivity(judge: Judge) -> Sensitivity | None:
     """Returns the claim for the longest prompts that passed with markers, if any did."""
-    if judge.spoilt:
+    if judge.spoilt or any(seen.request.markers for seen in judge.suspects):
         return None
     lists = [seen for each in judge.experiments.values() for seen in whole_lists(judge, each)]
     if not lists:
@@ -46,9 +46,10 @@ def sensitivity(judge: Judge) -> Sensitivity | None:
 def with_losses(judge: Judge, finding: Finding) -> Finding:
     """Returns the finding, with what its answers lacked of their markers."""
     named = (judge.run.history.observations[request] for request in finding.requests)
-    partial = sorted(
-        filter(_has_lost_a_part, named), key=lambda seen: seen.request.role == "sample"
-    )
+    partial = [seen for seen in named if _has_lost_a_part(seen)]
+    if finding.leaks and not partial:  # proof can end a run before its losses become a finding
+        partial = [seen for seen in judge.suspects if _has_lost_a_part(seen)]
+    partial.sort(key=lambda seen: seen.request.role == "sample")  # the trials come first
     losses = [_loss_of(seen) for seen in partial]
     if not losses:
         return finding

@@ -32,8 +32,8 @@ A_SENTENCE = 80  # characters; a shorter answer had no room for its canary
 WORDS_FOR_A_HIT = 3  # of six: small models garble a canary that they have plainly read
 TOKENS_MEASURED_IN_JITTER = 320  # where a gateway adds a varying amount, to measure one line
 
-# Tokens of an answer for each marker. SmolLM3-3B takes 6 to 10, and a numbered list a few more.
-_ROOM_FOR_A_MARKER, _ROOM_FOR_A_CANARY_MARKER = 14, 22
+# Tokens of an answer for each marker. SmolLM3-3B takes 6 to 10, after an opening of up to 40.
+_ROOM_FOR_A_MARKER, _ROOM_FOR_A_CANARY_MARKER, _ROOM_TO_OPEN_A_LIST = 12, 20, 64
 _MOST_OF_ITS_ROOM = 0.75
 _JITTER_SLACK = 64  # tokens; a few requests understate how far counts can vary
 
@@ -113,7 +113,7 @@ class Observation:
 def answer_room(markers: int = 0, layout: Layout = "markers") -> int:
     """Returns the tokens that an answer proper may take, to a prompt with so many markers."""
     each = _ROOM_FOR_A_CANARY_MARKER if layout == "canary-markers" else _ROOM_FOR_A_MARKER
-    return ANSWER_ROOM + markers * each
+    return _ROOM_TO_OPEN_A_LIST + markers * each if markers else ANSWER_ROOM
 
 
 def holds_all_that_was_asked(request: Request, response: Response) -> bool:

@@ -56,7 +56,7 @@ class Budget:
         else:
             tokens = call.tokens + call.unsure_tokens
             most = most_tokens(self._index, tokens) + self._allowance(call.kinds)
-        beyond = history.thinking_surcharge.at_worst(call.tokens)
+        beyond = history.room.surcharge.at_worst(call.tokens)
         return most + call.choices * (answer + beyond)
 
     def reserve(self, call: Call, role: Role, answer: int) -> int:

@@ -158,7 +158,7 @@ class Calibration:
     async def _adapt_to_thinking(self) -> bool:
         """Done once, when thinking is first seen. Returns whether that was now."""
         session, prompts = self._session, self._session.prompts
-        if self._has_adapted or not session.history.signs_of_thinking.was_seen:
+        if self._has_adapted or not session.history.room.signs.was_seen:
             return False
         self._has_adapted = True
         if prompts.wording == prompts.book.wordings[0]:

@@ -160,9 +160,9 @@ class HangGuard:
     def _for_thinking(self, request: Request) -> float:
         """Hidden thinking comes before the first token, and so does all of an unstreamed answer."""
         history = self._run.history
-        if request.stream and history.streams and not history.signs_of_thinking.was_seen:
+        if request.stream and history.streams and not history.room.signs.was_seen:
             return 0
-        unusual = request.max_tokens + history.thinking_surcharge.at_worst(request.tokens)
+        unusual = request.max_tokens + history.room.surcharge.at_worst(request.tokens)
         controls = [each for each in self._run.short_controls("quoted")[:8] if each.answered]
         usual = min((max(1, each.response.answer_tokens) for each in controls), default=0)
         each = self.usual_seconds / usual if usual else _SLOW_TOKEN

@@ -17,25 +17,30 @@ _TRIES = 5  # to get that many, where answers overrun or are filtered
 
 
 async def calibrate_markers(session: Session) -> None:
-    """Records the most that the model lists steadily, once, before the first trial that can."""
-    if session.history.listing or session.echo_only or not session.history.calibration:
+    """Records the most that the model lists steadily, unless that is known already."""
+    history = session.history
+    is_known = history.listing and not history.listing.is_untried
+    if is_known or session.echo_only or not history.calibration:
         return
-    retest = session.history.start.retest
-    if retest and (known := max((each.markers for each in retest.failures), default=0)):
-        session.record(Listing(markers=known))  # a fault that is still there must not lower it
+    failures = history.start.retest.failures if history.start.retest else ()
+    if earlier := max((each.markers for each in failures), default=0):
+        session.record(Listing(markers=earlier))  # a fault that is still there must not lower it
         return
-    each = session.prompts.short + session.history.surcharge + answer_room(COUNTS[0])
-    if _ROUNDS[-1] * each > _SHARE_OF_BUDGET * session.remaining:
-        session.record(Listing(markers=0, is_untried=True))
-        return
-    count = 0
+    result = Listing(markers=0, is_untried=True)
     try:
-        for candidate in COUNTS:
-            if await _lists(session, candidate):
-                count = candidate
-                break
-    finally:  # if the run ends here, nothing is claimed
-        session.record(Listing(markers=count))
+        each = session.prompts.short + history.surcharge + answer_room(COUNTS[0])
+        if _ROUNDS[-1] * each <= _SHARE_OF_BUDGET * session.remaining:
+            result = Listing(markers=await _most_listed(session))
+    finally:  # also if the run ends here, or the count that was being tried would stand
+        if result != history.listing:
+            session.record(result)
+
+
+async def _most_listed(session: Session) -> int:
+    for count in COUNTS:
+        if await _lists(session, count):
+            return count
+    return 0
 
 
 async def _lists(session: Session, count: int) -> bool:

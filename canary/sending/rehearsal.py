@@ -152,8 +152,8 @@ class Rehearsal(Lab):
         """Returns the tokens that the model is likely to generate, its thinking included."""
         tokens = USUAL_ANSWER + _USUAL_MARKER * len(call.labels)
         if history := self._history:
-            tokens += history.thinking.usual(call.tokens, is_a_list=bool(call.labels))
-            tokens += history.thinking_surcharge.expected(call.tokens)
+            tokens += history.room.thinking.usual(call.tokens, is_a_list=bool(call.labels))
+            tokens += history.room.surcharge.expected(call.tokens)
         return tokens
 
     @property

@@ -123,7 +123,7 @@ class Session(Lab):
         return Scale(self.options, self.history.hints, context, run.edge, run.fleet.size)
 
     def room_for(self, tokens: int, answer: int = ANSWER_ROOM) -> int:
-        raised = self.history.thinking.raised_limit(tokens)
+        raised = self.history.room.thinking.raised_limit(tokens)
         if raised and not self.run.is_short(tokens) and self.run.monitor(Speed).anomalies():
             raised = 0  # an answer that began too soon was not thinking, and may be anyone's text
         if raised and self.run.context and self.run.inexact:
@@ -398,9 +398,9 @@ class Session(Lab):
         wire, reply, first = self.wire, Reply(), not self._in_flight
         deadline = self.guard.deadline(request, sum(self._in_flight.values()))
         history = self.history
-        is_raised = history.thinking.raised_limit(request.tokens) > 0
-        may_think_aloud = history.signs_of_thinking.is_aloud or is_raised
-        beyond = history.thinking_surcharge.at_worst(request.tokens)
+        is_raised = history.room.thinking.raised_limit(request.tokens) > 0
+        may_think_aloud = history.room.signs.is_aloud or is_raised
+        beyond = history.room.surcharge.at_worst(request.tokens)
         if request.role == "calibration":  # these go one by one, and find out
             beyond += min(GREATEST_ROOM, self.remaining - request.reserved)
         order = Order(call, request.max_tokens, request.account, deadline, may_think_aloud, beyond)

@@ -16,7 +16,7 @@ from canary.sending.scale import FIRST_CONTROLS_COST, REPEATS, Forecast, Scale
 from canary.sending.session import Session
 
 _LEAST_ROOM = 48
-_NEAR = 1.26  # times, as the rungs of the ladder are
+_NEAR = 4 / 3  # times; a list's room is a quarter of a context of 1,024
 _MOST_FOR_THINKING = 1 / 3  # of the context
 
 
@@ -100,15 +100,14 @@ def _with_the_longest_list(
     """
     if not run.short < longest < run.edge:
         return lengths
+    near_the_context = limits.under(run, run.context) if run.context else None
     replaced = [
         tokens
-        for tokens, is_decisive in lengths.items()
-        if is_decisive and longest < tokens <= min(run.edge, _NEAR * longest)
-        if tokens == run.edge or tokens == limits.under(run, run.context or 0)
+        for tokens in (run.edge, near_the_context)
+        if tokens and lengths.get(tokens) and longest < tokens <= min(run.edge, _NEAR * longest)
     ]
-    return dict(
-        sorted((lengths | dict.fromkeys(replaced, False) | {longest: bool(replaced)}).items())
-    )
+    chosen = lengths | dict.fromkeys(replaced, False) | {longest: bool(replaced)}
+    return dict(sorted(chosen.items()))
 
 
 def _describe(run: RunIndex, tokens: int) -> str:
@@ -128,9 +127,8 @@ async def _probe_last_tokens(session: Session) -> None:
     """The room left for a model that reasons could hide a window. Speed and canaries still show."""
     run = session.run
     context = run.context or 0
-    takes_much = run.history.signs_of_thinking.was_seen and run.edge < context * (
-        1 - _MOST_FOR_THINKING
-    )
+    left_for_a_prompt = context * (1 - _MOST_FOR_THINKING)
+    takes_much = run.history.room.signs.was_seen and run.edge < left_for_a_prompt
     if takes_much and limits.reaches_context(run):
         session.skip(
             f"the model thinks so long that it cannot answer a prompt of over {run.edge:,} tokens",
