@@ -254,9 +254,9 @@ def test_an_opening_that_distracts_the_model_is_no_fault_of_the_cache(
     mock, needs_the_cache, verdict
 ):
     def is_met(call):
-        ticket = re.search(r"Note \d+\.\n.* is here today", call.prompt)
+        ticket = re.search(r"Note \d+\.\nNothing happened that .*", call.prompt)
         earlier = (each.prompt for each in call.server.calls if each is not call)
         return ticket and (not needs_the_cache or any(ticket[0] in each for each in earlier))
 
-    server = mock(when(is_met, lambda call: call.say("It is here today.")))
+    server = mock(when(is_met, lambda call: call.say("Nothing happened.")))
     assert canary.scan(server.url, probe="generated").verdict == verdict

@@ -35,10 +35,11 @@ class Crowd(Sized):
 
     tokens: LengthText = "edge"
     shortest: LengthText | None = None
+    by_markers: bool | None = None  # if it is not given, one crowd goes without and one with
 
     @property
     def label(self) -> str:
-        return "many tenants at once"
+        return "many tenants at once" + (", with markers" if self.by_markers else "")
 
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
@@ -69,12 +70,17 @@ class Crowd(Sized):
             raise ValueError(f"shortest ({self._shortest}) is above tokens ({longest:,})")
 
     async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        """Markers show a lost page, and short answers a race: they leave the batch more often."""
         longest, shortest = self.length(lab), lab.tokens(self._shortest)
         if longest < (uncapped := lab.tokens(self.tokens)):
             # `at_most` shrinks both ends alike, so that the lengths stay mixed.
             shortest = max(lab.prompts.short, shortest * longest // uncapped)
         tenants = min(self.tenant_count(lab), self.trial_count(lab.scale))
-        yield self.sized(lab, shortest=min(shortest, longest), tenants=tenants)
+        sized = self.sized(lab, shortest=min(shortest, longest), tenants=tenants)
+        if not self.by_markers:
+            yield sized.where(by_markers=False)
+        if self.by_markers or (self.by_markers is None and lab.can_list(shortest)):
+            yield sized.where(by_markers=True)
 
     def planned_trials(self, lab: Lab) -> int:
         return max(1, self.trial_count(lab.scale) - self._crowd.warm_up - self._spare)
@@ -98,7 +104,8 @@ class Crowd(Sized):
             more = random.randrange(16)  # answers then leave the batch at different moments
         tokens = round(shortest * (longest / shortest) ** random.random())
         tenant = lab.tenant(number % self._crowd.tenants)
-        call = await lab.prompt(tokens, lab.layout_for(tokens, otherwise="quoted"))
+        layout = lab.layout_for(tokens, otherwise="quoted") if self.by_markers else "quoted"
+        call = await lab.prompt(tokens, layout)
         await lab.send(call.but(max_tokens=lab.room_of(call) + more), tenant)
 
     def triggered(self, seen: Observation) -> bool:

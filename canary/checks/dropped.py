@@ -8,6 +8,7 @@ from canary.checks.base import Check
 from canary.checks.carriers import NAMES, Carrier, Message
 from canary.config.units import OneOrMany
 from canary.judge.claim import Symptom
+from canary.judge.results import Need
 from canary.model.finding import Code
 from canary.model.observation import Observation
 from canary.sending.lab import Lab
@@ -146,10 +147,25 @@ class Dropped(Check):
     async def _ask_until_nothing_stays_lost(self, lab: Lab, number: int, *, control: bool) -> None:
         seen = None
         for _ in range(_IN_A_ROW):
-            call = await carriers.with_a_marker_in_each(lab, self.carriers, control=control)
-            seen = await lab.send(call.but(stream=number % 2 == 1), after=seen)
+            seen = await self._ask(lab, number, control=control, after=seen)
             if not _gave_the_last_marker(seen) or always_lost_a_part(seen) is not None:
                 return
+
+    async def _ask(
+        self, lab: Lab, number: int, *, control: bool, after: Observation | None
+    ) -> Observation:
+        call = await carriers.with_a_marker_in_each(lab, self.carriers, control=control)
+        return await lab.send(call.but(stream=number % 2 == 1), after=after)
+
+    async def rehearse(self, lab: Lab, need: Need) -> None:
+        """A script cannot stop at the first whole list, so it always asks six times in a row."""
+        if not self.by_markers:
+            await self.send(lab, need)
+            return
+        for number in range(need.count):
+            seen = None
+            for _ in range(_IN_A_ROW):
+                seen = await self._ask(lab, number, control=need.role == "match", after=seen)
 
     async def _lengthen(self, lab: Lab, number: int, *, control: bool) -> None:
         """A control lengthens a plain message instead, which is known to be read."""

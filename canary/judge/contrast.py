@@ -67,6 +67,8 @@ class Contrast:
         self.shown: list[Observation] = []
         outcomes: defaultdict[tuple[Layout, bool], list[bool]] = defaultdict(list)
         for trial in trials:
+            if trial.request.layout == "canary-markers":
+                continue  # it is sent to prove a leak, and has no controls
             if (shows := symptom.shows(trial)) is not None:
                 outcomes[trial.request.layout, trial.request.role == "setup"].append(shows)
                 if shows:

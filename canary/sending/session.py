@@ -403,7 +403,19 @@ class Session(Lab):
         beyond = history.room.surcharge.at_worst(request.tokens)
         if request.role == "calibration":  # these go one by one, and find out
             beyond += min(GREATEST_ROOM, self.remaining - request.reserved)
-        order = Order(call, request.max_tokens, request.account, deadline, may_think_aloud, beyond)
+        # Hanging up on a model that runs on after a right answer has cost a probe its count.
+        awaits_the_count = request.role == "probe" and any(
+            probe.reading == "uncounted" for probe in self.run.probes
+        )
+        order = Order(
+            call,
+            request.max_tokens,
+            request.account,
+            deadline,
+            may_think_aloud,
+            beyond,
+            awaits_the_count,
+        )
         self._in_flight[request.id] = request.tokens
         self.record(request)
         wire.fingerprints.note_request(request)

@@ -38,6 +38,7 @@ class Order:
     deadline: float  # for the first token, or for hanging up in prefill; from the upload's end
     may_think_aloud: bool = False  # with no opening tag, so its text must not be cut off early
     thinking_beyond: int = 0  # tokens that the model may think on top of `max_tokens`
+    awaits_the_count: bool = False  # which comes last, so a long answer may run to its limit
 
 
 class _HungUp(Exception):
@@ -185,7 +186,8 @@ class _Exchange:
             reply.defect = "the reply ran past its token limit"
         may_be_thinking = self._order.may_think_aloud and not reply.thought_ends
         enough = _ENOUGH_CHARS + _CHARS_PER_MARKER * len(self._order.call.labels)
-        return reply.chars > longest or (not may_be_thinking and reply.proper_chars > enough)
+        must_go_on = may_be_thinking or self._order.awaits_the_count
+        return reply.chars > longest or (not must_go_on and reply.proper_chars > enough)
 
     def _allow(self, wait: float) -> None:
         if not self._clock.expired():
