@@ -43,6 +43,8 @@ STEPS_FOR = {
     "skipped-chunk": ("depth",),
     "crossed-transfer": ("depth",),
     "lost-head": ("depth",),
+    "lost-page": ("depth",),
+    "lost-chunk": ("depth",),
     "mixed-up-sessions": ("conversation",),
 }
 POOLS_LEFT = 1460  # of the default budget of `full` at the incident's size, after a whole pass

@@ -141,8 +141,7 @@ def test_a_crowd_of_one_length_sends_just_that(engine):
 def test_the_requests_that_gather_a_crowd_add_no_power(engine, requests, sees):
     probe = probe_file({"kind": "crowd", "requests": requests, "tokens": 100})
     run = canary.scan(engine().url, probe=probe)
-    [row] = saved_verdict(run)["coverage"]
-    assert row["sees"] == sees
+    assert [row["sees"] for row in saved_verdict(run)["coverage"]] == [sees, sees]
 
 
 def test_a_crowd_that_only_fails_was_not_tested(mock):

@@ -199,7 +199,8 @@ class TestTraffic:
         step = {"kind": kind, "tokens": 300, "trials": 16}
         run = canary.scan(engine(token_seconds=0.001).url, probe=probe_file(step))
         assert run.verdict == "clean", str(run)
-        assert set(run.requests().query("purpose in ('trial', 'span')").layout) == {"markers"}
+        layouts = set(run.requests().query("purpose in ('trial', 'span')").layout)
+        assert layouts == ({"markers", "quoted"} if kind == "crowd" else {"markers"})
 
 
 class TestParts:

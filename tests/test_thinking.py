@@ -1,6 +1,7 @@
 """Models that think first. Thinking gets its room, and is never taken for a miss or a fault."""
 
 import json
+import time
 
 import pytest
 from support.engines import codes, everything_in, history_of, saved_verdict, scan_overflow
@@ -76,6 +77,25 @@ def test_thinking_does_not_excuse_an_answer_that_runs_on(mock, style):
     run = scan_overflow(server.url, context=CONTEXT)
     assert "unread-prompt" in codes(run.findings), str(run)
     assert "Marrowgate" not in everything_in(run.path)
+
+
+def test_a_right_answer_that_runs_on_still_gives_its_count(mock):
+    """It thinks less than it may, and fills the room that is left. The count comes last."""
+
+    def behave(call):
+        room, thought = call.body["max_tokens"], 400
+        if room <= thought + 12 or not call.canary:
+            return thinker("total only", lambda call: thought)(call)
+        text = f"The daily menu is {call.canary}." + " furthermore" * (room - thought - 12)
+        call.begin(content_type="text/event-stream")
+        call.wfile.write(event({"content": text}))
+        time.sleep(0.02)
+        usage = {"prompt_tokens": call.tokens, "completion_tokens": len(text.split())}
+        usage["total_tokens"] = call.tokens + thought + usage["completion_tokens"]
+        return call.wfile.write(event(finish="stop", usage=usage))
+
+    run = canary.scan(mock(behave).url, lengths=[2000], context=CONTEXT)
+    assert run.verdict == "clean", str(run)
 
 
 def test_one_answer_that_runs_on_stays_a_miss_where_more_room_is_not_needed(mock):

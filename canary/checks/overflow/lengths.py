@@ -92,8 +92,8 @@ class Lengths(LengthStep, LengthClaim):
     async def rehearse(self, lab: Lab, need: Need) -> None:
         """A search sent much else. What counts is to fill the pages, and then to overflow."""
         tokens = min(lab.scale.edge, lab.gate or lab.scale.edge)
-        # If the run never had to plant, a filter may yet turn a plant's repeated lines away.
-        await lab.ask(tokens, role="setup", purpose="prime")
+        if lab.can_list(tokens):  # it repeats no line, so it passes a filter that stops a plant
+            await lab.ask(tokens, "markers", role="setup", purpose="prime")
         plants = [await lab.plant(tokens) for _ in range(lab.scale.plants(tokens))]
         for _ in range(need.count):
             layout = need.layout or self.layouts[0]
