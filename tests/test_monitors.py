@@ -4,6 +4,7 @@ import pytest
 from support.engines import codes
 from support.story import SHORT, Story, judged, nth_canary
 
+import canary
 from canary.judge.verdict import canaries_of
 
 
@@ -333,3 +334,18 @@ def test_a_repeated_prompt_may_be_counted_without_its_cached_part():
     story = sound()
     story.send(900, "trial", times=2, prompt_tokens=40, request={"repeat": True})
     assert warned(story) == set()
+
+
+def test_one_padded_count_in_calibration_is_not_taken_for_truncation(mock):
+    """It makes a line seem long, so that the first controls seem to have been cut."""
+    padded = []
+
+    def behave(call):
+        if call.canary and call.prompt.count(call.canary) > 4 and not padded:
+            padded.append(call)
+            return call.honest(counted=call.tokens + 300)
+        return call.honest()
+
+    run = canary.scan(mock(behave).url, lengths=[2000], context=4096)
+    assert padded
+    assert (run.verdict, run.findings) == ("clean", []), str(run)

@@ -44,17 +44,23 @@ class TokenCount(Monitor):
 
     def __init__(self, run: RunIndex) -> None:
         super().__init__(run)
-        self._wrong: list[Observation] = []
+        self._unexplained: list[Observation] = []
         self._constants: set[int] = set()  # errors that a template or a gateway is known to cause
+
+    @property
+    def _wrong(self) -> list[Observation]:
+        """A control that led to a new calibration showed our own measure wrong, not the count."""
+        first = self.run.history.controls_from
+        return [s for s in self._unexplained if s.request.role != "control" or s.id > first]
 
     def observe(self, seen: Observation) -> None:
         if seen.reading == "miscounted":
-            self._wrong.append(seen)
+            self._unexplained.append(seen)
         elif seen.count_error and seen.answered and not self._is_explained(seen):
-            self._wrong.append(seen)
+            self._unexplained.append(seen)
             if self._shows_a_constant(seen):
                 self._constants.add(seen.count_error)
-                self._wrong = [each for each in self._wrong if not self._is_explained(each)]
+                self._unexplained = [each for each in self._wrong if not self._is_explained(each)]
 
     def _is_explained(self, seen: Observation) -> bool:
         if seen.reading == "miscounted":
