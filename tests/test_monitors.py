@@ -1,7 +1,7 @@
 """The monitors, which need no controls, on both sides of each threshold."""
 
 import pytest
-from support.engines import codes
+from support.engines import codes, scan_overflow
 from support.story import SHORT, Story, judged, nth_canary
 
 import canary
@@ -70,8 +70,8 @@ class TestForeignCanary:
     def test_short_fragments_of_different_canaries_add_up_to_proof(self, distinct, verdict):
         story = sound(controls=800)
         planted = [story.send(984, "setup", echo=False) for _ in range(3)]
-        for canary in planted if distinct else planted[:1] * 3:
-            story.send(984, also=[" ".join(canary.split()[:4])])
+        for words in planted if distinct else planted[:1] * 3:
+            story.send(984, also=[" ".join(words.split()[:4])])
         assert story.verdict().verdict == verdict
 
     def test_neither_later_requests_nor_other_runs_withdraw_a_proof(self):
@@ -348,4 +348,18 @@ def test_one_padded_count_in_calibration_is_not_taken_for_truncation(mock):
 
     run = canary.scan(mock(behave).url, lengths=[2000], context=4096)
     assert padded
+    assert (run.verdict, run.findings) == ("clean", []), str(run)
+
+
+def test_a_line_is_measured_rightly_though_most_of_its_tries_are_padded(mock):
+    padded = []
+
+    def behave(call):
+        if call.prompt.count("What is the daily menu?") > 1 and len(padded) < 4:
+            padded.append(call)
+            return call.honest(counted=call.tokens + 300)
+        return call.honest()
+
+    run = scan_overflow(mock(behave).url, context=4096)
+    assert len(padded) == 4
     assert (run.verdict, run.findings) == ("clean", []), str(run)

@@ -4,7 +4,6 @@ import asyncio
 import random
 import secrets
 from collections.abc import Awaitable, Callable
-from statistics import median_low
 from typing import NamedTuple
 
 from canary.model.call import Call, Part, Piece
@@ -200,7 +199,8 @@ class PromptBuilder:
     async def _measure(self, line: str) -> float:
         """Returns how the count grows with each line.
 
-        Each try has another number of lines, so two that agree were not both padded.
+        Each try has another number of lines, so two that agree were not both padded. If none agree,
+        the lowest is taken, since padding only adds.
         """
         if self.jitter:
             times = TOKENS_MEASURED_IN_JITTER // self.estimate(line)
@@ -212,7 +212,7 @@ class PromptBuilder:
             if round(cost) in map(round, costs):
                 return cost
             costs.append(cost)
-        return median_low(costs)
+        return min(costs)
 
     async def measure_in_jitter(self) -> None:
         """No word can be screened, so each is taken as one token. Lengths are then lower bounds."""
