@@ -124,7 +124,7 @@ def test_the_script_connects_as_it_is_told(leak_run, mock, two_keys):
 
 def test_the_script_reads_a_doubled_stream(leak_run, mock):
     def doubled(call):
-        text = call.earlier_canary if call.tokens > 1024 else call.canary
+        text = call.earlier_canary if call.tokens > 1024 else call.canary or "OK"
         call.reply(
             200,
             "".join(event({"content": f" {w}"}, response=f" {w}").decode() for w in text.split()),

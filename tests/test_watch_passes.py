@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import time
+from collections import defaultdict
 from dataclasses import replace
 from datetime import date, timedelta
 
@@ -24,10 +25,10 @@ def long_prompts(server):
 
 
 @pytest.mark.slow
-def test_five_passes_make_every_short_check_within_20_000_tokens_each(engine):
+def test_six_passes_make_every_short_check_within_20_000_tokens_each(engine):
     server = engine(token_seconds=0.001)
     configure({"url": server.url, "short_checks": "20k"})
-    assert {once().alert for _ in range(5)} == {"clean"}
+    assert {once().alert for _ in range(6)} == {"clean"}
     made = set()
     for run in runs():
         short = canary.load(run).requests().query("step not in ('edge', 'plant', 'overflow')")
@@ -66,10 +67,11 @@ def test_a_day_of_a_fleet_is_never_blind_and_costs_what_was_forecast(engine, bud
 
 @pytest.mark.slow
 def test_a_further_round_that_misses_a_replica_leaves_budget_for_the_later_passes(mock):
-    turns, unlucky, states = itertools.cycle("abc"), [], []
+    # Each length goes round the replicas by itself, so that a round's cost does not vary.
+    turns, unlucky, states = defaultdict(lambda: itertools.cycle("abc")), [], []
 
     def behave(call):
-        call.extra_headers = {"x-node": next(turns)}
+        call.extra_headers = {"x-node": next(turns[call.tokens // 1000])}
         if call.tokens > 8000 and states:
             call.extra_headers = {"x-node": "a"}
             unlucky.append(call)
