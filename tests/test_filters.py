@@ -1,12 +1,13 @@
 """Filters, refusals in unknown words, and models that decline. The question is mended."""
 
 import itertools
+import random
 import re
 import zlib
 from collections import Counter
 
 import pytest
-from support.engines import codes, reproduce, saved_verdict, scan_overflow
+from support.engines import codes, history_of, reproduce, saved_verdict, scan_overflow
 from support.mock import event, over
 
 import canary
@@ -165,3 +166,20 @@ def test_providers_behind_one_model_are_judged_apart(mock):
     run = canary.scan(mock(behave).url, lengths=[2000], context=4096)
     assert (saved_verdict(run)["verdict"], run.replicas["Beta"]) == ("leak", "faulty")
     assert run.replicas["Alpha"] != "faulty"
+
+
+def test_replicas_with_different_limits_are_no_gate(mock):
+    """By bad luck, the first long prose meets the smaller replica, and dense text the other."""
+    dense, dice = [], random.Random(0)
+
+    def behave(call):
+        if call.tokens > 1024 and re.search(r"(\d,){8}", call.prompt):
+            dense.append(call)
+        node = dice.choice("ab") if dense or call.tokens <= 1024 else "a"
+        node = "b" if call in dense[:1] else node
+        call.extra_headers = {"x-node": node}
+        call.honest(context=1024 if node == "a" else 4096)
+
+    run = scan_overflow(mock(behave).url, context=4096, replica_header="x-node")
+    assert dense
+    assert "gate" not in {each["event"] for each in history_of(run)}

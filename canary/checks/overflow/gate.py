@@ -29,6 +29,7 @@ async def look_for_a_gate(session: Session, latest: Observation, probe: Probe) -
     prose = [p for p in run.at_length(tokens) if p.request.layout not in DENSE]
     if not prose or not all(map(_was_stopped, prose)):
         return False
+    dense = [p for p in dense if not _met_another_replica(p, prose)]
     if sum(_got_through(p, prose) for p in dense) < max(map(_rounds, prose)):
         return False
     passed = (p for p in run.probes if p.request.layout not in DENSE and not _was_stopped(p))
@@ -68,6 +69,14 @@ def _was_stopped(seen: Observation) -> bool:
     if seen.reading == "unread":
         return seen.response.declined and not seen.response.sightings
     return seen.reading in ("refused", "capped", "filtered") or seen.response.outcome == "rejected"
+
+
+def _met_another_replica(dense: Observation, prose: list[Observation]) -> bool:
+    """Returns whether only other replicas refused the prose. Their limits may simply differ."""
+    return all(
+        each.reading == "refused" and each.response.replica not in (None, dense.response.replica)
+        for each in prose
+    )
 
 
 def _got_through(dense: Observation, prose: list[Observation]) -> bool:
