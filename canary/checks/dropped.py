@@ -47,7 +47,7 @@ def always_lost_a_part(seen: Observation) -> bool | None:
 
     An answer that lacks even the last message's marker shows nothing of the other parts.
     """
-    if not seen.hit_or_missed or seen.request.markers - 1 in seen.response.lost_markers:
+    if not _gave_the_last_marker(seen):
         return None
     lost, answers, earlier = set(seen.response.lost_markers), 1, seen.after
     while earlier:

@@ -41,7 +41,7 @@ class Signs:
         if is_silent and request.role == "calibration" and request.max_tokens == 1:
             self._silences += 1
         if request.expects == "canary" and not response.filtered:
-            self._was_marked |= _marked_thinking(response) > NEGLIGIBLE
+            self._was_marked |= response.marked_thinking > NEGLIGIBLE
             self._had_a_closing_tag |= response.thinks_aloud
             if is_raised and response.tokens_to_canary > _LATE:
                 self._late_answers += 1
@@ -85,7 +85,7 @@ class Room:
         if request.expects != "canary" or response.filtered:
             return []
         is_at_limit, has_begun = used_up_its_room(request, response), _holds_ours(seen)
-        if (seen.was_thinking and _marked_thinking(response)) or self._thought_in_silence(seen):
+        if (seen.was_thinking and response.marked_thinking) or self._thought_in_silence(seen):
             thinking.overran(request)
             return [seen] if seen.missed else []
         if is_at_limit and not has_begun and not response.thinking_tokens:
@@ -137,10 +137,6 @@ class Room:
         request = seen.request
         answer = answer_room(request.markers, request.layout)
         return request.max_tokens < self.least(request.tokens, answer)
-
-
-def _marked_thinking(response: Response) -> int:
-    return response.hidden_tokens + response.thinking_tokens
 
 
 def _holds_ours(seen: Observation) -> bool:

@@ -16,8 +16,7 @@ class ThinkingSurcharge:
         self._longest = _SHORT  # of the prompts that were answered in full
 
     def observe(self, request: Request, response: Response) -> None:
-        thought = response.hidden_tokens + response.thinking_tokens
-        excess = min(thought, response.answer_tokens - request.max_tokens)
+        excess = min(response.marked_thinking, response.answer_tokens - request.max_tokens)
         if excess > max(COUNT_SLACK, self.known(request.tokens)):
             self._peaks.append((request.tokens, excess))
         if request.expects == "canary":

@@ -76,7 +76,7 @@ class Samples:
     def _overran(self, seen: Observation) -> bool:
         """Returns whether it thought to the end of a limit that is enough for most answers."""
         request, response = seen.request, seen.response
-        if not seen.was_thinking or not (response.hidden_tokens or response.thinking_tokens):
+        if not seen.was_thinking or not response.marked_thinking:
             return False
         answer = answer_room(request.markers, request.layout)
         return request.max_tokens >= self.run.history.least_room(seen.tokens, answer)

@@ -353,6 +353,11 @@ class Response:
     error_message: str | None = None  # in calibration, as far as it is in an API's usual words
     text: str | None = None  # --keep-text only
 
+    @property
+    def marked_thinking(self) -> int:
+        """The tokens that a field of their own, or the usage, shows to be thinking."""
+        return self.hidden_tokens + self.thinking_tokens
+
 
 class Appraised(Record):
     """What a check made of a reply whose content is not saved, such as its vectors."""

@@ -87,15 +87,16 @@ class TokenCount(Monitor):
 
     def _controls_lacking(self) -> int:
         """Returns how many more controls it takes to meet a padding that is as frequent as this."""
-        if not self._wrong or any(seen.reading == "miscounted" for seen in self._wrong):
+        wrong = self._wrong
+        if not wrong or any(seen.reading == "miscounted" for seen in wrong):
             return 0
-        first, shortest = self._wrong[0], min(seen.tokens for seen in self._wrong)
+        first, shortest = wrong[0], min(seen.tokens for seen in wrong)
         chances = sum(
             seen.answered and seen.request.is_plain and seen.tokens >= shortest
             for seen in self.run.observations.values()
             if seen.request.role != "control"
         )
-        wanted = stats.trials_to_see(len(self._wrong) / (chances + 2), _UNSEEN_PADDING)
+        wanted = stats.trials_to_see(len(wrong) / (chances + 2), _UNSEEN_PADDING)
         sent = sum(control.id > first.id for control in self.run.short_controls("quoted"))
         return max(_FEWEST_CONTROLS, min(_MOST_CONTROLS, wanted)) - sent
 
