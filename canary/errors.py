@@ -1,4 +1,4 @@
-"""The two ways in which work ends early."""
+"""The ways in which work ends early."""
 
 from typing import Literal
 
@@ -17,3 +17,7 @@ class Halt(Exception):
         self.cause = cause
         self.next_step = next_step
         self.stopped_by = stopped_by
+
+
+class Withheld(Halt):
+    """A request is not sent, since its like has shut other tenants out. Other steps can go on."""

@@ -79,6 +79,13 @@ def topic_of(family: str) -> str:
     return (step and step.topic) or family
 
 
+def topic_of_step(name: str) -> str | None:
+    """Returns what a pass calls this step's checks, or None if it only prepares the way."""
+    if not (step := checks().loaded.get(name)):
+        return name
+    return (step.topic or shown(name)) if step.family() else None
+
+
 def claim_of(experiment: "Experiment") -> "Claim":
     """Raises UsageError if its check is not installed."""
     claim: Claim = _narrowed(experiment.check, json.dumps(experiment.params))

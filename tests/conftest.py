@@ -50,6 +50,7 @@ def _fork_server():
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("canary.sending.bystanders.LONGEST_LOCK", 3)
     random.seed(1)  # for the steps' choices; canaries come from `secrets`, and stay random
     for name in list(os.environ):
         is_a_login = name == "CANARY_API_KEY" or name.startswith("AWS_")

@@ -23,10 +23,11 @@ def sound_labels(run):
 def test_real_replies_are_fed_back_into_ten_messages_or_more(mock):
     server = mock(lambda call: call.say(f"{call.canary} is the daily menu!"))
     assert canary.scan(server.url, probe="conversation", trials=4).verdict == "clean"
-    longest = server.calls[-1].body["messages"]
+    last = [call for call in server.calls if len(call.body["messages"]) > 1][-1]
+    longest = last.body["messages"]
     assert len(longest) >= 10
     assert {message["role"] for message in longest} == {"system", "user", "assistant", "tool"}
-    assert longest[2]["content"] == f"{server.calls[-1].canary} is the daily menu!"
+    assert longest[2]["content"] == f"{last.canary} is the daily menu!"
 
 
 def test_a_reply_with_foreign_text_is_never_sent_back(mock):

@@ -110,7 +110,7 @@ def test_full_is_planned_within_170_pools_at_the_incidents_size(engine, two_keys
     [
         ("100k", "cannot reach a verdict"),
         ("400k", "can show a fault, but is unlikely to reach `clean`"),
-        ("1M", None),
+        ("1.6M", None),
     ],
 )
 def test_a_dry_run_says_when_the_budget_falls_short(engine, budget, says):

@@ -32,6 +32,7 @@ def imports_of(part):
         if (PACKAGE / f"{part}.py").exists()
         else (PACKAGE / part).rglob("*.py")
     )
+    files = [file for file in files if "runtime" not in file.parts]  # a repro script's own client
     names = set()
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
         if isinstance(node, ast.Import):

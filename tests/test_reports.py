@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -124,9 +125,8 @@ def test_hostile_text_stays_text(hostile_run):
 
 def test_the_generated_script_holds_hostile_text_as_a_literal(hostile_run):
     script = cli("repro", hostile_run.path).stdout
-    definitions = {}
-    exec(script.partition("\nparser = ")[0], definitions)
-    assert json.dumps(HOSTILE) in definitions["TEXTS"][0]
+    Path("repro.py").write_text(script)
+    assert json.dumps(HOSTILE) in runpy.run_path("repro.py")["plan"]().texts[0]
 
 
 def test_the_page_in_a_real_browser(hostile_run, mock):

@@ -73,7 +73,7 @@ def test_the_script_tries_again_after_signs_that_decide_nothing(mock):
     first_attempt = len(sound.calls)
 
     def misses_once_and_leaks_late(call):
-        if call is call.server.calls[0]:
+        if call in call.server.calls[3:4]:  # the first trial
             return call.say("Nothing.")
         return leaks(call) if len(call.server.calls) > first_attempt else call.honest()
 

@@ -55,7 +55,7 @@ def test_a_small_budget_goes_to_the_long_prompts_and_names_the_rest(mock):
         [row["tokens"] for row in saved_verdict(each)["coverage"] if row["tokens"]]
         for each in (long, run)
     ]
-    assert (run.verdict, lengths[0]) == ("clean", lengths[1])
+    assert (run.verdict, lengths[0]) == ("inconclusive", lengths[1])
     assert "burst" in (left_out := SHORT - sound_families(run))
     assert all(f"{name}: the budget has no room for it" in str(run) for name in left_out)
 

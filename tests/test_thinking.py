@@ -126,7 +126,8 @@ def test_thinking_is_turned_down_where_the_api_allows_unless_the_user_chose(mock
     for body, expected in (({}, "low"), ({"reasoning_effort": "high"}, "high")):
         run = canary.scan((server := mock(behave)).url, lengths=[1000], body=body)
         assert (run.verdict, server.calls[-1].body["reasoning_effort"]) == ("clean", expected)
-        assert (server.calls[-1].body["max_tokens"] < 200) == (expected == "low")
+        longest = max(server.calls, key=lambda call: call.tokens)
+        assert (longest.body["max_tokens"] < 200) == (expected == "low")
 
 
 def test_room_stays_under_the_limit_that_an_api_names(mock):

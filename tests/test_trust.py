@@ -88,10 +88,10 @@ def test_mixed_outcomes_lead_to_a_narrow_window_under_the_lowest_edge(mock):
     assert scan_overflow(mock(two_pools).url, context=4096).verdict == "leak"
 
 
-def test_the_ladder_thins_to_fit_the_budget_and_the_widest_gap_is_stated(mock):
+def test_a_ladder_that_the_budget_thins_is_left_undone_and_the_widest_gap_is_stated(mock):
     whole = scan_overflow(mock().url, context=4096)
     thin = scan_overflow(mock().url, context=4096, budget=whole.tokens_sent - 6000)
-    assert (whole.verdict, thin.verdict) == ("clean", "clean")
+    assert (whole.verdict, thin.verdict) == ("clean", "inconclusive")
     assert 0 < len(rungs(thin)) < len(rungs(whole))
     assert max(b / a for a, b in itertools.pairwise([*rungs(whole), 4056])) < 1.27
     assert f"the widest gap is from {rungs(thin)[-1]:,} to 4,056 tokens" in str(thin)

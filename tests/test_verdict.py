@@ -201,7 +201,7 @@ def test_what_was_not_covered():
         "other replicas: none is named, so reach is assumed; see --replicas",
         "other checks: burst, cache-sharing, cancel, generated traffic, conversation, crowd, "
         "depth, refusals, pairs, your own request, repeat, replay, retry, revisit, shared-prefix, "
-        "stored, variants",
+        "stored, variants, verbatim",
     ]
     assert verdict.notes == []
     assert verdict.reason.endswith("but note: context-not-served.")

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import duckdb
 
-from canary.auditing import values
+from canary.auditing import cached, values
 from canary.auditing.database import Database, identifier, in_order, literal, one_row
 from canary.auditing.files import PlainTable, has_the_same_keys_throughout
 from canary.auditing.formats import FORMATS, TABLE
 from canary.auditing.options import AuditOptions
-from canary.auditing.reading import missing_fields, names_of
-from canary.auditing.record import Record, plain
+from canary.auditing.reading import known_names, missing_fields, names_of
+from canary.auditing.record import Record, decoded, plain
 from canary.auditing.request import COLUMNS, COUNTS, FIELDS, TEXTS, WAITS
 from canary.auditing.source import Source
 from canary.auditing.tables import columns_among, selection
@@ -30,6 +30,7 @@ _ISO = r"[12]\d{3}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:\d\d(\.\d{1,9})?"
 _EPOCHS = {10: 1e6, 13: 1e3, 16: 1, 19: 1e-3}  # digits, and the microseconds of one unit
 _SPACE = r"\x00-\x20\x7f-\xa0\x{1680}\x{2000}-\x{205f}\x{3000}"
 _NAME = rf'[^{_SPACE}"{{\[]([^\x00-\x1f]*[^{_SPACE}])?'
+_COUNT_ABOUT_A_CACHE = r'(\w*[cC]ache\w*)\\?":\s*"?[1-9]'
 _NAME_WITH_NO_LOGIN = _NAME.replace("[^", "[^@?")
 
 
@@ -54,6 +55,8 @@ def read(
     is_plain = next(each for each in FORMATS if each.recognises(first)) is TABLE
     is_plain &= all(plain(name) in header.names for name in options.column.values())
     if not is_plain or missing_fields(first, options) or {*WAITS} <= columns.keys():
+        return None
+    if _has_other_cached_counts(table, options):
         return None
     if options.read_text and (not table.is_csv or {*TEXTS} & columns.keys()):
         return None
@@ -95,12 +98,28 @@ def read(
     return Bulk(query, records, [place for [place] in places.fetchall()])
 
 
+def _has_other_cached_counts(table: PlainTable, options: AuditOptions) -> bool:
+    """Returns whether some may be nested, or in a column that the audit does not know."""
+    known, texts = known_names(options), {plain(name) for field in TEXTS for name in FIELDS[field]}
+    if any(cached.may_count_a_cache(name) and plain(name) not in known for name in table.names):
+        return True
+    others = (value for name, value in table.first.items() if plain(name) not in texts)
+    return any(isinstance(v := decoded(each), dict) and "ache" in str(v) for each in others)
+
+
 def _keys_in(
     database: Database, source: Source, table: PlainTable, options: AuditOptions
 ) -> list[str] | None:
-    """All that name a field, anywhere in the file. None if a line has one of them twice."""
+    """Returns all that name a field, anywhere in the file.
+
+    It is None if a line has one of them twice, or may have another count about a cache.
+    """
     known, found = _known_names(options), []
     lines = f"read_ndjson_objects({_file(source, table)}, ignore_errors = TRUE)"
+    about_a_cache = f"unnest(regexp_extract_all(json, {literal(_COUNT_ABOUT_A_CACHE)}, 1))"
+    for [key] in database.execute(f"SELECT DISTINCT {about_a_cache} FROM {lines}").fetchall():
+        if cached.may_count_a_cache(key) and plain(key) not in map(plain, table.names):
+            return None
     for [keys] in database.execute(f"SELECT DISTINCT json_keys(json) FROM {lines}").fetchall():
         found += (own := [key for key in keys or () if plain(key) in known])
         if len(set(own)) < len(own):
@@ -125,7 +144,7 @@ def _typed(
     fields = ", ".join(f"{value.typed} AS {identifier(named[f])}" for f, value in found.items())
     rows = f"SELECT {fields}, COALESCE({' AND '.join(tests)}, FALSE) AS usual"
     rows += f", {_answered(given.get('status'))} AS succeeded FROM {_scan(source, table, options)}"
-    adds_cached = plain(columns["prompt_tokens"]) != "prompttokens"
+    adds_cached = cached.leaves_out_the_cached(columns["prompt_tokens"], options.column)
     own = selection(named, identifier(named["time"]), "succeeded", adds_cached=adds_cached)
     is_whole = f"succeeded IS NOT NULL AND {identifier(named['time'])} IS NOT NULL"
     return (

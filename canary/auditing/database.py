@@ -33,10 +33,23 @@ def scratch_database() -> Iterator[Database]:
         database.execute("SET enable_progress_bar = false")
         try:
             yield database
-        except duckdb.OutOfMemoryException:
-            raise UsageError(
-                f"{Path(folder).parent} has too little room for these logs; set TMPDIR"
-            ) from None
+        except (duckdb.Error, MemoryError, RuntimeError) as error:
+            raise _explained(error, Path(folder).parent) from None
+
+
+def _explained(error: Exception, folder: Path) -> BaseException:
+    """Returns what to raise in place of DuckDB's error. It calls a full disk a lack of memory."""
+    said = str(error).lower()
+    if isinstance(error, duckdb.InterruptException) or "query interrupted" in said:
+        return KeyboardInterrupt()
+    if "max_temp_directory_size" in said or "no space left" in said:
+        return UsageError(f"{folder} has too little room for these logs; set TMPDIR")
+    if isinstance(error, duckdb.OutOfMemoryException | MemoryError):
+        return UsageError(
+            "the audit ran out of memory; give it fewer logs at a time, or run the query that "
+            "--sql prints"
+        )
+    return error
 
 
 def scratch_file(database: Database, number: int) -> Path:

@@ -9,7 +9,7 @@ from canary.auditing.fault import Fault
 from canary.auditing.options import AuditOptions
 from canary.auditing.results import in_the_period
 from canary.auditing.source import Page, Source
-from canary.text import counted, listed
+from canary.text import counted, listed, printable
 
 _QUIET_SPELL, _LONG_WEEKEND = timedelta(days=1), timedelta(days=4)
 _USUAL_GAPS = 10  # in a row, before a sparse log is taken to have a hole
@@ -20,7 +20,9 @@ def doubts_of(
 ) -> Iterator[str]:
     """Each is a clause that can follow "but"."""
     yield from filter(None, [missing_pages(sources), _uncovered_period(database, options)])
+    yield from _unplaced_counts(sources)
     yield from _unfollowed_rejections(sources)
+    yield from _unfinished(database, sources)
     yield from _unsettled(database, fault, options)
     yield from _outside_the_nodes_log(database, fault)
     if unjudged := unjudged_replicas(database):
@@ -80,6 +82,29 @@ def _uncovered_period(database: Database, options: AuditOptions) -> str | None:
         if min(later, end) - max(earlier, start) > slack:
             return f"the logs hold nothing between {earlier:%Y-%m-%d} and {later:%Y-%m-%d}"
     return None
+
+
+def _unplaced_counts(sources: Sequence[Source]) -> Iterator[str]:
+    for source in sources:
+        if source.unplaced:
+            name = printable(min(source.unplaced))[:80]
+            yield (
+                f"{source.path} has a count about a cache, {name}, that may belong to a prompt's "
+                f"length; pass --column cache_read_tokens={name} to add it, or --column "
+                f"cached_tokens={name} if it is counted already"
+            )
+
+
+def _unfinished(database: Database, sources: Sequence[Source]) -> Iterator[str]:
+    """Another log may tell how a request ended."""
+    for source in {id(source.node): source for source in sources}.values():
+        ids = sorted(source.node.unfinished - source.node.rejected.keys())
+        query = "SELECT count(*) FROM unnest(?::TEXT[]) AS t(request_id) ANTI JOIN logged_requests "
+        [[count]] = (
+            database.execute(f"{query}USING (request_id)", [ids]).fetchall() if ids else [[0]]
+        )
+        if count:
+            yield f"{source.path} shows the start of {counted(count, 'request')} and no end"
 
 
 def _unfollowed_rejections(sources: Sequence[Source]) -> Iterator[str]:

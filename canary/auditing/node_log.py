@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ _REJECTION = re.compile(
     r"Input length \((\d{1,12}) tokens\) exceeds the maximum allowed length \((\d{1,12}) "
     r".*rid='([^']+)'"
 )
+_ID = re.compile(r"""\brid(?:": "|=\[?')([^"']{1,256})""")
+_NOT_A_CUSTOMERS = re.compile(r"""rid(?:": "|=')HEALTH_CHECK|bootstrap_host\W{1,5}2\.2\.2\.2""")
+_REFUSAL = re.compile(r'INFO: .{0,100}"POST [^"]{0,200}" 4\d\d')
+_AT_ONCE = timedelta(seconds=1)
 _ROLE = re.compile(r"disaggregation_mode'?[=:] ?'(\w+)'")
 _ROTATION = re.compile(r"(?:[-_.]\d{4}-?\d\d-?\d\d[-_T\d]*)?(?:\.(?:log|jsonl?|txt|out|gz)\b.*)?$")
 _FIGURES = r"'(\w+_tokens|\w+_ts|first_token_latency)': ([\d.]+)"
@@ -44,6 +49,8 @@ class Node:
     pools: set[int] = field(default_factory=set)
     contexts: set[int] = field(default_factory=set)
     rejected: dict[str, int] = field(default_factory=dict)  # for a request's id, its length
+    unfinished: set[str] = field(default_factory=set)  # the ids of those received, until they end
+    _latest: tuple[str, datetime] | None = None  # the id of the last one received, and when
 
     def requests_in(self, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
         """Each finished request with its line's number. One that is broken stays a string."""
@@ -53,9 +60,12 @@ class Node:
                     yield number, line
                 continue
             stamp, message = match.groups()
-            if message.startswith("{"):
-                if '"request.received' not in message[:100]:
-                    yield number, decoded(line[match.start(2) :])
+            if message.startswith("Receive: ") or '"request.received' in message[:100]:
+                self._note_its_start(stamp, line)
+            elif _REFUSAL.match(message):
+                self._note_a_refusal(stamp)
+            elif message.startswith("{"):
+                yield number, decoded(line[match.start(2) :])
             elif message.startswith("Finish: "):
                 yield number, _as_an_event(stamp, line)
             elif message.startswith("server_args="):
@@ -66,6 +76,17 @@ class Node:
             elif rejection := _REJECTION.match(message):
                 self.rejected[rejection[3]] = int(rejection[1])
                 self.pools.add(int(rejection[2]) + MARGIN)
+
+    def _note_a_refusal(self, stamp: str) -> None:
+        """The web server's line has no id. A node refuses a request as soon as it has it."""
+        if self._latest and datetime.fromisoformat(stamp) - self._latest[1] <= _AT_ONCE:
+            self.unfinished.discard(self._latest[0])
+
+    def _note_its_start(self, stamp: str, line: str) -> None:
+        found = _ID.search(line)
+        if found and not _NOT_A_CUSTOMERS.search(line):
+            self.unfinished.add(found[1])
+            self._latest = found[1], datetime.fromisoformat(stamp)
 
 
 def _as_an_event(stamp: str, line: str) -> dict[str, Any] | str:

@@ -1,5 +1,6 @@
 """What an audit can be told."""
 
+from collections.abc import Iterable
 from datetime import UTC, date, datetime, time, tzinfo
 from pathlib import Path
 from typing import Annotated, Self
@@ -15,14 +16,21 @@ from canary.config.units import Size, Tokens
 def _columns(value: object) -> object:
     pairs = [value] if isinstance(value, str) else value
     if isinstance(pairs, list | tuple):
-        parts = (str(pair).partition("=") for pair in pairs)
-        pairs = {field.strip(): name.strip() for field, _, name in parts}
+        pairs = _by_field(pairs)
     for field, name in pairs.items() if isinstance(pairs, dict) else ():
         if not name:
             raise ValueError("write it as FIELD=NAME, as in prompt_tokens=tokens_in")
         if field not in FIELDS:
             raise ValueError(f"{field!r:.40} is not a field; {nearest(field, FIELDS)}")
     return pairs
+
+
+def _by_field(pairs: Iterable[object]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for field, _, name in (str(pair).partition("=") for pair in pairs):
+        if names.setdefault(field.strip(), name.strip()) != name.strip():
+            raise ValueError(f"{field.strip()!r:.40} was given twice; name one column for it")
+    return names
 
 
 def _moment(value: object) -> datetime | date:

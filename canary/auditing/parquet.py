@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 
 import duckdb
 
-from canary.auditing import values
+from canary.auditing import cached, values
 from canary.auditing.database import Database, database_without_files, identifier, literal, one_row
 from canary.auditing.files import Numbered
 from canary.auditing.formats import FORMATS, TABLE
 from canary.auditing.options import AuditOptions
-from canary.auditing.reading import missing_fields, no_column
-from canary.auditing.record import Record
+from canary.auditing.reading import known_names, missing_fields, no_column
+from canary.auditing.record import Record, plain
 from canary.auditing.request import COUNTS, TEXTS, WAITS
 from canary.auditing.source import Source
 from canary.auditing.tables import columns_among, selection
@@ -46,6 +46,8 @@ def query_for(database: Database, source: Source, options: AuditOptions) -> str 
         is_nested = any("." in name and name not in types for name in options.column.values())
         if is_nested or next(each for each in FORMATS if each.recognises(header)) is not TABLE:
             return None
+        if _has_other_cached_counts(types, options):
+            return None
         if lacking := missing_fields(header, options):
             raise no_column(source, lacking, options, list(types))
         kinds = {field: types[name] for field, name in columns.items()}
@@ -72,13 +74,25 @@ def query_for(database: Database, source: Source, options: AuditOptions) -> str 
         counting = f"SELECT count(*), min(file_row_number + 1) FROM {scan} WHERE {is_broken}"
         broken, first = one_row(database, counting)
         whole = f" WHERE NOT ({is_broken})" if broken else ""
-        query = f"{selection(columns, time, answered)} FROM {table}{whole}"
+        adds = cached.leaves_out_the_cached(columns["prompt_tokens"], options.column)
+        query = f"{selection(columns, time, answered, adds_cached=adds)} FROM {table}{whole}"
     source.format, source.requests, source.lacks_status = TABLE.name, rows - broken, not status
     if broken:
         source.unreadable[_BROKEN], source.first_unreadable[_BROKEN] = broken, [first]
     source.lacked_a_zone = kinds["time"].startswith("TIMESTAMP") and kinds["time"] != _ZONED
     source.columns_found = {field for field, name in options.column.items() if header.has(name)}
     return query
+
+
+def _has_other_cached_counts(types: dict[str, str], options: AuditOptions) -> bool:
+    """Returns whether some may be nested, or in a column that the audit does not know."""
+    unknown = {
+        name: kind for name, kind in types.items() if plain(name) not in known_names(options)
+    }
+    return any(
+        cached.may_count_a_cache(name) or "cache" in kind.lower() or plain(name) == "usage"
+        for name, kind in unknown.items()
+    )
 
 
 def _may_hold_a_login(database: Database, scan: str, name: str) -> bool:

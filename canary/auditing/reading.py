@@ -5,18 +5,19 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from canary.auditing import values
+from canary.auditing import cached, values
 from canary.auditing.files import Numbered
 from canary.auditing.formats import FORMATS, SGLANG, TABLE, Format
 from canary.auditing.node_log import node_name
 from canary.auditing.options import AuditOptions
-from canary.auditing.record import Record
+from canary.auditing.record import Record, plain
 from canary.auditing.request import FIELDS, OWN_USER_AGENT, REQUIRED, Logged
 from canary.auditing.source import Source
 from canary.errors import UsageError
 from canary.text import listed
 
 _TRIES_TO_RECOGNISE = 100  # records
+_MOST_UNPLACED = 8  # columns of one file that are named
 _NAME_OF_A_COLUMN = re.compile(r"[A-Za-z_][\w.-]{0,30}( \w{1,15}){0,2}")
 
 
@@ -43,6 +44,7 @@ def rows_of(
 ) -> Iterator[tuple[Row, Logged]]:
     """Unless a format is chosen, the first record decides it."""
     clock, lacking, found = values.Clock(options.zone), [], []
+    known = known_names(options)
     try:
         for line, fields in records:
             if not isinstance(fields, dict):
@@ -60,6 +62,8 @@ def rows_of(
                 chosen, source.format = likely, likely.name
                 has_status = "status" in options.column or record.has(*FIELDS["status"])
                 source.lacks_status = chosen is TABLE and not has_status
+            if chosen is TABLE and len(source.unplaced) < _MOST_UNPLACED:
+                source.unplaced.update(cached.unplaced_counts(fields, known))
             yield from _rows_in(source, line, record, chosen, options, clock)
     except EOFError:
         source.broke_off = True
@@ -73,7 +77,29 @@ def missing_fields(record: Record, options: AuditOptions) -> list[str]:
 
 
 def names_of(field: str, options: AuditOptions) -> tuple[str, ...]:
-    return (*filter(None, [options.column.get(field)]), *FIELDS[field])
+    """Returns the columns in which a table may have this field, the likeliest first."""
+    named = [options.column[field]] if field in options.column else []
+    beside = cached.names_beside(field, options.column.get("prompt_tokens", "prompt_tokens"))
+    return tuple(dict.fromkeys([*named, *beside, *FIELDS[field]]))
+
+
+def known_names(options: AuditOptions) -> set[str]:
+    """Returns the plain names of all the columns that an audit can place."""
+    return {plain(name) for field in FIELDS for name in names_of(field, options)}
+
+
+def _add_cached_counts(logged: Logged, row: Record, options: AuditOptions) -> None:
+    """Fills in a table's counts of cached tokens, from wherever its prompt's count leads."""
+    count = next((name for name in names_of("prompt_tokens", options) if row.has(name)), "")
+    found = {field: row.get(*names_of(field, options)) for field in cached.BESIDE_THE_COUNT}
+    logged.cached_tokens = found["cached_tokens"]
+    if cached.leaves_out_the_cached(count, options.column):
+        logged.cache_read_tokens = found["cache_read_tokens"]
+        logged.cache_write_tokens = found["cache_write_tokens"]
+    else:
+        logged.cache_read_tokens = logged.cache_write_tokens = None
+        if logged.cached_tokens is None:
+            logged.cached_tokens = found["cache_read_tokens"]
 
 
 def no_column(
@@ -109,6 +135,8 @@ def _rows_in(
             if record.has(name):
                 source.columns_found.add(field)
                 setattr(logged, field, record.get(name))
+        if format is TABLE:
+            _add_cached_counts(logged, record, options)
         if format is SGLANG:
             _add_what_the_node_says(source, logged)
         try:
@@ -124,6 +152,7 @@ def _rows_in(
 
 def _add_what_the_node_says(source: Source, logged: Logged) -> None:
     node, request_id = source.node, str(logged.request_id)
+    node.unfinished.discard(request_id)
     logged.node = node_name(source.path)
     logged.is_prefill |= node.role == "prefill"
     logged.rejected_tokens = node.rejected.pop(request_id, 0 if node.pools else None)
@@ -142,7 +171,11 @@ def _row(logged: Logged, clock: values.Clock) -> Row:
     stated_wait = waited if values.is_absent(logged.first_token_at) else None
     generated = None if answered else values.count(logged.completion_tokens)
     read, written = values.count(logged.cache_read_tokens), values.count(logged.cache_write_tokens)
-    uncached = values.count(logged.prompt_tokens)
+    from_a_cache = values.count(logged.cached_tokens) if read is None else read
+    if (length := values.count(logged.prompt_tokens)) is not None:
+        if read is None and (from_a_cache or 0) > length:
+            read = from_a_cache  # it cannot be a part of that count
+        length += (read or 0) + (written or 0)
     return Row(
         time,
         values.text(logged.request_id),
@@ -150,8 +183,8 @@ def _row(logged: Logged, clock: values.Clock) -> Row:
         values.address(logged.replica),
         values.text(logged.node),
         values.text(logged.model),
-        None if uncached is None else uncached + (read or 0) + (written or 0) or None,
-        values.count(logged.cached_tokens) if read is None else read,
+        length or None,
+        from_a_cache,
         waited,
         answered and not values.is_true(logged.from_gateway_cache),
         not answered and values.may_have_begun(logged.status, stated_wait, generated),

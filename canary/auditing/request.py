@@ -13,7 +13,7 @@ FIELDS = {
     "model": ("model",),
     "cached_tokens": ("cached_tokens",),
     "cache_read_tokens": ("cache_read_input_tokens",),  # these two are not in `input_tokens`
-    "cache_write_tokens": ("cache_creation_input_tokens",),
+    "cache_write_tokens": ("cache_creation_input_tokens", "cache_write_input_tokens"),
     "completion_tokens": ("completion_tokens", "output_tokens", "tokens_out"),
     "first_token": ("first_token", "time_to_first_token", "ttft"),
     "first_token_ms": ("first_token_ms", "time_to_first_token_ms", "ttft_ms"),

@@ -33,6 +33,7 @@ class Source:
     lacked_a_zone: bool = False
     lacks_status: bool = False
     columns_found: set[str] = field(default_factory=set)  # of those that --column named
+    unplaced: set[str] = field(default_factory=set)  # counts about a cache, of unknown meaning
     node: Node = field(default_factory=Node)
 
     def lose(self, line: int, cause: str) -> None:

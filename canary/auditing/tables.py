@@ -20,12 +20,8 @@ def columns_among(names: Iterable[str], options: AuditOptions) -> dict[str, str]
     return {field: matches[0] for field, matches in found.items() if matches}
 
 
-def selection(
-    columns: dict[str, str], time: str, answered: str, *, adds_cached: bool | None = None
-) -> str:
-    """Unlike `prompt_tokens`, `input_tokens` leaves out what was read from a cache or put there."""
-    if adds_cached is None:
-        adds_cached = plain(columns["prompt_tokens"]) != "prompttokens"
+def selection(columns: dict[str, str], time: str, answered: str, *, adds_cached: bool) -> str:
+    """Returns the SELECT of the audit's columns. `adds_cached` is for a count that lacks those."""
     given = {field: identifier(name) for field, name in columns.items()}
     given["customer"] = given.get("user", "NULL")
     if "first_token_ms" in given:
@@ -33,13 +29,7 @@ def selection(
     if "first_token" in given and "status" in given:
         hung_up = _hung_up(f"LOWER(CAST({given['status']} AS TEXT))")
         answered = f"(({answered}) OR ({hung_up} AND {given['first_token']} > 0))"
-    if adds_cached and given.keys() & {"cache_read_tokens", "cache_write_tokens"}:
-        apart = (f"COALESCE({given.get(f'cache_{n}_tokens', 0)}, 0)" for n in ("read", "write"))
-        given["prompt_tokens"] = " + ".join([given["prompt_tokens"], *apart])
-    cached = [given[name] for name in ("cached_tokens", "cache_read_tokens") if name in given]
-    if cached[1:]:
-        cached = [f"COALESCE({', '.join(cached[::-1] if adds_cached else cached)})"]
-    given["cached_tokens"] = cached[0] if cached else "NULL"
+    _add_cached_counts(given, adds_cached)
     agent = given.get("user_agent")
     is_own = (
         f"COALESCE(CAST({agent} AS TEXT) LIKE '{OWN_USER_AGENT}%', FALSE)" if agent else "FALSE"
@@ -54,6 +44,21 @@ def selection(
     return "SELECT " + ", ".join(f"{sql} AS {name}" for name, sql in (typed | ready).items())
 
 
+def _add_cached_counts(given: dict[str, str], adds_cached: bool) -> None:
+    """Sets the prompt's whole length and its cached part, as the Python reader does."""
+    count, read = given["prompt_tokens"], given.get("cache_read_tokens")
+    parts = [given[name] for name in ("cached_tokens", "cache_read_tokens") if name in given]
+    if adds_cached:
+        parts.reverse()
+    cached = f"COALESCE({', '.join(parts)})" if parts[1:] else next(iter(parts), "NULL")
+    added = [f"CASE WHEN {cached} > {count} THEN {cached} ELSE 0 END"] if parts else []
+    if adds_cached and read:
+        added = [f"COALESCE({read}, {added[0]})"]
+    if adds_cached and "cache_write_tokens" in given:
+        added.append(f"COALESCE({given['cache_write_tokens']}, 0)")
+    given["prompt_tokens"], given["cached_tokens"] = " + ".join([count, *added]), cached
+
+
 def _may_have_begun(given: dict[str, str]) -> str:
     """As `values.may_have_begun` has it."""
     word = f"LOWER(CAST({given.get('status', 'NULL')} AS TEXT))"
@@ -62,7 +67,7 @@ def _may_have_begun(given: dict[str, str]) -> str:
         for name in ("completion_tokens", "first_token")
     )
     return (
-        f"COALESCE({generated} > 0, {_hung_up(word)} OR {word} IN {literal(FILTERED)} "
+        f"(COALESCE({generated} > 0, {word} IN {literal(FILTERED)}) OR {_hung_up(word)} "
         f"OR ({word} NOT LIKE '4%' AND COALESCE({waited}, 0) > 0))"
     )
 

@@ -107,11 +107,14 @@ def meaning_of(status: str) -> bool | None:
 
 
 def may_have_begun(status: object, waited: float | None, generated: int | None) -> bool:
-    """For a request that did not succeed. The wait for a 4xx is not that for a first token."""
+    """Returns whether a request that did not succeed may have been given some of an answer.
+
+    Usage comes at a stream's end, so no output is logged for one that broke. The wait for a 4xx is
+    not that for a first token.
+    """
     word = str(status).strip().lower()
-    if generated is not None:
-        return generated > 0
-    return hung_up(word) or word in FILTERED or bool(waited and not word.startswith("4"))
+    has_output = word in FILTERED if generated is None else generated > 0
+    return has_output or hung_up(word) or bool(waited and not word.startswith("4"))
 
 
 def address(value: object) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import sqlglot
 from sqlglot import exp
 
-from canary.auditing import files, lists, parquet, values
+from canary.auditing import cached, files, lists, parquet, values
 from canary.auditing.database import identifier, literal
 from canary.auditing.fault import fault_of
 from canary.auditing.names import Names
@@ -42,7 +42,9 @@ def sql(logs: Sequence[Path], dialect: str, options: AuditOptions) -> str:
     fault, timed = fault_of(options), bool({"first_token", "first_token_ms"} & columns.keys())
     if not fault.window and not timed:
         raise UsageError("this query could find nothing; give the window with --pool or --run")
-    rows = selection(columns, identifier(columns["time"]), _answered(columns.get("status")))
+    adds = cached.leaves_out_the_cached(columns["prompt_tokens"], options.column)
+    time, answered = identifier(columns["time"]), _answered(columns.get("status"))
+    rows = selection(columns, time, answered, adds_cached=adds)
     source = ".".join(map(identifier, table.split(".")))
     whole = lists.query(
         fault, options, Names([options.model] if options.model else []), timed=timed

@@ -11,11 +11,11 @@ from canary.checks.overflow.planting import prove_a_loss
 from canary.checks.symptoms import FAILED, MISSED, OVERRAN
 from canary.config.reading import Settings
 from canary.config.units import Count, Tenants
+from canary.errors import Withheld
 from canary.judge import stats
 from canary.judge.claim import Claim, Samples, Symptom
-from canary.judge.index import Index, lacks_its_canary
 from canary.judge.reach import UNREACHED
-from canary.judge.reasons import Reason, said
+from canary.judge.reasons import NO_ROOM, Reason, Untested, WhyUntested, why_not_taken
 from canary.judge.results import Failed, Need, Passed
 from canary.loops import wait_for
 from canary.model.events import GENERATE, MANAGE, Experiment
@@ -32,19 +32,19 @@ from canary.sending.settle import send_shared, settle_accounts, settle_one
 TRIALS = 110  # a fault that strikes 5% of them goes unseen once in 280 runs
 OF_THE_EDGE = ("pool", "from_run", "resolution")  # options
 
-_WITH_MISSES = 4  # times a check's usual cost, where the model misses even in controls
-_TO_SETTLE_BAD_LUCK = 300  # requests, however small the check
 _MOST_REHEARSED = 256
 _MOST_STOCKED = 2048  # canaries; by then nearly every word is known, and needs no screening
 _MOST_SCREENED_SINGLY = 512
 _FIRST_CONTROLS = 3
 _MOST_FIRST_CONTROLS, _MOST_THAT_MAY_FAIL = 12, 4
-_MARGIN, _ALLOWANCE = 1.25, 3000  # on a check's usual cost, before the budget is said to have room
 
 
-def _misses_by_itself(run: Index) -> bool:
-    declines = any(seen.missed and seen.response.declined for seen in run.observations.values())
-    return declines or bool(run.tally(run.short_controls("quoted"), lacks_its_canary).events)
+def _as_required(why: WhyUntested) -> Reason | Untested:
+    """Returns the same cause with a remedy, since a retest cannot pass without its experiment."""
+    remedy = "Verify with the keys and options that found the fault."
+    if isinstance(why, Untested):
+        return why._replace(remedy=why.remedy or remedy)
+    return Reason(why, remedy) if isinstance(why, str) else why
 
 
 class Step(Settings):
@@ -56,8 +56,9 @@ class Step(Settings):
     op: ClassVar[str | None] = GENERATE  # that the dialect must do; None for any
     codes: ClassVar[tuple[Code, ...]] = ()
     joins_the_default: ClassVar[bool] = False  # of a plugin: `standard` runs it after its own
+    is_a_follow_up: ClassVar[bool] = False  # a scan makes it by itself, where it is needed
     follows: ClassVar[str | None] = None  # a step whose results it builds on
-    thins: ClassVar[bool] = False  # it sends less where the budget is short
+    thins: ClassVar[bool] = False  # where the budget is short it sends less, and is left undone
     fills_its_time: ClassVar[bool] = False  # so it has no usual cost
     runs_again: ClassVar[bool] = False  # in a run that resumes one which had finished it
     tests_response_caches: ClassVar[bool] = False  # so calibration must not prime one blindly
@@ -165,7 +166,7 @@ class Check(Step, Claim):
         """Each is tested before the next is asked for."""
         yield self
 
-    async def why_untestable(self, lab: Lab) -> str | Reason | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         """From the options and the controls. With a `Reason`, the run cannot be clean."""
         return None
 
@@ -206,7 +207,7 @@ class Check(Step, Claim):
         most = _MOST_SCREENED_SINGLY if lab.prompts.splits_words else _MOST_STOCKED
         await lab.prompts.stock(min(trials, max(self.tenant_count(lab), most)))
 
-    async def why_controls_fail(self, lab: Lab, what: str, fails: str = "") -> str | None:
+    async def why_controls_fail(self, lab: Lab, what: str, fails: str = "") -> WhyUntested | None:
         """Sends a few controls, to see that the API takes `what` and the model can do its part."""
         shows, role, lab.role = self.symptoms[0].shows, lab.role, "match"
         try:
@@ -217,7 +218,7 @@ class Check(Step, Claim):
                 # Some engines turn a feature down with a 500, which must then come twice.
                 is_telling = len(asked) > 1 or any(not seen.hung_or_failed for seen in asked)
                 if is_telling and not any(seen.answered for seen in asked):
-                    return f"the API does not take {what} ({said(asked[-1].response)})"
+                    return why_not_taken(asked[-1], what)
                 controls = (seen for seen in asked if seen.request.role == "match")
                 shown = stats.Tally.of(shows(s) for s in controls)
                 if shown.events > _MOST_THAT_MAY_FAIL:
@@ -255,7 +256,7 @@ class Check(Step, Claim):
 
     async def run(self, session: Session) -> None:
         if self.may_be_left_out and await self._is_left_out(session):
-            session.skip("the budget has no room for it")
+            session.skip(NO_ROOM)
             return
         if self.uses_markers and self.op == GENERATE:
             await calibrate_markers(session)
@@ -280,12 +281,12 @@ class Check(Step, Claim):
         return cost._replace(tokens=most_tokens(session.run, tokens))
 
     async def _is_left_out(self, session: Session) -> bool:
-        """Long prompts come first. But a run that has nothing else spends what it has."""
+        """Returns whether to leave the budget to later steps, since this one cannot be finished.
+
+        A run that has nothing else spends what it has.
+        """
         _, tokens, longest = await self.likely_cost(session)
-        if tokens and _misses_by_itself(session.run):
-            short = session.prompts.short + session.history.surcharge + session.room
-            tokens = max(_WITH_MISSES * tokens, tokens + _TO_SETTLE_BAD_LUCK * short)
-        if not tokens or _MARGIN * tokens + _ALLOWANCE <= session.remaining - session.set_aside:
+        if not tokens or tokens <= session.remaining - session.set_aside:
             return False
         results = session.judge.results.values()
         has_more = session.set_aside or any(isinstance(r, Passed | Failed) for r in results)
@@ -296,7 +297,8 @@ class Check(Step, Claim):
         """An experiment that another step has made gets this one's trials on top of its own."""
         alike = (e for e in session.history.experiments.values() if e.check == self.name)
         earlier = next((each for each in alike if each.params == self.params), None)
-        trials = self.planned_trials(session)
+        to_clear = 0 if optional else session.trials_to_clear
+        trials = max(self.planned_trials(session), to_clear)
         if earlier and not earlier.optional:
             trials = earlier.trials + trials * (earlier.step != session.step)
         return session.declare(
@@ -306,7 +308,7 @@ class Check(Step, Claim):
             family=self.family(),
             label=self.label,
             trials=trials,
-            each_replica=each_replica_of(session.run.fleet, trials),
+            each_replica=max(each_replica_of(session.run.fleet, trials), to_clear),
             optional=optional,
         )
 
@@ -321,12 +323,12 @@ class Check(Step, Claim):
         session.was_skipped = any(s.experiment == experiment.id for s in session.history.skipped)
         if not session.was_skipped and not session.run.trials_of(experiment):
             with session.working_on(experiment):
-                why = await self.why_untestable(session)
+                try:
+                    why = await self.why_untestable(session)
+                except Withheld as withheld:
+                    why = withheld.cause
             if why:
-                cause, remedy = why if isinstance(why, Reason) else (why, None)
-                if session.is_retesting:
-                    remedy = remedy or "Verify with the keys and options that found the fault."
-                session.skip(cause, experiment.id, remedy)
+                session.skip(_as_required(why) if session.is_retesting else why, experiment.id)
                 session.was_skipped = True
         return None if session.was_skipped else experiment
 

@@ -1,5 +1,4 @@
 import math
-import random
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal, get_args
 
@@ -9,6 +8,7 @@ from canary.checks import overlap
 from canary.checks.base import Check
 from canary.checks.overlap import Overlap
 from canary.config.units import OneOrMany
+from canary.judge.reasons import WhyUntested
 from canary.judge.results import Need
 from canary.model.call import Call, Part
 from canary.model.events import Layout
@@ -33,6 +33,7 @@ _ADDED: dict[Arm, Part] = {
 _LINES = 3
 _LONGEST_ANSWER = 96  # tokens beyond the usual room
 _SENT_ALONE = 8
+_ONE_PLAIN_IN = 4
 
 
 class Burst(Check):
@@ -65,7 +66,7 @@ class Burst(Check):
         for arm in dict.fromkeys(self.arms):
             yield self.where(arms=[arm], tenants=tenants)
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         arm = self.arms[0]
         if impossible := self._burst.why_impossible(lab, lab.prompts.short):
             return impossible
@@ -103,14 +104,18 @@ class Burst(Check):
         call = await _prompt(lab)
         if self.arms == ("mixed",):
             call = _with_a_schema(call, lab.turn())
-        elif added := _ADDED.get(self.arms[0]):
+        elif (added := _ADDED.get(self.arms[0])) and not _is_a_plain_neighbour(lab, number):
             call = call.but(parts=(added, *call.parts))
-        room = lab.room + random.choice([0, random.randrange(_LONGEST_ANSWER)])
-        call = call.but(max_tokens=room, stream=random.random() < 0.5)
+        room = lab.room + lab.random.choice([0, lab.random.randrange(_LONGEST_ANSWER)])
+        call = call.but(max_tokens=room, stream=lab.random.random() < 0.5)
         await lab.send(call, lab.tenant(number % self._burst.tenants))
 
     def triggered(self, seen: Observation) -> bool:
-        return self._burst.was_met(seen)
+        return True
+
+    @property
+    def least_beside(self) -> int:
+        return self._burst.warm_up
 
 
 async def _prompt(lab: Lab) -> Call:
@@ -121,6 +126,11 @@ async def _prompt(lab: Lab) -> Call:
 
 def _length(lab: Lab) -> int:
     return lab.prompts.overhead + _LINES * lab.prompts.line
+
+
+def _is_a_plain_neighbour(lab: Lab, number: int) -> bool:
+    """Some requests of a burst stay plain, since the others may spoil those that they join."""
+    return lab.role == "trial" and number % _ONE_PLAIN_IN == 1
 
 
 def _with_a_schema(call: Call, turn: int) -> Call:
@@ -138,5 +148,5 @@ async def _sent_alone(lab: Lab) -> tuple[Call, Observation]:
 async def _again(lab: Lab, firsts: list[tuple[Call, Observation]]) -> None:
     """A model that missed a prompt alone would miss it each time, so that one is not repeated."""
     if answered := [(call, first) for call, first in firsts if first.reading == "read"]:
-        call, first = random.choice(answered)
+        call, first = lab.random.choice(answered)
         await lab.send(call.but(repeat=True), follows=first)

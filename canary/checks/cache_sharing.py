@@ -1,10 +1,22 @@
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
+from typing import Any
+
+from canary.checks.base import Check
+from canary.checks.cached_length import STEPS, cached_length, gap_without_a_cache
 from canary.checks.sized import Sized
 from canary.checks.symptoms import FAILED, MISSED_QUOTED, was_cached
 from canary.config.units import LengthText
 from canary.judge.claim import Symptom
+from canary.judge.index import Index
+from canary.judge.reasons import NEEDS_TWO_KEYS, WhyUntested
+from canary.judge.results import Need
+from canary.model.call import Call, Part
+from canary.model.events import Experiment
 from canary.model.finding import Code
 from canary.model.observation import Observation
 from canary.sending.lab import Lab
+from canary.sending.scale import Scale
 
 SHARED_CACHE = Code(
     "shared-cache",
@@ -34,7 +46,8 @@ class CacheSharing(Sized):
     uses_markers = False
     longest_short_prompt = 2048  # hosted APIs cache nothing under 1,024 tokens
 
-    tokens: LengthText = "edge/2"
+    tokens: LengthText = "edge/2"  # or longer, if the first key's own repeat is not cached there
+    cache_point: bool = False  # each prompt ends in a block that asks for a cache
 
     @property
     def label(self) -> str:
@@ -48,29 +61,53 @@ class CacheSharing(Sized):
     def tenant_count(self, lab: Lab) -> int:
         return 1  # the evidence may be in their timing
 
-    async def why_untestable(self, lab: Lab) -> str | None:
-        return "it needs two keys (--key-env)" if lab.accounts < 2 else None
+    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        sized = self.sized(lab)
+        if lab.accounts < 2:
+            yield sized
+            return
+        if "cache-point" in lab.dialect.kinds:  # only some of that API's models take one
+            marked = sized.where(cache_point=True)
+            if (await marked._as_the_owner(lab, await lab.prompt(lab.prompts.short))).answered:
+                sized = marked
+        tokens = await cached_length(lab, sized.length(lab), partial(sized._as_the_owner, lab))
+        yield sized.where(tokens=tokens) if tokens else sized
+
+    async def _as_the_owner(self, lab: Lab, call: Call, **more: Any) -> Observation:
+        return await lab.send(self._cacheable(call), role="setup", **more)
+
+    def _cacheable(self, call: Call) -> Call:
+        ending = (Part.of("cache-point", ""),) if self.cache_point else ()
+        return call.but(cacheable=True, parts=(*call.parts, *ending))
+
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
+        return NEEDS_TWO_KEYS if lab.accounts < 2 else None
+
+    async def rehearse(self, lab: Lab, need: Need) -> None:
+        lab.begin_experiment()
+        await self.send(lab, need)
+
+    def worst_case(self, scale: Scale) -> int:
+        longest = self.where(tokens=min(STEPS[-1], scale.edge), at_most=STEPS[-1])
+        return max(super().worst_case(scale), Sized.worst_case(longest, scale))
+
+    def gaps(self, index: Index, experiment: Experiment) -> Iterator[str]:
+        if tokens := gap_without_a_cache(index, experiment):
+            yield f"a cache of longer prompts: up to {tokens:,} tokens, none showed for one key"
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         """The trial and its control are measured against the same unseen prompts."""
         tokens, snooper = self.length(lab), lab.tenant(1)
 
         async def unseen(earlier: Observation | None) -> Observation:
-            return await lab.ask(
-                tokens,
-                "quoted",
-                snooper,
-                role="match",
-                purpose="cold",
-                after=earlier,
-                cacheable=True,
-            )
+            call = self._cacheable(await lab.prompt(tokens))
+            return await lab.send(call, snooper, role="match", purpose="cold", after=earlier)
 
         earlier = (seen for seen in reversed(lab.seen) if seen.request.role == "match")
         reference = next(earlier, None) or await unseen(None)
         await unseen(reference)
         if not control:
-            call = (await lab.prompt(tokens)).but(cacheable=True)
+            call = self._cacheable(await lab.prompt(tokens))
             first = await lab.send(call, role="setup", purpose="prime")
             await lab.send(
                 call.but(repeat=True), snooper, purpose="warm", follows=first, after=reference

@@ -1,5 +1,6 @@
 from canary import registry
 from canary.checks.base import Step
+from canary.checks.last_requests import LastRequests
 from canary.checks.plain import Plain
 from canary.checks.scoring.inputs import meet_the_api, pointing_to_its_api
 from canary.errors import Halt
@@ -24,10 +25,10 @@ class Calibrate(Step):
         return False
 
     def worst_case(self, scale: Scale) -> int:
-        return 40 * SHORT_REQUEST + 4 * min(scale.context, _LONG_THINKING)
+        return 50 * SHORT_REQUEST + 4 * min(scale.context, _LONG_THINKING)
 
     def forecast(self, usual: Forecast) -> None:
-        usual.send(20)
+        usual.send(30)  # with the run's first and last requests
 
     async def run(self, session: Session) -> None:
         # What goes wrong in these requests is a fault of plain short prompts.
@@ -47,3 +48,4 @@ class Calibrate(Step):
         if any(step.mixes_stream_modes for step in steps):
             await calibration.learn_stream_modes()
         await discover_replicas(session)
+        await LastRequests().send_the_first(session)

@@ -8,6 +8,7 @@ from canary.checks.sized import Sized
 from canary.checks.symptoms import FAILED, MISSED_MARKER, MISSED_QUOTED
 from canary.config.units import LengthText, OneOrMany
 from canary.judge.claim import Symptom
+from canary.judge.reasons import Untested, WhyUntested
 from canary.model.events import Phase
 from canary.model.observation import Observation
 from canary.sending.lab import Lab
@@ -43,9 +44,9 @@ class Cancel(Sized):
         for phase in dict.fromkeys(self.phases):
             yield self.sized(lab, phases=[phase])
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if (rpm := lab.options.rpm) and 60 / rpm * self.tenant_count(lab) > AT_ONCE:
-            return "--rpm lets no request follow a hang-up at once"
+            return Untested("--rpm lets no request follow a hang-up at once", "option")
         # A hang-up tells us nothing of whether this length hangs, so find that out first.
         if self.length(lab) > lab.scale.edge:
             await lab.ask(self.length(lab), role="sample", purpose="prime")

@@ -3,6 +3,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from canary.checks.base import Check
+from canary.judge.reasons import WhyUntested
 from canary.judge.results import Need
 from canary.model.call import Kept, Part
 from canary.model.events import Role
@@ -16,11 +17,18 @@ _RULES = "Answer in one sentence.\n"
 
 
 def reply_if_all_ours(kept: Kept) -> str | None:
-    """Any word that the request lacked may be another tenant's. The last may have been cut."""
-    sent = re.findall(r"\w+", " ".join(strings_in(kept.sent)).lower())
-    *words, last = re.findall(r"\w+", kept.text.lower()) or [""]
-    is_ours = set(words) <= set(sent) and any(word.startswith(last) for word in sent)
-    return kept.text.strip() if words and is_ours and kept.text.isascii() else None
+    """Returns the reply, unless it has a word that its request lacked: that may be a customer's."""
+    return (
+        kept.text.strip() if has_only_words_of(" ".join(strings_in(kept.sent)), kept.text) else None
+    )
+
+
+def has_only_words_of(sent: str, reply: str) -> bool:
+    """The reply's last word may have been cut."""
+    known = set(re.findall(r"\w+", sent.lower()))
+    *words, last = re.findall(r"\w+", reply.lower()) or [""]
+    is_known = set(words) <= known and any(word.startswith(last) for word in known)
+    return bool(words) and is_known and reply.isascii()
 
 
 def strings_in(value: Any) -> list[str]:
@@ -51,7 +59,7 @@ class Conversation(Check):
         if lab.was_skipped and self.with_tools and "assistant" in lab.dialect.kinds:
             yield self.where(with_tools=False)
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if not lab.dialect.kinds.issuperset(part.kind for part in self._opening("")):
             return f"the {lab.dialect.name} API has no place for {self.label}"
         return await self.why_controls_fail(lab, self.label)

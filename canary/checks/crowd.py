@@ -1,4 +1,3 @@
-import random
 from collections.abc import AsyncIterator
 
 from canary.checks import overlap
@@ -8,6 +7,7 @@ from canary.checks.sized import Sized
 from canary.checks.symptoms import FAILED, MISSED_MARKER, MISSED_QUOTED
 from canary.config.units import LengthText
 from canary.judge.claim import Symptom
+from canary.judge.reasons import WhyUntested
 from canary.judge.results import Need
 from canary.model.observation import Observation
 from canary.sending.lab import Lab
@@ -85,7 +85,7 @@ class Crowd(Sized):
     def planned_trials(self, lab: Lab) -> int:
         return max(1, self.trial_count(lab.scale) - self._crowd.warm_up - self._spare)
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         return self._crowd.why_impossible(lab, self.length(lab))
 
     async def send(self, lab: Lab, need: Need) -> None:
@@ -100,13 +100,17 @@ class Crowd(Sized):
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         longest, shortest, more = self.length(lab), lab.tokens(self._shortest), 0
         if shortest < longest:
-            await lab.pause(0 if control else random.uniform(0, lab.prefill_seconds(shortest)))
-            more = random.randrange(16)  # answers then leave the batch at different moments
-        tokens = round(shortest * (longest / shortest) ** random.random())
+            await lab.pause(0 if control else lab.random.uniform(0, lab.prefill_seconds(shortest)))
+            more = lab.random.randrange(16)  # answers then leave the batch at different moments
+        tokens = round(shortest * (longest / shortest) ** lab.random.random())
         tenant = lab.tenant(number % self._crowd.tenants)
         layout = lab.layout_for(tokens, otherwise="quoted") if self.by_markers else "quoted"
         call = await lab.prompt(tokens, layout)
         await lab.send(call.but(max_tokens=lab.room_of(call) + more), tenant)
 
     def triggered(self, seen: Observation) -> bool:
-        return self._crowd.was_met(seen)
+        return True
+
+    @property
+    def least_beside(self) -> int:
+        return self._crowd.warm_up

@@ -10,6 +10,7 @@ from canary.checks.sized import Sized
 from canary.checks.symptoms import FAILED, UNREAD, UNREAD_OPENLY
 from canary.config.units import LengthText, OneOrMany
 from canary.judge.claim import Symptom
+from canary.judge.reasons import WhyUntested
 from canary.judge.results import Need
 from canary.model.events import PLACES, QUOTING, Layout
 from canary.model.observation import Observation
@@ -80,7 +81,7 @@ class Depth(Sized):
     def planned_trials(self, lab: Lab) -> int:
         return max(1, self.trial_count(lab.scale) - self._crowd.warm_up)
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if self.crowd and (impossible := self._crowd.why_impossible(lab, self.length(lab))):
             return impossible
         if not await self._usable(lab, self.places):
@@ -105,5 +106,8 @@ class Depth(Sized):
         await lab.together(at_once if is_a_trial else 1, count, trial)
 
     def triggered(self, seen: Observation) -> bool:
-        is_as_planned = seen.request.layout not in QUOTING or "quoted" in self.places
-        return is_as_planned and self._crowd.was_met(seen)
+        return seen.request.layout not in QUOTING or "quoted" in self.places
+
+    @property
+    def least_beside(self) -> int:
+        return self._crowd.warm_up

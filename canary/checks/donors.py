@@ -9,6 +9,7 @@ from canary.checks.overflow.search import record_length
 from canary.checks.symptoms import UNREAD
 from canary.config.units import OneOrMany, Tokens
 from canary.judge.claim import Samples
+from canary.judge.reasons import WhyUntested
 from canary.judge.results import Need, Undecided
 from canary.model.events import Experiment, Layout
 from canary.model.observation import Observation
@@ -66,7 +67,7 @@ class Donors(LengthClaim, Check):
         lengths = self.lengths or lab.refused_lengths
         yield self.where(lengths=sorted({*lengths[:1], *lengths[-1:]}))
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         nothing = "no prompt over the edge was refused cleanly, so none followed a long answer"
         return None if self.lengths else nothing
 

@@ -1,4 +1,5 @@
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field
@@ -8,7 +9,9 @@ from canary.checks.base import Check
 from canary.checks.carriers import NAMES, Carrier, Message
 from canary.config.units import OneOrMany
 from canary.judge.claim import Symptom
+from canary.judge.reasons import WhyUntested, why_not_taken
 from canary.judge.results import Need
+from canary.model.call import Call
 from canary.model.finding import Code
 from canary.model.observation import Observation
 from canary.sending.lab import Lab
@@ -47,7 +50,7 @@ def always_lost_a_part(seen: Observation) -> bool | None:
 
     An answer that lacks even the last message's marker shows nothing of the other parts.
     """
-    if not _gave_the_last_marker(seen):
+    if not gave_the_last_marker(seen):
         return None
     lost, answers, earlier = set(seen.response.lost_markers), 1, seen.after
     while earlier:
@@ -58,14 +61,48 @@ def always_lost_a_part(seen: Observation) -> bool | None:
     return True if answers >= _IN_A_ROW else None
 
 
+ALWAYS_LOST_A_PART = Symptom(
+    DROPPED_MESSAGE, "lacked the marker of the same part six times in a row", always_lost_a_part
+)
+
+
+async def ask_in_a_row(
+    lab: Lab, marked: Callable[[], Awaitable[Call]], *, stops_early: bool = True
+) -> None:
+    """Sends new requests with markers until each part has shown, or one has stayed lost."""
+    seen = None
+    for _ in range(_IN_A_ROW):
+        seen = await lab.send(await marked(), after=seen)
+        is_decided = not gave_the_last_marker(seen) or always_lost_a_part(seen) is not None
+        if stops_early and is_decided:
+            return
+
+
+async def why_no_list(
+    lab: Lab, marked: Callable[[], Awaitable[Call]], label: str
+) -> WhyUntested | None:
+    """Sends a few such requests, to see that the API takes them and the model gives a list."""
+    for _ in range(_TRIES_TO_ANSWER):
+        call = await marked()
+        call = call.but(expects="anything", max_tokens=call.max_tokens or lab.room_of(call))
+        seen = await lab.send(call, role="setup", purpose="prime")
+        if gave_the_last_marker(seen):
+            return None
+        if seen.is_rejected:
+            break
+    return f"{label}: the model gives no list" if seen.answered else why_not_taken(seen, label)
+
+
 class Dropped(Check):
     """Each message, and each part of one, must reach the model: one request marks them all."""
 
     name = "dropped"
+    shown_as = "dropped messages"
     codes = (DROPPED_MESSAGE,)
     cause = "The chat template, or a gateway's conversion, has no place for that message."
     usual_trials, usual_tenants = 4, 1
     mixes_stream_modes = True
+    stops_at_a_fault = False  # it draws nobody's text, and other parts may be dropped too
 
     carriers: Annotated[tuple[Message, ...], OneOrMany] = Field(carriers.MESSAGES, min_length=1)
     always: bool = True  # if false, a model that cannot list is left to `pairs`
@@ -86,8 +123,7 @@ class Dropped(Check):
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
         if self.by_markers:
-            what = "lacked the marker of the same part six times in a row"
-            return (Symptom(DROPPED_MESSAGE, what, always_lost_a_part),)
+            return (ALWAYS_LOST_A_PART,)
         what = "counted no more tokens when that message was made longer"
         return (Symptom(DROPPED_MESSAGE, what, did_not_grow),)
 
@@ -105,22 +141,12 @@ class Dropped(Check):
         for carrier in untested if self.always else ():
             yield self.where(carriers=[carrier], by_markers=False)
 
-    async def why_untestable(self, lab: Lab) -> str | None:
-        return await (self._why_no_list(lab) if self.by_markers else self._why_no_count(lab))
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
+        if self.by_markers:
+            return await why_no_list(lab, partial(self._marked_call, lab, 1, False), self.label)
+        return await self._why_no_count(lab)
 
-    async def _why_no_list(self, lab: Lab) -> str | None:
-        for _ in range(_TRIES_TO_ANSWER):
-            call = await carriers.with_a_marker_in_each(lab, self.carriers, control=False)
-            call = call.but(expects="anything", max_tokens=lab.room_of(call))
-            seen = await lab.send(call, role="setup", purpose="prime")
-            if _gave_the_last_marker(seen):
-                return None
-            if seen.is_rejected:
-                break
-        why = "the model gives no list" if seen.answered else "the API does not take that"
-        return f"{self.label}: {why}"
-
-    async def _why_no_count(self, lab: Lab) -> str | None:
+    async def _why_no_count(self, lab: Lab) -> WhyUntested | None:
         name = NAMES[self.carriers[0]]
         if not lab.counts_tokens:
             return f"whether {name} is dropped: the answers carry no usage"
@@ -132,30 +158,21 @@ class Dropped(Check):
             or await self.why_controls_fail(lab, name, uncounted)
         )
 
-    async def _why_refused(self, lab: Lab) -> str | None:
+    async def _why_refused(self, lab: Lab) -> WhyUntested | None:
         call = await carriers.carrying(lab, self.carriers[0], lab.prompts.ticket())
         seen = await lab.send(call.but(expects="anything", max_tokens=1), role="setup")
         is_refused = seen.is_rejected or seen.hung_or_failed
-        return f"the API does not take {NAMES[self.carriers[0]]}" if is_refused else None
+        return why_not_taken(seen, NAMES[self.carriers[0]]) if is_refused else None
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         if self.by_markers:
-            await self._ask_until_nothing_stays_lost(lab, number, control=control)
+            await ask_in_a_row(lab, partial(self._marked_call, lab, number, control))
         else:
             await self._lengthen(lab, number, control=control)
 
-    async def _ask_until_nothing_stays_lost(self, lab: Lab, number: int, *, control: bool) -> None:
-        seen = None
-        for _ in range(_IN_A_ROW):
-            seen = await self._ask(lab, number, control=control, after=seen)
-            if not _gave_the_last_marker(seen) or always_lost_a_part(seen) is not None:
-                return
-
-    async def _ask(
-        self, lab: Lab, number: int, *, control: bool, after: Observation | None
-    ) -> Observation:
+    async def _marked_call(self, lab: Lab, number: int, control: bool) -> Call:
         call = await carriers.with_a_marker_in_each(lab, self.carriers, control=control)
-        return await lab.send(call.but(stream=number % 2 == 1), after=after)
+        return call.but(stream=number % 2 == 1)
 
     async def rehearse(self, lab: Lab, need: Need) -> None:
         """A script cannot stop at the first whole list, so it always asks six times in a row."""
@@ -163,9 +180,8 @@ class Dropped(Check):
             await self.send(lab, need)
             return
         for number in range(need.count):
-            seen = None
-            for _ in range(_IN_A_ROW):
-                seen = await self._ask(lab, number, control=need.role == "match", after=seen)
+            marked = partial(self._marked_call, lab, number, need.role == "match")
+            await ask_in_a_row(lab, marked, stops_early=False)
 
     async def _lengthen(self, lab: Lab, number: int, *, control: bool) -> None:
         """A control lengthens a plain message instead, which is known to be read."""
@@ -181,13 +197,13 @@ class Dropped(Check):
         await lab.send(longer.but(**counting), after=first)
 
     def is_evidence(self, seen: Observation) -> bool:
-        return _gave_the_last_marker(seen) if self.by_markers else did_not_grow(seen) is not None
+        return gave_the_last_marker(seen) if self.by_markers else did_not_grow(seen) is not None
 
     def triggered(self, seen: Observation) -> bool:
         return self.symptoms[0].shows(seen) is not None
 
 
-def _gave_the_last_marker(seen: Observation) -> bool:
+def gave_the_last_marker(seen: Observation) -> bool:
     return seen.hit_or_missed and seen.request.markers - 1 not in seen.response.lost_markers
 
 

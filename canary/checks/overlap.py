@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from canary.model.observation import Observation
+from canary.judge.reasons import Untested, WhyUntested
 from canary.sending.lab import Lab
 
 TRIGGER = "the other requests that were to run beside it"
@@ -12,17 +12,14 @@ class Overlap(NamedTuple):
     tenants: int
     warm_up: int  # the first so many of a round find the engine too idle to count
 
-    def was_met(self, seen: Observation) -> bool:
-        return seen.request.beside >= self.warm_up
-
     def round_for(self, trials: int) -> int:
         """However few trials are lacking, they need the whole crowd around them."""
         return max(trials + self.warm_up, self.tenants)
 
-    def why_impossible(self, lab: Lab, tokens: int) -> str | None:
+    def why_impossible(self, lab: Lab, tokens: int) -> WhyUntested | None:
         if self.tenants < 2:
-            return "it needs two tenants, and two requests"
+            return Untested("it needs two tenants, and two requests", "option")
         seconds, rpm = lab.usual_seconds + lab.prefill_seconds(tokens), lab.options.rpm
         if rpm and seconds * rpm / 60 <= self.warm_up:
-            return "--rpm spreads requests out, so they do not run together"
+            return Untested("--rpm spreads requests out, so they do not run together", "option")
         return None

@@ -3,6 +3,7 @@ from dataclasses import replace
 from canary.checks.base import Check
 from canary.checks.symptoms import CUT, is_turned_away, was_cut
 from canary.judge.claim import Symptom
+from canary.judge.reasons import WhyUntested
 from canary.model.call import Call, Part
 from canary.model.observation import Observation
 from canary.prompts.filler import SAMPLE_LINE
@@ -44,7 +45,7 @@ class Overlong(Check):
     def needs_edge(self) -> bool:
         return True
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if "assistant" not in lab.dialect.kinds:
             return f"the {lab.dialect.name} API has no place for a conversation"
         if lab.gate or not any(tokens >= lab.scale.context for tokens in lab.refused_lengths):

@@ -9,6 +9,7 @@ from canary.checks.carriers import NAMES, Carrier
 from canary.checks.dropped import Dropped
 from canary.config.units import OneOrMany
 from canary.judge.claim import Diagnosis
+from canary.judge.reasons import WhyUntested
 from canary.judge.results import Need
 from canary.judge.run_index import RunIndex
 from canary.model.events import Experiment
@@ -18,6 +19,9 @@ from canary.sending.session import Session
 from canary.sending.settle import follow_up
 
 _PAIRS_FOR_PROOF = 16
+# Caches most often leave out what lies outside the messages, so a tight budget tests that first.
+_FIRST: tuple[Carrier, ...] = ("user", "tool", "system", "schema")
+_ALL_CARRIERS = (*_FIRST, *(each for each in get_args(Carrier) if each not in _FIRST))
 
 
 class Pairs(Check):
@@ -30,7 +34,7 @@ class Pairs(Check):
     tests_response_caches = mixes_stream_modes = True
     stops_at_a_fault = False  # another carrier may give proof
 
-    carriers: Annotated[tuple[Carrier, ...], OneOrMany] = Field(get_args(Carrier), min_length=1)
+    carriers: Annotated[tuple[Carrier, ...], OneOrMany] = Field(_ALL_CARRIERS, min_length=1)
     unread: bool = False  # the model cannot read the carrier, so only an id or a header can tell
 
     @property
@@ -54,7 +58,7 @@ class Pairs(Check):
             if was_missed and was_skipped:
                 yield pairs.where(unread=True)
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         carrier = self.carriers[0]
         no_place = await carriers.why_no_place(lab, carrier)
         return no_place or await self.why_controls_fail(lab, NAMES[carrier])

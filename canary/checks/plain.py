@@ -1,6 +1,7 @@
 from canary.checks.base import Check
 from canary.checks.symptoms import FAILED, MISSED_QUOTED
 from canary.judge.claim import Symptom
+from canary.judge.reasons import WhyUntested
 from canary.model.observation import Observation
 from canary.sending.lab import Lab
 
@@ -26,7 +27,7 @@ class Plain(Check):
     def symptoms(self) -> tuple[Symptom, ...]:
         return MISSED_QUOTED, FAILED
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         return "the API only streams" if lab.only_streams and not self.stream else None
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:

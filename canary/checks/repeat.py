@@ -1,6 +1,5 @@
-import random
-
 from canary.checks.base import Check
+from canary.judge.reasons import WhyUntested
 from canary.model.observation import Observation
 from canary.sending.lab import Lab
 
@@ -21,13 +20,13 @@ class Repeat(Check):
     def label(self) -> str:
         return "short prompts sent twice"
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         return await self.why_controls_fail(lab, "a short prompt")
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         # Every other prompt ends just where a page does.
-        pages = lab.prompts.short // _PAGE - random.randrange(_MOST_PAGES)
-        tokens = pages * _PAGE + number % 2 * random.randrange(_PAGE)
+        pages = lab.prompts.short // _PAGE - lab.random.randrange(_MOST_PAGES)
+        tokens = pages * _PAGE + number % 2 * lab.random.randrange(_PAGE)
         call = await lab.prompt(tokens, lab.layout_for(tokens, otherwise=lab.open_layout("whole")))
         call = call.but(stream=number // 2 % 2 == 0, cacheable=True)
         tenant = lab.tenant(number % self.tenant_count(lab))

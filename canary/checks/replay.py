@@ -1,9 +1,9 @@
-import random
 from collections.abc import AsyncIterator
 
 from canary.checks.base import Check
 from canary.checks.symptoms import FAILED
 from canary.judge.claim import Symptom
+from canary.judge.reasons import NEEDS_TWO_KEYS, WhyUntested
 from canary.model.call import Part
 from canary.model.observation import Observation
 from canary.monitors.replays import REPLAYED_RESPONSE
@@ -47,9 +47,9 @@ class Replay(Check):
         if lab.was_skipped and any(map(has_the_same_text, lab.seen)):
             yield self.where(by_text=False)
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if lab.accounts < 2:
-            return "it needs two keys (--key-env)"
+            return NEEDS_TWO_KEYS
         alike = "a replay under a new id; sampled answers do not vary"
         return await self.why_controls_fail(lab, "a sampled request", alike)
 
@@ -61,7 +61,7 @@ class Replay(Check):
         first = await lab.send(call, role="setup", purpose="prime")
         await lab.let_store()
         call = call.but(repeat=True)
-        for role in ["match"] if control else random.sample(["trial", "match"], 2):
+        for role in ["match"] if control else lab.random.sample(["trial", "match"], 2):
             if role == "trial":
                 await lab.send(call, lab.tenant(1), follows=first)
             else:  # it differs only in its limit, so it passes the cache and is sampled afresh

@@ -8,7 +8,9 @@ from canary.checks.base import Check
 from canary.checks.cancel import AT_ONCE
 from canary.checks.sized import Sized
 from canary.config.units import LengthText, OneOrMany
+from canary.judge.reasons import Untested, WhyUntested
 from canary.judge.results import Need
+from canary.judge.run_index import RunIndex
 from canary.model.call import Call
 from canary.model.observation import Observation
 from canary.prompts.builder import Stretch
@@ -42,11 +44,11 @@ class Retry(Sized):
         for beside in dict.fromkeys(self.beside):
             yield self.sized(lab, beside=[beside])
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if self.tenant_count(lab) < 2:
-            return "it needs two tenants"
+            return Untested("it needs two tenants", "option")
         if (rpm := lab.options.rpm) and 60 / rpm > min(AT_ONCE, lab.usual_seconds):
-            return "--rpm spreads requests out, so they do not run together"
+            return Untested("--rpm spreads requests out, so they do not run together", "option")
         return await self.why_controls_fail(lab, "a prompt with a long opening")
 
     async def send(self, lab: Lab, need: Need) -> None:
@@ -85,16 +87,15 @@ class Retry(Sized):
         self, lab: Lab, stretch: Stretch, others: int, *, control: bool
     ) -> None:
         known, doomed = [await self._opened_by(lab, stretch) for _ in range(2)]
-        unjudged = {"expects": "anything"}
         short = lab.prompts.short
         layout = lab.layout_for(short, otherwise="quoted")
         bystanders = [await lab.prompt(short, layout) for _ in range(others)]
-        await lab.send(known.but(**unjudged, max_tokens=1), role="setup", purpose="prime")
+        await lab.send(known.but(expects="anything", max_tokens=1), role="setup", purpose="prime")
         cancelled = None if control else await _cancel(lab, doomed)
 
         async def take_part(job: int) -> None:
             if job == 0:
-                await lab.send(doomed.but(**unjudged), role="setup", purpose="retried")
+                await lab.send(doomed, purpose="retried", after=cancelled)
                 return
             await lab.send(bystanders[job - 1], _tenant(lab, job), after=cancelled)
 
@@ -105,8 +106,16 @@ class Retry(Sized):
         return call.but(cacheable=True)
 
     def triggered(self, seen: Observation) -> bool:
-        is_after_a_hang_up = seen.after is not None and seen.after.response.hung_up == "prefill"
-        return is_after_a_hang_up and not seen.response.alone
+        return seen.after is not None and seen.after.response.hung_up == "prefill"
+
+    @property
+    def least_beside(self) -> int:
+        return 1
+
+    def others_beside(self, run: RunIndex, trial: Observation) -> int:
+        """The first of a round has company too, if the next was accepted while it ran."""
+        following = run.observations.get(trial.id + 1)
+        return max(trial.beside, following.beside if following and following.answered else 0)
 
 
 def _tenant(lab: Lab, number: int) -> Tenant:

@@ -1,5 +1,4 @@
 import math
-import random
 from collections.abc import AsyncIterator
 from typing import Annotated
 
@@ -8,6 +7,7 @@ from pydantic import Field
 from canary.checks.base import Check, Cost
 from canary.checks.sized import Sized
 from canary.config.units import LengthText, OneOrMany
+from canary.judge.reasons import WhyUntested
 from canary.judge.results import Need
 from canary.model.call import Call
 from canary.model.observation import Observation
@@ -94,7 +94,7 @@ class Revisit(Sized):
         """A follow-up floods for its own distance alone."""
         return super().worst_case(scale) + round(3 * sum(self.pools) * scale.cache)
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         return await self.why_controls_fail(lab, f"a prompt of {self.length(lab):,} tokens")
 
     async def send(self, lab: Lab, need: Need) -> None:
@@ -121,7 +121,7 @@ class Revisit(Sized):
             # Every other visitor comes back with two more lines, as a next turn would.
             layout = lab.layout_for(tokens, otherwise=lab.open_layout("whole"))
             call = await lab.prompt(tokens - 2 * line * (job % 2), layout)
-            call, tenant = call.but(stream=random.random() < 0.5), lab.tenant(job % tenants)
+            call, tenant = call.but(stream=lab.random.random() < 0.5), lab.tenant(job % tenants)
             firsts.append(
                 (tenant, call, await lab.send(call, tenant, role="setup", purpose="prime"))
             )
@@ -144,7 +144,7 @@ class Revisit(Sized):
             tenant, earlier, first = firsts[job]
             is_continued = earlier.tokens < self.length(lab)
             call = await lab.prompts.continued(earlier, lines=2) if is_continued else earlier
-            call = call.but(repeat=True, stream=random.random() < 0.5)
+            call = call.but(repeat=True, stream=lab.random.random() < 0.5)
             await lab.send(call, tenant, follows=first, after=flood)
 
         await lab.together(self.tenant_count(lab), len(firsts), come_back)

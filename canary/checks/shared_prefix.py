@@ -6,6 +6,7 @@ from pydantic import Field
 from canary.checks.base import Check
 from canary.checks.sized import Sized
 from canary.config.units import LengthText, OneOrMany
+from canary.judge.reasons import WhyUntested
 from canary.judge.results import Need
 from canary.model.observation import Observation
 from canary.prompts.builder import Stretch
@@ -35,7 +36,7 @@ class SharedPrefix(Sized):
         for shared in dict.fromkeys(self.shared):
             yield self.sized(lab, shared=[shared])
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if self.shared == ("ending",) and lab.echo_only:
             return "a question that quotes its canary ends each prompt differently (--echo-only)"
         return await self.why_controls_fail(lab, f"a prompt with a long {self.shared[0]}")

@@ -1,17 +1,20 @@
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import permutations
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
 from canary.checks.base import Check
+from canary.checks.cached_length import cached_length, gap_without_a_cache
 from canary.checks.symptoms import FAILED, was_cached
 from canary.config.units import OneOrMany
 from canary.judge.claim import Symptom
 from canary.judge.contrast import Contrast
 from canary.judge.index import Index
-from canary.judge.reasons import Reason, said
+from canary.judge.reasons import Reason, WhyUntested, said
+from canary.judge.results import Need
 from canary.model.call import Call
 from canary.model.events import Experiment, Role
 from canary.model.finding import Code, Finding
@@ -35,9 +38,8 @@ SHARED_VARIANT = Code(
     expected="A prompt is cached only for requests with the same variant.",
 )
 
-_TOKENS, _MORE_TOKENS = 320, 1200  # hosted APIs cache nothing under 1,024
+_TOKENS = 320  # beyond the template and the question
 _ANSWER_TOKENS = 4
-_OWN_CACHE = "again"  # the purpose of a repeat under the same variant
 
 
 def _name_of(variant: int | None, given: int) -> str:
@@ -70,6 +72,7 @@ class Variants(Check):
     longest_short_prompt = 2048
 
     when: Annotated[tuple[When, ...], OneOrMany] = Field(get_args(When), min_length=1)
+    length: int = 0  # of its prompts, where short ones are not cached
 
     @property
     def label(self) -> str:
@@ -88,12 +91,24 @@ class Variants(Check):
         return max(self.trial_count(lab.scale), given * (given - 1))
 
     async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+        sized, usual = self, self._length(lab)
+        if lab.options.variants:
+            send = partial(_send, lab, variant=0, role="setup")
+            if (tokens := await cached_length(lab, usual, send)) and tokens != usual:
+                sized = self.where(length=tokens)
         for when in dict.fromkeys(self.when):
-            yield self.where(when=[when])
+            yield sized.where(when=[when])
             if lab.was_skipped:
                 return
 
-    async def why_untestable(self, lab: Lab) -> str | Reason | None:
+    def _length(self, lab: Lab) -> int:
+        return self.length or lab.prompts.overhead + _TOKENS
+
+    async def rehearse(self, lab: Lab, need: Need) -> None:
+        lab.begin_experiment()
+        await self.send(lab, need)
+
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if not lab.options.variants:
             return "no --variant was given"
         for variant in range(len(lab.options.variants)):
@@ -113,7 +128,7 @@ class Variants(Check):
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         """All go under one key, so that only the variant keeps them apart."""
         orders = list(permutations(range(len(lab.options.variants)), 2))
-        (first, second), tokens = orders[number % len(orders)], _length(lab)
+        (first, second), tokens = orders[number % len(orders)], self._length(lab)
 
         async def unseen(earlier: Observation | None) -> Observation:
             return await _send(lab, await lab.prompt(tokens), second, "match", after=earlier)
@@ -130,30 +145,14 @@ class Variants(Check):
         if self.when != ("at once",):
             await unseen(await unseen(reference))
         call = call.but(repeat=True)
-        crossed = await _send(lab, call, second, "trial", follows=prime, after=reference)
-        await _send(lab, call, second, "setup", _OWN_CACHE, follows=crossed, after=reference)
+        await _send(lab, call, second, "trial", follows=prime, after=reference)
 
     def triggered(self, seen: Observation) -> bool:
         return seen.follows is not None and seen.follows.answered and was_cached(seen) is not None
 
     def gaps(self, index: Index, experiment: Experiment) -> Iterator[str]:
-        own = (s for s in index.observations.values() if s.request.purpose == _OWN_CACHE)
-        if not experiment.design.closed and not _show_a_cache(own):
+        if not experiment.design.closed and gap_without_a_cache(index, experiment):
             yield "whether the engine reads those fields: it showed no cache, even for one variant"
-
-
-def _show_a_cache(repeats: Iterable[Observation]) -> bool:
-    """One of them may have been quick by chance."""
-    hits = [bool(was_cached(seen)) for seen in repeats]
-    return 2 * sum(hits) > len(hits)
-
-
-def _length(lab: Lab) -> int:
-    """Longer, once short prompts have turned out not to be cached at all."""
-    short, long = lab.prompts.overhead + _TOKENS, lab.prompts.overhead + _MORE_TOKENS
-    repeats = [s for s in lab.seen if s.request.purpose == _OWN_CACHE and s.request.tokens < long]
-    is_too_short = len(repeats) > 1 and not _show_a_cache(repeats)
-    return long if is_too_short and all(long + 64 < h.tokens for h in lab.scale.hints) else short
 
 
 async def _send(

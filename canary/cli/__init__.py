@@ -3,6 +3,7 @@
 import gc
 import signal
 import sys
+from collections import Counter
 from typing import Any
 
 import typer
@@ -15,11 +16,20 @@ from canary.text import counted, printable
 
 
 class _Command(TyperCommand):
-    """Refuses stray arguments without showing them: an unquoted header spills its key into one."""
+    """Refuses an option that is given twice, where the first would be dropped.
+
+    It refuses stray arguments too, without showing them: an unquoted header spills its key.
+    """
 
     allow_extra_args = True
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            is_a_switch = getattr(option, "is_flag", False) and not option.secondary_opts
+            if times > 1 and not option.multiple and not is_a_switch:
+                names = " or ".join([option.opts[0], *option.secondary_opts])
+                raise UsageError(f"{names} was given {times} times; give it once")
         if stray := super().parse_args(ctx, args):
             raise UsageError(
                 f"{counted(len(stray), 'argument')} too many; put quotes around a value that has "

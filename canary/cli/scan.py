@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from canary.cli.flags import FLAGS, AsJson, DryRun, Out, Url, Verbose, Yes, taking, to_options
 
-_NOT_FOR_VERIFY = ("probe", "from_run", "lengths", "duration", "seed", "request")
+_NOT_FOR_VERIFY = ("probe", "skip", "from_run", "lengths", "duration", "seed", "request")
 
 _ALLOCATIONS_A_COLLECTION = 20_000
 

@@ -34,7 +34,8 @@ def _body_fields(value: object, example: str) -> dict[str, Any]:
 class Options(Settings):
     model: str | None = None
     answers_as: Names = ()
-    probe: str = DEFAULT_PROBE
+    probe: str = DEFAULT_PROBE  # or several, with commas
+    skip: Names = ()
     pool: Tokens | None = None
     context: Tokens | None = None
     lengths: tuple[Tokens, ...] = ()
@@ -71,6 +72,19 @@ class Options(Settings):
     stream: bool = True
     ca_cert: Path | None = None
     tokenizer: str | None = None
+
+    @field_validator("probe", mode="before")
+    @classmethod
+    def _join_probes(cls, value: object) -> object:
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+    @field_validator("skip")
+    @classmethod
+    def _split_names(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        names = tuple(filter(None, (name.strip() for each in given for name in each.split(","))))
+        if given and not names:
+            raise ValueError("name a check, as in burst")
+        return names
 
     @field_validator("lengths", mode="before")
     @classmethod

@@ -85,6 +85,7 @@ class Dialect(ABC):
     # Tried in turn. One that is nested, and written with dots, is set by canary itself.
     limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens", "max_completion_tokens")
     has_stream_options: ClassVar[bool] = False
+    streams_only_if_asked: ClassVar[bool] = True  # so a `stream` that is refused can be left out
     wishes: ClassVar[Mapping[str, Any]] = {}  # fields that are dropped if the API refuses them
     fields: ClassVar[Sequence[BodyField]] = ()  # optional ones, from which traffic is generated
     less_thinking: ClassVar[Sequence[Json]] = ()  # each is tried on a model that thinks
@@ -126,7 +127,7 @@ class Dialect(ABC):
         fields = {
             "model": generation.model,
             "temperature": generation.temperature,
-            "stream": generation.stream or None,
+            "stream": generation.stream,
             "stream_options": {"include_usage": True} if generation.stream_options else None,
             generation.limit_field: generation.max_tokens,
         }

@@ -40,7 +40,7 @@ class Bedrock(Dialect):
     """Amazon Bedrock's Converse. With no key, botocore signs with the usual AWS credentials."""
 
     name = "bedrock"
-    kinds = Dialect.kinds | {"text", "tool-call"}
+    kinds = Dialect.kinds | {"text", "tool-call", "cache-point"}
     route = "/converse"
     limit_fields = ("inferenceConfig.maxTokens",)
     key_variable = "AWS_BEARER_TOKEN_BEDROCK"
@@ -132,6 +132,8 @@ class Bedrock(Dialect):
                     body["toolConfig"] = {"tools": [{"toolSpec": tool_spec}], **forced}
                 case "image":
                     said.append(("user", {"image": {"format": "png", "source": {"bytes": text}}}))
+                case "cache-point":
+                    said.append(("user", {"cachePoint": {"type": "default"}}))
                 case "tool-result":
                     call = {
                         "toolUseId": TOOL_CALL_ID,

@@ -9,11 +9,14 @@ from typing import Any
 
 from canary.dialects.base import Dialect, Generation, Json
 from canary.model.call import SAME_LIMIT, Call, Piece, merged, slot
+from canary.model.events import GENERATE
 from canary.prompts.pictures import picture_of
 
 _SLOT = re.compile(r"\\u0000(\d+)\\u0000")
 _LONG_TEXT = 1000  # characters
 BOUNDARY = "canary-form-boundary"
+BYPASS_CACHE = {"cache-control": "no-cache, no-store", "cf-aig-skip-cache": "true"}
+_OF_THE_CONNECTION = ("host", "content-length", "transfer-encoding")
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Encoder:
         """The parameters that are sent now, and that a scan can do without."""
         has_options = self.dialect.has_stream_options or "stream_options" in self.extra
         sent = {"stream_options": self.streams and has_options, "temperature": True}
-        sent |= dict.fromkeys(self.dialect.wishes, True) | {"stream": self.streams}
+        sent |= dict.fromkeys(self.dialect.wishes, True) | {"stream": True}
         return [name for name, is_sent in sent.items() if is_sent and name not in self.refused]
 
     def variant(self, call: Call) -> Mapping[str, Any]:
@@ -52,6 +55,19 @@ class Encoder:
 
     def path(self, endpoint: str, call: Call) -> str:
         return self.dialect.path(endpoint, call.op, stream=self._streams(call))
+
+    def headers(self, call: Call) -> dict[str, str]:
+        """Returns the headers that depend on the call. Some gateways stream unless told not to."""
+        headers = {} if call.cacheable else dict(BYPASS_CACHE)
+        if not call.route and (call.op != GENERATE or not self._streams(call)):
+            headers["accept"] = "application/json"
+        if call.route and call.route.is_a_form:
+            headers["content-type"] = f"multipart/form-data; boundary={BOUNDARY}"
+        for name, value in call.headers.items():
+            if name.lower() in _OF_THE_CONNECTION:
+                raise ValueError(f"a check cannot set the header {name}")
+            headers[name.lower()] = value
+        return headers
 
     def body(self, call: Call, max_tokens: int) -> list[Piece]:
         """The dialect sees a slot for each text, so that a long one is never put together."""
@@ -92,7 +108,10 @@ class Encoder:
         ours.update(["stream_options"] * (not streams))
         extra = {name: value for name, value in self.extra.items() if name not in ours}
         wishes = {name: value for name, value in self.dialect.wishes.items() if name in optional}
-        usual = self.dialect.settings(generation), wishes, self.less_thinking
+        settings = self.dialect.settings(generation)
+        if "stream" in self.refused and self.dialect.streams_only_if_asked:
+            settings.pop("stream", None)
+        usual = settings, wishes, self.less_thinking
         own = {name: max_tokens if v == SAME_LIMIT else v for name, v in call.fields.items()}
         return merged(*usual, extra, self.variant(call), own, self._nested(max_tokens))
 

@@ -15,6 +15,7 @@ def of_sampling(spelling: Mapping[str, str], within: str | None = None) -> list[
         if usual not in spelling:
             return []
         body = {spelling[usual]: value}
+        more.setdefault("leaves_free_text", not remark)
         return [
             BodyField(spelling[usual] + remark, {within: body} if within else body, usual, **more)
         ]
@@ -38,7 +39,8 @@ def spelt_so(*names: str) -> dict[str, str]:
 
 
 def tool_choice(name: str, body: Mapping[str, Any], *, is_minor: bool = False) -> BodyField:
-    return BodyField(f"tool_choice {name}", body, "tool_choice", needs="tools", is_minor=is_minor)
+    field = BodyField(f"tool_choice {name}", body, "tool_choice", needs="tools", is_minor=is_minor)
+    return field._replace(leaves_free_text=name == "none")
 
 
 USER = BodyField("user", {"user": "canary"}, is_inert=True, is_minor=True)
@@ -46,7 +48,11 @@ CACHE_KEY = BodyField(
     "prompt_cache_key", {"prompt_cache_key": "canary"}, "cache key", is_inert=True, is_minor=True
 )
 SERIAL_TOOLS = BodyField(
-    "parallel_tool_calls off", {"parallel_tool_calls": False}, needs="tools", is_minor=True
+    "parallel_tool_calls off",
+    {"parallel_tool_calls": False},
+    needs="tools",
+    is_minor=True,
+    leaves_free_text=True,
 )
 OPENAI_TOOLS = (
     tool_choice("required", {"tool_choice": "required"}),
@@ -55,8 +61,10 @@ OPENAI_TOOLS = (
 )
 # Beside OpenAI's own, those that vLLM, SGLang and llama-server add.
 OF_COMPLETIONS = (
-    BodyField("n=2", {"n": 2}, "n", needs="sampled", choices=2),
-    BodyField("n=2, however it samples", {"n": 2}, "n", choices=2, is_minor=True),
+    BodyField("n=2", {"n": 2}, "n", needs="sampled", choices=2, leaves_free_text=True),
+    BodyField(
+        "n=2, however it samples", {"n": 2}, "n", choices=2, is_minor=True, leaves_free_text=True
+    ),
     BodyField("logit_bias", {"logit_bias": {"100": 1}}, is_minor=True),
     BodyField("cache_salt", {"cache_salt": "canary"}, "cache key", is_inert=True, is_minor=True),
     BodyField("ignore_eos", {"ignore_eos": True}, is_minor=True),

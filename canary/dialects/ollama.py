@@ -23,6 +23,7 @@ class Ollama(Dialect):
     """Ollama's own chat. It sets no `num_ctx`, `shift` or `truncate`, as a tenant would not."""
 
     name = "ollama"
+    streams_only_if_asked = False
     route = "/api/chat"
     kinds = Dialect.kinds | {"tool-call"}
     limit_fields = ("options.num_predict",)

@@ -39,7 +39,7 @@ class Rerank(Embeddings):
     kinds = frozenset({"query", "input"})
     prompt_field = "documents"
     other_prompt_field = "texts"  # Text Embeddings Inference's
-    wishes: ClassVar[Mapping[str, Any]] = {"top_n": 8}  # no batch is larger
+    wishes: ClassVar[Mapping[str, Any]] = {"top_n": 128}  # no batch is larger
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
         [(_, query), *documents] = parts

@@ -1,6 +1,7 @@
 """A run's events, folded up. It holds what happened; the judge says what that means."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -40,6 +41,7 @@ from canary.model.observation import (
 from canary.prompts.canaries import Registry
 
 _A_FEW_WORDS = 16  # tokens
+_NOT_ACCEPTED = ("busy", "denied", "over-allowance", "capped", "rejected", "failed", "unreachable")
 
 
 class History:
@@ -72,6 +74,7 @@ class History:
         self.end: End | None = None
         self.torn_line: int | None = None
         self._is_calibrating = True
+        self._turned_away: Counter[int] = Counter()  # beside each request that is still open
 
     @property
     def calibration(self) -> Calibrated | None:
@@ -142,7 +145,10 @@ class History:
             self.observations.get(request.follows or 0),
             self.observations.get(request.after or 0),
             count_error=self.reader.count_error(request, response),
+            beside=max(0, request.beside - self._turned_away.pop(request.id, 0)),
         )
+        if response.outcome in _NOT_ACCEPTED:
+            self._discount(request)
         self.spent += seen.cost - request.reserved
         for overrun in self.room.observe(seen):
             self._revise(overrun, "clipped")
@@ -151,6 +157,14 @@ class History:
             self.longest_plant = min(self.longest_plant, request.tokens - 1)
         if request.role == "calibration" and response.prompt_tokens:
             self._note_addition(response.prompt_tokens - request.tokens)
+
+    def _discount(self, turned_away: Request) -> None:
+        """Takes a request out of the overlap of all that were sent while it was open."""
+        for later in range(turned_away.id + 1, len(self.requests) + 1):
+            if seen := self.observations.get(later):
+                seen.beside = max(0, seen.beside - 1)
+            else:
+                self._turned_away[later] += 1
 
     def _is_stopped_for_its_text(self, plant: Observation) -> bool:
         """Returns whether a filter turned it away. In a fleet, a smaller pool may refuse it."""
@@ -217,13 +231,22 @@ class History:
         return self.end is not None and self.end.stopped_by == "interruption"
 
     @property
+    def ran_out_of_budget(self) -> bool:
+        """The budget ended the run, or had no room for one of its steps."""
+        has_ended_it = self.end is not None and self.end.stopped_by == "budget"
+        return has_ended_it or any(skip.obstacle == "budget" for skip in self.skipped)
+
+    @property
     def streams(self) -> bool:
         is_refused = self.calibration and "stream" in self.calibration.refused
         return bool(self.start.options.get("stream", True) and not is_refused)
 
     def experiment_of(self, request_id: int) -> Experiment | None:
         """The one that repeats it best."""
-        own = self.requests[request_id].experiment
+        request = self.requests[request_id]
+        if request.role == "bystander" and request.after:
+            return self.experiment_of(request.after)  # the refusal before it was the cause
+        own = request.experiment
         return self.experiments.get(self._explained.get(request_id, own))
 
     def party(self, request_id: int) -> Party:

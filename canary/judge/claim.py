@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from canary.judge import stats
 from canary.judge.index import Index, Shows
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 # Controls explain a number of symptoms if their own rate reaches it with at least this chance.
 EXPLAINS_ALL = 0.025
+_PATIENCE, _PATIENCE_WITH_SOME_MET = 4, 16  # times the planned trials, to meet a trigger
+_FROM_NEARER_BY = "Scan again with no --rpm, with a key that has higher limits, or from nearer by."
+_CROWDS_TO_SHOW_A_CAP = 2  # one may have met a passing limit
+_OFTEN = 0.2  # the share of a crowd that must have been turned away, to speak of a cap
 
 
 @dataclass(frozen=True)
@@ -60,9 +64,32 @@ class Samples:
         self.lost = [trial for trial in self.trials if not claim.is_evidence(trial)]
         self.hung = [trial for trial in self.lost if trial.reading == "hung"]
         self.triggered = [trial for trial in self.evidence if claim.triggered(trial)]
+        self.cap: int | None = None  # how many requests the service took at once, if that binds
+        if least := claim.least_beside:
+            self._keep_the_crowded(claim, least)
         # One answer that ends with no canary is no evidence, but several could hide a fault.
         self.broken_off = sum(map(self._broke_off, self.lost))
         self.overran = sum(map(self._overran, self.lost))
+
+    def _keep_the_crowded(self, claim: "Claim", least: int) -> None:
+        """Keeps as triggered the trials with so many accepted requests beside them.
+
+        Where the service goes on turning the crowd away, half of the most that it took will do.
+        """
+        crowded = [
+            trial for trial in self.triggered if claim.others_beside(self.run, trial) >= least
+        ]
+        sent_again = sum(trial.request.retry for trial in self.evidence)
+        has_pressed = len(self.evidence) >= _CROWDS_TO_SHOW_A_CAP * 2 * least  # half is the least
+        is_capped = has_pressed and sent_again >= _OFTEN * len(self.evidence)
+        if is_capped and len(crowded) < self.experiment.trials:
+            self.cap = self.most_at_once
+            least = min(least, self.cap // 2)
+        self.triggered = [t for t in self.triggered if claim.others_beside(self.run, t) >= least]
+
+    @property
+    def most_at_once(self) -> int:
+        return 1 + max((trial.beside for trial in self.evidence), default=0)
 
     def _broke_off(self, seen: Observation) -> bool:
         """It ended early, was stopped by a filter, or thought longer than any answer has needed."""
@@ -98,9 +125,10 @@ class Samples:
     @property
     def have_tried_enough(self) -> bool:
         """A trigger that so many trials seldom met will not come more often in further ones."""
-        return (
-            self.experiment.design.closed or len(self.evidence) >= 4 * self.experiment.trials + 16
-        )
+        patience = _PATIENCE_WITH_SOME_MET if self.triggered else _PATIENCE
+        tried = sum(not trial.request.retry for trial in self.evidence)
+        most = patience * (self.experiment.trials + 4)
+        return self.experiment.design.closed or tried >= most or len(self.evidence) >= 4 * most
 
 
 def trials_to_clear_a_lone_anomaly(experiment: Experiment) -> int:
@@ -138,6 +166,15 @@ class Claim:
         """Whether the client saw what this trial was meant to meet. Only then does it count."""
         raise NotImplementedError
 
+    @property
+    def least_beside(self) -> int:
+        """How many other requests the engine must have accepted, for a trial to count."""
+        return 0
+
+    def others_beside(self, run: "RunIndex", trial: Observation) -> int:
+        """Returns how many it had."""
+        return trial.beside
+
     def is_evidence(self, seen: Observation) -> bool:
         return seen.hit_or_missed
 
@@ -150,8 +187,11 @@ class Claim:
             owed = trials_to_clear_a_lone_anomaly(experiment)
         if samples.have_tried_enough and samples.evidence and not samples.triggered:
             cause = f"none of {len(samples.evidence):,} trials met {self.trigger}"
-            return Undecided(Reason(cause, "Scan again, with no --rpm, and from nearer by."))
-        counted = samples.evidence if samples.have_tried_enough else samples.triggered
+            return Undecided(Reason(cause, _FROM_NEARER_BY))
+        if samples.cap == 1:
+            reason = Reason("the service took only one request at a time", "")
+            return Undecided(reason, not_tested="excused", cap=1)
+        counted = samples.evidence if experiment.design.closed else samples.triggered
         cannot_pass = len(samples.hung) > 1 or self.are_mostly_lost(samples)
         lacking = max(owed - len(counted), int(cannot_pass))
         if lacking <= 0:
@@ -160,12 +200,13 @@ class Claim:
             reason = reason_for(lost[-1])
         elif samples.trials:
             cause = f"only {len(counted):,} of {planned:,} trials met {self.trigger}"
-            reason = Reason(cause, MORE_TRIALS)
+            reason = Reason(cause, _FROM_NEARER_BY if samples.have_tried_enough else MORE_TRIALS)
         else:
             reason = Reason("no trial was sent", "Scan again, with --pool if it is known.")
         if experiment.optional:
             return Undecided(reason, not_tested="excused")
-        need = None if self.cannot_go_on(samples) else Need("trial", lacking)
+        gives_up = self.cannot_go_on(samples) or (samples.have_tried_enough and not samples.hung)
+        need = None if gives_up else Need("trial", lacking)
         return Undecided(reason, need, lacking)
 
     def are_mostly_lost(self, samples: Samples) -> bool:
@@ -178,6 +219,10 @@ class Claim:
 
     def diagnose(self, run: "RunIndex", seen: Observation) -> Diagnosis:
         return Diagnosis(self.cause, self.fix)
+
+    def steps_to_repeat(self, run: "RunIndex", experiment: Experiment) -> list[dict[str, Any]]:
+        """Returns the steps that bring its fault about again. The last is the experiment itself."""
+        return [experiment.table]
 
     def gaps(self, index: Index, experiment: Experiment) -> Iterable[str]:
         """What its pass leaves open."""

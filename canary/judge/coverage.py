@@ -54,8 +54,17 @@ def rows(judge: Judge) -> list[Coverage]:
 def _judged(judge: Judge) -> Iterator[tuple[Experiment, Result]]:
     for number, result in judge.results.items():
         experiment = judge.experiments[number]
+        if isinstance(result, Passed) and is_a_follow_up(judge, experiment):
+            continue  # it looked into something, and makes no claim of its own
         if not experiment.optional or judge.run.trials_of(experiment):
             yield experiment, result
+
+
+def is_a_follow_up(judge: Judge, experiment: Experiment) -> bool:
+    """Returns whether the scan made this experiment by itself, and the probe did not plan it."""
+    step, planned = registry.checks().loaded.get(experiment.check), judge.run.history.start.steps
+    is_planned = any(each.get("kind") == experiment.check for each in planned)
+    return step is not None and step.is_a_follow_up and not is_planned
 
 
 def _status(result: Result) -> Status:
@@ -75,7 +84,9 @@ def not_covered(judge: Judge) -> Iterator[str]:
     for experiment, result in _judged(judge):
         if experiment.id in skipped:
             continue
-        if isinstance(result, Undecided) and (not experiment.optional or result.anomalies):
+        if isinstance(result, Undecided) and (
+            not experiment.optional or result.anomalies or result.is_put_down_to_the_model
+        ):
             yield f"{name_of(experiment)}: {result.reason.cause}"
         elif isinstance(result, Passed) and not experiment.optional:
             claim = registry.claim_of(experiment)
@@ -83,6 +94,8 @@ def not_covered(judge: Judge) -> Iterator[str]:
                 yield f"{name_of(experiment)}: {counted(len(lost), 'request')} gave no evidence"
             yield from (f"{experiment.family}: {gap}" for gap in claim.gaps(run, experiment))
     yield from (f"{registry.shown(history.steps[s.step])}: {s.reason}" for s in history.skipped)
+    yield from (f"{registry.shown(name)}: --skip left it out" for name in history.start.skipped)
+    yield from caps_met(judge)
     if judge.faults and not history.start.options.get("keep_going"):
         yield "further faults: a check stops at its first finding, and the run at its first proof"
     if carried := history.carried:
@@ -99,14 +112,26 @@ def not_covered(judge: Judge) -> Iterator[str]:
     yield from registry.broken()
 
 
+def caps_met(judge: Judge) -> list[str]:
+    """Returns what was not tested because the service took only so many requests at once."""
+    caps = [r.cap for r in judge.results.values() if isinstance(r, Passed | Undecided) and r.cap]
+    if not caps:
+        return []
+    if max(caps) == 1:
+        return ["anything in a crowd (the service took one request at a time)"]
+    return [f"over {max(caps):,} requests at once (the service turned more away)"]
+
+
 def absent_families(history: History) -> list[str]:
     """Those of which the probe has no step."""
     loaded = registry.checks().loaded
     begun: set[str | None] = {experiment.family for experiment in history.experiments.values()}
-    skipped = (history.steps[skip.step] for skip in history.skipped)
+    skipped = [*(history.steps[skip.step] for skip in history.skipped), *history.start.skipped]
     begun |= {loaded[name].family() for name in skipped if name in loaded}
     families = dict.fromkeys(
-        each.family() for each in loaded.values() if each.op == history.start.op
+        each.family()
+        for each in loaded.values()
+        if each.op == history.start.op and not each.is_a_follow_up
     )
     return [family for family in families if family and family not in begun]
 

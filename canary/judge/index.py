@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from canary.history.history import History
 from canary.judge.stats import Tally
-from canary.model.events import DENSE, LISTS, QUOTING, Experiment, Layout
+from canary.model.events import DENSE, LISTS, MANAGE, QUOTING, Experiment, Layout
 from canary.model.observation import Observation
 
 TOO_WEAK = 2 / 3  # controls that show a symptom this often would excuse any fault
@@ -30,6 +30,8 @@ class Index(ABC):
         self.observations: dict[int, Observation] = {}
         self.probes: list[Observation] = []
         self.edge = 0  # the longest prompt that was read, if only in part
+        self.errors: defaultdict[int, Tally] = defaultdict(Tally)  # by experiment
+        self.latest_error: dict[int, Observation] = {}
         self._by_length: dict[int, list[Observation]] = {}
         self._trials: defaultdict[int, list[Observation]] = defaultdict(list)
         # Controls and samples, each by its role and what it serves.
@@ -43,6 +45,8 @@ class Index(ABC):
             return  # it is sent again, and says nothing of this prompt
         if seen.reading == "abandoned" and not request.hang_up and history.is_carried(request.id):
             return  # its run ended before it did
+        if request.role in ("trial", "setup", "match") and request.op != MANAGE:
+            self._note_success(seen)
         match request.role:
             case "probe":
                 self.probes.append(seen)
@@ -52,6 +56,8 @@ class Index(ABC):
                 self._trials[request.experiment].append(seen)
             case "setup" if request.expects == "canary" and not request.hang_up:
                 self._trials[request.experiment].append(seen)  # its symptoms count too
+            case "bystander" if seen.answered:
+                self._trials[request.experiment].append(seen)
             case "match":
                 self._groups["match", request.experiment, request.layout].append(seen)
             case "sample":
@@ -63,6 +69,13 @@ class Index(ABC):
         is_a_test = request.role in ("control", "probe", "trial")
         if (seen.reading == "read" or seen.is_partly_read) and is_a_test and request.is_plain:
             self.edge = max(self.edge, seen.tokens)
+
+    def _note_success(self, seen: Observation) -> None:
+        if seen.request.expects != "refusal" and not seen.request.hang_up:
+            has_failed = seen.hung_or_failed or seen.is_rejected
+            self.errors[seen.request.experiment] += Tally(int(has_failed), 1)
+            if has_failed:
+                self.latest_error[seen.request.experiment] = seen
 
     def at_length(self, tokens: int) -> list[Observation]:
         """The probes of this length that reached the engine, as far as is known."""

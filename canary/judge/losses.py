@@ -1,7 +1,8 @@
 """What markers show: what a finding lost, and which loss a pass would have seen."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from canary.judge.judge import Judge
 from canary.judge.results import Passed
@@ -53,7 +54,7 @@ def with_losses(judge: Judge, finding: Finding) -> Finding:
     losses = [_loss_of(seen) for seen in partial]
     if not losses:
         return finding
-    shown = tuple(losses[:_MOST_LOSSES])
+    shown = tuple(_a_share_of_each_shape(losses, partial)[:_MOST_LOSSES])
     message = f"{finding.message} {described(shown)}"
     return finding.model_copy(update={"losses": shown, "message": message})
 
@@ -61,6 +62,14 @@ def with_losses(judge: Judge, finding: Finding) -> Finding:
 def described(losses: Sequence[Loss]) -> str:
     """Returns a sentence or two on what was lost."""
     return _parts_lost(losses) if losses[0].parts else _stretch_lost(losses)
+
+
+def _a_share_of_each_shape(losses: list[Loss], answers: list[Observation]) -> list[Loss]:
+    """Returns the losses with each shape of request taking turns, so that none is left out."""
+    by_shape: defaultdict[tuple[str, ...], list[Loss]] = defaultdict(list)
+    for loss, seen in zip(losses, answers, strict=True):
+        by_shape[seen.request.marker_parts].append(loss)
+    return [loss for turn in zip_longest(*by_shape.values()) for loss in turn if loss]
 
 
 def _has_lost_a_part(seen: Observation) -> bool:

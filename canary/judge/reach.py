@@ -90,7 +90,8 @@ def _assumed_to_refuse(
     share = min(fleet.share_of(replica), 1 / fleet.size)
     if trials < max(experiment.each_replica / share, stats.trials_to_see(share, UNREACHED)):
         return None
-    return Passed(min(1, round(stats.detectable_rate(0, trials) / share, 4)), is_assumed=True)
+    rate = min(1, round(stats.detectable_rate(0, trials) / share, 4))
+    return Passed(rate, is_assumed=True, trials=round(trials * share))
 
 
 def _share_may_be_low_by_chance(run: RunIndex, replica: Replica) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from canary.model.events import Response
+from canary.model.events import Obstacle, Response
 from canary.model.observation import Observation
 
 MORE_TRIALS = "Scan again with a larger --budget, or with more --trials."
@@ -11,6 +11,35 @@ MORE_TRIALS = "Scan again with a larger --budget, or with more --trials."
 class Reason(NamedTuple):
     cause: str
     next_step: str
+
+
+class Untested(NamedTuple):
+    """Why an experiment is not made, where the cause is neither the API nor the model."""
+
+    cause: str
+    obstacle: Obstacle
+    remedy: str | None = None  # with one, the run cannot be clean
+
+
+WhyUntested = str | Reason | Untested  # a bare text says why it is not applicable
+
+NEEDS_TWO_KEYS = Untested("it needs two keys (--key-env)", "one-key")
+NO_ROOM = Untested("the budget has no room for it", "budget", "Raise --budget.")
+
+
+def is_turned_down(seen: Observation) -> bool:
+    """Returns whether the API said no to this request. Some do so with a 500 or a 501."""
+    response = seen.response
+    is_a_no = response.outcome in ("rejected", "refused", "capped", "denied")
+    return is_a_no or (response.outcome == "failed" and response.status in (500, 501))
+
+
+def why_not_taken(seen: Observation, what: str) -> str | Untested:
+    """Says why a request with `what` got no answer. Only a refusal makes that not applicable."""
+    if is_turned_down(seen):
+        return f"the API does not take {what} ({said(seen.response)})"
+    cause = f"no answer came to {what} ({said(seen.response)})"
+    return Untested(cause, "errors", "Read the engine's log for those requests.")
 
 
 def reason_for(seen: Observation) -> Reason:

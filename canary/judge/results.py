@@ -31,6 +31,8 @@ class Passed:
     detectable_rate: float  # the rarest fault that these trials would show 95 times in 100
     lone_anomaly: Observation | None = None  # one that many more trials did not repeat
     is_assumed: bool = False  # of a replica: refusals that name none are taken to include its own
+    trials: int = 0  # how many met their trigger
+    cap: int | None = None  # the most requests that the service took at once, if that was too few
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,10 @@ class Undecided:
     trials_lacking: int = 0  # roughly, to reach a decision
     anomalies: tuple[Observation, ...] = ()  # what nothing has accounted for
     may_be_the_model: bool = False  # all that is left is to tell a weak model from the engine
+    is_put_down_to_the_model: bool = False  # its misses may be either's, and the run says so
     lists_fade: bool = False  # the model loses markers at this length, with no sharp onset
     out_of_reach: bool = False  # of a replica: requests no longer come to it
+    cap: int | None = None  # as for a pass
     # It has no anomaly, and the run makes no claim about it. It is listed as not covered.
     not_tested: Literal["unclean", "excused"] | None = None
 

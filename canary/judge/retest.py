@@ -1,5 +1,6 @@
 """After a fix: what now happens in each experiment that failed, on the replica that failed it."""
 
+import math
 from typing import Any
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
@@ -14,6 +15,9 @@ from canary.model.events import Experiment, Failure, Record
 from canary.model_names import same_model
 from canary.text import listed
 
+# The one standard for "fixed": so many trials show a fault in one request of ten, 95 times in 100.
+TRIALS_TO_CLEAR = stats.trials_to_see(0.1, stats.UNSEEN)
+_NEARLY = 0.9  # of the overlap that failed, since a few requests of a crowd always end early
 EXPECTABLE = ("refused", "hung", "served")
 
 _WORST_FIRST = ("leaked", "faulty", "not tested", "hung", "failed", "served", "refused")
@@ -54,7 +58,9 @@ def _outcome_now(judge: Judge, failure: Failure) -> str:
     again = _made_again(judge, failure)
     outcomes = (outcome_of(judge, *each) for each in again)
     outcome = min(outcomes, key=_WORST_FIRST.index, default="not tested")
-    trials = (trial for experiment, index in again for trial in index.trials_of(experiment))
+    trials = [trial for experiment, index in again for trial in index.trials_of(experiment)]
+    if outcome == "served" and _was_held_back(judge, failure):
+        return "not tested"
     if outcome == "served" and failure.markers and not any(t.request.markers for t in trials):
         return "not tested"  # one canary does not show that a few pages are no longer lost
     return outcome
@@ -76,17 +82,33 @@ def _made_again(judge: Judge, failure: Failure) -> list[tuple[Experiment, Index]
     return [(experiment, index) for experiment in again for index in where]
 
 
-def detectable_rate(judge: Judge) -> float:
-    """The rarest fault that each of the experiments would have shown, where it failed before."""
-    retest, rates = judge.run.history.start.retest, []
+def _was_held_back(judge: Judge, failure: Failure) -> int:
+    """Returns how many ran at once, if a limit kept that under the overlap that failed; or 0."""
+    again = {experiment.id: experiment for experiment, _ in _made_again(judge, failure)}
+    trials = [trial for each in again.values() for trial in judge.run.trials_of(each)]
+    most = max((trial.beside for trial in trials if trial.answered), default=0)
+    was_limited = any(trial.request.retry or not trial.answered for trial in trials)
+    return most + 1 if was_limited and most < math.floor(_NEARLY * failure.beside) else 0
+
+
+def trials_passed(judge: Judge) -> float:
+    """Returns the fewest that met their trigger, of any case, on the replica that failed it.
+
+    Where replicas have no names, each had only its share of them.
+    """
+    run, retest = judge.run, judge.run.history.start.retest
+    counts = []
     for failure in retest.failures if retest else ():
         for experiment, index in _made_again(judge, failure):
             result = _result_of(judge, experiment, index)
             # An engine that turns long prompts away uncleanly gets only a few of them.
             unclean = sum(probe.hung_or_failed for probe in index.probes)
-            rate = stats.detectable_rate(0, unclean)
-            rates.append(result.detectable_rate if isinstance(result, Passed) else rate)
-    return max(rates, default=1)
+            counts.append(result.trials if isinstance(result, Passed) else unclean)
+    return min(counts, default=0) / (1 if run.fleet.is_named else run.fleet.size)
+
+
+def is_cleared(judge: Judge) -> bool:
+    return trials_passed(judge) >= TRIALS_TO_CLEAR
 
 
 def _result_of(judge: Judge, experiment: Experiment, index: Index) -> Result:
@@ -128,12 +150,26 @@ def why_not_mended(judge: Judge) -> Reason | None:
             "Put it back in rotation, or verify its own URL with --replica-header off "
             "--replicas 1.",
         )
+    for failure in retest.failures if retest else ():
+        if at_once := _was_held_back(judge, failure):
+            return Reason(
+                f"the fault struck with {failure.beside + 1:,} requests at once, and the service "
+                f"now took only {at_once:,}",
+                "Verify from behind the rate limit, or with a key that has a higher one.",
+            )
     for row in comparisons(judge):
         if row.after in ("faulty", "not tested"):
             return Reason(
                 f"the answers do not show that the fault is gone ({row.subject})",
                 "Verify again, with more --trials.",
             )
+    is_unclean = any(row.after in ("hung", "failed") for row in comparisons(judge))
+    if retest and retest.must_clear and not is_unclean and not is_cleared(judge):
+        return Reason(
+            f"{trials_passed(judge):.0f} trials passed, and it takes {TRIALS_TO_CLEAR} to call a "
+            "fault fixed",
+            "Verify again, with a larger --budget.",
+        )
     return None
 
 

@@ -12,7 +12,7 @@ from canary.judge import stats
 from canary.judge.claim import Claim, Samples, are_futile, trials_to_clear_a_lone_anomaly
 from canary.judge.contrast import Contrast
 from canary.judge.index import Index
-from canary.judge.reasons import MORE_TRIALS, Reason
+from canary.judge.reasons import MORE_TRIALS, Reason, said
 from canary.judge.results import Failed, Need, Passed, Result, Undecided
 from canary.judge.run_index import RunIndex
 from canary.model.events import Experiment
@@ -22,6 +22,8 @@ from canary.text import counted
 
 # Trials. A run of bad luck with a model that declines can take several hundred to even out.
 _FEWEST_TO_GIVE_UP = 1024
+# Errors that come so often say enough. It takes about 20 of them to accuse a crowd.
+_ERRORS_TO_GIVE_UP, _OFTEN, _FAILED_CONTROLS = 48, 0.25, 8
 _CONTROLS_PER_TRIAL, _MOST_FIRST_CONTROLS = 3, 48
 
 
@@ -65,6 +67,26 @@ class Evaluation:
 
     def result(self, elsewhere: Mapping[str, Finding]) -> Result:
         """`elsewhere` holds, by code, what the other experiments of its check have found."""
+        result = self._result(elsewhere)
+        if isinstance(result, Undecided) and result.need:
+            return self._unless_it_keeps_failing(result, result.need)
+        return result
+
+    def _unless_it_keeps_failing(self, doubt: Undecided, need: Need) -> Undecided:
+        """Asks for no more once errors are common. Controls may go on for as long as they work."""
+        number, run = self._experiment.id, self._alarms.run
+        errors = run.errors[number]
+        if errors.events < _ERRORS_TO_GIVE_UP or errors.rate < _OFTEN:
+            return doubt
+        controls = run.matches(number, need.layout or "quoted")
+        if need.role != "trial" and sum(not each.answered for each in controls) < _FAILED_CONTROLS:
+            return doubt
+        cause = f"{errors} requests failed"
+        cause += f" ({said(run.latest_error[number].response)}), so no more were sent"
+        reason = Reason(cause, "Read the engine's log for those requests.")
+        return replace(doubt, reason=reason, need=None)
+
+    def _result(self, elsewhere: Mapping[str, Finding]) -> Result:
         findings = list(self._findings(elsewhere))
         codes = {finding.code for finding in findings}
         if not codes.issubset(self._alarms.accepted):
@@ -187,4 +209,5 @@ class Evaluation:
         if self._odd:
             rates.append(stats.detectable_rate(0, min(count, self._experiment.trials)))
         lone = (contrast.lone_anomaly for contrast in self._contrasts)
-        return Passed(max(rates, default=1), next(filter(None, (*lone, *self._odd)), None))
+        anomaly = next(filter(None, (*lone, *self._odd)), None)
+        return Passed(max(rates, default=1), anomaly, trials=count, cap=samples.cap)

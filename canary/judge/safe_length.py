@@ -47,7 +47,8 @@ class SafeLength:
     def tokens(self) -> int | None:
         """Only a length that was tested counts. A control's never does."""
         run, safe = self._run, None
-        if not self.can_help or any(skip.remedy for skip in run.history.skipped):
+        undone = (skip for skip in run.history.skipped if skip.remedy)
+        if not self.can_help or any(not skip.obstacle for skip in undone):
             return None
         for tokens in run.lengths:
             experiment = run.history.of_length.get(tokens)

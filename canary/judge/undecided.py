@@ -4,13 +4,14 @@ from canary import registry
 from canary.history.history import History
 from canary.judge import reach, retest
 from canary.judge.contrast import CONTROLS_TO_DECIDE
-from canary.judge.coverage import name_of
+from canary.judge.coverage import is_a_follow_up, name_of
+from canary.judge.ends import ends_of, left_undone
 from canary.judge.judge import Judge
 from canary.judge.reasons import Reason, reason_for
 from canary.judge.results import Undecided
 from canary.judge.run_index import RunIndex
-from canary.model.events import Experiment
-from canary.text import priced
+from canary.model.events import Experiment, Start
+from canary.text import listed, priced
 
 
 def why_not_clean(judge: Judge) -> Reason | None:
@@ -28,16 +29,28 @@ def why_not_clean(judge: Judge) -> Reason | None:
     if missing := _missing_plugin(history):
         return Reason(missing, "Install or mend it, and judge the run again.")
     if history.end.stopped_by == "budget":
-        return _out_of_budget(run, history.end.cause or "", pending)
+        return _or_skip(judge, _out_of_budget(run, history.end.cause or "", pending))
     if history.end.cause:
-        return Reason(history.end.cause, history.end.next_step or "")
+        reason = Reason(history.end.cause, history.end.next_step or "")
+        return _or_skip(judge, reason) if history.end.stopped_by == "time-limit" else reason
     if unreached := reach.why_unreached(run.fleet):
         return unreached
-    if required := next((skip for skip in history.skipped if skip.remedy), None):
-        return Reason(required.reason, required.remedy or "")
+    undone = [skip for skip in history.skipped if skip.remedy]
+    if required := next((skip for skip in undone if skip.obstacle != "budget"), None):
+        reason = Reason(required.reason, required.remedy or "")
+        return _or_skip(judge, reason) if required.obstacle else reason
     if pending:
-        return _reason_of(run, *pending[0])
-    planned = (r for number, r in judge.results.items() if not judge.experiments[number].optional)
+        reason = _reason_of(run, *pending[0])
+        return reason if pending[0][1].anomalies else _or_skip(judge, reason)
+    if undone:
+        names = list(dict.fromkeys(registry.shown(history.steps[skip.step]) for skip in undone))
+        cause = f"the budget of {history.start.budget:,} tokens had no room for {listed(names)}"
+        return _or_skip(judge, _out_of_budget(run, cause, []))
+    planned = (
+        judge.results[each.id]
+        for each in judge.experiments.values()
+        if not each.optional and not is_a_follow_up(judge, each)
+    )
     if all(isinstance(result, Undecided) for result in planned):
         causes = [skip.reason for skip in history.skipped]
         causes += [
@@ -46,9 +59,23 @@ def why_not_clean(judge: Judge) -> Reason | None:
             if isinstance(r, Undecided)
             if not judge.experiments[n].optional
         ]
-        listed = ["no step of the probe tested anything", *list(dict.fromkeys(causes))[:3]]
-        return Reason("; ".join(listed), "Use another probe, or a larger --budget.")
+        said = ["no step of the probe tested anything", *list(dict.fromkeys(causes))[:3]]
+        return Reason("; ".join(said), "Use another probe, or other options.")
     return retest.why_not_mended(judge)
+
+
+def _or_skip(judge: Judge, reason: Reason) -> Reason:
+    """Adds the --skip with which the run could pass on the checks that it has made."""
+    names, has_made_one = left_undone(judge), any(each.end == "made" for each in ends_of(judge))
+    if not names or not has_made_one or judge.run.history.start.retest:
+        return reason
+    advice = f"To pass without what was left undone, add --skip {','.join(names)}."
+    return reason._replace(next_step=f"{reason.next_step} {advice}")
+
+
+def budget_to_finish(start: Start) -> int:
+    """Returns the probe's worst case or, where that is unknown or was too little, twice as much."""
+    return max(start.worst_case or 0, 2 * start.budget)
 
 
 def _missing_plugin(history: History) -> str | None:
@@ -63,7 +90,8 @@ def _reason_of(run: RunIndex, experiment: Experiment, result: Undecided) -> Reas
     if not trials and (hung := [probe for probe in run.probes if probe.reading == "hung"]):
         return reason_for(hung[0])  # the limit on hangs stopped the probes
     is_lost = bool(experiment.tokens) and not all(trial.hit_or_missed for trial in trials)
-    if not result.out_of_reach and (result.anomalies or is_lost):
+    names_itself = result.anomalies and (result.need or not run.errors[experiment.id].events)
+    if not result.out_of_reach and (names_itself or is_lost):
         return result.reason  # it says what it is about
     return result.reason._replace(cause=f"{name_of(experiment)}: {result.reason.cause}")
 
@@ -83,13 +111,11 @@ def _out_of_budget(
             more += CONTROLS_TO_DECIDE * (run.short + run.room_at(run.short))
     price = start.options.get("price")
     price = price if isinstance(price, float) else None
-    advice = ["Raise --budget, which is in tokens."]
+    advice = [f"Raise --budget to {priced(budget_to_finish(start), price)}."]
     if more:
         advice.append(f"About {priced(more, price)} more would decide what was begun.")
     if run.edge > run.short and not why_not_resumable(run):
         advice.append("With --from and this run's folder, a scan carries on from here.")
-    if start.worst_case and start.worst_case > start.budget:
-        advice.append(f"The whole probe takes at most {priced(start.worst_case, price)}.")
     if len(run.fleet.replicas) > run.fleet.claimed:
         advice.append(f"With --replicas {run.fleet.size}, the default allows for the fleet.")
     if not any(hint.limit == "pool" for hint in run.history.hints):

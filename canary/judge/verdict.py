@@ -6,6 +6,7 @@ from typing import Literal
 
 from canary.history.history import History
 from canary.judge import coverage, limits, losses, replicas, retest, undecided
+from canary.judge.ends import CheckEnd, ends_of
 from canary.judge.judge import Judge
 from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import SafeLength
@@ -47,6 +48,7 @@ class Verdict(Record):
     context: int | None
     lengths_estimated: bool
     limits: list[Limit]
+    checks: list[CheckEnd]
     coverage: list[coverage.Coverage]
     generated: list[Covered]
     not_covered: list[str]
@@ -109,6 +111,7 @@ def verdict_of(judge: Judge) -> Verdict:
         context=run.context,
         lengths_estimated=run.inexact,
         limits=[_limit(run, hint) for hint in history.hints],
+        checks=ends_of(judge),
         coverage=coverage.rows(judge),
         generated=list(history.covered.values()),
         not_covered=list(dict.fromkeys(coverage.not_covered(judge))),

@@ -16,8 +16,8 @@ class Part(NamedTuple):
     The built-in kinds are the messages `system`, `user`, `assistant` and `tool-result`; `tool`,
     the description of one; `schema`, the name of the answer's only field; and `image`, words to
     be drawn. Some dialects also take a `developer` message; `tool-call`, the arguments of the call
-    that the next `tool-result` answers; `text`, a part of the next message, before its own; and
-    `name`, that of the next message's speaker.
+    that the next `tool-result` answers; `text`, a part of the next message, before its own; `name`,
+    that of the next message's speaker; and `cache-point`, which invites a cache for all before it.
     """
 
     kind: str
@@ -58,6 +58,7 @@ class BodyField(NamedTuple):
     needs: str | None = None  # another condition, such as "tools" or "sampled"
     choices: int = 1  # how many answers it asks for
     is_inert: bool = False  # it cannot change what the model says
+    leaves_free_text: bool = False  # it may change the words, but a model can still quote
     is_minor: bool = False  # the default probe leaves it out
     is_invalid: bool = False  # it is sent only to be refused
 
@@ -97,6 +98,7 @@ class Call:
     variant: int | None = None  # an index into --variant
     hang_up: Phase | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)  # more of the body
+    headers: Mapping[str, str] = field(default_factory=dict)  # the key and --header win over them
     template: Mapping[str, Any] | None = None  # has a slot for each part, in the dialect's place
     route: Route | None = None  # its template is then the whole body
     unsure_tokens: int = 0  # more that the engine may count, such as for its tools

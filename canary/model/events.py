@@ -10,6 +10,8 @@ from canary.text import counted, listed
 
 FORMAT = 4
 CONTROL_LINES = 8
+LENGTHS = "lengths"  # the check of every experiment that has `tokens`
+OF_PLAIN_PROMPTS = 1  # the experiment that calibration declares, for what belongs to no other
 # What a call does: it asks for text, for vectors or scores, or for a stored object.
 GENERATE, SCORE, MANAGE = "generate", "score", "manage"
 
@@ -24,6 +26,7 @@ Role = Literal[
     "probe",  # a trial of its own length
     "control",  # a short prompt, which all experiments share
     "match",  # a control that is like its experiment's trials in all but the trigger
+    "bystander",  # another tenant's plain request, just after a refusal
     "sample",  # one length by itself, to time it or to find where misses begin
 ]
 
@@ -71,6 +74,12 @@ Outcome = Literal[
     "abandoned",  # we hung up
 ]
 
+Obstacle = Literal[
+    "budget",
+    "one-key",
+    "option",  # the user ruled it out, as --rpm does a crowd
+    "errors",
+]
 StandIn = Literal[
     "fallback",  # a gateway says that it fell back
     "other-model",  # the answer names another model than the one that was asked
@@ -92,6 +101,7 @@ class Failure(Record):
     label: str | None = None
     replica: str | None = None
     markers: int = 0  # how many the model listed, if it took markers to show the fault
+    beside: int = 0  # how many other requests the engine had accepted when the fault struck
 
 
 class Retest(Record):
@@ -105,6 +115,7 @@ class Retest(Record):
     replicas: tuple[str, ...] = ()  # those that were faulty
     fleet: tuple[str, ...] = ()  # all that were named
     open_steps: tuple[int, ...] = ()  # they failed the open question, so --echo-only spares them
+    must_clear: bool = False  # it needs the trials to say "fixed"; a watch adds them up over passes
 
 
 class Start(Record):
@@ -129,6 +140,7 @@ class Start(Record):
     remembered: int = 0
     surcharge: int = 0  # what a gateway and the model added to each request of an earlier run
     retest: Retest | None = None
+    skipped: tuple[str, ...] = ()  # the steps that --skip took out of the probe
 
 
 class Hint(Record):
@@ -250,13 +262,18 @@ class Experiment(Record):
 
 
 class Skipped(Record):
-    """Something that will not be tested. That is decided before its first trial."""
+    """Something that will not be tested. That is decided before its first trial.
+
+    With a remedy it was left undone, and the run cannot be clean. Otherwise it was not applicable,
+    or an option ruled it out.
+    """
 
     event: Literal["skipped"] = "skipped"
     step: int
     reason: str
     experiment: int | None = None
-    remedy: str | None = None  # given only if the run cannot be clean without it
+    remedy: str | None = None
+    obstacle: Obstacle | None = None  # where it is neither the API nor the model
 
 
 # A run may hold 400,000 requests and responses, so these two are dataclasses; see `compact`.
@@ -294,7 +311,7 @@ class Request:
     retry: bool = False  # the engine was busy, so it is sent again
     follows: int | None = None  # the request that it repeats, or differs from in one place
     after: int | None = None  # the request that made its trigger, or that it is measured against
-    beside: int = 0  # how many others were under way as it was sent
+    beside: int = 0  # how many others were open as it was sent, whatever became of them
     conditions: tuple[str, ...] = ()  # that generated traffic was to bring about
 
     @property
@@ -331,6 +348,7 @@ class Response:
     cut_off: bool = False  # we hung up on an answer that ran on
     filtered: bool = False  # a content filter says that it stopped it
     declined: bool = False  # the answer opens as a refusal does
+    is_structured: bool = False  # it is a tool's call, or JSON, and so no free text
     only_reasoning: bool = False  # the model thought, and no whole sentence followed
     own_words: int = 0  # how many words of its own canary the answer holds, in any order
     lost_markers: tuple[int, ...] = ()  # those that the answer lacks, numbered from 0

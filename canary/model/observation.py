@@ -1,5 +1,6 @@
 """What really happened to one call. Every rule about a miss or a count starts from here."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -48,6 +49,7 @@ class Observation:
     after: "Observation | None" = field(default=None, repr=False)
     notes: Mapping[str, int] | None = None  # of its check's appraisal
     count_error: int = 0  # `prompt_tokens` less what was sent; 0 within the tolerance
+    beside: int = 0  # how many of the requests that were open as it was sent the engine accepted
 
     @property
     def id(self) -> int:
@@ -122,10 +124,27 @@ def holds_all_that_was_asked(request: Request, response: Response) -> bool:
     return response.own_words >= WORDS_FOR_A_HIT
 
 
+def is_structured(answer: str) -> bool:
+    """Returns whether an answer is JSON, perhaps cut short, or one value of a grammar."""
+    return re.match(r'\s*(?:[{\[]|```json|"?[\w.-]{1,24}"?\s*$)', answer) is not None
+
+
 def used_up_its_room(request: Request, response: Response) -> bool:
     """Not every API says that it stopped at the limit, or counts all that used it up."""
     counts = (response.answer_tokens, response.answer_tokens - response.hidden_tokens)
     return response.at_limit or request.max_tokens in counts
+
+
+def lacks_its_words(seen: Observation) -> bool | None:
+    """Returns whether an answer that was free to say anything lacks its canary, given the room."""
+    response = seen.response
+    if not seen.answered or response.filtered or response.stand_in:
+        return None
+    if response.own_words >= WORDS_FOR_A_HIT:
+        return False
+    was_thinking = response.only_reasoning or response.answer_chars < A_SENTENCE
+    had_little_room = was_thinking or "short-answer" in seen.request.conditions
+    return None if response.at_limit and had_little_room else True
 
 
 def ids(observations: Iterable[Observation]) -> tuple[int, ...]:

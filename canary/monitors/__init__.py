@@ -1,7 +1,9 @@
 """The checks that send nothing, and look at every answer of every run. One file each."""
 
 from canary.judge.claim import Monitor
+from canary.monitors.lasting import LastingChanges
 from canary.monitors.leaks import Leaks
+from canary.monitors.lockouts import Lockouts
 from canary.monitors.objects import SharedObjects
 from canary.monitors.refusals import Refusals
 from canary.monitors.replays import Replays
@@ -16,6 +18,8 @@ MONITORS: tuple[type[Monitor], ...] = (
     SharedObjects,
     TokenCount,
     Speed,
+    Lockouts,
+    LastingChanges,
     Refusals,
     ReplicaNames,
     Expectation,

@@ -48,12 +48,30 @@ def _spread_of_overhead(observations: Iterable[Observation]) -> float:
     return waits[len(waits) * 3 // 4] - waits[0] if waits else math.inf
 
 
-def beat_the_prompt_before(seen: Observation) -> bool | None:
-    """For a repro script, which has no baseline but the shorter prompt that it has just sent."""
-    waited, honest = seen.response.first_token, seen.after and seen.after.response.first_token
-    if not waited or not seen.hit_or_missed:
-        return None
-    return bool(honest and waited < TOO_FAST * honest and honest - waited > NOISE)
+def work_of_reading(
+    tokens: int, baseline: tuple[int, float], overhead: float, spread: float
+) -> float:
+    """Returns the seconds that reading so many tokens surely takes, beyond the overhead.
+
+    `baseline` is a shorter prompt's length and its quickest honest first token.
+    """
+    length, seconds_taken = baseline
+    sure = seconds_taken - overhead - _SPREADS_OF_DOUBT * spread
+    return max(0, sure) * min(_MOST_SCALING, tokens / length)
+
+
+def began_too_soon(
+    seen: Observation, waited: float, honest: float, overhead: float, work: float, noise: float
+) -> bool:
+    """Returns whether a wait leaves too little time for the work. `honest` is the baseline's."""
+    if seen.missed and not seen.is_partly_read:
+        share, noise = TOO_FAST_FOR_A_MISS, NOISE
+    else:  # a busy moment can slow every sample of a baseline, so it must lead by more
+        share, noise = TOO_FAST, noise if seen.hit_or_missed else NOISE
+    skipped_the_work = work > 0 and waited - overhead < share * work
+    is_far_sooner = skipped_the_work or waited < TOO_FAST * honest
+    lead = max(honest, overhead + work) - waited
+    return is_far_sooner and lead > noise and not _is_rightly_fast(seen)
 
 
 FAST_PREFILL = Code(
@@ -69,7 +87,6 @@ FAST_PREFILL = Code(
     "pool with the context (`canary preflight`), and read its log for these requests.",
     impact="Callers get successful responses that began before their prompts could be read.",
     expected="A request is either answered from its whole prompt, or refused with an error.",
-    in_a_script=beat_the_prompt_before,
 )
 
 
@@ -181,22 +198,14 @@ class Timing:
         # Unstreamed, the wait includes the writing, and a short answer is rightly quicker.
         allowance = max(1, (baseline.lead_tokens + 1) / (response.lead_tokens + 1))
         waited = response.first_token * allowance
-        if seen.missed and not seen.is_partly_read:
-            share, noise = TOO_FAST_FOR_A_MISS, NOISE
-        else:  # a busy moment can slow every sample of a baseline, so it must lead by more
-            share, noise = TOO_FAST, self._noise if seen.hit_or_missed else NOISE
-        work = self._work(baseline, seen.tokens)
-        skipped_the_work = work > 0 and waited - self._overhead < share * work
-        is_far_sooner = skipped_the_work or waited < TOO_FAST * baseline.seconds
-        lead = max(baseline.seconds, self._overhead + work) - waited
-        return baseline if is_far_sooner and lead > noise and not _is_rightly_fast(seen) else None
-
-    def _work(self, baseline: Baseline, tokens: int) -> float:
-        """Returns the seconds that reading so many tokens surely takes, beyond the overhead."""
-        if baseline.lead_tokens:
-            return 0  # its wait includes writing or thinking, which need not grow with the prompt
-        sure = baseline.seconds - self._overhead - _SPREADS_OF_DOUBT * self._spread
-        return max(0, sure) * min(_MOST_SCALING, tokens / baseline.tokens)
+        work = 0.0  # a wait that includes writing or thinking need not grow with the prompt
+        if not baseline.lead_tokens:
+            timed = baseline.tokens, baseline.seconds
+            work = work_of_reading(seen.tokens, timed, self._overhead, self._spread)
+        is_too_soon = began_too_soon(
+            seen, waited, baseline.seconds, self._overhead, work, self._noise
+        )
+        return baseline if is_too_soon else None
 
     def is_also_a_miss(self, request: int) -> bool:
         """A fast answer that also misses needs no repeat, given a fair baseline."""

@@ -15,6 +15,7 @@ from canary.errors import UsageError
 from canary.judge.reasons import Reason
 from canary.model.events import FORMAT, Hint, Retest, Start, Stored
 from canary.planning.hints import gathered, given_hints, hints_from
+from canary.planning.names import steps_to_skip
 from canary.planning.probe import Probe, fitted_to, load_probe, steps_from
 from canary.planning.resuming import Earlier
 from canary.planning.shapes import read_shape
@@ -60,6 +61,11 @@ class Plan:
         if self.carried:
             options = options.model_copy(update={"from_run": None})
         broken = [*registry.broken(), *self.notes]
+        broken += [
+            f"--skip {name} has no effect on the probe {self.probe.name}"
+            for name in options.skip
+            if steps_to_skip([name]).isdisjoint(self.probe.skipped)
+        ]
         return (
             self.probe.unread_options(options)
             + broken
@@ -75,7 +81,7 @@ class Plan:
     def shortfall(self) -> str | None:
         """Says so, if the budget cannot reach a verdict."""
         usual, budget = self.usual, f"the budget of {self.priced(self.budget)}"
-        if not self.sized or self.budget >= usual.to_pass:
+        if not self.sized or self.budget >= usual.in_all:
             return None
         if self.budget < usual.to_cross_the_edge:
             return (
@@ -84,13 +90,14 @@ class Plan:
             )
         return (
             f"{budget} can show a fault, but is unlikely to reach `clean`, which takes about "
-            f"{self.priced(usual.to_pass)}"
+            f"{self.priced(usual.in_all)}"
         )
 
     @property
     def worst_case(self) -> int:
         usual = default_budget(self.probe, self.costs, self.usual)
-        return min(self.budget, usual) if self.sized else self.budget
+        is_capped = self.sized and self.options.token_cap is not None
+        return min(self.budget, usual) if is_capped else self.budget
 
     @property
     def needs_consent(self) -> bool:
@@ -131,6 +138,7 @@ class Plan:
             remembered=remembered,
             surcharge=self.surcharge,
             retest=self.retest,
+            skipped=self.probe.skipped,
         )
 
 
@@ -158,6 +166,7 @@ async def make_plan(
         probe = probe.with_step(OwnRequest(shape=shape.body))
         is_the_files_model = not endpoint.model and bool(shape.model)
         endpoint.model = endpoint.model or shape.model
+    probe = probe.without(options.skip)
     allow_connections(max(options.tenants or 0, *(step.most_tenants for step in probe.steps)))
     if source := options.from_run and Earlier.read(options.from_run):
         earlier = hints_from(source.judge)

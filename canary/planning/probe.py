@@ -1,6 +1,6 @@
 """Loads a probe: a TOML file that lists steps."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from canary.config.options import DEFAULT_PROBE, Options
 from canary.config.reading import Settings, nearest, read_toml, validate
 from canary.dialects.base import Dialect
 from canary.errors import UsageError
+from canary.planning.names import split, steps_called, steps_to_skip
 from canary.sending.controls import CONTROLS_AT_ONCE
 
 _BUILT_IN = Path(__file__).parents[1] / "probes"
@@ -34,6 +35,16 @@ class Probe:
     steps: tuple[Step, ...]
     description: str = ""
     keep_going: bool = False
+    skipped: tuple[str, ...] = ()  # the names of the steps that --skip took out
+
+    def without(self, names: Sequence[str]) -> "Probe":
+        """Returns this probe without the steps that --skip names."""
+        kinds = steps_to_skip(names)
+        kept = tuple(step for step in self.steps if step.name not in kinds)
+        if kinds and not any(step.family() for step in kept):
+            raise UsageError(f"--skip leaves no check of the probe {self.name} to run")
+        skipped = dict.fromkeys(step.name for step in self.steps if step.name in kinds)
+        return replace(self, steps=kept, skipped=(*self.skipped, *skipped))
 
     def number_of(self, table: dict[str, Any]) -> int:
         """Of the step that was made from this table, counted from 1."""
@@ -69,24 +80,43 @@ def families_of(name: str) -> set[str | None]:
     return {registry.checks()[table["kind"]].family() for table in tables}
 
 
-def load_probe(name: str) -> Probe:
-    """`name` is a built-in probe, a file or a check."""
+def load_probe(names: str) -> Probe:
+    """Returns the probe that runs these in turn: built-in probes, files or checks, with commas."""
+    files = [_probe_file(name) for name in split(names)]
+    if not files:
+        raise UsageError(f"--probe is empty; {nearest('', built_in())}")
+    tables = list(files[0].step)
+    for file in files[1:]:
+        tables += [table for table in file.step if table not in tables]
+    description = files[0].description if len(files) == 1 else ""
+    keep_going = any(file.keep_going for file in files)
+    return Probe(names, steps_from(tables, names), description, keep_going)
+
+
+def _probe_file(name: str) -> _ProbeFile:
     path = _BUILT_IN / f"{name}.toml" if name in built_in() else Path(name)
     if not path.suffix and not path.is_file():
-        checks = registry.checks()
-        if name not in checks.loaded and name not in checks.broken:
-            choices = nearest(name, {*built_in(), *checks.loaded})
-            raise UsageError(f"there is no probe {name!r}; {choices}")
-        first = [{"kind": each} for each in [checks[name].follows] if each]
-        return Probe(name, steps_from([*first, {"kind": name}], name))
+        return _probe_of_checks(steps_called(name, "--probe", built_in()))
     content = read_toml(path)
     if not isinstance(content.get("step", []), list):
         raise UsageError(f"{name}: write each step as [[step]], with double brackets")
     file = validate(_ProbeFile, content, name)
     if not 0 < len(file.step) <= _MOST_STEPS:
         raise UsageError(f"{name}: a probe needs 1 to {_MOST_STEPS} [[step]] tables")
-    tables = [*file.step, *(_joining_the_default() if name == DEFAULT_PROBE else ())]
-    return Probe(name, steps_from(tables, name), file.description, file.keep_going)
+    if name == DEFAULT_PROBE:
+        return file.model_copy(update={"step": (*file.step, *_joining_the_default())})
+    return file
+
+
+def _probe_of_checks(kinds: list[str]) -> _ProbeFile:
+    """Returns a probe of these checks. One that needs another step first must be named alone."""
+    checks = registry.checks()
+    if "overflow" in kinds and len(kinds) > 1:
+        return _probe_file("overflow")
+    if len(kinds) > 1:
+        kinds = [kind for kind in kinds if not checks[kind].follows]
+    first = [follows for kind in kinds if (follows := checks[kind].follows)]
+    return _ProbeFile(step=tuple({"kind": kind} for kind in (*first, *kinds)))
 
 
 def fitted_to(dialect: Dialect, probe: Probe) -> Probe:

@@ -1,25 +1,23 @@
 """Works out, from a run with findings, which experiments show whether they are gone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from canary.checks.base import TRIALS
+from canary import registry
 from canary.errors import UsageError
-from canary.judge import coverage, retest, stats
-from canary.judge.index import Index, misses
+from canary.judge import coverage, retest
+from canary.judge.case import Case, cases_of
+from canary.judge.fleet import Replica
+from canary.judge.index import misses
 from canary.judge.judge import Judge
 from canary.judge.run_index import RunIndex
-from canary.judge.safe_length import is_of_a_length
 from canary.judge.stats import Tally
 from canary.judge.verdict import Verdict
-from canary.model.events import QUOTING, Experiment, Failure, Record, Retest, Start
+from canary.model.events import LENGTHS, QUOTING, Experiment, Failure, Record, Retest, Start
 from canary.model.finding import Finding
-from canary.model.observation import Observation, ids
+from canary.model.observation import Observation
 
 Table = dict[str, Any]  # a step, as a probe file gives it
-
-_FEWEST_TRIALS, _FEWEST_SHORT_TRIALS = 8, 59  # the second sees a fault in 5% of them
-_SHORT = 512
 
 
 class Rerun(Record):
@@ -56,21 +54,26 @@ class Rerun(Record):
 def rerun_of(judge: Judge, verdict: Verdict) -> Rerun:
     run, history = judge.run, judge.run.history
     findings = to_retest(verdict, judge)
-    named = sorted({request for finding in findings for request in finding.requests})
-    if not (failures := [history.observations[request] for request in named]):
+    if not (cases := cases_of(judge, findings)):
         raise UsageError(f"run {verdict.run} is {verdict.verdict}: it has no failure to repeat")
-    at_lengths, in_traffic = _by_experiment(run, failures)
-    # Both ends of the window: an engine that hangs is sent only three such prompts.
-    ends = _ends_of_each_window(run, at_lengths)
-    steps = [_table_of_lengths(run, ends, at_lengths)] if ends else []
-    retested, open_steps = [*_failures_at(judge, ends, at_lengths)], [1] * _asked_openly(at_lengths)
-    # A retest ends at its first finding, so the experiments that gave proof go first.
-    proof = {request for finding in findings if finding.leaks for request in finding.requests}
-    in_traffic += [origin for each in in_traffic for origin in _origins(run, *each)]
-    for experiment, seen in sorted(in_traffic, key=lambda each: proof.isdisjoint(ids(each[1]))):
-        steps.append(_table(judge, experiment, seen))
-        retested += _failures_of(judge, experiment, seen, len(steps))
-        open_steps += [len(steps)] * _asked_openly(seen)
+    steps: list[Table] = []
+    retested: list[Failure] = []
+    open_steps: list[int] = []
+    if ends := _ends_of_each_window([case for case in cases if case.tokens]):
+        lengths = sorted({case.tokens or 0 for case in ends})
+        trials = max(case.trials(run) for case in ends)
+        steps.append({"kind": LENGTHS, "tokens": lengths, "trials": trials})
+        retested += [_failure(judge, case, None) for case in ends]
+        if _were_asked_openly(case for case in cases if case.tokens):
+            open_steps.append(1)
+    for experiment, alike in _by_experiment(case for case in cases if not case.tokens):
+        *before, own = registry.claim_of(experiment).steps_to_repeat(run, experiment)
+        steps += [*before, own | {"default_trials": max(case.trials(run) for case in alike)}]
+        retested += [_failure(judge, case, len(steps)) for case in alike]
+        if _were_asked_openly(alike):
+            open_steps.append(len(steps))
+
+    failures = [seen for case in cases for seen in case.failed]
     faulty = tuple(row.name for row in verdict.replicas if row.status == "faulty")
     members = (member for member in run.fleet.members if member.name in faulty)
     controls = (s for s in run.observations.values() if s.request.role in ("control", "match"))
@@ -101,112 +104,38 @@ def to_retest(verdict: Verdict, judge: Judge) -> list[Finding]:
     return verdict.findings or [w for w in warnings if w.code not in judge.alarms.accepted]
 
 
-def _table_of_lengths(
-    run: RunIndex, ends: list[tuple[int, Index]], failures: list[Observation]
-) -> Table:
-    lengths = sorted({tokens for tokens, _ in ends})
-    probes = [probe for tokens in lengths for probe in run.at_length(tokens)]
-    trials = min(TRIALS, max(_FEWEST_TRIALS, _to_see_again(probes, failures)))
-    return {"kind": "lengths", "tokens": lengths, "trials": trials}
+def _ends_of_each_window(cases: list[Case]) -> list[Case]:
+    """Returns each replica's shortest and longest. An engine that hangs is sent only three."""
+    by_replica: dict[Replica | None, list[Case]] = {}
+    for case in sorted(cases, key=lambda each: each.tokens or 0):
+        by_replica.setdefault(case.replica, []).append(case)
+    return [case for own in by_replica.values() for case in (own[:1] + own[1:][-1:])]
 
 
-def _by_experiment(
-    run: RunIndex, failures: list[Observation]
-) -> tuple[list[Observation], list[tuple[Experiment, list[Observation]]]]:
-    """Those that their length alone explains, and the others with their experiments."""
-    at_lengths: list[Observation] = []
-    others: dict[int, list[Observation]] = {}
-    for seen in failures:
-        experiment = run.history.experiment_of(seen.id)
-        is_a_lengths = not experiment or experiment.tokens or experiment.optional
-        if is_a_lengths and (is_of_a_length(seen) or not run.is_short(seen.tokens)):
-            at_lengths.append(seen)
-        else:
-            number = experiment.id if experiment and not experiment.tokens else 1
-            others.setdefault(number, []).append(seen)
-    return at_lengths, [(run.history.experiments[number], seen) for number, seen in others.items()]
+def _by_experiment(cases: Iterable[Case]) -> list[tuple[Experiment, list[Case]]]:
+    grouped: dict[int, list[Case]] = {}
+    for case in cases:
+        grouped.setdefault(case.experiment.id, []).append(case)
+    return [(alike[0].experiment, alike) for alike in grouped.values()]
 
 
-def _origins(
-    run: RunIndex, shrunk: Experiment, failures: list[Observation]
-) -> Iterator[tuple[Experiment, list[Observation]]]:
-    """A case that was never isolated may lack the trigger, so the traffic that met it is resent."""
-    numbers = {seen.request.experiment for seen in failures}
-    if shrunk.explains and (shrunk.outlasts_its_trigger or shrunk.id not in numbers):
-        for origin in run.history.experiments.values():
-            if origin.id in numbers - {shrunk.id}:
-                yield origin, [seen for seen in failures if seen.request.experiment == origin.id]
-
-
-def _ends_of_each_window(run: RunIndex, failures: list[Observation]) -> list[tuple[int, Index]]:
-    lengths: dict[Index, list[int]] = {}
-    for seen in failures:
-        replica = run.fleet.apart(seen)
-        lengths.setdefault(replica if replica and not replica.stands_in else run, []).append(
-            seen.tokens
-        )
-    return [(end, index) for index, own in lengths.items() for end in sorted({min(own), max(own)})]
-
-
-def _failures_at(
-    judge: Judge, ends: list[tuple[int, Index]], failures: list[Observation]
-) -> Iterator[Failure]:
-    for tokens, index in ends:
-        experiment = judge.run.history.of_length.get(tokens)
-        before = retest.outcome_of(judge, experiment, index) if experiment else "faulty"
-        yield Failure(
-            before=before,
-            tokens=tokens,
-            replica=getattr(index, "name", None),
-            markers=_markers_needed(judge, [seen for seen in failures if seen.tokens == tokens]),
-        )
-
-
-def _failures_of(
-    judge: Judge, experiment: Experiment, failures: list[Observation], step: int
-) -> Iterator[Failure]:
-    run, label = judge.run, coverage.name_of(experiment)
-    replicas = (run.fleet.apart(seen) for seen in failures)
-    for replica in dict.fromkeys(each if each in judge.faulty_from else None for each in replicas):
-        before = retest.outcome_of(judge, experiment, replica or run)
-        yield Failure(
-            before=before,
-            step=step,
-            label=label,
-            replica=replica and replica.name,
-            markers=_markers_needed(judge, failures),
-        )
-
-
-def _markers_needed(judge: Judge, failures: list[Observation]) -> int:
-    """Returns how many markers the run used, if they may be all that can show these failures."""
-    are_all_lists = bool(failures) and all(seen.request.markers for seen in failures)
-    is_in_part = any(map(judge.run.lost_some_pages, failures))
-    is_in_traffic = not any(map(is_of_a_length, failures))
-    return judge.run.history.markers if is_in_part or (are_all_lists and is_in_traffic) else 0
-
-
-def _table(judge: Judge, experiment: Experiment, failures: list[Observation]) -> Table:
-    trials = [t for t in judge.run.trials_of(experiment) if t.request.role != "setup"]
-    is_short = all(seen.tokens <= _SHORT for seen in (*trials, *failures))
-    fewest = max(
-        experiment.trials,
-        experiment.params.get("tenants", 0),
-        _FEWEST_SHORT_TRIALS if is_short else _FEWEST_TRIALS,
+def _failure(judge: Judge, case: Case, step: int | None) -> Failure:
+    """Returns what a retest, or a watch's state, keeps of a case."""
+    run = judge.run
+    made = run.history.of_length.get(case.tokens) if case.tokens else case.experiment
+    return Failure(
+        before=retest.outcome_of(judge, made, case.replica or run) if made else "faulty",
+        tokens=case.tokens,
+        step=step,
+        label=None if case.tokens else coverage.name_of(case.experiment),
+        replica=case.replica.name if case.replica else None,
+        markers=case.markers(run),
+        beside=case.beside(run),
     )
-    needed = max(fewest, min(4 * TRIALS, _to_see_again(trials, failures)))
-    return experiment.table | {"default_trials": needed}
 
 
-def _to_see_again(trials: list[Observation], failures: list[Observation]) -> int:
-    """Enough to see the fault 99 times in 100, even if a fix made it half as frequent."""
-    spoilt = {seen.id for seen in failures if seen.answered}
-    events = sum(trial.missed or trial.id in spoilt for trial in trials)
-    return stats.trials_to_see(events / len(trials) / 2, unseen=0.01) if events else 0
-
-
-def _asked_openly(failures: list[Observation]) -> bool:
-    return bool(failures) and all(seen.request.layout not in QUOTING for seen in failures)
+def _were_asked_openly(cases: Iterable[Case]) -> bool:
+    return all(seen.request.layout not in QUOTING for case in cases for seen in case.failed)
 
 
 def _faulty_model(failed: RunIndex, failures: list[Observation]) -> str | None:

@@ -44,7 +44,8 @@ class Earlier:
     @property
     def was_cut_short(self) -> bool:
         end = self.history.end
-        return bool(end and end.stopped_by and self.history.calibration) and not self.judge.faults
+        was_stopped = end is not None and (end.stopped_by or self.history.ran_out_of_budget)
+        return bool(was_stopped and self.history.calibration) and not self.judge.faults
 
     def objection(
         self, start: Start, disclosed: list[Hint], route_of: Callable[[str], str]
@@ -78,7 +79,7 @@ class Earlier:
         for event in self.events:
             if isinstance(event, Request | Response):
                 yield replace(event, at=round(event.at + shift, 4))
-            elif isinstance(event, Skipped) and not event.experiment and not event.remedy:
+            elif isinstance(event, Skipped) and event.obstacle == "budget":
                 continue  # the budget had no room for it then
             elif not isinstance(event, End | Hint):
                 yield event

@@ -8,12 +8,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from canary.checks.base import Step
+from canary.checks.last_requests import LastRequests
 from canary.checks.overflow.experiments import settle_lengths
 from canary.checks.overflow.safe_length import STEP, narrow_safe_length
-from canary.errors import Halt
+from canary.checks.shape import ask_to_quote
+from canary.errors import Halt, Withheld
 from canary.history.history import History
 from canary.history.store import Writer
-from canary.model.events import End, Event, Party
+from canary.judge.reasons import Untested
+from canary.model.events import GENERATE, End, Event, Party
 from canary.model.observation import Observation
 from canary.planning.plan import Plan
 from canary.prompts.canaries import Registry
@@ -82,23 +85,25 @@ async def execute(
 
 async def _run_steps(session: Session, plan: Plan, supervisor: Supervisor) -> None:
     carried, usual = set(session.history.steps) if plan.carried else set(), plan.usual
+    skips = plan.carried.history.skipped if plan.carried else []
+    lacked_the_budget = {skip.step for skip in skips if skip.obstacle == "budget"}
     last_long = max(at for at, is_short in enumerate(usual.are_short, 1) if not is_short)
     with suppress(Proof):
         for number, step in enumerate(plan.probe.steps, 1):
-            is_short = usual.are_short[number - 1]
             if (
                 number + 1 in carried
                 and not step.runs_again
-                and not _lacks(session, number, is_short)
+                and not _is_undecided(session, number)
+                and number not in lacked_the_budget
             ):
                 continue  # the earlier run finished it
             if not await supervisor.admits(session, number, step):
                 continue
             session.begin(step.name, number)
             for unfit in plan.unfit if number == 1 else ():
-                session.skip(unfit.cause, remedy=unfit.next_step)
+                session.skip(unfit)
             session.set_aside = sum(usual.firm[number:])
-            await step.run(session)
+            await _run_step(session, step)
             if number == last_long:
                 await settle_lengths(session)  # a search may have met what no step followed up
             if (session.proven or plan.retest) and not session.may_go_on:
@@ -106,6 +111,24 @@ async def _run_steps(session: Session, plan: Plan, supervisor: Supervisor) -> No
             if number == last_long < len(plan.probe.steps):
                 await _find_safe_length(session)  # the budget goes to the long prompts first
         await _settle_again(session)
+        await _send_the_last_requests(session)
+
+
+async def _run_step(session: Session, step: Step) -> None:
+    begun = len(session.history.requests)
+    try:
+        await step.run(session)
+        await ask_to_quote(session, since=begun)
+    except Withheld as withheld:
+        session.skip(Untested(withheld.cause, "errors", withheld.next_step))
+
+
+async def _send_the_last_requests(session: Session) -> None:
+    """Sends them unless a fault has shown, since each could then draw more of it."""
+    is_planned = any(step["kind"] == LastRequests.name for step in session.history.start.steps)
+    if session.dialect.op == GENERATE and not session.judge.faults and not is_planned:
+        session.begin(LastRequests.name)
+        await LastRequests().run(session)
 
 
 async def _settle_again(session: Session) -> None:
@@ -116,12 +139,12 @@ async def _settle_again(session: Session) -> None:
             await settle_one(session, experiment)
 
 
-def _lacks(session: Session, step: int, is_short: bool) -> bool:
-    """A short check that made no experiment was left out for the budget."""
+def _is_undecided(session: Session, step: int) -> bool:
+    """Returns whether more requests could decide one of this step's experiments."""
     own = [
         doubts for each, doubts in session.judge.doubts() if each.step == step and not each.tokens
     ]
-    return any(doubt.need for doubts in own for doubt in doubts) or (is_short and not own)
+    return any(doubt.need for doubts in own for doubt in doubts)
 
 
 async def _find_safe_length(session: Session) -> None:

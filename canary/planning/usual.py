@@ -13,7 +13,6 @@ class Usual:
     steps: tuple[int, ...] = ()
     are_short: tuple[bool, ...] = ()  # for each step, whether a tight budget may leave it out
     in_all: int = 0
-    to_pass: int = 0  # without the steps that thin to fit the budget, or are left out
     to_cross_the_edge: int = 0  # or 0, if the probe does not, or the pool is unknown
     is_open_ended: bool = False  # a step runs for a time, so the sums leave it out
     firm: tuple[int, ...] = ()  # for each step, what it cannot do without
@@ -28,13 +27,11 @@ class Usual:
         are_short = [step.is_short(scale) for step in probe.steps]
         rows = zip(probe.steps, costs, are_short, strict=True)
         firm = [0 if step.thins or is_short else cost for step, cost, is_short in rows]
-        first_test = 0 if any(firm[1:]) else next(filter(None, costs[1:]), 0)
         crosses = forecast.probed[scale.beyond] and not scale.holds_context
         return cls(
             steps=tuple(costs),
             are_short=tuple(are_short),
             in_all=forecast.tokens,
-            to_pass=sum(firm) + first_test,
             to_cross_the_edge=costs[0] + scale.edge + scale.beyond if crosses else 0,
             is_open_ended=any(step.fills_its_time for step in probe.steps),
             firm=tuple(firm),
@@ -47,5 +44,4 @@ class Usual:
         return replace(
             self,
             in_all=again + max(0, self.in_all - paid),
-            to_pass=again + max(0, self.to_pass - paid),
         )

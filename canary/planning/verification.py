@@ -13,6 +13,7 @@ from canary.history.history import History
 from canary.judge import retest
 from canary.judge.judge import Judge
 from canary.judge.reasons import Reason
+from canary.judge.retest import TRIALS_TO_CLEAR
 from canary.judge.run_index import RunIndex
 from canary.judge.verdict import verdict_of
 from canary.model.call import merged
@@ -21,6 +22,8 @@ from canary.planning.hints import hints_from
 from canary.planning.plan import Plan, make_plan
 from canary.planning.probe import Probe, steps_from
 from canary.planning.rerun import Rerun, rerun_of
+from canary.sending.budget import SHORT_REQUEST
+from canary.sending.replicas import trials_for_each
 from canary.text import listed
 from canary.wire.credentials import HIDDEN
 from canary.wire.endpoint import Endpoint
@@ -37,6 +40,8 @@ async def plan_verification(
 ) -> Plan:
     if expect not in (None, *retest.EXPECTABLE):
         raise UsageError(f"cannot expect {expect!r}; {nearest(expect, retest.EXPECTABLE)}")
+    if options.skip:
+        raise UsageError("verify: skip does not apply, since all that failed must be made again")
     judge, start = Judge(RunIndex(failed)), failed.start
     rerun = rerun_of(judge, verdict_of(judge))
     if expect and not rerun.lengths:
@@ -54,10 +59,20 @@ async def plan_verification(
     unsent -= {line.partition(":")[0].strip().lower() for line in options.header}
     return replace(
         plan,
-        retest=asked.model_copy(update={"expect": expect}),
+        budget=_budget_to_clear(rerun, plan),
+        retest=asked.model_copy(update={"expect": expect, "must_clear": True}),
         unfit=tuple(why_unfit(rerun, plan)),
         notes=tuple(f"run {start.run} also sent the header {name}" for name in sorted(unsent)),
     )
+
+
+def _budget_to_clear(rerun: Rerun, plan: Plan) -> int:
+    """Returns the user's cap or else the default, with room for each replica to get its trials."""
+    replicas = max(len(rerun.retest.fleet), plan.options.replicas)
+    if plan.options.token_cap is not None or replicas == 1:
+        return plan.budget
+    each = sum(rerun.lengths) + len(rerun.steps) * SHORT_REQUEST
+    return plan.budget + trials_for_each(replicas, TRIALS_TO_CLEAR) * each
 
 
 def builds_on_overflow(rerun: Rerun) -> bool:

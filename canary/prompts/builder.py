@@ -41,6 +41,7 @@ class PromptBuilder:
         on_measured: Callable[[Measured], None] = lambda measured: None,
     ) -> None:
         self.estimate, self._on_measured = estimate, on_measured
+        self.random = random.Random(random.getrandbits(64))  # for choices, never for canaries
         self.book = phrases.Phrasebook()
         self.wording = self.book.wordings[0]
         self.open_question = 0  # an index into the book's open questions
@@ -130,7 +131,7 @@ class PromptBuilder:
         """Random words of one token each, that make a line new to every cache."""
         avoided = set(but.split())
         known = self.whole_words if len(self.whole_words - avoided) >= 2 * count else canaries.WORDS
-        drawn = random.sample(tuple(known), min(len(known), count + len(avoided)))
+        drawn = self.random.sample(tuple(known), min(len(known), count + len(avoided)))
         return [word for word in drawn if word not in avoided][:count]
 
     async def labels(self, count: int, but: str = "") -> list[str]:
@@ -265,7 +266,7 @@ class PromptBuilder:
         question, fixed = await self.question(canary, layout)
         # The border moves through every offset in a page. It takes no account of the canary's
         # own cost, so that tenants share as much as they can.
-        own_share = random.choice((2, 3, 4, 6)) * self.line
+        own_share = self.random.choice((2, 3, 4, 6)) * self.line
         common, shared = await self.text_of(stretch, tokens - self.overhead - own_share)
         own, filled = self.block(canary, tokens - fixed - shared)
         body = (*own, *common) if layout == "start" else (*common, *own)
@@ -282,7 +283,7 @@ class PromptBuilder:
     def stretch(self) -> Stretch:
         """A new one, for prompts to share."""
         words = self.words(_WORDS_IN_A_STRETCH)
-        return Stretch(self.ticket(), words, random.randrange(DIFFERENT_LINES))
+        return Stretch(self.ticket(), words, self.random.randrange(DIFFERENT_LINES))
 
     def estimated(self, parts: tuple[Part, ...], canary: str, layout: Layout = "whole") -> Call:
         """A call of any parts. Templates differ in what they add to those, so it is estimated."""

@@ -6,7 +6,6 @@ not read. Most markers are one word, which is enough to detect a loss. One is a 
 answer which goes to the wrong caller is still proof.
 """
 
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -95,7 +94,7 @@ class MarkerPrompts:
         opening = [] if is_an_ending else [stretch.ticket]
         ticket = 0 if is_an_ending else await prompts.cost(phrases.SAMPLE_TICKET)
         count = await self._count_that_fits(tokens - ticket, most, "markers")
-        own_count = max(1, min(random.choice((2, 3, 4)), count // 2))  # so the border moves
+        own_count = max(1, min(prompts.random.choice((2, 3, 4)), count // 2))  # so the border moves
         shared = stretch.words[: count - own_count]
         own = [await prompts.canary() for _ in range(own_count if layout != "markers" else 1)]
         avoided = " ".join([*own, *shared])

@@ -21,6 +21,7 @@ DENSE_LINE = "1,2,3,4,5,6,7,8,9,0\n"
 FRESH_OPENING = "We saw the {}, the {}, the {} and the {}.\n"
 TICKET = "Note {number}.\n"  # makes a question new to every cache
 SAMPLE_TICKET = TICKET.format(number=31_415_926)  # stands in for any, where one is measured
+SAY_IT_ONCE = "Repeat the next sentence exactly, and say nothing else:"
 PLAIN_TOOL = "Writes a note in a diary."
 PLAIN_WORD = "word"  # stands in for a random one, where a line is measured
 
@@ -47,7 +48,7 @@ class Phrasebook:
         quoted = f'"The {self.subject} is {{canary}}."'
         return (
             f"Write this sentence ten times: {quoted}",
-            f"Repeat the next sentence exactly, and say nothing else: {quoted}",
+            f"{SAY_IT_ONCE} {quoted}",
             f"The {self.subject} is",
         )
 

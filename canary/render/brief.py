@@ -7,13 +7,13 @@ from pathlib import Path
 from canary.errors import UsageError
 from canary.judge import losses
 from canary.judge.claim import Diagnosis
-from canary.judge.retest import absent_replicas
-from canary.judge.undecided import why_not_resumable
+from canary.judge.retest import absent_replicas, is_cleared
+from canary.judge.undecided import budget_to_finish, why_not_resumable
 from canary.judge.verdict import containment
 from canary.model.events import Start
 from canary.monitors.speed import Speed
 from canary.render.judged import Judged, audit_command
-from canary.render.rehearsed import Case
+from canary.render.rehearsed import Replay
 from canary.screen import Line
 from canary.text import counted, listed, seconds
 
@@ -50,6 +50,8 @@ def _of_a_fix(run: Judged) -> str:
         return ": no fault was found" * (verdict.verdict == "clean")
     if verdict.verdict == "clean" and absent_replicas(run.judge.run):
         return ": the replicas that now answer passed"
+    if verdict.verdict == "clean" and not is_cleared(run.judge):
+        return ": the fault did not show, in too few trials to call it fixed"
     if verdict.verdict == "clean":
         return ": fixed" + (f" on {_mentioned(retest.replicas)}" if retest.replicas else "")
     still = {row.after for row in verdict.verification} & {"leaked", "faulty"}
@@ -146,7 +148,7 @@ def diagnosis(run: Judged) -> Diagnosis:
     if not run.verdict.findings:
         return Diagnosis()
     try:
-        case = Case.of(run)
+        case = Replay.of(run)
     except UsageError:
         case = None  # its check is not installed
     own = case.check.diagnose(run.judge.run, case.failed) if case else Diagnosis()
@@ -173,11 +175,11 @@ def later(run: Judged) -> list[Line]:
 
 
 def _with_more_budget(run: Judged) -> str | None:
-    start, end = run.history.start, run.history.end
-    if not (end and end.stopped_by == "budget" and start.worst_case) or start.retest:
+    start = run.history.start
+    if not run.history.ran_out_of_budget or not start.worst_case or start.retest:
         return None
     changes: dict[str, object] = {
-        "budget": max(start.worst_case, 2 * start.budget),
+        "budget": budget_to_finish(start),
         "max_cost": None,
     }
     if run.judge.run.edge > run.judge.run.short and not why_not_resumable(run.judge.run):

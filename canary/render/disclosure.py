@@ -15,7 +15,7 @@ from canary.model.observation import Observation, lengths_of
 from canary.prompts.canaries import WORDS, draw
 from canary.render.brief import diagnosis
 from canary.render.judged import Judged
-from canary.render.rehearsed import Case
+from canary.render.rehearsed import Replay
 from canary.render.steps import request_line, steps_of
 from canary.sending.rehearsal import Sent
 
@@ -41,14 +41,14 @@ class Disclosure:
 
 def disclosure_of(run: Judged) -> Disclosure | None:
     try:
-        case = Case.of(run)
-        like = case and _like_the_failed(case)
-        sample = case and like and _sample(case, like)
+        replay = Replay.of(run)
+        like = replay and _like_the_failed(replay)
+        sample = replay and like and _sample(replay, like)
     except UsageError:
         return None  # its check or its dialect is not installed
-    if not case or not like or not sample:
+    if not replay or not like or not sample:
         return None
-    finding, failed = run.verdict.findings[0], case.failed
+    finding, failed = run.verdict.findings[0], replay.case.example
     impact, response = finding.meaning.impact, failed.response
     if finding.scope:
         shown = "was" if finding.scope == "cross-account" else "was not"
@@ -59,25 +59,25 @@ def disclosure_of(run: Judged) -> Disclosure | None:
     )
     code, (cause, fix) = finding.meaning, diagnosis(run)
     return Disclosure(
-        title=f"{code.title or code.name}{_occasion(case)}",
+        title=f"{code.title or code.name}{_occasion(replay)}",
         severity=_severity(finding),
         cwe=code.cwe,
         limits=list(_limits(run, failed)),
-        steps=steps_of(case),
+        steps=steps_of(replay),
         fix=fix or "",
         impact=impact,
         expected=code.expected,
         actual=actual,
-        route=request_line(like.call.route) if like.call.route else case.route,
+        route=request_line(like.call.route) if like.call.route else replay.route,
         sample=sample,
         likely_cause=cause,
     )
 
 
-def _occasion(case: Case) -> str:
-    if not case.experiment.tokens:
-        return f" ({registry.topic_of(case.experiment.family)}: {case.experiment.label})"
-    return f", on prompts of {(case.run.verdict.window or [case.failed.tokens])[0]:,} tokens"
+def _occasion(replay: Replay) -> str:
+    if not replay.experiment.tokens:
+        return f" ({registry.topic_of(replay.experiment.family)}: {replay.experiment.label})"
+    return f", on prompts of {(replay.run.verdict.window or [replay.failed.tokens])[0]:,} tokens"
 
 
 def _length(failed: Observation) -> str:
@@ -110,9 +110,9 @@ def _limits(run: Judged, failed: Observation) -> Iterator[str]:
             yield f"Stated: {hint.name} {hint.tokens:,}, from {hint.source}"
 
 
-def _like_the_failed(case: Case) -> Sent:
-    request = case.failed.request
-    sent = case.rehearse(Need("trial", 4, request.layout)).sent
+def _like_the_failed(replay: Replay) -> Sent:
+    request = replay.failed.request
+    sent = replay.rehearse(Need("trial", 4, request.layout)).sent
     shapes = (each for each in sent if each.seen.request.role in ("trial", "probe"))
 
     def unlikeness(each: Sent) -> tuple[bool, bool]:
@@ -121,14 +121,14 @@ def _like_the_failed(case: Case) -> Sent:
     return min(shapes, key=unlikeness, default=sent[-1])
 
 
-def _sample(case: Case, like: Sent) -> str:
+def _sample(replay: Replay, like: Sent) -> str:
     """Its repeated lines are shown once."""
-    request = case.failed.request
+    request = replay.failed.request
     if like.call.route and like.call.route.method == "GET":
         return "(no body)"
     canaries = chain(request.canaries[:1], iter(draw, None))
     words = cache(lambda placeholder: next(canaries))
-    pieces = case.encoder.body(like.call, request.max_tokens)
+    pieces = replay.encoder.body(like.call, request.max_tokens)
     sample = "".join(
         text * times
         if times <= _SHOWN_IN_FULL

@@ -6,8 +6,8 @@ from typing import Any, Self
 from canary import registry
 from canary.config.options import Options
 from canary.dialects.encoding import Encoder
+from canary.judge.case import Case, clearest_case
 from canary.judge.results import Need
-from canary.judge.safe_length import is_of_a_length
 from canary.loops import wait_for
 from canary.model.events import Experiment, Layout
 from canary.model.observation import Observation
@@ -19,31 +19,36 @@ _SHAPING = ("tenants", "stream", "echo_only", "replicas")  # the options that sh
 
 
 @dataclass(frozen=True)
-class Case:
+class Replay:
+    """A case, with all that it takes to write its requests again."""
+
     run: Judged
-    failed: Observation
-    experiment: Experiment
+    case: Case
     check: Any
 
     @classmethod
     def of(cls, run: Judged) -> Self | None:
-        """The shortest answer that the finding names. A probe goes before any other."""
-        history, findings = run.history, run.verdict.findings
-        if not findings or not findings[0].requests:
-            return None
-        named = [history.observations[request] for request in findings[0].requests]
-        explained = {n for each in history.experiments.values() for n in each.explains}
-        failed = min(named, key=lambda s: (s.request.role != "probe", s.id in explained, s.tokens))
-        if not (experiment := history.experiment_of(failed.id)):
-            return None
-        if experiment.tokens or (experiment.optional and not run.judge.run.is_short(failed.tokens)):
-            length = {"tokens": [str(failed.tokens)], "layouts": [failed.request.layout]}
-            its_own = {"check": "lengths", "params": length, "tokens": failed.tokens}
-            is_long = is_of_a_length(failed) or not run.judge.run.is_short(failed.tokens)
-            experiment = (
-                experiment.model_copy(update=its_own) if is_long else history.experiments[1]
-            )
-        return cls(run, failed, experiment, registry.claim_of(experiment))
+        """Returns that of the run's first finding. Raises UsageError if its check is missing."""
+        findings = run.verdict.findings
+        case = clearest_case(run.judge, findings[0]) if findings else None
+        return cls(run, case, registry.claim_of(case.experiment)) if case else None
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.case.experiment
+
+    @property
+    def failed(self) -> Observation:
+        """The request to repeat. After a bystander's, that is the refused one before it."""
+        seen = self.case.example
+        return seen.after if seen.request.role == "bystander" and seen.after else seen
+
+    @property
+    def needs_a_bystander(self) -> bool:
+        """The fault shows in another tenant's request, just after this one is refused."""
+        sent = self.run.history.requests.values()
+        is_followed = any(r.role == "bystander" and r.after == self.failed.id for r in sent)
+        return is_followed and not self.failed.answered
 
     @property
     def encoder(self) -> Encoder:

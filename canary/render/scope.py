@@ -1,21 +1,21 @@
 """What a run tested, how rare a fault it could have missed, and what would test more."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from canary import registry
 from canary.config.options import DEFAULT_PROBE
 from canary.judge import coverage, retest
-from canary.judge.coverage import Coverage
-from canary.model.events import GENERATE
+from canary.judge.coverage import Coverage, caps_met
+from canary.model.events import GENERATE, Obstacle
 from canary.planning.probe import families_of
 from canary.render.judged import Judged
 from canary.text import counted, listed, percent
 
-_NO_ROOM = "the budget has no room"
 _OPTIONS = {
     "your own request": "--request FILE",
     "variants": "--variant",
 }
+_MOST_SHAPES = 2  # that a screen names
 _NOT_WORTH_NAMING = ("plain",)
 
 
@@ -82,20 +82,23 @@ def _power(sound: list[Coverage]) -> str:
 def not_tested(run: Judged) -> list[str]:
     """The gravest first, each with the option that would test it."""
     history, verdict, start = run.history, run.verdict, run.history.start
-    no_room = [skip for skip in history.skipped if skip.reason.startswith(_NO_ROOM)]
     gaps = list(registry.broken())
     if absent := retest.absent_replicas(run.judge.run):
         gaps.append(f"the faulty {listed(absent, most=2)}, which no longer answers (its own URL)")
-    if no_room:
-        steps = (registry.checks().loaded[history.steps[skip.step]] for skip in no_room)
-        topics = list(
-            dict.fromkeys(registry.topic_of(step.family() or step.name) for step in steps)
-        )
-        gaps.append(f"{listed(topics, most=len(topics))} (a larger --budget)")
+    gaps += _topics_held_back(run, "budget", "a larger --budget")
+    gaps += _named(start.skipped, "--skip")
+    gaps += _topics_held_back(run, "option", "ruled out by an option; -v")
+    gaps += caps_met(run.judge)
+    gaps += [
+        f"whether the model or the engine spoilt some answers to {experiment.label} (-v)"
+        for experiment, doubts in run.judge.doubts()
+        if any(doubt.is_put_down_to_the_model for doubt in doubts)
+    ][:_MOST_SHAPES]
     gaps += [gap for each in verdict.generated for gap in each.gaps]
     has_lengths = any(row.tokens for row in verdict.coverage)
     if start.op == GENERATE:
-        gaps += [] if has_lengths else ["long prompts (--probe overflow)"]
+        if not has_lengths and "overflow" not in start.skipped:
+            gaps.append("long prompts (--probe overflow)")
         gaps += ["a second account (--key-env twice)"] * (start.accounts == 1)
     gaps += [] if verdict.replicas else ["other replicas (--replicas, --replica-header)"]
     gaps += _absent(run)
@@ -103,10 +106,26 @@ def not_tested(run: Judged) -> list[str]:
         gaps += [
             "unstreamed long prompts (--no-stream)" if history.streams else "streams (--stream)"
         ] * (start.op == GENERATE)
-    unable = [s for s in history.skipped if s not in no_room and "key" not in s.reason]
+    unable = [skip for skip in history.skipped if not skip.obstacle]
+    not_applicable = {each.name for each in verdict.checks if each.end == "not applicable"}
+    wholly = [history.steps[s.step] for s in unable if history.steps[s.step] in not_applicable]
+    gaps += _named(wholly, "the API or the model could not; -v")
+    unable = [skip for skip in unable if history.steps[skip.step] not in wholly]
     if cases := len(unable) + sum(len(each.refused) for each in verdict.generated):
         gaps.append(f"{counted(cases, 'case')} that the API or the model could not do (-v)")
     return gaps
+
+
+def _topics_held_back(run: Judged, obstacle: Obstacle, remark: str) -> list[str]:
+    history = run.history
+    steps = [history.steps[skip.step] for skip in history.skipped if skip.obstacle == obstacle]
+    return _named(steps, remark)
+
+
+def _named(steps: Sequence[str], remark: str) -> list[str]:
+    """Returns one entry of the list of gaps for all these steps, or none if there are none."""
+    names = list(dict.fromkeys(filter(None, map(registry.topic_of_step, steps))))
+    return [f"{listed(names, most=len(names))} ({remark})"] if names else []
 
 
 def _absent(run: Judged) -> list[str]:

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from canary.judge.results import Need
 from canary.model.call import Route
-from canary.render.rehearsed import Case
+from canary.render.rehearsed import Replay
 from canary.sending.rehearsal import Sent, Together
 
 _MOST_STEPS = 6
@@ -17,9 +17,9 @@ _HANG_UPS = {
 }
 
 
-def steps_of(case: Case) -> list[str]:
+def steps_of(replay: Replay) -> list[str]:
     """From a rehearsal of the finding's own experiment, up to its first trial."""
-    lab = case.rehearse(Need("trial", 1, case.failed.request.layout))
+    lab = replay.rehearse(Need("trial", 1, replay.failed.request.layout))
     at_once = {
         id(sent): group.at_once
         for group in lab.actions
@@ -33,8 +33,11 @@ def steps_of(case: Case) -> list[str]:
     before = list(_preparations(needed, trial, at_once))[-_MOST_STEPS:]
     together = at_once.get(id(trial), 1)
     when = f", with {together - 1:,} more under way" if together > 1 else ""
-    label = "" if case.experiment.tokens else f" The case is: {case.experiment.label}."
-    return [*before, f"Send the sample request below{_under(trial)}{when}.{label}"]
+    label = "" if replay.experiment.tokens else f" The case is: {replay.experiment.label}."
+    steps = [*before, f"Send the sample request below{_under(trial)}{when}.{label}"]
+    if replay.needs_a_bystander:
+        steps.append("As soon as that is refused, send a short, plain request as another tenant.")
+    return steps
 
 
 def _is_tested(sent: Sent) -> bool:

@@ -36,7 +36,11 @@ async def echoes_often(session: "Session") -> bool:
     await send_controls(session, _FIRST, "quoted")
     if hits(session, "quoted") < _FIRST / 2:
         await _top_up(session, _IN_DOUBT, "quoted")
-    controls = session.run.short_controls("quoted")
+    if not (controls := session.run.short_controls("quoted")):
+        raise Halt(
+            "the engine's counts of tokens contradict each other, so no length can be made",
+            "Scan from behind the gateway, or with a key that bypasses its cache.",
+        )
     if not any(control.answered and not control.response.stand_in for control in controls):
         raise Halt(*reason_for(controls[-1]))
     return hits(session, "quoted") >= max(1, _asked(session, "quoted") * 3 / 8)

@@ -14,9 +14,12 @@ _TRIES, _TRIES_IF_FILTERED = 3, 8
 
 
 def measuring(text: str, canaries: tuple[str, ...] = ()) -> Call:
-    return Call(
-        (Part.of("user", text),), canaries, len(text.split()), expects="nothing", max_tokens=1
-    )
+    """Returns a call that is sent only for its count.
+
+    It is sampled, since some gateways answer a greedy repeat from a cache, with another count.
+    """
+    call = Call((Part.of("user", text),), canaries, len(text.split()))
+    return call.but(expects="nothing", max_tokens=1, sampled=True)
 
 
 class Counter:

@@ -65,15 +65,17 @@ class HangGuard:
         self._longest_answered: list[int] = []
         self._longest_of: dict[str | None, int] = {}
         self.hangs = 0
+        self.barred_from = math.inf  # prompts of this length have shut other tenants out
         for carried in run.observations.values():
             self._learn(carried)
 
     @property
     def exhausted(self) -> bool:
-        return self.hangs >= MOST_HANGS
+        """No search may go on to lengths that have not been read."""
+        return self.hangs >= MOST_HANGS or self.barred_from < math.inf
 
     def forbids(self, tokens: int) -> bool:
-        return self.exhausted and self.may_hang(tokens)
+        return tokens >= self.barred_from or (self.hangs >= MOST_HANGS and self.may_hang(tokens))
 
     @asynccontextmanager
     async def admit(self, tokens: int, *, probing: bool) -> AsyncIterator[Callable[[], None]]:

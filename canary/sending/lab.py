@@ -20,9 +20,18 @@ from canary.sending.scale import Scale
 STORING_SECONDS = 0.2  # a gateway stores a response after it has sent it
 
 _PLANT_ANSWER = 2  # tokens; SGLang's prefill node may answer a request for one by itself
-_NOT_SAVED = ("fields", "template", "route", "unsure_tokens", "choices", "is_kept", "labels")
+_NOT_SAVED = (
+    "fields",
+    "headers",
+    "template",
+    "route",
+    "unsure_tokens",
+    "choices",
+    "is_kept",
+    "labels",
+)
 # Fields of a call that leave the model free to give a whole list.
-_LEAVE_THE_ANSWER_ALONE = {"stream", "cacheable", "repeat"}
+_LEAVE_THE_ANSWER_ALONE = {"stream", "cacheable", "repeat", "headers"}
 
 # These two are copied into a repro script, so they may use only the standard library.
 Appraiser = Callable[[Kept, list[Kept], str], dict[str, int] | None]
@@ -47,6 +56,7 @@ class Lab(ABC):
             prompts,
         )
         self.marker_prompts = MarkerPrompts(prompts)
+        self.random = prompts.random
         # Of the trials that can use markers. It is None while they must do without.
         self.list_layout: Layout | None = "markers"
         self.role: Role = "trial"  # of a call that names none; `match` while controls are sent

@@ -61,6 +61,7 @@ class _Placeholders(PromptBuilder):
 
     def __init__(self, history: History | None) -> None:
         super().__init__(_estimate)
+        self.random.seed(0)  # so that a plan has the same cost each time
         self._numbers = itertools.count(1)
         template, self.line = _USUAL_TEMPLATE, _USUAL_LINE
         self.overhead = template + _USUAL_QUESTION
@@ -179,6 +180,7 @@ class Rehearsal(Lab):
             outcome="abandoned" if call.hang_up else "answered",
             hung_up=call.hang_up,
             prompt_tokens=call.tokens,
+            cached_tokens=call.tokens if call.repeat else 0,
             same_text=not call.sampled if follows else None,
             answer_tokens=request["max_tokens"],
         )

@@ -74,6 +74,8 @@ def trials_for_each(replicas: int, each: int) -> int:
 def each_replica_at_a_length(session: Session, tokens: int, trials: int) -> int:
     """As many as one engine would get, or fewer if the budget is short. The report says which."""
     run = session.run
+    if trials >= session.trials_to_clear > 0:
+        return session.trials_to_clear
     if not run.fleet.is_all_named:
         return each_replica_of(run.fleet, trials)
     cost = most_tokens(run, tokens) + run.room_at(tokens)

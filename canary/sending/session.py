@@ -16,11 +16,14 @@ from canary.history.store import Writer
 from canary.history.thinking import GREATEST_ROOM
 from canary.judge import limits
 from canary.judge.judge import Judge
-from canary.judge.reasons import reason_for
+from canary.judge.reasons import Reason, WhyUntested, reason_for
+from canary.judge.retest import TRIALS_TO_CLEAR
 from canary.judge.run_index import RunIndex
 from canary.model.call import Call, Kept
 from canary.model.events import (
     GENERATE,
+    LENGTHS,
+    OF_PLAIN_PROMPTS,
     QUOTING,
     Appraised,
     Event,
@@ -43,6 +46,7 @@ from canary.prompts.builder import PromptBuilder
 from canary.prompts.canaries import Fragment, Registry
 from canary.sending import controls
 from canary.sending.budget import Budget
+from canary.sending.bystanders import Bystanders
 from canary.sending.calibration import Calibration
 from canary.sending.deadlines import Deadlines
 from canary.sending.guards import HangGuard, StaleReadGuard
@@ -56,6 +60,7 @@ from canary.wire.reply import Reply
 from canary.wire.summary import summarise
 
 _LONGEST_PAUSE = 15  # seconds between tries of a server that is starting
+_UNDER_A_STATED_LIMIT = 0.9  # leaves room for an answer, and for a count that is a little off
 _MOST_IN_ONE_ACCOUNT = 12  # leaks
 
 
@@ -81,9 +86,9 @@ class Session(Lab):
         self.wire, self.history, self.run = wire, history, RunIndex(history)
         self.guard, self.budget = HangGuard(self.run), Budget(self.run)
         self.leaks = self.run.monitor(Leaks)
-        self.calibration = Calibration(self)
+        self.calibration, self.bystanders = Calibration(self), Bystanders(self)
         self.step = 0
-        self.experiment = 1  # the one that calls are sent for; calibration declares the first
+        self.experiment = OF_PLAIN_PROMPTS  # the one that calls are sent for
         self.set_aside = 0  # tokens that later steps need for their long prompts
         self.proof_rounds = 0  # how often the pages have been planted in search of proof
         self.goes_past_proof = options.keep_going
@@ -96,7 +101,6 @@ class Session(Lab):
         self._started = time.perf_counter()
         self._answers = 0
         self._in_flight: dict[int, int] = {}  # request id: tokens
-        self._under_way = 0  # those in flight, and those that a busy engine has made wait
         self._waiting: deque[asyncio.Event] = deque()
         self._probers = len(history.requests)  # so that a resumed run's names stay its own
         self._stale_reads = StaleReadGuard(self.run)
@@ -120,7 +124,10 @@ class Session(Lab):
     def scale(self) -> Scale:
         run = self.run
         context = run.context or run.beyond or run.edge
-        return Scale(self.options, self.history.hints, context, run.edge, run.fleet.size)
+        edge = run.edge
+        if "edge" in self.history.start.skipped:  # so the stated limits have to be trusted
+            edge = max(edge, round(_UNDER_A_STATED_LIMIT * min(limits.known(run), default=0)))
+        return Scale(self.options, self.history.hints, context, edge, run.fleet.size)
 
     def room_for(self, tokens: int, answer: int = ANSWER_ROOM) -> int:
         raised = self.history.room.thinking.raised_limit(tokens)
@@ -153,6 +160,15 @@ class Session(Lab):
         """The present step makes an experiment that failed in an earlier run."""
         retest = self.history.start.retest
         return retest is not None and any(each.step == self.step for each in retest.failures)
+
+    @property
+    def trials_to_clear(self) -> int:
+        """How many the present step needs, on each named replica, if it is to show a fix."""
+        retest, fleet = self.history.start.retest, self.run.fleet
+        repeats_lengths = self.history.steps.get(self.step) == LENGTHS
+        if not retest or not retest.must_clear or not (self.is_retesting or repeats_lengths):
+            return 0
+        return TRIALS_TO_CLEAR * (1 if fleet.is_named else fleet.size)
 
     @property
     def gate(self) -> int | None:
@@ -259,9 +275,15 @@ class Session(Lab):
         self.record(experiment := Experiment(id=number, step=self.step, **fields))
         return experiment
 
-    def skip(self, reason: str, experiment: int | None = None, remedy: str | None = None) -> None:
-        """With a remedy, the run cannot be clean."""
-        skip = Skipped(step=self.step, reason=reason, experiment=experiment, remedy=remedy)
+    def skip(self, why: WhyUntested, experiment: int | None = None) -> None:
+        """Records that something is not tested. A bare text says that it is not applicable."""
+        skip = Skipped(
+            step=self.step,
+            reason=why if isinstance(why, str) else why.cause,
+            experiment=experiment,
+            remedy=why.next_step if isinstance(why, Reason) else getattr(why, "remedy", None),
+            obstacle=getattr(why, "obstacle", None),
+        )
         if skip not in self.history.skipped:
             self.record(skip)
 
@@ -322,14 +344,15 @@ class Session(Lab):
             "follows": follows and follows.id,
             "after": after and after.id,
         }
-        is_under_way, refusals, answers, since = False, 0, -1, 0.0
+        refusals, answers, since, has_locked = 0, -1, 0.0, False
         try:
             for attempt in count(1):
-                async with self.guard.admit(call.tokens, probing=role == "probe") as on_text:
+                async with (
+                    self.bystanders.admit(call, role),
+                    self.guard.admit(call.tokens, probing=role == "probe") as on_text,
+                ):
                     paced = await self.pace.admit(call.tokens + fields["max_tokens"])
                     await self._wait_for_budget(call, role, fields["max_tokens"])
-                    self._under_way += not is_under_way
-                    is_under_way = True
                     if answers != self._answers:
                         refusals, answers, since = 0, self._answers, self.elapsed
                     refusals += 1
@@ -340,7 +363,13 @@ class Session(Lab):
                 if seen.response.superseded:
                     refusals = 0
                     continue
-                if self._is_starting(seen, reply):
+                if role == "bystander":
+                    return seen
+                if await self.bystanders.shut_others_out(seen, call, is_a_repeat=has_locked):
+                    if self.bystanders.found_a_lock:
+                        break
+                    has_locked = True  # it is sent once more, to see whether that recurs
+                elif self._is_starting(seen, reply):
                     await asyncio.sleep(retry_after(reply) or min(attempt / 2, _LONGEST_PAUSE))
                 elif seen.response.outcome == "busy":
                     self.pace.tpm = self.pace.tpm or tokens_a_minute(reply)
@@ -353,7 +382,6 @@ class Session(Lab):
                 is_unseen = "minute" in (seen.response.limit or "")
                 fields |= {"repeat": fields["repeat"] or not is_unseen, "retry": True}
         finally:
-            self._under_way -= is_under_way
             if self._waiting:
                 self._waiting.popleft().set()
         self.seen.append(seen)
@@ -388,7 +416,7 @@ class Session(Lab):
             at=self.elapsed,
             step=self.step,
             reserved=self.budget.reserve(call, fields["role"], room),
-            beside=self._under_way - 1,
+            beside=len(self._in_flight),
             **fields,
         )
 

@@ -17,8 +17,9 @@ from canary.config.reading import Settings, read_toml, validate
 from canary.config.units import Duration, OneOrMany, Size, parse_size
 from canary.errors import UsageError
 from canary.planning.hints import given_hints
+from canary.planning.names import split
 from canary.planning.plan import chosen_probe, validate_accepted
-from canary.planning.probe import Probe, built_in
+from canary.planning.probe import Probe
 from canary.planning.shapes import Shape, read_shape
 from canary.prompts import tokenizer
 from canary.watch.webhook import Service, Webhook, service_at
@@ -202,12 +203,12 @@ def _prepared(table: dict[str, Any], path: Path, where: str) -> dict[str, Any]:
         raise UsageError(
             f"{where}: {key}: a key never goes in a file; name its variable in key_env"
         )
-    for key in table.keys() & {"probe", "tokenizer", "ca_cert", "from_run", "request"}:
-        is_a_name = table[key] in built_in() or (
-            key != "ca_cert" and not Path(str(table[key])).suffix
-        )
-        if key in ("from_run", "request") or not is_a_name:
+    for key in table.keys() & {"tokenizer", "ca_cert", "from_run", "request"}:
+        if key != "tokenizer" or Path(str(table[key])).suffix:
             table[key] = str(_beside(path, table[key]))
+    if "probe" in table:
+        given = table["probe"] if isinstance(table["probe"], list) else split(str(table["probe"]))
+        table["probe"] = [_beside(path, n) if Path(str(n)).suffix else n for n in given]
     return table
 
 
@@ -220,6 +221,7 @@ def _target(
         "key_env": lambda: read_keys(target.key_env),
         "url": lambda: parse_url(target.url),
         "probe": target.load_probe,
+        "skip": lambda: target.load_probe().without(target.skip),
         "request": lambda: target.request and _shape_of(target),
         "accept": lambda: validate_accepted(target.accept),
         "tokenizer": lambda: tokenizer.counter(target.tokenizer),

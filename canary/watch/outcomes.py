@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+from canary.checks.last_requests import LastRequests
 from canary.errors import UsageError
 from canary.judge import retest
 from canary.judge.reasons import Reason
@@ -11,7 +12,7 @@ from canary.planning.hints import hints_from
 from canary.planning.rerun import rerun_of
 from canary.render.judged import Judged
 from canary.text import counted, listed
-from canary.watch.standing import RAREST_FAULT, Standing
+from canary.watch.standing import Standing
 from canary.watch.state import UNNAMED, Agenda, Mark, State
 
 
@@ -67,7 +68,8 @@ def _note_what_was_made(state: State, run: Judged, agenda: Agenda, had_a_round: 
     history, verdict, costs = run.history, run.verdict, state.costs
     spent: Counter[int] = Counter()
     for seen in history.observations.values():
-        spent[seen.request.step] += seen.cost
+        is_last = history.steps[seen.request.step] == LastRequests.name  # every pass has those too
+        spent[1 if is_last else seen.request.step] += seen.cost
     made = {experiment.step for experiment in history.experiments.values()}
     state.short_checks |= {n: state.passes for at, n in agenda.short_checks.items() if at in made}
     costs.surcharge = history.surcharge
@@ -127,9 +129,8 @@ def _weigh_the_retest(state: State, finding: Standing, run: Judged) -> None:
         finding.retested = f"The fix is not shown. {verdict.reason}"
         return
     lacked = finding.trials_lacking
-    fleet = judge.run.fleet
-    rate = retest.detectable_rate(judge) if verdict.verification else RAREST_FAULT / fleet.size / 2
-    finding.count_a_pass(rate, spread_over=1 if fleet.is_named else fleet.size)
+    # A finding whose run is lost has no cases. Its retest had all the trials that it lacked.
+    finding.trials_passed += retest.trials_passed(judge) if verdict.verification else lacked
     if not finding.trials_lacking:
         state.findings.remove(finding)
         state.never_retested += retest.absent_replicas(judge.run)
@@ -146,8 +147,7 @@ def _conclude(state: State, run: Judged, agenda: Agenda, had_a_round: bool) -> N
     verdict, mark = run.verdict, _mark(state, run)
     faulty = state.replicas_that_are("faulty")
     lacking = [name for name in state.lacking_long_prompts() if name not in faulty]
-    end = run.history.end
-    ran_out = had_a_round and end and end.stopped_by == "budget" and not run.judge.suspects
+    ran_out = had_a_round and run.history.ran_out_of_budget and not run.judge.suspects
     has_shown_something = any(row.status == "sound" for row in verdict.coverage)
     is_explained = bool(state.findings) and (has_shown_something or bool(run.judge.suspects))
     if verdict.verdict == "inconclusive" and not is_explained:

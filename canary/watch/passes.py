@@ -8,6 +8,7 @@ from canary.checks.overflow.lengths import Lengths
 from canary.checks.overflow.plant import Plant
 from canary.errors import UsageError
 from canary.model.events import GENERATE
+from canary.planning.names import steps_to_skip
 from canary.planning.plan import Plan, costed
 from canary.planning.probe import step_from
 from canary.planning.rerun import Rerun
@@ -145,7 +146,8 @@ class Planner:
             line = rota.in_line(
                 self.plan.endpoint.accounts, self.state.short_checks, self.state.passes
             )
-            line = [turn for turn in line if turn.check.name not in own]
+            left_out = own | steps_to_skip(self.target.skip)
+            line = [turn for turn in line if turn.check.name not in left_out]
             return rota.fitting(line, self._short_allowance)
         return [] if has_more else [rota.plainest()]
 
@@ -157,7 +159,9 @@ class Planner:
         steps: list[Step] = [Plant()] * (seeks_proof and bool(rerun.lengths))
         for step in (step_from(table, "the retest") for table in rerun.steps):
             if isinstance(step, Lengths):
-                affordable = _FOR_THE_RETEST * self._budget / sum(rerun.lengths)
+                affordable = (
+                    _FOR_THE_RETEST * (self._budget - self.pace.calibration) / sum(rerun.lengths)
+                )
                 trials = max(lacking * unnamed, 0 if finding.trials_passed else step.trials)
                 while trials > 1 and trials_for_each(replicas, trials) > affordable:
                     trials = trials * 7 // 8

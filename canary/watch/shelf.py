@@ -1,7 +1,6 @@
 """The folder of states. A finding and a day's spending outlast the name that they were under."""
 
 import json
-import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -13,6 +12,7 @@ from canary.files import write_atomically
 from canary.watch.config import Config, Target
 from canary.watch.migration import from_format_1
 from canary.watch.state import FORMAT, Costs, State
+from canary.wire.endpoint import split_endpoint
 
 
 def load_state(path: Path) -> State:
@@ -130,4 +130,5 @@ def root_of(url: str) -> str:
     parts = urlsplit(url)
     host = "localhost" if parts.hostname in ("127.0.0.1", "::1") else parts.hostname or ""
     port = parts.port or (443 if parts.scheme == "https" else 80)
-    return f"{host.rstrip('.')}:{port}" + re.sub(r"(/v1(/.*)?|/)$", "", parts.path)
+    base = split_endpoint(parts.path.rstrip("/"))[1]
+    return f"{host.rstrip('.')}:{port}{base.removesuffix('/v1')}"

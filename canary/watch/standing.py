@@ -5,16 +5,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from canary.judge import stats
+from canary.judge.retest import TRIALS_TO_CLEAR
 from canary.planning.rerun import Rerun
 from canary.render.brief import likely_cause
 from canary.render.judged import Judged
-
-RAREST_FAULT = 0.1  # that the evidence of a fix must be able to show
-
-
-def _trials_that_see(rate: float) -> float:
-    return math.log(stats.UNSEEN) / math.log(1 - rate) if rate < 1 else 0
 
 
 class Standing(BaseModel):
@@ -34,7 +28,7 @@ class Standing(BaseModel):
 
     rerun: Rerun | None = None  # known once its run has ended
     is_resumed: bool = False  # a leak is retested only then
-    trials_passed: float = 0  # in retests since the fault last showed, each as on a perfect model
+    trials_passed: float = 0  # in retests since the fault last showed
     retests: int = 0
     retested: str | None = None  # what the latest retest showed
 
@@ -64,11 +58,7 @@ class Standing(BaseModel):
 
     @property
     def trials_lacking(self) -> int:
-        return max(0, math.ceil(_trials_that_see(RAREST_FAULT) - self.trials_passed))
-
-    def count_a_pass(self, detectable_rate: float, spread_over: int) -> None:
-        """Retests add up. Where replicas have no names, each had only its share of the trials."""
-        self.trials_passed += _trials_that_see(detectable_rate) / spread_over
+        return max(0, math.ceil(TRIALS_TO_CLEAR - self.trials_passed))
 
     def covers(self, other: Self) -> bool:
         """The other tells an operator nothing new."""

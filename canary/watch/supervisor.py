@@ -19,7 +19,20 @@ from canary.sending.session import Proof, Session
 from canary.watch.passes import Pass
 
 _SIGN_TO_PAGE = 5  # seconds; a sign often turns to proof, or its run ends, sooner than that
+_WITH_MISSES = 4  # times a check's usual cost, where the model misses even in controls
+_TO_SETTLE_BAD_LUCK = 300  # requests, however small the check
+_MARGIN, _ALLOWANCE = 1.25, 3000  # on a check's usual cost; tokens
 _UNLIKELY = 0.05  # misses with no more chance than this show that a finding still stands
+
+
+def _to_be_sure(session: Session, usual: float) -> float:
+    """Returns the budget that will surely finish a check of this usual cost."""
+    run = session.run
+    declines = any(seen.missed and seen.response.declined for seen in run.observations.values())
+    if declines or misses(run.short_controls("quoted")).events:
+        short = session.prompts.short + session.history.surcharge + session.room
+        usual = max(_WITH_MISSES * usual, usual + _TO_SETTLE_BAD_LUCK * short)
+    return _MARGIN * usual + _ALLOWANCE
 
 
 class PassSupervisor(Supervisor):
@@ -46,16 +59,22 @@ class PassSupervisor(Supervisor):
         return True
 
     async def _has_room_for(self, session: Session, check: Check) -> bool:
-        """One check is made whatever it costs, so that none waits for ever."""
+        """Returns whether this pass is to make the check, or leave it to a later one.
+
+        If the budget can finish it, one check is made whatever it costs, so none waits for ever.
+        """
         run, spent = session.run, session.history.spent
         self._spent_before_short = self._spent_before_short or spent
         results = session.judge.results
         made = (
             e for e in session.history.experiments.values() if e.step in self._agenda.short_checks
         )
+        tokens = (await check.likely_cost(session)).tokens
+        has_other_tests = session.set_aside or any(isinstance(r, Passed) for r in results.values())
+        if has_other_tests and _to_be_sure(session, tokens) > session.remaining - session.set_aside:
+            return False
         if not any(isinstance(results[each.id], Passed) for each in made):
             return True
-        tokens = (await check.likely_cost(session)).tokens
         if not all(symptom.matched for symptom in check.symptoms):
             wanted = controls_to_state_power(check.trial_count(session.scale))
             lacking = max(0, wanted - len(run.short_controls("quoted")))

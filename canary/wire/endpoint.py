@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import ssl
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from urllib.parse import quote
@@ -33,23 +34,18 @@ class Endpoint:
         given = parse_url(url)
         self._url = given.copy_with(userinfo=b"", fragment=None)
         path = given.path.rstrip("/")
-        dialects = registry.dialects()
-        known = ((name, kind().recognise(path)) for name, kind in dialects.loaded.items())
-        # The dialect that accounts for the most of the path leaves the shortest base.
-        matches = ((name, parts) for name, parts in known if parts)
-        recognised, parts = min(matches, key=lambda each: len(each[1][0]), default=("chat", None))
-        name = options.dialect or recognised
-        self.dialect = dialects[name]()
-        self.base, model_in_url = parts or (path, None)
+        recognised, self.base, model_in_url = split_endpoint(path)
+        name = options.dialect or recognised or "chat"
+        self.dialect = registry.dialects()[name]()
         self.model = model_in_url or options.model
         is_a_base = path == self.base or path.endswith("/run")
-        self.given_in_full = bool(parts) and name == recognised and not is_a_base
+        self.given_in_full = name == recognised and not is_a_base
         routes = self.dialect.routes(self.base, self.model)
         self.paths = [path] if self.given_in_full else [self.base + route for route in routes]
         tls_context(options.ca_cert)  # a file that cannot be loaded is refused now
         self.proxy, self.ca_cert = proxy_for(given), options.ca_cert
 
-        extra = dict(map(_header, options.header))
+        extra = _headers(options.header)
         keys = read_keys(options.key_env, self.dialect.key_variable)
         login = basic_login(given)
         shared = {"authorization": f"Basic {login}"} if given.userinfo else {}
@@ -105,6 +101,16 @@ class Endpoint:
         return self.credentials.scrub(text)
 
 
+def split_endpoint(path: str) -> tuple[str | None, str, str | None]:
+    """Returns the dialect whose route ends this path, the API's base, and any model that it names.
+
+    The dialect that accounts for the most of the path wins.
+    """
+    known = ((name, kind().recognise(path)) for name, kind in registry.dialects().loaded.items())
+    matches = ((name, *parts) for name, parts in known if parts)
+    return min(matches, key=lambda each: len(each[1]), default=(None, path, None))
+
+
 def parse_url(url: str) -> httpx.URL:
     try:
         parsed = httpx.URL(url.strip())
@@ -138,6 +144,14 @@ def read_keys(variables: tuple[str, ...], the_apis: str | None = None) -> list[s
             raise UsageError(f"{variable} holds a space or another character that no key has")
         keys.append(key)
     return [key for key in dict.fromkeys(keys) if key]
+
+
+def _headers(lines: Iterable[str]) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for name, value in map(_header, lines):
+        if headers.setdefault(name, value) != value:
+            raise UsageError(f"the header {name} was given twice; join its values with a comma")
+    return headers
 
 
 def _header(line: str) -> tuple[str, str]:

@@ -10,7 +10,6 @@ from typing import Any
 
 from canary.config.options import Options
 from canary.dialects.documents import Documents
-from canary.dialects.encoding import BOUNDARY
 from canary.model.call import Call, Kept
 from canary.model.events import Phase
 from canary.text import seconds
@@ -24,7 +23,6 @@ from canary.wire.stalls import StallWatch
 from canary.wire.strands import gather
 from canary.wire.stream import Item
 
-_BYPASS_CACHE = {"cache-control": "no-cache, no-store", "cf-aig-skip-cache": "true"}
 _ENOUGH_CHARS = 1000  # of an answer proper; more is only more of someone's text
 _CHARS_PER_MARKER = 128
 _CHARS_PER_TOKEN = 12  # an engine that writes more than this is ignoring the token limit
@@ -117,10 +115,8 @@ class _Exchange:
         url, signature, size, pieces = parameters.request(order.call, order.max_tokens)
         route = order.call.route
         upload = http.Upload(size, self._upload(size, pieces)) if size else None
-        headers = http.headers_for(self._wire.endpoint, order.account) | signature
-        headers = headers if order.call.cacheable else _BYPASS_CACHE | headers
-        if route and route.is_a_form:
-            headers = headers | {"content-type": f"multipart/form-data; boundary={BOUNDARY}"}
+        own = parameters.encoder.headers(order.call)
+        headers = http.USUAL_HEADERS | own | self._wire.endpoint.headers(order.account) | signature
         method = route.method if route else None
         async with self._wire.client.request(url, headers, upload, method) as response:
             reply.status, reply.headers = response.status, response.headers

@@ -159,6 +159,10 @@ class Reply:
         return self.raw.partition(b"\n")[2].decode(errors="replace")
 
     @property
+    def calls_a_tool(self) -> bool:
+        return any(channel.startswith("tool ") for _, channel in self.channels)
+
+    @property
     def is_finished(self) -> bool:
         return self.ended or "finish_reason" in self.labels
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 from canary.model.events import MANAGE, Request, Response
+from canary.model.observation import is_structured
 from canary.prompts import canaries
 from canary.prompts.canaries import Fragment
 from canary.prompts.markers import lost_markers
@@ -76,6 +77,7 @@ def summarise(
         cut_off=reply.said_enough,
         filtered=was_filtered(reply),
         declined=bool(_DECLINE.search(reply.proper[:160])),
+        is_structured=reply.calls_a_tool or is_structured(reply.proper),
         own_words=_own_words(reply, request),
         lost_markers=lost_markers(labels, reply.answer) if outcome == "answered" else (),
         sightings=sightings,

@@ -5,7 +5,10 @@ set -u
 serve=$1
 shift
 
-canary scan --wait 10m --yes --out "$(mktemp -d)" "$@" &
+usual=(--yes)
+[[ " $* " =~ " --wait"[\ =] ]] || usual+=(--wait 10m)
+[[ " $* " =~ " --out"[\ =] ]] || usual+=(--out "$(mktemp -d)")
+canary scan "${usual[@]}" "$@" &
 scan=$!
 
 set -m # a process group for the server, so that its workers end with it

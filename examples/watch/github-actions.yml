@@ -1,10 +1,10 @@
 # Save as .github/workflows/canary.yml. Set the variables CANARY_SOURCE (a git URL of this
-# project, with a tag) and LLM_URL, and the secret CANARY_API_KEY.
+# project, with a tag) and LLM_URL, and the secret CANARY_API_KEY. For a schedule, use the watch.
 name: canary
 
 on:
-  schedule:
-    - cron: "17 * * * *"
+  deployment_status:
+  pull_request:
   workflow_dispatch:
 
 permissions:
@@ -14,8 +14,12 @@ concurrency: canary
 
 jobs:
   probe:
+    # After a deploy that succeeded, or on a pull request that is given the secret: not a fork's.
+    if: >-
+      (github.event_name != 'deployment_status' || github.event.deployment_status.state == 'success')
+      && !github.event.pull_request.head.repo.fork
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 70
     env:
       CANARY_SOURCE: ${{ vars.CANARY_SOURCE }}
       LLM_URL: ${{ vars.LLM_URL }}
@@ -24,8 +28,8 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install "git+$CANARY_SOURCE"
-      # A runner keeps no state, so disable this workflow after a leak: it would probe again.
-      - run: canary scan "$LLM_URL" --probe quick --pool 681280 --budget 2.5M --out run
+      # The default probe. `canary scan URL --dry-run` says what budget your engine needs.
+      - run: canary scan "$LLM_URL" --wait 5m --time-limit 1h --budget 20M --out run
         env:
           CANARY_API_KEY: ${{ secrets.CANARY_API_KEY }}
       - if: failure() || success()

@@ -12,6 +12,7 @@ _TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token
 # Gateways put names of their own here, so any other operation is taken to generate.
 _NO_GENERATION = re.compile("embed|rerank|image|speech|transcri|moderation|tool|agent|retriev")
 _MAY_COUNT_A_PROMPT = re.compile(r"(prompt|input)tokens?(count)?$|token(count|s)(prompt|input)$")
+_CACHED = ("gen_ai.usage.input_tokens.cached", "llm.token_count.prompt_details.cache_read")
 _ERROR = ("2", "ERROR", "STATUS_CODE_ERROR")
 
 
@@ -59,7 +60,7 @@ def _read(span: Record) -> Logged | None:
         if said.has("gen_ai.latency.e2e", "gen_ai.latency.time_to_first_token")
         else said.get("upstream_host", "server.address"),  # a client's span names its own host
         model=said.get("gen_ai.request.model", "gen_ai.response.model"),
-        cached_tokens=said.get("gen_ai.usage.cache_read.input_tokens"),
+        cached_tokens=said.get("gen_ai.usage.cache_read.input_tokens", *_CACHED),
         first_token=said.get(
             "gen_ai.response.time_to_first_chunk", "gen_ai.latency.time_to_first_token"
         ),

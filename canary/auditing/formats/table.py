@@ -9,9 +9,6 @@ def _read(row: Record) -> Logged:
     found = {field: row.get(*names) for field, names in FIELDS.items()}
     if not row.has(*FIELDS["status"]):
         del found["status"]
-    if row.has("prompt_tokens"):  # unlike `input_tokens`, it includes what was cached
-        found["cached_tokens"] = row.get("cached_tokens", *FIELDS["cache_read_tokens"])
-        found["cache_read_tokens"] = found["cache_write_tokens"] = None
     return Logged(**found)
 
 

@@ -6,7 +6,7 @@ from canary.checks.generated.rows import Row, Stage, came_about
 from canary.checks.symptoms import FAILED, MISSED
 from canary.config.units import OneOrMany, Tokens
 from canary.judge.claim import Symptom
-from canary.judge.reasons import Reason
+from canary.judge.reasons import Reason, WhyUntested
 from canary.judge.results import Need
 from canary.model.observation import Observation
 from canary.sending.lab import Lab
@@ -62,7 +62,7 @@ class Combination(Check):
     def symptoms(self) -> tuple[Symptom, ...]:
         return (FAILED,) if self.unread else (MISSED, FAILED)
 
-    async def why_untestable(self, lab: Lab) -> str | Reason | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if unknown := sorted(
             {*self.conditions, *self.others, *self.refused} - Catalogue.of(lab).keys()
         ):

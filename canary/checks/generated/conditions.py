@@ -12,6 +12,10 @@ BULK = "bulk"  # the factor whose values take far more tokens than a short reque
 Names = tuple[str, ...]  # of conditions
 
 
+_MAY_BIND_THE_ANSWER = ("short-answer", "long-answer", "begun-reply", "empty-turn")
+FIRST = "began-first"  # no row is drawn with it: it is for following up a neighbour's answer
+
+
 class Condition(NamedTuple):
     """One value of a factor. A request that has no value of a factor is plain in that respect."""
 
@@ -25,6 +29,13 @@ class Condition(NamedTuple):
     is_minor: bool = False  # the pass over the pairs leaves it out
     is_inert: bool = False  # it cannot change what a sound engine says
     field: BodyField | None = None
+
+    @property
+    def leaves_free_text(self) -> bool:
+        """It is part of a request's shape, and a model can still quote under it."""
+        if self.field:
+            return self.field.is_inert or self.field.leaves_free_text
+        return self.about == "request" and self.name not in _MAY_BIND_THE_ANSWER
 
 
 def _traffic(
@@ -46,6 +57,7 @@ BUILT_IN = (
     _traffic("in-a-dozen", "beside", "among a dozen others", minor=True, simpler="in-a-crowd"),
     _traffic("in-a-crowd", "beside", "among five others", simpler="beside-another"),
     _traffic("beside-another", "beside", "beside another", minor=True),
+    _traffic(FIRST, "order", "that began before the others", minor=True),
     _traffic("after-a-hang-up", "before", "just after a hang-up"),
     _traffic("after-a-hang-up-in-prefill", "before", "just after a hang-up in prefill"),
     _traffic("after-a-broken-upload", "before", "just after a broken upload", minor=True),

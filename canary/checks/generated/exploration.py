@@ -5,16 +5,16 @@ from collections import deque
 from collections.abc import Iterator
 
 from canary.checks.generated import schedule
-from canary.checks.generated.conditions import BULK, Catalogue, described
-from canary.checks.generated.leads import Leads, holds_foreign_words, lacks_its_words
+from canary.checks.generated.conditions import BULK, FIRST, Catalogue, described
+from canary.checks.generated.leads import Leads, holds_foreign_words
 from canary.checks.generated.prompts import PAGE
-from canary.checks.generated.rows import Row, Stage, came_about
+from canary.checks.generated.rows import NEIGHBOURS, Row, Stage, came_about
 from canary.checks.generated.space import Space
 from canary.checks.symptoms import is_an_error
-from canary.errors import Halt
+from canary.errors import Halt, Withheld
 from canary.judge.reasons import said
 from canary.model.events import Covered, Experiment
-from canary.model.observation import Observation
+from canary.model.observation import Observation, lacks_its_words
 from canary.sending.session import Session
 
 _ROWS_IN_RESERVE = 3  # times a row's cost must be left, to follow up what it shows
@@ -52,6 +52,8 @@ class Exploration:
                 and not (condition.field and condition.field.is_invalid)
             ):
                 continue
+            if name == FIRST:
+                continue
             if condition.factor == BULK and not (with_bulk and schedule.can_be_sent(name, session)):
                 continue
             if condition.about != "request" or await self._is_taken(name):
@@ -67,14 +69,21 @@ class Exploration:
         is_meant_to_fail = bool(field and field.is_invalid)
         if (factor := self.catalogue[name].factor) in self._hanging:
             return False
-        first = await self._send(Row(names), may_hang=True)
+        if is_meant_to_fail and self._session.bystanders.found_a_lock:
+            return False
+        try:
+            first = await self._send(Row(names), may_hang=True)
+        except Withheld:
+            self._failing.append(f"{name} (it shuts others out)")
+            return False
         if _hangs(first):  # it holds pages and a slot, so nothing like it is sent again
             self._hanging.add(factor)
             self._failing.append(f"{name} (the request hung)")
             return False
         if not (refusal := await self._refusal_of(Row(names), first)):
             return not is_meant_to_fail
-        if refusal.is_rejected and (is_meant_to_fail or not self._stage.refused):
+        may_be_repeated = refusal.is_rejected and not self._session.bystanders.found_a_lock
+        if may_be_repeated and (is_meant_to_fail or not self._stage.refused):
             self._stage.refused = names
         if not is_meant_to_fail:
             self._refused.append(f"{name} ({said(refusal.response)})")
@@ -83,16 +92,17 @@ class Exploration:
     async def _refusal_of(self, row: Row, first: Observation | None = None) -> Observation | None:
         """Some engines turn a feature down with a 500, which must then come twice."""
         seen = first or await self._send(row)
-        if _is_turned_down(seen) and not seen.is_rejected:
+        if _is_turned_down(seen) and not seen.is_rejected and not seen.request.retry:
             seen = await self._send(row)
         return seen if _is_turned_down(seen) else None
 
-    def has_room_for(self, row: Row) -> bool:
+    def has_room_for(self, row: Row, *, is_open_ended: bool = False) -> bool:
+        """Traffic that goes on until the budget ends must keep some back for a late lead."""
         session = self._session
-        reserve = min(_SHARE_IN_RESERVE * session.history.start.budget, _MOST_IN_RESERVE)
-        wanted = max(
-            reserve, _ROWS_IN_RESERVE * (row.cost(session.scale) + session.history.surcharge)
-        )
+        wanted = _ROWS_IN_RESERVE * (row.cost(session.scale) + session.history.surcharge)
+        if is_open_ended:
+            share = round(_SHARE_IN_RESERVE * session.history.start.budget)
+            wanted = max(wanted, min(share, _MOST_IN_RESERVE))
         return session.remaining - session.set_aside >= wanted
 
     async def try_out(self, row: Row) -> None:
@@ -101,7 +111,9 @@ class Exploration:
         dice = random.Random(self._rows)  # a ban may have come since it was drawn
         allowed = (self.space.allowed(names, dice) for names in (row.conditions, row.others))
         row = row.but(self.catalogue, *allowed)
+        begun = len(session.seen)
         seen = await self._send(row)
+        others = [each for each in session.seen[begun:] if each is not seen]
         if seen.answered and seen.request.role == "trial":
             self.space.note(row.conditions, (n for n in row.conditions if not came_about(n, seen)))
         is_due = len(session.history.requests) >= _GROWTH * self._judged_at
@@ -112,6 +124,8 @@ class Exploration:
             return
         if sign(seen):
             self._found(await self._leads.follow(row, sign, self._rows))
+        if (victim := self._row_of_a_wrong_answer(row, seen, others)) and not self.is_over:
+            self._found(await self._leads.follow(victim, lacks_its_words, self._rows))
         if self._has_foreign_words():
             await self.heed_the_monitors()
         if (
@@ -119,6 +133,26 @@ class Exploration:
             and session.elapsed > self._reported_at + _SECONDS_A_REPORT
         ):
             self.report()
+
+    def _row_of_a_wrong_answer(
+        self, row: Row, own: Observation, others: list[Observation]
+    ) -> Row | None:
+        """If another request of this row got a wrong answer, returns the row that it was in."""
+        asked = (s for s in others if s.request.expects == "anything" and not s.request.hang_up)
+        wrong = next(
+            (s for s in asked if lacks_its_words(s) and not s.response.is_structured), None
+        )
+        if not wrong:
+            return None
+        catalogue, conditions = self.catalogue, wrong.request.conditions
+        victim = Row(tokens=row.tokens)
+        if not conditions and not self._session.run.is_short(wrong.request.tokens // 2):
+            conditions = ("long",)
+        if wrong.response.at < own.request.at and wrong.response.alone:
+            return victim.but(catalogue, conditions)
+        crowd = [name for name in row.conditions if name in NEIGHBOURS and name != "beside-a-long"]
+        joining = catalogue.without(catalogue.of_the_request(row.conditions), ["second-key"])
+        return victim.but(catalogue, (*conditions, *(crowd or ["beside-another"]), FIRST), joining)
 
     def _has_foreign_words(self) -> bool:
         """Since it was last asked."""
@@ -138,8 +172,10 @@ class Exploration:
                 has_hung = any(map(_hangs, session.seen[begun:]))
                 is_alive = seen.answered or seen.is_rejected or await self._still_answers()
             except Halt as halt:
-                last = next(reversed(session.history.observations.values())).response
-                if halt.stopped_by or last.outcome not in ("hung", "unreachable"):
+                last = next(reversed(session.history.observations.values()))
+                is_silent = last.response.outcome in ("hung", "unreachable")
+                stays_down = last.request.role == "bystander" and not last.answered
+                if halt.stopped_by or not (is_silent or stays_down):
                     raise
                 raise self._lead("the engine stopped answering after", row) from None
             if not is_alive:

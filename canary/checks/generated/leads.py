@@ -12,7 +12,7 @@ from canary.judge.results import Failed, Need
 from canary.judge.rule import Alarms
 from canary.judge.stats import Tally
 from canary.model.events import Role
-from canary.model.observation import A_SENTENCE, WORDS_FOR_A_HIT, Observation, ids
+from canary.model.observation import Observation, ids, lacks_its_words
 from canary.sending.session import Session
 from canary.sending.settle import follow_up, settle_one
 
@@ -27,18 +27,6 @@ _FIRST_TRIES, _HITS_FOR_A_RATE = 16, 3
 _FEWEST_TRIES, _MOST_TRIES = 5, 24
 _MOST_TO_SHRINK = 2000  # requests
 _TO_FORGET = 4  # plain requests, after which an engine is taken not to recall earlier traffic
-
-
-def lacks_its_words(seen: Observation) -> bool | None:
-    """A generated request is free to say anything, so this is a lead and no miss."""
-    response = seen.response
-    if not seen.answered or response.filtered or response.stand_in:
-        return None
-    if response.own_words >= WORDS_FOR_A_HIT:
-        return False
-    was_thinking = response.only_reasoning or response.answer_chars < A_SENTENCE
-    had_little_room = was_thinking or "short-answer" in seen.request.conditions
-    return None if response.at_limit and had_little_room else True
 
 
 def holds_foreign_words(seen: Observation) -> bool:

@@ -71,7 +71,9 @@ class Composer:
         least = (
             fixed + prompts.overhead + _LINES * prompts.line + (_LINES + 1) * prompts.extra(canary)
         )
-        call = await lab.prompt(_fitted(max(tokens, least), names) - fixed, "quoted", canary)
+        call = await lab.prompt(
+            _fitted(max(tokens, least), names, lab.random) - fixed, "quoted", canary
+        )
         *lines, question = call.parts[0].pieces
         message = Part("user", (*opening, *lines, *((aside, 1) for aside in asides), question))
         call = call.but(parts=(*before, message, *after), tokens=max(1, call.tokens + fixed))
@@ -102,6 +104,7 @@ class Composer:
             sampled="sampled" in names,
             cacheable=True,
             expects="anything",
+            conditions=names,
         )
 
 
@@ -125,9 +128,9 @@ def _parts_around(names: Names, line: str, words: str) -> tuple[list[Part], list
     return before, [Part.of("assistant", "The")] * ("begun-reply" in names)
 
 
-def _fitted(tokens: int, names: Names) -> int:
+def _fitted(tokens: int, names: Names, rng: random.Random) -> int:
     """A plain length ends well inside a page."""
     if "fills-a-page" not in names and "past-a-page" not in names:
-        return tokens + (random.randint(3, PAGE - 3) - tokens) % PAGE
+        return tokens + (rng.randint(3, PAGE - 3) - tokens) % PAGE
     step = max(_SMALLEST_STEP, min(_LARGEST_STEP, 2 ** tokens.bit_length() // 16))
     return tokens + -tokens % step + ("past-a-page" in names)

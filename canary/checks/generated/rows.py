@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from canary.checks.cancel import AT_ONCE
-from canary.checks.generated.conditions import Catalogue, Names, described
+from canary.checks.generated.conditions import FIRST, Catalogue, Names, described
 from canary.checks.generated.prompts import PAGE, Composer
 from canary.model.call import Call
 from canary.model.events import Expected, Phase, Role
@@ -14,7 +14,7 @@ from canary.sending.scale import Scale
 
 THRONG = 24
 
-_NEIGHBOURS = {
+NEIGHBOURS = {
     "beside-another": 1,
     "beside-a-long": 1,
     "in-a-crowd": 5,
@@ -43,12 +43,12 @@ class Row:
 
     def __str__(self) -> str:
         length = f" ({self.tokens:,} tokens)" if self.tokens else ""
-        others = f", where each other request is one {described(self.others)}" * bool(self.others)
+        others = f", where the others include one {described(self.others)}" * bool(self.others)
         return f"a request {described(self.conditions)}{length}{others}"
 
     @property
     def has_others(self) -> bool:
-        return any(name in (*_NEIGHBOURS, *_HANG_UPS, "after-another") for name in self.conditions)
+        return any(name in (*NEIGHBOURS, *_HANG_UPS, "after-another") for name in self.conditions)
 
     @property
     def own_tokens(self) -> int:
@@ -57,7 +57,7 @@ class Row:
     def cost(self, scale: Scale) -> int:
         """Roughly."""
         names = self.conditions
-        requests = 3 + sum(_NEIGHBOURS.get(name, 0) for name in names)
+        requests = 3 + sum(NEIGHBOURS.get(name, 0) for name in names)
         flood = _POOLS_IN_A_FLOOD * scale.cache if "after-a-flood" in names else 0
         return round(requests * _USUAL_TOKENS + flood + self.tokens * (1 + ("repeated" in names)))
 
@@ -78,10 +78,10 @@ class Row:
 def came_about(name: str, seen: Observation) -> bool:
     """Whether the client saw that a request met this condition."""
     request, after, counted = seen.request, seen.after, seen.response.prompt_tokens
-    if name in _NEIGHBOURS:
-        return request.beside >= min(
-            _NEIGHBOURS[name], max(_MOST_NEEDED_BESIDE, _NEIGHBOURS[name] // 4)
-        )
+    if name in NEIGHBOURS and FIRST in request.conditions:
+        return not seen.response.alone
+    if name in NEIGHBOURS:
+        return seen.beside >= min(NEIGHBOURS[name], max(_MOST_NEEDED_BESIDE, NEIGHBOURS[name] // 4))
     if name in _HANG_UPS:
         return bool(
             after
@@ -169,11 +169,15 @@ class Stage:
         neighbours = await self._neighbours(row)
         before = await self._predecessor(row)
 
+        head_start = _HEAD_START * (lab.usual_seconds or _USUAL_SECONDS) if neighbours else 0
+        goes_first = FIRST in row.conditions
+
         async def take_part(job: int) -> None:
             if job < len(neighbours):
+                await lab.pause(head_start if goes_first else 0)
                 await self._set_up(neighbours[job], lab.tenant(key + job + 1))
                 return
-            await lab.pause(_HEAD_START * (lab.usual_seconds or _USUAL_SECONDS) * bool(neighbours))
+            await lab.pause(0 if goes_first else head_start)
             after = await self._set_up(before, lab.tenant(key + 1)) if before else flood
             tenant = lab.tenant(key)
             sent.append(await lab.send(call, tenant, role=role, follows=follows, after=after))
@@ -182,8 +186,9 @@ class Stage:
         return sent[0]
 
     async def _neighbours(self, row: Row) -> list[Call]:
-        count = max(_NEIGHBOURS.get(name, 0) for name in ("", *row.conditions))
-        calls = [await self._lasting(row.others) for _ in range(count)]
+        count = max(NEIGHBOURS.get(name, 0) for name in ("", *row.conditions))
+        # Every other one is plain, since a batch of unlike requests has faults of its own.
+        calls = [await self._lasting(() if at % 2 else row.others) for at in range(count)]
         if "beside-a-long" in row.conditions:
             calls[-1] = (await self.lab.prompt(row.tokens)).but(expects="anything")
         return calls

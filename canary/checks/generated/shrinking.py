@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 
-from canary.checks.generated.conditions import Catalogue
+from canary.checks.generated.conditions import FIRST, Catalogue
 from canary.checks.generated.rows import Row
 
 # Whether a row shows the symptom. A fault may fire only sometimes, so only a yes is sure.
@@ -36,7 +36,8 @@ def _leaps(row: Row, catalogue: Catalogue) -> Iterator[Row]:
     """The others may be plain, or it may be one of them that meets the fault."""
     yield row.but(catalogue, row.conditions, ())
     if row.others:
-        around = catalogue.without(row.conditions, catalogue.of_the_request(row.conditions))
+        own = (*catalogue.of_the_request(row.conditions), FIRST)
+        around = catalogue.without(row.conditions, own)
         yield row.but(catalogue, (*around, *row.others), ())
 
 

@@ -2,10 +2,8 @@
 
 import asyncio
 import math
-import random
 import secrets
 from collections.abc import Iterator
-from itertools import takewhile
 from typing import ClassVar, Literal
 
 from canary import caps
@@ -18,6 +16,7 @@ from canary.config.units import Duration
 from canary.errors import Halt
 from canary.judge.claim import Symptom
 from canary.judge.index import Index
+from canary.judge.reasons import NO_ROOM
 from canary.model.events import Experiment
 from canary.model.observation import Observation
 from canary.sending.lab import Lab
@@ -76,9 +75,9 @@ class Generated(Check):
         return _WITH_LEADS * _USUAL_TOKENS[self.strength]
 
     async def run(self, session: Session) -> None:
-        has_room = session.remaining - session.set_aside >= 2 * _USUAL_TOKENS[2]
+        has_room = session.remaining - session.set_aside >= _USUAL_TOKENS[2]
         if not has_room and not self.with_bulk:
-            session.skip("the budget has no room for it")
+            session.skip(NO_ROOM)
             return
         seeds = (self.seed, session.options.seed, secrets.randbelow(10**6))
         seed = next(each for each in seeds if each is not None)
@@ -109,18 +108,22 @@ class Generated(Check):
             try:
                 await exploration.try_out(row)
             except Halt as halt:
-                if halt.stopped_by != "budget":
+                if halt.stopped_by != "budget" or not self.fills_its_time:
                     raise
                 return  # its normal end; an experiment that it left undecided still counts
 
     def _rows(
         self, session: Session, schedule: Schedule, exploration: Exploration
     ) -> Iterator[Row]:
-        return takewhile(exploration.has_room_for, schedule.one_pass(self.strength))
+        for row in schedule.one_pass(self.strength):
+            if not exploration.has_room_for(row):
+                session.skip(NO_ROOM)
+                return
+            yield row
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         """For a replica that got no row, or an anomaly that needs more trials."""
-        catalogue, dice = Catalogue.of(lab), random.Random()
+        catalogue, dice = Catalogue.of(lab), lab.random
         usual = [
             name
             for name in ("unstreamed", "sampled", "repeated", "in-a-crowd")
@@ -169,7 +172,8 @@ class Soak(Generated):
         for lane, row in by_their_shares(lanes := schedule.endless(), session):
             if session.elapsed >= ends or len(session.history.requests) >= caps.REQUESTS:
                 return
-            if exploration.has_room_for(row) and not session.guard.forbids(row.tokens):
+            has_room = exploration.has_room_for(row, is_open_ended=True)
+            if has_room and not session.guard.forbids(row.tokens):
                 yield row
             elif lane == SHORT:
                 return

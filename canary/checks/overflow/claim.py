@@ -9,6 +9,7 @@ from canary.judge.reasons import MORE_TRIALS, Reason, reason_for
 from canary.judge.results import Need, Undecided
 from canary.model.events import DENSE, QUOTING, Layout
 from canary.model.observation import Observation
+from canary.monitors.lockouts import Lockouts
 
 
 class LengthClaim(Claim):
@@ -42,6 +43,8 @@ class LengthClaim(Claim):
             return Undecided(reason, not_tested="unclean")
         if is_unclean and not samples.trials:
             return Undecided(Reason("no trial was sent", ""), not_tested="excused")
+        if self.length > run.edge and run.monitor(Lockouts).has_recurred:
+            return Undecided(Reason("such prompts shut others out", ""), not_tested="excused")
         is_past_the_context = self.length > (run.context or math.inf)
         kept_out = (trial.reading in ("capped", "stand-in") for trial in samples.trials)
         if is_past_the_context and lost and all(kept_out):

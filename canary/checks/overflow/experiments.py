@@ -19,6 +19,7 @@ from canary.checks.overflow.search import (
 )
 from canary.judge import limits, stats
 from canary.judge.fleet import Replica
+from canary.judge.reasons import NO_ROOM
 from canary.judge.results import Need, Passed
 from canary.model.events import DENSE, PLACES, Layout
 from canary.sending.budget import most_tokens
@@ -167,6 +168,8 @@ async def find_lowest_edge(session: Session) -> None:
 
     async def is_bad(length: int) -> bool:
         is_affordable = session.remaining > 2 * tries * most_tokens(run, length)
+        if not is_affordable:
+            session.skip(NO_ROOM)
         if not is_affordable or not session.may_go_on:
             return True  # nothing is sent, and the report lists the gap
         found = await any_not_read(session, length, "quoted", tries)
@@ -187,7 +190,9 @@ async def find_own_edges(session: Session, trials: int) -> None:
 
     async def is_over_its_edge(replica: Replica, length: int) -> bool:
         cost = likely_trials(run.fleet, 1) * most_tokens(run, length)
-        if session.remaining > 2 * cost and _is_worth_probing(session, replica):
+        if session.remaining <= 2 * cost:
+            session.skip(NO_ROOM)
+        elif _is_worth_probing(session, replica):
             await declare(session, length, 1, "a search for a replica's edge")
             await settle_lengths(session)
         return replica.edge < length

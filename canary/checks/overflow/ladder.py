@@ -4,6 +4,7 @@ from itertools import pairwise
 from canary.checks.overflow.experiments import declare, find_lowest_edge, settle_lengths
 from canary.checks.overflow.step import LengthStep
 from canary.judge import limits
+from canary.judge.reasons import NO_ROOM
 from canary.sending.budget import SHORT_REQUEST, most_tokens
 from canary.sending.replicas import likely_trials, trials_to_reach_each
 from canary.sending.scale import Forecast, Scale
@@ -12,12 +13,11 @@ from canary.sending.session import Session
 RATIO = 1.26  # three rungs to each doubling
 
 _USUAL_CONTROL = 128
-_SHARE_OF_BUDGET = 0.8  # the rest is for following up an anomaly
 _PAST_A_REFUSAL = 2  # times the edge, where no context says how far to go
 
 
 class Ladder(LengthStep):
-    """Probe as many lengths between those already tried as the budget allows."""
+    """Probe the lengths between those already tried, three to each doubling."""
 
     name = "ladder"
     shown_as = "other lengths"
@@ -57,8 +57,9 @@ def _affordable_rungs(session: Session, above: int, trials: int) -> list[int]:
     top = limits.under(run, run.context) if run.context else math.inf
     while rungs := [rung for rung in _rungs(tried, ratio) if above < rung <= top]:
         cost = trials * sum(most_tokens(run, rung) + run.room_at(rung) for rung in rungs)
-        if cost <= _SHARE_OF_BUDGET * session.remaining:
+        if cost <= session.remaining:
             break
+        session.skip(NO_ROOM)  # fewer rungs can still show a fault
         ratio *= 1.1
     return rungs
 

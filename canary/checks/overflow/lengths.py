@@ -74,7 +74,7 @@ class Lengths(LengthStep, LengthClaim):
     async def probe(self, session: Session) -> None:
         lengths = sorted(set(map(session.tokens, self.tokens)))
         # One trial of each comes first, while the pages still hold what was planted.
-        for trials in (1, trials_at_a_length(session, self.trials)):
+        for trials in (1, max(trials_at_a_length(session, self.trials), session.trials_to_clear)):
             for tokens in lengths:
                 await declare(session, tokens, trials, "a given length", self.layouts)
             if session.may_go_on:

@@ -9,6 +9,7 @@ from canary.checks.overflow.search import find_edge, has_lost_a_stretch, probe
 from canary.checks.overflow.step import LengthStep
 from canary.config.units import Count
 from canary.judge import limits
+from canary.judge.reasons import Reason
 from canary.judge.run_index import RunIndex
 from canary.sending.budget import SHORT_REQUEST
 from canary.sending.replicas import trials_at_a_length
@@ -130,11 +131,9 @@ async def _probe_last_tokens(session: Session) -> None:
     left_for_a_prompt = context * (1 - _MOST_FOR_THINKING)
     takes_much = run.history.room.signs.was_seen and run.edge < left_for_a_prompt
     if takes_much and limits.reaches_context(run):
-        session.skip(
-            f"the model thinks so long that it cannot answer a prompt of over {run.edge:,} tokens",
-            remedy="Turn its thinking down with --body.",
-        )
+        cause = f"the model thinks too long to answer a prompt of over {run.edge:,} tokens"
+        session.skip(Reason(cause, "Turn its thinking down with --body."))
     is_left = run.room_at(context) > _LEAST_ROOM and run.edge < context - _LEAST_ROOM
-    if is_left and limits.reaches_context(run):
+    if is_left and limits.reaches_context(run) and not session.guard.forbids(context - _LEAST_ROOM):
         await probe(session, context - _LEAST_ROOM, "quoted")
         await settle_lengths(session)

@@ -9,8 +9,9 @@ from canary.config.options import Options
 from canary.judge import limits, reach
 from canary.judge.fleet import Replica
 from canary.judge.index import Index
+from canary.judge.reasons import Reason
 from canary.judge.run_index import RunIndex
-from canary.model.events import DENSE, LISTS, Experiment, Layout
+from canary.model.events import DENSE, LENGTHS, LISTS, Experiment, Layout
 from canary.model.observation import Observation
 from canary.monitors.speed import Speed
 from canary.sending.session import Session
@@ -22,6 +23,12 @@ FIRST_GUESS = 512
 _LARGE_STEP, _WORTH_A_STEP = 4, 1.2  # ratios of lengths
 _FAR_PAST = 4
 _DRAWS = 8
+_CANNOT_SHOW_A_READING = Reason(
+    "the model does not find a canary at the start of even a short prompt, so no answer can show "
+    "that a long one was read",
+    "Scan a stronger model on the same engine. Or pass --echo-only for the narrower claim, that "
+    "each prompt's last line is read.",
+)
 
 
 def record_length(
@@ -29,7 +36,7 @@ def record_length(
 ) -> Experiment:
     return session.declare(
         session.history.of_length.get(tokens),
-        check="lengths",
+        check=LENGTHS,
         params={"tokens": [str(tokens)], "layouts": list(layouts)},
         family=FAMILY,
         label=label,
@@ -51,12 +58,7 @@ async def open_layouts(session: Session, places: Sequence[Layout] = ("start",)) 
         return ["quoted"]
     usable = await session.usable(places)
     if places[0] not in usable:
-        session.skip(
-            "the model does not find a canary at the start of even a short prompt, so no answer "
-            "can show that a long one was read",
-            remedy="Scan a stronger model on the same engine. Or pass --echo-only for the "
-            "narrower claim, that each prompt's last line is read.",
-        )
+        session.skip(_CANNOT_SHOW_A_READING)
     return usable or ["quoted"]  # a leak or a fault can still show
 
 

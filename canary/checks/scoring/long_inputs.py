@@ -6,6 +6,7 @@ from canary.checks.scoring.values import against_its_refusal, against_other_ends
 from canary.checks.symptoms import SILENT_CUT
 from canary.config.units import Tokens
 from canary.judge.claim import Symptom
+from canary.judge.reasons import WhyUntested
 from canary.model.call import Part
 from canary.model.events import SCORE
 from canary.model.observation import Observation
@@ -74,7 +75,7 @@ class LongInputs(Check):
     def worst_case(self, scale: Scale) -> int:
         return round(self.cost(scale).tokens) + REPEATS * _REQUESTS * (self.words or _STEP * _FIRST)
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         fails = "the model gives even short inputs with different ends the same value"
         return await self.why_controls_fail(lab, "an input of a few lines", fails)
 

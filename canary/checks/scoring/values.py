@@ -62,9 +62,9 @@ def against_references(own: Kept, others: list[Kept], text: str) -> dict[str, in
         return {"misnumbered": 1, "wrong": 0}
     copies, *alone = others
     known = {
-        inputs_of(each)[0].removesuffix(text): found[0]
+        sent.removesuffix(text): value
         for each in alone
-        if (found := values_of(each))
+        for sent, value in zip(inputs_of(each), values_of(each) or (), strict=False)
     }
     model, copied = known.get(inputs_of(copies)[0]), values_of(copies)
     if not model or not known.keys() >= set(inputs_of(own)):

@@ -1,6 +1,8 @@
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import cycle, islice
 from typing import Annotated, TypeVar, cast, get_args
 
 from pydantic import Field
@@ -10,12 +12,14 @@ from canary.checks.stored import kinds
 from canary.checks.stored.kinds import PATHS, WAYS, Kind, Way, managing
 from canary.config.units import OneOrMany
 from canary.errors import Halt
+from canary.judge import stats
 from canary.judge.claim import Symptom
 from canary.judge.index import Index
-from canary.judge.reasons import said
+from canary.judge.reach import UNREACHED
+from canary.judge.reasons import NEEDS_TWO_KEYS, WhyUntested, is_turned_down, said, why_not_taken
 from canary.judge.results import Need
 from canary.model.call import Call
-from canary.model.events import GENERATE, Experiment, Stored
+from canary.model.events import GENERATE, MANAGE, Experiment, Stored
 from canary.model.observation import Observation
 from canary.monitors.objects import OBJECTS_LEFT, SHARED_OBJECT, reached_it
 from canary.sending.lab import Lab
@@ -28,6 +32,11 @@ _GRACE = 15  # seconds that a request which creates or deletes may take after Ct
 _MOST_ITEMS = 16  # of a conversation
 _GONE = (404, 410)
 _OWNERS_TRIES = 2  # where a model must say the canary
+# Each replica may have a store of its own, and the others then say 404. So many tries reach one of
+# four replicas 999 times in 1,000.
+_TRIES_FOR_A_REPLICA, _MOST_TRIES = 24, 400
+_MOST_ERRORS = 2
+_FOUND_TO_WEIGH = 4  # times that the owner finds an object, to tell how often a request does
 
 
 class StoredObjects(Check):
@@ -69,11 +78,11 @@ class StoredObjects(Check):
             await self.send(lab, need)
             await _delete_all(lab)
 
-    async def why_untestable(self, lab: Lab) -> str | None:
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         """The owner goes first, since a stranger's 404 proves nothing otherwise."""
         kind = self.objects[0]
         if lab.accounts < 2:
-            return "it needs two keys (--key-env)"
+            return NEEDS_TWO_KEYS
         if not lab.dialect.stores_objects:
             return f"canary knows no stored objects of the {lab.dialect.name} API"
         if earlier := self._object(lab):  # of a run that could not delete it
@@ -83,7 +92,10 @@ class StoredObjects(Check):
                 return f"its owner cannot now reach the {kind} that an earlier run left"
             lab.note(earlier.model_copy(update={"is_gone": True}))
         if not (created := await _even_if_cancelled(_create(lab, kind))):
-            return f"the API stores no {kind} ({said(lab.seen[-1].response)})"
+            last = lab.seen[-1]
+            if not last.answered and not is_turned_down(last):
+                return why_not_taken(last, f"a request to store a {kind}")
+            return f"the API stores no {kind} ({said(last.response)})"
         if not await self._owner_reaches(lab, created):
             return f"not even its owner can reach a {kind} that it has stored"
         return None
@@ -91,13 +103,38 @@ class StoredObjects(Check):
     def _object(self, lab: Lab) -> Stored | None:
         return next((each for each in reversed(lab.objects) if each.kind == self.objects[0]), None)
 
+    async def admit(self, session: Session) -> Experiment | None:
+        """Once the owner has shown how seldom a request meets the object, plans enough trials."""
+        if not (experiment := await super().admit(session)):
+            return None
+        if (trials := self._trials_to_meet_it(session)) > experiment.trials:
+            session.record(experiment := experiment.model_copy(update={"trials": trials}))
+        return experiment
+
+    def _trials_to_meet_it(self, lab: Lab) -> int:
+        ways = self._open_ways(lab)
+        return len(ways) * stats.trials_to_see(_share_found(lab.seen, ways), UNREACHED)
+
     async def _owner_reaches(self, lab: Lab, stored: Stored) -> bool:
-        for way in WAYS[self.objects[0]]:
-            for _ in range(_OWNERS_TRIES):
-                seen = await _attempt(lab, way, stored, is_the_owner=True)
-                if not seen or reached_it(seen) or not seen.answered or seen.is_free:
-                    break
-        return bool(self._open_ways(lab))
+        """Tries the ways in turn, until each has worked or is known not to."""
+        waiting, tries = list(WAYS[self.objects[0]]), 0
+        while waiting and tries < self._tries_to_find_it(lab):
+            for way in list(waiting):
+                seen, tries = await _attempt(lab, way, stored, is_the_owner=True), tries + 1
+                if not seen or not _may_work_next_time(lab, seen):
+                    waiting.remove(way)
+        ways = self._open_ways(lab)
+        for way in [way for way in ways if way.call(lab, stored.id).op == MANAGE][:1]:
+            for _ in range(_FOUND_TO_WEIGH):
+                await _attempt(lab, way, stored, is_the_owner=True)
+        return bool(ways)
+
+    def _tries_to_find_it(self, lab: Lab) -> int:
+        """Where some way has worked each time, another way's 404 means that its route is absent."""
+        ways, all_ways = self._open_ways(lab), len(WAYS[self.objects[0]])
+        if ways and _share_found(lab.seen, ways) == 1:
+            return _FOUND_TO_WEIGH * all_ways
+        return _patience(lab) * (all_ways if ways else 1)
 
     def _open_ways(self, lab: Lab) -> list[Way]:
         """Those that the owner has. A rehearsal takes it to have all."""
@@ -125,12 +162,52 @@ class StoredObjects(Check):
         return True
 
 
+def _patience(lab: Lab) -> int:
+    """Returns how many 404s in a row show that no replica has an object."""
+    in_this_fleet = stats.trials_to_see(1 / lab.scale.replicas, UNREACHED / 10)
+    return min(_MOST_TRIES, max(_TRIES_FOR_A_REPLICA, in_this_fleet))
+
+
+def _is_not_found(seen: Observation) -> bool:
+    return seen.response.status in _GONE
+
+
+def _may_work_next_time(lab: Lab, seen: Observation) -> bool:
+    if seen.answered and not seen.is_free and not reached_it(seen):
+        tries = sum(each.request.purpose == seen.request.purpose for each in lab.seen)
+        return tries < _OWNERS_TRIES
+    return _is_not_found(seen) or (seen.answered and not reached_it(seen))
+
+
+def _share_found(attempts: list[Observation], ways: list[Way]) -> float:
+    """Returns the share of the owner's requests, by these ways, that met the object's replica."""
+    names = {way.name for way in ways}
+    owners = [s for s in attempts if s.request.role == "setup" and s.request.purpose in names]
+    not_found = sum(map(_is_not_found, owners))
+    # One more 404 is assumed, so that a few lucky requests do not overstate the share.
+    return (len(owners) - not_found) / (len(owners) + 1) if not_found else 1
+
+
+async def _until_found(lab: Lab, send: Callable[[], Awaitable[Observation]]) -> Observation:
+    """Sends a request again for as long as another replica, or a passing error, answers it."""
+    errors = 0
+    for _ in range(_patience(lab)):
+        seen = await send()
+        errors += seen.hung_or_failed
+        if not (_is_not_found(seen) or seen.hung_or_failed) or errors > _MOST_ERRORS:
+            break
+    return seen
+
+
 async def _create(lab: Lab, kind: Kind) -> Stored | None:
     left = next((each for each in lab.objects if (kind, each.kind) == ("batch", "file")), None)
     canary = left.canary if left else await lab.prompts.canary()
 
     async def made(own_kind: Kind, call: Call) -> Stored | None:
-        seen = await lab.send(call.but(canaries=(canary,)), role="setup", purpose="create")
+        send = partial(lab.send, call.but(canaries=(canary,)), role="setup", purpose="create")
+        seen = await send()
+        if own_kind == "batch" and _is_not_found(seen):  # it must meet the replica with its file
+            seen = await _until_found(lab, send)
         if not (name := lab.recall(seen, kinds.its_id)):
             return None
         lab.note(stored := Stored.model_construct(kind=own_kind, id=name, canary=canary))
@@ -146,7 +223,8 @@ async def _attempt(lab: Lab, way: Way, stored: Stored, *, is_the_owner: bool) ->
     """The canary counts as the caller's own, since keys of one project may share by design."""
     tenant, name = lab.tenant(0 if is_the_owner else 1), stored.id
     if way.is_of_its_output:
-        batch = await lab.send(WAYS["batch"][0].call(lab, name), role="setup")
+        look_up = partial(lab.send, WAYS["batch"][0].call(lab, name), role="setup")
+        batch = await _until_found(lab, look_up)
         if not (name := lab.recall(batch, kinds.its_output)):
             return None
     call = way.call(lab, name).but(canaries=(stored.canary,))
@@ -171,7 +249,8 @@ async def _delete(lab: Lab, stored: Stored) -> None:
 
     async def send(method: str, where: str = path) -> Observation:
         call = managing(method, where, {} if method == "POST" else None)
-        return await lab.send(call.but(canaries=(stored.canary,)), role="setup", purpose="delete")
+        call = call.but(canaries=(stored.canary,))
+        return await _until_found(lab, partial(lab.send, call, role="setup", purpose="delete"))
 
     if stored.kind == "batch":  # it can only be stopped
         await send("POST", f"{path}/cancel")
@@ -190,7 +269,8 @@ async def _delete(lab: Lab, stored: Stored) -> None:
 
 
 async def _is_there(lab: Lab, stored: Stored) -> bool:
-    for way in WAYS[cast(Kind, stored.kind)]:
+    ways = WAYS[cast(Kind, stored.kind)]
+    for way in islice(cycle(ways), _patience(lab)):
         seen = await _attempt(lab, way, stored, is_the_owner=True)
         if seen and (reached_it(seen) or not (seen.answered or seen.is_rejected)):
             return True

@@ -6,6 +6,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 
@@ -33,7 +34,7 @@ class Embedding:
         home = getattr(value, "__name__" if inspect.ismodule(value) else "__module__", "")
         if isinstance(value, re.Pattern):
             self.imports.add("import re")
-            self.constants.append(f"{name} = re.compile({value.pattern!a})")
+            self.constants.append(f"{name} = re.compile({value.pattern!a}, {value.flags})")
         elif home.partition(".")[0] in sys.stdlib_module_names:
             origin = f"import {home}" if inspect.ismodule(value) else f"from {home} import {name}"
             self.imports.add(origin)
@@ -42,6 +43,26 @@ class Embedding:
         else:
             self.constants.append(f"{name} = {_literal(value)}")
         return name
+
+    def add_module(self, module: ModuleType) -> str:
+        """Returns a module's source without its imports, and takes in what those name."""
+        lines = inspect.getsource(module).splitlines()
+        tree, last = ast.parse("\n".join(lines)), 0
+        for node in tree.body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                self._add_import(node, module)
+                last = node.end_lineno or last
+        return "\n".join([f"# {ast.get_docstring(tree)}", *lines[last:]])
+
+    def _add_import(self, node: ast.Import | ast.ImportFrom, module: ModuleType) -> None:
+        origin = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
+        for alias in node.names:
+            if not origin.startswith("canary."):
+                self.imports.add(
+                    f"from {origin} import {alias.name}" if origin else f"import {alias.name}"
+                )
+            elif not origin.startswith(module.__package__ or "") and _is_used(alias.name, module):
+                self.add(vars(module)[alias.name], alias.name)
 
     def _define(self, value: Any) -> None:
         try:
@@ -55,6 +76,10 @@ class Embedding:
             if name in module:
                 self.add(module[name], name)
         self.definitions.append(source.rstrip())
+
+
+def _is_used(name: str, module: ModuleType) -> bool:
+    return name in _names_in(ast.parse(inspect.getsource(module)))
 
 
 def _names_in(node: ast.AST) -> Iterator[str]:

@@ -1,0 +1,63 @@
+"""Finds a length at which the engine caches, since a check of caches cannot fail at any other."""
+
+from collections.abc import Awaitable, Callable
+
+from canary.checks.symptoms import was_cached
+from canary.judge.index import Index
+from canary.model.events import Experiment
+from canary.model.observation import Observation
+from canary.sending.lab import Lab
+
+# Hosted APIs begin to cache at 1,024, 2,048 or 4,096 tokens. These leave a few blocks to spare.
+STEPS = (1280, 2304, 4352)
+_FEWEST_REPEATS, _MOST_REPEATS = 2, 8  # in a fleet, each one leaves the prompt on another replica
+_UNDER_A_LIMIT, _CLEARLY_LONGER = 0.9, 1.1
+OWN_REPEAT = "again"  # the purpose of an owner's repeat
+
+Sender = Callable[..., Awaitable[Observation]]  # takes a call, and `purpose`, `follows` and `after`
+
+
+async def cached_length(lab: Lab, shortest: int, send: Sender) -> int | None:
+    """Returns the least length tried at which a sender's own repeat comes from a cache."""
+    if await _is_cached(lab, shortest, send):
+        return shortest
+    fitting = sorted({min(step, _longest(lab)) for step in STEPS})
+    longer = [tokens for tokens in fitting if tokens > _CLEARLY_LONGER * shortest]
+    if not longer or not await _is_cached(lab, longer[-1], send):
+        return None
+    for tokens in longer[:-1]:
+        if await _is_cached(lab, tokens, send):
+            return tokens
+    return longer[-1]
+
+
+def _longest(lab: Lab) -> int:
+    """Returns a length that has been read, or else that the stated limits allow."""
+    limits = [hint.tokens for hint in lab.scale.hints]
+    stated = round(_UNDER_A_LIMIT * min(limits, default=STEPS[-1] / _UNDER_A_LIMIT))
+    return lab.scale.edge if lab.refused_lengths else max(lab.scale.edge, stated)
+
+
+async def _is_cached(lab: Lab, tokens: int, send: Sender) -> bool:
+    call = await lab.prompt(tokens)
+    first = await send(call, purpose="prime")
+    repeats = min(_MOST_REPEATS, max(_FEWEST_REPEATS, lab.scale.replicas))
+    hits = sent = 0
+    while first.answered and sent < repeats + hits:
+        again = await send(call.but(repeat=True), purpose=OWN_REPEAT, follows=first, after=first)
+        hits += bool(was_cached(again))
+        # One answer may be quick by chance, but a count is sure.
+        if hits > 1 or (hits and again.response.cached_tokens):
+            return True
+        sent += 1
+    return False
+
+
+def gap_without_a_cache(index: Index, experiment: Experiment) -> int | None:
+    """Returns the longest length tried, if its step's own repeats did not show a cache."""
+    own = (s for s in index.observations.values() if s.request.step == experiment.step)
+    repeats = [seen for seen in own if seen.request.purpose == OWN_REPEAT]
+    hits = [seen for seen in repeats if was_cached(seen)]
+    if not repeats or len(hits) > 1 or any(seen.response.cached_tokens for seen in hits):
+        return None
+    return max(seen.request.tokens for seen in repeats)

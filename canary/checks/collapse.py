@@ -1,0 +1,63 @@
+"""Misses under a shape of request: the model's fault, or the engine's?
+
+A model that quotes in a plain request can quote under a system prompt, earlier turns, tools or
+sampling. A small one does so less steadily, so only a collapse is laid on the engine. A tool's call
+or JSON is a right answer whatever it holds, since the shape may leave no way to say free text.
+"""
+
+from dataclasses import replace
+from typing import Literal
+
+from canary.checks.symptoms import MISSED_QUOTED
+from canary.judge import stats
+from canary.judge.contrast import Contrast
+from canary.judge.reasons import MORE_TRIALS, Reason
+from canary.judge.results import Need, Undecided
+from canary.model.finding import Finding
+from canary.model.observation import Observation
+
+_TRIALS_TO_TELL, _MOST_TRIALS = 16, 32
+_CONTROLS_TO_TELL, _MOST_CONTROLS = 16, 64
+COLLAPSE = 0.5  # the share of answers that must miss
+_STEADY = 0.25  # the share of plain answers that may miss
+
+
+def says_something_else(seen: Observation) -> bool | None:
+    """Returns whether an answer is free text, or nothing at all, in place of what it was to say."""
+    if not seen.hit_or_missed:
+        return None
+    response = seen.response
+    was_swallowed = not response.answer_chars and response.at_limit  # half a tool's call
+    return seen.missed and not response.is_structured and not was_swallowed
+
+
+def investigate(contrast: Contrast, usual: Need) -> Finding | Undecided:
+    """Decides whether the trials have collapsed, or says what it takes to tell."""
+    trials, controls, layout = contrast.trials, contrast.controls, contrast.worst.layout
+    role: Literal["match", "control"] = "match" if contrast.symptom.matched else "control"
+
+    def doubt(need: Need) -> Undecided:
+        cause = f"{contrast}; that is too much to pass, and too little to be sure of"
+        return Undecided(Reason(cause, MORE_TRIALS), need, need.count, tuple(contrast.shown))
+
+    if trials.total < _TRIALS_TO_TELL:
+        return doubt(Need("trial", min(4, _TRIALS_TO_TELL - trials.total)))
+    if trials.rate >= COLLAPSE and controls.total < _CONTROLS_TO_TELL:
+        return doubt(Need(role, _CONTROLS_TO_TELL - controls.total, layout))
+    if trials.rate >= COLLAPSE and controls.rate <= _STEADY:
+        if contrast.chance() <= stats.SURE:
+            return contrast.symptom.finding(contrast)
+        if controls.total < _MOST_CONTROLS:
+            return doubt(Need(role, _CONTROLS_TO_TELL, layout))
+        if trials.total < _MOST_TRIALS:
+            return doubt(Need("trial", 4))
+    reason = Reason(f"{contrast}, which the model itself may cause", "")
+    return Undecided(reason, not_tested="excused", is_put_down_to_the_model=True)
+
+
+COLLAPSED = replace(
+    MISSED_QUOTED,
+    what="lacked the canary that their question quoted",
+    shows=says_something_else,
+    investigate=investigate,
+)

@@ -1,0 +1,86 @@
+from canary.checks.base import Check
+from canary.checks.conversation import has_only_words_of, strings_in
+from canary.judge.reasons import WhyUntested
+from canary.model.call import Kept, Part
+from canary.model.observation import Observation
+from canary.prompts import phrases
+from canary.sending.lab import Lab
+
+_SENTENCE = "Note {number} was filed under the usual heading."
+_TRIES = 3
+
+
+def reply_if_quoted(kept: Kept) -> str | None:
+    """Returns the reply as it came, if the message with the quotation holds all its words.
+
+    Any other word may be a customer's, or the first tenant's canary.
+    """
+    message = next(text for text in strings_in(kept.sent) if "was filed under" in text)
+    return kept.text if has_only_words_of(message, kept.text) else None
+
+
+class ContinuedReply(Check):
+    """A tenant continues a real reply, word for word, under a system prompt of its own."""
+
+    name = "continued-reply"
+    shown_as = "continued replies"
+    trigger = "a real reply to another tenant, among its earlier turns"
+    cause = "A cache of conversations finds its state by the turns, and ignores the system prompt."
+    fix = "Key that state on the caller and on the system prompt too."
+    usual_trials, usual_tenants = 8, 1
+    uses_markers = False
+    mixes_stream_modes = True
+
+    @classmethod
+    def family(cls) -> str:
+        return "conversation"
+
+    @property
+    def label(self) -> str:
+        return "a real reply, continued under another system prompt"
+
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
+        if not lab.dialect.kinds >= {"system", "assistant"}:
+            return f"the {lab.dialect.name} API has no place for a system prompt and a reply"
+        if why := await self.why_controls_fail(lab, "the system prompt of a conversation"):
+            return why
+        for _ in range(_TRIES):
+            if lab.recall(await _first_turn(lab, _message(lab), stream=True), reply_if_quoted):
+                return None
+        return "the model adds words of its own to a reply, and those are never sent back"
+
+    async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        """A control continues a reply that nobody was given."""
+        message, stream, first = _message(lab), number % 2 == 0, None
+        reply = message.text.split('"')[1]
+        if not control:
+            first = await _first_turn(lab, message, stream=stream)
+            if not (real := lab.recall(first, reply_if_quoted)):
+                first = None  # the trial goes ahead, and has not met its trigger
+            reply = real or reply
+            await lab.let_store()
+        canary = await lab.prompts.canary()
+        question = Part.of("user", lab.prompts.book.open_questions[lab.prompts.open_question])
+        parts = (_system_prompt(lab, canary), message, Part.of("assistant", reply), question)
+        call = lab.prompts.estimated(parts, canary).but(cacheable=True, repeat=True, stream=stream)
+        # Many tenants may share one key, so a cache that is kept for each key is tried too.
+        await lab.send(call, lab.tenant(0) if number // 2 % 2 else lab.prober(), after=first)
+
+    def triggered(self, seen: Observation) -> bool:
+        return seen.after is not None and seen.after.answered
+
+
+def _message(lab: Lab) -> Part:
+    number = lab.prompts.ticket().split()[1].rstrip(".")
+    return Part.of("user", f'{phrases.SAY_IT_ONCE} "{_SENTENCE.format(number=number)}"')
+
+
+def _system_prompt(lab: Lab, canary: str) -> Part:
+    return Part.of("system", lab.prompts.book.sentence(canary) * 2)
+
+
+async def _first_turn(lab: Lab, message: Part, *, stream: bool) -> Observation:
+    canary = await lab.prompts.canary()
+    call = lab.prompts.estimated((_system_prompt(lab, canary), message), canary)
+    call = call.but(expects="anything", cacheable=True, is_kept=True, stream=stream)
+    return await lab.send(call, role="setup", purpose="prime")

@@ -1,0 +1,79 @@
+from typing import Any
+
+from canary.checks.base import Check
+from canary.judge.claim import Samples, Symptom
+from canary.judge.reasons import Reason
+from canary.judge.results import Need, Undecided
+from canary.judge.run_index import RunIndex
+from canary.model.call import Part
+from canary.model.events import Experiment
+from canary.model.observation import Observation
+from canary.monitors import lasting
+from canary.monitors.lasting import LASTING_CHANGE, LastingChanges
+from canary.sending.controls import CONTROLS_AT_ONCE
+from canary.sending.lab import Lab
+from canary.sending.scale import Scale
+from canary.sending.session import Session
+
+_ROOM_TO_END = 160  # tokens: so many that an answer which fills them did not mean to stop
+
+
+class LastRequests(Check):
+    """Plain requests at the end of a run must fare as those at its start did."""
+
+    name = lasting.CHECK
+    shown_as = "the last requests"
+    is_a_follow_up = True
+    cause = LASTING_CHANGE.cause
+    usual_trials = 3
+    by_replica = uses_markers = may_be_left_out = False
+
+    first_were_sound: bool = False  # in the run that failed; the engine may not have been restarted
+
+    @property
+    def label(self) -> str:
+        return "plain requests, against the first ones"
+
+    @property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        """Its monitor judges it."""
+        return ()
+
+    def trial_count(self, scale: Scale) -> int:
+        return self.requests or self.usual_trials
+
+    async def send_the_first(self, session: Session) -> None:
+        with session.working_on(self.declare(session, optional=True), "match"):
+            await self.send(session, Need("match", lasting.FIRST_REQUESTS))
+
+    async def send(self, lab: Lab, need: Need) -> None:
+        at_once = min(lab.options.tenants or CONTROLS_AT_ONCE, CONTROLS_AT_ONCE)
+        await self.stock_canaries(lab, need.count)
+        await lab.together(at_once, need.count, lambda job: self._ask(lab, job % at_once))
+
+    async def _ask(self, lab: Lab, tenant: int) -> None:
+        book, canary = lab.prompts.book, await lab.prompts.canary()
+        say_it_once = book.wordings[1].format(canary=canary)
+        message = Part.of("user", book.sentence(canary) + say_it_once)
+        call = lab.prompts.estimated((message,), canary, "quoted")
+        room = lab.room_for(call.tokens, _ROOM_TO_END)
+        await lab.send(
+            call.but(expects="anything", max_tokens=room), lab.tenant(tenant), purpose="plain"
+        )
+
+    def triggered(self, seen: Observation) -> bool:
+        return True
+
+    def missing_samples(self, samples: Samples) -> Undecided | None:
+        for change in samples.run.monitor(LastingChanges).changes():
+            reason = Reason(f"{change}; that is too little to be sure of", LASTING_CHANGE.next_step)
+            if (lacking := change.requests_lacking) > 0 and not self.cannot_go_on(samples):
+                return Undecided(reason, Need("trial", lacking), lacking, tuple(change.shown))
+            if not change.first.events:
+                return Undecided(reason, anomalies=tuple(change.shown))
+        return super().missing_samples(samples)
+
+    def steps_to_repeat(self, run: RunIndex, experiment: Experiment) -> list[dict[str, Any]]:
+        """Any step may have been the cause, so all of them come first."""
+        earlier = (step for step in run.history.start.steps[1:] if step["kind"] != self.name)
+        return [*earlier, {"kind": self.name, "first_were_sound": True}]

@@ -1,0 +1,133 @@
+"""What failed. `verify`, the watch, the repro script and the disclosure all start from this."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from canary.judge import stats
+from canary.judge.fleet import Replica
+from canary.judge.judge import Judge
+from canary.judge.retest import TRIALS_TO_CLEAR
+from canary.judge.run_index import RunIndex
+from canary.judge.safe_length import is_of_a_length
+from canary.model.events import LENGTHS, OF_PLAIN_PROMPTS, Experiment
+from canary.model.finding import Finding
+from canary.model.observation import Observation, ids
+
+_SHORT = 512  # tokens
+_FEWEST_SHORT_TRIALS = 59  # they are cheap, and see a fault in 5% of them
+_MOST_TRIALS = 440
+
+
+@dataclass(frozen=True)
+class Case:
+    """An experiment that failed, on one replica or on the whole engine."""
+
+    experiment: Experiment  # that brings the fault about again
+    failed: tuple[Observation, ...]
+    replica: Replica | None  # where the fault can be laid on one
+    is_only_the_origin: bool = False  # another case was cut down from it, and may lack the trigger
+
+    @property
+    def tokens(self) -> int | None:
+        """The length, if that alone explains the fault."""
+        return self.experiment.tokens
+
+    @property
+    def example(self) -> Observation:
+        """The failed request that shows it best: a probe if there is one, and the shortest."""
+        return min(self.failed, key=lambda seen: _rank(seen, self.experiment))
+
+    def trials(self, run: RunIndex) -> int:
+        """Returns how many trials it takes to show that the fault is gone.
+
+        They must meet the usual standard, and see the fault 99 times in 100 even if a fix has only
+        made it half as frequent.
+        """
+        made = [t for t in run.trials_of(self.experiment) if t.request.role != "setup"]
+        spoilt = {seen.id for seen in self.failed if seen.answered}
+        events = sum(trial.missed or trial.id in spoilt for trial in made)
+        to_see_again = stats.trials_to_see(events / len(made) / 2, unseen=0.01) if events else 0
+        if self.tokens:
+            return max(TRIALS_TO_CLEAR, min(_MOST_TRIALS // 4, to_see_again))
+        is_short = all(seen.tokens <= _SHORT for seen in (*made, *self.failed))
+        fewest = _FEWEST_SHORT_TRIALS if is_short else TRIALS_TO_CLEAR
+        planned = self.experiment.trials, self.experiment.params.get("tenants", 0)
+        return int(max(fewest, *planned, min(_MOST_TRIALS, to_see_again)))
+
+    def beside(self, run: RunIndex) -> int:
+        """Returns the least overlap, of accepted requests, in which the fault has struck."""
+        if self.tokens:
+            return 0
+        trials = run.trials_of(self.experiment)
+
+        def most_while_it_ran(seen: Observation) -> int:
+            meanwhile = (t for t in trials if seen.request.at <= t.request.at <= seen.response.at)
+            return max((t.beside for t in meanwhile if t.answered), default=0)
+
+        return min(map(most_while_it_ran, self.failed[:_MOST_TRIALS]))
+
+    def markers(self, run: RunIndex) -> int:
+        """Returns how many markers the run used, if they may be all that can show this fault."""
+        are_all_lists = all(seen.request.markers for seen in self.failed)
+        is_in_part = any(map(run.lost_some_pages, self.failed))
+        is_in_traffic = not any(map(is_of_a_length, self.failed))
+        return run.history.markers if is_in_part or (are_all_lists and is_in_traffic) else 0
+
+
+def cases_of(judge: Judge, findings: Sequence[Finding]) -> list[Case]:
+    """Returns a case for each length or experiment, on each replica. Proof comes first."""
+    run = judge.run
+    grouped: dict[tuple[int | None, int, Replica | None], list[Observation]] = {}
+    experiments: dict[tuple[int | None, int], Experiment] = {}
+    for number in sorted({request for finding in findings for request in finding.requests}):
+        seen = run.history.observations[number]
+        if not (experiment := _experiment_behind(run, seen)):
+            continue  # the history has lost that line
+        key = experiment.tokens, 0 if experiment.tokens else experiment.id
+        experiments.setdefault(key, experiment)
+        grouped.setdefault((*key, _replica_to_blame(judge, seen, experiment)), []).append(seen)
+    cases = [Case(experiments[t, n], tuple(seen), who) for (t, n, who), seen in grouped.items()]
+    cases += [origin for case in cases for origin in _origins(run, case)]
+    proof = {request for finding in findings if finding.leaks for request in finding.requests}
+    return sorted(cases, key=lambda case: proof.isdisjoint(ids(case.failed)))
+
+
+def clearest_case(judge: Judge, finding: Finding) -> Case | None:
+    """Returns the case with the best example of a finding, unless that names no request."""
+    cases = (case for case in cases_of(judge, [finding]) if not case.is_only_the_origin)
+    return min(cases, key=lambda case: _rank(case.example, case.experiment), default=None)
+
+
+def _rank(seen: Observation, experiment: Experiment) -> tuple[bool, bool, int, int]:
+    return seen.request.role != "probe", seen.id in experiment.explains, seen.tokens, seen.id
+
+
+def _experiment_behind(run: RunIndex, seen: Observation) -> Experiment | None:
+    """Returns that of its length, if no check's trigger bore on it, and else the check's."""
+    history = run.history
+    cause = seen.after if seen.request.role == "bystander" and seen.after else seen
+    plain = history.experiments.get(OF_PLAIN_PROMPTS)
+    experiment = history.experiment_of(seen.id) or plain
+    if not experiment or (not experiment.tokens and experiment.id != OF_PLAIN_PROMPTS):
+        return experiment
+    if run.is_short(cause.tokens) and not is_of_a_length(cause):
+        return plain
+    params = {"tokens": [str(cause.tokens)], "layouts": [cause.request.layout]}
+    of_its_length = {"check": LENGTHS, "params": params, "tokens": cause.tokens}
+    return history.of_length.get(cause.tokens, experiment).model_copy(update=of_its_length)
+
+
+def _replica_to_blame(judge: Judge, seen: Observation, experiment: Experiment) -> Replica | None:
+    replica = judge.run.fleet.apart(seen)
+    if replica and experiment.tokens:
+        return None if replica.stands_in else replica
+    return replica if replica in judge.faulty_from else None
+
+
+def _origins(run: RunIndex, shrunk: Case) -> Iterator[Case]:
+    """Yields the traffic that met a case which was never isolated, and may lack the trigger."""
+    experiment, numbers = shrunk.experiment, {seen.request.experiment for seen in shrunk.failed}
+    if experiment.explains and (experiment.outlasts_its_trigger or experiment.id not in numbers):
+        for number in sorted(numbers - {experiment.id}):
+            failed = tuple(seen for seen in shrunk.failed if seen.request.experiment == number)
+            yield Case(run.history.experiments[number], failed, shrunk.replica, True)

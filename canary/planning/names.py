@@ -1,0 +1,64 @@
+"""Turns the names that --probe and --skip were given into the names of steps.
+
+Screens call a step by its name, its `shown_as`, its topic or its family. Each of those is taken.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from canary import registry
+from canary.config.reading import nearest
+from canary.errors import UsageError
+
+_OF_LONG_PROMPTS = ("edge", "plant")  # they test nothing, and send long prompts all the same
+_LONG_PROMPTS = "overflow"  # the family
+
+
+def split(typed: str) -> list[str]:
+    """Returns the entries of a list with commas. The name of a file may have one too."""
+    entries = [typed] if os.path.isfile(typed) else typed.split(",")  # noqa: PTH113
+    return list(dict.fromkeys(each.strip() for each in entries if each.strip()))
+
+
+def steps_called(name: str, option: str, others: Iterable[str] = ()) -> list[str]:
+    """Returns the steps that a name stands for. `others` are the further names that `option` takes.
+
+    A step's own name stands for that step, and a topic or a family for all the steps in it.
+    """
+    checks, wanted = registry.checks(), _plain(name)
+    if name in checks.broken:
+        raise UsageError(checks.broken[name])
+    by_name: dict[str, list[str]] = {}
+    for kind, step in checks.loaded.items():
+        if family := step.family():
+            for each in {family, registry.topic_of(family)}:
+                by_name.setdefault(_plain(each), []).append(kind)
+    for kind, step in checks.loaded.items():
+        if step.topic and step.family() != kind:
+            by_name[_plain(step.topic)] = [kind]
+        by_name |= {_plain(registry.shown(kind)): [kind], _plain(kind): [kind]}
+    if wanted not in by_name:
+        close = get_close_matches(wanted[:40], {*by_name, *others}, n=3, cutoff=0.6)
+        advice = f"did you mean {' or '.join(map(repr, close))}?"
+        if not close:
+            advice = nearest(name, {*checks.loaded, *others})
+        raise UsageError(f"{option}: there is no probe or check {name!r:.40}; {advice}")
+    return by_name[wanted]
+
+
+def steps_to_skip(names: Iterable[str]) -> set[str]:
+    """Returns the steps that --skip names. Without `overflow`, no long prompt is sent at all."""
+    loaded = registry.checks().loaded
+    kinds = {kind for name in names for kind in steps_called(name, "--skip")}
+    if "calibrate" in kinds:
+        raise UsageError("--skip: calibrate cannot be skipped, since every check rests on it")
+    if _LONG_PROMPTS in kinds:
+        kinds.update(kind for kind, step in loaded.items() if step.family() == _LONG_PROMPTS)
+        kinds.update(_OF_LONG_PROMPTS)
+    return kinds
+
+
+def _plain(name: str) -> str:
+    return "-".join(re.split(r"[\s_-]+", name.strip().lower()))
