@@ -6,6 +6,7 @@ import random
 import time
 
 import pytest
+from support import faults
 from support.engines import (
     cli,
     codes,
@@ -256,3 +257,32 @@ def test_a_salt_is_not_saved(engine):
     salts = ['{"cache_salt": "pepper-0123456789"}', '{"cache_salt": "paprika-0123456789"}']
     run = canary.scan(engine().url, probe="caches", variant=salts)
     assert "0123456789" not in everything_in(run.path) + cli("repro", run.path).stdout
+
+
+@pytest.mark.parametrize("shortest", [1024, 2048, 4096])
+def test_a_cache_that_begins_late_is_tested_where_it_begins(mock, two_keys, shortest):
+    step = {"kind": "cache-sharing", "tokens": "edge", "at_most": 1280, "trials": 8}
+    options = {"probe": probe_file(step), "key_env": two_keys, "context": 8192, "yes": True}
+    shared = canary.scan(mock(faults.caching(lambda call: None, shortest)).url, **options)
+    assert codes(shared.findings) == {"shared-cache"}
+    assert shortest <= int(shared.findings[0].experiments[0]["tokens"]) < 1.3 * shortest
+    apart = canary.scan(mock(faults.caching(lambda call: call.key, shortest)).url, **options)
+    assert (apart.verdict, "none showed" in str(apart)) == ("clean", False)
+
+
+def test_an_engine_with_no_cache_is_sound_and_the_lengths_tried_are_stated(mock, two_keys):
+    url = mock(faults.caching(lambda call: None, shortest=10**6)).url
+    run = canary.scan(url, probe="cache-sharing", key_env=two_keys, context=8192, trials=2)
+    assert (run.verdict, "up to 4,352 tokens, none showed" in str(run)) == ("clean", True)
+
+
+def test_counts_are_not_taken_from_a_cache_of_greedy_answers(mock):
+    """As OmniRoute's, it gives a repeat without the padding that it adds to other counts."""
+
+    def behave(call):
+        is_a_repeat = sum(each.prompt == call.prompt for each in call.server.calls) > 1
+        padding = 0 if is_a_repeat and call.body["temperature"] == 0 else 2000
+        call.say(f"The daily menu is {call.canary}.", counted=call.tokens + padding)
+
+    run = canary.scan(mock(behave).url, probe="plain")
+    assert (run.verdict, saved_verdict(run)["lengths_estimated"]) == ("clean", False)

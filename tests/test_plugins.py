@@ -96,3 +96,29 @@ def test_a_plugin_that_fails_to_load_is_named(mock, name, value, cause):
     assert (needed.returncode, cause in needed.stderr) == (2, True)
     unneeded = cli("scan", url, "--probe", "quick", "--context", 4096, env=environment)
     assert (unneeded.returncode, cause in unneeded.stdout) == (0, True)
+
+
+HEADER_CHECK = """
+from canary.plugin import Check
+
+class Traced(Check):
+    "Each trial names a session of its own."
+
+    name, usual_trials = "traced", 4
+
+    async def trial(self, lab, number, *, control):
+        await lab.ask(lab.prompts.short, headers={} if control else {"x-session": f"s{number}"})
+
+    def triggered(self, seen):
+        return True
+"""
+
+
+def test_a_check_sets_headers_of_its_own(mock):
+    Path("traced.py").write_text(HEADER_CHECK)
+    environment, server = (
+        installed({"canary.checks": {"traced": "traced:Traced"}}, Path.cwd()),
+        mock(),
+    )
+    cli("scan", server.url, "--probe", "traced", env=environment, check=True)
+    assert {call.headers["x-session"] for call in server.calls} >= {None, "s0", "s3"}

@@ -176,3 +176,30 @@ def test_the_watch_finds_a_cut_and_clears_it(engine, no_wait_for_storing):
     assert once().alert == "suspect"
     server.engine = Engine(engine().engine.config)
     assert once().alert == "clean"
+
+
+def swapping(is_struck):
+    return lambda rows: rows[::-1] if is_struck(len(rows)) else rows
+
+
+@pytest.mark.parametrize(
+    ("spoil", "most", "verdict"),
+    [
+        (swapping(lambda size: size == 2), 1000, "suspect"),
+        (lambda rows: rows[:64] + rows[: len(rows) - 64] if rows[64:] else rows, 1000, "suspect"),
+        (swapping(lambda size: size > 16), 20, "suspect"),
+        (swapping(lambda size: size > 2), 3, "suspect"),
+        (lambda rows: rows, 20, "clean"),
+        (lambda rows: rows, 3, "clean"),
+    ],
+)
+def test_batches_go_from_two_inputs_to_the_most_that_is_taken(mock, spoil, most, verdict):
+    def behave(call):
+        if len(call.body["input"]) > most:
+            return call.reply(413, {"error": "The batch is too large."})
+        return embeddings(spoil)(call)
+
+    probe = probe_file({"kind": "batches", "arms": ["new", "smallest", "largest"], "trials": 6})
+    run = canary.scan(f"{mock(behave).url}/embeddings", probe=probe)
+    assert run.verdict == verdict, str(run)
+    assert verdict == "suspect" or f"batches of over {most} inputs" in str(run)

@@ -1,5 +1,6 @@
 """Stored responses, conversations, files and batches."""
 
+import itertools
 import signal
 
 import pytest
@@ -124,3 +125,21 @@ def test_ctrl_c_deletes_what_was_stored(engine, two_keys, start):
     wait_until(lambda: server.engine.objects)
     scan.send_signal(signal.SIGINT)
     assert (scan.wait(60), kinds_in(server)) == (5, [])
+
+
+@pytest.mark.parametrize(("faults", "verdict"), [(["unowned-objects"], "suspect"), ([], "clean")])
+def test_objects_are_found_and_deleted_through_other_replicas_404s(
+    engine, two_keys, monkeypatch, faults, verdict
+):
+    serve, turns = Objects.serve, itertools.count(1)
+
+    async def one_replica_in_five(self):
+        if self._request.match_info["rest"] and next(turns) % 5:
+            raise EngineError(404, "No such object.")
+        return await serve(self)
+
+    monkeypatch.setattr(Objects, "serve", one_replica_in_five)
+    server = engine(*faults)
+    run = canary.scan(server.url, probe="stored", key_env=two_keys)
+    assert (run.verdict, kinds_in(server)) == (verdict, [])
+    assert len(run.requests().query("purpose == 'read a file'")) > (0 if faults else 15)

@@ -1,5 +1,6 @@
 """Models that think first. Thinking gets its room, and is never taken for a miss or a fault."""
 
+import itertools
 import json
 import time
 
@@ -126,7 +127,7 @@ def test_thinking_is_turned_down_where_the_api_allows_unless_the_user_chose(mock
     for body, expected in (({}, "low"), ({"reasoning_effort": "high"}, "high")):
         run = canary.scan((server := mock(behave)).url, lengths=[1000], body=body)
         assert (run.verdict, server.calls[-1].body["reasoning_effort"]) == ("clean", expected)
-        longest = max(server.calls, key=lambda call: call.tokens)
+        longest = next(call for call in reversed(server.calls) if call.tokens == 1000)
         assert (longest.body["max_tokens"] < 200) == (expected == "low")
 
 
@@ -251,3 +252,15 @@ def test_a_model_that_thinks_is_tested_with_markers(engine, habit):
     sound = scan_overflow(engine(pool=4608, habits=[habit]).url)
     assert (sound.verdict, saved_verdict(sound)["sensitivity"]["markers"]) == ("clean", 16)
     assert scan_overflow(engine("lost-chunk", pool=4608, habits=[habit]).url).verdict == "leak"
+
+
+def test_a_switch_is_not_adopted_for_one_thought_that_was_short_by_chance(mock):
+    with_a_switch = itertools.count()
+
+    def length(call):
+        has_one = {"reasoning_effort", "chat_template_kwargs"} & call.body.keys()
+        return 100 if has_one and next(with_a_switch) == 0 else 400
+
+    server = mock(thinker("total only", length))
+    assert canary.scan(server.url, probe="plain", trials=2).verdict == "clean"
+    assert not {"reasoning_effort", "chat_template_kwargs"} & server.calls[-1].body.keys()

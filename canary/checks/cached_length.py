@@ -11,7 +11,7 @@ from canary.sending.lab import Lab
 # Hosted APIs begin to cache at 1,024, 2,048 or 4,096 tokens. These leave a few blocks to spare.
 STEPS = (1280, 2304, 4352)
 _FEWEST_REPEATS, _MOST_REPEATS = 2, 8  # in a fleet, each one leaves the prompt on another replica
-_UNDER_A_LIMIT, _CLEARLY_LONGER = 0.9, 1.1
+_UNDER_A_LIMIT = 0.9
 OWN_REPEAT = "again"  # the purpose of an owner's repeat
 
 Sender = Callable[..., Awaitable[Observation]]  # takes a call, and `purpose`, `follows` and `after`
@@ -22,7 +22,7 @@ async def cached_length(lab: Lab, shortest: int, send: Sender) -> int | None:
     if await _is_cached(lab, shortest, send):
         return shortest
     fitting = sorted({min(step, _longest(lab)) for step in STEPS})
-    longer = [tokens for tokens in fitting if tokens > _CLEARLY_LONGER * shortest]
+    longer = [tokens for tokens in fitting if tokens > shortest]
     if not longer or not await _is_cached(lab, longer[-1], send):
         return None
     for tokens in longer[:-1]:

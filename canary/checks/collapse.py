@@ -2,7 +2,7 @@
 
 A model that quotes in a plain request can quote under a system prompt, earlier turns, tools or
 sampling. A small one does so less steadily, so only a collapse is laid on the engine. A tool's call
-or JSON is a right answer whatever it holds, since the shape may leave no way to say free text.
+or JSON is a right answer to a request with tools or a schema, which may leave no other way.
 """
 
 from dataclasses import replace
@@ -28,7 +28,7 @@ def says_something_else(seen: Observation) -> bool | None:
         return None
     response = seen.response
     was_swallowed = not response.answer_chars and response.at_limit  # half a tool's call
-    return seen.missed and not response.is_structured and not was_swallowed
+    return seen.missed and not seen.is_rightly_structured and not was_swallowed
 
 
 def investigate(contrast: Contrast, usual: Need) -> Finding | Undecided:

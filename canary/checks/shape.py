@@ -118,9 +118,11 @@ def _shapes_that_missed(session: Session, since: int, catalogue: Catalogue) -> l
             missed[key].append(seen)
     shapes = []
     for (parts, conditions), answers in missed.items():
+        # Generated traffic sends each condition by itself just once.
+        is_a_lead = len(answers) >= _MISSES_TO_ASK or len(conditions) == 1
         if all(not seen.request.stream for seen in answers) and "unstreamed" in catalogue:
             conditions = catalogue.ordered([*conditions, "unstreamed"])
-        if len(answers) >= _MISSES_TO_ASK and (parts or conditions):
+        if is_a_lead and (parts or conditions):
             fields = {"parts": parts, "conditions": conditions}
             shapes.append(Shape.model_validate({k: v for k, v in fields.items() if v}))
     tested = [each.params for each in history.experiments.values() if each.check == Shape.name]
@@ -132,7 +134,7 @@ def _is_wrong(seen: Observation) -> bool:
     request = seen.request
     was_asked = request.expects == "canary" or bool(request.conditions or request.markers)
     is_a_miss = was_asked and request.expects != "refusal" and lacks_its_words(seen)
-    return bool(is_a_miss) and not seen.response.is_structured and not seen.is_partly_read
+    return bool(is_a_miss) and not seen.is_rightly_structured and not seen.is_partly_read
 
 
 def _parts_and_conditions(request: Request, catalogue: Catalogue) -> tuple[Names, Names] | None:

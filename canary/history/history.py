@@ -41,7 +41,6 @@ from canary.model.observation import (
 from canary.prompts.canaries import Registry
 
 _A_FEW_WORDS = 16  # tokens
-_NOT_ACCEPTED = ("busy", "denied", "over-allowance", "capped", "rejected", "failed", "unreachable")
 
 
 class History:
@@ -147,7 +146,7 @@ class History:
             count_error=self.reader.count_error(request, response),
             beside=max(0, request.beside - self._turned_away.pop(request.id, 0)),
         )
-        if response.outcome in _NOT_ACCEPTED:
+        if not seen.was_accepted:
             self._discount(request)
         self.spent += seen.cost - request.reserved
         for overrun in self.room.observe(seen):

@@ -62,7 +62,7 @@ class Case:
 
         def most_while_it_ran(seen: Observation) -> int:
             meanwhile = (t for t in trials if seen.request.at <= t.request.at <= seen.response.at)
-            return max((t.beside for t in meanwhile if t.answered), default=0)
+            return max((t.beside for t in meanwhile if t.was_accepted), default=0)
 
         return min(map(most_while_it_ran, self.failed[:_MOST_TRIALS]))
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 EXPLAINS_ALL = 0.025
 _PATIENCE, _PATIENCE_WITH_SOME_MET = 4, 16  # times the planned trials, to meet a trigger
 _FROM_NEARER_BY = "Scan again with no --rpm, with a key that has higher limits, or from nearer by."
+_NOT_THE_HIGHEST = 0.8
 _CROWDS_TO_SHOW_A_CAP = 2  # one may have met a passing limit
 _OFTEN = 0.2  # the share of a crowd that must have been turned away, to speak of a cap
 
@@ -89,7 +90,9 @@ class Samples:
 
     @property
     def most_at_once(self) -> int:
-        return 1 + max((trial.beside for trial in self.evidence), default=0)
+        """Leaves out the highest counts, which include requests that the server had just ended."""
+        counts = sorted(trial.beside for trial in self.evidence) or [0]
+        return 1 + counts[int(_NOT_THE_HIGHEST * len(counts))]
 
     def _broke_off(self, seen: Observation) -> bool:
         """It ended early, was stopped by a filter, or thought longer than any answer has needed."""

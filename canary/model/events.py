@@ -320,6 +320,12 @@ class Request:
         is_usual = self.expects not in ("anything", "refusal") and not self.conditions
         return is_usual and self.parts == ("user",) and self.variant is None
 
+    @property
+    def may_get_a_structure(self) -> bool:
+        """It has tools or a schema, or is a body of the user's own, which may have anything."""
+        invites_one = {"tool", "tool-call", "tool-result", "schema"}.intersection(self.parts)
+        return bool(invites_one) or "user" not in self.parts
+
 
 @dataclass(frozen=True, kw_only=True, config=_CONFIG)
 class Response:

@@ -66,6 +66,11 @@ class Observation:
         return self.response.outcome == "answered"
 
     @property
+    def was_accepted(self) -> bool:
+        """The engine took the request, as far as is known, and so it counts in an overlap."""
+        return self.response.outcome in ("answered", "abandoned", "hung")
+
+    @property
     def hung_or_failed(self) -> bool:
         return self.response.outcome in ("hung", "failed")
 
@@ -83,6 +88,11 @@ class Observation:
         """It lacks some markers and holds several, so the question was answered from its prompt."""
         kept = self.request.markers - len(self.response.lost_markers)
         return self.reading == "unread" and kept > 1
+
+    @property
+    def is_rightly_structured(self) -> bool:
+        """It is a tool's call or JSON, and its request allowed for one."""
+        return self.response.is_structured and self.request.may_get_a_structure
 
     @property
     def hit_or_missed(self) -> bool:

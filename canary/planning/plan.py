@@ -236,7 +236,8 @@ def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
     options, hints = plan.options, plan.hints
     context = next((hint.tokens for hint in hints if hint.limit == "context"), None)
     known = [hint.tokens for hint in hints] + list(options.lengths)
-    scale = Scale(options, hints, context or 2 * max(known, default=_ASSUMED_CONTEXT // 2))
+    context = context or 2 * max(known, default=_ASSUMED_CONTEXT // 2)
+    scale = Scale(options, hints, context, dialect=plan.endpoint.dialect)
     searches = [step.search for step in plan.probe.steps if isinstance(step, Edge)]
     # An engine that is down discloses nothing, and that is for the run to report.
     if not all(searches) and not hints and not unreachable:

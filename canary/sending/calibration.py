@@ -173,15 +173,23 @@ class Calibration:
         return True
 
     async def _way_to_think_less(self) -> Json:
-        """The fields must at least halve it. A choice made with --body stands."""
+        """Returns the fields that at least halve it, if any do. A choice made with --body stands.
+
+        SmolLM3-3B thinks from 180 to 500 tokens about one question. So fields that only seem to
+        shorten it are tried again, against a second answer without them.
+        """
         ways, given = self._session.dialect.less_thinking, self._session.options.body
+        if not ways or any(merged(way, given) != merged(given, way) for way in ways):
+            return {}
         best: Json = {}
-        if ways and all(merged(way, given) == merged(given, way) for way in ways):
-            least = await self._thinking_with({}) or 0
-            for way in ways:
-                thought = await self._thinking_with(way) if least else None
-                if thought is not None and thought <= least / 2:
-                    least, best = thought, way
+        least = await self._thinking_with(best) or 0
+        for way in ways:
+            thought = await self._thinking_with(way) if least else None
+            if thought and thought <= least / 2:
+                least = min(least, await self._thinking_with(best) or least)
+                thought = max(thought, await self._thinking_with(way) or thought)
+            if thought is not None and thought <= least / 2:
+                least, best = thought, way
         return best
 
     async def _thinking_with(self, fields: Json) -> int | None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from canary.dialects.base import Dialect
-from canary.dialects.chat import Chat
 from canary.history.history import History
 from canary.model.call import Call, Piece
 from canary.model.events import Layout, Request, Response, Role, Stored
@@ -118,7 +117,7 @@ class Rehearsal(Lab):
     ) -> None:
         """With a history, prompts have the sizes that its calibration found."""
         accounts = accounts or max(1, len(scale.options.key_env))
-        super().__init__(scale.options, dialect or Chat(), accounts, _Placeholders(history))
+        super().__init__(scale.options, dialect or scale.dialect, accounts, _Placeholders(history))
         self._scale, self._history = scale, history
         self.actions: list[Action] = []
         self.sent: list[Sent] = []

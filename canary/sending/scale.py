@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from canary.config.options import Options
 from canary.config.units import Length
+from canary.dialects.base import Dialect
+from canary.dialects.chat import Chat
 from canary.judge import limits
 from canary.model.events import Hint
 from canary.sending.budget import SHORT_REQUEST
@@ -29,6 +31,7 @@ class Scale:
     context: int
     longest_read: int = 0
     replicas_seen: int = 1
+    dialect: Dialect = field(default_factory=Chat)
 
     @property
     def edge(self) -> int:

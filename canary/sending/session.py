@@ -127,7 +127,7 @@ class Session(Lab):
         edge = run.edge
         if "edge" in self.history.start.skipped:  # so the stated limits have to be trusted
             edge = max(edge, round(_UNDER_A_STATED_LIMIT * min(limits.known(run), default=0)))
-        return Scale(self.options, self.history.hints, context, edge, run.fleet.size)
+        return Scale(self.options, self.history.hints, context, edge, run.fleet.size, self.dialect)
 
     def room_for(self, tokens: int, answer: int = ANSWER_ROOM) -> int:
         raised = self.history.room.thinking.raised_limit(tokens)

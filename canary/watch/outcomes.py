@@ -3,11 +3,13 @@
 import time
 from collections import Counter
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from canary.checks.last_requests import LastRequests
 from canary.errors import UsageError
 from canary.judge import retest
 from canary.judge.reasons import Reason
+from canary.model.events import GENERATE
 from canary.planning.hints import hints_from
 from canary.planning.rerun import rerun_of
 from canary.render.judged import Judged
@@ -157,10 +159,21 @@ def _conclude(state: State, run: Judged, agenda: Agenda, had_a_round: bool) -> N
     elif lacking and not state.findings:
         note_blindness(state, _without_long_prompts(state, lacking), mark)
     else:
-        state.outcome, state.cause, state.remedy = "clean", verdict.reason, ""
+        state.outcome, state.cause, state.remedy = "clean", reason_of(state, run), ""
         state.last_run, state.last_conclusive, state.blind_probes = mark.run, time.time(), 0
         if not state.findings:
             state.last_clean, state.first_bad = mark if had_a_round else state.last_clean, None
+
+
+def reason_of(state: State, run: Judged) -> str:
+    """Returns the pass's reason. If it sent no long prompts, that says when they were last sent."""
+    reason = run.verdict.reason
+    if run.history.start.op != GENERATE or any(row.tokens for row in run.verdict.coverage):
+        return reason
+    if not state.last_round:
+        return f"{reason} This pass sent no long prompts."
+    sent = f"{datetime.fromtimestamp(state.last_round[1], UTC):%Y-%m-%d %H:%M} UTC"
+    return f"{reason} This pass sent no long prompts; they were last sent at {sent}."
 
 
 def _without_long_prompts(state: State, names: list[str]) -> Reason:

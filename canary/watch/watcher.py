@@ -6,7 +6,6 @@ import shutil
 import time
 from collections import Counter
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
 from canary.errors import UsageError
@@ -14,7 +13,6 @@ from canary.files import hidden_twin
 from canary.history import store
 from canary.history.history import History
 from canary.judge.reasons import Reason
-from canary.model.events import GENERATE
 from canary.planning.plan import make_plan
 from canary.planning.rerun import Rerun
 from canary.planning.runner import execute, new_run_name
@@ -261,9 +259,7 @@ class Watcher:
         else:
             outcomes.take_in(state, run, pending.agenda)
             said = state.gravest and state.gravest.retested if pending.agenda.retest else None
-            said = said or verdict.reason
-            if history.start.op == GENERATE and not any(row.tokens for row in verdict.coverage):
-                said += f" {_without_long_prompts(state)}"
+            said = said or outcomes.reason_of(state, run)
             said = printable(f"{said} {folder}")
             log.info("%s: %s. %s", self.target.name, state.alert, said)
             self._announce(is_news=was_resumed and state.is_stopped)
@@ -319,10 +315,3 @@ class Watcher:
             folder = self.runs / Path(name).name
             if folder.exists():
                 shutil.rmtree(folder.rename(hidden_twin(folder)), ignore_errors=True)
-
-
-def _without_long_prompts(state: State) -> str:
-    if not state.last_round:
-        return "This pass sent no long prompts."
-    sent = datetime.fromtimestamp(state.last_round[1], UTC)
-    return f"This pass sent no long prompts; they were last sent at {sent:%Y-%m-%d %H:%M} UTC."

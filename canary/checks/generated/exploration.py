@@ -134,14 +134,18 @@ class Exploration:
         ):
             self.report()
 
+    def _was_free_text(self, seen: Observation) -> bool:
+        """Returns False for JSON or a tool's call that the request may have asked for."""
+        known = (self.catalogue[name] for name in seen.request.conditions if name in self.catalogue)
+        may_be_bound = any(each.field and not each.leaves_free_text for each in known)
+        return not (seen.is_rightly_structured or (may_be_bound and seen.response.is_structured))
+
     def _row_of_a_wrong_answer(
         self, row: Row, own: Observation, others: list[Observation]
     ) -> Row | None:
         """If another request of this row got a wrong answer, returns the row that it was in."""
         asked = (s for s in others if s.request.expects == "anything" and not s.request.hang_up)
-        wrong = next(
-            (s for s in asked if lacks_its_words(s) and not s.response.is_structured), None
-        )
+        wrong = next((s for s in asked if lacks_its_words(s) and self._was_free_text(s)), None)
         if not wrong:
             return None
         catalogue, conditions = self.catalogue, wrong.request.conditions

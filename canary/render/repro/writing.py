@@ -276,6 +276,7 @@ class _Writer:
             "variant": call.variant,
             "repeat": call.repeat,
             "is_plain": request.is_plain and call.layout != "leading",
+            "may_get_a_structure": request.may_get_a_structure,
             "hang_up": call.hang_up,
             "route": "" if route == self._route else route,
             "method": call.route.method if call.route else "",

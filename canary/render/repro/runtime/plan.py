@@ -31,6 +31,7 @@ class Send:
     variant: int | None = None
     repeat: bool = False
     is_plain: bool = True  # so its length is known
+    may_get_a_structure: bool = False
     hang_up: str | None = None
     route: str = ""
     method: str = ""  # given only for a stored object
