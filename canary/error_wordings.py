@@ -10,7 +10,7 @@ TOO_LONG = re.compile(
     r"|input token count.{0,40}exceeds|configured limit of \d+ tokens"
     r"|must have less than \d+ tokens|max_new_tokens` must be <= \d+"
     r"|(model takes|kv cache holds) at most|maximum (prompt|input) length is"
-    r"|exceeds? (the )?context limit",
+    r"|exceeds? (the )?context limit|more than max tokens allowed",
     re.IGNORECASE,
 )
 RATE = re.compile(
@@ -19,6 +19,14 @@ RATE = re.compile(
 )
 OUT_OF_CREDIT = re.compile(
     r"insufficient_quota|daily free allocation|\"code\": 3036|billing_not_active"
-    r"|budget has been exceeded|budget_exceeded",
+    r"|budget has been exceeded|budget_exceeded|credit balance is too low|insufficient balance",
     re.IGNORECASE,
 )
+
+# Finish reasons. Any that is not usual says that the engine did not answer as it normally does.
+USUAL_FINISH = re.compile(
+    r"stop(_sequence)?|length|max_(output_)?tokens|end_turn|eos(_token)?|tool_(calls|use)"
+    r"|function_call",
+    re.IGNORECASE,
+)
+FINISH_FOR_THE_CONTEXT = re.compile(r"context|model_length|too_long", re.IGNORECASE)

@@ -175,3 +175,9 @@ def test_what_does_not_look_like_a_setting_is_not_saved(unusual):
     saved = without_secrets(usual | {"user": unusual})
     assert "[hidden]" in str(saved.pop("user"))
     assert saved == usual
+
+
+@pytest.mark.parametrize("body", [{"access_code": "sunflower"}, {"user": "ann"}, {"pin": 4821}])
+def test_a_plain_word_is_saved_only_in_a_field_that_is_known_to_be_harmless(body):
+    saved = without_secrets(body | {"reasoning_effort": "low"})
+    assert saved == dict.fromkeys(body, "[hidden]") | {"reasoning_effort": "low"}

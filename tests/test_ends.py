@@ -159,7 +159,7 @@ class TestOverlap:
         cap[0] = 12
         again = canary.verify(run, url)
         assert (run.verdict, again.verdict) == ("leak", "inconclusive")
-        assert re.search(r"now took only 1\d", str(again))
+        assert re.search(r"now took only [12]\d", str(again))
 
     def test_trials_that_seldom_meet_their_trigger_do_not_pass(self):
         story = Story(controls=48)

@@ -18,6 +18,7 @@ from support.watching import configure, once
 import canary
 from canary.engine.objects import Objects
 from canary.engine.replica import EngineError
+from canary.history.store import Writer
 
 EVERY_KIND = {"kind": "stored", "objects": ["response", "conversation", "file", "batch"]}
 
@@ -143,3 +144,45 @@ def test_objects_are_found_and_deleted_through_other_replicas_404s(
     run = canary.scan(server.url, probe="stored", key_env=two_keys)
     assert (run.verdict, kinds_in(server)) == (verdict, [])
     assert len(run.requests().query("purpose == 'read a file'")) > (0 if faults else 15)
+
+
+def test_a_closed_terminal_leaves_no_object(engine, two_keys, start):
+    server = engine()
+    keys = [word for name in two_keys for word in ("--key-env", name)]
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, a child would ignore it
+    scan = start(*CANARY, "scan", server.url, "--probe", "stored", "--trials", 5000, "--yes", *keys)
+    signal.signal(signal.SIGHUP, before)
+    wait_until(lambda: server.engine.objects)
+    scan.send_signal(signal.SIGHUP)
+    assert (scan.wait(60), kinds_in(server)) == (5, [])
+
+
+def test_a_full_disk_leaves_no_object(engine, two_keys, monkeypatch):
+    server, append = engine(), Writer.append
+
+    def fills_up(self, event):
+        if len(server.engine.objects) > 1 and not self._failure:
+            self._file.close()
+            self._file = open("/dev/full", "wb", buffering=0)  # noqa: SIM115, PTH123
+        append(self, event)
+
+    monkeypatch.setattr(Writer, "append", fills_up)
+    run = canary.scan(server.url, probe="stored", key_env=two_keys)
+    assert (run.verdict, "No space left" in str(run)) == ("inconclusive", True)
+    assert kinds_in(server) == []
+
+
+@pytest.mark.parametrize("status", [429, 500, 502, 503])
+def test_a_passing_error_leaves_no_object(engine, two_keys, monkeypatch, status):
+    serve, tried = Objects.serve, set()
+
+    async def fails_once(self):
+        if self._request.method == "DELETE" and self._request.path not in tried:
+            tried.add(self._request.path)
+            raise EngineError(status, "Try again in 0.01s.")
+        return await serve(self)
+
+    monkeypatch.setattr(Objects, "serve", fails_once)
+    server = engine()
+    run = canary.scan(server.url, probe="stored", key_env=two_keys)
+    assert (run.verdict, kinds_in(server)) == ("clean", [])

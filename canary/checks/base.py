@@ -16,9 +16,9 @@ from canary.judge import stats
 from canary.judge.claim import Claim, Samples, Symptom
 from canary.judge.reach import UNREACHED
 from canary.judge.reasons import NO_ROOM, Reason, Untested, WhyUntested, why_not_taken
-from canary.judge.results import Failed, Need, Passed
+from canary.judge.results import Failed, Need, Passed, Result
 from canary.loops import wait_for
-from canary.model.events import GENERATE, MANAGE, Experiment
+from canary.model.events import GENERATE, MANAGE, Crowded, Experiment
 from canary.model.finding import Code
 from canary.sending.budget import SHORT_REQUEST, most_tokens
 from canary.sending.lab import Lab
@@ -45,6 +45,13 @@ def _as_required(why: WhyUntested) -> Reason | Untested:
     if isinstance(why, Untested):
         return why._replace(remedy=why.remedy or remedy)
     return Reason(why, remedy) if isinstance(why, str) else why
+
+
+def _keep_to_a_cap(session: Session, result: Result) -> None:
+    """Has later crowds stay within a cap that this one met. A retest must press for its overlap."""
+    cap = None if isinstance(result, Failed) else result.cap
+    if cap and not session.history.most_at_once and not session.history.start.retest:
+        session.record(Crowded(at_once=cap))
 
 
 class Step(Settings):
@@ -85,6 +92,11 @@ class Step(Settings):
     @property
     def needs_edge(self) -> bool:
         return True
+
+    @property
+    def sends_unusual_fields(self) -> bool:
+        """It sends some that an ordinary application does not, and that have crashed engines."""
+        return False
 
     @property
     def most_tenants(self) -> int:
@@ -265,6 +277,7 @@ class Check(Step, Claim):
                 continue
             await narrowed.settle(session, experiment)
             result = session.judge.results[experiment.id]
+            _keep_to_a_cap(session, result)
             has_failed = isinstance(result, Failed) and self.stops_at_a_fault
             if (has_failed or session.proven) and not session.may_go_on:
                 return
@@ -379,7 +392,8 @@ class Check(Step, Claim):
         return self.may_be_left_out and self.cost(scale).longest <= self.longest_short_prompt
 
     def forecast(self, usual: Forecast) -> None:
-        usual.tokens += round(self.cost(usual.scale).tokens)
+        cost = self.cost(usual.scale)
+        usual.add(cost.requests, cost.tokens)
 
     def worst_case(self, scale: Scale) -> int:
         """Each call may need a control or a retry, and an anomaly needs repeats."""

@@ -80,10 +80,23 @@ def _options(
     pass
 
 
+def _interrupt(*_: object) -> None:
+    signal.raise_signal(signal.SIGINT)
+
+
+def _interrupt_once(number: int, _: object) -> None:
+    """A terminal and its shell each send one, and a second interruption would end the tidying."""
+    signal.signal(number, signal.SIG_IGN)
+    _interrupt()
+
+
 def main() -> None:
     # A supervisor's SIGTERM ends a run as tidily as Ctrl-C does.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGTERM, _interrupt)
+    # So does the closing of its terminal, unless it was started under nohup.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _interrupt_once)
     guard_streams()
     # httpx imports its own command line if it can, which takes click, pygments and most of rich.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]

@@ -1,6 +1,7 @@
 """Runs a plan in front of a person: the cost first, then progress, then the verdict."""
 
 import json
+import math
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from canary.loops import wait_for
 from canary.planning.plan import Plan
 from canary.render import FORMATS, terminal
 from canary.render.judged import Judged
-from canary.text import printable
+from canary.text import counted, printable
 
 
 def run_attended(
@@ -28,8 +29,8 @@ def run_attended(
     if dry_run:
         emit(_plan_as_json(plan) if as_json else _plan_as_text(plan))
         return
-    if plan.shortfall:
-        emit(f"canary: warning: {plan.shortfall}", err=True)
+    for warning in filter(None, (plan.shortfall, plan.caution)):
+        emit(f"canary: warning: {warning}", err=True)
     if plan.needs_consent and not yes:
         _ask(plan)
     run = with_progress(plan, out)
@@ -93,10 +94,20 @@ def _plan_as_text(plan: Plan) -> str:
     if not plan.sized:
         lines.append("The context is unknown, so only the budget bounds the run; see --context.")
     if plan.usual_cost:
-        lines.append(f"Usual cost on a sound engine: about {plan.priced(plan.usual_cost)}.")
+        lines.append(
+            f"Usual cost on a sound engine: about {plan.priced(plan.usual_cost)}, in "
+            f"{plan.usual.requests:,} requests."
+        )
+    if plan.minutes:
+        minutes = counted(math.ceil(plan.minutes), "minute")
+        lines.append(f"At your rate limit, that takes about {minutes}.")
     lines.append(f"Worst case: {plan.priced(plan.worst_case)}.")
+    if plan.most_dollars:
+        lines.append(f"At tiered prices, its prompts may cost up to ${plan.most_dollars:,.2f}.")
     if shortfall := plan.shortfall:
         lines.append(f"{shortfall[0].upper()}{shortfall[1:]}.")
+    if plan.caution:
+        lines.append(f"{plan.caution[0].upper()}{plan.caution[1:]}.")
     return "\n".join(lines)
 
 
@@ -120,9 +131,12 @@ def _plan_as_json(plan: Plan) -> str:
             "probe": plan.probe.name,
             "steps": steps,
             "usual": plan.usual_cost,
+            "requests": plan.usual.requests if plan.usual_cost else None,
+            "minutes": plan.minutes and round(plan.minutes, 1),
             "worst_case": plan.worst_case,
             "budget": plan.budget,
             "cost": plan.dollars(plan.worst_case),
+            "most_cost": plan.most_dollars,
             "shortfall": plan.shortfall,
         },
         indent=2,

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from canary import registry
@@ -11,6 +11,7 @@ from canary.model.events import Covered, Event, Request, StepStart, Wait
 from canary.planning.plan import Plan
 
 _SECONDS_A_LINE = 30
+_ENOUGH_TO_TELL = 0.03  # the share of a plan that shows its pace
 _NEARLY_DONE = 0.95  # of a step that takes more than its usual tokens
 
 OnEvent = Callable[[Event], None]
@@ -49,6 +50,28 @@ def _lines(heading: str, say: Callable[[str], None], *, has_a_bar: bool) -> OnEv
     return on_event
 
 
+def time_left(plan: Plan, steps_done: float, elapsed: float) -> str:
+    """Returns the time that the rest of the plan takes, at the pace so far.
+
+    Requests take most of the time on a small engine, and tokens on a large one. So each counts for
+    half, unless a rate limit sets the pace.
+    """
+    if not plan.usual_cost:
+        return ""
+    by_requests = _share_done(plan.usual.requests_by_step, steps_done)
+    by_tokens = _share_done(plan.usual.steps, steps_done)
+    share = by_requests if plan.options.rpm else (by_requests + by_tokens) / 2
+    if share < _ENOUGH_TO_TELL:
+        return ""
+    seconds = elapsed * (1 - share) / share
+    return f"about {seconds / 60:.0f} min left" if seconds >= 90 else f"about {seconds:.0f} s left"
+
+
+def _share_done(by_step: Sequence[int], steps_done: float) -> float:
+    whole = int(steps_done)
+    return (sum(by_step[:whole]) + by_step[whole] * (steps_done - whole)) / max(1, sum(by_step))
+
+
 @contextmanager
 def _bar(plan: Plan, heading: str) -> Iterator[OnEvent]:
     from rich.console import Console
@@ -60,15 +83,17 @@ def _bar(plan: Plan, heading: str) -> Iterator[OnEvent]:
         BarColumn(),
         TextColumn("{task.fields[sent]}{task.fields[covered]}"),
         TimeElapsedColumn(),
+        TextColumn("{task.fields[left]}"),
         console=console,
         transient=True,
         refresh_per_second=4,
         redirect_stdout=False,
     )
     usual = plan.usual.steps
-    task = bar.add_task("starting", total=len(usual), sent="", covered="")
+    task = bar.add_task("starting", total=len(usual), sent="", covered="", left="")
     announce = _lines(heading, lambda line: console.print(line, style="dim"), has_a_bar=True)
     step = in_step = sent = 0
+    began = time.monotonic()
 
     def on_event(event: Event) -> None:
         nonlocal step, in_step, sent
@@ -84,6 +109,7 @@ def _bar(plan: Plan, heading: str) -> Iterator[OnEvent]:
                 in_step, sent = in_step + event.tokens, sent + event.tokens
                 done = step + min(_NEARLY_DONE, in_step / max(1, usual[step]))
                 bar.update(task, completed=done, sent=f"request {event.id:,}, {sent:,} tokens")
+                bar.update(task, left=time_left(plan, done, time.monotonic() - began))
 
     with bar:
         yield on_event

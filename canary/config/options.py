@@ -8,11 +8,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from canary.config.prices import Prices
 from canary.config.reading import Settings
 from canary.config.units import Count, Duration, OneOrMany, Size, Tenants, Tokens, parse_size
 
 DEFAULT_PROBE = "standard"
 
+_LOWEST_PRICE, _HIGHEST_PRICE = 0.001, 10_000
 _RESERVED_FIELDS = {"messages", "prompt", "stream", "max_tokens", "max_completion_tokens", "n"}
 
 
@@ -56,8 +58,10 @@ class Options(Settings):
     keep_text: bool = False
 
     budget: Size | None = None
-    price: float | None = Field(None, gt=0)
-    max_cost: float | None = Field(None, gt=0)
+    price: float | None = None
+    long_price: float | None = None
+    output_price: float | None = None
+    max_cost: float | None = Field(None, gt=0, allow_inf_nan=False)
     rpm: float | None = Field(None, gt=0)
     tpm: Tokens | None = None
     timeout: Duration = 600
@@ -100,6 +104,16 @@ class Options(Settings):
         text = str(value).strip()
         return text if re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?%", text) else str(parse_size(value))
 
+    @field_validator("price", "long_price", "output_price")
+    @classmethod
+    def _of_a_million_tokens(cls, given: float | None) -> float | None:
+        """The price of one token, given by mistake, would lift --max-cost a millionfold."""
+        if given is not None and not _LOWEST_PRICE <= given <= _HIGHEST_PRICE:
+            raise ValueError(
+                f"give the dollars for a million tokens, from {_LOWEST_PRICE} to {_HIGHEST_PRICE:,}"
+            )
+        return given
+
     @field_validator("replica_header")
     @classmethod
     def _name_of_a_header(cls, given: str | None) -> str | None:
@@ -133,7 +147,15 @@ class Options(Settings):
             )
         if self.max_cost and not self.price:
             raise ValueError("a maximum cost needs a price, in dollars per million tokens")
+        if (self.long_price or self.output_price) and not self.price:
+            raise ValueError("the price of long prompts or of output needs the usual price too")
+        if self.long_price and self.price and self.long_price < self.price:
+            raise ValueError("the price of long prompts is below the usual price; swap them")
         return self
+
+    @property
+    def prices(self) -> Prices | None:
+        return Prices(self.price, self.long_price, self.output_price) if self.price else None
 
     @property
     def variants(self) -> list[dict[str, Any]]:
@@ -142,8 +164,13 @@ class Options(Settings):
 
     @property
     def token_cap(self) -> int | None:
-        """The tighter of the caps on tokens and on money."""
-        affordable = int(self.max_cost / self.price * 1e6) if self.max_cost and self.price else None
+        """The tighter of the caps on tokens and on money, where the prompts are short."""
+        return self.token_cap_for(0)
+
+    def token_cap_for(self, longest: int) -> int | None:
+        """Returns the tighter of the caps on tokens and on money, for prompts up to that length."""
+        prices, dollars = self.prices, self.max_cost
+        affordable = prices.tokens_for(dollars, longest) if prices and dollars else None
         return min((cap for cap in (self.budget, affordable) if cap is not None), default=None)
 
     @property

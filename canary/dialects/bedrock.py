@@ -29,7 +29,7 @@ from canary.wire.reply import Reply, as_count, as_dict, as_list
 from canary.wire.stream import Item, Junk, Reader, StreamReader
 
 _PROMPT_PARTS = ("inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens")
-_FINISHES = {"max_tokens": "length", "model_context_window_exceeded": "length"}
+_FINISHES = {"max_tokens": "length"}
 # An exception in a 200 stream has only its type to say what it is. Throttling reads "too many
 # tokens", so the type counts for more than the wording.
 _STATUSES = {"validation": 400, "accessdenied": 403, "modeltimeout": 408, "throttling": 429}

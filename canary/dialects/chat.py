@@ -37,7 +37,7 @@ class Chat(Dialect):
             {"tool_choice": {"type": "function", "function": {"name": TOOL_NAME}}},
             is_minor=True,
         ),
-        BodyField("logprobs", {"logprobs": True}, is_inert=True),
+        BodyField("logprobs", {"logprobs": True}, is_inert=True, is_minor=True),
         BodyField(
             "top_logprobs",
             {"logprobs": True, "top_logprobs": 2},

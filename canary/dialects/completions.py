@@ -16,7 +16,7 @@ class Completions(Dialect):
     prompt_field = "prompt"
     fields = (
         *OF_COMPLETIONS,
-        BodyField("logprobs", {"logprobs": 2}, is_inert=True),
+        BodyField("logprobs", {"logprobs": 2}, is_inert=True, is_minor=True),
         BodyField("suffix", {"suffix": "The end."}, is_minor=True),
     )
     has_stream_options = True

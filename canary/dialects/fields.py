@@ -25,7 +25,7 @@ def of_sampling(spelling: Mapping[str, str], within: str | None = None) -> list[
         *field("stop", _END_OF_A_LINE, " that is reached"),
         *field("seed", 7),
         *field("top_p", 0.9),
-        *field("top_k", 20),
+        *field("top_k", 20, is_minor=True),
         *field("min_p", 0.05, is_minor=True),
         *field("presence_penalty", 0.1),
         *field("frequency_penalty", 0.1, is_minor=True),
@@ -61,7 +61,7 @@ OPENAI_TOOLS = (
 )
 # Beside OpenAI's own, those that vLLM, SGLang and llama-server add.
 OF_COMPLETIONS = (
-    BodyField("n=2", {"n": 2}, "n", needs="sampled", choices=2, leaves_free_text=True),
+    BodyField("n=2", {"n": 2}, "n", "sampled", choices=2, is_minor=True, leaves_free_text=True),
     BodyField(
         "n=2, however it samples", {"n": 2}, "n", choices=2, is_minor=True, leaves_free_text=True
     ),

@@ -47,8 +47,18 @@ class Gemini(Dialect):
             within="generationConfig",
         ),
         tool_choice("ANY", {"toolConfig": {"functionCallingConfig": {"mode": "ANY"}}}),
-        BodyField("candidateCount=2", {"generationConfig": {"candidateCount": 2}}, choices=2),
-        BodyField("logprobs", {"generationConfig": {"responseLogprobs": True}}, is_inert=True),
+        BodyField(
+            "candidateCount=2",
+            {"generationConfig": {"candidateCount": 2}},
+            choices=2,
+            is_minor=True,
+        ),
+        BodyField(
+            "logprobs",
+            {"generationConfig": {"responseLogprobs": True}},
+            is_inert=True,
+            is_minor=True,
+        ),
         BodyField(
             "JSON mode", {"generationConfig": {"responseMimeType": "application/json"}}, "format"
         ),

@@ -21,7 +21,6 @@ from canary.model.call import BodyField
 from canary.wire.reply import Reply, as_count, as_dict, as_list
 
 _PROMPT_PARTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
-_OUT_OF_ROOM = ("max_tokens", "model_context_window_exceeded")
 # An error inside a 200 stream has only its type to say which status it stands for.
 _STATUSES = {
     "invalid_request_error": 400,
@@ -110,7 +109,7 @@ class Messages(Dialect):
         message, delta = as_dict(event.get("message")) or event, as_dict(event.get("delta"))
         blocks = [*as_list(message.get("content")), event.get("content_block"), delta]
         stop = delta.get("stop_reason") or message.get("stop_reason")
-        finish = {"finish_reason": "length" if stop in _OUT_OF_ROOM else stop}
+        finish = {"finish_reason": "length" if stop == "max_tokens" else stop}
         return {
             "id": message.get("id"),
             "model": message.get("model"),

@@ -33,7 +33,7 @@ class Ollama(Dialect):
             | {"frequency_penalty": "frequency_penalty", "repetition_penalty": "repeat_penalty"},
             within="options",
         ),
-        BodyField("logprobs", {"logprobs": True}, is_inert=True),
+        BodyField("logprobs", {"logprobs": True}, is_inert=True, is_minor=True),
         BodyField("JSON mode", {"format": "json"}, "format"),
     )
     less_thinking = ({"think": False}, {"think": "low"})

@@ -44,7 +44,9 @@ class Responses(Dialect):
         *OPENAI_TOOLS,
         USER,
         CACHE_KEY,
-        BodyField("logprobs", {"include": ["message.output_text.logprobs"]}, is_inert=True),
+        BodyField(
+            "logprobs", {"include": ["message.output_text.logprobs"]}, is_inert=True, is_minor=True
+        ),
         BodyField("JSON mode", {"text": {"format": {"type": "json_object"}}}, "format"),
         BodyField("metadata", {"metadata": {"source": "canary"}}, is_inert=True, is_minor=True),
     )

@@ -15,6 +15,7 @@ from canary.model.events import (
     Calibrated,
     Carried,
     Covered,
+    Crowded,
     End,
     Event,
     Experiment,
@@ -53,6 +54,7 @@ class History:
         self.less_thinking: dict[str, Any] = {}
         self.revisions = 0  # how often a reading has changed
         self.measured: Measured | None = None
+        self.most_at_once: int | None = None
         self.listing: Listing | None = None  # until it is known whether the model lists
         self.longest_plant = math.inf  # of those that are not known to be turned away
         self.steps: dict[int, str] = {}
@@ -106,6 +108,8 @@ class History:
                 self.room.thinking = Thinking()
             case Measured():
                 self.measured = event
+            case Crowded():
+                self.most_at_once = event.at_once
             case Listing():
                 self.listing = event
             case StepStart():

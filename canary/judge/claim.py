@@ -83,8 +83,10 @@ class Samples:
         sent_again = sum(trial.request.retry for trial in self.evidence)
         has_pressed = len(self.evidence) >= _CROWDS_TO_SHOW_A_CAP * 2 * least  # half is the least
         is_capped = has_pressed and sent_again >= _OFTEN * len(self.evidence)
-        if is_capped and len(crowded) < self.experiment.trials:
-            self.cap = self.most_at_once
+        if len(crowded) < self.experiment.trials:
+            known = self.run.history.most_at_once
+            self.cap = known or (self.most_at_once if is_capped else None)
+        if self.cap:
             least = min(least, self.cap // 2)
         self.triggered = [t for t in self.triggered if claim.others_beside(self.run, t) >= least]
 

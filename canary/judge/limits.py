@@ -73,11 +73,12 @@ def is_over_a_limit(run: RunIndex, tokens: int) -> bool:
     return any(limit < tokens for limit in known(run))
 
 
-def is_a_refusal_for_length(run: RunIndex, request: Request, response: Response) -> bool:
+def is_a_refusal_for_length(
+    run: RunIndex, request: Request, response: Response, *, by_its_finish: bool = False
+) -> bool:
     """At a known limit its wording does not matter, if prompts just under the limit fare better."""
-    if response.outcome not in ("rejected", "capped") or response.filtered:
-        return False
-    if response.status not in _REFUSALS or not request.is_plain:
+    is_turned_down = response.outcome in ("rejected", "capped") and response.status in _REFUSALS
+    if not (is_turned_down or by_its_finish) or response.filtered or not request.is_plain:
         return False
 
     def begins_at(limit: int) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from canary.model.events import Obstacle, Response
+from canary.model.events import CREDIT, Obstacle, Response
 from canary.model.observation import Observation
 
 MORE_TRIALS = "Scan again with a larger --budget, or with more --trials."
@@ -57,10 +57,15 @@ def reason_for(seen: Observation) -> Reason:
             untrusted = "certificate" in (response.defect or "")
             remedy = "Pass its CA with --ca-cert." if untrusted else "Check the URL and the engine."
             return Reason(f"cannot reach the engine: {response.defect}", remedy)
+        case "denied" if response.limit == CREDIT:
+            return Reason(
+                f"the account is out of credit ({told})",
+                "Add credit, or raise the key's limit on spending. Waiting cannot help.",
+            )
         case "denied":
             return Reason(
                 f"the engine denied access ({told})",
-                "Check the key in CANARY_API_KEY or --key-env, and the account's credit.",
+                "Check the key in CANARY_API_KEY or --key-env.",
             )
         case "busy" if response.limit:
             return Reason(

@@ -112,6 +112,8 @@ def _out_of_budget(
     price = start.options.get("price")
     price = price if isinstance(price, float) else None
     advice = [f"Raise --budget to {priced(budget_to_finish(start), price)}."]
+    if "max_cost" in start.options:
+        advice.append("--max-cost caps it too, at the dearest prices that may apply.")
     if more:
         advice.append(f"About {priced(more, price)} more would decide what was begun.")
     if run.edge > run.short and not why_not_resumable(run):

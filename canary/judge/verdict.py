@@ -4,14 +4,16 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Literal
 
+from canary.config.prices import Prices
 from canary.history.history import History
 from canary.judge import coverage, limits, losses, replicas, retest, undecided
 from canary.judge.ends import CheckEnd, ends_of
 from canary.judge.judge import Judge
 from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import SafeLength
-from canary.model.events import Covered, Hint, Party, Record
+from canary.model.events import Covered, Hint, Party, Record, Request
 from canary.model.finding import Finding
+from canary.model.observation import Observation
 from canary.prompts.canaries import Registry
 from canary.text import listed
 
@@ -21,6 +23,7 @@ VerdictName = Literal["clean", "inconclusive", "suspect", "leak"]
 
 RANK: tuple[VerdictName, ...] = ("clean", "inconclusive", "suspect", "leak")
 EXIT_CODES: dict[VerdictName, int] = {"clean": 0, "leak": 3, "suspect": 4, "inconclusive": 5}
+_DECLINED = ("refused", "rejected", "capped", "over-allowance", "denied", "busy")
 
 
 class Limit(Record):
@@ -65,7 +68,9 @@ class Verdict(Record):
     tokens_sent: int
     tokens_generated: int
     budget: int
-    cost: float | None
+    tokens_refused: int  # of those sent
+    cost: float | None  # dollars for what was served, at the prices given
+    most_cost: float | None  # with the dearest prices for those not given
 
 
 def verdict_of(judge: Judge) -> Verdict:
@@ -95,7 +100,7 @@ def verdict_of(judge: Judge) -> Verdict:
     sent = sum(e.tokens for e in ended if e.response.outcome != "unreachable" and not e.is_free)
     sent += sum(request.tokens for request in unended)
     generated = sum(seen.response.answer_tokens for seen in ended)
-    price = start.options.get("price")
+    cost, most_cost = _dollars(history, ended, unended)
     return Verdict(
         verdict=outcome,
         exit_code=EXIT_CODES[outcome],
@@ -127,7 +132,30 @@ def verdict_of(judge: Judge) -> Verdict:
         tokens_sent=sent,
         tokens_generated=generated,
         budget=start.budget,
-        cost=round((sent + generated) * price / 1e6, 4) if isinstance(price, float) else None,
+        tokens_refused=sum(seen.tokens for seen in ended if _was_refused(seen)),
+        cost=cost,
+        most_cost=most_cost,
+    )
+
+
+def _was_refused(seen: Observation) -> bool:
+    """Returns whether its prompt counts as sent, although the engine declined to run it."""
+    return seen.response.outcome in _DECLINED and not seen.is_free
+
+
+def _dollars(
+    history: History, ended: list[Observation], unended: list[Request]
+) -> tuple[float | None, float | None]:
+    """Returns what was served at the prices given, and the most that all may be billed."""
+    if not (prices := Prices.of(history.start.options)):
+        return None, None
+    sent = [seen for seen in ended if seen.response.outcome != "unreachable" and not seen.is_free]
+    served = [(s.tokens, s.response.answer_tokens) for s in sent if not _was_refused(s)]
+    served += [(request.tokens, 0) for request in unended]
+    refused = [(seen.tokens, 0) for seen in sent if _was_refused(seen)]
+    return (
+        round(sum(prices.as_given(*each) for each in served), 4),
+        round(sum(prices.at_most(*each) for each in served + refused), 4),
     )
 
 

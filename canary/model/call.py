@@ -59,7 +59,7 @@ class BodyField(NamedTuple):
     choices: int = 1  # how many answers it asks for
     is_inert: bool = False  # it cannot change what the model says
     leaves_free_text: bool = False  # it may change the words, but a model can still quote
-    is_minor: bool = False  # the default probe leaves it out
+    is_minor: bool = False  # the default probe leaves it out: it is rare, or has crashed engines
     is_invalid: bool = False  # it is sent only to be refused
 
 

@@ -13,6 +13,7 @@ CONTROL_LINES = 8
 LENGTHS = "lengths"  # the check of every experiment that has `tokens`
 OF_PLAIN_PROMPTS = 1  # the experiment that calibration declares, for what belongs to no other
 # What a call does: it asks for text, for vectors or scores, or for a stored object.
+CREDIT = "credit"  # the `limit` of a response that says that the account has none left
 GENERATE, SCORE, MANAGE = "generate", "score", "manage"
 
 Canary = Annotated[str, Field(pattern=r"^[a-z]+( [a-z]+){5}$")]
@@ -164,6 +165,13 @@ class Gate(Record):
     event: Literal["gate"] = "gate"
     tokens: Length  # prose of this length gets through; longer prompts must be dense
     stopped: tuple[int, ...] = ()  # the requests that showed it, and so say nothing of the engine
+
+
+class Crowded(Record):
+    """The service takes only so many requests at once, and the run keeps to that from here on."""
+
+    event: Literal["crowded"] = "crowded"
+    at_once: int = Field(ge=1)
 
 
 class Wait(Record):
@@ -403,6 +411,7 @@ class Covered(Record):
     refused: tuple[str, ...] = ()
     failing: tuple[str, ...] = ()  # conditions that hang, and combinations that get a 5xx
     unmet: tuple[str, ...] = ()  # conditions that never came about
+    left_out: tuple[str, ...] = ()  # fields that only a pass over the triples sends
     unread: int = 0  # rows with a wrong answer that their controls got too
     unread_with: str | None = None  # the conditions that all of those had
     lone: int = 0  # those whose wrong answer did not recur often enough to tell
@@ -418,8 +427,10 @@ class Covered(Record):
         """Each completes "Not tested: ..."."""
         wrong = counted(self.unread, "wrong answer")
         alike = f", each to a request {self.unread_with}" if self.unread_with else ""
+        fields = f"the fields {listed(self.left_out, most=4)}"
         gaps = {
             f"{listed(self.failing, most=3)}, since the engine fails on that": self.failing,
+            f"{fields} (--probe full, on a spare engine)": self.left_out,
             f"generated requests {listed(self.unmet, most=3)}": self.unmet,
             f"whether the model or the engine caused {wrong}{alike}": self.unread,
             f"why {counted(self.lone, 'wrong answer')} did not recur": self.lone,
@@ -478,6 +489,7 @@ Event = Annotated[
     | Hint
     | Gate
     | Wait
+    | Crowded
     | Calibrated
     | LessThinking
     | Measured

@@ -12,9 +12,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from canary.judge import stats
 from canary.judge.claim import Monitor
 from canary.judge.results import Need
 from canary.judge.run_index import RunIndex
+from canary.judge.stats import Tally
 from canary.model.events import QUOTING
 from canary.model.finding import Code, Finding
 from canary.model.observation import Observation, lengths_of
@@ -27,7 +29,8 @@ NOISE = 0.025  # seconds; a smaller lead says more about the network than about 
 REMEASURING = "control"  # the purpose of a sample that times a baseline again
 
 _REPEATS = 3  # of a baseline before it is trusted, and of a fast answer with no other symptom
-_MOST_REMEASUREMENTS = 8
+_SAMPLES_THAT_MAY_FAIL, _MOST_SAMPLES = 5, 48
+_LUCK = stats.SURE / 2  # the test is made more than once
 _MOST_SCALING = 4  # times a baseline's length; further out, its own error would count too much
 _SPREADS_OF_DOUBT = 2  # so many times the overhead's spread may pass for work in a baseline
 
@@ -78,8 +81,9 @@ FAST_PREFILL = Code(
     "fast-prefill",
     title="Prompts are answered without being read",
     means="Beyond the fixed overhead, the first token took under a tenth of the fastest honest "
-    "prefill, scaled to the prompt's length, and came at least 25 ms too soon. It takes three such "
-    "answers, or one that also lacks its canary; for that one, 15% is the limit.",
+    "prefill, scaled to the prompt's length, and came at least 25 ms too soon. It takes more such "
+    "answers than luck in a queue explains, or one that also lacks its canary; for that one, 15% "
+    "is the limit.",
     cause="The prompt was not computed, so the answer came from whatever its pages held.",
     fix="Fail a request whose prefill did not complete.",
     cwe=908,
@@ -99,6 +103,7 @@ class Baseline:
     lead_tokens: int
     samples: int  # those that were sent alone
     latest: int  # the id of the last of them
+    too_soon: int  # answers at this length that are left out, since they were too fast themselves
 
 
 class Speed(Monitor):
@@ -141,8 +146,9 @@ class Speed(Monitor):
         baseline = self.timing_of(anomaly.id).too_fast[anomaly.id]
         samples = (s for layout in QUOTING for s in self.run.samples(baseline.tokens, layout))
         attempts = sum(sample.id > anomaly.id for sample in samples)
-        is_trusted = baseline.samples >= _REPEATS and baseline.latest > anomaly.id
-        if is_trusted or attempts >= _MOST_REMEASUREMENTS * self.run.replicas:
+        wanted = self.timing_of(anomaly.id).samples_wanted(anomaly)
+        is_trusted = baseline.samples >= wanted and baseline.latest > anomaly.id
+        if is_trusted or attempts >= (wanted + _SAMPLES_THAT_MAY_FAIL) * self.run.replicas:
             return None
         return Need("sample", tokens=baseline.tokens, purpose=REMEASURING)
 
@@ -151,7 +157,7 @@ class Speed(Monitor):
         for timing in self.timings:
             too_fast, first = timing.too_fast, min(timing.too_fast, default=0)
             convincing = [n for n in too_fast if n in proven or timing.is_also_a_miss(n)]
-            steady = [n for n, b in too_fast.items() if b.samples >= _REPEATS and b.latest > first]
+            steady = [n for n, b in too_fast.items() if b.latest > first and timing.is_no_luck(n)]
             if convincing or len(steady) >= _REPEATS:
                 yield timing.finding(example=(convincing or steady)[0])
 
@@ -163,6 +169,7 @@ class Timing:
         self.observations = observations
         self.baselines: list[Baseline] = []
         self._lengths: list[int] = []
+        self._tallies: dict[Baseline, Tally] = {}
         by_length, timed = defaultdict(list), list(filter(_is_honest, observations.values()))
         self._noise = _noise_among(timed)
         self._spread = _spread_of_overhead(observations.values())
@@ -175,11 +182,9 @@ class Timing:
             if alone := [seen.id for seen in honest if seen.response.alone]:
                 best = min((seen.response for seen in honest), key=lambda r: r.first_token or 0)
                 self._lengths.append(tokens)
-                self.baselines.append(
-                    Baseline(
-                        tokens, best.first_token or 0, best.lead_tokens, len(alone), max(alone)
-                    )
-                )
+                timed_as = (best.first_token or 0, best.lead_tokens)
+                too_soon = len(candidates) - len(honest)
+                self.baselines.append(Baseline(tokens, *timed_as, len(alone), max(alone), too_soon))
         self.too_fast = {
             number: baseline
             for number, seen in observations.items()
@@ -206,6 +211,32 @@ class Timing:
             seen, waited, baseline.seconds, self._overhead, work, self._noise
         )
         return baseline if is_too_soon else None
+
+    def _fast_among_its_like(self, request: int) -> Tally:
+        """Counts the fast answers among all that are measured against the same baseline."""
+        baseline = self.too_fast[request]
+        if baseline not in self._tallies:
+            tests = (s for s in self.observations.values() if s.request.role in ("probe", "trial"))
+            alike = (s for s in tests if s.answered and self.baseline_for(s) == baseline)
+            self._tallies[baseline] = Tally.of(seen.id in self.too_fast for seen in alike)
+        return self._tallies[baseline]
+
+    def is_no_luck(self, request: int) -> bool:
+        """Returns whether fast answers are too common to be those that merely met no queue.
+
+        On a busy engine most requests wait for others first, and so may every sample of a baseline.
+        """
+        baseline = self.too_fast[request]
+        samples = Tally(baseline.too_soon, baseline.too_soon + baseline.samples)
+        chance = stats.chance_at_one_look(self._fast_among_its_like(request), samples)
+        return baseline.samples >= _REPEATS and chance <= _LUCK
+
+    def samples_wanted(self, anomaly: Observation) -> int:
+        """Returns how often its baseline should be timed. Each time, it may meet no queue."""
+        fast = self._fast_among_its_like(anomaly.id)
+        if anomaly.missed or fast.events < _REPEATS or self.is_no_luck(anomaly.id):
+            return _REPEATS
+        return min(_MOST_SAMPLES, 2 * fast.total)
 
     def is_also_a_miss(self, request: int) -> bool:
         """A fast answer that also misses needs no repeat, given a fair baseline."""

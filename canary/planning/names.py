@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 from canary import registry
+from canary.checks.overflow.safe_length import STEP as SAFE_LENGTH
 from canary.config.reading import nearest
 from canary.errors import UsageError
 
@@ -51,13 +52,19 @@ def steps_called(name: str, option: str, others: Iterable[str] = ()) -> list[str
 def steps_to_skip(names: Iterable[str]) -> set[str]:
     """Returns the steps that --skip names. Without `overflow`, no long prompt is sent at all."""
     loaded = registry.checks().loaded
-    kinds = {kind for name in names for kind in steps_called(name, "--skip")}
+    checks = (name for name in names if not is_the_safe_length(name))
+    kinds = {kind for name in checks for kind in steps_called(name, "--skip", [SAFE_LENGTH])}
     if "calibrate" in kinds:
         raise UsageError("--skip: calibrate cannot be skipped, since every check rests on it")
     if _LONG_PROMPTS in kinds:
         kinds.update(kind for kind, step in loaded.items() if step.family() == _LONG_PROMPTS)
         kinds.update(_OF_LONG_PROMPTS)
     return kinds
+
+
+def is_the_safe_length(name: str) -> bool:
+    """Returns whether --skip names the search that follows a finding, which is in no probe."""
+    return _plain(name) == SAFE_LENGTH
 
 
 def _plain(name: str) -> str:

@@ -1,5 +1,6 @@
 """Works out what a scan will do and what it may cost, before any prompt is sent."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -15,7 +16,7 @@ from canary.errors import UsageError
 from canary.judge.reasons import Reason
 from canary.model.events import FORMAT, Hint, Retest, Start, Stored
 from canary.planning.hints import gathered, given_hints, hints_from
-from canary.planning.names import steps_to_skip
+from canary.planning.names import is_the_safe_length, steps_to_skip
 from canary.planning.probe import Probe, fitted_to, load_probe, steps_from
 from canary.planning.resuming import Earlier
 from canary.planning.shapes import read_shape
@@ -53,6 +54,7 @@ class Plan:
     surcharge: int = 0  # tokens that an earlier run saw added to every request
     objects: tuple[Stored, ...] = ()  # that earlier runs could not delete, and this one may use
     engine: str | None = None
+    longest: int = 0  # tokens of its longest prompt, where that is known
     usual: Usual = field(default_factory=Usual)
 
     @property
@@ -64,7 +66,7 @@ class Plan:
         broken += [
             f"--skip {name} has no effect on the probe {self.probe.name}"
             for name in options.skip
-            if steps_to_skip([name]).isdisjoint(self.probe.skipped)
+            if not is_the_safe_length(name) and steps_to_skip([name]).isdisjoint(self.probe.skipped)
         ]
         return (
             self.probe.unread_options(options)
@@ -94,6 +96,13 @@ class Plan:
         )
 
     @property
+    def caution(self) -> str | None:
+        """Says so, if the probe is not meant for production."""
+        if any(step.sends_unusual_fields for step in self.probe.steps):
+            return "this probe sends fields that have crashed engines, so use a spare one"
+        return None
+
+    @property
     def worst_case(self) -> int:
         usual = default_budget(self.probe, self.costs, self.usual)
         is_capped = self.sized and self.options.token_cap is not None
@@ -105,6 +114,22 @@ class Plan:
 
     def dollars(self, tokens: int) -> float | None:
         return tokens * self.options.price / 1e6 if self.options.price else None
+
+    @property
+    def most_dollars(self) -> float | None:
+        """The worst case's bill for its prompts, if they are all of the dearest kind."""
+        if not (prices := self.options.prices):
+            return None
+        dollars = self.worst_case * prices.dearest_for(self.longest) / 1e6
+        return min(dollars, self.options.max_cost or dollars)
+
+    @property
+    def minutes(self) -> float | None:
+        """How long the usual plan takes at least, where a rate limit is given."""
+        rpm, tpm = self.options.rpm, self.options.tpm
+        if not self.usual_cost or not (rpm or tpm):
+            return None
+        return max(self.usual.requests / (rpm or math.inf), self.usual_cost / (tpm or math.inf))
 
     def priced(self, tokens: int) -> str:
         return priced(tokens, self.options.price)
@@ -252,14 +277,16 @@ def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
     sized = bool(known) or not searches
     # With nothing to go by, a scan may spend what needs no consent.
     budget = default_budget(plan.probe, costs, usual) if sized else ASK_ABOVE
+    cap = options.token_cap_for(scale.longest if sized else 0)
     return replace(
         plan,
+        longest=scale.longest if sized else 0,
         options=options.model_copy(
             update={"keep_going": options.keep_going or plan.probe.keep_going}
         ),
         costs=costs,
         usual=usual.after(plan.carried.history) if plan.carried else usual,
-        budget=budget if options.token_cap is None else options.token_cap,
+        budget=budget if cap is None else cap,
         sized=sized,
     )
 

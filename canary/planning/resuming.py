@@ -17,7 +17,8 @@ HOURS = 6  # after that, evidence says too little of the engine as it is now
 
 # These options change neither what a request holds nor what is kept of its answer.
 _MAY_DIFFER = {
-    *("budget", "price", "max_cost", "rpm", "tpm", "timeout", "wait", "time_limit"),
+    *("budget", "price", "long_price", "output_price", "max_cost"),
+    *("rpm", "tpm", "timeout", "wait", "time_limit"),
     *("from_run", "pool", "context", "model", "probe", "strict", "keep_going", "ca_cert"),
     "accept",
 }

@@ -18,6 +18,7 @@ from canary.history.store import Writer
 from canary.judge.reasons import Untested
 from canary.model.events import GENERATE, End, Event, Party
 from canary.model.observation import Observation
+from canary.planning.names import is_the_safe_length
 from canary.planning.plan import Plan
 from canary.prompts.canaries import Registry
 from canary.sending.session import Proof, Session
@@ -149,7 +150,10 @@ def _is_undecided(session: Session, step: int) -> bool:
 
 async def _find_safe_length(session: Session) -> None:
     """`verify` has its answer at the first finding."""
-    if not session.history.start.retest and STEP not in session.history.steps.values():
+    is_wanted = not session.history.start.retest and not any(
+        map(is_the_safe_length, session.options.skip)
+    )
+    if is_wanted and STEP not in session.history.steps.values():
         went_past_proof, session.goes_past_proof = session.goes_past_proof, True
         await narrow_safe_length(session)
         session.goes_past_proof = went_past_proof

@@ -13,17 +13,19 @@ class Usual:
     steps: tuple[int, ...] = ()
     are_short: tuple[bool, ...] = ()  # for each step, whether a tight budget may leave it out
     in_all: int = 0
+    requests_by_step: tuple[int, ...] = ()
     to_cross_the_edge: int = 0  # or 0, if the probe does not, or the pool is unknown
     is_open_ended: bool = False  # a step runs for a time, so the sums leave it out
     firm: tuple[int, ...] = ()  # for each step, what it cannot do without
 
     @classmethod
     def of(cls, probe: Probe, scale: Scale) -> Self:
-        forecast, costs = Forecast(scale), []
+        forecast, costs, requests = Forecast(scale), [], []
         for step in probe.steps:
-            before = forecast.tokens
+            tokens_before, requests_before = forecast.tokens, forecast.requests
             step.forecast(forecast)
-            costs.append(forecast.tokens - before)
+            costs.append(forecast.tokens - tokens_before)
+            requests.append(round(forecast.requests - requests_before))
         are_short = [step.is_short(scale) for step in probe.steps]
         rows = zip(probe.steps, costs, are_short, strict=True)
         firm = [0 if step.thins or is_short else cost for step, cost, is_short in rows]
@@ -32,10 +34,15 @@ class Usual:
             steps=tuple(costs),
             are_short=tuple(are_short),
             in_all=forecast.tokens,
+            requests_by_step=tuple(requests),
             to_cross_the_edge=costs[0] + scale.edge + scale.beyond if crosses else 0,
             is_open_ended=any(step.fills_its_time for step in probe.steps),
             firm=tuple(firm),
         )
+
+    @property
+    def requests(self) -> int:
+        return sum(self.requests_by_step)
 
     def after(self, carried: History) -> Self:
         """Less what was paid for. Calibration and the two sides of the edge are sent again."""

@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 
 from canary.model.call import Piece
 
-KINDS_OF_DAY = "cold warm dark calm cool mild slow free busy fine good nice long wild fair easy"
+KINDS_OF_DAY = "cold warm dark calm cool mild slow free late fine good nice long wild fair easy"
 DIFFERENT_LINES = 16 * 15 * 14  # in a million tokens, each then stands 27 times
 
 _LINES_A_PIECE = 512  # a long prompt shares these with every other, so it costs no memory

@@ -86,8 +86,12 @@ def _drafts_of_any_other(run: Judged) -> Iterator[list[Section]]:
 
 def _cost(run: Judged) -> str:
     verdict = run.verdict
-    price = "" if verdict.cost is None else f" (${verdict.cost:,.2f})"
-    tokens = f"{verdict.tokens_sent + verdict.tokens_generated:,} tokens{price}"
+    served = verdict.tokens_sent + verdict.tokens_generated - verdict.tokens_refused
+    tokens = f"{served:,} tokens"
+    if verdict.tokens_refused:
+        tokens += f" served and {verdict.tokens_refused:,} refused"
+    if verdict.cost is not None:
+        tokens += f" (${verdict.cost:,.2f}, or up to ${verdict.most_cost:,.2f} at tiered prices)"
     used = f"{counted(verdict.requests, 'request')}, {tokens}, {seconds(verdict.seconds)}"
     return f"{used}. Details: {run.path / 'report.html'}"
 

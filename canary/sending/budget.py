@@ -1,6 +1,9 @@
 """Lets a request go only if the most that it can cost fits the budget."""
 
+import math
+
 from canary import caps
+from canary.config.options import Options
 from canary.errors import Halt
 from canary.judge.index import Index
 from canary.model.call import Call
@@ -22,7 +25,10 @@ def most_tokens(index: Index, tokens: int) -> int:
 
 
 class Budget:
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, options: Options) -> None:
+        self._prices = options.prices if options.max_cost else None
+        self._dollars_left = options.max_cost or math.inf
+        self._dollars_held: dict[int, float] = {}  # for each request under way, its worst case
         self._index, self._history = index, index.history
         self._added: dict[tuple[str, ...], int] = {}  # by the template, to each shape of call
 
@@ -32,6 +38,11 @@ class Budget:
 
     def observe(self, seen: Observation) -> None:
         request, counted = seen.request, seen.response.prompt_tokens
+        if counted or seen.is_free or seen.is_rejected:  # any other may have cost its worst case
+            output = seen.response.answer_tokens
+            self._dollars_left += self._dollars_held.get(seen.id, 0)
+            self._dollars_left -= self._dollars(max(0, seen.cost - output), output)
+        self._dollars_held.pop(seen.id, None)
         if counted and not seen.response.stand_in:
             added = max(self._added.get(request.parts, 0), counted - request.tokens)
             self._added[request.parts] = added
@@ -44,11 +55,18 @@ class Budget:
             return self._added[kinds] + _TEMPLATE_ALLOWANCE // 2
         return sum(_ALLOWANCES.get(kind, _TEMPLATE_ALLOWANCE // 2) for kind in kinds)
 
-    def worst_case(self, call: Call, role: Role, answer: int) -> int:
-        """The most that a call can cost, with so many tokens of room for its answer."""
+    def _dollars(self, prompt: int, output: int) -> float:
+        return self._prices.at_most(prompt, output) if self._prices else 0
+
+    def has_room(self, call: Call, role: Role, answer: int) -> bool:
+        worst = self._worst_case(call, role, answer)
+        return sum(worst) <= self.remaining and self._dollars(*worst) <= self._dollars_left
+
+    def _worst_case(self, call: Call, role: Role, answer: int) -> tuple[int, int]:
+        """Returns the most tokens that a call's prompt and its output can cost."""
         history = self._history
         if call.op == MANAGE:
-            return 0
+            return 0, 0
         if role == "calibration":
             text = sum(len(part.text) for part in call.parts)  # no token is shorter than a byte
             added = history.start.surcharge if history.added is None else history.added
@@ -57,20 +75,26 @@ class Budget:
             tokens = call.tokens + call.unsure_tokens
             most = most_tokens(self._index, tokens) + self._allowance(call.kinds)
         beyond = history.room.surcharge.at_worst(call.tokens)
-        return most + call.choices * (answer + beyond)
+        return most, call.choices * (answer + beyond)
 
-    def reserve(self, call: Call, role: Role, answer: int) -> int:
+    def reserve(self, request: int, call: Call, role: Role, answer: int) -> int:
         """Gives the call's worst case. Halts the run unless the budget has room for that."""
-        history, most = self._history, self.worst_case(call, role, answer)
+        history, worst = self._history, self._worst_case(call, role, answer)
+        most, dollars = sum(worst), self._dollars(*worst)
         if call.tokens > caps.PROMPT_TOKENS:
             raise Halt(
                 f"the next prompt would be over canary's limit of {caps.PROMPT_TOKENS:,} tokens",
                 "Give the longest prompt that tenants may send as --context.",
             )
+        if dollars > max(0, self._dollars_left):
+            cause = f"--max-cost has no room for a prompt of {call.tokens:,} tokens"
+            raise Halt(cause, "Raise --max-cost.", "budget")
         if most > max(0, self.remaining):
             raise Halt(self._shortfall(call), "Raise --budget, which is in tokens.", "budget")
-        if len(history.requests) >= 2 * caps.REQUESTS:
+        if len(history.requests) >= 2 * caps.REQUESTS and call.op != MANAGE:
             raise Halt("the run reached its limit of requests", "Split it into several runs.")
+        self._dollars_left -= dollars
+        self._dollars_held[request] = dollars
         return most
 
     def _shortfall(self, call: Call) -> str:

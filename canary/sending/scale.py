@@ -119,11 +119,17 @@ class Forecast:
 
     scale: Scale
     tokens: int = 0
+    requests: float = 0
     probed: Counter[int] = field(default_factory=Counter)  # by length
+
+    def add(self, requests: float, tokens: float) -> None:
+        """Adds so many requests, which take so many tokens in all."""
+        self.requests += requests
+        self.tokens += round(tokens)
 
     def send(self, requests: float, tokens: int = 0) -> None:
         """Without `tokens`, these are short requests."""
-        self.tokens += round(requests * max(tokens + USUAL_ANSWER, _USUAL_SHORT_REQUEST))
+        self.add(requests, requests * max(tokens + USUAL_ANSWER, _USUAL_SHORT_REQUEST))
 
     def probe(self, tokens: int, trials: int) -> None:
         self.probed[tokens] += trials

@@ -21,8 +21,10 @@ from canary.judge.retest import TRIALS_TO_CLEAR
 from canary.judge.run_index import RunIndex
 from canary.model.call import Call, Kept
 from canary.model.events import (
+    CREDIT,
     GENERATE,
     LENGTHS,
+    MANAGE,
     OF_PLAIN_PROMPTS,
     QUOTING,
     Appraised,
@@ -54,13 +56,14 @@ from canary.sending.lab import Appraiser, Lab, Picker, Tenant
 from canary.sending.scale import Scale
 from canary.sending.waiting import BUSY_ATTEMPTS, Pace
 from canary.wire.exchange import Order, Wire
-from canary.wire.outcomes import limits_named, may_be_about_the_prompt
-from canary.wire.rate_limits import retry_after, tokens_a_minute
+from canary.wire.outcomes import error_status, limits_named, may_be_a_cap, may_be_about_the_prompt
+from canary.wire.rate_limits import retry_after, stated_allowance, tokens_a_minute
 from canary.wire.reply import Reply
 from canary.wire.summary import summarise
 
 _LONGEST_PAUSE = 15  # seconds between tries of a server that is starting
 _UNDER_A_STATED_LIMIT = 0.9  # leaves room for an answer, and for a count that is a little off
+_WOKEN_BY_AN_END = 2  # requests that wait; with one, a crowd would shrink each time that it failed
 _MOST_IN_ONE_ACCOUNT = 12  # leaks
 
 
@@ -84,7 +87,7 @@ class Session(Lab):
         prompts = PromptBuilder(estimate, self.record)
         super().__init__(options, wire.endpoint.dialect, history.start.accounts, prompts)
         self.wire, self.history, self.run = wire, history, RunIndex(history)
-        self.guard, self.budget = HangGuard(self.run), Budget(self.run)
+        self.guard, self.budget = HangGuard(self.run), Budget(self.run, options)
         self.leaks = self.run.monitor(Leaks)
         self.calibration, self.bystanders = Calibration(self), Bystanders(self)
         self.step = 0
@@ -300,6 +303,7 @@ class Session(Lab):
         self, at_once: int, jobs: int, work: Callable[[int], Awaitable[Any]]
     ) -> None:
         """After a halt, requests under way may end, since they are paid for. After proof not."""
+        at_once = min(at_once, self.history.most_at_once or at_once)
         queue = iter(range(jobs))
         halts: list[Halt] = []
         is_proven = False
@@ -372,24 +376,35 @@ class Session(Lab):
                 elif self._is_starting(seen, reply):
                     await asyncio.sleep(retry_after(reply) or min(attempt / 2, _LONGEST_PAUSE))
                 elif seen.response.outcome == "busy":
-                    self.pace.tpm = self.pace.tpm or tokens_a_minute(reply)
-                    waited = self.elapsed - since
-                    await self.pace.wait_out(seen, retry_after(reply), refusals, waited)
-                    await self._let_one_end()  # our own requests may be what keeps it busy
+                    await self._wait_for_a_turn(seen, reply, refusals, self.elapsed - since)
                 else:
                     break
                 # Unless a limit per minute stopped it, it may have been prefilled and cached.
                 is_unseen = "minute" in (seen.response.limit or "")
                 fields |= {"repeat": fields["repeat"] or not is_unseen, "retry": True}
         finally:
-            if self._waiting:
+            for _ in range(min(_WOKEN_BY_AN_END, len(self._waiting))):
                 self._waiting.popleft().set()
         self.seen.append(seen)
         return seen
 
+    async def _wait_for_a_turn(
+        self, refused: Observation, reply: Reply, refusals: int, waited: float
+    ) -> None:
+        """Waits until a request that was turned away may be sent again.
+
+        Where only our own crowd may have filled the service, a pause would thin that crowd out.
+        """
+        self.pace.tpm = self.pace.tpm or tokens_a_minute(reply)
+        stated, limit = retry_after(reply), refused.response.limit
+        is_ours = refused.request.beside > 0 and stated is None and limit in (None, "requests")
+        if not is_ours or refusals > 1:
+            await self.pace.wait_out(refused, stated, refusals, waited)
+        await self._let_one_end()
+
     async def _wait_for_budget(self, call: Call, role: Role, room: int) -> None:
         """Requests under way count at their worst, and most cost far less."""
-        while self._in_flight and self.budget.worst_case(call, role, room) > self.remaining:
+        while self._in_flight and not self.budget.has_room(call, role, room):
             await self._let_one_end()
 
     async def _let_one_end(self) -> None:
@@ -408,14 +423,16 @@ class Session(Lab):
         if context and call.tokens < context and not call.route:
             room = min(room, context - call.tokens)
         room = self.wire.parameters.allowed(room) if room else 0
-        self._writer.ensure_room()
+        if call.op != MANAGE:  # what was stored must be deleted, even if that cannot be recorded
+            self._writer.ensure_room()
         self._provoked |= fields["role"] not in ("calibration", "control")
         fields = fields | {"max_tokens": room}
+        number = len(self.history.requests) + 1
         return Request(
-            id=len(self.history.requests) + 1,
+            id=number,
             at=self.elapsed,
             step=self.step,
-            reserved=self.budget.reserve(call, fields["role"], room),
+            reserved=self.budget.reserve(number, call, fields["role"], room),
             beside=len(self._in_flight),
             **fields,
         )
@@ -479,6 +496,8 @@ class Session(Lab):
 
     def _negotiates(self, call: Call, request: Request, response: Response, reply: Reply) -> bool:
         parameters = self.wire.parameters
+        if response.status in (400, 401) and not self._answers and self._is_about_the_key(reply):
+            return self.wire.endpoint.try_another_key_header()
         if response.outcome == "refused" and request.role == "calibration":
             return parameters.halve_the_limit(request.max_tokens)  # the context is not known yet
         if response.outcome not in ("rejected", "failed") or reply.chars:
@@ -489,10 +508,18 @@ class Session(Lab):
         may_change = request.role == "calibration" and is_usual
         return may_change and parameters.negotiate(reply, is_first=not self._answers)
 
+    def _is_about_the_key(self, reply: Reply) -> bool:
+        return error_status(reply) == 401 or "x-api-key" in reply.words_of_error.lower()
+
     def _outcome(
         self, request: Request, response: Response, reply: Reply, refusals: int
     ) -> Outcome:
         """What an error means, given how other prompts have fared."""
+        if self._is_one_too_many(request, reply, refusals):
+            return "busy"
+        allowance = stated_allowance(reply) if response.outcome == "busy" else None
+        if allowance is not None and allowance < request.tokens:
+            return "over-allowance"
         if response.outcome == "busy" and response.status == 503 and not response.limit:
             # If waiting has not helped, that is an unclean refusal rather than a busy engine.
             is_over_a_limit = limits.is_over_a_limit(self.run, request.tokens)
@@ -500,8 +527,20 @@ class Session(Lab):
         is_new = request.role == "probe" or request.purpose in ("audition", "plant")
         if is_new and self._answers and may_be_about_the_prompt(reply):
             response = replace(response, outcome="rejected")  # the key works for other prompts
-        is_for_length = limits.is_a_refusal_for_length(self.run, request, response)
+        by_its_finish = bool(reply.odd_finish) and response.outcome == "failed"
+        is_for_length = limits.is_a_refusal_for_length(
+            self.run, request, response, by_its_finish=by_its_finish
+        )
         return "refused" if is_for_length else response.outcome
+
+    def _is_one_too_many(self, request: Request, reply: Reply, refusals: int) -> bool:
+        """Returns whether an error may be only a cap on requests at once, and so worth a retry.
+
+        It stands if it also comes alone, or goes on coming while nothing else gets through.
+        """
+        is_in_a_crowd = request.beside > 0 or bool(self._in_flight)
+        fits = request.tokens <= self.run.edge or self.run.is_short(request.tokens // 4)
+        return is_in_a_crowd and fits and refusals < BUSY_ATTEMPTS and may_be_a_cap(reply)
 
     def _is_issued(self, fragment: Fragment) -> bool:
         earlier = self._earlier.matching(fragment)
@@ -518,7 +557,8 @@ class Session(Lab):
         is_new_proof = self.proven and seen.id in self.leaks.receivers
         if is_new_proof and not self.goes_past_proof and not self.may_go_on:
             raise Proof
-        if seen.response.outcome == "denied" and seen.request.is_plain:
+        concerns_the_key = seen.request.is_plain or seen.response.limit == CREDIT
+        if seen.response.outcome == "denied" and concerns_the_key and not seen.response.superseded:
             raise Halt(*reason_for(seen))
         if seen.reading == "refused" and seen.request.is_plain:
             for hint in limits_named(reply):

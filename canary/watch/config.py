@@ -189,8 +189,9 @@ def _defaults(table: dict[str, Any], path: Path) -> dict[str, Any]:
     table = _prepared(table, path, where)
     if "name" in table:
         raise UsageError(f"{where}: name belongs under a [[target]]")
-    # Only these two can depend on a key that a target gives.
-    alone = {key: value for key, value in table.items() if key not in ("max_cost", "pool")}
+    # Only these can depend on a key that a target gives.
+    dependent = ("max_cost", "long_price", "output_price", "pool")
+    alone = {key: value for key, value in table.items() if key not in dependent}
     validate(Target, {"name": "defaults", "url": "", "daily_budget": 1} | alone, where)
     return table
 

@@ -9,13 +9,21 @@ HIDDEN = "[hidden]"
 
 _RUN = 8  # characters of a credential that are enough to be hidden
 _SHORTEST_POSSIBLE = 5  # a value such as "1" or "true" is no secret
-_SECRET_FIELD = re.compile(r"key|secret|salt|passw|auth|credential|token$", re.IGNORECASE)
+_SECRET_FIELD = re.compile(
+    r"key|secret|salt|passw|auth|credential|(token|code|pin)$", re.IGNORECASE
+)
 _SHORTEST_END, _SHORTEST_MASKED = 4, 12  # characters of a key's end, and of a key that has one
 # A few short words that can be spoken, or a version. Any other text may be a credential.
 _PLAIN = re.compile(
     r"(?!.*[^aeiouy\W\d_]{5})(?=.{0,11}$)([A-Z]?[a-z]*([-_ .]([a-z]+|\d))*|\d{1,4})"
     r"|v\d(beta|alpha)?\d?"
 )
+# The fields whose text is one of an API's own words. Any other may hold a code or a person's name.
+_SETTINGS = {
+    *("reasoning_effort", "effort", "summary", "thinkingLevel", "thinking_level", "think", "type"),
+    *("verbosity", "service_tier", "truncation", "tool_choice", "mode", "format", "keep_alive"),
+    *("sort", "order", "only", "ignore", "quantizations", "data_collection", "transforms"),
+}
 _FIELD_NAME = re.compile(r"(?:[A-Z]?[a-z]{1,14}+\d?[-_.]?){0,6}|\d{1,7}")
 _LARGEST_SETTING = 10**7
 _RANDOM = re.compile(r"(?:sk[-_]|gsk_|hf_)[\w-]{16}|(?=[a-z]*[A-Z\d])[A-Za-z\d]{12}|-[a-f\d]{4}-")
@@ -89,13 +97,14 @@ def parts_of_header(name: str, value: str) -> list[str]:
 
 
 def _is_secret(value: Any, path: tuple[str, ...]) -> bool:
-    """By its field's name, or because it does not look like a setting."""
+    """Returns True for any text but a known setting's, and for a number that may be a secret."""
     if path and _SECRET_FIELD.search(path[-1]):
         return True
     if isinstance(value, dict) and path:
         return not all(map(_FIELD_NAME.fullmatch, value))  # a key can be the name of a field
     if isinstance(value, str):
-        return path != ("model",) and not _PLAIN.fullmatch(value)
+        is_a_setting = path[-1] in _SETTINGS and _PLAIN.fullmatch(value) is not None
+        return path != ("model",) and value != "" and not is_a_setting
     return isinstance(value, int) and abs(value) > _LARGEST_SETTING and path[-1] != "seed"
 
 

@@ -58,6 +58,9 @@ class Endpoint:
         own_secrets = self.dialect.prepare(has_a_key=is_logged_in)
         logins = [self.dialect.auth(key) for key in keys] or [shared]
         self._headers = [{**self.dialect.headers, **each, **extra} for each in logins]
+        own = [name for name in logins[0] if name not in extra]
+        self._to_leave_out = own[::-1] if len(own) > 1 else []  # each in turn
+        self._left_out = ""
         hidden_fields = sorted(secret_values([options.body, *options.variant]))
         shown = shown_path(self.base, self.model) + path.removeprefix(self.base)
         self._unsaved = [*sorted(extra.items()), *given.params.multi_items(), *hidden_fields]
@@ -83,7 +86,13 @@ class Endpoint:
         return len(self._headers)
 
     def headers(self, account: int) -> dict[str, str]:
-        return self._headers[account]
+        every = self._headers[account]
+        return {name: value for name, value in every.items() if name != self._left_out}
+
+    def try_another_key_header(self) -> bool:
+        """Some APIs refuse a key that comes in two headers. Returns False once each was tried."""
+        self._left_out = self._to_leave_out.pop(0) if self._to_leave_out else ""
+        return bool(self._left_out)
 
     def url(self, path: str) -> httpx.URL:
         """Only the path and the query vary, so a key cannot reach any other host."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 
 from canary.config.options import Options
 from canary.dialects.documents import Documents
+from canary.error_wordings import USUAL_FINISH
 from canary.model.call import Call, Kept
 from canary.model.events import Phase
 from canary.text import seconds
@@ -18,6 +20,7 @@ from canary.wire.attribution import Attribution
 from canary.wire.endpoint import Endpoint
 from canary.wire.fingerprints import Fingerprints
 from canary.wire.parameters import Parameters
+from canary.wire.quotations import without_quotations
 from canary.wire.reply import Reply
 from canary.wire.stalls import StallWatch
 from canary.wire.strands import gather
@@ -25,6 +28,9 @@ from canary.wire.stream import Item
 
 _ENOUGH_CHARS = 1000  # of an answer proper; more is only more of someone's text
 _CHARS_PER_MARKER = 128
+_CHARS_OF_AN_ERROR = 4000  # that are read for its cause
+_LINK = re.compile(r'https?://[^\s"]+')  # to a manual; it says nothing of the cause
+_ANSWERS_TO_LEARN_FROM = 16  # calibration's, which are short and go one by one
 _CHARS_PER_TOKEN = 12  # an engine that writes more than this is ignoring the token limit
 
 
@@ -54,10 +60,26 @@ class Wire:
         self.timeout = options.timeout
         self.stalls = StallWatch()
         self.turnstile = asyncio.Lock()
+        self._answers = 0
+        self._own_finishes: set[str] = set()
 
     async def exchange(self, order: Order, reply: Reply, on_text: Callable[[], None]) -> None:
         """Fills `reply` as it arrives, so that what came before an interruption is still seen."""
-        await _Exchange(self, order, reply, on_text).run()
+        try:
+            await _Exchange(self, order, reply, on_text).run()
+        finally:
+            self._note_its_finish(reply)
+            if error := reply.error_text[:_CHARS_OF_AN_ERROR]:
+                reply.words_of_error = without_quotations(_LINK.sub("", error), order.call)
+
+    def _note_its_finish(self, reply: Reply) -> None:
+        """An engine may have a word of its own for a normal end. Its first answers show that."""
+        finish = reply.labels.get("finish_reason", "")
+        if reply.chars and self._answers < _ANSWERS_TO_LEARN_FROM:
+            self._answers += 1
+            self._own_finishes.add(finish)
+        if finish not in self._own_finishes and not USUAL_FINISH.fullmatch(finish):
+            reply.odd_finish = finish
 
     def keep(self, order: Order, reply: Reply) -> Kept:
         pieces = self.parameters.encoder.body(order.call, order.max_tokens)

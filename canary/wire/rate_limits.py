@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 from canary.error_wordings import RATE
-from canary.wire.outcomes import error_status, words_of_error
+from canary.wire.outcomes import error_status
 from canary.wire.reply import Reply
 
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
@@ -15,16 +15,30 @@ _STATED_WAIT = re.compile(rf'(?i:retryDelay": "|(?:try again|retry) (?:in|after)
 _OF_TOKENS = re.compile(r"token|\b[IO]?TP[MD]\b", re.IGNORECASE)
 _A_MINUTE = re.compile(r"per.?min|/ ?min|\b[IO]?[TR]PM\b", re.IGNORECASE)
 _A_DAY = re.compile(r"per.?day|daily|\b[TR]PD\b", re.IGNORECASE)
+_NO_QUOTA = re.compile(r'\blimit: 0\b(?![.,]\d)|"quotaValue": "0"')
+_STATED_TOKEN_LIMITS = (
+    re.compile(r"token_count\w*, limit: (\d{1,12})"),  # Gemini's message
+    re.compile(r'"quotaId": "[^"]*Token(?:(?!quotaId).){0,400}"quotaValue": "(\d{1,12})"'),
+    re.compile(r"\([IO]?TP[MD]\): Limit (\d[\d,]{0,14})"),  # OpenAI's and Groq's
+)
 _TOKEN_LIMIT_HEADERS = ("x-ratelimit-limit-tokens", "anthropic-ratelimit-input-tokens-limit")
 
 
 def limit_met(reply: Reply) -> str | None:
     """For a reply that says busy. It completes "the limit on ...", in our own words."""
-    error = words_of_error(reply)
+    error = reply.words_of_error
     if error_status(reply) not in (403, 429) and not RATE.search(error):
         return None
     period = " a minute" if _A_MINUTE.search(error) else " a day" if _A_DAY.search(error) else ""
     return ("tokens" if _OF_TOKENS.search(error) else "requests") + period
+
+
+def stated_allowance(reply: Reply) -> int | None:
+    """Returns the most tokens that one request may have, where an error's own words state it."""
+    if _NO_QUOTA.search(reply.words_of_error):
+        return 0
+    matches = (pattern.search(reply.words_of_error) for pattern in _STATED_TOKEN_LIMITS)
+    return next((int(match[1].replace(",", "")) for match in matches if match), None)
 
 
 def tokens_a_minute(reply: Reply) -> int | None:
@@ -42,6 +56,6 @@ def retry_after(reply: Reply) -> float | None:
     try:
         return max(0, (parsedate_to_datetime(value) - datetime.now(UTC)).total_seconds())
     except (ValueError, TypeError):
-        stated = _STATED_WAIT.search(words_of_error(reply))
+        stated = _STATED_WAIT.search(reply.words_of_error)
     spans = re.findall(_SPAN, stated[1]) if stated else []
     return sum(float(number) * _SECONDS_IN[unit] for number, unit in spans) if spans else None

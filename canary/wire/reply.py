@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from canary.error_wordings import FINISH_FOR_THE_CONTEXT
 from canary.model.events import Outcome, Phase
 from canary.wire.strands import Strands, texts_of
 from canary.wire.stream import Done, Item, Junk
@@ -46,6 +47,8 @@ class Reply:
     speaks_api: bool = False
     ended: bool = False
     said_enough: bool = False
+    odd_finish: str = ""  # a finish reason that is neither a usual one nor this engine's own
+    words_of_error: str = ""  # what the server itself says of an error, once the reply has ended
     _first_choice_chars: int = 0
 
     def take(self, item: Item) -> None:
@@ -165,6 +168,12 @@ class Reply:
     @property
     def is_finished(self) -> bool:
         return self.ended or "finish_reason" in self.labels
+
+    @property
+    def stopped_at_a_limit(self) -> bool:
+        """The answer used up its own limit, or the rest of the context."""
+        finish = self.labels.get("finish_reason", "")
+        return "length" in finish or FINISH_FOR_THE_CONTEXT.search(finish) is not None
 
     @property
     def error_details(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
-from canary.model.events import MANAGE, Request, Response
+from canary.model.events import CREDIT, MANAGE, Outcome, Request, Response
 from canary.model.observation import is_structured
 from canary.prompts import canaries
 from canary.prompts.canaries import Fragment
@@ -13,7 +13,7 @@ from canary.text import printable
 from canary.wire.attribution import SENT_ON_A_CACHE_HIT, Answerer
 from canary.wire.error_words import known_code, known_opening
 from canary.wire.fingerprints import Matches
-from canary.wire.outcomes import outcome_of, was_filtered
+from canary.wire.outcomes import is_out_of_credit, outcome_of, was_filtered
 from canary.wire.rate_limits import limit_met
 from canary.wire.reply import Reply, as_count
 from canary.wire.usage import detail, generated
@@ -71,8 +71,8 @@ def summarise(
         thinks_aloud=bool(reply.thought_ends),
         answer_chars=reply.chars,
         cut_short=outcome == "answered"
-        and (bool(broke_off or reply.errors) or "length" in (finish or "")),
-        at_limit=outcome == "answered" and "length" in (finish or ""),
+        and (bool(broke_off or reply.errors or reply.odd_finish) or reply.stopped_at_a_limit),
+        at_limit=outcome == "answered" and reply.stopped_at_a_limit,
         timed_out=reply.broke_off == "hung",
         cut_off=reply.said_enough,
         filtered=was_filtered(reply),
@@ -91,8 +91,8 @@ def summarise(
         replica=answerer.replica,
         replica_address=answerer.address,
         stand_in=answerer.stand_in,
-        defect=reply.defect,
-        limit=limit_met(reply) if outcome == "busy" else None,
+        defect=reply.defect or _odd_finish(reply),
+        limit=_limit(reply, outcome),
         error_code=known_code(scrub(str(details.get("code") or details.get("type") or "")[:200])),
         error_message=_message(reply, scrub) if keep_error and outcome != "answered" else None,
         text=_encodable(scrub((reply.answer or reply.error_text)[:20_000]))
@@ -141,6 +141,21 @@ def _sightings(
     implied = canaries.shapes_of_all(whole)
     parts = [" ".join(f) for f in matched if f not in implied]
     return (*whole, *parts), [" ".join(fragment) for fragment in unknown], tried
+
+
+def _odd_finish(reply: Reply) -> str | None:
+    """Names it only if it is known, since it is text from the engine."""
+    if not reply.odd_finish or reply.chars:
+        return None
+    known = known_code(reply.odd_finish)
+    return f"no text, and the finish reason {known}" if known else "no text, and an unusual finish"
+
+
+def _limit(reply: Reply, outcome: Outcome) -> str | None:
+    """Returns which of the account's limits turned the request away, if one did."""
+    if outcome == "denied" and is_out_of_credit(reply):
+        return CREDIT
+    return limit_met(reply) if outcome == "busy" else None
 
 
 def _own_words(reply: Reply, request: Request) -> int:

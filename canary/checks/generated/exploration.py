@@ -23,6 +23,7 @@ _GROWTH = 1.25  # the run is judged each time it has grown so much, which takes 
 _SECONDS_A_REPORT, _ROWS_A_REPORT = 3, 16
 _ROWS_THAT_LINGER = 2  # their traffic may still bear on a later one
 _TRIES_TO_REACH_IT = 3
+_HAVE_CRASHED = ("n", "logprobs", "top_k")  # engines; a pass names these first
 _REMEMBERED_ROWS, _MOST_FINDINGS = 4096, 8
 
 
@@ -34,6 +35,7 @@ class Exploration:
         self._leads = Leads(session, self._stage)
         self._refused: list[str] = []
         self._failing: list[str] = []
+        self._left_out: list[str] = []  # factors
         self._hanging: set[str] = set()  # factors
         self._recent: deque[tuple[int, Row]] = deque(maxlen=_REMEMBERED_ROWS)  # by first request
         self._rows = self._judged_at = 0
@@ -46,11 +48,9 @@ class Exploration:
         session, catalogue = self._session, self.catalogue
         taken: list[str] = []
         for name, condition in catalogue.items():
-            if (
-                condition.is_minor
-                and strength == 2
-                and not (condition.field and condition.field.is_invalid)
-            ):
+            field = condition.field
+            if condition.is_minor and strength == 2 and not (field and field.is_invalid):
+                self._left_out += [condition.factor] if field else []
                 continue
             if name == FIRST:
                 continue
@@ -266,6 +266,7 @@ class Exploration:
         session, space = self._session, self.space
         self._reported_at = session.elapsed
         unmet = [n for n in space.names if n not in space.seen]
+        left_out = set(self._left_out) - {self.catalogue[name].factor for name in space.names}
         unread = self._leads.as_the_controls
         shared = [name for name in space.names if all(name in each for each in unread)]
         session.record(
@@ -278,6 +279,9 @@ class Exploration:
                 refused=tuple(self._refused),
                 failing=tuple(self._failing),
                 unmet=tuple(described([name]) for name in unmet),
+                left_out=tuple(
+                    sorted(left_out, key=lambda name: (name not in _HAVE_CRASHED, name))
+                ),
                 unread=len(unread),
                 unread_with=described(shared) if shared and len(unread) > 2 else None,
                 lone=self._leads.lone,

@@ -25,6 +25,7 @@ from canary.sending.session import Session
 from canary.text import listed
 
 _USUAL_TOKENS = {2: 15_500, 3: 130_000}  # of one pass, by its strength
+_USUAL_REQUESTS = {2: 100, 3: 900}
 _WITH_LEADS = 4  # times that
 _LONGEST_PROMPTS_AN_HOUR, _TOKENS_AN_HOUR = 300, 6_000_000  # they set a soak's default budget
 
@@ -59,6 +60,10 @@ class Generated(Check):
     def reads(self) -> set[str]:
         return {"seed"}
 
+    @property
+    def sends_unusual_fields(self) -> bool:
+        return self.strength > 2
+
     def triggered(self, seen: Observation) -> bool:
         return True
 
@@ -69,7 +74,7 @@ class Generated(Check):
         return not self.with_bulk
 
     def forecast(self, usual: Forecast) -> None:
-        usual.tokens += _USUAL_TOKENS[self.strength]
+        usual.add(_USUAL_REQUESTS[self.strength], _USUAL_TOKENS[self.strength])
 
     def worst_case(self, scale: Scale) -> int:
         return _WITH_LEADS * _USUAL_TOKENS[self.strength]
@@ -156,7 +161,7 @@ class Soak(Generated):
         return {"seed", "duration"}
 
     def forecast(self, usual: Forecast) -> None:
-        usual.tokens += 2 * _USUAL_TOKENS[2]  # the least that is of use
+        usual.add(2 * _USUAL_REQUESTS[2], 2 * _USUAL_TOKENS[2])  # the least that is of use
 
     def worst_case(self, scale: Scale) -> int:
         hours = (scale.options.duration or self.duration) / 3600

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from canary.error_wordings import OUT_OF_CREDIT, RATE, TOO_LONG
+from canary.error_wordings import FINISH_FOR_THE_CONTEXT, OUT_OF_CREDIT, RATE, TOO_LONG
 from canary.model.observation import is_structured
 from canary.prompts.canaries import words_held
 from canary.prompts.markers import lost_markers
@@ -88,6 +88,9 @@ def everything_in(received: Received) -> list[str]:
 def outcome_of(received: Received, text: str, *, is_a_document: bool) -> str:
     raw = received.raw
     has_an_error = not text and re.search(r"""["']error["'](?!: ?null)""", raw)
+    finishes = [] if text else re.findall(r'"(?:finish|stop)_?[Rr]eason": ?"(\w+)"', raw)
+    if any(map(FINISH_FOR_THE_CONTEXT.search, finishes)):
+        return "refused"
     if 200 <= received.status < 300 and not has_an_error:
         return "answered" if is_a_document or strands_in(raw) else "failed"
     codes = {received.status, *map(int, re.findall(r'"code": ?([45]\d\d)\b', raw))}

@@ -71,6 +71,8 @@ class Client:
         self, plan: Plan, url: str, keys: list[str], headers: dict[str, str], ca_cert: str | None
     ) -> None:
         self.plan, self.keys, self.headers = plan, keys, headers
+        self.auth = plan.auth
+        self.other_auths = [dict([each]) for each in plan.auth.items() if len(plan.auth) > 1]
         self.tls = ssl.create_default_context(cafile=ca_cert)
         self.url = urllib.parse.urlsplit(url)
         path = urllib.parse.unquote(self.url.path).rstrip("/")
@@ -89,6 +91,9 @@ class Client:
             with opener.open(self._request(send, body, route), timeout=LONGEST_WAIT) as reply:
                 return self._read(reply, wait, hangs_up=send.hang_up == "decode")
         except urllib.error.HTTPError as error:
+            if error.code == 401 and self.other_auths:  # some APIs refuse a key in two headers
+                self.auth = self.other_auths.pop(0)
+                return self.post(send, body, route, patience)
             return Received(error.code, lowered(error.headers), as_text(error.read(LARGEST_REPLY)))
         except (OSError, http.client.HTTPException) as error:
             if send.hang_up:
@@ -101,7 +106,7 @@ class Client:
         key, data = self.keys[send.account % len(self.keys)], body.encode()
         headers = {"content-type": "application/json", "content-length": str(len(data))}
         headers |= send.headers
-        headers |= {name: v.replace("<KEY>", key) for name, v in self.plan.auth.items() if key}
+        headers |= {name: v.replace("<KEY>", key) for name, v in self.auth.items() if key}
         if send.hang_up == "upload":
             data = data[: len(data) // 2]
         route, _, query = route.partition("?")
