@@ -89,7 +89,7 @@ async def _run_unattended(plan: Plan, out: Location | None, yes: bool) -> Judged
         )
     for warning in plan.warnings:
         logging.getLogger("canary").warning("%s", warning)
-    return await carry_out(plan, out)
+    return await carry_out(plan.with_consent() if yes else plan, out)
 
 
 def _unless_interrupted(judged: Judged) -> Run:

@@ -112,7 +112,9 @@ def test_a_message_is_counted_before_the_model_is_blamed(mock, carrier, role, is
     def ignores(call):
         ignored = "".join(turn["content"] for turn in call.body["messages"] if turn["role"] == role)
         kept = call.prompt if is_counted else call.prompt.replace(ignored, "", 1)
-        call.say("Nothing.", call.server.count(kept)) if ignored else call.honest()
+        is_quoted = '"The daily menu' in call.prompt
+        said = f"The daily menu is {call.canary}." if is_quoted else "Nothing."
+        call.say(said, call.server.count(kept)) if ignored else call.honest()
 
     run = canary.scan(mock(ignores).url, probe=probe_file({"kind": "pairs", "carriers": carrier}))
     assert codes(run.findings) == (set() if is_counted else {"dropped-message"})

@@ -125,7 +125,7 @@ def test_replicas_of_different_speeds_are_each_timed_against_their_own():
     story.send(1000, "sample", times=5, first_token=9.0, replica="slow")
     story.send(2000, times=5, first_token=0.3, replica="fast")
     assert story.verdict().findings == []
-    story.send(2000, times=3, first_token=0.3, replica="slow")
+    story.send(2000, times=8, first_token=0.3, replica="slow")
     story.send(1000, "sample", first_token=9.0, replica="slow")
     [finding] = story.verdict().findings
     assert (finding.code, finding.replicas) == ("fast-prefill", ("slow",))

@@ -44,6 +44,9 @@ def as_released(verdict):
         if gap != "other checks: verbatim"
     ]
     assert verdict.pop("sensitivity") is None
+    assert verdict.pop("tokens_refused") <= verdict["tokens_sent"]
+    assert verdict.pop("most_cost") is None
+    assert not any(each.pop("left_out") for each in verdict["generated"])
     assert not any(row.pop("span") for row in verdict["coverage"])
     assert not any(each.pop("losses") for each in verdict["findings"] + verdict["warnings"])
     if cause := verdict["likely_cause"]:

@@ -126,14 +126,14 @@ def test_one_pass_meets_every_pair_with_exact_lengths(engine):
 
 def test_what_the_api_refuses_is_dropped_named_and_not_retried(mock):
     def is_refused(call):
-        return "top_k" in call.body or {"tools", "response_format"} <= call.body.keys()
+        return "top_p" in call.body or {"tools", "response_format"} <= call.body.keys()
 
     server = mock(when(is_refused, lambda call: call.reply(400, "No.")))
     run = canary.scan(server.url, probe="generated", seed=1)
-    assert (run.verdict, covered(run)["refused"][0]) == ("clean", "top_k (HTTP 400)")
+    assert (run.verdict, covered(run)["refused"][0]) == ("clean", "top_p (HTTP 400)")
     assert "tools with schema (HTTP 400)" in covered(run)["refused"]
-    assert any("refuses top_k" in line for line in saved_verdict(run)["not_covered"])
-    assert sum("tools" in call.body and "top_k" in call.body for call in server.calls) == 0
+    assert any("refuses top_p" in line for line in saved_verdict(run)["not_covered"])
+    assert sum("tools" in call.body and "top_p" in call.body for call in server.calls) == 0
 
 
 @pytest.mark.slow
@@ -196,12 +196,12 @@ def test_a_model_that_only_calls_its_tools_is_not_accused(mock):
 
 def test_an_engine_that_stops_answering_ends_it_with_a_lead(mock):
     def has_crashed(call):
-        return any({"logprobs", "tools"} <= each.body.keys() for each in call.server.calls)
+        return any({"seed", "tools"} <= each.body.keys() for each in call.server.calls)
 
     server = mock(when(has_crashed, lambda call: call.reply(502, "Bad Gateway")))
     verdict = saved_verdict(canary.scan(server.url, probe="generated", seed=5))
     assert verdict["reason"].startswith("The engine stopped answering after a request with")
-    assert ("logprobs" in verdict["reason"], "--seed 5" in verdict["next_step"]) == (True, True)
+    assert ("with seed" in verdict["reason"], "--seed 5" in verdict["next_step"]) == (True, True)
 
 
 @pytest.mark.slow

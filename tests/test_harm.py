@@ -100,7 +100,7 @@ def test_the_engine_never_gets_more_than_the_budget(engine, budget, habits):
 def test_max_cost_caps_money(engine):
     server = engine()
     canary.scan(server.url, price=1000, max_cost=5)
-    assert 2000 < sum(server.engine.prompt_lengths) <= 5000
+    assert 500 < sum(server.engine.prompt_lengths) <= 4000  # at the price of a cache write
 
 
 def test_a_costly_run_needs_consent_and_a_dry_run_sends_no_prompt(mock):

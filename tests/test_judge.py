@@ -34,7 +34,7 @@ def kind(story):
     [
         (8, 0, (24, 0), Passed),
         (7, 0, (24, 0), Undecided),
-        (8, 0, (23, 0), Undecided),
+        (8, 0, (7, 0), Undecided),
         (0, 3, (200, 0), Failed),
         (0, 2, (900, 0), Undecided),
         (0, 8, (4, 0), Undecided),

@@ -118,9 +118,13 @@ class TestFastPrefill:
         return story
 
     def test_fires_alone(self):
-        verdict = self.fast().verdict()
+        verdict = self.fast(times=8, remeasured=8).verdict()
         assert (verdict.verdict, verdict.exit_code) == ("suspect", 4)
-        assert [(f.code, f.requests) for f in verdict.findings] == [("fast-prefill", (7, 8, 9))]
+        assert [(f.code, len(f.requests)) for f in verdict.findings] == [("fast-prefill", 8)]
+
+    def test_a_few_right_answers_may_only_have_met_no_queue(self):
+        story = self.fast()
+        assert (story.verdict().verdict, story.result(1032).need.role) == ("inconclusive", "sample")
 
     @pytest.mark.parametrize(
         "change", [{"times": 2}, {"baselines": 1}, {"baselines": 3, "remeasured": 0}]

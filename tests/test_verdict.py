@@ -42,8 +42,8 @@ def test_strict_makes_a_warning_suspect():
     assert probed("refused", strict=True).verdict().verdict == "suspect"
 
 
-def test_cost_counts_what_was_sent_and_generated():
-    assert probed("refused", price=1000.0).verdict().cost == 3.736
+def test_cost_counts_what_was_served_and_generated():
+    assert probed("refused", price=1000.0).verdict().cost == 2.704
 
 
 @pytest.mark.parametrize("outcome", ["hung", "failed"])

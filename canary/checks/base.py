@@ -151,6 +151,7 @@ class Check(Step, Claim):
     longest_short_prompt: ClassVar[int] = 512
     may_be_left_out: ClassVar[bool] = True  # if it is short, and the budget has no room for it
     uses_markers: ClassVar[bool] = True  # so it must first be known how many the model can list
+    has_trials_for_each_key: ClassVar[bool] = False  # a second key doubles `default_trials`
     takes_turns: ClassVar[bool] = True  # it can be cut small, for the passes of a watch
     stops_at_a_fault: ClassVar[bool] = True  # its other experiments would only draw more of it
 
@@ -205,11 +206,17 @@ class Check(Step, Claim):
     def where(self, **changes: Any) -> Self:
         return self.model_validate(self.model_dump(exclude_unset=True) | changes)
 
+    def needs_exact_lengths(self, lab: Lab) -> bool:
+        """Returns whether each canary must be counted first, even if that takes a request."""
+        return True
+
     def tenant_count(self, lab: Lab) -> int:
         return self.tenants or lab.options.tenants or self.usual_tenants
 
     def trial_count(self, scale: Scale) -> int:
         usual = self.default_trials or self.usual_trials
+        if self.default_trials and self.has_trials_for_each_key and scale.options.key_env[1:]:
+            usual *= 2
         if not self.by_replica:
             usual = max(usual, stats.trials_to_see(1 / scale.replicas, UNREACHED))
         return self.requests or scale.options.trials_for(usual)
@@ -235,7 +242,9 @@ class Check(Step, Claim):
                 shown = stats.Tally.of(shows(s) for s in controls)
                 if shown.events > _MOST_THAT_MAY_FAIL:
                     break
-                fewest = _MOST_FIRST_CONTROLS if shown.events else _FIRST_CONTROLS
+                # A model that lists markers has shown already that it is steady.
+                usual = 1 if lab.can_list(lab.prompts.short) else _FIRST_CONTROLS
+                fewest = _MOST_FIRST_CONTROLS if shown.events else usual
                 if shown.total >= fewest:
                     return None
         finally:
@@ -335,7 +344,8 @@ class Check(Step, Claim):
         session.begin_experiment()
         session.was_skipped = any(s.experiment == experiment.id for s in session.history.skipped)
         if not session.was_skipped and not session.run.trials_of(experiment):
-            with session.working_on(experiment):
+            screening = session.prompts.screening(always=self.needs_exact_lengths(session))
+            with session.working_on(experiment), screening:
                 try:
                     why = await self.why_untestable(session)
                 except Withheld as withheld:
@@ -351,7 +361,8 @@ class Check(Step, Claim):
 
     async def follow_up(self, session: Session, experiment: Experiment, need: Need) -> None:
         if need.role in ("trial", "match"):
-            await self.send(session, need)
+            with session.prompts.screening(always=self.needs_exact_lengths(session)):
+                await self.send(session, need)
         else:
             await send_shared(session, need, alone=True)
 

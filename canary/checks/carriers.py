@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from canary.model.call import Call, Part
 from canary.model.events import LISTS
 from canary.prompts import phrases
+from canary.prompts.filler import filler_line
 from canary.prompts.markers import marker_line
 from canary.sending.lab import Lab
 
@@ -58,15 +59,16 @@ _QUESTIONS = {
 }
 
 
-async def carrying(lab: Lab, carrier: Carrier, ticket: str, lines: int | None = None) -> Call:
+async def carrying(lab: Lab, carrier: Carrier, ticket: str, filler: int | None = None) -> Call:
     """Returns a request whose canary is in this part. Two with one ticket differ only there.
 
-    The canary is a marker if the model can list, unless a number of `lines` is to hold it.
+    The canary is a marker if the model can list, unless so many lines of `filler` are to follow it.
     """
     canary = await lab.prompts.canary()
-    held = lab.prompts.book.sentence(canary) * (lines or LINES)
+    held = lab.prompts.book.sentence(canary) * LINES
+    held += "".join(map(filler_line, range(filler or 0)))  # gateways fold lines that are alike
     question = _QUESTIONS.get(carrier, lab.prompts.book.open_questions[1])
-    can_be_a_marker = not lines and carrier not in _QUESTIONS
+    can_be_a_marker = filler is None and carrier not in _QUESTIONS
     is_a_marker = can_be_a_marker and lab.layout_for(lab.prompts.short, otherwise="whole") in LISTS
     if is_a_marker:
         held, question = marker_line(0, canary), phrases.LIST_QUESTION

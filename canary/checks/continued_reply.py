@@ -29,6 +29,7 @@ class ContinuedReply(Check):
     fix = "Key that state on the caller and on the system prompt too."
     usual_trials, usual_tenants = 8, 1
     uses_markers = False
+    has_trials_for_each_key = True
     mixes_stream_modes = True
 
     @classmethod
@@ -65,6 +66,9 @@ class ContinuedReply(Check):
         call = lab.prompts.estimated(parts, canary).but(cacheable=True, repeat=True, stream=stream)
         # Many tenants may share one key, so a cache that is kept for each key is tried too.
         await lab.send(call, lab.tenant(0) if number // 2 % 2 else lab.prober(), after=first)
+
+    def needs_exact_lengths(self, lab: Lab) -> bool:
+        return False
 
     def triggered(self, seen: Observation) -> bool:
         return seen.after is not None and seen.after.answered

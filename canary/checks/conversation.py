@@ -108,6 +108,9 @@ class Conversation(Check):
         question = lab.prompts.book.follow_up(turn, lab.prompts.open_question)
         return [Part.of("assistant", reply), *between, Part.of("user", question)]
 
+    def needs_exact_lengths(self, lab: Lab) -> bool:
+        return False
+
     def triggered(self, seen: Observation) -> bool:
         return seen.after is not None and seen.after.answered
 

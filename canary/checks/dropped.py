@@ -189,7 +189,7 @@ class Dropped(Check):
         carrier: Carrier = "user" if control else self.carriers[0]
         more = _MORE_LINES + 4 * prompts.jitter // prompts.line
         shorter, longer = [
-            await carriers.carrying(lab, carrier, prompts.ticket(), carriers.LINES + lines)
+            await carriers.carrying(lab, carrier, prompts.ticket(), filler=lines)
             for lines in (0, more)
         ]
         counting = {"expects": "anything", "max_tokens": 1, "stream": number % 2 == 1}
@@ -198,6 +198,9 @@ class Dropped(Check):
 
     def is_evidence(self, seen: Observation) -> bool:
         return gave_the_last_marker(seen) if self.by_markers else did_not_grow(seen) is not None
+
+    def needs_exact_lengths(self, lab: Lab) -> bool:
+        return not self.by_markers
 
     def triggered(self, seen: Observation) -> bool:
         return self.symptoms[0].shows(seen) is not None

@@ -61,6 +61,9 @@ class LastRequests(Check):
             call.but(expects="anything", max_tokens=room), lab.tenant(tenant), purpose="plain"
         )
 
+    def needs_exact_lengths(self, lab: Lab) -> bool:
+        return False
+
     def triggered(self, seen: Observation) -> bool:
         return True
 

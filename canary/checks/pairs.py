@@ -1,4 +1,4 @@
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Annotated, get_args
 
 from pydantic import Field
@@ -12,13 +12,15 @@ from canary.judge.claim import Diagnosis
 from canary.judge.reasons import WhyUntested
 from canary.judge.results import Need
 from canary.judge.run_index import RunIndex
+from canary.model.call import Call
 from canary.model.events import Experiment
-from canary.model.observation import Observation
+from canary.model.observation import Observation, holds_all_that_was_asked
 from canary.sending.lab import Lab
 from canary.sending.session import Session
 from canary.sending.settle import follow_up
 
 _PAIRS_FOR_PROOF = 16
+_AT_ONCE = 16
 # Caches most often leave out what lies outside the messages, so a tight budget tests that first.
 _FIRST: tuple[Carrier, ...] = ("user", "tool", "system", "schema")
 _ALL_CARRIERS = (*_FIRST, *(each for each in get_args(Carrier) if each not in _FIRST))
@@ -32,25 +34,42 @@ class Pairs(Check):
     trigger = "an answer to the first of its pair"
     usual_trials, usual_tenants = 8, 1
     tests_response_caches = mixes_stream_modes = True
+    has_trials_for_each_key = True
     stops_at_a_fault = False  # another carrier may give proof
 
     carriers: Annotated[tuple[Carrier, ...], OneOrMany] = Field(_ALL_CARRIERS, min_length=1)
+    side_by_side: bool = False  # all parts are first tried as a group
+    as_a_group: bool = False  # one experiment for all its parts; one that misses then gets its own
     unread: bool = False  # the model cannot read the carrier, so only an id or a header can tell
 
     @property
     def label(self) -> str:
+        if self.as_a_group:
+            return f"two requests that differ only in one of {len(self.carriers)} parts"
         how = ", by ids and headers alone" if self.unread else ""
         return f"two requests that differ only in {NAMES[self.carriers[0]]}{how}"
 
     def diagnose(self, run: RunIndex, seen: Observation) -> Diagnosis:
-        part = NAMES[self.carriers[0]]
+        carrier = next((c for c in self.carriers if c == seen.request.purpose), self.carriers[0])
+        part = NAMES[carrier]
         return Diagnosis(f"A cache leaves {part} out of its key.", f"Key that cache on {part} too.")
 
     def tenant_count(self, lab: Lab) -> int:
         return 1  # a cache may keep only the latest request
 
     async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
-        for carrier in dict.fromkeys(self.carriers):
+        if self.as_a_group:
+            yield self
+            return
+        untested = list(dict.fromkeys(self.carriers))
+        if self.side_by_side and (lab.can_list(lab.prompts.short) or await lab.usable(["whole"])):
+            group = [each for each in untested if not await carriers.why_no_place(lab, each)]
+            if len(group) > 1:
+                trials = len(group) * self.trial_count(lab.scale)
+                yield self.where(carriers=group, as_a_group=True, requests=trials)
+                sound = set(group) - _parts_that_missed(lab.seen)
+                untested = [each for each in untested if each not in sound]
+        for carrier in untested:
             yield (pairs := self.where(carriers=[carrier]))
             was_missed, was_skipped = any(seen.missed for seen in lab.seen), lab.was_skipped
             if was_missed and carrier in carriers.MESSAGES:
@@ -59,9 +78,29 @@ class Pairs(Check):
                 yield pairs.where(unread=True)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
+        if self.as_a_group:
+            return None  # each pair's first request shows whether its part can be tested
         carrier = self.carriers[0]
         no_place = await carriers.why_no_place(lab, carrier)
         return no_place or await self.why_controls_fail(lab, NAMES[carrier])
+
+    async def send(self, lab: Lab, need: Need) -> None:
+        if not self.as_a_group:
+            await super().send(lab, need)
+            return
+        unusable = _parts_that_missed(s for s in lab.seen if s.request.role == "setup")
+        parts = [each for each in self.carriers if each not in unusable] or [self.carriers[0]]
+        turns = [divmod(lab.turn(), len(parts)) for _ in range(need.count)]
+        pairs = [(parts[part], number) for number, part in turns]
+        control = need.role == "match"
+        # A server may keep the system prompt of only its latest request.
+        alone = [pair for pair in pairs if control or pair[0] == "system"]
+        crowded = [pair for pair in pairs if pair not in alone]
+        await self.stock_canaries(lab, 2 * need.count)
+        for carrier, number in alone:
+            await _one_of_a_group(lab, carrier, number, control=control)
+        at_once = min(_AT_ONCE, self.tenants or lab.options.tenants or _AT_ONCE)
+        await lab.together(at_once, len(crowded), lambda job: _one_of_a_group(lab, *crowded[job]))
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         """The first of a pair is a control: no cache has seen its text."""
@@ -71,10 +110,10 @@ class Pairs(Check):
         alike = {"stream": number % 2 == 1, "cacheable": True, "expects": expects}
         followed = await lab.send(first.but(**alike), role="match")
         if not control:
-            await lab.let_store()
-            # Many tenants may share one key, so a cache that is kept for each key is tried too.
-            tenant = lab.tenant(0) if number // 2 % 2 else lab.prober()
-            await lab.send(second.but(**alike, repeat=True), tenant, follows=followed)
+            await _follow(lab, followed, second.but(**alike), number)
+
+    def needs_exact_lengths(self, lab: Lab) -> bool:
+        return False
 
     def triggered(self, seen: Observation) -> bool:
         return seen.follows is not None and seen.follows.answered
@@ -85,5 +124,38 @@ class Pairs(Check):
             spoilt = session.judge.spoilt if session.judge.faults else []
             if session.proven or all(seen.request.experiment != experiment.id for seen in spoilt):
                 break
-            await follow_up(session, experiment, Need("trial"))
+            await follow_up(session, experiment, Need("trial", len(self.carriers)))
         await super().seek_proof(session, experiment)
+
+
+async def _one_of_a_group(
+    lab: Lab, carrier: Carrier, number: int, *, control: bool = False
+) -> None:
+    """Sends a pair, as far as its first answer shows that the model reads that part."""
+    ticket = lab.prompts.ticket()
+    first, second = [await carriers.carrying(lab, carrier, ticket) for _ in range(2)]
+    alike = {"stream": number % 2 == 1, "cacheable": True}
+    if control:
+        await lab.send(first.but(**alike), purpose=carrier)
+        return
+    first = first.but(**alike, expects="anything", max_tokens=lab.room_of(first))
+    followed = await lab.send(first, role="setup", purpose=carrier)
+    if _was_read(followed):
+        await _follow(lab, followed, second.but(**alike), number, carrier)
+
+
+async def _follow(
+    lab: Lab, first: Observation, second: Call, number: int, purpose: str | None = None
+) -> None:
+    await lab.let_store()
+    # Many tenants may share one key, so a cache that is kept for each key is tried too.
+    tenant = lab.tenant(0) if number // 2 % 2 else lab.prober()
+    await lab.send(second.but(repeat=True), tenant, purpose=purpose, follows=first)
+
+
+def _was_read(seen: Observation) -> bool:
+    return seen.answered and holds_all_that_was_asked(seen.request, seen.response)
+
+
+def _parts_that_missed(observations: Iterable[Observation]) -> set[str]:
+    return {seen.request.purpose for seen in observations if not _was_read(seen)}

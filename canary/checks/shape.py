@@ -75,6 +75,9 @@ class Shape(Check):
         tenant = lab.tenant(1 if "second-key" in self.conditions else 0)
         await lab.send(call.but(expects="canary", cacheable=False), tenant)
 
+    def needs_exact_lengths(self, lab: Lab) -> bool:
+        return False
+
     def triggered(self, seen: Observation) -> bool:
         return True
 

@@ -46,3 +46,7 @@ class Sized(Check):
         if need.role == "trial":
             await rule_out_hangs(session, self.length(session))
         await super().follow_up(session, experiment, need)
+
+    def needs_exact_lengths(self, lab: Lab) -> bool:
+        """A long prompt repeats its canary, and may lie just under a limit."""
+        return self.length(lab) > min(self.longest_short_prompt, lab.scale.edge // 4)

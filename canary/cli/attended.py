@@ -24,6 +24,7 @@ from canary.text import counted, printable
 def run_attended(
     plan: Plan, out: Path | None, *, yes: bool, dry_run: bool, as_json: bool, verbose: bool
 ) -> None:
+    plan = plan.with_consent() if yes else plan
     for warning in plan.warnings:
         emit(f"canary: warning: {printable(warning)}", err=True)
     if dry_run:

@@ -19,7 +19,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="The run's folder. [default: a new one in ./reports]")
 ]
-Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before a run of over 1M tokens.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Allow a budget of over 1M tokens, unasked.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Print the details too.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and its cost, and stop.")]
 

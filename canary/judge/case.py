@@ -95,7 +95,14 @@ def cases_of(judge: Judge, findings: Sequence[Finding]) -> list[Case]:
 def clearest_case(judge: Judge, finding: Finding) -> Case | None:
     """Returns the case with the best example of a finding, unless that names no request."""
     cases = (case for case in cases_of(judge, [finding]) if not case.is_only_the_origin)
-    return min(cases, key=lambda case: _rank(case.example, case.experiment), default=None)
+
+    def rank(case: Case) -> tuple[object, ...]:
+        """An experiment that fails every time has the trigger, and one that fails less may not."""
+        is_no_probe, is_explained, *size = _rank(case.example, case.experiment)
+        always_fails = 1 < len(case.failed) == len(judge.run.trials_of(case.experiment))
+        return is_no_probe, is_explained, is_no_probe and not always_fails, *size
+
+    return min(cases, key=rank, default=None)
 
 
 def _rank(seen: Observation, experiment: Experiment) -> tuple[bool, bool, int, int]:

@@ -24,11 +24,11 @@ from canary.text import counted
 _FEWEST_TO_GIVE_UP = 1024
 # Errors that come so often say enough. It takes about 20 of them to accuse a crowd.
 _ERRORS_TO_GIVE_UP, _OFTEN, _FAILED_CONTROLS = 48, 0.25, 8
-_CONTROLS_PER_TRIAL, _MOST_FIRST_CONTROLS = 3, 48
+_MOST_FIRST_CONTROLS = 48
 
 
 def controls_to_state_power(trials: int) -> int:
-    return min(_CONTROLS_PER_TRIAL * trials, _MOST_FIRST_CONTROLS)
+    return min(trials, _MOST_FIRST_CONTROLS)
 
 
 class Alarms:

@@ -309,6 +309,7 @@ class Request:
     expects: Expected = "canary"
     tokens: Length
     max_tokens: int
+    slack: int = 0  # tokens that it may have beyond those, since its canary was not counted
     reserved: int  # what it may cost at most
     stream: bool = True  # where the run streams at all
     sampled: bool = False

@@ -228,6 +228,8 @@ class Reader:
         if counted > request.tokens and self.calibration and self.calibration.jitter:
             return 0  # our length is only a lower bound
         tolerance = self.count_tolerance(request.tokens)
+        if 0 < counted - request.tokens <= tolerance + request.slack:
+            return 0
         with_cached = counted + (response.cached_tokens or 0)
         if any(abs(count - request.tokens) <= tolerance for count in (counted, with_cached)):
             return 0

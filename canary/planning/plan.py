@@ -32,6 +32,7 @@ from canary.wire.http import VERSION, allow_connections
 
 ASK_ABOVE = 1_000_000
 _ASSUMED_CONTEXT = 8192
+_ADDED_TO_A_REQUEST = 4000  # tokens: twice a gateway's prompt, or some thinking and its follow-ups
 _FOLLOW_UP_CONTROLS = 200_000  # tokens: about a thousand short controls
 
 
@@ -111,6 +112,17 @@ class Plan:
     @property
     def needs_consent(self) -> bool:
         return self.options.token_cap is None and self.budget > ASK_ABOVE
+
+    def with_consent(self) -> "Plan":
+        """Returns the plan with the budget that it may have where nobody needs to be asked.
+
+        A small engine's default stops at what needs no consent. That can be too little to finish
+        where the model thinks, or a gateway adds a long prompt of its own.
+        """
+        if self.options.token_cap is not None or not self.sized or self.budget != ASK_ABOVE:
+            return self
+        added = _ADDED_TO_A_REQUEST * self.usual.requests
+        return replace(self, budget=max(self.budget, _with_follow_ups(self.costs) + added))
 
     def dollars(self, tokens: int) -> float | None:
         return tokens * self.options.price / 1e6 if self.options.price else None
@@ -243,9 +255,13 @@ def chosen_probe(options: Options) -> Probe:
     )
 
 
+def _with_follow_ups(costs: Sequence[int]) -> int:
+    return sum(costs) * 3 // 2 + _FOLLOW_UP_CONTROLS
+
+
 def default_budget(probe: Probe, costs: Sequence[int], usual: Usual) -> int:
     """The steps' own worst cases, and an allowance for settling anomalies."""
-    budget = sum(costs) * 3 // 2 + _FOLLOW_UP_CONTROLS
+    budget = _with_follow_ups(costs)
     rows = zip(probe.steps, costs, usual.steps, usual.are_short, strict=True)
     fixed = sum(worst for step, worst, _, is_short in rows if not step.thins and not is_short)
     if (

@@ -3,7 +3,9 @@
 import asyncio
 import random
 import secrets
-from collections.abc import Awaitable, Callable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from canary.model.call import Call, Part, Piece
@@ -15,6 +17,7 @@ from canary.prompts.filler import DIFFERENT_LINES, SAMPLE_LINE, filler_pieces
 _LEAD = "The word is"
 _BATCH_WORDS = 120  # screened at once; the request must fit the smallest context
 _MOST_SCREENINGS = 64  # for one prompt's markers, where a tokenizer splits most words
+_MOST_DRAWN = 256  # canaries, for one screening
 _FEWEST_LINES = 2
 _LINES_MEASURED = (4, 3, 5, 6, 7)  # in turn, until two counts give a line the same cost
 _COUNTS_IN_JITTER = 6  # where a gateway adds a varying amount, a text is counted at least so often
@@ -54,9 +57,13 @@ class PromptBuilder:
         self._lead = 0
         self._filler = 1
         self._ready: list[str] = []
+        self._always_screens = True
+        self._unscreened: set[str] = set()
+        self.words_at_once = _BATCH_WORDS  # to screen; more, once longer prompts have been read
         self._extra: dict[str, int] = {}  # for a canary with split words, what they add
         self._costs: dict[str, int] = {}
-        self._screening, self._measuring = asyncio.Lock(), asyncio.Lock()
+        self._screening = asyncio.Lock()
+        self._measuring: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by line
 
     async def start(self, count: Callable[[str], Awaitable[int | None]]) -> bool:
         """Learns to count by `count`. False when the engine does not count, and we must."""
@@ -118,8 +125,35 @@ class PromptBuilder:
     def measured(self) -> Measured:
         return Measured(question=self.open_question, lines={**self._costs})
 
+    @contextmanager
+    def screening(self, *, always: bool) -> Iterator[None]:
+        """Unless `always`, short prompts may be a little longer than planned while this lasts.
+
+        A tokenizer that splits some words makes each canary take a request to count.
+        """
+        before, self._always_screens = self._always_screens, always
+        try:
+            yield
+        finally:
+            self._always_screens = before
+
+    @property
+    def _goes_unscreened(self) -> bool:
+        return self.splits_words and not self._always_screens
+
+    def slack(self, call: Call) -> int:
+        """Returns the most tokens that a call's unscreened canaries may add to its length."""
+        unscreened = self._unscreened.intersection(call.canaries)
+        pieces = [piece for part in call.parts for piece in part.pieces] if unscreened else []
+        words = {word for canary in unscreened for word in canary.split()} - self.whole_words
+        # At worst, each letter is a token.
+        return sum(len(word) * times * text.count(word) for word in words for text, times in pieces)
+
     async def canary(self) -> str:
-        """A new one, whose cost in tokens is known."""
+        """A new one. Its cost in tokens is known, unless that would take a request of its own."""
+        if self._goes_unscreened:
+            self._unscreened.add(canary := canaries.draw())
+            return canary
         if self._ready:  # a queue at the lock moves by one a turn of the loop, and thins a crowd
             return self._ready.pop()
         async with self._screening:
@@ -158,14 +192,15 @@ class PromptBuilder:
     async def stock(self, count: int) -> None:
         """Screens canaries ahead. Tenants that queue for a screening do not arrive together."""
         async with self._screening:
-            while len(self._ready) < count:
+            while len(self._ready) < count and not self._goes_unscreened:
                 await self._prepare()
 
     async def _prepare(self) -> None:
         """Screens many canaries with one request until a word is split, then one at a time."""
         drawn: list[str] = []
         unknown: list[str] = []
-        while len(unknown) < _BATCH_WORDS and len(drawn) < (1 if self.splits_words else 64):
+        most = 1 if self.splits_words else _MOST_DRAWN
+        while len(unknown) < self.words_at_once and len(drawn) < most:
             drawn.append(canaries.draw())
             unknown += [word for word in drawn[-1].split() if word not in self.whole_words]
         extra = await self._screen(unknown) if unknown and not self.jitter else 0
@@ -191,7 +226,7 @@ class PromptBuilder:
 
     async def cost(self, line: str) -> int:
         """The tokens that one more such line adds to a prompt."""
-        async with self._measuring:
+        async with self._measuring[line]:
             if line not in self._costs:
                 self._costs[line] = max(1, round(await self._measure(line)))
                 self._on_measured(self.measured)

@@ -42,6 +42,11 @@ def marker_line(number: int, label: str) -> str:
     return phrases.MARKER.format(number=number + 1, label=label)
 
 
+# Many tokenizers spend a token on each digit.
+_ONE_DIGIT, _TWO_DIGITS = (marker_line(number, phrases.PLAIN_WORD) for number in (6, 11))
+MEASURED_LINES = (SAMPLE_LINE, _ONE_DIGIT, _TWO_DIGITS, phrases.LIST_QUESTION)
+
+
 @dataclass(frozen=True)
 class _Costs:
     """In tokens."""
@@ -60,12 +65,10 @@ class MarkerPrompts:
         self._prompts = prompts
 
     async def _costs(self) -> _Costs:
-        prompts, word = self._prompts, phrases.PLAIN_WORD
-        filler = await prompts.cost(SAMPLE_LINE)
-        # Many tokenizers spend a token on each digit.
-        one_digit, two_digits = [await prompts.cost(marker_line(n, word)) for n in (6, 11)]
+        prompts = self._prompts
+        filler, one_digit, two_digits, question = [await prompts.cost(n) for n in MEASURED_LINES]
         return _Costs(
-            fixed=prompts.template + await prompts.cost(phrases.LIST_QUESTION) + filler,
+            fixed=prompts.template + question + filler,
             filler=filler,
             markers=tuple(one_digit if n < 10 else two_digits for n in range(1, COUNTS[0] + 1)),
         )

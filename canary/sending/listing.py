@@ -4,7 +4,7 @@ from canary.judge import limits
 from canary.judge.index import misses
 from canary.model.events import Listing
 from canary.model.observation import answer_room
-from canary.prompts.markers import COUNTS
+from canary.prompts.markers import COUNTS, MEASURED_LINES
 from canary.sending.controls import send_controls
 from canary.sending.session import Session
 
@@ -37,6 +37,9 @@ async def calibrate_markers(session: Session) -> None:
 
 
 async def _most_listed(session: Session) -> int:
+    lines = MEASURED_LINES  # side by side, since each takes two round trips
+    at_once = min(session.options.tenants or len(lines), len(lines))
+    await session.together(at_once, len(lines), lambda job: session.prompts.cost(lines[job]))
     for count in COUNTS:
         if await _lists(session, count):
             return count

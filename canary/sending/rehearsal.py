@@ -12,7 +12,7 @@ from canary.dialects.base import Dialect
 from canary.history.history import History
 from canary.model.call import Call, Piece
 from canary.model.events import Layout, Request, Response, Role, Stored
-from canary.model.observation import ANSWER_ROOM, Observation, Reading, answer_room
+from canary.model.observation import ANSWER_ROOM, WORDS_FOR_A_HIT, Observation, Reading, answer_room
 from canary.prompts import canaries, phrases
 from canary.prompts.builder import PromptBuilder
 from canary.prompts.markers import COUNTS
@@ -182,6 +182,7 @@ class Rehearsal(Lab):
             cached_tokens=call.tokens if call.repeat else 0,
             same_text=not call.sampled if follows else None,
             answer_tokens=request["max_tokens"],
+            own_words=WORDS_FOR_A_HIT,
         )
         recorded = Request(**request)
         object.__setattr__(recorded, "canaries", call.canaries)  # placeholders would not validate

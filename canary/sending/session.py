@@ -271,6 +271,7 @@ class Session(Lab):
         """The probe's steps have their own numbers. Any other comes after all of those."""
         self.step = number or max(len(self.history.start.steps), *self.history.steps) + 1
         self.record(StepStart(step=self.step, kind=kind))
+        self.prompts.words_at_once = max(self.prompts.words_at_once, self.run.edge // 2)
 
     def declare(self, earlier: Experiment | None, **fields: Any) -> Experiment:
         """Records an experiment, in the place of an earlier one if there is one."""
@@ -343,8 +344,11 @@ class Session(Lab):
             call = call.but(max_tokens=follows.request.max_tokens)  # a cache may key on it
         elif call.expects == "anything" and call.op == GENERATE and not call.max_tokens:
             call = call.but(max_tokens=self.history.ample_room(call.tokens))  # never a raised one
+        if slack := self.prompts.slack(call):
+            call = call.but(unsure_tokens=call.unsure_tokens + slack)
         fields: dict[str, Any] = self.request_for(call, tenant, role, purpose) | {
             "experiment": experiment or self.experiment,
+            "slack": slack,
             "follows": follows and follows.id,
             "after": after and after.id,
         }

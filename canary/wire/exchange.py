@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -20,7 +19,6 @@ from canary.wire.attribution import Attribution
 from canary.wire.endpoint import Endpoint
 from canary.wire.fingerprints import Fingerprints
 from canary.wire.parameters import Parameters
-from canary.wire.quotations import without_quotations
 from canary.wire.reply import Reply
 from canary.wire.stalls import StallWatch
 from canary.wire.strands import gather
@@ -28,8 +26,6 @@ from canary.wire.stream import Item
 
 _ENOUGH_CHARS = 1000  # of an answer proper; more is only more of someone's text
 _CHARS_PER_MARKER = 128
-_CHARS_OF_AN_ERROR = 4000  # that are read for its cause
-_LINK = re.compile(r'https?://[^\s"]+')  # to a manual; it says nothing of the cause
 _ANSWERS_TO_LEARN_FROM = 16  # calibration's, which are short and go one by one
 _CHARS_PER_TOKEN = 12  # an engine that writes more than this is ignoring the token limit
 
@@ -65,12 +61,11 @@ class Wire:
 
     async def exchange(self, order: Order, reply: Reply, on_text: Callable[[], None]) -> None:
         """Fills `reply` as it arrives, so that what came before an interruption is still seen."""
+        reply.call = order.call
         try:
             await _Exchange(self, order, reply, on_text).run()
         finally:
             self._note_its_finish(reply)
-            if error := reply.error_text[:_CHARS_OF_AN_ERROR]:
-                reply.words_of_error = without_quotations(_LINK.sub("", error), order.call)
 
     def _note_its_finish(self, reply: Reply) -> None:
         """An engine may have a word of its own for a normal end. Its first answers show that."""

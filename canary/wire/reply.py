@@ -4,10 +4,13 @@ import json
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from canary.error_wordings import FINISH_FOR_THE_CONTEXT
+from canary.model.call import Call
 from canary.model.events import Outcome, Phase
+from canary.wire.quotations import without_quotations
 from canary.wire.strands import Strands, texts_of
 from canary.wire.stream import Done, Item, Junk
 
@@ -18,6 +21,8 @@ _TAGS = r"(?:think|thinking|reasoning|thought|seed:think)"
 _THOUGHT_BEGINS = re.compile(rf"\s*(?:<{_TAGS}>|\[THINK\])")
 _THOUGHT_ENDS = re.compile(rf"</{_TAGS}>|\[/THINK\]")
 _LONGEST_TAG = 16
+_CHARS_OF_AN_ERROR = 4000  # that are read for its cause
+_LINK = re.compile(r'https?://[^\s"]+')  # to a manual; it says nothing of the cause
 _TEXT_IN_JUNK = re.compile(rf'"(?:{"|".join(_TEXT_FIELDS)})"\s*:\s*"((?:[^"\\]++|\\.)*+)')
 
 
@@ -48,7 +53,7 @@ class Reply:
     ended: bool = False
     said_enough: bool = False
     odd_finish: str = ""  # a finish reason that is neither a usual one nor this engine's own
-    words_of_error: str = ""  # what the server itself says of an error, once the reply has ended
+    call: Call | None = None  # that it answers
     _first_choice_chars: int = 0
 
     def take(self, item: Item) -> None:
@@ -180,6 +185,12 @@ class Reply:
         body = self.errors[0] if self.errors else {}
         error = body.get("error") or next(iter(as_list(body.get("errors"))), body)
         return as_dict(error) or {"message": error}
+
+    @cached_property
+    def words_of_error(self) -> str:
+        """What the server itself says of an error. Read it only once the reply has ended."""
+        error = _LINK.sub("", self.error_text[:_CHARS_OF_AN_ERROR])
+        return without_quotations(error, self.call) if error and self.call else error
 
     @property
     def error_text(self) -> str:

@@ -50,7 +50,7 @@ class Composer:
         """A gateway may leave what was cached out of its count, and may count each choice."""
         call, counted = built.call, seen.response.prompt_tokens
         is_telling = not call.repeat and call.choices == 1 and not seen.response.stand_in
-        if counted and is_telling and call.tokens < _LARGEST_STEP:
+        if counted and is_telling and not seen.request.slack and call.tokens < _LARGEST_STEP:
             self.added[built.shape] = built.added + counted - call.tokens
 
     async def compose(self, names: Names, tokens: int = 0, stretch: Stretch | None = None) -> Built:

@@ -9,6 +9,7 @@ from canary.checks.generated.prompts import PAGE, Composer
 from canary.model.call import Call
 from canary.model.events import Expected, Phase, Role
 from canary.model.observation import Observation
+from canary.prompts.builder import Stretch
 from canary.sending.lab import Lab, Tenant
 from canary.sending.scale import Scale
 
@@ -120,7 +121,21 @@ class Stage:
         if (role or lab.role) == "match":
             row = self._control_of(row)
         names = row.conditions
-        is_exact = row.own_tokens or any(self.catalogue[name].factor == "page" for name in names)
+        is_exact = row.own_tokens > 0 or any(self.catalogue[n].factor == "page" for n in names)
+        with lab.prompts.screening(always=is_exact or row.tokens > 0):
+            return await self._send(row, key, role, expects, stretch, is_exact=is_exact)
+
+    async def _send(
+        self,
+        row: Row,
+        key: int,
+        role: Role | None,
+        expects: Expected,
+        stretch: Stretch | None,
+        *,
+        is_exact: bool,
+    ) -> Observation:
+        lab, names = self.lab, row.conditions
         is_unknown = self.composer.shape_of(names) not in self.composer.added
         if is_exact and is_unknown and not (first := await self._measure(names)).answered:
             return first
@@ -188,7 +203,8 @@ class Stage:
     async def _neighbours(self, row: Row) -> list[Call]:
         count = max(NEIGHBOURS.get(name, 0) for name in ("", *row.conditions))
         # Every other one is plain, since a batch of unlike requests has faults of its own.
-        calls = [await self._lasting(() if at % 2 else row.others) for at in range(count)]
+        with self.lab.prompts.screening(always=False):
+            calls = [await self._lasting(() if at % 2 else row.others) for at in range(count)]
         if "beside-a-long" in row.conditions:
             calls[-1] = (await self.lab.prompt(row.tokens)).but(expects="anything")
         return calls

@@ -183,6 +183,7 @@ class Player:
                 answer.same_id_as = follows.id
         self.response_ids.add(answer.provider_id)
         known = {"canaries": own, "markers": len(send.labels), "retry": False, "conditions": ()}
+        known["slack"] = 0
         known["account"] = send.account % len(self.client.keys)
         request: Any = SimpleNamespace(**vars(send) | known)
         response: Any = answer
