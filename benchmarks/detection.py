@@ -11,6 +11,7 @@ import os
 import random
 import statistics
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -75,6 +76,10 @@ class Result:
     safe_tokens: int | None
     short_checks: int  # the tokens that they sent and generated
     most_trials: int  # at one length
+    requests: int
+    round_trips: int
+    generated: int  # tokens
+    cpu: float  # seconds of the client's; the engine has a thread of its own
 
 
 def as_toml(step):
@@ -89,7 +94,9 @@ def scan(job):
         if steps := (options := dict(options)).pop("steps", None):
             options["probe"] = str(probe := Path(folder, "probe.toml"))
             probe.write_text("".join(map(as_toml, steps)))
+        began = time.thread_time()
         run = canary.scan(server.url, out=Path(folder, "run"), yes=True, **options)
+        cpu, trips = time.thread_time() - began, round_trips(run)
         saved, table = json.loads((run.path / "verdict.json").read_text()), run.requests()
     short = table[~table.step.isin(OF_OVERFLOW)]
     probes = table.query("purpose == 'probe'").tokens.value_counts()
@@ -101,7 +108,23 @@ def scan(job):
         *(run.verdict, warnings, run.tokens_sent, reason, sees, run.replicas, run.safe_tokens),
         short_checks=int(short.tokens.sum() + short.answer_tokens.sum()),
         most_trials=max(probes, default=0),
+        requests=len(table),
+        round_trips=trips,
+        generated=saved["tokens_generated"],
+        cpu=cpu,
     )
+
+
+def round_trips(run):
+    """Returns the longest chain of requests that each began after the one before had ended."""
+    depths, deepest_ended = {}, 0
+    for line in (run.path / "history.jsonl").read_text().splitlines():
+        event = json.loads(line)
+        if event["event"] == "request":
+            depths[event["id"]] = deepest_ended + 1
+        elif event["event"] == "response":
+            deepest_ended = max(deepest_ended, depths[event["id"]])
+    return deepest_ended
 
 
 def faulty(config, fault, **changes):
@@ -272,9 +295,23 @@ def sound(run_all, scale):
     report("full, sound engines", results, ("clean",))
 
 
+def speed(run_all, scale):
+    """What a pass takes with one key, at a small size and at the incident's."""
+    for size, config in (("small", SMALL), ("the incident's", INCIDENT)):
+        for probe in ("standard", "quick", "full"):
+            [result] = run_all([(config, {"probe": probe})])
+            print(
+                f"{probe}, {size}: {result.verdict}, {result.requests:,} requests, "
+                f"{result.round_trips:,} round trips, {result.tokens + result.generated:,} tokens, "
+                f"{result.cpu:.1f} s of CPU"
+            )
+    [result] = run_all([(replace(SMALL, habits=frozenset({"split-words"})), {})])
+    print(f"standard, small, with words that are split: {result.requests:,} requests")
+
+
 PARTS = {
     part.__name__: part
-    for part in (cost, hints, power, habits, soaks, replicas, fleets, faults, sound)
+    for part in (cost, speed, hints, power, habits, soaks, replicas, fleets, faults, sound)
 }
 
 if __name__ == "__main__":

@@ -139,13 +139,13 @@ def test_what_the_api_refuses_is_dropped_named_and_not_retried(mock):
 @pytest.mark.slow
 def test_a_leak_is_shrunk_reproduced_and_verified(mock):
     def is_met(call):
-        return call.body.get("logprobs") and "system" in roles(call)
+        return call.body.get("stop") == ["@@@"] and "system" in roles(call)
 
     faulty, sound = mock(when(is_met, leak)), mock()
     run = canary.scan(faulty.url, probe="generated")
     finding = run.findings[0]
-    assert "It takes a request with logprobs and with a system prompt: that" in finding.message
-    assert [each["conditions"] for each in finding.experiments] == [["system", "logprobs"]]
+    assert "It takes a request with stop and with a system prompt: that" in finding.message
+    assert [each["conditions"] for each in finding.experiments] == [["system", "stop"]]
     assert [exit_of_its_script(run, each.url) for each in (faulty, sound)] == [3, 0]
     again = [canary.verify(run, each.url, yes=True) for each in (faulty, sound)]
     assert [each.verdict for each in again] == ["leak", "clean"]
@@ -156,19 +156,19 @@ def test_a_leak_is_shrunk_reproduced_and_verified(mock):
 @pytest.mark.parametrize("seed", [0, 1])  # the first has that pair beside a short answer
 def test_wrong_answers_with_no_canary_are_tested_against_controls(mock, seed):
     def is_met(call):
-        return call.body.get("logprobs") and "system" in roles(call)
+        return call.body.get("stop") == ["@@@"] and "system" in roles(call)
 
     server = mock(when(is_met, lambda call: call.say("Dear customer")))
     [finding] = canary.scan(server.url, probe="generated", seed=seed).findings
     assert finding.code == "garbled-answers"
-    assert "a request with logprobs and with a system prompt) lacked" in finding.message
-    assert [each["conditions"] for each in finding.experiments] == [["system", "logprobs"]]
+    assert "a request with stop and with a system prompt) lacked" in finding.message
+    assert [each["conditions"] for each in finding.experiments] == [["system", "stop"]]
 
 
 @pytest.mark.slow
 def test_a_leak_that_now_shows_only_customers_text_is_not_verified_as_fixed(mock):
     def is_met(call):
-        return call.body.get("logprobs") and call.body["temperature"] == 1
+        return call.body.get("stop") == ["@@@"] and call.body["temperature"] == 1
 
     def busy(call):
         leak(call) if random.random() < 0.5 else call.say("Dear customer")
@@ -242,10 +242,10 @@ def test_a_condition_that_hangs_by_itself_is_sent_once_and_named(mock, begins):
             call.wfile.write(b'data: {"choices": [{"delta": {"content": "The daily"}}]}\n\n')
         call.hang()
 
-    server = mock(when(lambda call: call.body.get("n") == 2, stall))
+    server = mock(when(lambda call: "seed" in call.body, stall))
     run = canary.scan(server.url, probe="generated", timeout=3)
-    assert (run.verdict, sum(call.body.get("n") == 2 for call in server.calls)) == ("clean", 1)
-    assert "n=2 (the request hung)" in str(run)
+    assert (run.verdict, sum("seed" in call.body for call in server.calls)) == ("clean", 1)
+    assert "seed (the request hung)" in str(run)
 
 
 @pytest.mark.slow

@@ -206,6 +206,10 @@ class Check(Step, Claim):
     def where(self, **changes: Any) -> Self:
         return self.model_validate(self.model_dump(exclude_unset=True) | changes)
 
+    def one_case_at_a_time(self) -> Self:
+        """Returns this check with an experiment for each case, so that each can take its turn."""
+        return self
+
     def needs_exact_lengths(self, lab: Lab) -> bool:
         """Returns whether each canary must be counted first, even if that takes a request."""
         return True

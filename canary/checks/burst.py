@@ -1,6 +1,6 @@
 import math
 from collections.abc import AsyncIterator
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field
 
@@ -147,6 +147,9 @@ class Burst(Check):
         room = lab.room + lab.random.choice([0, lab.random.randrange(_LONGEST_ANSWER)])
         call = call.but(max_tokens=room, stream=lab.random.random() < 0.5)
         await lab.send(call, lab.tenant(number % self._burst.tenants))
+
+    def one_case_at_a_time(self) -> Self:
+        return self.where(assorted=False)
 
     def needs_exact_lengths(self, lab: Lab) -> bool:
         return False

@@ -1,5 +1,6 @@
 from collections.abc import AsyncIterator, Iterable
-from typing import Annotated, get_args
+from dataclasses import replace
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import Field
 
@@ -11,6 +12,7 @@ from canary.config.units import OneOrMany
 from canary.judge.claim import Diagnosis
 from canary.judge.reasons import WhyUntested
 from canary.judge.results import Need
+from canary.judge.retest import TRIALS_TO_CLEAR
 from canary.judge.run_index import RunIndex
 from canary.model.call import Call
 from canary.model.events import Experiment
@@ -21,6 +23,7 @@ from canary.sending.settle import follow_up
 
 _PAIRS_FOR_PROOF = 16
 _AT_ONCE = 16
+_WAYS = 4  # streamed or not, and under the first key or the other
 # Caches most often leave out what lies outside the messages, so a tight budget tests that first.
 _FIRST: tuple[Carrier, ...] = ("user", "tool", "system", "schema")
 _ALL_CARRIERS = (*_FIRST, *(each for each in get_args(Carrier) if each not in _FIRST))
@@ -111,6 +114,28 @@ class Pairs(Check):
         followed = await lab.send(first.but(**alike), role="match")
         if not control:
             await _follow(lab, followed, second.but(**alike), number)
+
+    def one_case_at_a_time(self) -> Self:
+        return self.where(side_by_side=False)
+
+    def as_it_ran(self, run: RunIndex, experiment: Experiment) -> Self:
+        tried = {seen.request.purpose for seen in run.trials_of(experiment) if seen.follows}
+        parts = [each for each in self.carriers if each in tried]
+        return self.where(carriers=parts) if parts else self
+
+    async def rehearse(self, lab: Lab, need: Need) -> None:
+        """A script's round must hold every part of a group, in each way of sending it."""
+        if self.as_a_group:
+            ways = _WAYS if need.role == "trial" else 1
+            need = replace(need, count=max(need.count, ways * len(self.carriers)))
+        await super().rehearse(lab, need)
+
+    def steps_to_repeat(self, run: RunIndex, experiment: Experiment) -> list[dict[str, Any]]:
+        """Each part of a group has few trials there, so those that missed get their own too."""
+        missed = _parts_that_missed(s for s in run.trials_of(experiment) if s.follows)
+        parts = [each for each in self.carriers if each in missed and self.as_a_group]
+        own = {"kind": self.name, "carriers": parts, "trials": TRIALS_TO_CLEAR}
+        return [own, experiment.table] if parts else [experiment.table]
 
     def needs_exact_lengths(self, lab: Lab) -> bool:
         return False

@@ -137,6 +137,8 @@ def _is_wrong(seen: Observation) -> bool:
     request = seen.request
     was_asked = request.expects == "canary" or bool(request.conditions or request.markers)
     is_a_miss = was_asked and request.expects != "refusal" and lacks_its_words(seen)
+    if seen.response.timed_out:
+        return False  # a request that hangs is not sent again
     return bool(is_a_miss) and not seen.is_rightly_structured and not seen.is_partly_read
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from canary.judge import stats
 from canary.judge.index import Index, Shows
@@ -224,6 +224,10 @@ class Claim:
 
     def diagnose(self, run: "RunIndex", seen: Observation) -> Diagnosis:
         return Diagnosis(self.cause, self.fix)
+
+    def as_it_ran(self, run: "RunIndex", experiment: Experiment) -> Self:
+        """Returns it without any part that the run found to be of no use, for a script."""
+        return self
 
     def steps_to_repeat(self, run: "RunIndex", experiment: Experiment) -> list[dict[str, Any]]:
         """Returns the steps that bring its fault about again. The last is the experiment itself."""

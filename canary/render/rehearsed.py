@@ -31,7 +31,10 @@ class Replay:
         """Returns that of the run's first finding. Raises UsageError if its check is missing."""
         findings = run.verdict.findings
         case = clearest_case(run.judge, findings[0]) if findings else None
-        return cls(run, case, registry.claim_of(case.experiment)) if case else None
+        if not case:
+            return None
+        check: Any = registry.claim_of(case.experiment)
+        return cls(run, case, check.as_it_ran(run.judge.run, case.experiment))
 
     @property
     def experiment(self) -> Experiment:

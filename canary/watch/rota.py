@@ -35,7 +35,8 @@ class Turn:
 def _turns(accounts: int) -> list[Turn]:
     options = Options(key_env=tuple(map(str, range(accounts))))
     scale = Scale(options, [], _ANY_CONTEXT)
-    checks = (step for step in load_probe(DEFAULT_PROBE).steps if isinstance(step, Check))
+    steps = load_probe(DEFAULT_PROBE).steps
+    checks = (step.one_case_at_a_time() for step in steps if isinstance(step, Check))
     short = (check for check in checks if check.takes_turns and check.is_short(scale))
     return [turn for check in short for turn in wait_for(_turns_of(check, scale))]
 
