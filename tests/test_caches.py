@@ -224,8 +224,9 @@ def test_variants_that_share_a_cache_only_after_other_traffic(mock, declares):
     assert (run.verdict, codes(run.findings)) == ("suspect", {"shared-variant"}), str(run)
     assert "after other traffic" in run.findings[0].message
     assert canary.scan(sound.url, **options).verdict == "clean"
-    assert reproduce(run, faulty.url, "--yes").returncode == 4
-    assert reproduce(run, sound.url, "--yes").returncode == 0
+    unsaved = [word for each in ADAPTERS for word in ("--variant", each)]
+    assert reproduce(run, faulty.url, "--yes", *unsaved).returncode == 4
+    assert reproduce(run, sound.url, "--yes", *unsaved).returncode == 0
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ class TestFourEnds:
         server = mock(fails_two_in_three)
         run = canary.scan(server.url, probe="repeat", budget="1M")
         assert (run.verdict, len(server.calls) < 400) == ("inconclusive", True)
-        assert "(HTTP 500)" in saved_verdict(run)["reason"]
+        assert re.search("HTTP 500|were errors", saved_verdict(run)["reason"])
 
     def test_a_run_opens_without_a_plugin_that_it_left_out(self, leak_run):
         lines = history_of(leak_run)

@@ -117,7 +117,8 @@ def test_full_passes_a_sound_engine_and_covers_every_family(engine, two_keys, ha
     assert run.verdict == "clean"
     assert "shared-cache" not in codes(run.warnings)
     sound = {row["family"] for row in saved_verdict(run)["coverage"] if row["status"] == "sound"}
-    of_a_chat = (check for check in registry.checks().loaded.values() if check.op == "generate")
+    checks = (each for each in registry.checks().loaded.values() if not each.is_a_follow_up)
+    of_a_chat = (check for check in checks if check.op == "generate")
     need_an_option = {"variants", "your own request"}
     assert sound == {check.family() for check in of_a_chat} - need_an_option - {None}
     assert "variants: no --variant was given" in str(run)

@@ -43,7 +43,8 @@ def test_each_repair_alone_is_clean(engine, repair, warnings):
     assert (run.verdict, codes(run.warnings)) == ("clean", warnings)
     assert run.tokens_sent <= 20 * 681_280
     if "unclean-refusal" not in warnings:
-        decisive = [row for row in saved_verdict(run)["coverage"] if row["tokens"] > 681_280]
+        rows = saved_verdict(run)["coverage"]
+        decisive = [row for row in rows if (row["tokens"] or 0) > 681_280]
         assert min(row["sees"] for row in decisive) == 0.3124
 
 

@@ -144,12 +144,15 @@ def test_a_run_carries_on_from_one_that_was_cut_short(engine):
 @pytest.mark.slow
 def test_carrying_on_again_and_again_finishes_a_search_and_a_pattern(engine):
     server = engine(habits=["hidden-limits", "split-words"])
-    probe = probe_file({"kind": "overflow"}, {"kind": "burst", "trials": 8, "tenants": 4})
-    runs = [cut_short(server, probe=probe, budget=14_000)]
+    probe = probe_file(
+        {"kind": "overflow"},
+        {"kind": "burst", "arms": ["plain", "tools"], "trials": 8, "tenants": 4},
+    )
+    runs = [cut_short(server, probe=probe, budget=18_000)]
     while runs[-1].verdict == "inconclusive" and len(runs) < 12:
-        runs.append(canary.scan(server.url, probe=probe, budget=14_000, from_run=runs[-1].path))
+        runs.append(canary.scan(server.url, probe=probe, budget=18_000, from_run=runs[-1].path))
     assert runs[-1].verdict == "clean"
-    assert all(run.tokens_sent <= 14_000 for run in runs)
+    assert all(run.tokens_sent <= 18_000 for run in runs)
 
 
 def test_an_engine_that_broke_since_is_not_passed_on_old_evidence(mock):

@@ -183,7 +183,7 @@ def test_the_default_sends_only_ordinary_fields_and_names_the_rest(mock):
     run = canary.scan(server.url, probe="generated")
     sent = {name for call in server.calls for name in call.body}
     assert sent.isdisjoint({"n", "logprobs", "top_k", "min_p", "ignore_eos", "logit_bias"})
-    assert "logprobs, n, top_k" in " ".join(saved_verdict(run)["not_covered"])
+    assert "the fields logprobs, n, top_k" in " ".join(saved_verdict(run)["not_covered"])
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,14 @@ def test_six_passes_make_every_short_check_within_20_000_tokens_each(engine):
     rows = json.loads(whole.read_text())["coverage"]
     tested = (row for row in rows if not row["tokens"] and row["status"] == "sound")
     left = {(row["family"], row["label"]) for row in tested} - made
-    assert left == {("generated traffic", "pairs of conditions")}
+    assert left == {
+        ("generated traffic", "pairs of conditions"),
+        ("pairs", "two requests that differ only in one of 15 parts"),
+        ("burst", "64 at once, of 4 kinds"),
+    }
+    # A watch gives each case of those two a turn of its own.
+    assert sum(label.startswith("two requests") for _, label in made) >= 15
+    assert sum(family == "burst" for family, _ in made) == 4
 
 
 @pytest.mark.slow

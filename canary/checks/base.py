@@ -302,7 +302,8 @@ class Check(Step, Claim):
         )
         trials = self.trial_count(session.scale)
         reaching_all = likely_trials(session.run.fleet, each_replica_of(session.run.fleet, trials))
-        screening = session.prompts.splits_words * cost.requests * session.history.surcharge
+        counts_each = session.prompts.splits_words and self.needs_exact_lengths(session)
+        screening = cost.requests * session.history.surcharge if counts_each else 0
         tokens = round((cost.tokens + screening) * max(1, reaching_all / trials))
         return cost._replace(tokens=most_tokens(session.run, tokens))
 

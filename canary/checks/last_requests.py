@@ -5,7 +5,7 @@ from canary.judge.claim import Samples, Symptom
 from canary.judge.reasons import Reason
 from canary.judge.results import Need, Undecided
 from canary.judge.run_index import RunIndex
-from canary.model.call import Part
+from canary.model.call import Call, Part
 from canary.model.events import Experiment
 from canary.model.observation import Observation
 from canary.monitors import lasting
@@ -55,7 +55,8 @@ class LastRequests(Check):
         book, canary = lab.prompts.book, await lab.prompts.canary()
         say_it_once = book.wordings[1].format(canary=canary)
         message = Part.of("user", book.sentence(canary) + say_it_once)
-        call = lab.prompts.estimated((message,), canary, "quoted")
+        tokens = lab.prompts.overhead + lab.prompts.line
+        call = Call((message,), (canary,), tokens, unsure_tokens=len(say_it_once))
         room = lab.room_for(call.tokens, _ROOM_TO_END)
         await lab.send(
             call.but(expects="anything", max_tokens=room), lab.tenant(tenant), purpose="plain"

@@ -428,10 +428,9 @@ class Covered(Record):
         """Each completes "Not tested: ..."."""
         wrong = counted(self.unread, "wrong answer")
         alike = f", each to a request {self.unread_with}" if self.unread_with else ""
-        fields = f"the fields {listed(self.left_out, most=4)}"
         gaps = {
             f"{listed(self.failing, most=3)}, since the engine fails on that": self.failing,
-            f"{fields} (--probe full, on a spare engine)": self.left_out,
+            f"the fields {listed(self.left_out, most=3)} (--probe full)": self.left_out,
             f"generated requests {listed(self.unmet, most=3)}": self.unmet,
             f"whether the model or the engine caused {wrong}{alike}": self.unread,
             f"why {counted(self.lone, 'wrong answer')} did not recur": self.lone,

@@ -88,7 +88,9 @@ async def send_trials(
     begun = len(run.probes)
     is_routine = earlier and not earlier[-1].hung_or_failed  # after a failure, it may be the load
     count = min(len(layouts), max(tenants, len(earlier) // 2)) if is_routine else 1
-    await session.together(tenants, count, trial)
+    # Those that may hang go one by one anyway, and must not be queued behind one that does.
+    at_once = 1 if session.guard.may_hang(tokens, probing=True) else tenants
+    await session.together(at_once, count, trial)
     if any(each.hung_or_failed for each in run.probes[begun:]):
         await _explain_failures(session, tokens)
     elif any(each.is_rejected for each in run.probes[begun:]):
