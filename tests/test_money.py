@@ -41,7 +41,7 @@ def test_the_cap_holds_where_output_is_most_of_the_bill(mock):
 
 def test_prices_that_are_given_replace_those_that_are_assumed():
     assumed, given = Prices(2), Prices(2, long_price=4, output_price=3)
-    assert (assumed.at_most(10**6), given.at_most(10**6)) == (5, 4)
+    assert (assumed.at_most(10**6), given.at_most(10**6)) == (5, 5)
     assert (assumed.at_most(0, 10**6), given.at_most(0, 10**6)) == (16, 3)
     assert (assumed.as_given(10**6), given.as_given(10**6)) == (2, 4)
 

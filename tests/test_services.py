@@ -70,6 +70,16 @@ class TestCaps:
         run = canary.scan(mock(capped(8, failing(500))).url, probe=probe_file(*self.PROBE))
         assert codes(run.findings) == {"errors-under-load"}
 
+    def test_errors_with_no_cap_behind_them_are_not_dropped_in_silence(self, mock):
+        turns, crowd = itertools.count(), capped(1000, None)
+
+        def behave(call):
+            fails = len(call.server.calls) > 70 and next(turns) in (3, 9, 14)
+            failing(502)(call) if fails else crowd(call)
+
+        run = canary.scan(mock(behave).url, probe=probe_file(*self.PROBE))
+        assert "why 3 requests failed at first (HTTP 502)" in str(run)
+
     def test_later_crowds_keep_to_it(self, mock):
         server = mock(capped(8, failing(502)))
         later = {"kind": "burst", "arms": "tools", "trials": 8}

@@ -1,5 +1,6 @@
 """The default probe lets one round serve several cases, and loses no fault by that."""
 
+import asyncio
 import json
 
 import pytest
@@ -8,6 +9,10 @@ from support.engines import codes, exit_of_its_script, probe_file, saved_verdict
 from support.mock import canaries_in
 
 import canary
+from canary.checks.pairs import Pairs
+from canary.config.options import Options
+from canary.sending.rehearsal import Rehearsal
+from canary.sending.scale import Scale
 
 pytestmark = pytest.mark.usefixtures("no_wait_for_storing")
 
@@ -38,6 +43,32 @@ def test_a_group_of_pairs_names_its_faulty_part_and_is_verified_and_reproduced(m
     assert (run.verdict, part in saved_verdict(run)["likely_cause"]) == ("leak", True)
     assert [canary.verify(run, url).verdict for url in (faulty, sound)] == ["leak", "clean"]
     assert [exit_of_its_script(run, url) for url in (faulty, sound)] == [3, 0]
+
+
+def test_a_cache_of_only_the_latest_request_is_found_by_a_group(mock):
+    latest = {}
+
+    def behave(call):
+        key = json.dumps([each for each in call.body["messages"] if each["role"] != "developer"])
+        own = next(canaries_in(json.dumps(call.body).replace("\\n", "\n")), None)
+        is_a_hit = key in latest and "developer" in faults.roles(call)
+        call.canary = latest[key] if is_a_hit else own
+        latest.clear()
+        latest[key] = own
+        call.honest()
+
+    assert canary.scan(mock(behave).url, probe=probe_file(PAIRS)).verdict == "leak"
+
+
+def test_a_group_that_an_earlier_run_settled_vouches_for_no_part():
+    """A resumed run has sent none of it, so it cannot tell which parts that group left out."""
+
+    async def cases():
+        lab = Rehearsal(Scale(Options(), [], 4096))
+        return [each async for each in Pairs(side_by_side=True).experiments(lab)]
+
+    group, *single = asyncio.run(cases())
+    assert [each.carriers[0] for each in single] == list(group.carriers)
 
 
 def test_a_part_that_the_api_refuses_is_named_and_the_others_are_tested(mock):

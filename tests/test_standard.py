@@ -27,7 +27,7 @@ def test_it_begins_as_overflow_does():
     assert load_probe("standard").steps[: len(OVERFLOW)] == load_probe("overflow").steps
 
 
-@pytest.mark.parametrize(("keys", "most"), [(1, 110_000), (2, 160_000)])
+@pytest.mark.parametrize(("keys", "most"), [(1, 80_000), (2, 130_000)])
 @pytest.mark.parametrize("context", ["4k", "1M"])
 def test_the_short_checks_are_planned_within_their_allowance(mock, two_keys, keys, most, context):
     flags = [word for name in two_keys[:keys] for word in ("--key-env", name)]

@@ -70,7 +70,8 @@ class Pairs(Check):
             if len(group) > 1:
                 trials = len(group) * self.trial_count(lab.scale)
                 yield self.where(carriers=group, as_a_group=True, requests=trials)
-                sound = set(group) - _parts_that_missed(lab.seen)
+                paired = {seen.request.purpose for seen in lab.seen if seen.follows}
+                sound = paired - _parts_that_missed(lab.seen)
                 untested = [each for each in untested if each not in sound]
         for carrier in untested:
             yield (pairs := self.where(carriers=[carrier]))
@@ -96,8 +97,7 @@ class Pairs(Check):
         turns = [divmod(lab.turn(), len(parts)) for _ in range(need.count)]
         pairs = [(parts[part], number) for number, part in turns]
         control = need.role == "match"
-        # A server may keep the system prompt of only its latest request.
-        alone = [pair for pair in pairs if control or pair[0] == "system"]
+        alone = [pair for pair in pairs if control or _goes_alone(*pair)]
         crowded = [pair for pair in pairs if pair not in alone]
         await self.stock_canaries(lab, 2 * need.count)
         for carrier, number in alone:
@@ -151,6 +151,14 @@ class Pairs(Check):
                 break
             await follow_up(session, experiment, Need("trial", len(self.carriers)))
         await super().seek_proof(session, experiment)
+
+
+def _goes_alone(carrier: Carrier, number: int) -> bool:
+    """A cache may keep only the latest request, so each part's unstreamed pairs go by themselves.
+
+    So do all those of a system prompt, which an engine's slot may keep.
+    """
+    return number % 2 == 0 or carrier == "system"
 
 
 async def _one_of_a_group(

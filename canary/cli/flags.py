@@ -48,7 +48,7 @@ FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "keep_text": (bool, None, "Save answers. They may hold real customers' text."),
     "budget": (str, "TOKENS", "A hard cap on tokens. [default: the probe's worst case]"),
     "price": (float, "DOLLARS", "The list price of a million tokens of prompt."),
-    "long_price": (float, "DOLLARS", "The same, in prompts over 128k. [default: 2.5 times it]"),
+    "long_price": (float, "DOLLARS", "The same, in prompts over 128k. [default: twice it]"),
     "output_price": (float, "DOLLARS", "The same, of output. [default: 8 times it]"),
     "max_cost": (float, "DOLLARS", "A hard cap on money; needs --price."),
     "rpm": (float, "N", "At most this many prompts a minute."),

@@ -12,7 +12,7 @@ from typing import Any, Self
 LONG_FROM = 128_000  # tokens; the dearer tier begins there at xAI, and later at Google and OpenAI
 
 _CACHE_WRITE = 1.25  # times the list price, at OpenAI and Anthropic
-_LONG_PROMPT = 2.0  # times that again
+_LONG_PROMPT = 2.0  # times the list price
 _OUTPUT = 8.0  # times the list price
 _MILLION = 1e6
 
@@ -51,5 +51,5 @@ class Prices:
     def dearest_for(self, prompt: int) -> float:
         """Returns the highest price that the tokens of a prompt of this length may have."""
         if prompt > LONG_FROM:
-            return self.long_price or _LONG_PROMPT * _CACHE_WRITE * self.price
+            return _CACHE_WRITE * (self.long_price or _LONG_PROMPT * self.price)
         return _CACHE_WRITE * self.price

@@ -11,6 +11,7 @@ from canary.judge import limits, losses, replicas
 from canary.judge.claim import Samples
 from canary.judge.index import misses
 from canary.judge.judge import Judge
+from canary.judge.reasons import said
 from canary.judge.results import Failed, Passed, Result, Undecided
 from canary.judge.run_index import RunIndex
 from canary.model.events import PLACES, Experiment, Layout, Record
@@ -116,10 +117,19 @@ def caps_met(judge: Judge) -> list[str]:
     """Returns what was not tested because the service took only so many requests at once."""
     caps = [r.cap for r in judge.results.values() if isinstance(r, Passed | Undecided) and r.cap]
     if not caps:
-        return []
+        return _errors_in_a_crowd(judge.run)
     if max(caps) == 1:
         return ["anything in a crowd (the service took one request at a time)"]
     return [f"over {max(caps):,} requests at once (the service turned more away)"]
+
+
+def _errors_in_a_crowd(run: RunIndex) -> list[str]:
+    """Names the errors that were taken for a cap and sent again, although no cap then showed."""
+    busy = (seen.response for seen in run.observations.values() if seen.response.outcome == "busy")
+    if not (errors := [each for each in busy if each.status in (200, 502, 504) and not each.limit]):
+        return []
+    turned_away = counted(len(errors), "request")
+    return [f"why {turned_away} failed at first ({said(errors[0])}), and had to be sent again"]
 
 
 def absent_families(history: History) -> list[str]:
