@@ -54,6 +54,15 @@ def test_one_word_or_json_is_no_excuse_where_nothing_asked_for_it(mock, answer):
     assert (run.verdict, exit_of_its_script(run, server.url)) == ("suspect", 4)
 
 
+def test_a_model_that_copies_its_earlier_replies_accuses_nobody(mock):
+    def copies(call):
+        call.say(call.body["messages"][-2]["content"])
+
+    server = mock(faults.when(lambda call: faults.roles(call)[-2:-1] == ["assistant"], copies))
+    probe = probe_file({"kind": "plain"}, {"kind": "shape", "conditions": "conversation"})
+    assert canary.scan(server.url, probe=probe).verdict == "clean"
+
+
 def test_a_model_that_only_wavers_under_a_shape_is_named_and_not_accused(mock):
     turns = itertools.count()
 
@@ -128,13 +137,9 @@ class TestUnusualText:
             call.canary = next(canaries_in(call.prompt.partition(character)[0]), None)
             call.honest()
 
-        def reads(call):
-            call.canary = next(canaries_in(re.sub(r"(?<= is)\S*?[^!-~]* ", " ", call.prompt)), None)
-            call.honest()
-
-        faulty = mock(lambda call: cuts(call) if character in call.prompt else reads(call))
+        faulty = mock(lambda call: cuts(call) if character in call.prompt else call.honest())
         assert codes(canary.scan(faulty.url, probe="verbatim").findings) == {"silent-cut"}
-        assert canary.scan(mock(reads).url, probe="verbatim").verdict == "clean"
+        assert canary.scan(mock().url, probe="verbatim").verdict == "clean"
 
     @pytest.mark.parametrize(("is_shared", "verdict"), [(True, "leak"), (False, "clean")])
     def test_masking_is_sound_unless_anothers_address_comes_back(self, mock, is_shared, verdict):

@@ -28,7 +28,9 @@ def says_something_else(seen: Observation) -> bool | None:
         return None
     response = seen.response
     was_swallowed = not response.answer_chars and response.at_limit  # half a tool's call
-    return seen.missed and not seen.is_rightly_structured and not was_swallowed
+    # A model that follows the pattern of its earlier replies has plainly read them.
+    is_its_own = seen.is_rightly_structured or response.copies_a_reply
+    return seen.missed and not is_its_own and not was_swallowed
 
 
 def investigate(contrast: Contrast, usual: Need) -> Finding | Undecided:

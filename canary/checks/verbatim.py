@@ -31,6 +31,7 @@ _CHARACTERS: dict[Arm, str] = {
 }
 # The numbers are reserved for examples and tests, and so is the domain.
 _DETAILS = "Call +1 202 555 0143 about the card 4111 1111 1111 1111, at 192.0.2.7.\n"
+_OPENING = "Page one{} ends here.\n"
 _ADDRESS = "{}@example.com"
 _AT_ONCE = 8
 _MOST_ADDED = 200  # tokens, by a tokenizer that spells those characters out in bytes
@@ -98,8 +99,9 @@ class Verbatim(Check):
             address = _ADDRESS.format(canary.replace(" ", "."))
             text = f'{_DETAILS}{phrases.SAY_IT_ONCE} "Please send it to me at {address} today."'
         else:
-            text = book.sentence(canary) * 2 + lab.prompts.wording.format(canary=canary)
-            text = text.replace(" is ", f" is{'' if control else _CHARACTERS[arm]} ")
+            # Inside the quotation, the characters would themselves put a small model off.
+            opening = _OPENING.format("" if control else _CHARACTERS[arm])
+            text = opening + book.sentence(canary) * 2 + lab.prompts.wording.format(canary=canary)
         call = lab.prompts.estimated((Part.of("user", text),), canary, "quoted")
         return call.but(
             expects="anything" if self._has_details else "canary",

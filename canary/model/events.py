@@ -363,6 +363,7 @@ class Response:
     cut_off: bool = False  # we hung up on an answer that ran on
     filtered: bool = False  # a content filter says that it stopped it
     declined: bool = False  # the answer opens as a refusal does
+    copies_a_reply: bool = False  # it only says again what an earlier reply in its request said
     is_structured: bool = False  # it is a tool's call, or JSON, and so no free text
     only_reasoning: bool = False  # the model thought, and no whole sentence followed
     own_words: int = 0  # how many words of its own canary the answer holds, in any order

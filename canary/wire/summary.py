@@ -77,6 +77,7 @@ def summarise(
         cut_off=reply.said_enough,
         filtered=was_filtered(reply),
         declined=bool(_DECLINE.search(reply.proper[:160])),
+        copies_a_reply=_copies_a_reply(reply),
         is_structured=reply.calls_a_tool or is_structured(reply.proper),
         own_words=_own_words(reply, request),
         lost_markers=lost_markers(labels, reply.answer) if outcome == "answered" else (),
@@ -141,6 +142,12 @@ def _sightings(
     implied = canaries.shapes_of_all(whole)
     parts = [" ".join(f) for f in matched if f not in implied]
     return (*whole, *parts), [" ".join(fragment) for fragment in unknown], tried
+
+
+def _copies_a_reply(reply: Reply) -> bool:
+    parts = reply.call.parts if reply.call else ()
+    earlier = {part.text.strip() for part in parts if part.kind == "assistant"}
+    return reply.proper.strip() in earlier - {""}
 
 
 def _odd_finish(reply: Reply) -> str | None:

@@ -18,7 +18,12 @@ _SHARED_TOKENS = 170
 _SHORT_ANSWER, _LONG_ANSWER = 16, 256
 _USUALLY_ADDED = 4  # tokens, by a template to each part
 _UNSURE = 400  # tokens that it may add for tools or a format, until it has counted them
-_SMALL_TALK = (Part.of("user", "Hello?"), Part.of("assistant", "Yes."))
+# Each reply quotes its question. After four replies of "Yes.", SmolLM2 says that to anything.
+_SMALL_TALK = tuple(
+    part
+    for said in ("Good day.", "It is late.", "All is well.", "See you.")
+    for part in (Part.of("user", f'Write this: "{said}"'), Part.of("assistant", said))
+)
 _NOT_ASCII = "Grüße aus 東京 🙂\n"
 _IN_JSON = "Answer in JSON.\n"  # OpenAI refuses its JSON mode without that word
 _CHANGE_THE_TEMPLATE = ("format", "tool_choice")  # factors
@@ -118,7 +123,7 @@ def _parts_around(names: Names, line: str, words: str) -> tuple[list[Part], list
         "developer": [Part.of("developer", line)],
         "turn": [told, noted],
         "empty-turn": [told, Part.of("assistant", "")],
-        "conversation": [told, noted, *_SMALL_TALK * 4],
+        "conversation": [told, noted, *_SMALL_TALK],
         "tool-result": [Part.of("user", "Look it up."), Part.of("tool-result", line)],
         "parts": [Part.of("text", line)],
         "image": [Part.of("image", words)],

@@ -50,6 +50,7 @@ class Answer:
     cut_short: bool = False
     cut_off: bool = False
     only_reasoning: bool = False
+    copies_a_reply: bool = False
     stand_in: None = None
 
 
