@@ -19,6 +19,7 @@ from canary.model.observation import Observation
 _TRIALS_TO_TELL, _MOST_TRIALS = 16, 32
 _CONTROLS_TO_TELL, _MOST_CONTROLS = 16, 64
 COLLAPSE = 0.5  # the share of answers that must miss
+_COLLAPSE_OF_A_WEAK_MODEL = 0.9  # one that cannot list markers; SmolLM2-135M has missed 12 of 16
 _STEADY = 0.25  # the share of plain answers that may miss
 
 
@@ -42,11 +43,12 @@ def investigate(contrast: Contrast, usual: Need) -> Finding | Undecided:
         cause = f"{contrast}; that is too much to pass, and too little to be sure of"
         return Undecided(Reason(cause, MORE_TRIALS), need, need.count, tuple(contrast.shown))
 
+    least = COLLAPSE if contrast.index.history.markers else _COLLAPSE_OF_A_WEAK_MODEL
     if trials.total < _TRIALS_TO_TELL:
         return doubt(Need("trial", min(4, _TRIALS_TO_TELL - trials.total)))
-    if trials.rate >= COLLAPSE and controls.total < _CONTROLS_TO_TELL:
+    if trials.rate >= least and controls.total < _CONTROLS_TO_TELL:
         return doubt(Need(role, _CONTROLS_TO_TELL - controls.total, layout))
-    if trials.rate >= COLLAPSE and controls.rate <= _STEADY:
+    if trials.rate >= least and controls.rate <= _STEADY:
         if contrast.chance() <= stats.SURE:
             return contrast.symptom.finding(contrast)
         if controls.total < _MOST_CONTROLS:

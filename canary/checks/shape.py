@@ -128,6 +128,9 @@ def _shapes_that_missed(session: Session, since: int, catalogue: Catalogue) -> l
         if is_a_lead and (parts or conditions):
             fields = {"parts": parts, "conditions": conditions}
             shapes.append(Shape.model_validate({k: v for k, v in fields.items() if v}))
+    if not session.markers:  # a model too weak to list can lose its way among several features
+        alone = (each for shape in shapes for each in shape.simpler(catalogue) or [shape])
+        shapes = list({each.label: each for each in alone}.values())
     tested = [each.params for each in history.experiments.values() if each.check == Shape.name]
     untested = (shape for shape in shapes if shape.params not in tested)
     return sorted(untested, key=lambda shape: len(shape.parts) + len(shape.conditions))
