@@ -287,3 +287,18 @@ def test_counts_are_not_taken_from_a_cache_of_greedy_answers(mock):
 
     run = canary.scan(mock(behave).url, probe="plain")
     assert (run.verdict, saved_verdict(run)["lengths_estimated"]) == ("clean", False)
+
+
+def test_one_slow_first_answer_does_not_pass_for_a_cache(mock, two_keys):
+    cache, primes = faults.caching(lambda call: None, 4096), itertools.count()
+
+    def behave(call):
+        if call.tokens == 1280 and next(primes) == 0:
+            time.sleep(0.1)
+        cache(call)
+
+    step = {"kind": "cache-sharing", "tokens": 1280, "trials": 8}
+    run = canary.scan(
+        mock(behave).url, probe=probe_file(step), key_env=two_keys, context=8192, yes=True
+    )
+    assert codes(run.findings) == {"shared-cache"}

@@ -86,7 +86,7 @@ class TestCaps:
         run = canary.scan(server.url, probe=probe_file(*self.PROBE, later))
         begun = next(at for at, call in enumerate(server.calls) if "tools" in call.body)
         assert run.verdict == "clean", str(run)
-        assert sum(number > begun for number in server.turned_away) < 24  # of 64, not 56
+        assert sum(number > begun for number in server.turned_away) < 44  # it would be 56 or more
 
     def test_a_service_that_takes_one_at_a_time_can_pass(self, mock):
         run = canary.scan(mock(capped(1, failing(502))).url, probe=probe_file(*self.PROBE))

@@ -11,6 +11,7 @@ from canary.sending.lab import Lab
 # Hosted APIs begin to cache at 1,024, 2,048 or 4,096 tokens. These leave a few blocks to spare.
 STEPS = (1280, 2304, 4352)
 _FEWEST_REPEATS, _MOST_REPEATS = 2, 8  # in a fleet, each one leaves the prompt on another replica
+_QUICK_REPEATS = 3  # of different prompts, where only their speed shows a cache
 _UNDER_A_LIMIT = 0.9
 OWN_REPEAT = "again"  # the purpose of an owner's repeat
 
@@ -39,18 +40,25 @@ def _longest(lab: Lab) -> int:
 
 
 async def _is_cached(lab: Lab, tokens: int, send: Sender) -> bool:
+    """A count is sure. A repeat may be quicker by chance, so that must hold for several prompts."""
+    for _ in range(_QUICK_REPEATS):
+        if not (hit := await _repeat_that_hit(lab, tokens, send)):
+            return False
+        if hit.response.cached_tokens:
+            break
+    return True
+
+
+async def _repeat_that_hit(lab: Lab, tokens: int, send: Sender) -> Observation | None:
+    """Sends a new prompt, and repeats it until that seems to come from a cache."""
     call = await lab.prompt(tokens)
     first = await send(call, purpose="prime")
     repeats = min(_MOST_REPEATS, max(_FEWEST_REPEATS, lab.scale.replicas))
-    hits = sent = 0
-    while first.answered and sent < repeats + hits:
+    for _ in range(repeats if first.answered else 0):
         again = await send(call.but(repeat=True), purpose=OWN_REPEAT, follows=first, after=first)
-        hits += bool(was_cached(again))
-        # One answer may be quick by chance, but a count is sure.
-        if hits > 1 or (hits and again.response.cached_tokens):
-            return True
-        sent += 1
-    return False
+        if was_cached(again):
+            return again
+    return None
 
 
 def gap_without_a_cache(index: Index, experiment: Experiment) -> int | None:
@@ -58,6 +66,10 @@ def gap_without_a_cache(index: Index, experiment: Experiment) -> int | None:
     own = (s for s in index.observations.values() if s.request.step == experiment.step)
     repeats = [seen for seen in own if seen.request.purpose == OWN_REPEAT]
     hits = [seen for seen in repeats if was_cached(seen)]
-    if not repeats or len(hits) > 1 or any(seen.response.cached_tokens for seen in hits):
+    if (
+        not repeats
+        or len(hits) >= _QUICK_REPEATS
+        or any(seen.response.cached_tokens for seen in hits)
+    ):
         return None
     return max(seen.request.tokens for seen in repeats)
