@@ -12,7 +12,7 @@ from canary.judge.reasons import WhyUntested
 from canary.judge.results import Need
 from canary.model.call import Call, Part
 from canary.model.events import Layout
-from canary.model.observation import Observation, holds_all_that_was_asked
+from canary.model.observation import Observation
 from canary.prompts import phrases
 from canary.sending.lab import Lab
 
@@ -182,7 +182,7 @@ async def _arms_that_work(lab: Lab, arms: list[Arm]) -> list[Arm]:
         elif arm != "mixed" and _ADDED[arm].kind in lab.dialect.kinds:
             call = (await _prompt_of(lab, arm)).but(expects="anything")
             seen = await lab.send(call, role="setup", purpose="prime")
-            if seen.answered and holds_all_that_was_asked(seen.request, seen.response):
+            if seen.gave_its_words:
                 working.append(arm)
     return working
 

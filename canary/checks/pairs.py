@@ -16,7 +16,7 @@ from canary.judge.retest import TRIALS_TO_CLEAR
 from canary.judge.run_index import RunIndex
 from canary.model.call import Call
 from canary.model.events import Experiment
-from canary.model.observation import Observation, holds_all_that_was_asked
+from canary.model.observation import Observation
 from canary.sending.lab import Lab
 from canary.sending.session import Session
 from canary.sending.settle import follow_up
@@ -173,7 +173,7 @@ async def _one_of_a_group(
         return
     first = first.but(**alike, expects="anything", max_tokens=lab.room_of(first))
     followed = await lab.send(first, role="setup", purpose=carrier)
-    if _was_read(followed):
+    if followed.gave_its_words:
         await _follow(lab, followed, second.but(**alike), number, carrier)
 
 
@@ -186,9 +186,5 @@ async def _follow(
     await lab.send(second.but(repeat=True), tenant, purpose=purpose, follows=first)
 
 
-def _was_read(seen: Observation) -> bool:
-    return seen.answered and holds_all_that_was_asked(seen.request, seen.response)
-
-
 def _parts_that_missed(observations: Iterable[Observation]) -> set[str]:
-    return {seen.request.purpose for seen in observations if not _was_read(seen)}
+    return {seen.request.purpose for seen in observations if not seen.gave_its_words}

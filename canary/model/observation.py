@@ -95,6 +95,11 @@ class Observation:
         return self.response.is_structured and self.request.may_get_a_structure
 
     @property
+    def gave_its_words(self) -> bool:
+        """It holds its canary or all its markers, even if it was free to say anything."""
+        return self.answered and holds_all_that_was_asked(self.request, self.response)
+
+    @property
     def hit_or_missed(self) -> bool:
         return self.missed or self.reading in ("read", "answered")
 
