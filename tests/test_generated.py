@@ -124,6 +124,33 @@ def test_one_pass_meets_every_pair_with_exact_lengths(engine):
     assert (run.verdict, covered(run)["seed"], covered(run)["pairs"] > 0.97) == ("clean", 3, True)
 
 
+@pytest.mark.parametrize(
+    ("conditions", "others"),
+    [
+        (["shared-opening", "fills-a-page", "image", "tools", "developer", "JSON mode"], []),
+        (["tools", "JSON mode", "fills-a-page", "conversation"], []),  # not in the usual order
+        (
+            ["in-a-crowd"],
+            [
+                "image",
+                "conversation",
+                "tools",
+                "schema",
+                "parts",
+                "non-ascii",
+                "unstreamed",
+                "stop",
+                "tool_choice required",
+            ],
+        ),
+    ],
+)
+def test_a_row_of_many_conditions_meets_them_all(engine, conditions, others):
+    step = {"kind": "combination", "conditions": conditions, "others": others, "trials": 3}
+    server = engine(token_seconds=0.004)
+    assert canary.scan(server.url, probe=probe_file(step | {"unread": True})).verdict == "clean"
+
+
 def test_what_the_api_refuses_is_dropped_named_and_not_retried(mock):
     def is_refused(call):
         return "top_p" in call.body or {"tools", "response_format"} <= call.body.keys()

@@ -10,6 +10,10 @@ import pytest
 from support.engines import CANARY, cli, saved_verdict
 
 import canary
+from canary.cli.progress import time_left
+from canary.config.options import Options
+from canary.loops import wait_for
+from canary.planning.plan import make_plan
 from canary.planning.probe import load_probe
 
 pytestmark = pytest.mark.usefixtures("no_wait_for_storing")
@@ -102,3 +106,12 @@ def test_a_terminal_gets_a_progress_bar(engine):
     assert scan.returncode == 3
     assert "━" in shown.decode()
     assert b" tokens" in shown
+    assert b" s left" in shown
+
+
+def test_the_time_left_follows_the_pace_so_far(mock):
+    plan = wait_for(make_plan(mock().url, Options(context=4096, rpm=20)))
+    sent = sum(plan.usual.requests_by_step[:7])
+    minutes = (plan.usual.requests - sent) / 20
+    assert time_left(plan, 0, 1) == ""
+    assert time_left(plan, 7, elapsed=sent * 3) == f"about {minutes:.0f} min left"

@@ -1,3 +1,4 @@
+import math
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
 from typing import Annotated, Any, Self, get_args
@@ -23,6 +24,7 @@ from canary.sending.settle import follow_up
 
 _PAIRS_FOR_PROOF = 16
 _AT_ONCE = 16
+_OFTEN_UNREAD = 2  # parts: most models cannot read an image, and many not a tool's arguments
 _WAYS = 4  # streamed or not, and under the first key or the other
 # Caches most often leave out what lies outside the messages, so a tight budget tests that first.
 _FIRST: tuple[Carrier, ...] = ("user", "tool", "system", "schema")
@@ -81,6 +83,11 @@ class Pairs(Check):
             if was_missed and was_skipped:
                 yield pairs.where(unread=True)
 
+    def planned_trials(self, lab: Lab) -> int:
+        """A part that a group cannot test gets its own experiment, so no other makes up for it."""
+        trials, parts = self.trial_count(lab.scale), len(self.carriers)
+        return trials * max(1, parts - _OFTEN_UNREAD) // parts if self.as_a_group else trials
+
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if self.as_a_group:
             return None  # each pair's first request shows whether its part can be tested
@@ -94,12 +101,15 @@ class Pairs(Check):
             return
         unusable = _parts_that_missed(s for s in lab.seen if s.request.role == "setup")
         parts = [each for each in self.carriers if each not in unusable] or [self.carriers[0]]
-        turns = [divmod(lab.turn(), len(parts)) for _ in range(need.count)]
+        count = need.count
+        if need.role == "trial" and not lab.seen:  # the first round gives each part as many
+            count = len(parts) * math.ceil(count / len(parts))
+        turns = [divmod(lab.turn(), len(parts)) for _ in range(count)]
         pairs = [(parts[part], number) for number, part in turns]
         control = need.role == "match"
         alone = [pair for pair in pairs if control or _goes_alone(*pair)]
         crowded = [pair for pair in pairs if pair not in alone]
-        await self.stock_canaries(lab, 2 * need.count)
+        await self.stock_canaries(lab, 2 * count)
         for carrier, number in alone:
             await _one_of_a_group(lab, carrier, number, control=control)
         at_once = min(_AT_ONCE, self.tenants or lab.options.tenants or _AT_ONCE)

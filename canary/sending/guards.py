@@ -14,7 +14,7 @@ from canary.judge.fleet import Replica
 from canary.judge.judge import Judge
 from canary.judge.reasons import reason_for
 from canary.judge.run_index import RunIndex
-from canary.model.events import GENERATE, Request
+from canary.model.events import Request
 from canary.model.observation import Observation
 
 MOST_HANGS = 3
@@ -201,8 +201,8 @@ class HangGuard:
             self._longest_answered, self._longest_of = [], {}
         elif seen.answered and not response.stand_in:
             self._note_answer(tokens, response.replica)
-        if seen.answered and request.op != GENERATE:
-            self._longest_begun = max(self._longest_begun, request.tokens)  # it has no first token
+        if seen.answered:  # scores and a tool's call have no first token
+            self._longest_begun = max(self._longest_begun, request.tokens)
         longest = not self._longest_timed or tokens >= self._longest_timed.tokens
         is_timed = response.alone and request.is_plain and not request.repeat
         if seen.reading == "read" and is_timed and longest:

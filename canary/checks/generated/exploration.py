@@ -44,9 +44,10 @@ class Exploration:
         self.found: list[Row] = []
 
     async def open(self, strength: int, *, with_bulk: bool) -> Space:
-        """Tries each condition of a request by itself, and keeps those that the API takes."""
+        """Keeps the conditions that the API takes. One that is new to it is tried by itself."""
         session, catalogue = self._session, self.catalogue
         taken: list[str] = []
+        answered = _parts_answered(session)
         for name, condition in catalogue.items():
             field = condition.field
             if condition.is_minor and strength == 2 and not (field and field.is_invalid):
@@ -56,7 +57,8 @@ class Exploration:
                 continue
             if condition.factor == BULK and not (with_bulk and schedule.can_be_sent(name, session)):
                 continue
-            if condition.about != "request" or await self._is_taken(name):
+            is_known = condition.kind in answered and not condition.is_minor
+            if condition.about != "request" or is_known or await self._is_taken(name):
                 taken.append(name)
         taken = [name for name in taken if (catalogue[name].needs or name) in taken]
         if not self._stage.refused:
@@ -287,6 +289,18 @@ class Exploration:
                 lone=self._leads.lone,
             )
         )
+
+
+def _parts_answered(session: Session) -> set[str]:
+    """Returns the kinds of part that earlier steps sent, and never in vain."""
+    answered: set[str] = set()
+    turned_down: set[str] = set()
+    for seen in session.run.observations.values():
+        if seen.answered:
+            answered.update(seen.request.parts)
+        elif not seen.request.hang_up:
+            turned_down.update(seen.request.parts)
+    return answered - turned_down - {"user"}
 
 
 def _hangs(seen: Observation) -> bool:

@@ -27,6 +27,7 @@ _SMALL_TALK = tuple(
 _NOT_ASCII = "Grüße aus 東京 🙂\n"
 _IN_JSON = "Answer in JSON.\n"  # OpenAI refuses its JSON mode without that word
 _CHANGE_THE_TEMPLATE = ("format", "tool_choice")  # factors
+_SHARED_OPENING = "shared-opening"  # it changes what each part holds
 
 Shape = tuple[str, ...]  # all that decides how many tokens a template adds
 
@@ -46,9 +47,12 @@ class Composer:
         self.assumed: dict[Shape, int] = {}  # until it is measured
 
     def shape_of(self, names: Names) -> Shape:
-        conditions = (self._catalogue[name] for name in names)
+        """Returns those of the conditions that make a length hard to foresee."""
+        conditions = (self._catalogue[name] for name in self._catalogue.ordered(names))
         return tuple(
-            c.name for c in conditions if c.kind != "user" or c.factor in _CHANGE_THE_TEMPLATE
+            c.name
+            for c in conditions
+            if c.kind != "user" or c.factor in _CHANGE_THE_TEMPLATE or c.name == _SHARED_OPENING
         )
 
     def learn(self, built: Built, seen: Observation) -> None:
@@ -60,7 +64,8 @@ class Composer:
 
     async def compose(self, names: Names, tokens: int = 0, stretch: Stretch | None = None) -> Built:
         """Every part holds the canary, unless the call is to open with a stretch."""
-        lab, prompts, shape = self._lab, self._lab.prompts, self.shape_of(names)
+        lab, prompts = self._lab, self._lab.prompts
+        shape = self.shape_of((*names, _SHARED_OPENING) if stretch else names)
         canary = await prompts.canary()
         line, each = prompts.book.sentence(canary), prompts.line + prompts.extra(canary)
         opening: list[Piece] = []

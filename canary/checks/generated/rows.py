@@ -137,14 +137,16 @@ class Stage:
     ) -> Observation:
         lab, names = self.lab, row.conditions
         is_unknown = self.composer.shape_of(names) not in self.composer.added
-        if is_exact and is_unknown and not (first := await self._measure(names)).answered:
-            return first
-        built = await self.composer.compose(names, row.own_tokens, stretch)
-        call, follows = built.call.but(expects=expects, conditions=names), None
-        if "shared-opening" in names:
+        follows = None
+        if "shared-opening" in names:  # the earlier request also shows what the template adds
             earlier = await self.composer.compose(self.catalogue.of_the_request(names), 0, stretch)
             follows = await self._set_up(earlier.call, lab.tenant(0))
-        elif "repeated" in names:
+            self.composer.learn(earlier, follows)
+        elif is_exact and is_unknown and not (first := await self._measure(names)).answered:
+            return first
+        built = await self.composer.compose(names, row.own_tokens, stretch)
+        call = built.call.but(expects=expects, conditions=names)
+        if "repeated" in names:
             follows = await self._set_up(built.call, lab.tenant(0))
             self.composer.learn(built, follows)
         if follows and not follows.answered:

@@ -104,12 +104,15 @@ class Space:
         return [[row[factor] for factor in factors] for row in dice.sample(rows, len(rows))]
 
     def topping_up(self, size: int, rows: int, dice: random.Random) -> Iterator[list[str]]:
-        """For what a refusal, or a trigger that was missed, has left open."""
+        """Yields rows for what a refusal or a missed trigger has left open, while they help."""
+        were_missing = 0
         for _ in range(rows):
             self._catch_up()
             can_happen = self.seen.difference(self._values.get(BULK, [""])[1:])
-            if not (missing := [c for c in self._missing[size] if can_happen.issuperset(c)]):
+            missing = [c for c in self._missing[size] if can_happen.issuperset(c)]
+            if len(missing) in (0, were_missing):
                 return
+            were_missing = len(missing)
             chosen: dict[str, str] = {}
             for values in dice.sample(missing, min(len(missing), _TRIED_TO_FIT)):
                 needed = (self._catalogue[v].needs for v in values if v in self._catalogue)
