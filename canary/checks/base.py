@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import AliasChoices, Field
 
@@ -25,14 +25,14 @@ from canary.sending.lab import Lab
 from canary.sending.listing import calibrate_markers
 from canary.sending.rehearsal import Rehearsal
 from canary.sending.replicas import each_replica_of, likely_trials
-from canary.sending.scale import REPEATS, TENANTS, Forecast, Scale
+from canary.sending.scale import REPEATS, TENANTS, Cost, Forecast, Scale
 from canary.sending.session import Session
 from canary.sending.settle import send_shared, settle_accounts, settle_one
 
 TRIALS = 110  # a fault that strikes 5% of them goes unseen once in 280 runs
 OF_THE_EDGE = ("pool", "from_run", "resolution")  # options
 
-_MOST_REHEARSED = 256
+_MOST_REHEARSED = 128
 _MOST_STOCKED = 2048  # canaries; by then nearly every word is known, and needs no screening
 _MOST_SCREENED_SINGLY = 512
 _FIRST_CONTROLS = 3
@@ -125,12 +125,6 @@ class Step(Settings):
 
     @abstractmethod
     async def run(self, session: Session) -> None: ...
-
-
-class Cost(NamedTuple):
-    requests: float = 0
-    tokens: float = 0
-    longest: int = 0
 
 
 class Check(Step, Claim):
@@ -402,7 +396,9 @@ class Check(Step, Claim):
         return total
 
     def cost(self, scale: Scale) -> Cost:
-        return wait_for(self._cost(Rehearsal(scale)))
+        if (key := repr(self)) not in scale.costs:
+            scale.costs[key] = wait_for(self._cost(Rehearsal(scale)))
+        return scale.costs[key]
 
     def is_short(self, scale: Scale) -> bool:
         return self.may_be_left_out and self.cost(scale).longest <= self.longest_short_prompt

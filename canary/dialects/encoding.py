@@ -13,7 +13,6 @@ from canary.model.events import GENERATE
 from canary.prompts.pictures import picture_of
 
 _SLOT = re.compile(r"\\u0000(\d+)\\u0000")
-_LONG_TEXT = 1000  # characters
 BOUNDARY = "canary-form-boundary"
 BYPASS_CACHE = {"cache-control": "no-cache, no-store", "cf-aig-skip-cache": "true"}
 _OF_THE_CONNECTION = ("host", "content-length", "transfer-encoding")
@@ -122,12 +121,8 @@ class Encoder:
         return reduce(lambda inner, key: {key: inner}, reversed(outer), limit)
 
 
+@lru_cache(maxsize=1024)
 def _escaped(text: str) -> str:
-    return _long_escaped(text) if len(text) > _LONG_TEXT else json.dumps(text)[1:-1]
-
-
-@lru_cache(maxsize=256)
-def _long_escaped(text: str) -> str:
     """Long prompts share their filler, and so must their bodies, or each would take megabytes."""
     return json.dumps(text)[1:-1]
 

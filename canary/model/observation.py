@@ -139,9 +139,12 @@ def holds_all_that_was_asked(request: Request, response: Response) -> bool:
     return response.own_words >= WORDS_FOR_A_HIT
 
 
+_STRUCTURED = re.compile(r'\s*(?:[{\[]|```json|"?[\w.-]{1,24}"?\s*$)')
+
+
 def is_structured(answer: str) -> bool:
     """Returns whether an answer is JSON, perhaps cut short, or one value of a grammar."""
-    return re.match(r'\s*(?:[{\[]|```json|"?[\w.-]{1,24}"?\s*$)', answer) is not None
+    return _STRUCTURED.match(answer) is not None
 
 
 def used_up_its_room(request: Request, response: Response) -> bool:

@@ -226,6 +226,8 @@ class PromptBuilder:
 
     async def cost(self, line: str) -> int:
         """The tokens that one more such line adds to a prompt."""
+        if line in self._costs:
+            return self._costs[line]
         async with self._measuring[line]:
             if line not in self._costs:
                 self._costs[line] = max(1, round(await self._measure(line)))

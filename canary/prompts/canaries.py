@@ -33,7 +33,12 @@ Owner = TypeVar("Owner")
 
 
 def draw() -> str:
-    return " ".join(secrets.SystemRandom().sample(WORDS, LENGTH))
+    """Returns six different words. One secret number chooses them all, each as likely as any."""
+    words: list[str] = []
+    while len(set(words)) < LENGTH:
+        number = secrets.randbelow(len(WORDS) ** LENGTH)
+        words = [WORDS[number // len(WORDS) ** place % len(WORDS)] for place in range(LENGTH)]
+    return " ".join(words)
 
 
 def digest(words: str, run: str) -> str:

@@ -31,6 +31,7 @@ def filler_line(number: int, padding: int = 0) -> str:
 SAMPLE_LINE = filler_line(1)
 
 
+@lru_cache(maxsize=256)
 def filler_pieces(first: int, count: int) -> tuple[Piece, ...]:
     """Returns `count` lines, from the one numbered `first` on."""
     pieces = []

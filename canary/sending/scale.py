@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from canary.config.options import Options
 from canary.config.units import Length
@@ -22,6 +23,12 @@ USUAL_ANSWER = 24
 _USUAL_SHORT_REQUEST = 150
 
 
+class Cost(NamedTuple):
+    requests: float = 0
+    tokens: float = 0
+    longest: int = 0
+
+
 @dataclass(frozen=True)
 class Scale:
     """Before any prompt is sent, it rests on hints alone."""
@@ -32,6 +39,8 @@ class Scale:
     longest_read: int = 0
     replicas_seen: int = 1
     dialect: Dialect = field(default_factory=Chat)
+    # What each check costs at this size, by its repr. A plan asks several times.
+    costs: dict[str, Cost] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def edge(self) -> int:

@@ -419,8 +419,9 @@ class Session(Lab):
     def _is_starting(self, seen: Observation, reply: Reply) -> bool:
         """A gateway may list its models long before the engine behind it is up."""
         is_down = seen.response.outcome in ("failed", "busy")
-        may_wait = self._deadlines.wait_left > (retry_after(reply) or 0)
-        return is_down and may_wait and not self._answers
+        if not is_down or self._answers:
+            return False
+        return self._deadlines.wait_left > (retry_after(reply) or 0)
 
     def _request(self, call: Call, fields: dict[str, Any]) -> Request:
         room, context = fields["max_tokens"], self.run.context

@@ -55,6 +55,8 @@ class Parameters:
         path = self.base + call.route.path if call.route else self.encoder.path(self._path, call)
         url = self._url_of(path)
         parts = self.encoder.body(call, max_tokens)
+        if sum(len(text) * times for text, times in parts) <= PIECE_BYTES:
+            parts = [("".join([text * times for text, times in parts]), 1)]
         size = sum(_size_of(text) * times for text, times in parts)
         signature = self._endpoint.dialect.sign(str(url), _in_pieces(parts))
         return Prepared(url, signature, size, _in_pieces(parts))
@@ -116,8 +118,14 @@ def _in_pieces(parts: list[Piece]) -> Iterator[bytes]:
         at_once = max(1, PIECE_BYTES // max(1, len(data)))
         for done in range(0, times, at_once):
             if len(pending) >= PIECE_BYTES:
-                yield bytes(pending)
-                pending.clear()
+                yield _emptied(pending)
             pending += data * min(at_once, times - done)
     if pending:
-        yield bytes(pending)
+        yield _emptied(pending)
+
+
+def _emptied(buffer: bytearray) -> bytes:
+    """Takes all that it holds, so that an upload which waits for its turn keeps only one copy."""
+    content = bytes(buffer)
+    buffer.clear()
+    return content
