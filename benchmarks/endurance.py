@@ -14,7 +14,7 @@ import psutil
 import canary
 from canary.engine.config import Config
 from canary.engine.server import serving
-from canary.watch.shelf import load_state
+from canary.watch.store import load_state
 
 WATCH = [Path(sys.executable).with_name("canary"), "watch", "watch.toml"]
 ENGINE = Config(pool=512, decode_pool=16_384, context=1024, prefill_seconds=0.002, token_seconds=0)

@@ -28,6 +28,25 @@ class Section(NamedTuple):
     lines: Sequence[Line]
 
 
+class Table(NamedTuple):
+    """Its columns are as wide as their cells, and a cell is never broken."""
+
+    heads: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    figures: int = 0  # so many of the last columns are aligned to the right
+
+    def lines(self) -> Iterator[str]:
+        rows = [[printable(cell) for cell in row] for row in (self.heads, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        first_figure = len(self.heads) - self.figures
+        for row in rows:
+            cells = (
+                cell.rjust(width) if number >= first_figure else cell.ljust(width)
+                for number, (cell, width) in enumerate(zip(row, widths, strict=True))
+            )
+            yield "  ".join(cells).rstrip()
+
+
 def sentences(*texts: str | None) -> list[Line]:
     return [Line(text) for text in texts if text]
 
@@ -39,6 +58,7 @@ class Screen:
     subject: str
     sections: Sequence[Section] = field(default_factory=list)
     footer: str = ""
+    table: Table | None = None  # it comes before the sections
 
     def text(self, width: int = WIDTH, *, in_colour: bool = False) -> str:
         return "".join(f"{line}\n" for line in self.lines(width, in_colour=in_colour))
@@ -51,14 +71,18 @@ class Screen:
         first, *rest = _wrapped(self.subject, width, f"{verdict}  ", _INDENT)
         yield styled(verdict, f"1;7;{_COLOURS[self.tone]}") + first.removeprefix(verdict)
         yield from rest
+        if self.table:
+            heads, *rows = self.table.lines()
+            yield from ["", styled(heads, "1"), *rows]
         sections = [section for section in self.sections if section.lines]
         for title, lines in sections:
-            yield from ["", styled(title, "1")] if title else []
+            yield from ["", styled(printable(title), "1")] if title else []
             column = max(len(line.label) for line in lines)
             for line in lines:
                 yield from _laid_out(line, _INDENT * bool(title), column, width)
         if self.footer:
-            yield from [""] * any(section.title for section in sections)
+            if self.table or any(section.title for section in sections):
+                yield ""
             yield from (styled(line, "2") for line in _wrapped(self.footer, width, "", _INDENT))
 
 

@@ -119,7 +119,8 @@ def test_several_models_need_a_choice(mock):
     server = mock(pages={"/v1/models": {"data": [{"id": "a"}, {"id": "b\x1b[2J"}]}})
     assert refusal("scan", server.url) == (
         2,
-        "canary: the engine serves several models; pass --model: a, b\ufffd[2J\n",
+        "canary: the engine serves several models; pass --model '*' for all, "
+        "or one of a and b\ufffd[2J\n",
     )
 
 

@@ -12,13 +12,14 @@ from pathlib import Path
 import httpx
 import pytest
 from support.engines import CANARY, ROOT, SMALL, cli, everything_in, free_port, program, wait_until
-from support.watching import configure, once, runs, states_sent, status, switchable
+from support.watching import configure, once, runs, states_sent, status, switchable, table
 
 import canary
 from canary.engine.engine import Engine
-from canary.watch import ledger, shelf
+from canary.watch import spending, store
 
 FAULTY = replace(SMALL, faults=frozenset({"stale-pages"}))
+DASHBOARD = ROOT / "examples/watch/grafana.json"
 RULES = ROOT / "examples/watch/alerts.yml"
 
 
@@ -72,7 +73,7 @@ def test_the_daily_budget_holds_across_restarts_and_renews(engine, monkeypatch):
     configure({"url": server.url, "daily_budget": 12_000})
     assert [once().alert for _ in range(4)][::3] == ["clean", "inconclusive"]
     assert sum(server.engine.prompt_lengths) + server.engine.generated <= 12_000
-    monkeypatch.setattr(ledger, "today", lambda: date(2999, 1, 1))
+    monkeypatch.setattr(spending, "today", lambda: date(2999, 1, 1))
     assert once().alert == "clean"
 
 
@@ -129,7 +130,7 @@ def test_a_full_disk_is_reported_and_nothing_is_sent(engine, webhook, monkeypatc
 
     server = engine(pool=4096)
     configure({"url": server.url, "blind_probes": 1}, webhook=webhook.url, textfile="canary.prom")
-    monkeypatch.setattr(shelf, "write_atomically", full)
+    monkeypatch.setattr(store, "write_atomically", full)
     assert once().alert == "inconclusive"
     assert "No space left" in caplog.text
     assert (len(webhook.calls), server.engine.prompt_lengths) == (1, [])
@@ -184,9 +185,9 @@ def test_a_state_that_cannot_be_read_is_kept_and_stops_only_its_target(mock, web
     Path("watch-state/glm/state.json").write_text(stored)
     result = cli("watch", "watch.toml", "--once")
     assert (result.returncode, broken.calls, states_sent(webhook)) == (5, [], ["inconclusive"])
-    for output in (result.stdout, status()):
-        assert re.search(f"glm: INCONCLUSIVE.*{said}", " ".join(output.split()))
-        assert "other: CLEAN" in output
+    assert re.search(f"glm: INCONCLUSIVE.*{said}.*other: CLEAN", " ".join(result.stdout.split()))
+    assert table() == {"glm": "INCONCLUSIVE", "other": "CLEAN"}
+    assert said in " ".join(status().split())
     assert Path("watch-state/glm/state.json").read_text() == stored
 
 
@@ -201,9 +202,15 @@ def test_a_context_that_outgrows_its_budget_stops_only_its_target(mock):
 
 
 def test_prometheus_fires_the_shipped_rule_and_the_webhook_is_told_once(engine, webhook, start):
-    server, metrics, web = engine(), f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
+    server, metrics, web = (
+        engine(replica_header="x-upstream"),
+        f"127.0.0.1:{free_port()}",
+        f"127.0.0.1:{free_port()}",
+    )
     configure(
-        {"url": server.url, "interval": 2, "escalate": True}, listen=metrics, webhook=webhook.url
+        {"url": server.url, "interval": 2, "escalate": True, "replica_header": "x-upstream"},
+        listen=metrics,
+        webhook=webhook.url,
     )
     scraping = {
         "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
@@ -229,11 +236,15 @@ def test_prometheus_fires_the_shipped_rule_and_the_webhook_is_told_once(engine, 
 
     wait_until(lambda: query('canary_state{state="clean"} == 1'))
     assert not query('ALERTS{alertstate="firing"}')
-    server.engine, probes_before = Engine(FAULTY), len(runs())
+    server.engine, probes_before = Engine(replace(FAULTY, replica_header="x-upstream")), len(runs())
     wait_until(lambda: query('ALERTS{alertname="CanaryLeak", alertstate="firing"}'))
     assert len(runs()) <= probes_before + 1
     wait_until(lambda: webhook.calls[1:])
     assert states_sent(webhook) == ["unsafe", "leak"]
+    for panel in json.loads(DASHBOARD.read_text())["panels"]:
+        for target in panel["targets"]:
+            expression = target["expr"].replace("$target", ".*").replace("$__range", "1h")
+            wait_until(lambda expression=expression: query(expression), seconds=20)
     page = httpx.get(f"http://{metrics}/metrics").content
     subprocess.run([program("promtool"), "check", "metrics"], input=page, check=True)
     watch.send_signal(signal.SIGTERM)

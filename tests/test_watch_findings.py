@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.engines import cli
 from support.mock import over
-from support.watching import configure, once, runs, states_sent, status, switchable
+from support.watching import configure, once, runs, states_sent, status, switchable, table
 
 import canary
 
@@ -171,15 +171,15 @@ def test_an_all_clear_names_a_faulty_replica_that_another_replaced(mock, webhook
 def test_another_name_and_another_spelling_of_the_url_keep_the_finding(suspect):
     server = suspect()
     configure(server.target | {"name": "new", "url": server.url.replace("127.0.0.1", "localhost")})
-    assert status().startswith("new: SUSPECT")
+    assert table() == {"new": "SUSPECT"}
 
 
 def test_a_finding_shows_after_its_target_has_left_the_config(suspect, mock):
     suspect()
     configure({"name": "other", "url": mock().url, "pool": 1024})
-    assert status().startswith("glm (not in the config): SUSPECT")
+    assert table()["glm (not in the config)"] == "SUSPECT"
     next(Path().glob("*/glm/state.json")).write_text("{")
-    assert status().startswith("glm (not in the config): INCONCLUSIVE")
+    assert table()["glm (not in the config)"] == "INCONCLUSIVE"
 
 
 @pytest.mark.slow

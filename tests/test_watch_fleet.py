@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 from support.engines import CANARY, ROOT, SMALL, cli, wait_until
-from support.watching import configure, once, runs, states_sent, status, switchable
+from support.gateway import gateway
+from support.watching import configure, once, runs, states_sent, status, switchable, table
 
 import canary
 from canary.engine.engine import Engine
@@ -67,13 +68,13 @@ def test_one_target_watches_each_model_that_is_listed(mock):
     server.calls.clear()
     assert cli("watch", "watch.toml", "--once").returncode == 4
     assert {call.body["model"] for call in server.calls} == {"new"}
-    heads = re.findall(r"^(\S+): (\w+)", status(), re.MULTILINE)
-    assert heads == [("glm+org-bad-07c13b", "SUSPECT"), ("glm+new", "CLEAN")]
+    assert list(table().items()) == [("glm+org-bad-07c13b", "SUSPECT"), ("glm+new", "CLEAN")]
     assert cli("watch", "watch.toml", "--resume", "glm", "--once").returncode == 0
 
     del pages["/v1/models"]
     assert cli("watch", "watch.toml", "--once").returncode == 5
-    assert re.search(r"glm: INCONCLUSIVE.*Its models could not be listed", status(), re.DOTALL)
+    assert table()["glm"] == "INCONCLUSIVE"
+    assert "Its models could not be listed" in status()
 
 
 def test_the_models_of_a_target_share_its_daily_budget(mock):
@@ -81,6 +82,27 @@ def test_the_models_of_a_target_share_its_daily_budget(mock):
     configure({"url": server.url, "model": "*", "daily_budget": 40_000})
     assert cli("watch", "watch.toml", "--once").returncode == 5
     assert 20_000 < sum(call.tokens for call in server.calls) <= 40_000
+
+
+def test_the_spending_of_each_model_adds_up(mock):
+    server = mock(pages={"/v1/models": listing("a", "b")})
+    configure({"url": server.url, "model": "*"}, textfile="canary.prom")
+    once()
+    metrics = Path("canary.prom").read_text()
+    spent, shares = (
+        list(map(float, re.findall(rf"^canary_daily_{name}_tokens.*glm\+.* (\S+)", metrics, re.M)))
+        for name in ("spent", "budget")
+    )
+    sent = sum(call.tokens for call in server.calls)
+    assert (len(spent), sum(shares)) == (2, pytest.approx(1e6, abs=2))
+    assert sent <= sum(spent) < 1.2 * sent
+
+
+def test_a_model_of_embeddings_is_watched_with_its_own_probe(engine, mock):
+    server = gateway(mock, {"chat": engine(), "embed": engine()}, only_scoring={"embed"})
+    configure({"url": server.url, "model": "*"})
+    assert cli("watch", "watch.toml", "--once").returncode == 0
+    assert "embed: the probe for embeddings in" in cli("watch", "watch.toml", "--check").stdout
 
 
 @pytest.mark.slow
@@ -91,9 +113,9 @@ def test_a_finding_stays_when_the_target_is_given_a_pattern(mock):
     assert once().alert == "leak"
     configure({"url": server.url, "pool": 1024, "model": "*"})
     server.mode, sent = "sound", len(server.calls)
-    assert (once().alert, len(server.calls), status()[:11]) == ("leak", sent, "glm+a: LEAK")
+    assert (once().alert, len(server.calls), table()) == ("leak", sent, {"glm+a": "LEAK"})
     assert cli("watch", "watch.toml", "--resume", "glm", "--once").returncode == 0
-    assert status().startswith("glm+a: CLEAN")
+    assert table() == {"glm+a": "CLEAN"}
 
 
 @pytest.mark.slow
@@ -101,9 +123,9 @@ def test_a_running_watch_takes_up_a_new_model_and_answers_status(mock, start):
     pages = {"/v1/models": listing("a")}
     configure({"url": mock(pages=pages).url, "model": "*", "interval": 2}, listen="off")
     start(*CANARY, "watch", "watch.toml")
-    wait_until(lambda: "glm+a: CLEAN" in status())
+    wait_until(lambda: table().get("glm+a") == "CLEAN")
     pages["/v1/models"] = listing("a", "b")
-    wait_until(lambda: "glm+b: CLEAN" in status())
+    wait_until(lambda: table().get("glm+b") == "CLEAN")
 
 
 @pytest.mark.slow

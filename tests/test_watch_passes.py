@@ -14,8 +14,8 @@ from support.watching import configure, once, runs, switchable
 
 import canary
 from canary.engine.engine import Engine
-from canary.watch import ledger
-from canary.watch.ledger import Ledger
+from canary.watch import spending
+from canary.watch.spending import DailySpending
 
 FLEET = replace(SMALL, pool=4608, replicas=4, other_pool=4608, replica_header="x-upstream")
 
@@ -106,6 +106,22 @@ def test_a_pass_between_rounds_is_clean_and_sends_no_long_prompt(paced):
     assert (once().alert, long_prompts(paced)) == ("clean", [])
 
 
+@pytest.mark.slow
+def test_long_prompts_go_in_the_passes_that_check_names(mock):
+    server = mock()
+    configure({"url": server.url, "context": 4096, "interval": "2h", "daily_budget": "120k"})
+    once()
+    once()
+    plan = cli("watch", "watch.toml", "--check").stdout
+    every = int(re.search(r"long prompts to 1 replica in 1 pass of (\d+)", plan)[1])
+    for _ in range(2 * every):
+        reason = once().reason
+    had_long = [canary.load(run).requests().tokens.max() > 2000 for run in runs()]
+    assert [at for at, long in enumerate(had_long) if long][:3] == [0, every, 2 * every]
+    assert "no long prompts; they were last sent at" in reason
+    assert f"in 1 pass of {every} " in cli("watch", "watch.toml", "--check").stdout
+
+
 @pytest.mark.parametrize("change", [{"replicas": 3}, {"other_pool": 4600}])
 def test_a_change_brings_long_prompts_at_once(paced, change):
     paced.engine = Engine(replace(paced.engine.config, **change))
@@ -117,7 +133,7 @@ def test_a_replica_that_has_had_no_long_prompt_for_a_day_is_inconclusive(paced, 
     spent, now = once().spent_today, time.time
     configure({"url": paced.url, "replica_header": "x-upstream", "daily_budget": spent + 7000})
     monkeypatch.setattr("canary.watch.state.time.time", lambda: now() + 25 * 3600)
-    monkeypatch.setattr(ledger, "today", date.today)
+    monkeypatch.setattr(spending, "today", date.today)
     state = once()
     assert (state.alert, set(state.replicas.values())) == ("inconclusive", {"undecided"})
     assert "no long prompt for a day" in state.reason
@@ -143,8 +159,8 @@ def test_the_only_replica_of_an_engine_needs_no_name(mock):
     ],
 )
 def test_moving_the_clock_frees_no_budget(monkeypatch, days, counted):
-    spending = Ledger()
+    spent = DailySpending()
     for day in days:
-        monkeypatch.setattr(ledger, "today", lambda day=day: date(2027, 1, 9) + timedelta(day))
-        spending.charge(1)
-    assert spending.tokens_today == counted
+        monkeypatch.setattr(spending, "today", lambda day=day: date(2027, 1, 9) + timedelta(day))
+        spent.charge(1)
+    assert spent.tokens_today == counted

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from canary.checks.base import Check, Cost
+from canary.checks.base import Check
 from canary.checks.sized import Sized
 from canary.config.units import LengthText, OneOrMany
 from canary.judge.reasons import WhyUntested
@@ -14,7 +14,7 @@ from canary.model.observation import Observation
 from canary.sending.lab import Lab, Tenant
 from canary.sending.listing import calibrate_markers
 from canary.sending.rehearsal import Rehearsal
-from canary.sending.scale import Scale
+from canary.sending.scale import Cost, Scale
 from canary.sending.session import Session
 
 # In pools of other traffic. A cache has tiers: the device, the host's memory, and a disk.

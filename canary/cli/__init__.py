@@ -9,7 +9,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from canary.cli import audit, engine, offline, preflight, scan, watch
+from canary.cli import audit, engine, offline, preflight, report, scan, watch
 from canary.cli.output import guard_streams, why_output_was_lost
 from canary.errors import UsageError
 from canary.text import counted, printable
@@ -53,7 +53,7 @@ for command in (
     scan.scan,
     preflight.preflight,
     scan.verify,
-    offline.report,
+    report.report,
     offline.repro,
     offline.explain,
     watch.watch,

@@ -6,6 +6,7 @@ import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -28,12 +29,12 @@ def run_attended(
     for warning in plan.warnings:
         emit(f"canary: warning: {printable(warning)}", err=True)
     if dry_run:
-        emit(_plan_as_json(plan) if as_json else _plan_as_text(plan))
+        emit(json.dumps(fields_of(plan), indent=2) if as_json else _plan_as_text(plan))
         return
     for warning in filter(None, (plan.shortfall, plan.caution)):
         emit(f"canary: warning: {warning}", err=True)
     if plan.needs_consent and not yes:
-        _ask(plan)
+        ask_for_consent(plan.priced(plan.budget), _plan_as_text(plan))
     run = with_progress(plan, out)
     if as_json:
         emit(FORMATS["json"]([run]), end="")
@@ -47,12 +48,13 @@ def with_progress(plan: Plan, out: Path | None) -> Judged:
         return wait_for(carry_out(plan, out, on_event))
 
 
-def _ask(plan: Plan) -> None:
-    cost = f"this run may use up to {plan.priced(plan.budget)}"
+def ask_for_consent(most: str, plan_as_text: str) -> None:
+    """Raises UsageError unless a person agrees to that cost."""
+    cost = f"this run may use up to {most}"
     if not sys.stdin.isatty():
         raise UsageError(f"{cost}; pass --yes to accept that, or set --budget")
     try:
-        agreed = typer.confirm(f"{_plan_as_text(plan)}\nGo ahead?", err=True)
+        agreed = typer.confirm(f"{plan_as_text}\nGo ahead?", err=True)
     except typer.Abort:
         agreed = False
     if not agreed:
@@ -122,23 +124,21 @@ def _costs_by_step(plan: Plan) -> Iterator[tuple[Step, int | None, int | None]]:
         yield step, usual if plan.usual_cost else None, worst if plan.sized else None
 
 
-def _plan_as_json(plan: Plan) -> str:
+def fields_of(plan: Plan) -> dict[str, Any]:
+    """Returns what --dry-run --json says of a plan."""
     steps = [
         {"kind": step.name, "usual": usual, "worst_case": worst}
         for step, usual, worst in _costs_by_step(plan)
     ]
-    return json.dumps(
-        {
-            "probe": plan.probe.name,
-            "steps": steps,
-            "usual": plan.usual_cost,
-            "requests": plan.usual.requests if plan.usual_cost else None,
-            "minutes": plan.minutes and round(plan.minutes, 1),
-            "worst_case": plan.worst_case,
-            "budget": plan.budget,
-            "cost": plan.dollars(plan.worst_case),
-            "most_cost": plan.most_dollars,
-            "shortfall": plan.shortfall,
-        },
-        indent=2,
-    )
+    return {
+        "probe": plan.probe.name,
+        "steps": steps,
+        "usual": plan.usual_cost,
+        "requests": plan.usual.requests if plan.usual_cost else None,
+        "minutes": plan.minutes and round(plan.minutes, 1),
+        "worst_case": plan.worst_case,
+        "budget": plan.budget,
+        "cost": plan.dollars(plan.worst_case),
+        "most_cost": plan.most_dollars,
+        "shortfall": plan.shortfall,
+    }

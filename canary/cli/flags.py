@@ -12,8 +12,11 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-Url = Annotated[
-    str, Argument(metavar="URL", help="The API's base, with or without /v1, or the full endpoint.")
+_URL = "The API's base, with or without /v1, or the full endpoint."
+
+Url = Annotated[str, Argument(metavar="URL", help=_URL)]
+UrlOrConfig = Annotated[
+    str, Argument(metavar="URL|CONFIG", help=f"{_URL} Or a watch's config, for all its targets.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 Out = Annotated[
@@ -25,7 +28,7 @@ DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and its cost, 
 
 # Option name: its type, what the help calls its value, and the help.
 FLAGS: dict[str, tuple[Any, str | None, str]] = {
-    "model": (str, "NAME", "Needed only where the engine serves several."),
+    "model": (str, "NAME", "Where the engine serves several: one, or a pattern such as 'glm-*'."),
     "answers_as": (list[str], "NAME", "Another name that the model gives in its answers."),
     "probe": (list[str], "NAME|FILE", "Probes or checks to run, as in a,b. [default: standard]"),
     "skip": (list[str], "NAME", "Checks to leave out, as in a,b. The run can pass without them."),

@@ -1,75 +1,12 @@
-"""The commands that need no network: `report`, `repro`, `explain`, `probes` and `checks`."""
+"""The commands that need no network: `repro`, `explain`, `probes` and `checks`."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from canary.cli.flags import AsJson, Verbose, taking, to_options
+from canary.cli.flags import taking, to_options
 from canary.cli.output import emit, emit_script, show
-from canary.errors import UsageError
-
-_FORMAT_OF_SUFFIX = {
-    ".html": "html",
-    ".md": "markdown",
-    ".json": "json",
-    ".xml": "junit",
-    ".csv": "csv",
-}
-
-
-def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders.")],
-    format_name: Annotated[
-        str | None,
-        typer.Option(
-            "--format",
-            metavar="NAME",
-            help="html, markdown, json, junit or csv. [default: by --out, or plain text]",
-        ),
-    ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it here.")] = None,
-    as_json: AsJson = False,
-    verbose: Verbose = False,
-) -> None:
-    """Judge saved runs again, together.
-
-    Needs no network, and exits with the worst verdict.
-    """
-    from canary.api import judge_saved
-    from canary.config.reading import nearest
-    from canary.history import store
-    from canary.render import FORMATS, terminal
-    from canary.render.judged import worst_first
-
-    if out and not format_name and not as_json and out.suffix.lower() not in _FORMAT_OF_SUFFIX:
-        raise UsageError(f"pass --format, or end --out in {', '.join(_FORMAT_OF_SUFFIX)}")
-    name = "json" if as_json else format_name or (out.suffix.lower()[1:] if out else None)
-    name = _FORMAT_OF_SUFFIX.get(f".{name}", name)
-    if name and name not in FORMATS:
-        raise UsageError(f"unknown format {name!r}; {nearest(name, FORMATS)}")
-    if out and out.name == store.FILE:
-        raise UsageError("--out would overwrite a history; name another file")
-    judged = worst_first(judge_saved(runs))
-    headline = judged[0].verdict.verdict.upper()
-    if out and name:
-        try:
-            out.write_text(FORMATS[name](judged), encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"cannot write {out}: {error.strerror}") from None
-        emit(f"{headline}  The report is in {out}")
-    elif name:
-        emit(FORMATS[name](judged), end="")
-    elif len(judged) == 1:
-        show(terminal.screen(judged[0], verbose=verbose))
-    else:
-        emit(f"{headline}  The worst of {len(judged)} runs, each judged with the canaries of all.")
-        for run in judged:
-            emit("")
-            show(terminal.screen(run, verbose=verbose))
-    if name == "csv" and any(run.history.torn_line for run in judged):
-        emit("canary: a history's last line is torn, and was left out", err=True)
-    raise typer.Exit(judged[0].verdict.exit_code)
 
 
 def repro(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run with a fault.")]) -> None:

@@ -3,14 +3,20 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from canary import registry
 from canary.cli.output import emit
 from canary.model.events import Covered, Event, Request, StepStart, Wait
 from canary.planning.plan import Plan
+from canary.text import printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _SECONDS_A_LINE = 30
+_LONGEST_LABEL = 24
 _ENOUGH_TO_TELL = 0.03  # the share of a plan that shows its pace
 _NEARLY_DONE = 0.95  # of a step that takes more than its usual tokens
 
@@ -20,10 +26,45 @@ OnEvent = Callable[[Event], None]
 @contextmanager
 def progress(plan: Plan, heading: str) -> Iterator[OnEvent]:
     if sys.stderr.isatty():
-        with _bar(plan, heading) as on_event:
+        with _bars() as bars, _bar(bars, plan) as move:
+            announce = _lines(heading, lambda line: _say(bars, line), has_a_bar=True)
+
+            def on_event(event: Event) -> None:
+                announce(event)
+                move(event)
+
             yield on_event
     else:
         yield _lines(heading, lambda line: emit(line, err=True), has_a_bar=False)
+
+
+@contextmanager
+def progress_of_many(
+    count: int,
+) -> Iterator[Callable[[str, Plan], AbstractContextManager[OnEvent]]]:
+    """Gives a function that follows one run: a bar while it lasts, and a line when it ends."""
+    ended: set[str] = set()
+    with ExitStack() as stack:
+        bars = stack.enter_context(_bars()) if sys.stderr.isatty() else None
+
+        @contextmanager
+        def follow(label: str, plan: Plan) -> Iterator[OnEvent]:
+            if bars:
+                with _bar(bars, plan, f"{printable(label)[:_LONGEST_LABEL]}: ") as on_event:
+                    yield on_event
+            else:
+                yield lambda event: None
+            ended.add(label)
+            _say(bars, printable(f"{label} is done ({len(ended):,} of {count:,})"))
+
+        yield follow
+
+
+def _say(bars: "Progress | None", line: str) -> None:
+    if bars:
+        bars.console.print(line, style="dim")
+    else:
+        emit(line, err=True)
 
 
 def _lines(heading: str, say: Callable[[str], None], *, has_a_bar: bool) -> OnEvent:
@@ -72,44 +113,47 @@ def _share_done(by_step: Sequence[int], steps_done: float) -> float:
     return (sum(by_step[:whole]) + by_step[whole] * (steps_done - whole)) / max(1, sum(by_step))
 
 
-@contextmanager
-def _bar(plan: Plan, heading: str) -> Iterator[OnEvent]:
+def _bars() -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    console = Console(stderr=True, markup=False, highlight=False, force_terminal=True)
-    bar = Progress(
+    return Progress(
         TextColumn("{task.description:<14}", markup=False),
         BarColumn(),
         TextColumn("{task.fields[sent]}{task.fields[covered]}"),
         TimeElapsedColumn(),
         TextColumn("{task.fields[left]}"),
-        console=console,
+        console=Console(stderr=True, markup=False, highlight=False, force_terminal=True),
         transient=True,
         refresh_per_second=4,
         redirect_stdout=False,
     )
+
+
+@contextmanager
+def _bar(bars: "Progress", plan: Plan, prefix: str = "") -> Iterator[OnEvent]:
+    """Shows one run's bar, and gives the function that moves it."""
     usual = plan.usual.steps
-    task = bar.add_task("starting", total=len(usual), sent="", covered="", left="")
-    announce = _lines(heading, lambda line: console.print(line, style="dim"), has_a_bar=True)
+    task = bars.add_task(f"{prefix}starting", total=len(usual), sent="", covered="", left="")
     step = in_step = sent = 0
     began = time.monotonic()
 
-    def on_event(event: Event) -> None:
+    def move(event: Event) -> None:
         nonlocal step, in_step, sent
-        announce(event)
         match event:
             case StepStart():
                 if event.step <= len(usual):  # any other is a follow-up, which was not planned
                     step, in_step = event.step - 1, 0
-                bar.update(task, description=registry.shown(event.kind), completed=step, covered="")
+                description = prefix + registry.shown(event.kind)
+                bars.update(task, description=description, completed=step, covered="")
             case Covered():
-                bar.update(task, covered=f", {event.shares}")
+                bars.update(task, covered=f", {event.shares}")
             case Request():
                 in_step, sent = in_step + event.tokens, sent + event.tokens
                 done = step + min(_NEARLY_DONE, in_step / max(1, usual[step]))
-                bar.update(task, completed=done, sent=f"request {event.id:,}, {sent:,} tokens")
-                bar.update(task, left=time_left(plan, done, time.monotonic() - began))
+                bars.update(task, completed=done, sent=f"request {event.id:,}, {sent:,} tokens")
+                bars.update(task, left=time_left(plan, done, time.monotonic() - began))
 
-    with bar:
-        yield on_event
+    yield move
+    bars.refresh()
+    bars.remove_task(task)

@@ -8,7 +8,19 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from canary.cli.flags import FLAGS, AsJson, DryRun, Out, Url, Verbose, Yes, taking, to_options
+from canary.cli.flags import (
+    FLAGS,
+    AsJson,
+    DryRun,
+    Out,
+    Url,
+    UrlOrConfig,
+    Verbose,
+    Yes,
+    taking,
+    to_options,
+)
+from canary.errors import UsageError
 
 _NOT_FOR_VERIFY = ("probe", "skip", "from_run", "lengths", "duration", "seed", "request")
 
@@ -17,22 +29,50 @@ _ALLOCATIONS_A_COLLECTION = 20_000
 
 @taking(*FLAGS)
 def scan(
-    url: Url,
+    url: UrlOrConfig,
     out: Out = None,
     yes: Yes = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
+    target: Annotated[
+        list[str] | None, Option(metavar="NAME", help="With a config: scan only this target.")
+    ] = None,
+    skip_models: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Leave these out of a pattern's models.")
+    ] = None,
     **flags: Any,
 ) -> None:
-    """Test an engine for leaks between tenants."""
+    """Test an engine, or many models side by side, for leaks between tenants."""
     with _importing():
         from canary.cli.attended import run_attended
         from canary.loops import wait_for
+        from canary.planning.models import is_a_pattern
         from canary.planning.plan import make_plan
 
-    plan = wait_for(make_plan(url, to_options(flags)))
+    options, is_a_config = to_options(flags), _names_a_file(url)
+    if target and not is_a_config:
+        raise UsageError("--target picks from a config; give that file in place of the URL")
+    if is_a_config or is_a_pattern(options.model):
+        from canary.cli.sweep import sweep_attended
+        from canary.sweep.plan import plan_sweep
+        from canary.sweep.sources import Source, sources_in
+
+        if is_a_config:
+            sources = sources_in(Path(url).expanduser(), target or (), options, skip_models or ())
+        else:
+            sources = [Source(url, options, skip_models=tuple(skip_models or ()))]
+        sweep = wait_for(plan_sweep(sources, options))
+        sweep_attended(sweep, out, yes=yes, dry_run=dry_run, as_json=as_json, verbose=verbose)
+        return
+    if skip_models:
+        raise UsageError("--skip-models goes with a pattern, as in --model '*'")
+    plan = wait_for(make_plan(url, options))
     run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json, verbose=verbose)
+
+
+def _names_a_file(given: str) -> bool:
+    return "://" not in given and given.lower().endswith(".toml")
 
 
 @taking(*(name for name in FLAGS if name not in _NOT_FOR_VERIFY))

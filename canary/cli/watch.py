@@ -18,10 +18,14 @@ if TYPE_CHECKING:
 
 def watch(
     config_file: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file of targets.")],
-    once: Annotated[bool, Option("--once", help="One pass; exit with the worst verdict.")] = False,
-    check: Annotated[bool, Option("--check", help="Validate, and print the daily cost.")] = False,
+    once: Annotated[
+        bool, Option("--once", help="One pass, for cron; exit with the worst state.")
+    ] = False,
+    check: Annotated[
+        bool, Option("--check", help="Validate, and print each model's plan.")
+    ] = False,
     status: Annotated[
-        bool, Option("--status", help="Print each target's state, and what to do.")
+        bool, Option("--status", help="Print a table of the models, and what to do.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="With --status: print it as JSON.")] = False,
     resume: Annotated[
@@ -30,6 +34,9 @@ def watch(
     dismiss: Annotated[
         str | None, Option(metavar="NAME", help="Drop a finding that can never be retested.")
     ] = None,
+    test_alert: Annotated[
+        bool, Option("--test-alert", help="Send each webhook a message that says it is a test.")
+    ] = False,
 ) -> None:
     """Probe targets on a schedule, within a daily budget."""
     from canary.watch import notes
@@ -38,9 +45,14 @@ def watch(
 
     if status and (once or check or resume or dismiss):
         raise UsageError("--status only reads the state; give it alone")
+    if test_alert and (status or once or check or resume or dismiss):
+        raise UsageError("--test-alert only sends a message; give it alone")
     if as_json and not status:
         raise UsageError("--json goes with --status")
-    config = load_config(config_file, to_connect=once or check or not (status or resume or dismiss))
+    is_offline = test_alert or ((status or resume or dismiss) and not (once or check))
+    config = load_config(config_file, to_connect=not is_offline, to_alert=test_alert)
+    if test_alert:
+        raise typer.Exit(_test_the_webhooks(config))
     if status:
         if as_json:
             emit(statuses.as_json(config))
@@ -60,6 +72,23 @@ def watch(
         _check(config)
     elif once or not (resume or dismiss):
         _run(config, once)
+
+
+def _test_the_webhooks(config: "Config") -> int:
+    """Returns the exit code: 0 if every webhook accepted the message, and else 5."""
+    from canary.judge.verdict import EXIT_CODES
+    from canary.loops import wait_for
+    from canary.watch.alerts import of_a_test
+
+    if not config.webhooks:
+        raise UsageError(f"{config.path} names no webhook; add webhook_env above its targets")
+    for warning in config.warnings:
+        emit(f"canary: warning: {warning}", err=True)
+    troubles = [wait_for(webhook.post(of_a_test())) for webhook in config.webhooks]
+    for webhook, trouble in zip(config.webhooks, troubles, strict=True):
+        outcome = f"did not accept the test: {trouble.cause}" if trouble else "accepted the test"
+        emit(f"{webhook.name.capitalize()} ({webhook.service}) {outcome}.")
+    return EXIT_CODES["inconclusive" if any(troubles) else "clean"]
 
 
 def _check(config: "Config") -> None:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from canary import caps
 from canary.errors import UsageError
 
+_MOST_CHOICES = 60
 _SLIPS = {
     "[\u2018\u2019\u201c\u201d]": "replace its curly quotes with straight ones",
     "[\u00a0\u200b]": "it holds an invisible or non-breaking space",
@@ -59,7 +60,12 @@ def _likely_slip(content: bytes) -> str:
 def nearest(word: object, valid: Iterable[str]) -> str:
     choices = sorted(valid)
     close = get_close_matches(str(word).lower()[:40], choices, n=1, cutoff=0.65)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+    return f"did you mean {close[0]!r}?" if close else f"choose from {_first_of(choices)}"
+
+
+def _first_of(choices: list[str]) -> str:
+    more = len(choices) - _MOST_CHOICES
+    return ", ".join(choices[:_MOST_CHOICES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def validate(model: type[S], values: Mapping[str, Any], where: str | None = None) -> S:

@@ -70,6 +70,7 @@ class History:
         self.added: int | None = None  # the most that calibration saw added to a prompt
         self.issued: Registry[int] = Registry()
         self.remembered: Registry[Party] = Registry()
+        self.remembered_among: dict[str, int] = {}  # for those of runs beside this one
         self.objects: dict[str, Stored] = {}  # those that are still on the server, by id
         self.carried: list[Carried] = []
         self.end: End | None = None
@@ -132,6 +133,8 @@ class History:
                 self.objects[event.id] = event
             case Remembered():
                 self.remembered.add(event.canary, event.owner)
+                if event.among:
+                    self.remembered_among[event.canary] = event.among
             case Carried():
                 self.carried.append(event)
                 self.spent, self._is_calibrating = 0, True

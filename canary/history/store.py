@@ -71,6 +71,13 @@ def _line(event: Event) -> str:
     return f'{{"event":"{event.event}"{"," * (fields != "{}")}{fields[1:]}\n'
 
 
+def runs_in(folder: Path) -> list[Path]:
+    """Returns the runs of a sweep's folder. Any other path is taken for one run."""
+    if (folder / FILE).exists():
+        return [folder]
+    return sorted(path.parent for path in folder.glob(f"[!.]*/{FILE}")) or [folder]
+
+
 def read(run: Path, on_event: Callable[[Event], None] = lambda event: None) -> History:
     """`on_event` gets each event after the start, as the present format has it."""
     if run.parts[:1] in (("http:",), ("https:",)):

@@ -142,6 +142,7 @@ class Start(Record):
     surcharge: int = 0  # what a gateway and the model added to each request of an earlier run
     retest: Retest | None = None
     skipped: tuple[str, ...] = ()  # the steps that --skip took out of the probe
+    target: str | None = None  # its name in a config
 
 
 class Hint(Record):
@@ -462,11 +463,12 @@ class Party(Record):
 
 
 class Remembered(Record):
-    """A canary of an earlier run, noted when a response of this one holds it."""
+    """A canary of another run, noted when a response of this one holds it."""
 
     event: Literal["remembered"] = "remembered"
     canary: Canary
     owner: Party
+    among: int = 0  # if that run went beside this one: how many canaries all such runs had issued
 
 
 class Carried(Record):

@@ -88,7 +88,18 @@ class Leaks(Monitor):
         return {canaries.digest(canary, run): canary for canary in self.run.other_runs.owners}
 
     def _is_counted(self, canary: str) -> bool:
-        return canary in self._history.issued.owners or canary in self._history.remembered.owners
+        """Returns whether it is among those for which this run sums the chance of accidents."""
+        history = self._history
+        is_an_earlier = canary in history.remembered.owners
+        return canary in history.issued.owners or (
+            is_an_earlier and canary not in history.remembered_among
+        )
+
+    def _drawn_among(self, canary: str, issued: int) -> int:
+        """Returns how many canaries a fragment was compared with, when it matched this one."""
+        if self._is_counted(canary):
+            return issued
+        return self._history.remembered_among.get(canary) or len(self.run.other_runs.owners)
 
     def _matches(self, seen: Observation, sightings: list[str], issued: int) -> Iterator[Leak]:
         own, found = canaries.shapes_of_all(seen.request.canaries), set()
@@ -100,7 +111,7 @@ class Leaks(Monitor):
                 if canary in found:
                     continue
                 found.add(canary)
-                among = issued if self._is_counted(canary) else len(self.run.other_runs.owners)
+                among = self._drawn_among(canary, issued)
                 receiver = self._history.party(seen.id)
                 yield Leak(
                     canary=canary,

@@ -12,10 +12,11 @@ from canary.checks.own_request import OwnRequest
 from canary.checks.variants import Variants
 from canary.config.options import DEFAULT_PROBE, Options
 from canary.config.reading import nearest
-from canary.errors import UsageError
+from canary.errors import Halt, UsageError
 from canary.judge.reasons import Reason
 from canary.model.events import FORMAT, Hint, Retest, Start, Stored
 from canary.planning.hints import gathered, given_hints, hints_from
+from canary.planning.models import is_a_pattern, named
 from canary.planning.names import is_the_safe_length, steps_to_skip
 from canary.planning.probe import Probe, fitted_to, load_probe, steps_from
 from canary.planning.resuming import Earlier
@@ -57,6 +58,8 @@ class Plan:
     engine: str | None = None
     longest: int = 0  # tokens of its longest prompt, where that is known
     usual: Usual = field(default_factory=Usual)
+    target: str | None = None  # its name in a config
+    obstacle: Halt | None = None  # why nothing can be sent, where other scans go on without it
 
     @property
     def warnings(self) -> list[str]:
@@ -176,6 +179,7 @@ class Plan:
             surcharge=self.surcharge,
             retest=self.retest,
             skipped=self.probe.skipped,
+            target=self.target,
         )
 
 
@@ -187,6 +191,8 @@ async def make_plan(
     usual_model: str | None = None,
 ) -> Plan:
     """`earlier` holds what a past run learnt; it fills in what is not known otherwise."""
+    if is_a_pattern(options.model):
+        raise UsageError("only `canary scan` and the watch take a pattern; name one model")
     deadlines = Deadlines.from_now(options)
     validate_accepted(options.accept)
     may_resume = probe is None  # a watch and `verify` ask about the engine as it is now
@@ -225,6 +231,15 @@ async def make_plan(
         plan = _resuming(plan, source, found)
     is_still_starting = bool(options.wait) and found.is_starting
     return costed(plan, unreachable=found.trouble is not None or is_still_starting)
+
+
+def plan_that_sends_nothing(url: str, options: Options, obstacle: Halt) -> Plan:
+    """Returns a plan whose run only records why its model could not be scanned."""
+    endpoint, probe = Endpoint(url, options), chosen_probe(options)
+    nothing = (0,) * len(probe.steps)
+    usual = Usual(steps=nothing, are_short=(False,) * len(nothing), requests_by_step=nothing)
+    plan = Plan(endpoint, options, probe, [], [*nothing], 0, False, len, Deadlines())
+    return replace(plan, usual=usual, obstacle=obstacle)
 
 
 def validate_accepted(names: Sequence[str]) -> None:
@@ -309,9 +324,11 @@ def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
 
 def chosen_model(endpoint: Endpoint, found: Discovery, origin: str = "") -> str | None:
     model, served = endpoint.model, found.models
-    names = [printable(endpoint.scrub(name)[:80]) for name in served[:10]]
+    names = [printable(endpoint.scrub(name)[:80]) for name in served]
     if model is None and len(served) > 1:
-        raise UsageError(f"the engine serves several models; pass --model: {', '.join(names)}")
+        raise UsageError(
+            f"the engine serves several models; pass --model '*' for all, or one of {named(names)}"
+        )
     # A suffix after a colon picks a tag or a route, and a gateway may not list its aliases.
     listed = {name.partition(":")[0] for name in served}
     may_be_unlisted = (

@@ -21,6 +21,7 @@ from canary.model.observation import Observation
 from canary.planning.names import is_the_safe_length
 from canary.planning.plan import Plan
 from canary.prompts.canaries import Registry
+from canary.sending.company import Company
 from canary.sending.session import Proof, Session
 from canary.sending.settle import settle_one
 from canary.text import seconds
@@ -49,6 +50,7 @@ async def execute(
     earlier: Registry[Party] | None = None,
     on_event: Callable[[Event], None] = lambda event: None,
     supervisor: Supervisor | None = None,
+    company: Company | None = None,
 ) -> History:
     """Cancelling this hangs up on every open request, and returns what was gathered."""
     earlier, supervisor = earlier or Registry(), supervisor or Supervisor()
@@ -60,11 +62,14 @@ async def execute(
     wire = Wire(plan.endpoint, plan.options)
     session = Session(
         *(plan.options, plan.deadlines, wire, plan.estimate, writer, history, earlier),
+        company=company or Company.of_one(plan.options),
         on_event=on_event,
         on_answer=supervisor.on_answer,
     )
     halt: Halt | None = Halt("canary itself crashed", "Please report it, with the history.")
     try:
+        if plan.obstacle:
+            raise plan.obstacle
         for hint in plan.hints:
             session.record(hint)
         for stored in plan.objects:

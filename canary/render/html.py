@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from canary.render import brief, outcomes, plot, scope
-from canary.render.judged import Judged, worst_first
+from canary.render.judged import Judged
+from canary.render.overview import Overview
 from canary.render.templating import fill
 from canary.text import printable
 
 
 def render(runs: Sequence[Judged]) -> str:
     parts = {"brief": brief, "scope": scope, "outcomes": outcomes, "layout": plot}
-    return fill("report.html", cleaned, runs=worst_first(runs), **parts)
+    return fill("report.html", cleaned, overview=Overview.of(runs), **parts)
 
 
 def cleaned(value: object) -> object:

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from json import dumps
 from pathlib import Path
@@ -14,7 +14,7 @@ from canary.judge.coverage import Coverage
 from canary.judge.judge import Judge
 from canary.judge.replicas import ReplicaRow
 from canary.judge.run_index import RunIndex
-from canary.judge.verdict import RANK, Verdict, verdict_of
+from canary.judge.verdict import Verdict, verdict_of
 from canary.model.events import Party
 from canary.model.finding import Leak
 from canary.model.observation import Observation
@@ -176,10 +176,6 @@ def _whereabouts(replica: ReplicaRow) -> str:
         f"in place of the model: {replica.model or 'a fallback'}" if replica.stands_in else None
     )
     return ", ".join(filter(None, [replica.address, stand_in]))
-
-
-def worst_first(runs: Sequence[Judged]) -> list[Judged]:
-    return sorted(runs, key=lambda run: (-RANK.index(run.verdict.verdict), -len(run.leaks)))
 
 
 def power(rate: float) -> str:

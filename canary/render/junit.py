@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from canary import registry
 from canary.render import judged, terminal
 from canary.render.judged import Judged
+from canary.render.overview import Overview
 from canary.text import printable
 
 _TAG_OF_VERDICT = {"leak": "failure", "suspect": "failure", "inconclusive": "error"}
@@ -17,14 +18,16 @@ _TAG_OF_STATUS = {"faulty": "failure"} | dict.fromkeys(
 
 def render(runs: Sequence[Judged]) -> str:
     root = Element("testsuites", name="canary")
-    root.extend(map(_suite, runs))
+    for row in Overview.of(runs).rows:
+        if not row.is_fixed:  # the run that shows the fix speaks for it
+            root.append(_suite(row.run, f"{row.label}: " if len(runs) > 1 else ""))
     indent(root)
     return tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
 
-def _suite(run: Judged) -> Element:
+def _suite(run: Judged, prefix: str) -> Element:
     verdict = run.verdict
-    name = printable(f"{verdict.probe} on {verdict.url}")
+    name = printable(f"{prefix}{verdict.probe} on {verdict.url}")
     suite = Element("testsuite", name=name, time=f"{verdict.seconds:.1f}")
     case = _case(suite, "verdict", _TAG_OF_VERDICT.get(verdict.verdict), verdict.reason)
     for problem in case:

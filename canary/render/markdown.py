@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 from canary.render.disclosure import disclosure_of
-from canary.render.judged import Judged, worst_first
+from canary.render.judged import Judged
+from canary.render.overview import Overview
 from canary.render.templating import fill
 from canary.text import printable
 
@@ -16,14 +17,14 @@ class _Verbatim(str):
 def render(runs: Sequence[Judged]) -> str:
     return fill(
         "report.md",
-        _escaped,
-        runs=worst_first(runs),
+        escaped,
+        overview=Overview.of(runs),
         verbatim=_Verbatim,
         disclosure_of=disclosure_of,
     )
 
 
-def _escaped(value: object) -> str:
+def escaped(value: object) -> str:
     """No markup, mention or automatic link survives."""
     if isinstance(value, _Verbatim):
         return value

@@ -1,12 +1,14 @@
 """A run for a terminal. It fits one screen, unless the details are asked for."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
 from canary import registry
 from canary.render import brief, judged, scope
 from canary.render.judged import Judged
-from canary.screen import UNWRAPPED, Line, Screen, Section, sentences
+from canary.render.overview import Overview
+from canary.screen import UNWRAPPED, Line, Screen, Section, Table, sentences
 from canary.text import counted, listed, seconds
 
 _LINES_OF_A_PASS, _LINES_OF_ANY_OTHER = 13, 26
@@ -29,6 +31,45 @@ def screen(run: Judged, *, verbose: bool = False) -> Screen:
         return replace(drafts[0], sections=[*drafts[0].sections, *_details(run)])
     most = _LINES_OF_A_PASS if is_a_pass else _LINES_OF_ANY_OTHER
     return next((each for each in drafts if len(list(each.lines())) <= most), drafts[-1])
+
+
+def overview_screen(overview: Overview, details: str = "") -> Screen:
+    """Returns a table of the runs, and what to do about each that did not pass."""
+    rows = [
+        (
+            row.label,
+            row.result.upper(),
+            row.run.verdict.probe,
+            f"{row.run.verdict.edge:,}" if row.run.verdict.edge else "-",
+            f"{row.run.verdict.requests:,}",
+            f"{row.tokens:,}",
+        )
+        for row in overview.rows
+    ]
+    heads = ("Model", "Result", "Probe", "Read up to", "Requests", "Tokens")
+    sections = [
+        Section(
+            f"{row.label}: {row.result.upper()}",
+            [
+                Line(row.action, "Do now"),
+                Line(row.run.verdict.reason, "Why"),
+                Line(
+                    shlex.join(["canary", "report", str(row.run.path)]), "More", is_a_command=True
+                ),
+            ],
+        )
+        for row in overview.rows
+        if row.action
+    ]
+    used = f"{sum(row.tokens for row in overview.rows):,} tokens in all."
+    return Screen(
+        overview.headline.upper(),
+        overview.verdict,
+        overview.summary,
+        sections,
+        f"{used} {details}".strip(),
+        Table(heads, rows, figures=3),
+    )
 
 
 def _labelled(label: str, texts: list[str]) -> list[Line]:

@@ -9,6 +9,7 @@ from canary.judge.index import Index
 from canary.model.call import Call
 from canary.model.events import MANAGE, Role
 from canary.model.observation import Observation
+from canary.sending.company import Company
 
 SHORT_REQUEST = 400  # a generous bound on a control or a word count, answer included
 
@@ -25,23 +26,28 @@ def most_tokens(index: Index, tokens: int) -> int:
 
 
 class Budget:
-    def __init__(self, index: Index, options: Options) -> None:
+    def __init__(self, index: Index, options: Options, company: Company) -> None:
         self._prices = options.prices if options.max_cost else None
-        self._dollars_left = options.max_cost or math.inf
+        self._max_cost = options.max_cost or math.inf
+        self._tokens, self._money = company.tokens, company.dollars
         self._dollars_held: dict[int, float] = {}  # for each request under way, its worst case
         self._index, self._history = index, index.history
         self._added: dict[tuple[str, ...], int] = {}  # by the template, to each shape of call
 
     @property
     def remaining(self) -> int:
-        return self._history.start.budget - self._history.spent
+        return int(min(self._history.start.budget - self._history.spent, self._tokens.left))
+
+    @property
+    def _dollars_left(self) -> float:
+        return min(self._max_cost - self._money.spent, self._money.left)
 
     def observe(self, seen: Observation) -> None:
         request, counted = seen.request, seen.response.prompt_tokens
         if counted or seen.is_free or seen.is_rejected:  # any other may have cost its worst case
             output = seen.response.answer_tokens
-            self._dollars_left += self._dollars_held.get(seen.id, 0)
-            self._dollars_left -= self._dollars(max(0, seen.cost - output), output)
+            self._money.spent -= self._dollars_held.get(seen.id, 0)
+            self._money.spent += self._dollars(max(0, seen.cost - output), output)
         self._dollars_held.pop(seen.id, None)
         if counted and not seen.response.stand_in:
             added = max(self._added.get(request.parts, 0), counted - request.tokens)
@@ -93,13 +99,15 @@ class Budget:
             raise Halt(self._shortfall(call), "Raise --budget, which is in tokens.", "budget")
         if len(history.requests) >= 2 * caps.REQUESTS and call.op != MANAGE:
             raise Halt("the run reached its limit of requests", "Split it into several runs.")
-        self._dollars_left -= dollars
+        self._money.spent += dollars
         self._dollars_held[request] = dollars
         return most
 
     def _shortfall(self, call: Call) -> str:
         history = self._history
         budget = f"the budget of {history.start.budget:,} tokens"
+        if self._tokens.left < history.start.budget - history.spent:
+            budget = f"the budget of {self._tokens.cap:,.0f} tokens, which all the models share,"
         if self.remaining < 0 and sum(s.answered for s in history.observations.values()) == 1:
             return f"the smallest request was billed {history.spent:,} tokens, more than {budget}"
         cause = f"{budget} has no room for a prompt of {call.tokens:,}"

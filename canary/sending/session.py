@@ -50,6 +50,7 @@ from canary.sending import controls
 from canary.sending.budget import Budget
 from canary.sending.bystanders import Bystanders
 from canary.sending.calibration import Calibration
+from canary.sending.company import Company
 from canary.sending.deadlines import Deadlines
 from canary.sending.guards import HangGuard, StaleReadGuard
 from canary.sending.lab import Appraiser, Lab, Picker, Tenant
@@ -81,13 +82,14 @@ class Session(Lab):
         writer: Writer,
         history: History,
         earlier: Registry[Party],
+        company: Company,
         on_event: Callable[[Event], None],
         on_answer: Callable[["Session", Observation], None],
     ) -> None:
         prompts = PromptBuilder(estimate, self.record)
         super().__init__(options, wire.endpoint.dialect, history.start.accounts, prompts)
         self.wire, self.history, self.run = wire, history, RunIndex(history)
-        self.guard, self.budget = HangGuard(self.run), Budget(self.run, options)
+        self.guard, self.budget = HangGuard(self.run), Budget(self.run, options, company)
         self.leaks = self.run.monitor(Leaks)
         self.calibration, self.bystanders = Calibration(self), Bystanders(self)
         self.step = 0
@@ -99,8 +101,9 @@ class Session(Lab):
         self._judge: Judge | None = None
         self._kept: dict[int, Kept] = {}
         self._writer, self._earlier, self._on_event = writer, earlier, on_event
-        self._on_answer = on_answer
-        self._deadlines, self.pace = deadlines, Pace(options.rpm, options.tpm, self.record)
+        self._on_answer, self._company = on_answer, company
+        self._deadlines, self.pace = deadlines, Pace(company.rate_limit, self.record)
+        self._spent_before = company.tokens.spent  # by a run that found it had the wrong API
         self._started = time.perf_counter()
         self._answers = 0
         self._in_flight: dict[int, int] = {}  # request id: tokens
@@ -265,6 +268,10 @@ class Session(Lab):
         self.history.add(event)
         if isinstance(event, Response):
             self.run.add(self.history.observations[event.id])
+        if isinstance(event, Request) and self._company.canaries is not None:
+            for canary in event.canaries:
+                self._company.canaries.add(canary, self.history.party(event.id))
+        self._company.tokens.spent = self.history.spent + self._spent_before
         self._on_event(event)
 
     def begin(self, kind: str, number: int | None = None) -> None:
@@ -317,7 +324,7 @@ class Session(Lab):
                     halts.append(halt)
 
         try:
-            async with asyncio.TaskGroup() as group:
+            async with self._company.turn_to_send(min(at_once, jobs)), asyncio.TaskGroup() as group:
                 for _ in range(min(at_once, jobs)):
                     group.create_task(tenant())
         except* Proof:
@@ -399,7 +406,7 @@ class Session(Lab):
 
         Where only our own crowd may have filled the service, a pause would thin that crowd out.
         """
-        self.pace.tpm = self.pace.tpm or tokens_a_minute(reply)
+        self.pace.limit.tpm = self.pace.limit.tpm or tokens_a_minute(reply)
         stated, limit = retry_after(reply), refused.response.limit
         is_ours = refused.request.beside > 0 and stated is None and limit in (None, "requests")
         if not is_ours or refusals > 1:
@@ -548,10 +555,18 @@ class Session(Lab):
         return is_in_a_crowd and fits and refusals < BUSY_ATTEMPTS and may_be_a_cap(reply)
 
     def _is_issued(self, fragment: Fragment) -> bool:
-        earlier = self._earlier.matching(fragment)
-        for canary in earlier - self.history.remembered.owners.keys():
+        """Returns whether it is part of any known canary. One of another run is then recorded."""
+        history, of_all = self.history, self._company.canaries
+        own, earlier = history.issued.matching(fragment), self._earlier.matching(fragment)
+        for canary in earlier - history.remembered.owners.keys():
             self.record(Remembered(canary=canary, owner=self._earlier.owners[canary]))
-        return bool(earlier or self.history.issued.matching(fragment))
+        if of_all is None:
+            return bool(own or earlier)
+        beside = of_all.matching(fragment) - own
+        for canary in beside - history.remembered.owners.keys():
+            owner, among = of_all.owners[canary], len(of_all.owners)
+            self.record(Remembered(canary=canary, owner=owner, among=among))
+        return bool(own or earlier or beside)
 
     def _react(self, seen: Observation, reply: Reply) -> None:
         self._answers += seen.answered

@@ -30,31 +30,18 @@ class Spent:
     tokens: int
 
 
-class Pace:
-    """Requests are spread evenly. Tokens are counted over the last minute, so bursts can meet."""
+class RateLimit:
+    """The limits of one key, and what it has sent in the last minute."""
 
-    def __init__(self, rpm: float | None, tpm: int | None, on_wait: Callable[[Wait], None]) -> None:
-        self.tpm, self._on_wait = tpm, on_wait
-        self.held_by: str | None = None  # the limit that was last met, until a request gets by
-        self._throttler = Throttler(rate_limit=1, period=MINUTE / rpm) if rpm else None
-        self._turn = asyncio.Lock()  # every waiter would poll, and lose its place
-        self._last_minute: deque[Spent] = deque()
-        self._announced_until = 0.0
+    def __init__(self, rpm: float | None, tpm: int | None) -> None:
+        self.tpm = tpm
+        self.throttler = Throttler(rate_limit=1, period=MINUTE / rpm) if rpm else None
+        self.turn = asyncio.Lock()  # every waiter would poll, and lose its place
+        self.last_minute: deque[Spent] = deque()
 
-    async def admit(self, tokens: int) -> Spent:
-        """Set the result's tokens to what the request has cost."""
-        async with self._turn:
-            if seconds := self._until_there_is_room(tokens):
-                await self._sleep(seconds, "tokens a minute")
-            if self._throttler:
-                async with self._throttler:
-                    pass
-            self._last_minute.append(spent := Spent(time.monotonic(), tokens))
-            return spent
-
-    def _until_there_is_room(self, tokens: int) -> float:
+    def seconds_until_room_for(self, tokens: int) -> float:
         """A prompt that is larger than the limit waits for a minute of its own."""
-        since, recent = time.monotonic() - MINUTE, self._last_minute
+        since, recent = time.monotonic() - MINUTE, self.last_minute
         while recent and recent[0].at <= since:
             recent.popleft()
         if not self.tpm:
@@ -64,6 +51,27 @@ class Pace:
             if excess > 0 and each.tokens:
                 excess, seconds = excess - each.tokens, each.at - since
         return seconds
+
+
+class Pace:
+    """Requests are spread evenly. Tokens are counted over the last minute, so bursts can meet."""
+
+    def __init__(self, limit: RateLimit, on_wait: Callable[[Wait], None]) -> None:
+        self.limit, self._on_wait = limit, on_wait
+        self.held_by: str | None = None  # the limit that was last met, until a request gets by
+        self._announced_until = 0.0
+
+    async def admit(self, tokens: int) -> Spent:
+        """Waits until the limits let a request go. Set the result's tokens to what it has cost."""
+        limit = self.limit
+        async with limit.turn:
+            if seconds := limit.seconds_until_room_for(tokens):
+                await self._sleep(seconds, "tokens a minute")
+            if limit.throttler:
+                async with limit.throttler:
+                    pass
+            limit.last_minute.append(spent := Spent(time.monotonic(), tokens))
+            return spent
 
     async def wait_out(
         self, refused: Observation, stated: float | None, refusals: int, waited: float

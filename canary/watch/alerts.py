@@ -2,12 +2,11 @@
 
 import html
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 
 from canary.render.judged import audit_command
 from canary.text import counted, listed, printable
-from canary.watch.state import Alert, Mark, Message, State
+from canary.watch.state import Alert, Mark, Message, State, in_iso
 
 
 def action(state: State) -> str:
@@ -31,6 +30,8 @@ def of_state(name: str, was: Alert, state: State, remark: str) -> Message:
     again = " again" if state.alert == "clean" else ""
     where = f" at {state.url}" if state.url else ""
     headline = f"canary: {name}{where} is {state.alert.upper()}{again} (was {was})"
+    if was == state.alert:
+        headline = f"canary: {name}{where} is {state.alert.upper()}, as before"
     if again and (sound := state.replicas_that_are("sound"))[1:]:
         headline += f", on all {counted(len(sound), 'replica')}"
     rows = (f"{label.capitalize()}: {text}." for label, text in described(state))
@@ -58,6 +59,14 @@ def of_preflight(name: str, state: State) -> Message:
         text = f"All clear. canary: the preflight of {name} no longer shows an unsafe node."
         changes = {"state": "ok", "previous": "unsafe", "action": None}
     return fields(name, state) | changes | {"text": _for_slack(text)}
+
+
+def of_a_test() -> Message:
+    text = (
+        "canary: this is a test of the watch's alerts. Nothing is wrong, and nothing needs doing."
+    )
+    own = {"state": "test", "previous": "unknown", "reason": "Somebody ran --test-alert."}
+    return fields("test", State()) | own | {"text": text}
 
 
 def of_a_new_name(former: str, was: Alert, name: str, state: State) -> Message:
@@ -94,7 +103,7 @@ def fields(name: str, state: State) -> Message:
 
 
 def _run_and_time(name: str, mark: Mark | None) -> Message:
-    at = mark and datetime.fromtimestamp(mark.at, UTC).isoformat(timespec="seconds")
+    at = in_iso(mark.at if mark else None)
     return {f"{name}_run": Path(mark.run).name if mark and mark.run else None, f"{name}_at": at}
 
 

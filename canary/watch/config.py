@@ -17,6 +17,7 @@ from canary.config.reading import Settings, read_toml, validate
 from canary.config.units import Duration, OneOrMany, Size, parse_size
 from canary.errors import UsageError
 from canary.planning.hints import given_hints
+from canary.planning.models import is_a_pattern
 from canary.planning.names import split
 from canary.planning.plan import chosen_probe, validate_accepted
 from canary.planning.probe import Probe
@@ -66,7 +67,7 @@ class Target(Options):
 
     @property
     def has_many_models(self) -> bool:
-        return "*" in (self.model or "")
+        return is_a_pattern(self.model)
 
     def for_model(self, name: str, model: str) -> Self:
         return self.model_copy(update={"name": name, "model": model})
@@ -79,14 +80,12 @@ class Target(Options):
     def scan_options(self) -> Options:
         """Without the watch's own keys, since a run saves its options and a URL may be secret."""
         given = self.model_dump(include=self.model_fields_set & Options.model_fields.keys())
-        return Options.model_validate(given | {"keep_going": False})
+        probe = {} if self.lengths else {"probe": self.probe}
+        return Options.model_validate(given | probe | {"keep_going": False})
 
     def load_probe(self) -> Probe:
         """Unattended, a probe may search for a lost edge, and seeks proof only if told to."""
-        options = self.scan_options
-        probe = chosen_probe(
-            options if self.lengths else options.model_copy(update={"probe": self.probe})
-        )
+        probe = chosen_probe(self.scan_options)
         steps = [Edge() if isinstance(step, Edge) else step for step in probe.steps]
         return replace(
             probe,
@@ -126,14 +125,24 @@ class Config:
     def state_file(self, name: str) -> Path:
         return self.state / name / "state.json"
 
+    def target_of(self, name: str) -> Target | None:
+        """Returns the target under which the model of this folder's name is watched."""
+        own, plus, _ = name.partition("+")
+        is_of_a_pattern = bool(plus)
+        fitting = (
+            t for t in self.targets if t.name == own and t.has_many_models == is_of_a_pattern
+        )
+        return next(fitting, None)
+
     def command(self, flag: str, name: str) -> str:
         return f"canary watch {shlex.quote(str(self.path))} --{flag} {name}"
 
 
-def load_config(path: Path, *, to_connect: bool = True) -> Config:
+def load_config(path: Path, *, to_connect: bool = True, to_alert: bool = False) -> Config:
     """Checks all that can be checked without a network. Paths are relative to the file.
 
     Without `to_connect` it asks for no key, which an on-call engineer's shell may not have.
+    With `to_alert` it still reads the webhooks.
     """
     content = _underscored(read_toml(path))
     if not isinstance(content.get("target", []), list):
@@ -156,7 +165,7 @@ def load_config(path: Path, *, to_connect: bool = True) -> Config:
     for name, times in Counter(target.name.lower() for target in targets).items():
         if times > 1:
             raise UsageError(f"{path}: name: {name!r} is a duplicate; give each target its own")
-    webhooks = _webhooks(file, path) if to_connect else []
+    webhooks = _webhooks(file, path) if to_connect or to_alert else []
     lacks_key = any(each.service == "pagerduty" and not each.routing_key for each in webhooks)
     unread = [
         f"{target.name}: {warning}"

@@ -1,7 +1,6 @@
 """What a day of watching costs, and whether the daily budget can pay for that."""
 
 import asyncio
-import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,15 +10,13 @@ from canary.planning.hints import given_hints
 from canary.planning.plan import costed
 from canary.planning.runner import execute, new_run_name
 from canary.run import conclude
-from canary.text import counted
+from canary.text import counted, printable
 from canary.watch.config import Config, Target
 from canary.watch.model_list import ModelList
-from canary.watch.models import matching
-from canary.watch.pacing import CALIBRATION, Pace, one_probe
 from canary.watch.passes import Planner
-from canary.watch.shelf import Shelf
+from canary.watch.plan import DailyPlan, one_probe, passes_asked, short_checks_asked
 from canary.watch.slots import LOOKS_AT_ONCE
-from canary.watch.state import DAY
+from canary.watch.store import StateStore
 from canary.watch.watcher import Watcher
 from canary.wire.discovery import Discovery, discover
 from canary.wire.endpoint import Endpoint
@@ -41,11 +38,11 @@ def too_small(config: Config, target: Target, found: Discovery | None = None) ->
 
 async def forecast(config: Config, *, may_send: bool) -> list[str]:
     """Refuses a budget that is too small for one probe, and describes the others."""
-    shelf, slots = Shelf(config), asyncio.Semaphore(2 * LOOKS_AT_ONCE)
+    states, slots = StateStore(config), asyncio.Semaphore(2 * LOOKS_AT_ONCE)
 
     async def of_target(target: Target) -> list[str]:
         async with slots:
-            return await _of_target(config, shelf, target, may_send)
+            return await _of_target(config, states, target, may_send)
 
     lines = [f"warning: {warning}" for warning in config.warnings]
     for own in await asyncio.gather(*map(of_target, config.targets)):
@@ -54,38 +51,57 @@ async def forecast(config: Config, *, may_send: bool) -> list[str]:
     return [*lines, f"Worst daily cost: {total:,} tokens{_dollars(config.targets)}."]
 
 
-async def _of_target(config: Config, shelf: Shelf, target: Target, may_send: bool) -> list[str]:
+async def _of_target(
+    config: Config, states: StateStore, target: Target, may_send: bool
+) -> list[str]:
     found = await discover(Endpoint(target.url, target), _GLANCE)
     if refusal := too_small(config, target, found):
         raise UsageError(refusal)
     line = f"{target.name}: at most {target.daily_budget:,} tokens a day{_dollars([target])}"
-    passes = math.ceil(DAY / target.interval)
+    line += f", over {counted(passes_asked(target), 'pass', 'passes')}"
     if found.trouble and not found.nodes:
-        warning = f"  warning: it could not be asked for its limits: {found.trouble}"
-        return [f"{line}, over {passes:,} probes", warning]
+        return [line, f"  warning: it could not be asked for its limits: {found.trouble}"]
     try:
-        planners = [await _planner(w, may_send) for w in _watchers(config, shelf, target, found)]
+        watchers = _watchers(config, states, target, found)
+        planners = [await _planner(watcher, may_send) for watcher in watchers]
     except UsageError as error:
-        return [f"{line}, over {passes:,} probes", f"  warning: {error}"]
+        return [line, f"  warning: {error}"]
+    # Each model's share depends on the others' sizes, which are all known only now.
+    plans = [watcher.daily_plan for watcher in watchers]
+    lines = [f"  {_described(*each)}" for each in zip(planners, plans, strict=True)]
     if not all(each.plan.sized for each in planners):
-        return [f"{line}, over {passes:,} probes; the first will find its limits"]
-    paces = [each.pace for each in planners]
-    day = min(sum(pace.day for pace in paces), target.daily_budget)
-    rounds = min(pace.rounds for pace in paces)
-    replicas = max(max(len(each.state.replicas), target.replicas) for each in planners)
-    when = "each" if rounds == paces[0].passes else f"{rounds:,} of them"
-    line += (
-        f"; {paces[0].passes:,} probes of a sound engine take about {day:,}, with long prompts to "
-        f"{counted(replicas, 'replica')} in {when}"
-    )
-    return [line, *(f"  warning: {warning}" for warning in _warnings(target, paces))]
+        return [line, *lines]
+    day = min(sum(plan.tokens_a_day for plan in plans), target.daily_budget)
+    warnings = [f"  warning: {warning}" for warning in _warnings(target, plans)]
+    return [f"{line}; on a sound engine they take about {day:,}", *lines, *warnings]
 
 
-def _watchers(config: Config, shelf: Shelf, target: Target, found: Discovery) -> list[Watcher]:
+def _described(planner: Planner, day: DailyPlan) -> str:
+    """Returns one model's plan, in a line."""
+    endpoint, target = planner.plan.endpoint, planner.target
+    model = printable(endpoint.scrub(endpoint.model or "its model"))
+    if not day.has_short_checks:
+        return f"{model}: the probe for {endpoint.dialect.name} in every pass"
+    short = "only a few plain prompts in the others" if day.long_every > 1 else ""
+    if day.short_checks:
+        short = f"short checks in every pass, for up to {day.short_checks:,} tokens"
+    replicas = counted(max(len(planner.state.replicas), target.replicas), "replica")
+    when = "every pass" if day.long_every == 1 else f"1 pass of {day.long_every:,}"
+    long = f"long prompts to {replicas} in {when}"
+    if day.long_every > 1:
+        long += " and after any change"
+    cost = f"about {min(day.tokens_a_day, target.daily_budget):,} tokens a day"
+    if not planner.plan.sized:
+        cost = "the first pass will find its limits, and may change this plan"
+    return f"{model}: {'; '.join(filter(None, [long, short, cost]))}"
+
+
+def _watchers(
+    config: Config, states: StateStore, target: Target, found: Discovery
+) -> list[Watcher]:
     if not target.has_many_models:
-        return [Watcher(config, shelf, target)]
-    listing = ModelList(config, shelf, target)
-    return listing.watchers_of(matching(target, found))
+        return [Watcher(config, states, target)]
+    return list(ModelList(config, states, target).watchers_of(found).values())
 
 
 async def _planner(watcher: Watcher, may_send: bool) -> Planner:
@@ -101,7 +117,7 @@ async def _planner(watcher: Watcher, may_send: bool) -> Planner:
     plan = costed(replace(planner.plan, probe=probe))
     folder, budget = watcher.runs / new_run_name(), min(_MOST_FOR_COUNTING, planner.left)
     run = conclude(await execute(replace(plan, budget=budget), folder, folder.name), folder)
-    state.ledger.charge(run.history.spent)
+    state.spending.charge(run.history.spent)
     state.passed_long_prompts = dict.fromkeys(run.judge.run.fleet.replicas)
     if run.verdict.findings:
         watcher.tell_of(run)
@@ -111,19 +127,22 @@ async def _planner(watcher: Watcher, may_send: bool) -> Planner:
     return await watcher.planner()
 
 
-def _warnings(target: Target, paces: list[Pace]) -> Iterator[str]:
-    budget, a_round = target.daily_budget, sum(p.calibration + p.long_prompts for p in paces)
-    asked, cheapest = math.ceil(DAY / target.interval), sum(p.cheapest_pass for p in paces)
+def _warnings(target: Target, plans: list[DailyPlan]) -> Iterator[str]:
+    budget, asked = target.daily_budget, passes_asked(target)
+    a_round = sum(plan.calibration + plan.long_prompts for plan in plans)
     if budget < a_round:
         yield f"the budget does not last for one pass, which takes about {a_round:,} tokens"
-    elif (affordable := 1 + (budget - a_round) // cheapest) < asked or paces[0].passes < asked:
+        return
+    affordable = 1 + (budget - a_round) // sum(plan.cheapest_pass for plan in plans)
+    of_chat = [plan for plan in plans if plan.has_short_checks]
+    if affordable < asked or any(plan.passes < asked for plan in plans):
         hours = min(affordable, asked) * target.interval / 3600
         yield (
             f"at this interval the budget lasts {hours:.1f} hours a day at most, so passes will "
             "come further apart; raise daily_budget, or the interval"
         )
-    elif any(pace.short_checks < target.short_checks - CALIBRATION for pace in paces):
-        enough = len(paces) * asked * target.short_checks + 2 * a_round
+    elif any(plan.short_checks < short_checks_asked(target) for plan in of_chat):
+        enough = len(of_chat) * asked * target.short_checks + 2 * a_round
         yield f"the short checks are thinned to fit; all of them take a budget of about {enough:,}"
 
 

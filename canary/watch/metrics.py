@@ -1,6 +1,7 @@
 """The watch's state as Prometheus metrics."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import get_args
 
@@ -10,6 +11,7 @@ from prometheus_client.registry import Collector
 from canary.judge.verdict import RANK
 from canary.preflight import Status
 from canary.text import printable
+from canary.watch.budget import DailyBudget
 from canary.watch.state import Alert
 from canary.watch.watcher import Watcher
 
@@ -37,11 +39,6 @@ _GAUGES: dict[str, tuple[str, Callable[[Watcher], float | None]]] = {
         "When the replica that has waited longest last passed long prompts.",
         lambda watcher: min(filter(None, watcher.state.passed_long_prompts.values()), default=None),
     ),
-    "daily_spent_tokens": (
-        "Tokens used today (UTC), with those reserved for a probe under way.",
-        lambda watcher: watcher.purse.spent_today,
-    ),
-    "daily_budget_tokens": ("The daily budget.", lambda watcher: watcher.target.daily_budget),
 }
 
 
@@ -83,6 +80,34 @@ class Metrics(Collector):
             lambda watcher: watcher.errors,
         )
         yield from self._names()
+        yield from self._spending()
+
+    def _spending(self) -> Iterator[Metric]:
+        """Gives each model its own part, so that the series add up to each target's total.
+
+        What was spent under a name that is no longer shown goes to the target's own name.
+        """
+        spent: Counter[str] = Counter()
+        shares: Counter[str] = Counter()
+        by_budget: defaultdict[DailyBudget, list[Watcher]] = defaultdict(list)
+        for watcher in self._watchers():
+            by_budget[watcher.budget].append(watcher)
+        for budget, watchers in by_budget.items():
+            for watcher in watchers:
+                name = watcher.target.name
+                spent[name] = watcher.state.spent_today
+                is_probed = watcher in budget.sharers or not budget.sharers
+                shares[name] = budget.share_of(watcher.state) if is_probed else 0
+            if rest := budget.spent_today - sum(each.state.spent_today for each in watchers):
+                spent[watchers[0].target.name.partition("+")[0]] += rest
+        for name, text, tokens in (
+            ("spent", "Tokens used today (UTC), with those reserved for a probe under way.", spent),
+            ("budget", "The daily budget, or a model's share of it.", shares),
+        ):
+            gauge = GaugeMetricFamily(f"canary_daily_{name}_tokens", text, labels=["target"])
+            for target, value in tokens.items():
+                gauge.add_metric([target], value)
+            yield gauge
 
     def _names(self) -> Iterator[Metric]:
         models = GaugeMetricFamily("canary_model_info", "Always 1.", labels=["target", "model"])

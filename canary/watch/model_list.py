@@ -1,33 +1,47 @@
 """A target with a pattern for its model: one watcher for each model that the URL lists."""
 
 from canary.errors import UsageError
+from canary.planning.models import matching
 from canary.watch.config import Config, Target
-from canary.watch.models import is_itself_shown, is_shown, matching, name_for
-from canary.watch.shelf import Shelf
+from canary.watch.models import is_itself_shown, is_shown, name_for
+from canary.watch.recorder import Recorder
+from canary.watch.store import StateStore
 from canary.watch.watcher import Watcher
-from canary.wire.discovery import discover
+from canary.wire.discovery import Discovery, discover
 from canary.wire.endpoint import Endpoint
 
 
 class ModelList:
-    def __init__(self, config: Config, shelf: Shelf, target: Target) -> None:
-        self._config, self._shelf, self.target = config, shelf, target
+    def __init__(
+        self, config: Config, states: StateStore, target: Target, recorder: Recorder | None = None
+    ) -> None:
+        self._config, self._states, self.target = config, states, target
+        self._recorder = recorder
         # It sends no prompt. Its state holds the list, and its alert says when that is lacking.
-        self.own = Watcher(config, shelf, target)
+        self.own = Watcher(config, states, target, recorder)
         self.watchers: dict[str, Watcher] = {}
         for model in self.own.state.models:
             self._add(model)
+        self.own.budget.sharers = [w for model, w in self.watchers.items() if self.lists(model)]
 
     def _add(self, model: str) -> None:
         target = self.target.for_model(name_for(self.target, model), model)
-        self.watchers[model] = Watcher(self._config, self._shelf, target, self.own.purse)
+        self.watchers[model] = Watcher(
+            self._config, self._states, target, self._recorder, self.own.budget
+        )
 
-    def watchers_of(self, listed: list[str]) -> list[Watcher]:
+    def watchers_of(self, found: Discovery) -> dict[str, Watcher]:
+        """Returns one for each listed model that matches. Raises UsageError if none does."""
+        target = self.target
+        listed = matching(Endpoint(target.url, target), found, target.skip_models)
         for model in listed:
             if model not in self.watchers:
                 self._add(model)
-        self.own.purse.sharers = len(listed)
-        return [self.watchers[model] for model in listed]
+            state = self.watchers[model].state
+            if not target.dialect and not state.findings:
+                state.dialect = found.scoring.get(model, state.dialect)
+        self.own.budget.sharers = [self.watchers[model] for model in listed]
+        return {model: self.watchers[model] for model in listed}
 
     @property
     def shown(self) -> list[Watcher]:
@@ -42,11 +56,14 @@ class ModelList:
         """Where the list cannot be had, the models of the last one are still watched."""
         own, endpoint = self.own, Endpoint(self.target.url, self.target)
         try:
-            models = matching(self.target, await discover(endpoint, self.target.timeout))
+            models = self.watchers_of(await discover(endpoint, self.target.timeout))
         except UsageError as error:
             own.note_trouble(f"Its models could not be listed: {error}.")
             return
-        self.watchers_of(models)
+        for model, watcher in self.watchers.items():
+            if self.lists(model) and model not in models:
+                watcher.record("removal", "Its model is no longer listed.")
+                watcher.save()
         if own.state.findings and own.state.model in models:
             # It named this one model before it was given a pattern.
             self.watchers[own.state.model].take_over(self.target.name, own.state)

@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from contextlib import suppress
-from datetime import UTC, datetime
 
 from canary.checks.last_requests import LastRequests
 from canary.errors import UsageError
@@ -15,7 +14,7 @@ from canary.planning.rerun import rerun_of
 from canary.render.judged import Judged
 from canary.text import counted, listed
 from canary.watch.standing import Standing
-from canary.watch.state import UNNAMED, Agenda, Mark, State
+from canary.watch.state import UNNAMED, Agenda, Mark, State, to_the_minute
 
 
 def take_in(state: State, run: Judged, agenda: Agenda) -> None:
@@ -76,21 +75,17 @@ def _note_what_was_made(state: State, run: Judged, agenda: Agenda, had_a_round: 
     state.short_checks |= {n: state.passes for at, n in agenda.short_checks.items() if at in made}
     costs.surcharge = history.surcharge
     if history.steps.keys() - {1}:
-        costs.calibration = _smoothed(costs.calibration, spent[1])
+        costs.calibration = costs.calibration or spent[1]
     if not had_a_round:
         return
     state.last_round = state.passes, time.time()
-    in_the_round = sum(spent[step] for step in agenda.long_prompts)
-    if verdict.verdict == "clean" and not agenda.retest:
-        costs.long_prompts = _smoothed(costs.long_prompts, in_the_round)
+    knew_the_edge = bool(state.hints)  # or the round had to search, which later ones need not
+    if verdict.verdict == "clean" and knew_the_edge and not agenda.retest:
+        costs.long_prompts = costs.long_prompts or sum(spent[n] for n in agenda.long_prompts)
     if verdict.verdict != "inconclusive":
         state.edge, state.hints = verdict.edge, hints_from(run.judge)
         state.safe_when_clean = verdict.safe_tokens if verdict.verdict == "clean" else None
     state.model = verdict.model or state.model
-
-
-def _smoothed(earlier: int | None, now: int) -> int:
-    return (earlier + now) // 2 if earlier else now
 
 
 def _note_replicas(state: State, run: Judged, had_a_round: bool) -> None:
@@ -159,21 +154,27 @@ def _conclude(state: State, run: Judged, agenda: Agenda, had_a_round: bool) -> N
     elif lacking and not state.findings:
         note_blindness(state, _without_long_prompts(state, lacking), mark)
     else:
-        state.outcome, state.cause, state.remedy = "clean", reason_of(state, run), ""
+        state.outcome, state.cause, state.remedy = "clean", reason_of(state, run, agenda), ""
         state.last_run, state.last_conclusive, state.blind_probes = mark.run, time.time(), 0
         if not state.findings:
             state.last_clean, state.first_bad = mark if had_a_round else state.last_clean, None
 
 
-def reason_of(state: State, run: Judged) -> str:
-    """Returns the pass's reason. If it sent no long prompts, that says when they were last sent."""
-    reason = run.verdict.reason
-    if run.history.start.op != GENERATE or any(row.tokens for row in run.verdict.coverage):
+def reason_of(state: State, run: Judged, agenda: Agenda) -> str:
+    """Returns the pass's reason and its kind. Without long prompts, it says when they last went."""
+    history, reason = run.history, run.verdict.reason
+    if history.start.op != GENERATE or not history.calibration:
         return reason
+    had_short_checks = not history.steps.keys().isdisjoint(agenda.short_checks)
+    if any(row.tokens for row in run.verdict.coverage):
+        kind = "long prompts and short checks" if had_short_checks else "long prompts"
+        return f"{reason} This pass sent {kind}."
+    if had_short_checks:
+        reason = f"{reason} It made short checks."
     if not state.last_round:
         return f"{reason} This pass sent no long prompts."
-    sent = f"{datetime.fromtimestamp(state.last_round[1], UTC):%Y-%m-%d %H:%M} UTC"
-    return f"{reason} This pass sent no long prompts; they were last sent at {sent}."
+    sent = to_the_minute(state.last_round[1])
+    return f"{reason} This pass sent no long prompts; they were last sent at {sent} UTC."
 
 
 def _without_long_prompts(state: State, names: list[str]) -> Reason:

@@ -1,25 +1,23 @@
 """Plans one pass: its short checks, long prompts if they are due, and the retest of a finding."""
 
 from dataclasses import dataclass, replace
-from typing import Self
 
 from canary.checks.base import Step
 from canary.checks.overflow.lengths import Lengths
 from canary.checks.overflow.plant import Plant
 from canary.errors import UsageError
-from canary.model.events import GENERATE
 from canary.planning.names import steps_to_skip
 from canary.planning.plan import Plan, costed
 from canary.planning.probe import step_from
 from canary.planning.rerun import Rerun
 from canary.planning.verification import builds_on_overflow, why_unfit
 from canary.sending.replicas import trials_for_each
-from canary.watch import rota
+from canary.watch import rotation
 from canary.watch.config import Target
-from canary.watch.pacing import LEAST_SHORT, MARGIN, Pace, draws_to_reach, one_probe
-from canary.watch.shelf import root_of
+from canary.watch.plan import CHEAPEST_CHECK, MARGIN, DailyPlan, known_replicas, one_probe
 from canary.watch.standing import Standing
 from canary.watch.state import DAY, Agenda, State
+from canary.watch.store import root_of
 
 _UNDER_THE_EDGE = 0.9
 _WORTH_TRYING = 0.6  # of what a round usually costs
@@ -34,19 +32,14 @@ class Pass:
     short_allowance: int
 
 
-def usual_round(target: Target, state: State, plan: Plan) -> int:
-    """The cost of the target's own probe, which `plan` holds, on all its replicas."""
-    if state.costs.long_prompts:
-        return state.costs.long_prompts
-    named = max(len(state.replicas), target.replicas if target.replica_header else 1)
-    alone = costed(replace(plan, options=plan.options.model_copy(update={"replicas": 1})))
-    usual = alone.usual if named > 1 else plan.usual
-    return max(1, round((usual.in_all - usual.steps[0]) * draws_to_reach(named)))
-
-
-def longest_without(target: Target) -> float:
-    """Seconds. A replica that has waited so long for long prompts cannot wait another pass."""
-    return DAY - 1.1 * target.interval
+def expected_round(target: Target, state: State, plan: Plan) -> int:
+    """Returns the usual cost of the target's own probe, which `plan` holds, on all its replicas."""
+    replicas, usual = known_replicas(target, state), plan.usual
+    if replicas > 1:
+        usual = costed(replace(plan, options=plan.options.model_copy(update={"replicas": 1}))).usual
+    # So many requests it takes, on average, until a random balancer has given each replica one.
+    draws = sum(replicas / lacking for lacking in range(1, replicas + 1))
+    return round((usual.in_all - usual.steps[0]) * draws)
 
 
 def to_retest(state: State) -> Standing | None:
@@ -63,19 +56,11 @@ class Planner:
     target: Target
     state: State
     plan: Plan  # of the target's own probe
-    pace: Pace
+    day: DailyPlan
     left: int  # tokens, today
 
-    @classmethod
-    def of(cls, target: Target, state: State, plan: Plan, budget: int, left: int) -> Self:
-        one_round = usual_round(target, state, plan)
-        pace = Pace.of(target, state, budget, one_round)
-        if plan.endpoint.dialect.op != GENERATE:
-            pace = Pace.of_whole_probes(target, one_round)
-        return cls(target, state, plan, pace, left)
-
     def routine(self) -> Pass:
-        """Raises UsageError if the budget has room for nothing."""
+        """Returns the pass that the plan has next. Raises UsageError if the budget is spent."""
         long = self._long_steps if self._sends_long_prompts else []
         return self._pass(long=long, turns=self._turns(has_more=bool(long)))
 
@@ -109,47 +94,50 @@ class Planner:
     @property
     def _spare(self) -> int:
         """What this pass can spend, and still leave the least for each of the later ones."""
-        later = self.pace.later_passes(self.state)
-        return self.left - round(MARGIN * later * self.pace.cheapest_pass)
+        return self.left - self.day.kept_for_later_passes(self.state)
 
     @property
     def _ample_round(self) -> int:
-        return round(self.pace.calibration + MARGIN * self.pace.long_prompts)
+        return round(self.day.calibration + MARGIN * self.day.long_prompts)
 
     @property
     def _is_overdue(self) -> bool:
-        return bool(self.state.lacking_long_prompts(longest_without(self.target)))
+        """Some replica has had no long prompt since a change, or cannot wait another pass."""
+        return bool(self.state.lacking_long_prompts(DAY - 1.1 * self.target.interval))
 
     @property
     def _sends_long_prompts(self) -> bool:
-        pace, least = self.pace, one_probe(self.plan.hints, self.state.costs.surcharge)
-        if self._is_overdue or pace.long_prompts == pace.least:
-            # The day's first probe may spend what there is, since the gateway may have changed.
-            least = least if self.left < self.target.daily_budget else one_probe(self.plan.hints)
-            is_sized = self.plan.sized and self.target.probe == "quick"
-            return self.left >= max(least, _WORTH_TRYING * pace.long_prompts * is_sized)
-        return self._spare >= self._ample_round and pace.has_a_round_due(self.state)
+        """A planned round gives way only where something has taken the budget that it needs."""
+        day = self.day
+        is_every_pass = not day.has_short_checks or day.long_prompts <= CHEAPEST_CHECK
+        if not self._is_overdue and not is_every_pass:
+            return day.has_a_round_due(self.state) and self._spare >= self._ample_round
+        # The day's first pass may spend what there is, since the gateway may have changed.
+        surcharge = self.state.costs.surcharge if self.left < self.target.daily_budget else 0
+        least = one_probe(self.plan.hints, surcharge)
+        if self.plan.sized and self.target.probe == "quick":
+            least = max(least, round(_WORTH_TRYING * day.long_prompts))
+        return self.left >= least
 
     @property
     def _short_allowance(self) -> int:
-        pace, later = self.pace, self.pace.later_passes(self.state)
-        left = self.left - pace.long_prompts * self._sends_long_prompts
-        allowance = min(pace.short_checks, left // (later + 1) - pace.calibration)
-        return allowance if allowance >= LEAST_SHORT else 0
+        needed = self.day.calibration + self.day.short_checks
+        if self._sends_long_prompts:
+            needed += self.day.long_prompts
+        return self.day.short_checks if needed <= self._spare else 0
 
-    def _turns(self, *, has_more: bool) -> list[rota.Turn]:
-        """Without those that the target's own probe makes in this pass."""
-        if self.plan.endpoint.dialect.op != GENERATE:
+    def _turns(self, *, has_more: bool) -> list[rotation.Turn]:
+        """Returns this pass's short checks, without those that the target's own probe makes."""
+        if not self.day.has_short_checks:
             return []
-        own = {step.name for step in self._long_steps} if self._sends_long_prompts else set()
-        if self._short_allowance:
-            line = rota.in_line(
-                self.plan.endpoint.accounts, self.state.short_checks, self.state.passes
-            )
-            left_out = own | steps_to_skip(self.target.skip)
-            line = [turn for turn in line if turn.check.name not in left_out]
-            return rota.fitting(line, self._short_allowance)
-        return [] if has_more else [rota.plainest()]
+        if not self._short_allowance:
+            return [] if has_more else [rotation.plainest()]
+        left_out = steps_to_skip(self.target.skip)
+        if self._sends_long_prompts:
+            left_out = left_out | {step.name for step in self._long_steps}
+        line = rotation.in_line(self.plan.endpoint.accounts, self.state.short_checks)
+        line = [turn for turn in line if turn.check.name not in left_out]
+        return rotation.fitting(line, self._short_allowance)
 
     def _steps_of(self, finding: Standing, rerun: Rerun) -> list[Step]:
         """With the trials that the evidence lacks, as far as the budget goes."""
@@ -160,7 +148,7 @@ class Planner:
         for step in (step_from(table, "the retest") for table in rerun.steps):
             if isinstance(step, Lengths):
                 affordable = (
-                    _FOR_THE_RETEST * (self._budget - self.pace.calibration) / sum(rerun.lengths)
+                    _FOR_THE_RETEST * (self._budget - self.day.calibration) / sum(rerun.lengths)
                 )
                 trials = max(lacking * unnamed, 0 if finding.trials_passed else step.trials)
                 while trials > 1 and trials_for_each(replicas, trials) > affordable:
@@ -176,7 +164,7 @@ class Planner:
     @property
     def _budget(self) -> int:
         """A round, or half of what is left, may go before the later passes."""
-        a_round = self.pace.calibration + 2 * self.pace.long_prompts
+        a_round = self.day.calibration + 2 * self.day.long_prompts
         budget = min(self.left, max(self._spare, a_round, self.left // 2))
         return min(budget, self.target.token_cap or budget)
 
@@ -184,11 +172,11 @@ class Planner:
         self,
         *,
         long: list[Step],
-        turns: list[rota.Turn],
+        turns: list[rotation.Turn],
         retest: list[Step] | None = None,
         is_of_lengths: bool = False,
     ) -> Pass:
-        if not long and (self.left < self.pace.cheapest_pass or not (turns or retest)):
+        if not long and (self.left < self.day.cheapest_pass or not (turns or retest)):
             raise UsageError(f"only {max(0, self.left):,} tokens of the daily budget are left")
         knows_the_edge = bool(long) and not is_of_lengths
         short: list[Step] = [
@@ -205,7 +193,7 @@ class Planner:
         budget = self._budget
         if not retest and not self._is_overdue:
             # An anomaly that cannot be decided must not take the rest of the day's budget.
-            budget = min(budget, max(plan.budget, 3 * self.pace.long_prompts * bool(long)))
+            budget = min(budget, max(plan.budget, 3 * self.day.long_prompts * bool(long)))
             if long:  # nor may a further round, where some replica is long in getting its turn
                 budget = min(budget, max(self._spare, self._ample_round))
         agenda = Agenda(

@@ -5,19 +5,22 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import filelock
-from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
+from prometheus_client import CollectorRegistry, write_to_textfile
 
 from canary.errors import UsageError
+from canary.watch import page, status
 from canary.watch.config import Config
 from canary.watch.delivery import Courier
 from canary.watch.metrics import Metrics
 from canary.watch.model_list import ModelList
-from canary.watch.shelf import Shelf
+from canary.watch.recorder import Recorder
+from canary.watch.server import start_server
 from canary.watch.slots import Slots
+from canary.watch.store import StateStore
 from canary.watch.watcher import Watcher, log
 
 _TICK = 1.0
@@ -45,9 +48,16 @@ def locked(config: Config) -> Iterator[None]:
 class Schedule:
     def __init__(self, config: Config) -> None:
         self._config = config
-        shelf, targets = Shelf(config), config.targets
-        self._singles = [Watcher(config, shelf, t) for t in targets if not t.has_many_models]
-        self._lists = [ModelList(config, shelf, t) for t in targets if t.has_many_models]
+        states, targets = StateStore(config), config.targets
+        self._states, self._recorder = states, Recorder(config)
+        with suppress(OSError):  # each target tries again, and reports the trouble
+            self._recorder.add([])
+        self._singles = [
+            Watcher(config, states, t, self._recorder) for t in targets if not t.has_many_models
+        ]
+        self._lists = [
+            ModelList(config, states, t, self._recorder) for t in targets if t.has_many_models
+        ]
         self._slots = Slots(config.targets)
         self._registry = CollectorRegistry()
         self._registry.register(Metrics(lambda: self.watchers))
@@ -76,13 +86,7 @@ class Schedule:
 
     async def forever(self) -> None:
         if address := self._config.listen:
-            try:
-                server, _ = start_http_server(address[1], address[0], self._registry)
-            except OSError as error:
-                raise UsageError(
-                    f"{self._config.path}: listen: cannot use port {address[1]}: {error.strerror}"
-                ) from None
-            log.info("metrics are at http://%s:%d/metrics", address[0], server.server_port)
+            self._listen_at(*address)
         async with asyncio.TaskGroup() as group:
             for watcher in self._singles:
                 group.create_task(self._keep_watching(watcher, lambda: True))
@@ -95,6 +99,27 @@ class Schedule:
                 await asyncio.sleep(
                     min(_TEXTFILE_SECONDS, *(t.interval for t in self._config.targets))
                 )
+
+    def _listen_at(self, host: str, port: int) -> None:
+        loop = asyncio.get_running_loop()
+
+        async def rows() -> list[status.Row]:
+            watched = [(each.target, each.state) for each in self.watchers]
+            return status.rows_of(self._config, watched, self._states)
+
+        def status_page() -> str:
+            """It runs in the server's thread, so the states are read in the watch's own."""
+            now = asyncio.run_coroutine_threadsafe(rows(), loop).result()
+            return page.render(self._config.state, now, on_damage=self._recorder.doubt)
+
+        try:
+            port = start_server(host, port, self._registry, status_page)
+        except OSError as error:
+            raise UsageError(
+                f"{self._config.path}: listen: cannot use port {port}: {error.strerror}"
+            ) from None
+        root = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        log.info("metrics are at %s/metrics, and the status page at %s/", root, root)
 
     async def _keep_listing(self, models: ModelList, group: asyncio.TaskGroup) -> None:
         started = 0
@@ -140,7 +165,7 @@ class Schedule:
                 async with self._slots.looks:
                     await watcher.preflight()
             if watcher.is_due(probe_after):
-                async with watcher.purse.turn, self._slots.probes:
+                async with watcher.budget.turn, self._slots.probes:
                     await watcher.probe()
         except Exception as error:
             _report_crash(watcher, error)

@@ -11,7 +11,8 @@ from canary.history.history import History
 from canary.judge.replicas import ReplicaStatus
 from canary.model.events import Hint, Party, Stored
 from canary.text import listed
-from canary.watch.ledger import Ledger
+from canary.watch.ledger import Entry
+from canary.watch.spending import DailySpending
 from canary.watch.standing import Standing
 
 Alert = Literal["unknown", "clean", "inconclusive", "suspect", "leak"]
@@ -58,6 +59,17 @@ def utc(timestamp: float) -> str:
     return f"{datetime.fromtimestamp(timestamp, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
+def to_the_minute(timestamp: float) -> str:
+    """Returns the time in UTC, as a table has it."""
+    return f"{datetime.fromtimestamp(timestamp, UTC):%Y-%m-%d %H:%M}"
+
+
+def in_iso(timestamp: float | None) -> str | None:
+    if timestamp is None:
+        return None
+    return datetime.fromtimestamp(timestamp, UTC).isoformat(timespec="seconds")
+
+
 class Mark(BaseModel):
     """One probe, and what the deployment looked like at the time."""
 
@@ -70,16 +82,22 @@ class Mark(BaseModel):
 
 
 class Costs(BaseModel):
-    """In tokens, as earlier passes found them."""
+    """In tokens. The first two are measured once, and again only after a change."""
 
     calibration: int | None = None
     long_prompts: int | None = None  # one round, to every replica
+    expected_round: int = 0  # the same, as it follows from the engine's limits
     surcharge: NonNegativeInt = 0  # what a gateway and the model add to each request
+
+    @property
+    def of_a_round(self) -> int:
+        return max(1, self.expected_round, self.long_prompts or 0)
 
 
 class State(BaseModel):
     format: int = FORMAT
-    ledger: Ledger = Ledger()
+    spending: DailySpending = Field(default=DailySpending(), alias="ledger")
+    unrecorded: list[Entry] = []  # they wait here until the ledger has them
     pending: Pending | None = None
 
     findings: list[Standing] = []
@@ -89,6 +107,8 @@ class State(BaseModel):
     remedy: str = ""
     last_run: str | None = None
     blind_probes: int = 0  # inconclusive ones in a row
+    recorded: Alert | None = None  # the state that the ledger was last given
+    since: float | None = None  # when that state began, if it is known
 
     announced: Alert | None = None  # what the webhooks were last told
     announced_action: str = ""
@@ -110,6 +130,7 @@ class State(BaseModel):
     # What was learnt of the deployment.
     url: str | None = None
     model: str | None = None
+    dialect: str | None = None  # if the model turned out to serve embeddings or rerank
     settings: str | None = None  # those keys of the config on which the rest depends
     edge: int | None = None
     safe_when_clean: int | None = None
@@ -129,7 +150,7 @@ class State(BaseModel):
 
     @property
     def spent_today(self) -> int:
-        return self.ledger.tokens_today + (self.pending.reserved if self.pending else 0)
+        return self.spending.tokens_today + (self.pending.reserved if self.pending else 0)
 
     @property
     def gravest(self) -> Standing | None:
@@ -203,10 +224,15 @@ class State(BaseModel):
             if after.get(name, was) != was
         ]
 
+    def changes_since(self, known: Facts) -> list[str]:
+        """Says how `known_facts` differs from what it was. A fact that is new is no change."""
+        now = self.known_facts
+        return [_change(name, was, now[name]) for name, was in known.items() if now[name] != was]
+
     def settle(self, tokens: int, passes: int = 0) -> None:
         """A run across midnight is charged to the later day, having been held against both."""
         self.pending = None
-        self.ledger.charge(tokens, passes)
+        self.spending.charge(tokens, passes)
 
     def news_among(self, facts: Facts) -> list[str]:
         return [
@@ -230,6 +256,7 @@ class State(BaseModel):
     def start_afresh(self) -> None:
         self.last_started, self.last_round, self.hints = None, None, []
         self.passed_long_prompts = dict.fromkeys(self.passed_long_prompts)
+        self.costs.calibration = self.costs.long_prompts = None
         for finding in self.findings:
             finding.trials_passed = 0
 

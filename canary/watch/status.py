@@ -1,116 +1,219 @@
-"""`canary watch --status`. It only reads the state, so it works beside a running watch."""
+"""A row for each model, for `--status` and the status page. It works beside a running watch."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 from canary.config.options import Options
 from canary.errors import UsageError
 from canary.render.brief import verify_command
-from canary.screen import Line, Screen, Section, sentences
+from canary.screen import Line, Screen, Section, Table, Tone, sentences
+from canary.text import counted, listed
 from canary.watch import alerts
 from canary.watch.config import Config, Target
+from canary.watch.ledger import Ledger
 from canary.watch.models import is_itself_shown, is_shown, name_for
-from canary.watch.shelf import Shelf, damaged, hand_over, load_state
-from canary.watch.state import State, utc
+from canary.watch.state import Alert, State, in_iso, is_recent, to_the_minute, utc
+from canary.watch.store import StateStore, damaged, hand_over, load_state
 from canary.wire.endpoint import Endpoint
 
 FORMAT = 1
-_NOT_WATCHED = " (not in the config)"
+HEADS = ("Target", "Model", "State", "Since", "Long prompts passed", "Tokens today")
+
+_LATE = 3  # intervals without a pass, as in the rule CanaryBlind
 _WORST_FIRST = ("leak", "suspect", "inconclusive", "unknown", "clean")
 
 
-def state_of(config: Config, target: Target, shelf: Shelf | None = None) -> State:
+def state_of(config: Config, target: Target, states: StateStore | None = None) -> State:
     """As the watch will have it, even if the config was edited since it last ran."""
-    shelf = shelf or Shelf(config)
+    states = states or StateStore(config)
     try:
         url = load_state(config.state_file(target.name)).url or ""
         with suppress(UsageError):  # this shell may lack the keys
             url = Endpoint(target.url, Options(model=target.model, dialect=target.dialect)).shown
             url = Endpoint(target.url, target).shown
-        state = shelf.open(target, url)
+        state = states.open(target, url)
     except UsageError as error:
         return damaged(error)
-    for _, former in shelf.findings_left(target, url):
+    for _, former in states.findings_left(target, url):
         hand_over(former, state)
     return state
 
 
-def _states(config: Config) -> Iterator[tuple[str, State]]:
-    shelf = Shelf(config)
+@dataclass(frozen=True)
+class Row:
+    """One model, as the status table and the status page show it."""
+
+    name: str
+    model: str | None
+    state: Alert
+    since: float | None
+    long_prompts: float | None  # when they last passed
+    spent_today: int
+    reason: str
+    actions: list[str]  # what somebody should do now
+    is_watched: bool
+    whole: State
+
+    @property
+    def label(self) -> str:
+        return self.name if self.is_watched else f"{self.name} (not in the config)"
+
+    @property
+    def tone(self) -> Tone:
+        return "inconclusive" if self.state == "unknown" else self.state
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        """The texts that go under `HEADS`."""
+        return (
+            self.label,
+            self.model or "-",
+            self.state.upper(),
+            to_the_minute(self.since) if self.since else "-",
+            to_the_minute(self.long_prompts) if self.long_prompts else "never",
+            f"{self.spent_today:,}",
+        )
+
+
+def rows_of(config: Config, watched: list[tuple[Target, State]], states: StateStore) -> list[Row]:
+    """Returns a row for each, and for each finding whose target has left. The worst come first."""
+    rows = [_row(config, target.name, state, target) for target, state in watched]
+    rows += [_row(config, name, state, None) for name, state in states.abandoned()]
+    return sorted(rows, key=lambda row: _WORST_FIRST.index(row.state))
+
+
+def stored_rows(config: Config) -> list[Row]:
+    states = StateStore(config)
+    watched: list[tuple[Target, State]] = []
     for target in config.targets:
-        state = state_of(config, target, shelf)
+        state = state_of(config, target, states)
         if not target.has_many_models or is_itself_shown(state):
-            yield target.name, state
+            watched.append((target, state))
         for model in state.models if target.has_many_models else ():
-            name = name_for(target, model)
-            own = state_of(config, target.for_model(name, model), shelf)
-            if is_shown(model, own, state):
-                yield name, own
-    for name, state in shelf.abandoned():
-        yield f"{name}{_NOT_WATCHED}", state
+            of_model = target.for_model(name_for(target, model), model)
+            if is_shown(model, own := state_of(config, of_model, states), state):
+                watched.append((of_model, own))
+    return rows_of(config, watched, states)
 
 
-def _worst_first(config: Config) -> list[tuple[str, State]]:
-    return sorted(_states(config), key=lambda each: _WORST_FIRST.index(each[1].alert))
+def _row(config: Config, name: str, state: State, target: Target | None) -> Row:
+    since = state.since if state.recorded == state.alert else None
+    if not since and state.first_bad:  # an earlier release kept only this
+        since = state.first_bad.at
+    return Row(
+        name=name,
+        model=state.model,
+        state=state.alert,
+        since=since,
+        long_prompts=state.last_clean.at if state.last_clean else None,
+        spent_today=state.spent_today,
+        reason=state.reason,
+        actions=list(filter(None, _actions(config, name, state, target))),
+        is_watched=target is not None,
+        whole=state,
+    )
+
+
+def _actions(config: Config, name: str, state: State, target: Target | None) -> Iterator[str]:
+    yield (action := alerts.action(state))
+    if "--accept" in action:
+        yield "A watch takes a scan's options in its config."
+    if not target:
+        folder = config.state_file(name).parent
+        yield f"Put it back in the config or, if it is gone for good, move {folder} away."
+        return
+    if state.is_stopped:
+        yield "No prompt goes to it until you resume the watch."
+    elif state.last_started and not is_recent(state.last_started, _LATE * target.interval):
+        yield f"No pass has begun since {utc(state.last_started)}; see that the watch is running."
+    if state.unsafe:
+        yield f"Its preflight is unsafe: {state.unsafe}. Block longer prompts, or mend the node."
+    if state.unsent:
+        yield f"{counted(len(state.unsent), 'alert')} could not be delivered; see the watch's log."
+
+
+def summary_of(rows: list[Row]) -> str:
+    states = Counter(row.state for row in rows)
+    tally = listed([f"{count:,} {state}" for state, count in states.items()])
+    return f"{counted(len(rows), 'model')}: {tally}."
+
+
+def warnings_of(folder: Path) -> list[str]:
+    return [
+        f"A damaged ledger was set aside as {path.name}, so older passes may be missing."
+        for path in Ledger(folder).damaged_files()
+    ]
 
 
 def screens(config: Config) -> list[Screen]:
-    return [_screen(config, *each) for each in _worst_first(config)]
+    """Returns the table with the lesser actions, and then all that is known of each finding."""
+    rows = stored_rows(config)
+    to_do = [
+        Line(
+            " ".join([row.reason, *row.actions] if row.state != "clean" else row.actions), row.label
+        )
+        for row in rows
+        if row.actions and not row.whole.findings
+    ]
+    sections = [Section("To do", to_do), Section("Note", sentences(*warnings_of(config.state)))]
+    table = Table(HEADS, [row.cells for row in rows], figures=1)
+    worst = rows[0].state if rows else "unknown"
+    tone = rows[0].tone if rows else "inconclusive"
+    subject = f"{summary_of(rows)} Times are in UTC."
+    overview = Screen(worst.upper(), tone, subject, sections, table=table)
+    return [overview, *(_screen(config, row) for row in rows if row.whole.findings)]
 
 
 def as_json(config: Config) -> str:
     targets = [
-        alerts.fields(name, state)
+        alerts.fields(row.label, row.whole)
         | {
-            "is_probed": not state.is_stopped,
-            "retest": state.gravest and state.gravest.retested,
-            "unsafe_preflight": state.unsafe,
-            "spent_today": state.spent_today,
-            "unsent_alerts": len(state.unsent),
+            "since": in_iso(row.since),
+            "long_prompts_at": in_iso(row.long_prompts),
+            "is_probed": not row.whole.is_stopped,
+            "retest": row.whole.gravest and row.whole.gravest.retested,
+            "unsafe_preflight": row.whole.unsafe,
+            "spent_today": row.spent_today,
+            "unsent_alerts": len(row.whole.unsent),
         }
-        for name, state in _worst_first(config)
+        for row in stored_rows(config)
     ]
     worst = targets[0]["state"] if targets else "unknown"
     return json.dumps({"format": FORMAT, "state": worst, "targets": targets}, indent=2)
 
 
-def _screen(config: Config, name: str, state: State) -> Screen:
+def _screen(config: Config, row: Row) -> Screen:
+    """Returns what to do about a finding, what happened, and the commands for later."""
+    state = row.whole
     facts, finding = dict(alerts.described(state)), state.gravest
-    subject = f"{facts.pop('model', 'the model')} at {state.url}" if state.url else "not probed yet"
-    subject += f", replica {faulty}" if (faulty := facts.pop("faulty replicas", "")) else ""
+    assert finding
+    subject = f"{facts.pop('model', 'the model')} at {state.url}"
+    if faulty := facts.pop("faulty replicas", ""):
+        subject += f", replica {faulty}"
     audit, evidence = facts.pop("who was affected", ""), facts.pop("evidence", "")
-    more = {
-        "last retest": finding and finding.retested,
-        "unsafe preflight": state.unsafe,
-        "last probe began": state.last_started and utc(state.last_started),
-        "unsent alerts": len(state.unsent),
-    }
-    told = [Line(str(text), label) for label, text in (facts | more).items() if text]
-    rerun = finding.rerun if finding else None
-    commands = {
-        "Who was affected": audit,
-        "Check the fix": finding
-        and finding.run
-        and verify_command(finding.run, state.url or "URL", rerun.start if rerun else None),
-        "Probe again": state.is_stopped and config.command("resume", name),
-    }
+    facts["last retest"] = finding.retested or ""
+    facts["last probe began"] = utc(state.last_started) if state.last_started else ""
+    cause = finding.likely_cause and f"Likely cause (inferred): {finding.likely_cause}"
+    told = [Line(text, label) for label, text in facts.items() if text]
+
+    commands = {"Who was affected": audit}
+    if finding.run:
+        start = finding.rerun.start if finding.rerun else None
+        commands["Check the fix"] = verify_command(finding.run, state.url or "URL", start)
+    if state.is_stopped and row.is_watched:
+        commands["Probe again"] = config.command("resume", row.name)
     later = [Line(text, label, is_a_command=True) for label, text in commands.items() if text]
-    stopped = "No prompt goes to it until you resume the watch." * state.is_stopped
-    action, cause = alerts.action(state), finding and finding.likely_cause
-    where = "A watch takes a scan's options in its config." * ("--accept" in action)
-    why = sentences(state.reason, f"Likely cause (inferred): {cause}" * bool(cause))
-    if name.endswith(_NOT_WATCHED):
-        folder = config.state_file(name.removesuffix(_NOT_WATCHED)).parent
-        stopped = f"Put it back in the config or, if it is gone for good, move {folder} away."
-        later = [line for line in later if line.label != "Probe again"]
     return Screen(
-        f"{name}: {state.alert.upper()}",
-        "inconclusive" if state.alert == "unknown" else state.alert,
+        f"{row.label}: {row.state.upper()}",
+        row.tone,
         subject,
         [
-            Section("Do now", sentences(action, where, stopped)),
-            Section("What happened", [*why, *told]),
+            Section("Do now", sentences(*row.actions)),
+            Section("What happened", [*sentences(row.reason, cause), *told]),
             Section("Later", later),
         ],
         evidence and f"Keep this evidence: {evidence}",

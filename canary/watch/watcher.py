@@ -13,6 +13,8 @@ from canary.files import hidden_twin
 from canary.history import store
 from canary.history.history import History
 from canary.judge.reasons import Reason
+from canary.model.events import GENERATE
+from canary.planning.models import for_scoring, other_api_in
 from canary.planning.plan import make_plan
 from canary.planning.rerun import Rerun
 from canary.planning.runner import execute, new_run_name
@@ -21,15 +23,17 @@ from canary.prompts.canaries import Registry
 from canary.render.judged import Judged
 from canary.run import conclude
 from canary.text import printable
-from canary.watch import alerts, notes, outcomes
+from canary.watch import alerts, entries, notes, outcomes
+from canary.watch.budget import DailyBudget
 from canary.watch.config import Config, Target
+from canary.watch.ledger import Entry, Event
 from canary.watch.looks import Looks
-from canary.watch.pacing import Pace, one_probe
-from canary.watch.passes import Pass, Planner, to_retest
-from canary.watch.purse import Purse
+from canary.watch.passes import Pass, Planner, expected_round, to_retest
+from canary.watch.plan import DailyPlan, one_probe
+from canary.watch.recorder import Recorder
 from canary.watch.recovery import rerun_for
-from canary.watch.shelf import Shelf, damaged, hand_over, load_state, save_state
-from canary.watch.state import Mark, Pending, State, is_recent
+from canary.watch.state import Agenda, Facts, Mark, Pending, State, is_recent
+from canary.watch.store import StateStore, damaged, hand_over, load_state, save_state
 from canary.watch.supervisor import PassSupervisor
 from canary.wire.endpoint import Endpoint
 
@@ -40,19 +44,26 @@ _AFTER_AN_OUTAGE = 300  # seconds
 
 class Watcher:
     def __init__(
-        self, config: Config, shelf: Shelf, target: Target, purse: Purse | None = None
+        self,
+        config: Config,
+        states: StateStore,
+        target: Target,
+        recorder: Recorder | None = None,
+        budget: DailyBudget | None = None,
     ) -> None:
-        self.target, self._config, self._shelf = target, config, shelf
-        self._probe, self._url = target.load_probe(), Endpoint(target.url, target).shown
+        """Without a recorder, its rows for the ledger wait in its state."""
+        self._recorder = recorder
+        self.target, self._config, self._states = target, config, states
+        endpoint = Endpoint(target.url, target)
+        self._probe, self._url, self._op = target.load_probe(), endpoint.shown, endpoint.dialect.op
         self.runs = config.state.resolve() / target.name / "runs"
         self._stand_in_file = config.state_file(target.name).with_name("while-damaged.json")
         self.errors: Counter[str] = Counter()
         self.looks = Looks(target)
         self.is_damaged = False
         self.state = State()
-        self.purse = purse or Purse(target, list(shelf.spenders_before(target, self._url)))
-        self.purse.holders.append(self)
-        self._pace: Pace | None = None
+        self.budget = budget or DailyBudget(target, list(states.spenders_before(target, self._url)))
+        self.budget.holders.append(self)
         self._was_unanswered = False
         self.open()
 
@@ -62,7 +73,7 @@ class Watcher:
         with suppress(UsageError):
             told = load_state(self._stand_in_file)
         try:
-            state = self._shelf.open(self.target, self._url)
+            state = self._states.open(self.target, self._url)
         except UsageError as error:
             if not self.is_damaged:
                 self.state, self.is_damaged = damaged(error), True
@@ -79,7 +90,7 @@ class Watcher:
                 self._stand_in_file.unlink()
 
     def inherit(self) -> None:
-        for name, former in self._shelf.findings_left(self.target, self._url):
+        for name, former in self._states.findings_left(self.target, self._url):
             self.take_over(name, former)
 
     def take_over(self, name: str, former: State) -> None:
@@ -89,7 +100,9 @@ class Watcher:
         was, has_findings = former.alert, bool(former.findings)
         hand_over(former, self.state)
         if has_findings:
-            former.announced = "unknown"
+            former.announced = former.recorded = "unknown"
+            moved = f"Its finding now stands under the name {self.target.name}."
+            self.state.unrecorded.append(entries.of_an_event(name, former, "dismissal", moved))
             if self._config.webhooks:
                 self.state.queue(alerts.of_a_new_name(name, was, self.target.name, self.state))
             self._announce()
@@ -98,23 +111,55 @@ class Watcher:
 
     def save(self) -> bool:
         path = self._stand_in_file if self.is_damaged else self._config.state_file(self.target.name)
+        self._record_a_new_state()
         try:
             save_state(path, self.state)
         except OSError as error:
             self.report_error("disk", f"cannot save {path}: {error.strerror}")
             return False
+        finally:
+            self._hand_to_the_ledger()
         return True
+
+    def record(self, event: Event, detail: str, run: str | None = None) -> None:
+        self._add_row(entries.of_an_event(self.target.name, self.state, event, detail, run))
+
+    def _add_row(self, entry: Entry) -> None:
+        if not self.target.has_many_models:  # its models have rows of their own
+            self.state.unrecorded.append(entry)
+
+    def _record_a_new_state(self) -> None:
+        state = self.state
+        if state.alert != state.recorded:
+            state.recorded, state.since = state.alert, time.time()
+            self.record("alert", state.reason, state.evidence)
+
+    def _hand_to_the_ledger(self) -> None:
+        if not self._recorder:
+            return
+        try:
+            self._recorder.add(self.state.unrecorded)
+        except OSError as error:
+            self.report_error("disk", f"cannot add to the ledger yet: {error.strerror}")
+        else:
+            self.state.unrecorded = []
 
     def report_error(self, kind: str, message: str) -> None:
         self.errors[kind] += 1
         log.error("%s: %s", self.target.name, printable(message))
 
     @property
+    def daily_plan(self) -> DailyPlan:
+        if self.state.dialect or self._op != GENERATE:
+            return DailyPlan.of_whole_probes(self.target, self.state)
+        return DailyPlan.of(self.target, self.state, self.budget.share_of(self.state))
+
+    @property
     def wait(self) -> float:
         """Seconds between passes."""
         if self._was_unanswered and self.state.blind_probes < self.target.blind_probes:
             return min(self.target.interval, _AFTER_AN_OUTAGE)
-        return self._pace.wait(self.target, self.purse.left) if self._pace else self.target.interval
+        return self.daily_plan.wait(self.target, self.budget.left)
 
     def is_due(self, after: float) -> bool:
         may_probe = not self.is_damaged and not self.state.is_stopped
@@ -149,6 +194,7 @@ class Watcher:
             state.outcome = "unknown"
             state.cause = f"Its finding was {'dismissed by hand' if dismissed else 'accepted'}."
             state.first_bad = state.first_bad if state.findings else None
+            self.record("dismissal", state.cause, dropped[0].run)
             self._announce()
         if resumed is None and dismissed is None and not accepted:
             return
@@ -164,14 +210,21 @@ class Watcher:
     async def preflight(self) -> None:
         """Costs no tokens. A change in the deployment makes the next pass due at once."""
         state, was_unsafe = self.state, bool(self.state.unsafe)
+        before = dict(state.known_facts)
         if self.is_damaged or not await self.looks.take(state):
             return
+        self._record_changes(before)
         if bool(state.unsafe) != was_unsafe:
             status = self.looks.status
             log.warning("%s: preflight is %s. %s", self.target.name, status, state.unsafe or "")
             if self._config.webhooks:
                 state.queue(alerts.of_preflight(self.target.name, state))
         self.save()
+
+    def _record_changes(self, before: Facts) -> None:
+        """Records a new version, limit or answering model."""
+        if changes := self.state.changes_since(before):
+            self.record("change", "; ".join(changes))
 
     async def probe(self) -> None:
         state, name = self.state, new_run_name()
@@ -205,12 +258,14 @@ class Watcher:
 
     async def planner(self, rerun: Rerun | None = None) -> Planner:
         target, state, options = self.target, self.state, self.target.scan_options
+        probe = None if state.dialect else self._probe  # embeddings and rerank have their own
+        if state.dialect:
+            options = for_scoring(options, state.dialect)
         if rerun and rerun.start:
             options = with_saved(rerun.start, target.url, options)
-        plan = await make_plan(target.url, options, self._probe, state.hints)
-        planner = Planner.of(target, state, plan, self.purse.share_of(state), self.purse.left)
-        self._pace = planner.pace
-        return planner
+        plan = await make_plan(target.url, options, probe, state.hints)
+        state.costs.expected_round = expected_round(target, state, plan)
+        return Planner(target, state, plan, self.daily_plan, self.budget.left)
 
     async def _plan(self) -> tuple[Pass, Rerun | None]:
         self._check_the_surcharge()
@@ -229,8 +284,8 @@ class Watcher:
 
     def _check_the_surcharge(self) -> None:
         """The day's first probe may spend what there is, since the gateway may have changed."""
-        left, surcharge = self.purse.left, self.state.costs.surcharge
-        least = one_probe([], surcharge) if self.purse.spent_today else surcharge
+        left, surcharge = self.budget.left, self.state.costs.surcharge
+        least = one_probe([], surcharge) if self.budget.spent_today else surcharge
         if one_probe([]) <= left < least:
             raise UsageError(
                 f"only {left:,} tokens of the daily budget are left, and each request is billed "
@@ -247,24 +302,41 @@ class Watcher:
         # In a thread, so that other targets' timings do not stall. If this is cancelled, the
         # run stays pending, and the next start settles it.
         run = await asyncio.to_thread(conclude, history, folder)
-        state, verdict = self.state, run.verdict
-        was_resumed = any(finding.is_resumed for finding in state.findings)
+        fields = run.verdict.model_dump(mode="json")
+        row = await asyncio.to_thread(
+            entries.of_a_pass, self.target.name, folder, fields, self.target.interval
+        )
+        state, verdict = self.state, run.verdict.verdict
         state.settle(history.spent, passes=1)
         state.remember_canaries(history)
         state.objects = list(history.objects.values()) if history.steps else state.objects
-        if verdict.verdict in ("clean", "inconclusive"):
+        if verdict in ("clean", "inconclusive"):
             state.prunable.append(folder.name)
-        if verdict.verdict == "inconclusive" and (not history.end or history.interrupted):
+        if dialect := other_api_in(history):
+            state.dialect, state.last_started = dialect, None  # its own probe follows at once
+        elif verdict == "inconclusive" and (not history.end or history.interrupted):
             state.last_started = None  # that says nothing of the engine, so try again
+            self._add_row(row)
         else:
-            outcomes.take_in(state, run, pending.agenda)
-            said = state.gravest and state.gravest.retested if pending.agenda.retest else None
-            said = said or outcomes.reason_of(state, run)
-            said = printable(f"{said} {folder}")
-            log.info("%s: %s. %s", self.target.name, state.alert, said)
-            self._announce(is_news=was_resumed and state.is_stopped)
+            self._take_in(run, pending.agenda, row)
         self._prune()
         self.save()
+
+    def _take_in(self, run: Judged, agenda: Agenda, row: Entry) -> None:
+        state = self.state
+        had_findings, facts = bool(state.findings), dict(state.known_facts)
+        was_resumed = any(finding.is_resumed for finding in state.findings)
+        outcomes.take_in(state, run, agenda)
+        if row.verdict == "clean" and state.alert == "inconclusive":  # it lacks long prompts
+            row = row._replace(verdict="inconclusive", detail=state.cause)
+        self._add_row(row)
+        self._record_changes(facts)
+        if had_findings and not state.findings:
+            self.record("all-clear", alerts.on_an_all_clear(state.never_retested), str(run.path))
+        retested = state.gravest.retested if state.gravest and agenda.retest else None
+        said = printable(f"{retested or outcomes.reason_of(state, run, agenda)} {run.path}")
+        log.info("%s: %s. %s", self.target.name, state.alert, said)
+        self._announce(is_news=was_resumed and state.is_stopped)
 
     def note_trouble(self, cause: str) -> None:
         """Of a pass that came to no run."""
@@ -272,6 +344,7 @@ class Watcher:
         state.runs["inconclusive"] = state.runs.get("inconclusive", 0) + 1
         reason = Reason(cause, "Mend what stops the watch, since nothing is being tested.")
         outcomes.note_blindness(state, reason, Mark(at=time.time(), facts=state.facts))
+        self._add_row(entries.of_no_run(self.target.name, state, self.target.interval))
         log.info("%s: inconclusive. %s", self.target.name, printable(cause))
         self._announce()
         self.save()

@@ -24,7 +24,7 @@ Body = dict[str, Any]
 _SECONDS = 10
 _ABOUT_THE_MESSAGE = (400, 413, 422)  # any other status is about the receiver, and may pass
 _SEVERITIES = {"leak": "critical", "suspect": "critical", "unsafe": "error"}
-_SEVERITIES["inconclusive"] = "warning"
+_SEVERITIES |= {"inconclusive": "warning", "test": "info"}
 
 # By host or, behind a relay, by path. Anything else is sent what Slack accepts.
 _URLS: dict[Service, str] = {
@@ -112,6 +112,8 @@ def _pagerduty(webhook: Webhook, message: Message) -> list[Body]:
         events.append(event("trigger", state) | {"payload": payload})
     if was in _SEVERITIES and was != state:
         events.append(event("resolve", was))
+    if state == "test":  # no later message would end it
+        events.append(event("resolve", state))
     return events
 
 

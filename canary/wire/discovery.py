@@ -24,8 +24,9 @@ ROUTES = (*READERS, WORKERS)
 
 _SECONDS = 10
 _BETWEEN_LOOKS = 0.5
-_MODELS, _PROPS = "/v1/models", "/props"
-_FOR_ADMINS = (WORKERS, "/model/info", "/info", "metrics")  # a good key may be refused there
+_MODELS, _PROPS, _MODEL_INFO = "/v1/models", "/props", "/model/info"
+_SCORING = {"embedding": "embeddings", "embeddings": "embeddings", "rerank": "rerank"}
+_FOR_ADMINS = (WORKERS, _MODEL_INFO, "/info", "metrics")  # a good key may be refused there
 
 
 class _Throttled(Exception):
@@ -36,6 +37,7 @@ class _Throttled(Exception):
 class Discovery:
     models: list[str] = field(default_factory=list)
     aliases: list[Any] = field(default_factory=list)
+    scoring: dict[str, str] = field(default_factory=dict)  # the dialect of models that do not chat
     lists_every_model: bool = True
     nodes: list[Node] = field(default_factory=list)
     unseen: list[Node] = field(default_factory=list)  # a router's workers that state no pool
@@ -94,6 +96,7 @@ async def discover(
     entries = [as_dict(entry) for entry in as_list(listing.get("data"))]
     found.models = list(dict.fromkeys(e["id"] for e in entries if isinstance(e.get("id"), str)))
     found.aliases = [name for e in entries for name in as_list(e.get("aliases")) if name]
+    found.scoring = _scoring_models(entries, pages.get(_MODEL_INFO))
     found.is_starting |= listing.get("data") == []
     # Azure lists its catalogue of base models, each with a lifecycle, and not the deployments.
     is_a_catalogue = any("lifecycle_status" in entry for entry in entries)
@@ -104,6 +107,15 @@ async def discover(
         found.nodes.append(Node(context=context, context_source="the model's page"))
     found.unseen = unseen_workers(pages, endpoint.model, endpoint.scrub)
     return found
+
+
+def _scoring_models(entries: list[dict[str, Any]], litellm_page: Any) -> dict[str, str]:
+    """Returns the dialect of each model that is said to serve embeddings or rerank."""
+    kinds = {str(entry.get("id")): entry.get("type") or entry.get("mode") for entry in entries}
+    for entry in map(as_dict, as_list(as_dict(litellm_page).get("data"))):
+        if mode := as_dict(entry.get("model_info")).get("mode"):
+            kinds[str(entry.get("model_name"))] = mode
+    return {model: _SCORING[str(kind)] for model, kind in kinds.items() if str(kind) in _SCORING}
 
 
 async def wait_for_start(endpoint: Endpoint, seconds: float) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 
@@ -36,13 +38,25 @@ def status(*flags):
     return cli("watch", "watch.toml", "--status", *flags, check=True).stdout
 
 
+def table():
+    """Each row of --status: its target, and its state."""
+    rows = status().split("\n\n")[1].splitlines()[1:]
+    return {cells[0]: cells[2] for cells in (re.split(" {2,}", row) for row in rows)}
+
+
 def states_sent(webhook):
     """A later message about the same state only adds to what is known."""
     return [state for state, _ in groupby(call.body["state"] for call in webhook.calls)]
 
 
 def runs():
-    return sorted(Path("watch-state/glm/runs").glob("[!.]*"))
+    return sorted(Path("watch-state/glm/runs").glob("[!.]*"), key=_start_of)
+
+
+def _start_of(run):
+    """A run's name gives only the second."""
+    with (run / "history.jsonl").open() as history:
+        return datetime.fromisoformat(json.loads(next(history))["at"])
 
 
 def switchable(mock, **settings):

@@ -59,7 +59,8 @@ async def pointing_to_its_api(session: Session, halt: Halt) -> Halt:
     for api, body in _OTHER_APIS.items():
         named = {"model": session.model} if session.model else {}
         call = Call((), (), 8, op=SCORE, expects="anything", template={**named, **body})
-        if (await session.send(call.but(route=Route("POST", f"/{api}")), role="setup")).answered:
+        call = call.but(route=Route("POST", f"/{api}"))
+        if (await session.send(call, role="setup", purpose=api)).answered:
             root = session.history.start.url.rstrip("/").removesuffix(session.dialect.route)
             version = "" if re.search(r"/v\d\w*$", root) else "/v1"
             return Halt(

@@ -34,7 +34,7 @@ def load_state(path: Path) -> State:
 
 def save_state(path: Path, state: State) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, state.model_dump_json())
+    write_atomically(path, state.model_dump_json(by_alias=True))
 
 
 def damaged(error: UsageError) -> State:
@@ -46,7 +46,7 @@ def damaged(error: UsageError) -> State:
     )
 
 
-class Shelf:
+class StateStore:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._unreadable: set[str] = set()
@@ -54,11 +54,12 @@ class Shelf:
     def open(self, target: Target, url: str) -> State:
         """What was learnt of another URL, model or size is dropped."""
         state = load_state(self._config.state_file(target.name))
+        state.recorded = state.recorded or state.alert
         settings = target.model_dump_json(include=Target.DEPLOYMENT)
         is_another = state.url != url or target.model not in (None, state.model)
         if (is_another and not target.has_many_models) or state.url != url:
             state.costs, state.facts, state.known_facts, state.edge = Costs(), {}, {}, None
-            state.unsafe, state.objects = None, []
+            state.unsafe, state.objects, state.dialect = None, [], None
             state.passed_long_prompts, state.outcome, state.cause = {}, "unknown", State().cause
         if is_another or state.settings not in (None, settings):
             state.start_afresh()

@@ -4,7 +4,7 @@ import asyncio
 from typing import Protocol
 
 from canary.watch.config import Target
-from canary.watch.pacing import MARGIN
+from canary.watch.plan import MARGIN
 from canary.watch.state import DAY, State, is_recent
 
 
@@ -12,34 +12,36 @@ class Holder(Protocol):
     state: State
 
 
-class Purse:
+class DailyBudget:
     def __init__(self, target: Target, former: list[State]) -> None:
         """`former` holds the states that this target had under other names."""
-        self._budget, self._former = target.daily_budget, former
+        self._tokens, self._former = target.daily_budget, former
         self.holders: list[Holder] = []
-        self.sharers = 1  # how many of them are probed
+        self.sharers: list[Holder] = []  # the models that are probed now
         self.turn = asyncio.Lock()
 
     @property
     def spent_today(self) -> int:
         """Nobody will settle a run that was left under a former name, so it counts for a day."""
         former = (
-            each.spent_today if is_recent(each.last_started, DAY) else each.ledger.tokens_today
+            each.spent_today if is_recent(each.last_started, DAY) else each.spending.tokens_today
             for each in self._former
         )
         return sum(former) + sum(holder.state.spent_today for holder in self.holders)
 
     @property
     def left(self) -> int:
-        return self._budget - self.spent_today
+        return self._tokens - self.spent_today
 
     def share_of(self, state: State) -> int:
-        """Each model gets a round of long prompts, and an equal part of the rest."""
-        if self.sharers == 1:
-            return self._budget
-        rounds = sum(_a_round(holder.state) for holder in self.holders)
-        return _a_round(state) + max(0, self._budget - rounds) // self.sharers
+        """Returns a model's part: one round of its long prompts, and an equal part of the rest."""
+        if len(self.sharers) <= 1:
+            return self._tokens
+        rounds = sum(_a_round(sharer.state) for sharer in self.sharers)
+        if rounds > self._tokens:
+            return self._tokens * _a_round(state) // rounds
+        return _a_round(state) + (self._tokens - rounds) // len(self.sharers)
 
 
 def _a_round(state: State) -> int:
-    return round(MARGIN * (state.costs.long_prompts or 0))
+    return round(MARGIN * state.costs.of_a_round)

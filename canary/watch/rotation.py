@@ -12,8 +12,6 @@ from canary.planning.probe import load_probe
 from canary.sending.rehearsal import Rehearsal
 from canary.sending.scale import Scale
 
-LONGEST_WAIT = 5  # passes
-
 _ANY_CONTEXT = 32_768
 _FEWEST_TRIALS = 4
 
@@ -32,13 +30,17 @@ class Turn:
 
 
 @cache
-def _turns(accounts: int) -> list[Turn]:
+def _cycle(accounts: int) -> list[Turn]:
+    """Returns all the turns, in the order in which they come round."""
     options = Options(key_env=tuple(map(str, range(accounts))))
     scale = Scale(options, [], _ANY_CONTEXT)
     steps = load_probe(DEFAULT_PROBE).steps
     checks = (step.one_case_at_a_time() for step in steps if isinstance(step, Check))
     short = (check for check in checks if check.takes_turns and check.is_short(scale))
-    return [turn for check in short for turn in wait_for(_turns_of(check, scale))]
+    by_check = [wait_for(_turns_of(check, scale)) for check in short]
+    # Each check's turns are spread evenly over the cycle, so that none waits long for its next.
+    placed = [(at / len(own), turn) for own in by_check for at, turn in enumerate(own)]
+    return [turn for _, turn in sorted(placed, key=lambda each: each[0])]
 
 
 async def _turns_of(check: Check, scale: Scale) -> list[Turn]:
@@ -53,24 +55,16 @@ async def _turns_of(check: Check, scale: Scale) -> list[Turn]:
     return turns
 
 
-def in_line(accounts: int, last_made: dict[str, int], number: int) -> list[Turn]:
-    """For the pass of this number. A check that has waited too long sends one turn ahead."""
-    line = sorted(_turns(min(accounts, 2)), key=lambda turn: last_made.get(turn.name, -1))
-    by_check: dict[str, list[Turn]] = {}
-    for turn in line:
-        by_check.setdefault(turn.check.name, []).append(turn)
-    overdue = [
-        turns[0]
-        for turns in by_check.values()
-        if number - last_made.get(turns[-1].name, -1) >= LONGEST_WAIT - 1
-    ]
-    return overdue + [turn for turn in line if turn not in overdue]
+def in_line(accounts: int, last_made: dict[str, int]) -> list[Turn]:
+    """Returns the turns, with those that have waited longest first."""
+    return sorted(_cycle(min(accounts, 2)), key=lambda turn: last_made.get(turn.name, -1))
 
 
 def plainest() -> Turn:
-    return wait_for(_turns_of(Plain(requests=_FEWEST_TRIALS), Scale(Options(), [], _ANY_CONTEXT)))[
-        0
-    ]
+    """Returns a few plain prompts, for a pass that has no allowance for more."""
+    scale = Scale(Options(), [], _ANY_CONTEXT)
+    [turn, *_] = wait_for(_turns_of(Plain(requests=_FEWEST_TRIALS), scale))
+    return turn
 
 
 def fitting(line: list[Turn], tokens: int) -> list[Turn]:

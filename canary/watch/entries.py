@@ -1,0 +1,112 @@
+"""Makes the ledger's rows: of what a watch has just seen, and of what an older state holds."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from canary.errors import UsageError
+from canary.history import store
+from canary.text import printable
+from canary.watch.ledger import Entry, Event
+from canary.watch.state import State
+from canary.watch.store import load_state
+
+ALARMS = ("suspect", "leak")
+
+_LONGEST_TEXT = 300  # characters
+_USUAL_INTERVAL = 3600  # seconds; an older state does not hold its own
+_AS_FAR_AS_KNOWN = "A later pass was clean. The finding may have ended before it."
+
+
+def digest_of(run: Path) -> str | None:
+    """Returns the SHA-256 of a run's history, or None if that cannot be read."""
+    with suppress(OSError), (run / store.FILE).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def _short(text: str | None) -> str | None:
+    return text and printable(text)[:_LONGEST_TEXT]
+
+
+def of_an_event(
+    name: str, state: State, event: Event, detail: str, run: str | None = None
+) -> Entry:
+    model, run = _short(state.model), run and Path(run).name
+    return Entry(name, time.time(), event, model, state.alert, _short(detail), run)
+
+
+def of_a_pass(name: str, run: Path, verdict: dict[str, Any], interval: float) -> Entry:
+    """`verdict` is as the run's verdict.json has it."""
+    sound = [row for row in verdict["coverage"] if row["status"] in ("sound", "accepted")]
+    is_clean = verdict["verdict"] == "clean"
+    return Entry(
+        target=name,
+        at=datetime.fromisoformat(verdict["started"]).timestamp(),
+        event="pass",
+        model=_short(verdict["model"]),
+        verdict=verdict["verdict"],
+        detail=None if is_clean else _short(verdict["reason"]),
+        run=run.name,
+        sha256=digest_of(run),
+        tokens=verdict["tokens_sent"] + verdict["tokens_generated"],
+        seconds=verdict["seconds"],
+        interval=interval,
+        long_prompts=is_clean and any(row["tokens"] for row in sound),
+        checks=",".join(sorted({row["family"] for row in sound if not row["tokens"]})),
+    )
+
+
+def of_no_run(name: str, state: State, interval: float) -> Entry:
+    """Returns the row of a pass that was due, and could send nothing."""
+    entry = of_an_event(name, state, "pass", state.cause)
+    return entry._replace(verdict="inconclusive", interval=interval)
+
+
+def held_in(folder: Path, interval: float | None = None) -> list[Entry]:
+    """Returns the rows that a target's folder can still give: from its runs, and from its state."""
+    name, interval = folder.name, interval or _USUAL_INTERVAL
+    try:
+        state = load_state(folder / "state.json")
+    except UsageError:
+        state = State()
+    if state.models:
+        return []  # it only lists the models of a pattern
+    passes = {each.run: each for each in _kept_passes(folder, interval)}
+    marks = [(state.last_clean, "clean"), (state.first_bad, state.alert)]
+    for mark, verdict in marks:
+        if mark and mark.run and (run := Path(mark.run).name) not in passes:
+            entry = Entry(name, mark.at, "pass", _short(state.model), verdict, run=run)
+            passes[run] = entry._replace(interval=interval, long_prompts=verdict == "clean")
+    in_order = sorted(passes.values(), key=lambda each: each.at)
+    return [*state.unrecorded, *in_order, *_alerts_behind(name, in_order, state)]
+
+
+def _kept_passes(folder: Path, interval: float) -> Iterator[Entry]:
+    for path in folder.glob("runs/[!.]*/verdict.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            yield of_a_pass(folder.name, path.parent, json.loads(path.read_bytes()), interval)
+
+
+def _alerts_behind(name: str, passes: list[Entry], state: State) -> Iterator[Entry]:
+    """Yields the opening of each incident that the passes show, and its end unless it stands."""
+    stands_since = state.first_bad.at if state.findings and state.first_bad else time.time()
+    is_open = False
+    for each in passes:
+        event = Entry(name, each.at, "alert", each.model, each.verdict, each.detail, each.run)
+        if each.verdict in ALARMS:
+            is_open = True
+            yield event
+        elif each.verdict == "clean" and is_open and each.at < stands_since:
+            is_open = False
+            yield event._replace(event="all-clear", detail=_AS_FAR_AS_KNOWN)
+    if state.findings:
+        standing = of_an_event(name, state, "alert", state.reason, state.evidence)
+        yield standing._replace(at=stands_since)
+    elif is_open and state.runs:  # a state that was lost or is damaged ends nothing
+        yield of_an_event(name, state, "dismissal", "The finding has ended; how is not on record.")

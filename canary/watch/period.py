@@ -1,0 +1,96 @@
+"""A watch's record of a period: a timeline for each target, and whether its runs are untouched."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from canary.errors import UsageError
+from canary.judge.verdict import EXIT_CODES, RANK, VerdictName, worst
+from canary.watch import entries
+from canary.watch.ledger import Damaged, Entry, Ledger
+from canary.watch.status import warnings_of
+from canary.watch.store import load_state
+from canary.watch.timeline import Span, Timeline
+
+_HASHING_THREADS = 4
+
+
+class AlteredRun(NamedTuple):
+    target: str
+    run: str
+    problem: Literal["changed", "missing"]
+
+
+@dataclass(frozen=True)
+class Period:
+    span: Span
+    timelines: list[Timeline]  # the worst first
+    altered: list[AlteredRun]
+    runs_checked: int
+    warnings: list[str]
+
+    @property
+    def state(self) -> VerdictName:
+        """The worst at the period's end. Evidence that was altered vouches for nothing."""
+        states = [t.state for t in self.timelines if not t.has_left or t.state in entries.ALARMS]
+        return worst([*states, "inconclusive" if self.altered or not states else "clean"])
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.state]
+
+
+def period_of(folder: Path, span: Span) -> Period:
+    """It only reads, so it works beside a running watch, and on the state of an earlier release."""
+    ledger, warnings = Ledger(folder), warnings_of(folder)
+    try:
+        timelines = _timelines(folder, ledger, span)
+    except Damaged as error:
+        warnings.append(f"{ledger.path} is damaged ({error}), so only the kept runs are counted.")
+        timelines = _timelines(folder, None, span)
+    except OSError as error:
+        raise UsageError(f"cannot read {ledger.path}: {error.strerror}") from None
+    timelines = [each for each in timelines if not each.is_over]
+    timelines.sort(key=lambda each: (-RANK.index(each.state), not each.incidents, each.name))
+    kept = [entry for each in timelines for entry in _to_be_kept(folder, each)]
+    with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+        altered = list(filter(None, threads.map(lambda entry: _altered(folder, entry), kept)))
+    return Period(span, timelines, altered, len(kept), warnings)
+
+
+def _timelines(folder: Path, ledger: Ledger | None, span: Span) -> list[Timeline]:
+    latest = {each.target: each for each in ledger.latest_of_each_target()} if ledger else {}
+    outside: defaultdict[str, list[Entry]] = defaultdict(list)  # rows that the ledger lacks
+    for path in folder.glob("*/state.json"):
+        with suppress(UsageError):
+            is_known = path.parent.name in latest
+            for entry in load_state(path).unrecorded if is_known else entries.held_in(path.parent):
+                outside[entry.target].append(entry)
+    timelines = []
+    for name in latest.keys() | outside.keys():
+        rows = [*outside[name], *(ledger.bearing_on(name, *span) if ledger else ())]
+        timelines.append(Timeline(name, rows, span, (latest.get(name) or rows[-1]).model))
+    return timelines
+
+
+def _to_be_kept(folder: Path, timeline: Timeline) -> Iterator[Entry]:
+    """Yields the passes whose runs are there, and those with a finding, which are never pruned."""
+    kept = {path.name for path in (folder / timeline.name).glob("runs/*")}
+    for entry in timeline.passes:
+        if entry.sha256 and (entry.run in kept or entry.verdict in entries.ALARMS):
+            yield entry
+
+
+def _altered(folder: Path, entry: Entry) -> AlteredRun | None:
+    assert entry.run
+    run = folder / entry.target / "runs" / entry.run
+    if entries.digest_of(run) == entry.sha256:
+        return None
+    if run.exists():
+        return AlteredRun(entry.target, entry.run, "changed")
+    was_just_pruned = entry.verdict not in entries.ALARMS
+    return None if was_just_pruned else AlteredRun(entry.target, entry.run, "missing")

@@ -1,0 +1,131 @@
+"""A target's fixed plan for a day: short checks in every pass, and long prompts in every Nth.
+
+It follows from the config, the engine's limits and what the first passes cost. So it stays as it
+is until the config or the deployment changes, and an operator can say what ran and when.
+"""
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from canary.model.events import Hint
+from canary.watch.config import Target
+from canary.watch.state import DAY, State
+
+CALIBRATION = 2000  # tokens, on one replica
+CHEAPEST_CHECK = 2500  # tokens, with its controls
+MARGIN = 1.3  # on a usual cost, since chance decides how many prompts reach every replica
+
+_TO_FIND_A_REPLICA = 1400  # tokens
+_REQUESTS = 20  # of calibration and the first controls
+_USUAL_TEMPLATE = 64  # tokens
+_SMALLEST_EDGE = 512  # tokens
+_FILLED = 0.85  # of their allowance, by the short checks that fit it
+_HOURLY = 24  # passes a day
+_RESERVE = 1 / 4  # of a budget that cannot last the day
+
+
+def one_probe(hints: Iterable[Hint], surcharge: int = 0) -> int:
+    """Returns the tokens for the least of long prompts: one on each side of the edge."""
+    edge = min((hint.tokens for hint in hints), default=_SMALLEST_EDGE)
+    return round(2.1 * edge) + CALIBRATION + 500 + _REQUESTS * max(0, surcharge - _USUAL_TEMPLATE)
+
+
+def known_replicas(target: Target, state: State) -> int:
+    """Returns how many replicas each round of long prompts must reach by name."""
+    return max(len(state.replicas), target.replicas if target.replica_header else 1)
+
+
+@dataclass(frozen=True)
+class DailyPlan:
+    """For a sound target. Costs are in tokens."""
+
+    passes: int  # that the budget is shared between
+    calibration: int  # of each pass
+    short_checks: int  # the allowance of each pass; with 0, it sends only a few plain prompts
+    long_prompts: int  # the cost of one round, to every replica
+    long_every: int  # passes
+    has_short_checks: bool = True  # embeddings and rerank have one probe, which every pass makes
+
+    @classmethod
+    def of(cls, target: Target, state: State, budget: int) -> Self:
+        """Pays for one round of long prompts a day, then the short checks, then further rounds."""
+        replicas = known_replicas(target, state)
+        finding_them = _TO_FIND_A_REPLICA * replicas if replicas > 1 else 0
+        calibration = state.costs.calibration or CALIBRATION + finding_them
+        passes = passes_asked(target)
+        if 2 * passes * calibration > budget:
+            passes = min(passes, _HOURLY)  # or calibration alone would take most of the budget
+        for_each_pass = budget / passes - calibration
+        a_round = MARGIN * state.costs.of_a_round
+
+        short = short_checks_asked(target)
+        if short > for_each_pass - a_round / passes:
+            # They have to be thinned. They get a third, or more if every pass can have a round.
+            thinned = max(for_each_pass / 3, for_each_pass - a_round)
+            short = round(min(thinned, for_each_pass - a_round / passes))
+        if short < CHEAPEST_CHECK:
+            short = 0
+
+        if state.costs.of_a_round <= CHEAPEST_CHECK or for_each_pass - short >= a_round:
+            return cls(passes, calibration, short, state.costs.of_a_round, 1)
+        rounds = max(1, passes * (for_each_pass - max(short, CHEAPEST_CHECK)) / a_round)
+        return cls(passes, calibration, short, state.costs.of_a_round, math.ceil(passes / rounds))
+
+    @classmethod
+    def of_whole_probes(cls, target: Target, state: State) -> Self:
+        return cls(passes_asked(target), 0, 0, state.costs.of_a_round, 1, has_short_checks=False)
+
+    @property
+    def rounds(self) -> int:
+        return math.ceil(self.passes / self.long_every)
+
+    @property
+    def cheapest_pass(self) -> int:
+        if not self.has_short_checks:
+            return self.long_prompts
+        return self.calibration + min(CHEAPEST_CHECK, self.long_prompts)
+
+    @property
+    def tokens_a_day(self) -> int:
+        short = self.passes * _FILLED * self.short_checks
+        if not self.short_checks:
+            short = (self.passes - self.rounds) * CHEAPEST_CHECK
+        return round(self.passes * self.calibration + short + self.rounds * self.long_prompts)
+
+    def has_a_round_due(self, state: State) -> bool:
+        return not state.last_round or state.passes - state.last_round[0] >= self.long_every
+
+    def kept_for_later_passes(self, state: State) -> int:
+        """Returns the tokens without which today's later passes would be blind.
+
+        Passes may be made by hand, so the clock alone cannot tell how many are still to come.
+        """
+        by_the_clock = int(self.passes * _share_of_the_day_left())
+        later = max(by_the_clock, self.passes - state.spending.passes_today - 1)
+        return round(MARGIN * later * self.cheapest_pass)
+
+    def wait(self, target: Target, left: int) -> float:
+        """Returns the seconds between passes: the interval, if the budget can keep that up.
+
+        If it cannot, its last quarter is spread over the rest of the day.
+        """
+        affordable = left // max(1, self.cheapest_pass)
+        if not affordable or left > _RESERVE * target.daily_budget:
+            return target.interval
+        return max(target.interval, DAY * _share_of_the_day_left() / (affordable + 1))
+
+
+def passes_asked(target: Target) -> int:
+    return math.ceil(DAY / target.interval)
+
+
+def short_checks_asked(target: Target) -> int:
+    """Returns the tokens that the config allows them in each pass, after its calibration."""
+    return max(0, target.short_checks - CALIBRATION)
+
+
+def _share_of_the_day_left() -> float:
+    return 1 - time.time() % DAY / DAY

@@ -1,0 +1,53 @@
+"""Keeps a running watch's ledger. No trouble with it stops the watch."""
+
+import logging
+
+from canary.watch import entries
+from canary.watch.config import Config
+from canary.watch.ledger import Damaged, Entry, Ledger
+from canary.watch.state import State
+
+log = logging.getLogger("canary.watch")
+
+
+class Recorder:
+    def __init__(self, config: Config) -> None:
+        self._config, self._ledger = config, Ledger(config.state)
+        self._is_open = False
+
+    def add(self, rows: list[Entry]) -> None:
+        """Raises OSError if they could not be added, and so must wait."""
+        try:
+            self._add(rows)
+        except Damaged as error:
+            aside = self._ledger.set_aside()
+            log.error("the ledger is damaged (%s); it is kept as %s, and begun anew", error, aside)
+            self._add(rows)
+
+    def doubt(self) -> None:
+        """Has the whole file checked before the next row, since a reader has met damage."""
+        self._is_open = False
+
+    def _add(self, rows: list[Entry]) -> None:
+        if not self._is_open or not self._ledger.exists:
+            self._ledger.check()
+            self._ledger.add([*rows, *self._catching_up()])
+            self._is_open = True
+        elif rows:
+            self._ledger.add(rows)
+
+    def _catching_up(self) -> list[Entry]:
+        """Returns the rows of the targets that the ledger lacks, and of those that have left."""
+        latest = {entry.target: entry for entry in self._ledger.latest_of_each_target()}
+        rows: list[Entry] = []
+        for path in self._config.state.glob("*/state.json"):
+            if (name := path.parent.name) not in latest:
+                target = self._config.target_of(name)
+                if held := entries.held_in(path.parent, target.interval if target else None):
+                    rows += held
+                    latest[name] = held[-1]
+        for name, entry in latest.items():
+            if not self._config.target_of(name) and entry.event != "removal":
+                gone = State(model=entry.model)
+                rows.append(entries.of_an_event(name, gone, "removal", "It has left the config."))
+        return rows
