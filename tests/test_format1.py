@@ -59,6 +59,6 @@ def test_a_watch_carries_on_within_the_budget_that_sufficed(engine):
     Path("watch-state/chat").mkdir(parents=True)
     state = Path(shutil.copy(STORED / "watch/state.json", "watch-state/chat"))
     state.write_text(re.sub(r'"day":"[^"]+"', '"day":"2000-01-01"', state.read_text()))
-    assert re.search(r"CLEAN +- +20\d\d-", cli("watch", "watch.toml", "--status").stdout)
+    assert re.search(r"\nchat .* 2026-12-26 ", cli("watch", "watch.toml", "--status").stdout)
     assert cli("watch", "watch.toml", "--once").returncode == 0
     assert json.loads(state.read_text())["runs"] == {"clean": 2}

@@ -85,7 +85,7 @@ def test_a_further_round_that_misses_a_replica_leaves_budget_for_the_later_passe
         call.honest(context=16_384)
 
     target = {"url": mock(behave).url, "replica_header": "x-node", "context": 16_384}
-    configure(target | {"interval": "3h", "daily_budget": "420k"})
+    configure(target | {"interval": "3h", "daily_budget": "650k"})
     for _ in range(8):
         states.append(once())
     assert unlucky
@@ -111,10 +111,9 @@ def test_long_prompts_go_in_the_passes_that_check_names(mock):
     server = mock()
     configure({"url": server.url, "context": 4096, "interval": "2h", "daily_budget": "120k"})
     once()
-    once()
     plan = cli("watch", "watch.toml", "--check").stdout
     every = int(re.search(r"long prompts to 1 replica in 1 pass of (\d+)", plan)[1])
-    for _ in range(2 * every):
+    for _ in range(2 * every + 1):
         reason = once().reason
     had_long = [canary.load(run).requests().tokens.max() > 2000 for run in runs()]
     assert [at for at, long in enumerate(had_long) if long][:3] == [0, every, 2 * every]

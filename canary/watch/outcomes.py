@@ -1,7 +1,6 @@
 """Takes what a run has shown into its target's state."""
 
 import time
-from collections import Counter
 from contextlib import suppress
 
 from canary.checks.last_requests import LastRequests
@@ -67,21 +66,23 @@ def note_blindness(state: State, reason: Reason, mark: Mark) -> None:
 
 def _note_what_was_made(state: State, run: Judged, agenda: Agenda, had_a_round: bool) -> None:
     history, verdict, costs = run.history, run.verdict, state.costs
-    spent: Counter[int] = Counter()
+    calibration = controls = 0
     for seen in history.observations.values():
-        is_last = history.steps[seen.request.step] == LastRequests.name  # every pass has those too
-        spent[1 if is_last else seen.request.step] += seen.cost
+        step = seen.request.step
+        if step == 1 or history.steps[step] == LastRequests.name:  # every pass has those too
+            calibration += seen.cost
+        elif step in agenda.long_prompts and seen.request.role in ("calibration", "control"):
+            controls += seen.cost
     made = {experiment.step for experiment in history.experiments.values()}
     state.short_checks |= {n: state.passes for at, n in agenda.short_checks.items() if at in made}
     costs.surcharge = history.surcharge
     if history.steps.keys() - {1}:
-        costs.calibration = costs.calibration or spent[1]
+        costs.calibration = costs.calibration or calibration
     if not had_a_round:
         return
     state.last_round = state.passes, time.time()
-    knew_the_edge = bool(state.hints)  # or the round had to search, which later ones need not
-    if verdict.verdict == "clean" and knew_the_edge and not agenda.retest:
-        costs.long_prompts = costs.long_prompts or sum(spent[n] for n in agenda.long_prompts)
+    if verdict.verdict == "clean" and not agenda.retest:
+        costs.controls = costs.controls or controls
     if verdict.verdict != "inconclusive":
         state.edge, state.hints = verdict.edge, hints_from(run.judge)
         state.safe_when_clean = verdict.safe_tokens if verdict.verdict == "clean" else None

@@ -85,13 +85,13 @@ class Costs(BaseModel):
     """In tokens. The first two are measured once, and again only after a change."""
 
     calibration: int | None = None
-    long_prompts: int | None = None  # one round, to every replica
-    expected_round: int = 0  # the same, as it follows from the engine's limits
+    controls: int | None = None  # that go with a round of long prompts
+    expected_round: int = 0  # its long prompts, as they follow from the limits and the replicas
     surcharge: NonNegativeInt = 0  # what a gateway and the model add to each request
 
     @property
     def of_a_round(self) -> int:
-        return max(1, self.expected_round, self.long_prompts or 0)
+        return max(1, self.expected_round + (self.controls or 0))
 
 
 class State(BaseModel):
@@ -209,6 +209,14 @@ class State(BaseModel):
         passed = self.passed_long_prompts or {UNNAMED: None}
         return [name for name, at in passed.items() if not is_recent(at, within)]
 
+    @property
+    def long_prompts_passed(self) -> float | None:
+        """The last time by which every replica had passed them."""
+        times = list(self.passed_long_prompts.values())
+        if times and all(times):
+            return min(filter(None, times))
+        return self.last_clean.at if self.last_clean else None
+
     def had_a_round(self, within: float) -> bool:
         return is_recent(self.last_round and self.last_round[1], within)
 
@@ -256,7 +264,7 @@ class State(BaseModel):
     def start_afresh(self) -> None:
         self.last_started, self.last_round, self.hints = None, None, []
         self.passed_long_prompts = dict.fromkeys(self.passed_long_prompts)
-        self.costs.calibration = self.costs.long_prompts = None
+        self.costs.calibration = self.costs.controls = None
         for finding in self.findings:
             finding.trials_passed = 0
 

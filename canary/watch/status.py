@@ -109,7 +109,7 @@ def _row(config: Config, name: str, state: State, target: Target | None) -> Row:
         model=state.model,
         state=state.alert,
         since=since,
-        long_prompts=state.last_clean.at if state.last_clean else None,
+        long_prompts=state.long_prompts_passed,
         spent_today=state.spent_today,
         reason=state.reason,
         actions=list(filter(None, _actions(config, name, state, target))),

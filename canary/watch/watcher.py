@@ -374,7 +374,8 @@ class Watcher:
         elif state.alert == "clean" and was in ("leak", "suspect"):
             remark = alerts.on_an_all_clear(state.never_retested)
             state.never_retested = []
-        log.warning("%s: now %s, was %s. %s", name, state.alert, was, f"{action} {remark}".strip())
+        change = f"still {was}" if state.alert == was else f"now {state.alert}, was {was}"
+        log.warning("%s: %s. %s", name, change, f"{action} {remark}".strip())
         if self._config.webhooks:
             state.queue(alerts.of_state(name, was, state, remark))
 

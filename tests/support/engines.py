@@ -48,7 +48,8 @@ def history_of(run):
 
 
 def everything_in(folder):
-    return "".join(path.read_text() for path in Path(folder).rglob("*") if path.is_file())
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return "".join(path.read_text(errors="replace") for path in files)
 
 
 def cli(*arguments, check=False, **settings):
