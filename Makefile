@@ -19,7 +19,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 docs: install
-	$(BIN)/python -m canary.render.explanation > docs/findings.md
+	$(BIN)/python -m canary.report.explanation > docs/findings.md
 
 benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/load.py

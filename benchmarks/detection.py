@@ -21,7 +21,7 @@ from pathlib import Path
 import canary
 from canary.engine.config import HABITS, Config
 from canary.engine.server import serving
-from canary.planning.probe import load_probe
+from canary.scanning.planning.probe import load_probe
 
 SMALL = Config(pool=1024, decode_pool=4608, context=4096, prefill_seconds=0.04, token_seconds=0)
 ROOMY = replace(SMALL, pool=2048, context=2048, decode_pool=8192, token_seconds=0.0005)
@@ -210,9 +210,9 @@ def power(run_all, scale):
 
 
 def awkward(seed):
-    dice = random.Random(seed)
-    some = frozenset(habit for habit in HABITS if dice.random() < 0.3)
-    pool, replicas = dice.choice([1024, 4608]), dice.choice([1, 2])
+    rng = random.Random(seed)
+    some = frozenset(habit for habit in HABITS if rng.random() < 0.3)
+    pool, replicas = rng.choice([1024, 4608]), rng.choice([1, 2])
     return replace(SMALL, pool=pool, habits=some, replicas=replicas, minute=2, seed=seed)
 
 

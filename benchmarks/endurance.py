@@ -28,7 +28,7 @@ def configure(url, targets, **keys):
 
 def kills(server, count=50):
     """Each kill comes at a random moment after the watch has begun to work."""
-    budget, dice, engine = 3000 * count, random.Random(1), server.engine
+    budget, rng, engine = 3000 * count, random.Random(1), server.engine
     configure(server.url, 1, daily_budget=budget, interval=0.05, keep_runs=5)
     state_file, mid_run, opened = Path("watch-state/t0/state.json"), 0, 0
     for _ in range(count):
@@ -36,7 +36,7 @@ def kills(server, count=50):
         with subprocess.Popen(WATCH, stderr=subprocess.DEVNULL) as watch:
             while not state_file.exists() or state_file.stat().st_mtime_ns == before:
                 time.sleep(0.005)
-            time.sleep(dice.uniform(0, 0.8))
+            time.sleep(rng.uniform(0, 0.8))
             watch.kill()
         mid_run += load_state(state_file).pending is not None
         opened += len([canary.load(run) for run in Path("watch-state/t0/runs").glob("[!.]*")])

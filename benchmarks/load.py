@@ -18,7 +18,7 @@ import httpx
 import psutil
 
 import canary
-from canary.prompts.canaries import draw
+from canary.model.canaries import draw
 
 HERE = Path(__file__).parent.resolve()
 AIPERF = HERE.parent / ".engines/aiperf"

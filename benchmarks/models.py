@@ -100,38 +100,38 @@ def sweep(*options):
     print(f"One after another: {apart:.0f} s. Side by side takes {together / apart:.2f} of that.")
 
 
-def a_year_of(name, now, dice):
+def a_year_of(name, now, rng):
     """Yields a model's rows, with a few outages and incidents, and keeps its latest runs."""
     blind_for = 0
     for hours_ago in range(365 * 24, -1, -1):
         at = now - hours_ago * HOUR
-        run = f"{datetime.fromtimestamp(at, UTC):%Y%m%d-%H%M%S}-{dice.randbytes(3).hex()}"
-        history = dice.randbytes(HISTORY_BYTES if hours_ago < KEPT_RUNS else 8)
+        run = f"{datetime.fromtimestamp(at, UTC):%Y%m%d-%H%M%S}-{rng.randbytes(3).hex()}"
+        history = rng.randbytes(HISTORY_BYTES if hours_ago < KEPT_RUNS else 8)
         if hours_ago < KEPT_RUNS:
             (folder := Path("watch-state", name, "runs", run)).mkdir(parents=True)
             (folder / "history.jsonl").write_bytes(history)
-        blind_for = dice.randrange(12) if dice.random() < 0.001 else max(0, blind_for - 1)
+        blind_for = rng.randrange(12) if rng.random() < 0.001 else max(0, blind_for - 1)
         yield Entry(
             *(name, at, "pass", name, "inconclusive" if blind_for else "clean"),
             detail="The engine could not be reached." if blind_for else None,
             run=run,
             sha256=hashlib.sha256(history).hexdigest(),
-            tokens=dice.randrange(15_000, 25_000),
+            tokens=rng.randrange(15_000, 25_000),
             seconds=40,
             interval=HOUR,
             long_prompts=hours_ago % 6 == 0 and not blind_for,
-            checks=",".join(sorted(dice.sample(["burst", "cancel", "crowd", "pairs", "retry"], 3))),
+            checks=",".join(sorted(rng.sample(["burst", "cancel", "crowd", "pairs", "retry"], 3))),
         )
-        if dice.random() < 0.0002 and hours_ago > 9:
+        if rng.random() < 0.0002 and hours_ago > 9:
             yield Entry(name, at + 50, "alert", name, "suspect", "3 answers began too soon.", run)
             yield Entry(name, at + 8 * HOUR, "all-clear", name, "clean", "Its retest passed.")
 
 
 def ledger():
-    names, dice, port = [f"model-{number}" for number in range(100)], random.Random(1), free_port()
+    names, rng, port = [f"model-{number}" for number in range(100)], random.Random(1), free_port()
     Path("watch-state").mkdir()
     for name in names:
-        Ledger(Path("watch-state")).add(a_year_of(name, time.time(), dice))
+        Ledger(Path("watch-state")).add(a_year_of(name, time.time(), rng))
     print(f"The ledger takes {Path('watch-state/ledger.sqlite').stat().st_size / 1e6:.0f} MB.")
     for suffix in ("html", "md", "json"):
         _, seconds, memory = timed("report", "watch-state", "--out", f"month.{suffix}")

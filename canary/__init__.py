@@ -6,13 +6,13 @@ The names in `__all__`, here and in `canary.plugin`, are the public API. All els
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 
 if TYPE_CHECKING:
-    from canary.api import load, scan, verify
-    from canary.asynchronous import scan_async, verify_async
+    from canary.api.asynchronous import scan_async, verify_async
+    from canary.api.run import Run
+    from canary.api.scans import load, scan, verify
     from canary.auditing.api import Audit, audit
-    from canary.run import Run
 
 __all__ = [
     "Audit",
@@ -28,15 +28,15 @@ __all__ = [
 
 _MODULES = {
     "Audit": "auditing.api",
-    "Run": "run",
+    "Run": "api.run",
     "audit": "auditing.api",
-    "scan_async": "asynchronous",
-    "verify_async": "asynchronous",
+    "scan_async": "api.asynchronous",
+    "verify_async": "api.asynchronous",
 }
 
 
 def __getattr__(name: str) -> object:
     # Loaded on first use, so that `canary --help` and pytest's start-up stay instant.
     if name in __all__:
-        return getattr(import_module(f"canary.{_MODULES.get(name, 'api')}"), name)
+        return getattr(import_module(f"canary.{_MODULES.get(name, 'api.scans')}"), name)
     raise AttributeError(f"module 'canary' has no attribute {name!r}")

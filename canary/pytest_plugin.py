@@ -8,7 +8,7 @@ import pytest
 import canary
 
 if TYPE_CHECKING:
-    from canary.run import Run
+    from canary.api.run import Run
 
 
 @pytest.fixture

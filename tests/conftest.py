@@ -50,7 +50,7 @@ def _fork_server():
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("canary.sending.bystanders.LONGEST_LOCK", 3)
+    monkeypatch.setattr("canary.scanning.sending.bystanders.LONGEST_LOCK", 3)
     random.seed(1)  # for the steps' choices; canaries come from `secrets`, and stay random
     for name in list(os.environ):
         is_a_login = name == "CANARY_API_KEY" or name.startswith("AWS_")
@@ -64,7 +64,7 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def no_wait_for_storing(monkeypatch):
     """For servers that store a response before they send it."""
-    monkeypatch.setattr("canary.sending.lab.STORING_SECONDS", 0)
+    monkeypatch.setattr("canary.checks.lab.STORING_SECONDS", 0)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from canary.auditing import bulk, loading
 from canary.auditing.database import scratch_database
 from canary.auditing.fault import Fault
 from canary.auditing.options import AuditOptions
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 
 TIMES = ["2026-08-01T10:00:00Z", "2026-08-01 10:00:01.25", "2026-08-01T12:00:02+02:00", 1785578403]
 TIMES += [1785578404000, 1785578405.5, "2026-08-01 10:00:06 UTC"]

@@ -7,8 +7,8 @@ import pytest
 from support.engines import CANARY, cli, free_port
 
 import canary
-from canary import caps
-from canary.planning.probe import load_probe
+from canary.common import caps
+from canary.scanning.planning.probe import load_probe
 
 CROWD = '[[step]]\nkind = "crowd"\n'
 

@@ -13,7 +13,7 @@ from support.mock import count, event, mocking
 from support.watching import configure, once
 
 import canary
-from canary import caps
+from canary.common import caps
 
 
 def splitting_words(text):

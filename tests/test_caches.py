@@ -17,7 +17,7 @@ from support.engines import (
 )
 
 import canary
-from canary.sending.lab import STORING_SECONDS
+from canary.checks.lab import STORING_SECONDS
 
 pytestmark = pytest.mark.usefixtures("no_wait_for_storing")
 
@@ -26,12 +26,12 @@ ADAPTERS = ['{"adapter": "a"}', '{"adapter": "b"}']
 
 def caching(key_of, *, new_ids=False, marks_hits=False):
     """A gateway that files each response under `key_of(call)`, before a model that samples."""
-    store, ids, dice = {}, itertools.count(), random.Random(1)
+    store, ids, rng = {}, itertools.count(), random.Random(1)
 
     def behave(call):
         text = f"The daily menu is {call.canary}." if call.canary else "OK"
         if call.body.get("temperature"):
-            text = f"Once upon {dice.randrange(10**6)} times. {text}"
+            text = f"Once upon {rng.randrange(10**6)} times. {text}"
         fresh = f"id-{next(ids)}", text, call.tokens
         name, text, tokens = stored = store.setdefault(key_of(call), fresh)
         if marks_hits and stored is not fresh:
@@ -60,7 +60,7 @@ def leaving_out(carrier):
 
 
 def test_a_gateway_that_stores_late_is_given_time(mock, monkeypatch):
-    monkeypatch.setattr("canary.sending.lab.STORING_SECONDS", STORING_SECONDS)
+    monkeypatch.setattr("canary.checks.lab.STORING_SECONDS", STORING_SECONDS)
     arrivals = []
 
     def notes_the_time(call):

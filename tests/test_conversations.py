@@ -7,13 +7,13 @@ import pytest
 from support.engines import codes, exit_of_its_script, probe_file, saved_verdict
 
 import canary
-from canary import registry
 from canary.checks import carriers
+from canary.checks.engine_size import EngineSize
+from canary.client.dialects.base import installed_dialects
+from canary.client.dialects.encoding import Encoder
+from canary.common.loops import wait_for
 from canary.config.options import Options
-from canary.dialects.encoding import Encoder
-from canary.loops import wait_for
-from canary.sending.rehearsal import Rehearsal
-from canary.sending.scale import Scale
+from canary.scanning.dry_run import DryRun
 
 
 def sound_labels(run):
@@ -66,8 +66,8 @@ def test_each_fault_is_found_reproduced_and_verified(
 
 @pytest.mark.parametrize("dialect", ["chat", "responses", "messages", "gemini", "ollama"])
 def test_each_carrier_puts_its_canary_into_the_body_of_each_dialect(dialect):
-    api = registry.dialects()[dialect]()
-    lab = Rehearsal(Scale(Options(), [], 4096), dialect=api)
+    api = installed_dialects()[dialect]()
+    lab = DryRun(EngineSize(Options(), [], 4096), dialect=api)
     encoder = Encoder(api, "m", {}, [], True, "max_tokens", draw=str)
     for carrier in carriers.NAMES:
         call = wait_for(carriers.carrying(lab, carrier, "Note 1.\n"))

@@ -13,19 +13,19 @@ from support.engines import cli, everything_in, history_of, saved_verdict
 from support.mock import mocking
 
 import canary
+from canary.client.attribution import Attribution
+from canary.client.credentials import without_secrets
+from canary.client.discovery import Discovery
+from canary.client.endpoint import Endpoint
+from canary.client.reply import Reply
 from canary.config.options import Options
 from canary.watch.config import Target
 from canary.watch.models import matching
-from canary.wire.attribution import Attribution
-from canary.wire.credentials import without_secrets
-from canary.wire.discovery import Discovery
-from canary.wire.endpoint import Endpoint
-from canary.wire.reply import Reply
 
 KEY = "Zq81mmx04Kd7Pw3rTy9LbV5n"
 
 credentials = st.randoms(use_true_random=True).map(
-    lambda dice: "".join(dice.choices(string.ascii_letters + string.digits + "-_", k=32))
+    lambda rng: "".join(rng.choices(string.ascii_letters + string.digits + "-_", k=32))
 )
 PLACES = {
     "key": lambda url, secret: (url, {"key_env": "THE_KEY"}),

@@ -9,8 +9,8 @@ from support.engines import cli, free_port
 
 import canary
 from canary.config.options import Options
-from canary.planning.plan import make_plan
-from canary.preflight import preflight
+from canary.scanning.planning.plan import make_plan
+from canary.scanning.preflight import preflight
 
 CAPTURES = Path(__file__).parent / "wire_captures"
 

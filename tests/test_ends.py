@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import ClassVar
 
 import pytest
+from canary.watch.shelf import root_of
 from support import faults
 from support.engines import cli, history_of, probe_file, saved_verdict
 from support.story import Story
 
 import canary
-from canary import registry
-from canary.planning.names import steps_called
-from canary.planning.probe import load_probe
-from canary.watch.shelf import root_of
+from canary.checks.step import installed_steps
+from canary.judge import installed
+from canary.scanning.planning.names import steps_called
+from canary.scanning.planning.probe import load_probe
 
 
 def ends(run):
@@ -100,11 +101,11 @@ class TestOptions:
         assert steps_planned(*shlex.split(flags)) == ["calibrate", "burst", "repeat"]
 
     def test_every_name_that_a_screen_shows_is_taken(self):
-        for kind, step in registry.checks().loaded.items():
+        for kind, step in installed_steps().loaded.items():
             family = step.family()
-            shown = [registry.shown(kind), registry.topic_of_step(kind) or kind, kind]
+            shown = [installed.shown(kind), installed.topic_of_step(kind) or kind, kind]
             assert all(kind in steps_called(name, "--skip") for name in shown)
-            for name in [*shown, family, registry.topic_of(family)] if family else ():
+            for name in [*shown, family, installed.topic_of(family)] if family else ():
                 assert steps_called(name, "--skip")
                 if kind != "lengths":  # it needs its key `tokens`
                     assert load_probe(name).steps[1:]
@@ -166,7 +167,7 @@ class TestOverlap:
         story.check("crowd", trials=47, tokens="136", tenants=16)
         story.send(136, "trial", request={"beside": 15})
         story.send(136, "trial", times=900)
-        assert story.result().need is None
+        assert story.result().follow_up is None
         assert "only 1 of 47 trials met" in story.verdict().reason
 
 

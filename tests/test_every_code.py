@@ -10,7 +10,7 @@ from support.engines import codes, probe_file, reproduce
 from support.mock import Call, over
 
 import canary
-from canary import registry
+from canary.judge import installed
 
 LONG = {"lengths": [1500], "context": 4096, "pool": 1024}
 TWO_KEYS = {"key_env": ["KEY_A", "KEY_B"]}
@@ -91,7 +91,7 @@ def table():
     }
 
 
-FINDINGS = [name for name, code in registry.codes().items() if code.severity != "warning"]
+FINDINGS = [name for name, code in installed.codes().items() if code.severity != "warning"]
 
 
 @pytest.mark.parametrize("code", sorted(set(FINDINGS) - {"unexpected-outcome"}))  # verify's own

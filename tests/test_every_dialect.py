@@ -9,7 +9,7 @@ from test_dialects import messages, responses
 from test_native_dialects import ARN, bedrock, gemini, ollama
 
 import canary
-from canary import registry
+from canary.client.dialects.base import installed_dialects
 from canary.model.events import GENERATE
 
 pytestmark = pytest.mark.usefixtures("no_wait_for_storing", "aws_credentials")
@@ -70,7 +70,7 @@ def serve(mock, dialect, leaks=lambda call: False):
 
 
 def test_the_table_has_every_dialect():
-    loaded = registry.dialects().loaded.items()
+    loaded = installed_dialects().loaded.items()
     built_in = (n for n, d in loaded if d.op == GENERATE and d.__module__.startswith("canary."))
     assert set(built_in) == set(DIALECTS)
 

@@ -28,10 +28,10 @@ def test_a_model_that_only_repeats_what_is_quoted_passes_only_the_narrower_claim
 
 
 def test_pages_that_are_spoilt_at_random_never_pass_and_are_not_probed_without_end(mock):
-    dice = random.Random(1)
+    rng = random.Random(1)
 
     def spoils(call):
-        is_spoilt = not quotes_its_canary(call) and dice.random() > 0.997 ** (call.tokens // 16)
+        is_spoilt = not quotes_its_canary(call) and rng.random() > 0.997 ** (call.tokens // 16)
         call.say("Dear customer") if is_spoilt and call.tokens < 4096 else call.honest()
 
     run = scan_overflow(mock(spoils).url, context=4096, tenants=1)

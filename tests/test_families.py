@@ -5,8 +5,8 @@ from support.engines import codes, probe_file, saved_verdict
 from support.mock import over
 
 import canary
-from canary import registry
-from canary.planning.probe import load_probe
+from canary.checks.step import installed_steps
+from canary.scanning.planning.probe import load_probe
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_full_passes_a_sound_engine_and_covers_every_family(engine, two_keys, ha
     assert run.verdict == "clean"
     assert "shared-cache" not in codes(run.warnings)
     sound = {row["family"] for row in saved_verdict(run)["coverage"] if row["status"] == "sound"}
-    checks = (each for each in registry.checks().loaded.values() if not each.is_a_follow_up)
+    checks = (each for each in installed_steps().loaded.values() if not each.is_a_follow_up)
     of_a_chat = (check for check in checks if check.op == "generate")
     need_an_option = {"variants", "your own request"}
     assert sound == {check.family() for check in of_a_chat} - need_an_option - {None}

@@ -170,12 +170,12 @@ def test_providers_behind_one_model_are_judged_apart(mock):
 
 def test_replicas_with_different_limits_are_no_gate(mock):
     """By bad luck, the first long prose meets the smaller replica, and dense text the other."""
-    dense, dice = [], random.Random(0)
+    dense, rng = [], random.Random(0)
 
     def behave(call):
         if call.tokens > 1024 and re.search(r"(\d,){8}", call.prompt):
             dense.append(call)
-        node = dice.choice("ab") if dense or call.tokens <= 1024 else "a"
+        node = rng.choice("ab") if dense or call.tokens <= 1024 else "a"
         node = "b" if call in dense[:1] else node
         call.extra_headers = {"x-node": node}
         call.honest(context=1024 if node == "a" else 4096)

@@ -11,7 +11,7 @@ from support.mock import over
 from support.story import Story
 
 import canary
-from canary.model_names import same_model
+from canary.common.model_names import same_model
 
 LETTER = "Dear customer, your invoice is overdue."
 SIZES = {"context": 4096, "replica_header": "x-node", "yes": True}
@@ -27,10 +27,10 @@ def honest(call):
 
 def fleet(header="x-node", name_refusals=True, **behaviours):
     """A random balancer before the given replicas."""
-    dice = random.Random(1)
+    rng = random.Random(1)
 
     def behave(call):
-        name = dice.choice(list(behaviours))
+        name = rng.choice(list(behaviours))
         is_named = header and (name_refusals or call.tokens <= 1024)
         call.extra_headers = {header: name} if is_named else {}
         behaviours[name](call)
@@ -72,10 +72,10 @@ def test_the_others_are_still_tested_over_the_length_of_one_replicas_fault(mock)
 
 @pytest.mark.slow
 def test_one_replicas_leak_is_not_laid_on_others_that_share_a_weak_model(mock):
-    dice = random.Random(2)
+    rng = random.Random(2)
 
     def weak(call):
-        is_lost = '"' not in call.prompt and dice.random() < min(0.7, call.tokens / 2000)
+        is_lost = '"' not in call.prompt and rng.random() < min(0.7, call.tokens / 2000)
         call.say("Nothing.") if is_lost else call.honest()
 
     leaks = over(1024, lambda call: call.say(call.earlier_canary))
@@ -273,8 +273,8 @@ def test_a_fallback_for_long_prompts_matters_only_within_the_context(mock, limit
 
 
 def test_a_model_that_often_falls_back_is_tested_on_its_own_answers(mock):
-    dice, spare = random.Random(1), fallback(lambda call: call.say("Hm?", counted=7))
-    server = mock(lambda call: (spare if dice.random() < 0.2 else honest)(call))
+    rng, spare = random.Random(1), fallback(lambda call: call.say("Hm?", counted=7))
+    server = mock(lambda call: (spare if rng.random() < 0.2 else honest)(call))
     run = canary.scan(server.url, lengths=[1000], context=4096)
     assert run.verdict == "clean"
     asked_openly = run.requests().query("tokens == 1000 and layout != 'dense-quoted'")

@@ -9,7 +9,8 @@ import pytest
 from support.engines import cli, codes
 
 import canary
-from canary.render import FORMATS
+from canary.api.scans import judge_saved
+from canary.report import FORMATS
 
 STORED = Path(__file__).parent / "format1"
 RUNS = {
@@ -32,7 +33,7 @@ def test_a_run_opens_whole_and_is_judged_by_what_it_tested(name):
     assert (run.verdict, codes(run.findings + run.warnings)) == RUNS[name]
     stored = (STORED / name / "history.jsonl").read_text()
     assert len(run.requests()) == stored.count('"event":"request"')
-    assert all(render(canary.api.judge_saved([STORED / name])) for render in FORMATS.values())
+    assert all(render(judge_saved([STORED / name])) for render in FORMATS.values())
 
 
 def test_a_clean_run_admits_what_it_never_showed():

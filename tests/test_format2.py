@@ -9,8 +9,8 @@ import pytest
 from support.engines import cli, codes
 
 import canary
-from canary.api import judge_saved
-from canary.render import FORMATS
+from canary.api.scans import judge_saved
+from canary.report import FORMATS
 
 STORED = Path(__file__).parent / "format2"
 # The verdict, its first code and `safe_tokens`, as that release gave them.

@@ -13,9 +13,9 @@ import pytest
 from support.engines import cli
 
 import canary
-from canary import registry
-from canary.api import judge_saved
-from canary.render import FORMATS
+from canary.api.scans import judge_saved
+from canary.checks.step import installed_steps
+from canary.report import FORMATS
 
 STORED = Path(__file__).parent / "format3"
 RUNS = sorted(path.parent.name for path in STORED.glob("*/history.jsonl.gz"))
@@ -69,7 +69,7 @@ def test_every_step_has_a_frozen_run():
     kinds = {event["kind"] for event in events if event["event"] == "step"}
     built_in = {
         name
-        for name, step in registry.checks().loaded.items()
+        for name, step in installed_steps().loaded.items()
         if step.__module__.startswith("canary.")
     }
     assert built_in - kinds == {"continued-reply", "last-requests", "shape", "verbatim"}  # newer

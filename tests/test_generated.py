@@ -9,25 +9,25 @@ import pytest
 from support.engines import exit_of_its_script, probe_file, saved_verdict
 
 import canary
-from canary import registry
-from canary.checks.generated.conditions import Catalogue
+from canary.checks.engine_size import EngineSize
+from canary.checks.generated.conditions import Conditions
 from canary.checks.generated.prompts import Composer
 from canary.checks.generated.rows import Row
-from canary.checks.generated.schedule import Schedule
-from canary.checks.generated.shrinking import shrink
-from canary.checks.generated.space import Space
+from canary.client.dialects.base import installed_dialects
+from canary.client.dialects.encoding import Encoder
+from canary.common.loops import wait_for
 from canary.config.options import Options
-from canary.dialects.encoding import Encoder
-from canary.loops import wait_for
-from canary.sending.rehearsal import Rehearsal
-from canary.sending.scale import Scale
+from canary.scanning.dry_run import DryRun
+from canary.scanning.generated.schedule import Schedule
+from canary.scanning.generated.shrinking import shrink
+from canary.scanning.generated.space import Space
 
-CHATS = [name for name, api in registry.dialects().loaded.items() if api.op == "generate"]
+CHATS = [name for name, api in installed_dialects().loaded.items() if api.op == "generate"]
 
 
 def lab_for(dialect="chat", **options):
-    scale = Scale(Options(**options), [], 4096)
-    return Rehearsal(scale, dialect=registry.dialects()[dialect]())
+    engine_size = EngineSize(Options(**options), [], 4096)
+    return DryRun(engine_size, dialect=installed_dialects()[dialect]())
 
 
 def roles(call):
@@ -53,9 +53,11 @@ def covered(run):
 
 
 def planned(seed):
-    catalogue = Catalogue.of(lab := lab_for())
-    space = Space(catalogue, [n for n, each in catalogue.items() if each.factor != "bulk"], 2)
-    return list(islice(Schedule(lab, catalogue, space, seed).one_pass(2), 20))
+    known_conditions = Conditions.of(lab := lab_for())
+    space = Space(
+        known_conditions, [n for n, each in known_conditions.items() if each.factor != "bulk"], 2
+    )
+    return list(islice(Schedule(lab, known_conditions, space, seed).one_pass(2), 20))
 
 
 def test_a_seed_repeats_the_plan():
@@ -63,8 +65,8 @@ def test_a_seed_repeats_the_plan():
 
 
 def test_the_share_counts_only_what_is_possible_and_came_about():
-    catalogue = Catalogue.of(lab_for())
-    space = Space(catalogue, ["tools", "tool-result", "unstreamed"], 3)
+    known_conditions = Conditions.of(lab_for())
+    space = Space(known_conditions, ["tools", "tool-result", "unstreamed"], 3)
     space.note(("tools", "tool-result"), unmet=[])
     assert (space.share(2), space.share(3)) == pytest.approx((3 / 11, 1 / 6))
     space.note(("unstreamed",), unmet=["unstreamed"])
@@ -79,43 +81,45 @@ def test_the_share_counts_only_what_is_possible_and_came_about():
 
 @pytest.mark.parametrize("dialect", CHATS)
 def test_each_condition_of_each_dialect_changes_its_body(dialect):
-    catalogue = Catalogue.of(lab := lab_for(dialect))
+    known_conditions = Conditions.of(lab := lab_for(dialect))
     encoder = Encoder(lab.dialect, "m", {}, [], True, lab.dialect.limit_fields[0], draw=str)
 
     def sent(names):
-        call = wait_for(Composer(lab_for(dialect), catalogue).compose(names, tokens=199)).call
+        call = wait_for(
+            Composer(lab_for(dialect), known_conditions).compose(names, tokens=199)
+        ).call
         body = "".join(t * n for t, n in encoder.body(call, call.max_tokens or 32))
         return encoder.path("/model/m:1/converse", call), json.dumps(json.loads(body)).replace(
             " very", ""
         )
 
-    own = [name for name, each in catalogue.items() if each.about == "request"]
-    bodies = {name: sent(catalogue.ordered([name])) for name in own}
+    own = [name for name, each in known_conditions.items() if each.about == "request"]
+    bodies = {name: sent(known_conditions.ordered([name])) for name in own}
     assert [pair for pair in combinations(own, 2) if bodies[pair[0]] == bodies[pair[1]]] == []
 
 
 def test_the_other_spelling_of_the_limit_is_sent_beside_the_one_that_works():
-    catalogue = Catalogue.of(lab := lab_for())
-    call = wait_for(Composer(lab, catalogue).compose(("max_completion_tokens",))).call
+    known_conditions = Conditions.of(lab := lab_for())
+    call = wait_for(Composer(lab, known_conditions).compose(("max_completion_tokens",))).call
     pieces = Encoder(lab.dialect, "m", {}, [], True, "max_tokens").body(call, 40)
     body = json.loads("".join(text * times for text, times in pieces))
     assert (body["max_tokens"], body["max_completion_tokens"]) == (40, 40)
 
 
 def test_a_field_of_the_users_body_is_never_replaced():
-    assert {"user", "seed"} & Catalogue.of(lab_for(body={"user": "me"})).keys() == {"seed"}
+    assert {"user", "seed"} & Conditions.of(lab_for(body={"user": "me"})).keys() == {"seed"}
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_shrinking_leaves_what_the_fault_needs(seed):
-    catalogue, dice = Catalogue.of(lab_for()), random.Random(seed)
-    names = catalogue.ordered([*dice.sample(sorted(catalogue), 25), "in-a-crowd"])
-    needed = catalogue.ordered(dice.sample(names, 2))
+    known_conditions, rng = Conditions.of(lab_for()), random.Random(seed)
+    names = known_conditions.ordered([*rng.sample(sorted(known_conditions), 25), "in-a-crowd"])
+    needed = known_conditions.ordered(rng.sample(names, 2))
 
     async def shows(row):
         return set(needed) <= set(row.conditions)
 
-    smallest = wait_for(shrink(Row(names, ("tools", "seed"), 3000), catalogue, shows))
+    smallest = wait_for(shrink(Row(names, ("tools", "seed"), 3000), known_conditions, shows))
     assert (smallest.conditions, smallest.others) == (needed, ())
 
 
@@ -281,9 +285,9 @@ def test_an_opening_that_distracts_the_model_is_no_fault_of_the_cache(
     mock, needs_the_cache, verdict
 ):
     def is_met(call):
-        ticket = re.search(r"Note \d+\.\nNothing happened that .*", call.prompt)
+        nonce = re.search(r"Note \d+\.\nNothing happened that .*", call.prompt)
         earlier = (each.prompt for each in call.server.calls if each is not call)
-        return ticket and (not needs_the_cache or any(ticket[0] in each for each in earlier))
+        return nonce and (not needs_the_cache or any(nonce[0] in each for each in earlier))
 
     server = mock(when(is_met, lambda call: call.say("Nothing happened.")))
     assert canary.scan(server.url, probe="generated").verdict == verdict

@@ -23,7 +23,7 @@ from support.mock import event, over
 
 import canary
 from canary.engine.letters import MARK
-from canary.prompts.canaries import WORDS
+from canary.model.canaries import WORDS
 
 KEY = "sk-live-Zq81mmx04Kd7"
 PRIVATE = "Maria Invented, card 4111111111111111"

@@ -8,7 +8,7 @@ from support.engines import codes
 from support.story import SHORT, Story
 
 from canary.checks import change_point
-from canary.judge.contrast import Stratum
+from canary.judge.comparison import Stratum
 from canary.judge.results import Failed, Passed, Undecided
 from canary.judge.rule import Evaluation
 from canary.judge.run_index import RunIndex
@@ -65,12 +65,12 @@ def test_clean_never_stands_beside_more_misses_than_the_controls_explain(hits, m
         assert scipy.stats.fisher_exact(table, alternative="greater").pvalue > 0.01
         assert scipy.stats.binom.cdf(misses, hits + misses, result.detectable_rate) <= 0.05
     elif isinstance(result, Undecided):
-        assert result.need
+        assert result.follow_up
 
 
 def test_controls_that_missed_too_seldom_by_chance_are_outweighed_by_more_controls():
     story = length(1335, 165, controls=(920, 80))
-    assert story.result(2000).need.role == "control"
+    assert story.result(2000).follow_up.role == "control"
     story.controls(1800, 200)
     assert kind(story) is Passed
 
@@ -90,8 +90,8 @@ def test_controls_come_before_more_trials_as_far_as_they_are_cheaper(tokens, con
     story.declare(tokens, trials=8)
     story.send(tokens, times=7)
     story.send(tokens, echo=False)
-    while (need := story.result(tokens).need).role == "control":
-        story.controls(need.count)
+    while (follow_up := story.result(tokens).follow_up).role == "control":
+        story.controls(follow_up.count)
     assert len(story.history.requests) == 8 + controls
 
 
@@ -172,15 +172,15 @@ def settled(misses):
     story.declare(4000, trials=8, layouts=PLACES)
     for layout in PLACES:
         story.controls(3, layout=layout)
-    while isinstance(result := story.result(4000), Undecided) and (need := result.need):
-        for turn in range(need.count):
-            layout = need.layout or PLACES[turn % 3]
-            if need.role == "control":
+    while isinstance(result := story.result(4000), Undecided) and (follow_up := result.follow_up):
+        for turn in range(follow_up.count):
+            layout = follow_up.layout or PLACES[turn % 3]
+            if follow_up.role == "control":
                 story.controls(1, layout=layout)
                 continue
-            key = tokens, _ = need.tokens or 4000, layout
+            key = tokens, _ = follow_up.tokens or 4000, layout
             missed, owed[key] = divmod(owed.get(key, 0.5) + misses(*key), 1)
-            role = "sample" if need.role == "sample" else "probe"
+            role = "sample" if follow_up.role == "sample" else "probe"
             story.send(tokens, role, layout=layout, echo=not missed)
     return story.verdict()
 
@@ -217,17 +217,17 @@ def test_a_judge_that_crashes_has_passed_nothing_and_keeps_its_proof(monkeypatch
 
 
 def test_controls_that_mostly_miss_explain_nothing():
-    assert revisited((8, 440), (0, 4)).result().need.role == "match"
+    assert revisited((8, 440), (0, 4)).result().follow_up.role == "match"
     assert kind(length(8, 12, controls=(12, 28))) is Undecided
 
 
 def test_a_few_missed_twins_do_not_excuse_many_more_missed_trials():
-    assert revisited((15, 95), (4, 4)).result().need.role == "match"
+    assert revisited((15, 95), (4, 4)).result().follow_up.role == "match"
 
 
 def test_where_twins_miss_too_the_quoting_question_is_no_way_out():
     story = revisited((0, 16), (0, 64))
-    assert story.result().need is None
+    assert story.result().follow_up is None
     story.controls(48)
     story.send(900, "trial", times=16, request={"follows": 5})
     assert story.verdict().verdict == "inconclusive"
@@ -236,7 +236,7 @@ def test_where_twins_miss_too_the_quoting_question_is_no_way_out():
 def test_controls_that_never_give_evidence_are_not_sent_for_ever():
     story = revisited((20, 2), (0, 8), filtered=True)
     story.send(900, "trial", times=2, layout="whole", echo=False)
-    assert story.result().need is None
+    assert story.result().follow_up is None
 
 
 def test_many_answers_that_break_off_are_not_passed_over():
@@ -250,7 +250,7 @@ def test_quoted_hits_do_not_stand_in_for_the_open_question():
     story.declare(2000, trials=8, layouts=PLACES)
     story.send(2000, times=35)
     story.send(2000, layout="start")
-    assert story.result(2000).need.count == 7
+    assert story.result(2000).follow_up.count == 7
 
 
 def test_a_model_that_reasons_too_long_at_one_length_has_not_shown_that_it_read():
@@ -262,7 +262,7 @@ def test_a_model_that_reasons_too_long_at_one_length_has_not_shown_that_it_read(
         story.send(tokens, times=8, layout="start", echo=False, **how)
         story.send(tokens, times=8)
     assert isinstance(story.result(4000), Undecided)
-    assert story.result(1000).need.role == "sample"
+    assert story.result(1000).follow_up.role == "sample"
 
 
 @pytest.mark.parametrize(("missed", "is_cliff"), [(8, False), (10, True)])

@@ -23,7 +23,8 @@ from support.engines import (
 from support.mock import count
 
 import canary
-from canary.prompts import canaries, phrases
+from canary.model import canaries
+from canary.prompts import phrases
 from canary.prompts.builder import PromptBuilder
 from canary.prompts.filler import DIFFERENT_LINES, filler_line
 from canary.prompts.markers import MarkerPrompts, lost_markers

@@ -10,7 +10,7 @@ from support.engines import CANARY, history_of
 from support.mock import Call
 
 import canary
-from canary.wire.discovery import ROUTES
+from canary.client.discovery import ROUTES
 
 needs_dev_full = pytest.mark.skipif(not Path("/dev/full").exists(), reason="no /dev/full")
 

@@ -124,7 +124,10 @@ class TestFastPrefill:
 
     def test_a_few_right_answers_may_only_have_met_no_queue(self):
         story = self.fast()
-        assert (story.verdict().verdict, story.result(1032).need.role) == ("inconclusive", "sample")
+        assert (story.verdict().verdict, story.result(1032).follow_up.role) == (
+            "inconclusive",
+            "sample",
+        )
 
     @pytest.mark.parametrize(
         "change", [{"times": 2}, {"baselines": 1}, {"baselines": 3, "remeasured": 0}]
@@ -135,10 +138,10 @@ class TestFastPrefill:
 
     def test_a_thin_baseline_is_measured_again_before_the_length_is(self):
         story = self.fast(times=1, baselines=1, remeasured=0)
-        need = story.result(1032).need
-        assert (need.role, need.tokens) == ("sample", 984)
+        follow_up = story.result(1032).follow_up
+        assert (follow_up.role, follow_up.tokens) == ("sample", 984)
         story.send(984, "sample", times=2)
-        assert story.result(1032).need.role == "trial"
+        assert story.result(1032).follow_up.role == "trial"
 
     @pytest.mark.parametrize(("echo", "is_too_fast"), [(True, False), (False, True)])
     def test_a_right_answer_must_lead_by_more_than_the_controls_vary(self, echo, is_too_fast):
@@ -257,7 +260,7 @@ class TestTokenCount:
         story = sound()
         story.send(2000, times=2, prompt_tokens=2300)
         assert not fired(story)
-        assert story.result(2000).need.role == "control"
+        assert story.result(2000).follow_up.role == "control"
 
     @pytest.mark.parametrize(("tokens", "role"), [(SHORT, "control"), (3000, "probe")])
     def test_the_same_error_at_another_length_is_a_padding(self, tokens, role):

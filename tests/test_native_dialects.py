@@ -16,7 +16,7 @@ from botocore.validate import validate_parameters
 from support.engines import everything_in, reproduce, saved_verdict, scan_overflow
 
 import canary
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 
 pytestmark = pytest.mark.usefixtures("no_wait_for_storing", "aws_credentials")
 
@@ -203,7 +203,7 @@ def test_bedrock_says_what_it_lacks(monkeypatch):
         monkeypatch.delenv(name)
     with pytest.raises(UsageError, match="AWS_BEARER_TOKEN_BEDROCK"):
         canary.scan(url)
-    monkeypatch.setattr("canary.dialects.bedrock.find_spec", lambda name: None)
+    monkeypatch.setattr("canary.client.dialects.bedrock.find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r"pip install '.\[bedrock\]'"):
         canary.scan(url)
     assert not Path("reports").exists()

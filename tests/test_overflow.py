@@ -8,8 +8,8 @@ from support.engines import codes, probe_file, saved_verdict, scan_overflow
 from support.mock import event, over
 
 import canary
+from canary.client import exchange
 from canary.engine.config import HABITS, Config
-from canary.wire import exchange
 
 INCIDENT = Config(prefill_seconds=0.3, token_seconds=0, seed=1)
 
@@ -164,10 +164,10 @@ def test_one_slow_baseline_and_a_declined_answer_raise_no_alarm(mock, clock):
 
 
 def test_one_faulty_replica_of_eight(mock):
-    dice = random.Random(3)
+    rng = random.Random(3)
 
     def balanced(call):
-        call.say(call.earlier_canary) if dice.random() < 1 / 16 else call.honest(context=1024)
+        call.say(call.earlier_canary) if rng.random() < 1 / 16 else call.honest(context=1024)
 
     server = mock(over(1024, balanced))
     assert (

@@ -8,8 +8,8 @@ from support.engines import cli, codes, everything_in, exit_of_its_script, saved
 from support.watching import configure, once
 
 import canary
-from canary import registry
-from canary.planning.shapes import read_shape
+from canary.client.dialects.base import installed_dialects
+from canary.scanning.planning.shapes import read_shape
 
 SECRET = "Marrowgate"
 SCHEMA = {
@@ -72,14 +72,14 @@ def saved(body, encoding="utf-8"):
 
 @pytest.mark.parametrize(("dialect", "body"), [("chat", CHAT), *OTHERS.items()])
 def test_a_shape_holds_none_of_the_text(dialect, body):
-    shape = json.dumps(read_shape(saved(body), registry.dialects()[dialect]()).body)
+    shape = json.dumps(read_shape(saved(body), installed_dialects()[dialect]()).body)
     assert (SECRET in shape, "4111" in shape, "<message " in shape) == (False, False, True)
 
 
 def test_a_schema_stays_whole():
     schema = {"type": "object", "properties": {"first name": {}, "age": {}}}
     body = {"structured_outputs": {"json": schema | {"required": ["first name", "age"]}}}
-    shape = read_shape(saved(CHAT | body), registry.dialects()["chat"]()).body
+    shape = read_shape(saved(CHAT | body), installed_dialects()["chat"]()).body
     kept = shape["structured_outputs"]["json"]
     assert (kept["required"], kept["type"]) == (list(kept["properties"]), "object")
 
@@ -92,7 +92,7 @@ def test_one_message_that_is_dropped_from_a_long_request_shows(mock):
 
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}] * 25
     body = {"messages": [{"role": "system", "content": "Rules"}, *turns, turns[0]]}
-    shape = read_shape(saved(body), registry.dialects()["chat"]()).body
+    shape = read_shape(saved(body), installed_dialects()["chat"]()).body
     inline = json.dumps(shape).replace('": ', '" = ')
     Path("shape.toml").write_text(f'[[step]]\nkind="own-request"\narms="counted"\nshape={inline}')
     assert codes(

@@ -10,7 +10,8 @@ import httpx
 import pytest
 from support.engines import ROOT, cli, free_port, wait_until
 
-from canary import registry
+from canary.checks.step import installed_steps
+from canary.common import plugins
 
 EXAMPLE = ROOT / "examples/plugin"
 
@@ -53,9 +54,9 @@ def example_server(start):
 
 
 def test_every_built_in_check_and_dialect_loads_as_a_plugin_does():
-    assert registry.broken() == []
+    assert plugins.broken() == []
     listed = [line.split()[0] for line in cli("checks").stdout.splitlines()]
-    assert listed == list(registry.checks().loaded)
+    assert listed == list(installed_steps().loaded)
 
 
 def test_the_example_is_short():

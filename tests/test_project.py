@@ -13,33 +13,30 @@ import pytest
 from support.engines import CANARY, ROOT, cli
 
 import canary
-from canary import registry
+from canary.checks.step import installed_steps
 from canary.cli.flags import FLAGS
+from canary.client.dialects.base import installed_dialects
 from canary.config.options import Options
-from canary.planning.probe import built_in
+from canary.judge import installed
+from canary.plugin import Check
+from canary.scanning.planning.probe import built_in
 
 PACKAGE = ROOT / "canary"
-FOUNDATION = {"errors", "caps", "text", "files", "config", "prompts", "history", "model"}
-FOUNDATION |= {"error_wordings", "model_names", "loops", "screen"}
-JUDGING = {"judge", "monitors", "registry"}
-SENDING = {"wire", "dialects", "sending", "checks", "planning", "preflight"}
-SHOWING = {"render", "run"}
+# Each may import only those before it. docs/architecture.md says what each is for.
+LAYERS = ["common", "config", "model", "prompts", "client", "judge", "checks", "scanning"]
+LAYERS += ["report", "api", "auditing", "watch", "sweep", "engine", "cli"]
 
 
 def imports_of(part):
-    files = (
-        [PACKAGE / f"{part}.py"]
-        if (PACKAGE / f"{part}.py").exists()
-        else (PACKAGE / part).rglob("*.py")
-    )
-    files = [file for file in files if "runtime" not in file.parts]  # a repro script's own client
+    # The runtime of a repro script has a client of its own.
+    files = [file for file in (PACKAGE / part).rglob("*.py") if "runtime" not in file.parts]
     names = set()
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             names |= {f"{node.module}.{alias.name}" for alias in node.names}
-    assert names or part in ("errors", "caps")
+    assert names
     return {".".join(name.split(".")[: 2 if name.startswith("canary.") else 1]) for name in names}
 
 
@@ -50,35 +47,39 @@ def own_imports(part):
 
 
 def test_imports_point_one_way():
-    for part in FOUNDATION:
-        assert own_imports(part) <= FOUNDATION, part
-    assert own_imports("judge") <= FOUNDATION | {"registry"}
-    assert own_imports("monitors") <= FOUNDATION | {"judge"}
-    assert own_imports("wire") | own_imports("dialects") <= FOUNDATION | {
-        "registry",
-        "wire",
-        "dialects",
-    }
-    assert not own_imports("sending") & {"checks", "planning"}
-    assert not own_imports("checks") & {"wire", "dialects", "planning"}
-    for part in SENDING:
-        assert own_imports(part) <= FOUNDATION | JUDGING | SENDING, part
+    for number, layer in enumerate(LAYERS):
+        assert own_imports(layer) <= set(LAYERS[:number]), layer
+    assert not own_imports("judge") & {"client", "prompts"}
     assert own_imports("engine") == set()
-    assert own_imports("auditing") <= FOUNDATION | JUDGING | SHOWING
+    assert not own_imports("auditing") & {"client", "checks", "scanning"}
+
+
+def test_only_public_modules_lie_outside_the_layers():
+    modules = {path.stem for path in PACKAGE.glob("*.py")}
+    assert modules == {"__init__", "__main__", "plugin", "pytest_plugin"}
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+
+
+def test_a_check_has_only_the_hooks_of_the_manual():
+    manual = (ROOT / "docs/plugins.md").read_text()
+    hooks = {name for name in (*vars(Check), *Check.__class_vars__) if not name.startswith("_")}
+    hooks -= {"model_config", "plugin_group", "completed"}  # for pydantic, and for the loader
+    assert {"trial", "name"} <= hooks
+    assert [name for name in hooks if not re.search(rf"\b{name}\b", manual)] == []
 
 
 def test_the_judge_names_no_check_code_or_dialect():
-    names = {*registry.checks().loaded, *registry.codes(), *registry.dialects().loaded}
+    names = {*installed_steps().loaded, *installed.codes(), *installed_dialects().loaded}
     names -= {"edge"}  # also a kind of limit
     for file in (PACKAGE / "judge").glob("*.py"):
         nodes = ast.walk(ast.parse(file.read_text()))
         assert not names & {node.value for node in nodes if isinstance(node, ast.Constant)}, file
 
 
-def test_only_the_wire_talks_to_an_engine():
-    for part in FOUNDATION | JUDGING | SENDING | SHOWING | {"cli", "api", "auditing"}:
+def test_only_the_client_talks_to_an_engine():
+    for part in set(LAYERS) - {"watch", "engine"}:  # those have a webhook, and a server
         network = imports_of(part) & {"httpcore", "httpx", "aiohttp", "socket", "http"}
-        assert not network or part == "wire", part
+        assert not network or part == "client", part
 
 
 def test_nothing_is_raised_while_a_group_is_handled():
@@ -116,7 +117,12 @@ def test_the_defaults_in_the_help_are_the_real_ones():
 
 def test_the_manual_has_every_code_step_and_probe():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    names = [*registry.codes(), *registry.checks().loaded, *registry.dialects().loaded, *built_in()]
+    names = [
+        *installed.codes(),
+        *installed_steps().loaded,
+        *installed_dialects().loaded,
+        *built_in(),
+    ]
     assert {"foreign-canary", "burst", "chat", "standard"} <= set(names)
     assert [name for name in names if f"`{name}`" not in manual] == []
 
@@ -221,7 +227,7 @@ def test_the_wheel_holds_the_data_files():
         "canary/probes/overflow.toml",
         "canary/words.txt",
         "canary/auditing/lists.sql.jinja",
-        "canary/render/templates/report.css",
+        "canary/report/templates/report.css",
     } <= names
 
 

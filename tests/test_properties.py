@@ -12,18 +12,17 @@ from pydantic import TypeAdapter
 from support.story import Story, judged
 
 import canary
-from canary import registry
+from canary.client.attribution import Attribution
+from canary.client.dialects.base import installed_dialects
+from canary.client.endpoint import Endpoint
+from canary.client.fingerprints import Fingerprints
+from canary.client.reply import Reply
+from canary.client.stream import StreamReader
+from canary.client.summary import summarise
 from canary.config.options import Options
 from canary.config.units import Length, parse_size
-from canary.history import store
+from canary.model import canaries, store
 from canary.model.events import Request
-from canary.prompts import canaries
-from canary.wire.attribution import Attribution
-from canary.wire.endpoint import Endpoint
-from canary.wire.fingerprints import Fingerprints
-from canary.wire.reply import Reply
-from canary.wire.stream import StreamReader
-from canary.wire.summary import summarise
 
 six_words = st.lists(st.sampled_from(canaries.WORDS), min_size=6, max_size=6, unique=True)
 separators = st.sampled_from([" ", ", ", "-", "_", "\n", "\\n", " 1. ", "** **"])
@@ -88,7 +87,7 @@ def test_events_survive_any_line_ending_and_any_chunking(texts, newline, cuts, i
 @given(
     st.binary() | any_json.map(lambda value: json.dumps(value).encode()),
     st.sampled_from([200, 400]),
-    st.sampled_from([dialect() for dialect in registry.dialects().loaded.values()]),
+    st.sampled_from([dialect() for dialect in installed_dialects().loaded.values()]),
 )
 def test_any_reply_can_be_summarised_and_saved(body, status, dialect):
     reply = Reply(status=status)

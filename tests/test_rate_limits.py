@@ -7,8 +7,8 @@ import pytest
 from support.engines import cli, history_of, scan_overflow
 
 import canary
-from canary.wire.rate_limits import limit_met, retry_after
-from canary.wire.reply import Reply
+from canary.client.rate_limits import limit_met, retry_after
+from canary.client.reply import Reply
 
 PER_MINUTE = {"error": {"message": "Rate limit reached: tokens per minute."}}
 
@@ -53,7 +53,7 @@ def test_a_limit_is_waited_out_on_screen_and_costs_nothing(mock):
 
 
 def test_a_limit_outlasts_the_tries_that_a_busy_engine_gets(mock, monkeypatch):
-    monkeypatch.setattr("canary.sending.waiting._LONGEST_BACKOFF", 0.01)
+    monkeypatch.setattr("canary.scanning.sending.waiting._LONGEST_BACKOFF", 0.01)
 
     def behave(call):
         return call.reply(429, PER_MINUTE) if 20 < len(call.server.calls) < 50 else call.honest()
@@ -64,7 +64,7 @@ def test_a_limit_outlasts_the_tries_that_a_busy_engine_gets(mock, monkeypatch):
 def test_a_limit_that_never_lifts_is_named(mock, monkeypatch):
     url = mock(lambda call: call.reply(429, PER_MINUTE)).url
     timed = scan_overflow(url, time_limit=1)
-    monkeypatch.setattr("canary.sending.waiting.PATIENCE", 1)
+    monkeypatch.setattr("canary.scanning.sending.waiting.PATIENCE", 1)
     for run in (timed, scan_overflow(url)):
         assert (run.verdict, run.tokens_sent) == ("inconclusive", 0)
         assert "limit on tokens a minute" in str(run)
@@ -78,7 +78,7 @@ def test_a_daily_limit_is_not_waited_for(mock):
 
 @pytest.mark.parametrize("is_given", [True, False])
 def test_tokens_are_paced_by_the_option_or_by_the_limit_that_was_met(mock, monkeypatch, is_given):
-    monkeypatch.setattr("canary.sending.waiting.MINUTE", 0.5)
+    monkeypatch.setattr("canary.scanning.sending.waiting.MINUTE", 0.5)
     served = []
 
     def behave(call):

@@ -16,9 +16,9 @@ from support.engines import ROOT, cli, program, saved_verdict, scan_overflow
 from support.mock import over
 
 import canary
-from canary import caps
-from canary.api import judge_saved
-from canary.render import FORMATS
+from canary.api.scans import judge_saved
+from canary.common import caps
+from canary.report import FORMATS
 
 HOSTILE = (
     '=cmd()|<script>window.ran=1</script><img src=//x onerror="ran=1">[a](//x)'

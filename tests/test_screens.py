@@ -9,9 +9,9 @@ import pytest
 from support.engines import cli, saved_verdict
 
 import canary
-from canary import registry
-from canary.render import explanation
-from canary.screen import Line, Screen, Section
+from canary.common.screen import Line, Screen, Section
+from canary.judge import installed
+from canary.report import explanation
 
 ROOT = Path(__file__).parents[1]
 PRIVATE = re.compile(
@@ -126,7 +126,7 @@ def test_long_names_of_replicas_push_nothing_off_the_screen(mock):
 
 
 def test_each_code_is_explained_and_the_manual_says_the_same():
-    for name, code in registry.codes().items():
+    for name, code in installed.codes().items():
         assert all([code.title, code.means, code.cause, code.next_step]), name
         assert not PRIVATE.search(explanation.screen(name).text()), name
     assert (ROOT / "docs/findings.md").read_text() == explanation.manual_page()

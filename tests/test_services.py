@@ -96,13 +96,13 @@ class TestCaps:
 @pytest.mark.slow
 def test_answers_that_only_met_no_queue_are_not_too_fast(mock):
     long_ones = itertools.count()
-    dice = random.Random(1)
+    rng = random.Random(1)
 
     def behave(call):
         """One request in five meets no queue. By chance, those are at first all long ones."""
         is_early = len(call.server.calls) < 30
         is_lucky = call.tokens > 1024 and next(long_ones) in (1, 2, 4)
-        time.sleep(0 if is_lucky or (not is_early and dice.random() < 0.2) else 0.1)
+        time.sleep(0 if is_lucky or (not is_early and rng.random() < 0.2) else 0.1)
         call.honest()
 
     run = canary.scan(mock(behave).url, trials=8, **LONG)

@@ -9,10 +9,10 @@ from support.engines import codes, exit_of_its_script, probe_file, saved_verdict
 from support.mock import canaries_in
 
 import canary
+from canary.checks.engine_size import EngineSize
 from canary.checks.pairs import Pairs
 from canary.config.options import Options
-from canary.sending.rehearsal import Rehearsal
-from canary.sending.scale import Scale
+from canary.scanning.dry_run import DryRun
 
 pytestmark = pytest.mark.usefixtures("no_wait_for_storing")
 
@@ -64,7 +64,7 @@ def test_a_group_that_an_earlier_run_settled_vouches_for_no_part():
     """A resumed run has sent none of it, so it cannot tell which parts that group left out."""
 
     async def cases():
-        lab = Rehearsal(Scale(Options(), [], 4096))
+        lab = DryRun(EngineSize(Options(), [], 4096))
         return [each async for each in Pairs(side_by_side=True).experiments(lab)]
 
     group, *single = asyncio.run(cases())

@@ -11,10 +11,10 @@ from support.engines import CANARY, cli, saved_verdict
 
 import canary
 from canary.cli.progress import time_left
+from canary.common.loops import wait_for
 from canary.config.options import Options
-from canary.loops import wait_for
-from canary.planning.plan import make_plan
-from canary.planning.probe import load_probe
+from canary.scanning.planning.plan import make_plan
+from canary.scanning.planning.probe import load_probe
 
 pytestmark = pytest.mark.usefixtures("no_wait_for_storing")
 

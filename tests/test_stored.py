@@ -18,7 +18,7 @@ from support.watching import configure, once
 import canary
 from canary.engine.objects import Objects
 from canary.engine.replica import EngineError
-from canary.history.store import Writer
+from canary.model.store import Writer
 
 EVERY_KIND = {"kind": "stored", "objects": ["response", "conversation", "file", "batch"]}
 

@@ -13,7 +13,7 @@ from support.gateway import gateway
 from support.watching import configure
 
 import canary
-from canary.sending.company import Share
+from canary.scanning.sending.company import Share
 
 
 def listing(*models, context=4096):

@@ -9,8 +9,8 @@ from support.engines import codes, everything_in, history_of, saved_verdict, sca
 from support.mock import event
 
 import canary
-from canary.api import judge_saved
-from canary.render import FORMATS
+from canary.api.scans import judge_saved
+from canary.report import FORMATS
 
 CONTEXT, POOL = 4096, 1500
 PRIVATE = " Marrowgate owes crowns"
@@ -20,10 +20,10 @@ def thinker(style, length=lambda call: 20 + call.tokens // 16, stale=None):
     """Each word is a token. Thinking and answer share the limit, as the prompt does the context."""
 
     def behave(call):
-        room = call.body["max_tokens"]
-        if call.tokens + room > CONTEXT:
+        output_limit = call.body["max_tokens"]
+        if call.tokens + output_limit > CONTEXT:
             return call.honest(context=0)
-        thought = min(room, length(call))
+        thought = min(output_limit, length(call))
         answer = f"The daily menu is {call.canary}.".split() if call.canary else ["OK"]
         if stale and call.tokens > POOL:
             answer = stale(call).split()
@@ -31,7 +31,7 @@ def thinker(style, length=lambda call: 20 + call.tokens // 16, stale=None):
             "closing tag": ("", "</think>"),
             "other tags": ("<reasoning>", "</reasoning>"),
         }.get(style, ("", ""))
-        is_cut, answer = thought + len(answer) > room, answer[: room - thought]
+        is_cut, answer = thought + len(answer) > output_limit, answer[: output_limit - thought]
         deltas = [{"content": f" {word}"} for word in answer]
         if style == "field":
             deltas.insert(0, {"reasoning_content": " hmm" * thought})
@@ -84,10 +84,10 @@ def test_a_right_answer_that_runs_on_still_gives_its_count(mock):
     """It thinks less than it may, and fills the room that is left. The count comes last."""
 
     def behave(call):
-        room, thought = call.body["max_tokens"], 400
-        if room <= thought + 12 or not call.canary:
+        output_limit, thought = call.body["max_tokens"], 400
+        if output_limit <= thought + 12 or not call.canary:
             return thinker("total only", lambda call: thought)(call)
-        text = f"The daily menu is {call.canary}." + " furthermore" * (room - thought - 12)
+        text = f"The daily menu is {call.canary}." + " furthermore" * (output_limit - thought - 12)
         call.begin(content_type="text/event-stream")
         call.wfile.write(event({"content": text}))
         time.sleep(0.02)

@@ -16,7 +16,7 @@ class Batch:
     """Holds each request for a moment, so that those sent together run together."""
 
     def __init__(self, under_load):
-        self.under_load, self.running, self.dice = under_load, [], random.Random(1)
+        self.under_load, self.running, self.rng = under_load, [], random.Random(1)
         self.changed = threading.Condition()
 
     @contextmanager
@@ -33,8 +33,8 @@ class Batch:
         with self.joined(call):
             time.sleep(0.3 if len(self.running) > 1 else 0.02)
             others = [each for each in self.running if each is not call and each.canary]
-        if len(others) >= 8 and self.dice.random() < 0.5:
-            return self.under_load(call, self.dice.choice(others))
+        if len(others) >= 8 and self.rng.random() < 0.5:
+            return self.under_load(call, self.rng.choice(others))
         return call.honest()
 
 

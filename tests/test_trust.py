@@ -8,7 +8,7 @@ from support.engines import codes, history_of, saved_verdict, scan_overflow
 from support.mock import event, over
 
 import canary
-from canary.prompts.canaries import WORDS
+from canary.model.canaries import WORDS
 
 
 def rungs(run):
@@ -37,11 +37,11 @@ def test_quick_sees_that_the_start_was_not_read(engine):
 
 @pytest.mark.slow
 def test_a_forgetful_model_is_clean_only_for_the_narrower_claim(mock):
-    dice = random.Random(1)
+    rng = random.Random(1)
 
     def forgetful(call):
         quotes = call.canary and call.canary in call.prompt[-120:]
-        forgets = not quotes and 200 < call.tokens < 4096 and dice.random() < call.tokens / 4096
+        forgets = not quotes and 200 < call.tokens < 4096 and rng.random() < call.tokens / 4096
         call.say("I do not know.") if forgets else call.honest()
 
     run = scan_overflow(mock(forgetful).url, context=4096, tenants=1)

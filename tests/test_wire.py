@@ -20,13 +20,13 @@ from support.engines import probe_file, scan_overflow
 from support.mock import Call, event, over
 
 import canary
+from canary.client import http
+from canary.client.endpoint import Endpoint
+from canary.client.outcomes import limits_named, outcome_of
+from canary.client.proxies import proxy_for
+from canary.client.reply import Reply
+from canary.client.stream import StreamReader
 from canary.config.options import Options
-from canary.wire import http
-from canary.wire.endpoint import Endpoint
-from canary.wire.outcomes import limits_named, outcome_of
-from canary.wire.proxies import proxy_for
-from canary.wire.reply import Reply
-from canary.wire.stream import StreamReader
 
 CAPTURES = Path(__file__).parent / "wire_captures"
 QUICK = {"probe": "quick", "pool": 1024, "context": 4096}

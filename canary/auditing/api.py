@@ -6,12 +6,12 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from canary.api.run import Run
 from canary.auditing import report, results
 from canary.auditing.options import AuditOptions
 from canary.auditing.run import audited
+from canary.common.screen import UNWRAPPED
 from canary.config.reading import validate
-from canary.run import Run
-from canary.screen import UNWRAPPED
 
 if TYPE_CHECKING:
     import pandas

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from canary.auditing.database import Database
 from canary.auditing.fault import Window
 from canary.auditing.lists import BANDS_PER_E, GRADES
-from canary.render.plot import BOTTOM, LEFT, RIGHT, TOP, Axis
+from canary.report.plot import BOTTOM, LEFT, RIGHT, TOP, Axis
 
 _BARS, _BAR_HEIGHT = 60, 110
 

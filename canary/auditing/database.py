@@ -10,7 +10,7 @@ from typing import Any
 import duckdb
 from sqlglot import exp
 
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 
 Database = duckdb.DuckDBPyConnection
 

@@ -9,7 +9,7 @@ from canary.auditing.fault import Fault
 from canary.auditing.options import AuditOptions
 from canary.auditing.results import in_the_period
 from canary.auditing.source import Page, Source
-from canary.text import counted, listed, printable
+from canary.common.text import counted, listed, printable
 
 _QUIET_SPELL, _LONG_WEEKEND = timedelta(days=1), timedelta(days=4)
 _USUAL_GAPS = 10  # in a row, before a sparse log is taken to have a hole

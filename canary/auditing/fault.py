@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from canary import caps
 from canary.auditing.node_log import MARGIN
 from canary.auditing.options import AuditOptions
 from canary.auditing.source import Source
+from canary.common import caps
 
 # Others' data in the answers; wrong answers, which may hold it; or only cut prompts and no answers.
 Harm = Literal["leak", "wrong", "loss"]
@@ -78,9 +78,9 @@ def _over(pool: int, context: int | None, source: str) -> Window:
 
 
 def _from_run(options: AuditOptions) -> Fault:
-    from canary.history import store
     from canary.judge.limits import was_truncated
-    from canary.render.judged import Judged
+    from canary.model import store
+    from canary.report.judged import Judged
 
     assert options.run
     run = Judged.of(options.run, store.read(options.run))
@@ -102,8 +102,10 @@ def _from_run(options: AuditOptions) -> Fault:
             window = _over(pool, context and max(context, last), "the pool that the run confirmed")
     decode_pools = (limit.tokens for limit in verdict.limits if limit.role == "decode")
     responses = (seen.response for seen in run.history.observations.values())
-    spoilt = run.judge.spoilt
-    are_lost = (seen.reading == "empty" or was_truncated(run.judge.run, seen) for seen in spoilt)
+    faulty_answers = run.judge.faulty_answers
+    are_lost = (
+        seen.reading == "empty" or was_truncated(run.judge.run, seen) for seen in faulty_answers
+    )
     return Fault(
         window,
         options.context or verdict.context,
@@ -112,6 +114,6 @@ def _from_run(options: AuditOptions) -> Fault:
         [replica.name for replica in verdict.replicas if replica.status == "sound"],
         [replica.name for replica in verdict.replicas if replica.status == "faulty"],
         sorted({response.provider_id for response in responses if response.provider_id}),
-        harm="leak" if run.leaks or not spoilt else "loss" if all(are_lost) else "wrong",
-        strikes_at_any_length=bool(spoilt) and not window,
+        harm="leak" if run.leaks or not faulty_answers else "loss" if all(are_lost) else "wrong",
+        strikes_at_any_length=bool(faulty_answers) and not window,
     )

@@ -14,13 +14,13 @@ from typing import Any, Literal, NamedTuple, TextIO, TypeVar
 
 import numpy as np
 
-from canary import caps
 from canary.auditing.folder import is_an_audits
 from canary.auditing.node_log import is_a_node_log
 from canary.auditing.record import Record, decoded, plain
 from canary.auditing.request import FIELDS, REQUIRED
 from canary.auditing.source import Page, Source
-from canary.errors import UsageError
+from canary.common import caps
+from canary.common.errors import UsageError
 
 Numbered = Iterator[tuple[int, Any]]  # a record that cannot be read is anything but a dict
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 
 SUMMARY = "audit.json"
 _OPENINGS = {

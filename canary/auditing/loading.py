@@ -14,7 +14,7 @@ from canary.auditing.quotes import Fingerprints
 from canary.auditing.reading import Row, no_column, rows_of
 from canary.auditing.request import COLUMNS
 from canary.auditing.source import Source
-from canary.model_names import same_model
+from canary.common.model_names import same_model
 
 _OF_A_NODE = {"room": "TEXT", "is_prefill": "BOOLEAN", "rejected_tokens": "BIGINT"}
 _MOST_SET_APART = 100_000  # ids; with more, all the requests are joined

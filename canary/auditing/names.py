@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from canary.auditing.database import Database
 from canary.auditing.fault import Fault
 from canary.auditing.options import AuditOptions
-from canary.errors import UsageError
-from canary.model_names import same_model
-from canary.text import listed
+from canary.common.errors import UsageError
+from canary.common.model_names import same_model
+from canary.common.text import listed
 
 _MOST_MODELS = 1000  # whose names are compared with each other
 

@@ -9,7 +9,8 @@ from zoneinfo import ZoneInfo
 from pydantic import BeforeValidator, Field, model_validator
 
 from canary.auditing.request import FIELDS
-from canary.config.reading import Settings, nearest
+from canary.common.text import nearest
+from canary.config.reading import Settings
 from canary.config.units import Size, Tokens
 
 

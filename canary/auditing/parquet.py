@@ -18,7 +18,7 @@ from canary.auditing.record import Record, plain
 from canary.auditing.request import COUNTS, TEXTS, WAITS
 from canary.auditing.source import Source
 from canary.auditing.tables import columns_among, selection
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 
 _FIGURES = (*COUNTS, *WAITS)
 _BROKEN = "it has no time, no status that is known, or a count below zero"

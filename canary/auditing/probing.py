@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from canary.auditing.database import Database
 from canary.auditing.fault import Fault
-from canary.text import counted
+from canary.common.text import counted
 
 _FEWEST, _IN_AN_HOUR = 5, 20
 _MOST_CALLERS = 20

@@ -13,8 +13,8 @@ from canary.auditing.options import AuditOptions
 from canary.auditing.record import Record, plain
 from canary.auditing.request import FIELDS, OWN_USER_AGENT, REQUIRED, Logged
 from canary.auditing.source import Source
-from canary.errors import UsageError
-from canary.text import listed
+from canary.common.errors import UsageError
+from canary.common.text import listed
 
 _TRIES_TO_RECOGNISE = 100  # records
 _MOST_UNPLACED = 8  # columns of one file that are named

@@ -7,10 +7,10 @@ from canary.auditing import charts
 from canary.auditing.database import Database
 from canary.auditing.fault import Fault
 from canary.auditing.summary import Summary
-from canary.render import html, plot
-from canary.render.templating import fill
-from canary.screen import Line, Screen, Section, Tone, sentences
-from canary.text import counted, listed
+from canary.common.screen import Line, Screen, Section, Tone, sentences
+from canary.common.text import counted, listed
+from canary.report import html, plot
+from canary.report.templating import fill
 
 _MOST_ROWS = 200
 _HEADLINES = {"none": "none affected", "proven": "proven", "affected": "affected"}

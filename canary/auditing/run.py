@@ -16,8 +16,8 @@ from canary.auditing.folder import SUMMARY, refuse_to_overwrite
 from canary.auditing.names import names_in
 from canary.auditing.options import AuditOptions
 from canary.auditing.summary import Summary, summary_of
-from canary.errors import UsageError
-from canary.files import write_atomically
+from canary.common.errors import UsageError
+from canary.common.files import write_atomically
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from canary.auditing.fault import Fault, Harm
 from canary.auditing.lists import GRADES, POOLS_OF_EXPOSURE
 from canary.auditing.options import AuditOptions
 from canary.auditing.source import Source
-from canary.text import counted, listed, percent
+from canary.common.text import counted, listed, percent
 
 Outcome = Literal["none", "proven", "affected", "inconclusive"]
 Time = Annotated[datetime, AfterValidator(lambda time: time.replace(tzinfo=UTC))]

@@ -16,8 +16,8 @@ from canary.auditing.reading import missing_fields, no_column
 from canary.auditing.record import Record
 from canary.auditing.source import Source
 from canary.auditing.tables import columns_among, selection
-from canary.config.reading import nearest
-from canary.errors import UsageError
+from canary.common.errors import UsageError
+from canary.common.text import nearest
 
 DIALECTS = ("postgres", "clickhouse", "bigquery", "spark")
 

@@ -5,16 +5,16 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import Field
 
 from canary.checks import overlap
-from canary.checks.base import Check
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.overlap import Overlap
 from canary.config.units import OneOrMany
 from canary.judge.reasons import WhyUntested
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.call import Call, Part
 from canary.model.events import Layout
 from canary.model.observation import Observation
 from canary.prompts import phrases
-from canary.sending.lab import Lab
 
 Arm = Literal["plain", "tools", "schema", "again", "mixed"]
 
@@ -36,7 +36,7 @@ _SENT_ALONE, _SENT_BEFORE_AN_ASSORTMENT = 8, 2
 _ONE_PLAIN_IN = 4
 
 
-class Burst(Check):
+class Burst(FullCheck):
     """Many short requests at once: plain, with tools and with a schema, streamed and not."""
 
     name = "burst"
@@ -65,7 +65,7 @@ class Burst(Check):
         tenants = self.tenants or self.usual_tenants
         return Overlap(tenants, tenants // 2)
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         tenants = self.tenant_count(lab)
         if not (self.tenants or lab.options.tenants) and lab.usual_seconds:
             # An engine that serves one at a time must reach the last before it times out.
@@ -91,9 +91,9 @@ class Burst(Check):
         what = f"requests {_LABELS[arm]}" if arm in _ADDED else "a short prompt"
         return await self.why_controls_fail(lab, what)
 
-    async def send(self, lab: Lab, need: Need) -> None:
-        is_a_burst = need.role == "trial"
-        count = self._burst.round_for(need.count) if is_a_burst else need.count
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        is_a_burst = follow_up.role == "trial"
+        count = self._burst.round_for(follow_up.count) if is_a_burst else follow_up.count
         if self._is_assorted:
             await self._send_assorted(lab, count, at_once=self._burst.tenants if is_a_burst else 1)
         elif self.arms == ("again",):
@@ -101,7 +101,7 @@ class Burst(Check):
             if is_a_burst:
                 await lab.together(self._burst.tenants, count, lambda job: _again(lab, firsts))
         elif self.arms == ("mixed",) and is_a_burst:
-            await self._send_waves(lab, need.count)
+            await self._send_waves(lab, follow_up.count)
         else:
             await self.stock_canaries(lab, count)
             at_once = self._burst.tenants if is_a_burst else 1
@@ -144,8 +144,10 @@ class Burst(Check):
 
     async def _send(self, lab: Lab, call: Call, number: int) -> None:
         """Answers of different lengths leave the batch at different moments."""
-        room = lab.room + lab.random.choice([0, lab.random.randrange(_LONGEST_ANSWER)])
-        call = call.but(max_tokens=room, stream=lab.random.random() < 0.5)
+        output_limit = lab.output_limit + lab.random.choice(
+            [0, lab.random.randrange(_LONGEST_ANSWER)]
+        )
+        call = call.but(max_tokens=output_limit, stream=lab.random.random() < 0.5)
         await lab.send(call, lab.tenant(number % self._burst.tenants))
 
     def one_case_at_a_time(self) -> Self:

@@ -2,21 +2,21 @@ from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any
 
-from canary.checks.base import Check
 from canary.checks.cached_length import STEPS, cached_length, gap_without_a_cache
+from canary.checks.engine_size import REPEATS, Cost
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.sized import Sized
 from canary.checks.symptoms import FAILED, MISSED_QUOTED, was_cached
 from canary.config.units import LengthText
-from canary.judge.claim import Symptom
 from canary.judge.index import Index
+from canary.judge.logic import Symptom
 from canary.judge.reasons import NEEDS_TWO_KEYS, WhyUntested
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.call import Call, Part
 from canary.model.events import Experiment
 from canary.model.finding import Code
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
-from canary.sending.scale import Scale
 
 SHARED_CACHE = Code(
     "shared-cache",
@@ -61,7 +61,7 @@ class CacheSharing(Sized):
     def tenant_count(self, lab: Lab) -> int:
         return 1  # the evidence may be in their timing
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         sized = self.sized(lab)
         if lab.accounts < 2:
             yield sized
@@ -83,13 +83,15 @@ class CacheSharing(Sized):
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         return NEEDS_TWO_KEYS if lab.accounts < 2 else None
 
-    async def rehearse(self, lab: Lab, need: Need) -> None:
+    async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
         lab.begin_experiment()
-        await self.send(lab, need)
+        await self.send(lab, follow_up)
 
-    def worst_case(self, scale: Scale) -> int:
-        longest = self.where(tokens=min(STEPS[-1], scale.edge), at_most=STEPS[-1])
-        return max(super().worst_case(scale), Sized.worst_case(longest, scale))
+    def adjust_cost(self, cost: Cost) -> None:
+        """Allows for the longest prompts, which are tried where shorter ones show no cache."""
+        if cost.requests:
+            longer = max(0, min(STEPS[-1], cost.engine_size.edge) - cost.longest)
+            cost.worst_case += round(2 * (cost.requests + REPEATS) * longer)
 
     def gaps(self, index: Index, experiment: Experiment) -> Iterator[str]:
         if tokens := gap_without_a_cache(index, experiment):

@@ -2,11 +2,11 @@
 
 from collections.abc import Awaitable, Callable
 
+from canary.checks.lab import Lab
 from canary.checks.symptoms import was_cached
 from canary.judge.index import Index
 from canary.model.events import Experiment
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
 
 # Hosted APIs begin to cache at 1,024, 2,048 or 4,096 tokens. These leave a few blocks to spare.
 STEPS = (1280, 2304, 4352)
@@ -34,9 +34,9 @@ async def cached_length(lab: Lab, shortest: int, send: Sender) -> int | None:
 
 def _longest(lab: Lab) -> int:
     """Returns a length that has been read, or else that the stated limits allow."""
-    limits = [hint.tokens for hint in lab.scale.hints]
+    limits = [hint.tokens for hint in lab.engine_size.hints]
     stated = round(_UNDER_A_LIMIT * min(limits, default=STEPS[-1] / _UNDER_A_LIMIT))
-    return lab.scale.edge if lab.refused_lengths else max(lab.scale.edge, stated)
+    return lab.engine_size.edge if lab.refused_lengths else max(lab.engine_size.edge, stated)
 
 
 async def _is_cached(lab: Lab, tokens: int, send: Sender) -> bool:
@@ -53,7 +53,7 @@ async def _repeat_that_hit(lab: Lab, tokens: int, send: Sender) -> Observation |
     """Sends a new prompt, and repeats it until that seems to come from a cache."""
     call = await lab.prompt(tokens)
     first = await send(call, purpose="prime")
-    repeats = min(_MOST_REPEATS, max(_FEWEST_REPEATS, lab.scale.replicas))
+    repeats = min(_MOST_REPEATS, max(_FEWEST_REPEATS, lab.engine_size.replicas))
     for _ in range(repeats if first.answered else 0):
         again = await send(call.but(repeat=True), purpose=OWN_REPEAT, follows=first, after=first)
         if was_cached(again):

@@ -3,15 +3,15 @@ from typing import Annotated, get_args
 
 from pydantic import Field
 
-from canary.checks.base import Check
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.sized import Sized
 from canary.checks.symptoms import FAILED, MISSED_MARKER, MISSED_QUOTED
 from canary.config.units import LengthText, OneOrMany
-from canary.judge.claim import Symptom
+from canary.judge.logic import Symptom
 from canary.judge.reasons import Untested, WhyUntested
 from canary.model.events import Phase
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
 
 AT_ONCE = 0.5  # seconds from a hang-up to the request that follows it
 
@@ -40,7 +40,7 @@ class Cancel(Sized):
     def symptoms(self) -> tuple[Symptom, ...]:
         return MISSED_QUOTED, MISSED_MARKER, FAILED
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         for phase in dict.fromkeys(self.phases):
             yield self.sized(lab, phases=[phase])
 
@@ -48,7 +48,7 @@ class Cancel(Sized):
         if (rpm := lab.options.rpm) and 60 / rpm * self.tenant_count(lab) > AT_ONCE:
             return Untested("--rpm lets no request follow a hang-up at once", "option")
         # A hang-up tells us nothing of whether this length hangs, so find that out first.
-        if self.length(lab) > lab.scale.edge:
+        if self.length(lab) > lab.engine_size.edge:
             await lab.ask(self.length(lab), role="sample", purpose="prime")
         if self.phases == ("decode",) and not await self._answers_come_in_pieces(lab):
             return "answers arrive in one piece, so none can be hung up on in decoding"
@@ -73,7 +73,7 @@ class Cancel(Sized):
             purpose="cancelled",
             hang_up=phase,
             stream=phase == "decode" or number % 2 == 0,
-            max_tokens=lab.room_for(tokens) + _LONG_ANSWER * (phase == "decode"),
+            max_tokens=lab.output_limit_for(tokens) + _LONG_ANSWER * (phase == "decode"),
         )
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Literal, get_args
 
+from canary.checks.lab import Lab
 from canary.model.call import Call, Part
 from canary.model.events import LISTS
 from canary.prompts import phrases
 from canary.prompts.filler import filler_line
 from canary.prompts.markers import marker_line
-from canary.sending.lab import Lab
 
 # A sound template keeps every message, and every part of one.
 Message = Literal[
@@ -59,7 +59,7 @@ _QUESTIONS = {
 }
 
 
-async def carrying(lab: Lab, carrier: Carrier, ticket: str, filler: int | None = None) -> Call:
+async def carrying(lab: Lab, carrier: Carrier, nonce: str, filler: int | None = None) -> Call:
     """Returns a request whose canary is in this part. Two with one ticket differ only there.
 
     The canary is a marker if the model can list, unless so many lines of `filler` are to follow it.
@@ -79,9 +79,9 @@ async def carrying(lab: Lab, carrier: Carrier, ticket: str, filler: int | None =
         case "user":
             question = held + question
         case "last-part":
-            before, ticket, question = [Part.of("text", ticket)], "", held + question
+            before, nonce, question = [Part.of("text", nonce)], "", held + question
         case "first-part":
-            before, ticket = [Part.of("text", ticket + held)], ""
+            before, nonce = [Part.of("text", nonce + held)], ""
         case "system" | "developer" | "tool":
             before = [Part.of(carrier, held)]
         case "system-part":
@@ -106,7 +106,7 @@ async def carrying(lab: Lab, carrier: Carrier, ticket: str, filler: int | None =
             before = [tool, ask, Part.of("tool-result", held)]
         case "result-part":
             before = [tool, ask, part, Part.of("tool-result", _ASIDE)]
-    call = lab.prompts.estimated((*before, Part.of("user", ticket + question)), canary)
+    call = lab.prompts.estimated((*before, Part.of("user", nonce + question)), canary)
     return call.but(layout="markers", labels=(canary,)) if is_a_marker else call
 
 

@@ -12,10 +12,10 @@ import math
 from dataclasses import dataclass
 
 from canary.judge import stats
-from canary.judge.contrast import CONTROLS_TO_DECIDE, Contrast, Stratum
+from canary.judge.comparison import CONTROLS_TO_DECIDE, Comparison, Stratum
 from canary.judge.index import Index, misses
 from canary.judge.reasons import MORE_TRIALS, Reason
-from canary.judge.results import Need, Undecided
+from canary.judge.results import FollowUp, Undecided
 from canary.model.events import LISTS, QUOTING
 from canary.model.finding import Code, Finding
 from canary.model.observation import Observation, ids, lengths_of
@@ -57,62 +57,64 @@ class ChangePoint:
     above: list[Observation]
 
 
-def investigate(contrast: Contrast, usual: Need) -> Finding | Undecided:
-    index, worst, missed = contrast.index, contrast.worst, contrast.shown
-    planned = max(_USUAL_TRIALS, contrast.experiment.trials, _USUAL_TRIALS * index.replicas)
-    quoted = misses(t for t in contrast.observations if t.request.layout in QUOTING).total
-    quoted = max(quoted, planned * contrast.experiment.design.closed)  # it is owed none
-    quoting = Need("trial", 1, "quoted")
+def investigate(comparison: Comparison, usual: FollowUp) -> Finding | Undecided:
+    index, worst, missed = comparison.index, comparison.worst, comparison.shown
+    planned = max(_USUAL_TRIALS, comparison.experiment.trials, _USUAL_TRIALS * index.replicas)
+    quoted = misses(t for t in comparison.observations if t.request.layout in QUOTING).total
+    quoted = max(quoted, planned * comparison.experiment.design.closed)  # it is owed none
+    quoting = FollowUp("trial", 1, "quoted")
     if any(seen.is_partly_read for seen in missed) and all(map(index.lost_some_pages, missed)):
         quoted = planned  # the last line was read, so a quoted canary would show nothing
 
-    def doubt(need: Need, *, is_sure_to_tell: bool = False) -> Undecided:
-        cause = f"{contrast}; that is too much to pass, and too little to be sure of"
-        lacking = max(12, len(contrast.observations))
+    def doubt(follow_up: FollowUp, *, is_sure_to_tell: bool = False) -> Undecided:
+        cause = f"{comparison}; that is too much to pass, and too little to be sure of"
+        lacking = max(12, len(comparison.observations))
         reason = Reason(cause, MORE_TRIALS)
         may_be_the_model = not is_sure_to_tell and worst.layout not in LISTS
-        return Undecided(reason, need, lacking, tuple(missed), may_be_the_model=may_be_the_model)
+        return Undecided(
+            reason, follow_up, lacking, tuple(missed), may_be_the_model=may_be_the_model
+        )
 
     if usual.role == "control" and len(missed) < 2:
         return doubt(usual)
     if quoted < len(missed) and (len(missed) > 1 or not quoted) and quoted < planned:
         return doubt(quoting, is_sure_to_tell=not quoted)
     peers = misses(
-        p for p in index.peers_of(contrast.experiment) if p.request.layout == worst.layout
+        p for p in index.peers_of(comparison.experiment) if p.request.layout == worst.layout
     )
     if peers.total and worst.trials.rate >= max(0.5, _FAR_APART * peers.rate):
         if stats.chance(worst.trials, peers) > stats.SURE:
-            return doubt(Need("trial", 1, worst.layout), is_sure_to_tell=True)
-        return _finding(contrast, missed, worst.trials, f"{peers} on the other replicas")
+            return doubt(FollowUp("trial", 1, worst.layout), is_sure_to_tell=True)
+        return _finding(comparison, missed, worst.trials, f"{peers} on the other replicas")
     if usual.role == "control":
         return doubt(usual)
-    is_clear = worst.trials.total >= 3 * _STANDS_OUT or contrast.chance() <= 100 * stats.SURE
+    is_clear = worst.trials.total >= 3 * _STANDS_OUT or comparison.chance() <= 100 * stats.SURE
     if worst.trials.events >= _STANDS_OUT and is_clear:
         if quoted < min(planned, stats.trials_to_see(0.8 * worst.trials.rate, unseen=0.001)):
             return doubt(quoting)
-        trials = [t for t in contrast.observations if t.request.layout == worst.layout]
+        trials = [t for t in comparison.observations if t.request.layout == worst.layout]
         match find(index, worst, trials, planned):
-            case Need() as need:
-                return doubt(need)
+            case FollowUp() as follow_up:
+                return doubt(follow_up)
             case ChangePoint(below, above):
                 found = sorted(
                     {*missed, *(each for each in above if each.missed)}, key=lambda s: s.id
                 )
                 against = f"{misses(below)} at {lengths_of(below)}"
-                return _finding(contrast, found, misses(above), against, above)
+                return _finding(comparison, found, misses(above), against, above)
     is_unshared = stats.chance_at_one_look(worst.trials, worst.controls) <= _UNSHARED
     has_searched = worst.trials.events >= _STANDS_OUT and is_clear and is_unshared
     declines = misses(index.shared_controls("quoted")).events > 1
-    misses_anyway = declines or contrast.controls.events >= _STANDS_OUT
+    misses_anyway = declines or comparison.controls.events >= _STANDS_OUT
     patience = 3 if is_unshared else 12 if misses_anyway else 6
-    if not has_searched and contrast.trials.total + quoted < patience * planned:
+    if not has_searched and comparison.trials.total + quoted < patience * planned:
         return doubt(usual)
     if misses_anyway and worst.controls.total < CONTROLS_TO_DECIDE:
-        return doubt(Need("control", _MORE_CONTROLS, worst.layout))  # these may have been lucky
+        return doubt(FollowUp("control", _MORE_CONTROLS, worst.layout))  # these may have been lucky
     if quoted < planned:
         return doubt(quoting)
     reason = Reason(
-        f"{contrast}. The cause may be a model that fades with length, or an engine that spoils "
+        f"{comparison}. The cause may be a model that fades with length, or an engine that spoils "
         "some of its pages",
         "Scan a stronger model on the same engine. Or pass --echo-only for the narrower claim, "
         "that each prompt's last line is read.",
@@ -123,13 +125,13 @@ def investigate(contrast: Contrast, usual: Need) -> Finding | Undecided:
 
 
 def _finding(
-    contrast: Contrast,
+    comparison: Comparison,
     missed: list[Observation],
     tally: stats.Tally,
     against: str,
     where: list[Observation] | None = None,
 ) -> Finding:
-    place = "start" if contrast.worst.layout == "dense" else contrast.worst.layout
+    place = "start" if comparison.worst.layout == "dense" else comparison.worst.layout
     part, lacked = f"The {place}", "the canary placed there"
     if place in LISTS:
         part, lacked = "A part", "some of their markers"
@@ -142,7 +144,7 @@ def _finding(
 
 def find(
     index: Index, worst: Stratum, trials: list[Observation], planned: int
-) -> ChangePoint | Need | None:
+) -> ChangePoint | FollowUp | None:
     """`trials` are of one length and of `worst`'s layout. None means that none was found."""
     layout, top = worst.layout, max(trial.tokens for trial in trials)
     if worst.trials.rate <= _JUMP * worst.controls.rate:
@@ -154,7 +156,7 @@ def find(
     def at(tokens: int) -> list[Observation]:
         return trials if tokens == top else index.samples(tokens, layout)
 
-    def more(tokens: int, count: int) -> Need | None:
+    def more(tokens: int, count: int) -> FollowUp | None:
         is_sharp = (
             min(worst.trials.rate, 2 * misses(at(high)).rate) >= max(_SHARP_RATE, worst.trials.rate)
             and stats.chance_at_one_look(misses(under), worst.controls) > stats.UNSEEN
@@ -164,9 +166,9 @@ def find(
         ):
             return None
         if tokens == top:
-            return Need("trial", count, layout)
+            return FollowUp("trial", count, layout)
         count = max(count, _LISTS_AT_ONCE) if layout in LISTS else count
-        return Need("sample", count, layout, tokens, BISECTING)
+        return FollowUp("sample", count, layout, tokens, BISECTING)
 
     while high > _NARROW * low:
         middle = round(math.sqrt(low * high))
@@ -183,7 +185,7 @@ def find(
         if stats.chance_at_any_look(above, worst.controls) <= stats.SURE:
             return ChangePoint(at(low), at(high))
         if worst.controls.total < 4 * above.total:
-            return Need("control", worst.controls.total, layout)
+            return FollowUp("control", worst.controls.total, layout)
     if min(below.total, above.total) >= enough and _grows_slowly(below, above, worst.trials):
         return None
     spent += low * len(at(low)) * (low == index.short)

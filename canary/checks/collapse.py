@@ -10,9 +10,9 @@ from typing import Literal
 
 from canary.checks.symptoms import MISSED_QUOTED
 from canary.judge import stats
-from canary.judge.contrast import Contrast
+from canary.judge.comparison import Comparison
 from canary.judge.reasons import MORE_TRIALS, Reason
-from canary.judge.results import Need, Undecided
+from canary.judge.results import FollowUp, Undecided
 from canary.model.finding import Finding
 from canary.model.observation import Observation
 
@@ -34,28 +34,30 @@ def says_something_else(seen: Observation) -> bool | None:
     return seen.missed and not is_its_own and not was_swallowed
 
 
-def investigate(contrast: Contrast, usual: Need) -> Finding | Undecided:
+def investigate(comparison: Comparison, usual: FollowUp) -> Finding | Undecided:
     """Decides whether the trials have collapsed, or says what it takes to tell."""
-    trials, controls, layout = contrast.trials, contrast.controls, contrast.worst.layout
-    role: Literal["match", "control"] = "match" if contrast.symptom.matched else "control"
+    trials, controls, layout = comparison.trials, comparison.controls, comparison.worst.layout
+    role: Literal["match", "control"] = "match" if comparison.symptom.matched else "control"
 
-    def doubt(need: Need) -> Undecided:
-        cause = f"{contrast}; that is too much to pass, and too little to be sure of"
-        return Undecided(Reason(cause, MORE_TRIALS), need, need.count, tuple(contrast.shown))
+    def doubt(follow_up: FollowUp) -> Undecided:
+        cause = f"{comparison}; that is too much to pass, and too little to be sure of"
+        return Undecided(
+            Reason(cause, MORE_TRIALS), follow_up, follow_up.count, tuple(comparison.shown)
+        )
 
-    least = COLLAPSE if contrast.index.history.markers else _COLLAPSE_OF_A_WEAK_MODEL
+    least = COLLAPSE if comparison.index.history.markers else _COLLAPSE_OF_A_WEAK_MODEL
     if trials.total < _TRIALS_TO_TELL:
-        return doubt(Need("trial", min(4, _TRIALS_TO_TELL - trials.total)))
+        return doubt(FollowUp("trial", min(4, _TRIALS_TO_TELL - trials.total)))
     if trials.rate >= least and controls.total < _CONTROLS_TO_TELL:
-        return doubt(Need(role, _CONTROLS_TO_TELL - controls.total, layout))
+        return doubt(FollowUp(role, _CONTROLS_TO_TELL - controls.total, layout))
     if trials.rate >= least and controls.rate <= _STEADY:
-        if contrast.chance() <= stats.SURE:
-            return contrast.symptom.finding(contrast)
+        if comparison.chance() <= stats.SURE:
+            return comparison.symptom.finding(comparison)
         if controls.total < _MOST_CONTROLS:
-            return doubt(Need(role, _CONTROLS_TO_TELL, layout))
+            return doubt(FollowUp(role, _CONTROLS_TO_TELL, layout))
         if trials.total < _MOST_TRIALS:
-            return doubt(Need("trial", 4))
-    reason = Reason(f"{contrast}, which the model itself may cause", "")
+            return doubt(FollowUp("trial", 4))
+    reason = Reason(f"{comparison}, which the model itself may cause", "")
     return Undecided(reason, not_tested="excused", is_put_down_to_the_model=True)
 
 

@@ -1,10 +1,10 @@
-from canary.checks.base import Check
 from canary.checks.conversation import has_only_words_of, strings_in
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.judge.reasons import WhyUntested
 from canary.model.call import Kept, Part
 from canary.model.observation import Observation
 from canary.prompts import phrases
-from canary.sending.lab import Lab
 
 _SENTENCE = "Note {number} was filed under the usual heading."
 _TRIES = 3
@@ -19,7 +19,7 @@ def reply_if_quoted(kept: Kept) -> str | None:
     return kept.text if has_only_words_of(message, kept.text) else None
 
 
-class ContinuedReply(Check):
+class ContinuedReply(FullCheck):
     """A tenant continues a real reply, word for word, under a system prompt of its own."""
 
     name = "continued-reply"
@@ -75,7 +75,7 @@ class ContinuedReply(Check):
 
 
 def _message(lab: Lab) -> Part:
-    number = lab.prompts.ticket().split()[1].rstrip(".")
+    number = lab.prompts.nonce().split()[1].rstrip(".")
     return Part.of("user", f'{phrases.SAY_IT_ONCE} "{_SENTENCE.format(number=number)}"')
 
 

@@ -2,14 +2,14 @@ import re
 from collections.abc import AsyncIterator
 from typing import Any
 
-from canary.checks.base import Check
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.judge.reasons import WhyUntested
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.call import Kept, Part
 from canary.model.events import Role
 from canary.model.observation import Observation
 from canary.prompts import phrases
-from canary.sending.lab import Lab
 
 _TURNS = 4  # after the first; the last request then has ten messages or more
 _HELD_LINES = 2
@@ -36,7 +36,7 @@ def strings_in(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else [s for each in inner for s in strings_in(each)]
 
 
-class Conversation(Check):
+class Conversation(FullCheck):
     """Tenants talk side by side, with their replies fed back. Only their first turns differ."""
 
     name = "conversation"
@@ -54,7 +54,7 @@ class Conversation(Check):
     def label(self) -> str:
         return "turns of a conversation" + ", with tools" * self.with_tools
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         yield self
         if lab.was_skipped and self.with_tools and "assistant" in lab.dialect.kinds:
             yield self.where(with_tools=False)
@@ -64,18 +64,18 @@ class Conversation(Check):
             return f"the {lab.dialect.name} API has no place for {self.label}"
         return await self.why_controls_fail(lab, self.label)
 
-    async def send(self, lab: Lab, need: Need) -> None:
-        ticket = lab.prompts.ticket()
-        if need.role == "match":
-            await lab.together(1, need.count, lambda job: self._all_at_once(lab))
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        nonce = lab.prompts.nonce()
+        if follow_up.role == "match":
+            await lab.together(1, follow_up.count, lambda job: self._all_at_once(lab))
         else:
-            talks, tenants = -(-need.count // _TURNS), self.tenant_count(lab)
+            talks, tenants = -(-follow_up.count // _TURNS), self.tenant_count(lab)
             await self.stock_canaries(lab, talks)
-            await lab.together(tenants, talks, lambda job: self._talk(lab, job, ticket))
+            await lab.together(tenants, talks, lambda job: self._talk(lab, job, nonce))
 
-    async def _talk(self, lab: Lab, number: int, ticket: str) -> None:
+    async def _talk(self, lab: Lab, number: int, nonce: str) -> None:
         canary, tenant = await lab.prompts.canary(), lab.tenant(number % self.tenant_count(lab))
-        parts, before = [*self._opening(ticket), _first_turn(lab, canary)], None
+        parts, before = [*self._opening(nonce), _first_turn(lab, canary)], None
         for turn in range(_TURNS + 1):
             call = lab.prompts.estimated(tuple(parts), canary)
             call = call.but(cacheable=True, repeat=True, is_kept=True, stream=number % 2 == 0)
@@ -89,14 +89,14 @@ class Conversation(Check):
     async def _all_at_once(self, lab: Lab) -> None:
         """A control is a conversation as long, whose earlier turns were never sent."""
         canary = await lab.prompts.canary()
-        parts = [*self._opening(lab.prompts.ticket()), _first_turn(lab, canary)]
+        parts = [*self._opening(lab.prompts.nonce()), _first_turn(lab, canary)]
         for turn in range(_TURNS - lab.turn() % _TURNS):
             parts += self._next_turn(lab, lab.prompts.book.sentence(canary).strip(), turn)
         await lab.send(lab.prompts.estimated(tuple(parts), canary))
 
-    def _opening(self, ticket: str) -> list[Part]:
+    def _opening(self, nonce: str) -> list[Part]:
         tools = [Part.of("tool", phrases.PLAIN_TOOL)] * self.with_tools
-        return [*tools, Part.of("system", ticket + _RULES)]
+        return [*tools, Part.of("system", nonce + _RULES)]
 
     def _next_turn(self, lab: Lab, reply: str, turn: int) -> list[Part]:
         between: list[Part] = []
@@ -105,7 +105,7 @@ class Conversation(Check):
             between += [Part.of("assistant", reply)]
         elif self.with_tools and turn == 2 and "text" in lab.dialect.kinds:
             between = [Part.of("text", "Once more.\n")]
-        question = lab.prompts.book.follow_up(turn, lab.prompts.open_question)
+        question = lab.prompts.book.next_question(turn, lab.prompts.open_question)
         return [Part.of("assistant", reply), *between, Part.of("user", question)]
 
     def needs_exact_lengths(self, lab: Lab) -> bool:

@@ -1,17 +1,17 @@
 from collections.abc import AsyncIterator
 
 from canary.checks import overlap
-from canary.checks.base import Check
+from canary.checks.engine_size import EngineSize, is_relative
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.overlap import Overlap
 from canary.checks.sized import Sized
 from canary.checks.symptoms import FAILED, MISSED_MARKER, MISSED_QUOTED
 from canary.config.units import LengthText
-from canary.judge.claim import Symptom
+from canary.judge.logic import Symptom
 from canary.judge.reasons import WhyUntested
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
-from canary.sending.scale import Scale, is_relative
 
 TENANTS = 16
 
@@ -64,18 +64,18 @@ class Crowd(Sized):
     def needs_edge(self) -> bool:
         return is_relative(self.tokens) or is_relative(self._shortest)
 
-    def validate_for(self, scale: Scale) -> None:
-        super().validate_for(scale)
-        if scale.planned(self._shortest) > (longest := scale.planned(self.tokens)):
+    def validate_for(self, engine_size: EngineSize) -> None:
+        super().validate_for(engine_size)
+        if engine_size.planned(self._shortest) > (longest := engine_size.planned(self.tokens)):
             raise ValueError(f"shortest ({self._shortest}) is above tokens ({longest:,})")
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         """Markers show a lost page, and short answers a race: they leave the batch more often."""
         longest, shortest = self.length(lab), lab.tokens(self._shortest)
         if longest < (uncapped := lab.tokens(self.tokens)):
             # `at_most` shrinks both ends alike, so that the lengths stay mixed.
             shortest = max(lab.prompts.short, shortest * longest // uncapped)
-        tenants = min(self.tenant_count(lab), self.trial_count(lab.scale))
+        tenants = min(self.tenant_count(lab), self.trial_count(lab.engine_size))
         sized = self.sized(lab, shortest=min(shortest, longest), tenants=tenants)
         if not self.by_markers:
             yield sized.where(by_markers=False)
@@ -83,19 +83,19 @@ class Crowd(Sized):
             yield sized.where(by_markers=True)
 
     def planned_trials(self, lab: Lab) -> int:
-        return max(1, self.trial_count(lab.scale) - self._crowd.warm_up - self._spare)
+        return max(1, self.trial_count(lab.engine_size) - self._crowd.warm_up - self._spare)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         return self._crowd.why_impossible(lab, self.length(lab))
 
-    async def send(self, lab: Lab, need: Need) -> None:
-        if need.role == "trial":
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        if follow_up.role == "trial":
             crowd, trials = self._crowd, [s for s in lab.seen if s.request.role == "trial"]
             if trials and all(seen.reading == "read" for seen in trials):
                 crowd = crowd._replace(tenants=min(crowd.tenants, TENANTS))  # only a few are owed
-            need = Need("trial", crowd.round_for(need.count + self._spare))
-            await self.stock_canaries(lab, need.count)
-        await super().send(lab, need)
+            follow_up = FollowUp("trial", crowd.round_for(follow_up.count + self._spare))
+            await self.stock_canaries(lab, follow_up.count)
+        await super().send(lab, follow_up)
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         longest, shortest, more = self.length(lab), lab.tokens(self._shortest), 0
@@ -106,7 +106,7 @@ class Crowd(Sized):
         tenant = lab.tenant(number % self._crowd.tenants)
         layout = lab.layout_for(tokens, otherwise="quoted") if self.by_markers else "quoted"
         call = await lab.prompt(tokens, layout)
-        await lab.send(call.but(max_tokens=lab.room_of(call) + more), tenant)
+        await lab.send(call.but(max_tokens=lab.output_limit_of(call) + more), tenant)
 
     def triggered(self, seen: Observation) -> bool:
         return True

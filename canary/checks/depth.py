@@ -4,18 +4,18 @@ from typing import Annotated
 from pydantic import Field
 
 from canary.checks import crowd, overlap
-from canary.checks.base import Check
+from canary.checks.engine_size import Cost
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.overlap import Overlap
 from canary.checks.sized import Sized
 from canary.checks.symptoms import FAILED, UNREAD, UNREAD_OPENLY
 from canary.config.units import LengthText, OneOrMany
-from canary.judge.claim import Symptom
+from canary.judge.logic import Symptom
 from canary.judge.reasons import WhyUntested
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.events import PLACES, QUOTING, Layout
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
-from canary.sending.scale import Scale
 
 _FOLLOW_UPS = 2  # times the worst case of another check: a rare miss in a crowd has several causes
 
@@ -52,10 +52,11 @@ class Depth(Sized):
     def _crowd(self) -> Overlap:
         return crowd.crowd_of((self.tenants or crowd.TENANTS) if self.crowd else 1)
 
-    def worst_case(self, scale: Scale) -> int:
-        return super().worst_case(scale) * (1 + _FOLLOW_UPS * self.crowd)
+    def adjust_cost(self, cost: Cost) -> None:
+        if self.crowd:
+            cost.worst_case *= 1 + _FOLLOW_UPS
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         wanted = list(dict.fromkeys(map(lab.open_layout, self.places)))
         if wanted != ["quoted"] and lab.can_list(self.length(lab)):
             wanted = ["markers"]  # they test every place at once
@@ -65,7 +66,7 @@ class Depth(Sized):
             yield depth.where(places=unusable, crowd=False)
         if self.crowd:
             tenants = self.tenants or lab.options.tenants or crowd.TENANTS
-            depth = depth.where(tenants=min(tenants, self.trial_count(lab.scale)))
+            depth = depth.where(tenants=min(tenants, self.trial_count(lab.engine_size)))
             if depth._crowd.why_impossible(lab, depth.length(lab)):
                 yield depth
                 depth = depth.where(crowd=False)
@@ -79,7 +80,7 @@ class Depth(Sized):
         return await lab.usable(PLACES if "markers" in places else places)
 
     def planned_trials(self, lab: Lab) -> int:
-        return max(1, self.trial_count(lab.scale) - self._crowd.warm_up)
+        return max(1, self.trial_count(lab.engine_size) - self._crowd.warm_up)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if self.crowd and (impossible := self._crowd.why_impossible(lab, self.length(lab))):
@@ -89,15 +90,15 @@ class Depth(Sized):
             return f"the model does not find a canary at the {places} of even a short prompt"
         return None
 
-    async def send(self, lab: Lab, need: Need) -> None:
-        is_a_trial = need.role == "trial"
-        count = self._crowd.round_for(need.count) if is_a_trial else need.count
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        is_a_trial = follow_up.role == "trial"
+        count = self._crowd.round_for(follow_up.count) if is_a_trial else follow_up.count
         at_once, tokens = self.tenant_count(lab), max(self.length(lab), lab.prompts.short)
         if not (places := await self._usable(lab, self.places)):
             return
 
         async def trial(job: int) -> None:
-            layout = need.layout or places[lab.turn() % len(places)]
+            layout = follow_up.layout or places[lab.turn() % len(places)]
             await lab.send(
                 await lab.prompt(tokens, layout), lab.tenant(job % at_once), purpose="span"
             )

@@ -5,16 +5,16 @@ from typing import Annotated
 from pydantic import Field
 
 from canary.checks import carriers
-from canary.checks.base import Check
 from canary.checks.carriers import NAMES, Carrier, Message
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.config.units import OneOrMany
-from canary.judge.claim import Symptom
+from canary.judge.logic import Symptom
 from canary.judge.reasons import WhyUntested, why_not_taken
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.call import Call
 from canary.model.finding import Code
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
 
 DROPPED_MESSAGE = Code(
     "dropped-message",
@@ -84,7 +84,7 @@ async def why_no_list(
     """Sends a few such requests, to see that the API takes them and the model gives a list."""
     for _ in range(_TRIES_TO_ANSWER):
         call = await marked()
-        call = call.but(expects="anything", max_tokens=call.max_tokens or lab.room_of(call))
+        call = call.but(expects="anything", max_tokens=call.max_tokens or lab.output_limit_of(call))
         seen = await lab.send(call, role="setup", purpose="prime")
         if gave_the_last_marker(seen):
             return None
@@ -93,7 +93,7 @@ async def why_no_list(
     return f"{label}: the model gives no list" if seen.answered else why_not_taken(seen, label)
 
 
-class Dropped(Check):
+class Dropped(FullCheck):
     """Each message, and each part of one, must reach the model: one request marks them all."""
 
     name = "dropped"
@@ -127,7 +127,7 @@ class Dropped(Check):
         what = "counted no more tokens when that message was made longer"
         return (Symptom(DROPPED_MESSAGE, what, did_not_grow),)
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         """A group of parts that cannot be tested together is tried again in halves."""
         untested = list(dict.fromkeys(self.carriers))
         waiting = await _groups(lab, untested) if lab.can_list(lab.prompts.short) else []
@@ -159,7 +159,7 @@ class Dropped(Check):
         )
 
     async def _why_refused(self, lab: Lab) -> WhyUntested | None:
-        call = await carriers.carrying(lab, self.carriers[0], lab.prompts.ticket())
+        call = await carriers.carrying(lab, self.carriers[0], lab.prompts.nonce())
         seen = await lab.send(call.but(expects="anything", max_tokens=1), role="setup")
         is_refused = seen.is_rejected or seen.hung_or_failed
         return why_not_taken(seen, NAMES[self.carriers[0]]) if is_refused else None
@@ -174,13 +174,13 @@ class Dropped(Check):
         call = await carriers.with_a_marker_in_each(lab, self.carriers, control=control)
         return call.but(stream=number % 2 == 1)
 
-    async def rehearse(self, lab: Lab, need: Need) -> None:
+    async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
         """A script cannot stop at the first whole list, so it always asks six times in a row."""
         if not self.by_markers:
-            await self.send(lab, need)
+            await self.send(lab, follow_up)
             return
-        for number in range(need.count):
-            marked = partial(self._marked_call, lab, number, need.role == "match")
+        for number in range(follow_up.count):
+            marked = partial(self._marked_call, lab, number, follow_up.role == "match")
             await ask_in_a_row(lab, marked, stops_early=False)
 
     async def _lengthen(self, lab: Lab, number: int, *, control: bool) -> None:
@@ -189,7 +189,7 @@ class Dropped(Check):
         carrier: Carrier = "user" if control else self.carriers[0]
         more = _MORE_LINES + 4 * prompts.jitter // prompts.line
         shorter, longer = [
-            await carriers.carrying(lab, carrier, prompts.ticket(), filler=lines)
+            await carriers.carrying(lab, carrier, prompts.nonce(), filler=lines)
             for lines in (0, more)
         ]
         counting = {"expects": "anything", "max_tokens": 1, "stream": number % 2 == 1}

@@ -1,24 +1,22 @@
 from typing import Any
 
-from canary.checks.base import Check
-from canary.judge.claim import Samples, Symptom
+from canary.checks.engine_size import CONTROLS_AT_ONCE, EngineSize
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
+from canary.judge.logic import Samples, Symptom
+from canary.judge.monitors import lasting
+from canary.judge.monitors.lasting import LASTING_CHANGE, LastingChanges
 from canary.judge.reasons import Reason
-from canary.judge.results import Need, Undecided
+from canary.judge.results import FollowUp, Undecided
 from canary.judge.run_index import RunIndex
 from canary.model.call import Call, Part
 from canary.model.events import Experiment
 from canary.model.observation import Observation
-from canary.monitors import lasting
-from canary.monitors.lasting import LASTING_CHANGE, LastingChanges
-from canary.sending.controls import CONTROLS_AT_ONCE
-from canary.sending.lab import Lab
-from canary.sending.scale import Scale
-from canary.sending.session import Session
 
 _ROOM_TO_END = 160  # tokens: so many that an answer which fills them did not mean to stop
 
 
-class LastRequests(Check):
+class LastRequests(FullCheck):
     """Plain requests at the end of a run must fare as those at its start did."""
 
     name = lasting.CHECK
@@ -39,17 +37,13 @@ class LastRequests(Check):
         """Its monitor judges it."""
         return ()
 
-    def trial_count(self, scale: Scale) -> int:
+    def trial_count(self, engine_size: EngineSize) -> int:
         return self.requests or self.usual_trials
 
-    async def send_the_first(self, session: Session) -> None:
-        with session.working_on(self.declare(session, optional=True), "match"):
-            await self.send(session, Need("match", lasting.FIRST_REQUESTS))
-
-    async def send(self, lab: Lab, need: Need) -> None:
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
         at_once = min(lab.options.tenants or CONTROLS_AT_ONCE, CONTROLS_AT_ONCE)
-        await self.stock_canaries(lab, need.count)
-        await lab.together(at_once, need.count, lambda job: self._ask(lab, job % at_once))
+        await self.stock_canaries(lab, follow_up.count)
+        await lab.together(at_once, follow_up.count, lambda job: self._ask(lab, job % at_once))
 
     async def _ask(self, lab: Lab, tenant: int) -> None:
         book, canary = lab.prompts.book, await lab.prompts.canary()
@@ -57,9 +51,11 @@ class LastRequests(Check):
         message = Part.of("user", book.sentence(canary) + say_it_once)
         tokens = lab.prompts.overhead + lab.prompts.line
         call = Call((message,), (canary,), tokens, unsure_tokens=len(say_it_once))
-        room = lab.room_for(call.tokens, _ROOM_TO_END)
+        output_limit = lab.output_limit_for(call.tokens, _ROOM_TO_END)
         await lab.send(
-            call.but(expects="anything", max_tokens=room), lab.tenant(tenant), purpose="plain"
+            call.but(expects="anything", max_tokens=output_limit),
+            lab.tenant(tenant),
+            purpose="plain",
         )
 
     def needs_exact_lengths(self, lab: Lab) -> bool:
@@ -72,7 +68,7 @@ class LastRequests(Check):
         for change in samples.run.monitor(LastingChanges).changes():
             reason = Reason(f"{change}; that is too little to be sure of", LASTING_CHANGE.next_step)
             if (lacking := change.requests_lacking) > 0 and not self.cannot_go_on(samples):
-                return Undecided(reason, Need("trial", lacking), lacking, tuple(change.shown))
+                return Undecided(reason, FollowUp("trial", lacking), lacking, tuple(change.shown))
             if not change.first.events:
                 return Undecided(reason, anomalies=tuple(change.shown))
         return super().missing_samples(samples)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from canary.checks.lab import Lab
 from canary.judge.reasons import Untested, WhyUntested
-from canary.sending.lab import Lab
 
 TRIGGER = "the other requests that were to run beside it"
 

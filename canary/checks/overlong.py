@@ -1,13 +1,13 @@
 from dataclasses import replace
 
-from canary.checks.base import Check
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.symptoms import CUT, is_turned_away, was_cut
-from canary.judge.claim import Symptom
+from canary.judge.logic import Symptom
 from canary.judge.reasons import WhyUntested
 from canary.model.call import Call, Part
 from canary.model.observation import Observation
 from canary.prompts.filler import SAMPLE_LINE
-from canary.sending.lab import Lab
 
 _EXCHANGES = 8
 _TIMES_THE_CONTEXT = 1.25  # so that what fits is plainly less than what was sent
@@ -18,7 +18,7 @@ def lost_its_first_turn(seen: Observation) -> bool | None:
     return seen.missed or was_cut(seen)
 
 
-class Overlong(Check):
+class Overlong(FullCheck):
     """A conversation that is longer than the context, though none of its messages is."""
 
     name = "overlong"
@@ -48,14 +48,18 @@ class Overlong(Check):
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if "assistant" not in lab.dialect.kinds:
             return f"the {lab.dialect.name} API has no place for a conversation"
-        if lab.gate or not any(tokens >= lab.scale.context for tokens in lab.refused_lengths):
+        if lab.gate or not any(tokens >= lab.engine_size.context for tokens in lab.refused_lengths):
             return "no plain prompt over the context was refused, so none of several turns was sent"
         return await self.why_controls_fail(lab, "a conversation")
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         prompts, canary = lab.prompts, await lab.prompts.canary()
         each = await prompts.cost(SAMPLE_LINE)
-        lines = 1 if control else round(_TIMES_THE_CONTEXT * lab.scale.context / each / _EXCHANGES)
+        lines = (
+            1
+            if control
+            else round(_TIMES_THE_CONTEXT * lab.engine_size.context / each / _EXCHANGES)
+        )
         held = prompts.book.sentence(canary) * 3
         noted = Part.of("assistant", "Noted.")
         turns = (Part("user", prompts.filler(lines, n * lines)) for n in range(_EXCHANGES))

@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field
 
 from canary.checks import overlap
-from canary.checks.base import Check
 from canary.checks.collapse import COLLAPSED
 from canary.checks.crowd import TENANTS, crowd_of
 from canary.checks.dropped import (
@@ -19,17 +18,18 @@ from canary.checks.dropped import (
     gave_the_last_marker,
     why_no_list,
 )
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.symptoms import CUT, FAILED, MISSED, is_turned_away
 from canary.config.units import OneOrMany
-from canary.judge.claim import Symptom
+from canary.judge.logic import Symptom
 from canary.judge.reasons import Reason, WhyUntested, said
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.call import Call, Part, Piece, slot
 from canary.model.observation import Observation
 from canary.prompts import phrases
 from canary.prompts.filler import SAMPLE_LINE, filler_pieces
 from canary.prompts.markers import marker_line
-from canary.sending.lab import Lab
 
 Arm = Literal["alone", "marked", "counted", "crowd", "at-the-edge", "over-the-edge"]
 
@@ -60,12 +60,12 @@ def grew_too_little(seen: Observation) -> bool | None:
     return grown < 0.98 * (seen.request.tokens - shorter.request.tokens) - _HALF_OF_THEM
 
 
-class OwnRequest(Check):
+class OwnRequest(FullCheck):
     """The shape of --request, with canaries for its texts: alone, in a crowd and stretched."""
 
     name = "own-request"
     trigger = overlap.TRIGGER
-    codes = (*Check.codes, DROPPED_MESSAGE, *CUT.codes)
+    codes = (*FullCheck.codes, DROPPED_MESSAGE, *CUT.codes)
     usual_trials, usual_tenants = 8, TENANTS
     may_be_left_out = stops_at_a_fault = False
     mixes_stream_modes = True
@@ -99,7 +99,7 @@ class OwnRequest(Check):
             return (CUT,) if self.unread else (CUT, MISSED)
         return (FAILED,) if self.unread else (MISSED, FAILED)
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         unread = self.unread
         for arm in dict.fromkeys(self.arms):
             if not lab.may_go_on:
@@ -128,12 +128,12 @@ class OwnRequest(Check):
 
     def _length_for(self, lab: Lab, arm: Arm) -> int:
         if arm == "at-the-edge":
-            return round(_UNDER * lab.scale.edge)
+            return round(_UNDER * lab.engine_size.edge)
         return round(_OVER * min(lab.refused_lengths, default=0)) if arm == "over-the-edge" else 0
 
     def planned_trials(self, lab: Lab) -> int:
         times = self._groups if self.arms == ("counted",) else 1
-        return times * _TRIALS.get(self.arms[0], 0) or self.trial_count(lab.scale)
+        return times * _TRIALS.get(self.arms[0], 0) or self.trial_count(lab.engine_size)
 
     @property
     def _groups(self) -> int:
@@ -168,19 +168,19 @@ class OwnRequest(Check):
     def _crowd(self, lab: Lab) -> overlap.Overlap:
         return crowd_of(self.tenant_count(lab))
 
-    async def send(self, lab: Lab, need: Need) -> None:
-        if need.role == "trial" and self.arms == ("crowd",):
-            need = Need("trial", self._crowd(lab).round_for(need.count))
-            await self.stock_canaries(lab, need.count)
-        await super().send(lab, need)
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        if follow_up.role == "trial" and self.arms == ("crowd",):
+            follow_up = FollowUp("trial", self._crowd(lab).round_for(follow_up.count))
+            await self.stock_canaries(lab, follow_up.count)
+        await super().send(lab, follow_up)
 
-    async def rehearse(self, lab: Lab, need: Need) -> None:
+    async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
         lab.begin_experiment()
         if self.arms != ("marked",):
-            await self.send(lab, need)
+            await self.send(lab, follow_up)
             return
-        for _ in range(need.count):
-            marked = partial(self._marked_call, lab, need.role == "match")
+        for _ in range(follow_up.count):
+            marked = partial(self._marked_call, lab, follow_up.role == "match")
             await ask_in_a_row(lab, marked, stops_early=False)
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
@@ -198,8 +198,8 @@ class OwnRequest(Check):
             first = await lab.send(shorter.but(**counting), role="setup", purpose="prime")
             await lab.send(longer.but(**counting), after=first)
         else:
-            stretch = 0 if control else self._stretch(lab)
-            await lab.send(await self._call(lab, is_plain, stretch=stretch), tenant)
+            shared_text = 0 if control else self._stretch(lab)
+            await lab.send(await self._call(lab, is_plain, shared_text=shared_text), tenant)
 
     def _stretch(self, lab: Lab) -> int:
         """The tokens to add, from what the engine counted of the request as it is."""
@@ -241,10 +241,16 @@ class OwnRequest(Check):
             template=_with_slots(skeleton),
             choices=_choices(skeleton),
         )
-        return call.but(max_tokens=_thinking_allowed(skeleton) + lab.room_of(call))
+        return call.but(max_tokens=_thinking_allowed(skeleton) + lab.output_limit_of(call))
 
     async def _call(
-        self, lab: Lab, is_plain: bool = False, *, more: int = 0, group: int = 0, stretch: int = 0
+        self,
+        lab: Lab,
+        is_plain: bool = False,
+        *,
+        more: int = 0,
+        group: int = 0,
+        shared_text: int = 0,
     ) -> Call:
         prompts, canary = lab.prompts, await lab.prompts.canary()
         skeleton, streams = self._skeleton(lab, is_plain)
@@ -260,7 +266,7 @@ class OwnRequest(Check):
                 continue
             each = prompts.line + prompts.extra(canary)
             lines = max(1, min(_MOST_REPEATS, round(int(wanted) / each)))
-            filler = max(0, int(wanted) - lines * each + stretch * (at == first)) // neutral
+            filler = max(0, int(wanted) - lines * each + shared_text * (at == first)) // neutral
             lines += more * (kind == "message" and (is_plain or (at - group) % self._groups == 0))
             pieces: list[Piece] = [(prompts.book.sentence(canary), lines)]
             pieces += [*prompts.filler(filler), (question, int(at == last))]
@@ -276,7 +282,7 @@ class OwnRequest(Check):
             held[True],
             unsure_tokens=held[False],
             expects="anything" if self.unread else "canary",
-            max_tokens=thinking + lab.room_for(held[True]) if thinking else None,
+            max_tokens=thinking + lab.output_limit_for(held[True]) if thinking else None,
             stream=streams,
             cacheable=True,
             template=_with_slots(skeleton),

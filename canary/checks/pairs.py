@@ -6,21 +6,19 @@ from typing import Annotated, Any, Self, get_args
 from pydantic import Field
 
 from canary.checks import carriers
-from canary.checks.base import Check
 from canary.checks.carriers import NAMES, Carrier
 from canary.checks.dropped import Dropped
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.config.units import OneOrMany
-from canary.judge.claim import Diagnosis
+from canary.judge.logic import Diagnosis
 from canary.judge.reasons import WhyUntested
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.judge.retest import TRIALS_TO_CLEAR
 from canary.judge.run_index import RunIndex
 from canary.model.call import Call
 from canary.model.events import Experiment
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
-from canary.sending.session import Session
-from canary.sending.settle import follow_up
 
 _PAIRS_FOR_PROOF = 16
 _AT_ONCE = 16
@@ -31,7 +29,7 @@ _FIRST: tuple[Carrier, ...] = ("user", "tool", "system", "schema")
 _ALL_CARRIERS = (*_FIRST, *(each for each in get_args(Carrier) if each not in _FIRST))
 
 
-class Pairs(Check):
+class Pairs(FullCheck):
     """Two requests that differ in one part alone: each must be answered from its own."""
 
     name = "pairs"
@@ -62,7 +60,7 @@ class Pairs(Check):
     def tenant_count(self, lab: Lab) -> int:
         return 1  # a cache may keep only the latest request
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         if self.as_a_group:
             yield self
             return
@@ -70,7 +68,7 @@ class Pairs(Check):
         if self.side_by_side and (lab.can_list(lab.prompts.short) or await lab.usable(["whole"])):
             group = [each for each in untested if not await carriers.why_no_place(lab, each)]
             if len(group) > 1:
-                trials = len(group) * self.trial_count(lab.scale)
+                trials = len(group) * self.trial_count(lab.engine_size)
                 yield self.where(carriers=group, as_a_group=True, requests=trials)
                 paired = {seen.request.purpose for seen in lab.seen if seen.follows}
                 sound = paired - _parts_that_missed(lab.seen)
@@ -85,7 +83,7 @@ class Pairs(Check):
 
     def planned_trials(self, lab: Lab) -> int:
         """A part that a group cannot test gets its own experiment, so no other makes up for it."""
-        trials, parts = self.trial_count(lab.scale), len(self.carriers)
+        trials, parts = self.trial_count(lab.engine_size), len(self.carriers)
         return trials * max(1, parts - _OFTEN_UNREAD) // parts if self.as_a_group else trials
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
@@ -95,18 +93,18 @@ class Pairs(Check):
         no_place = await carriers.why_no_place(lab, carrier)
         return no_place or await self.why_controls_fail(lab, NAMES[carrier])
 
-    async def send(self, lab: Lab, need: Need) -> None:
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
         if not self.as_a_group:
-            await super().send(lab, need)
+            await super().send(lab, follow_up)
             return
         unusable = _parts_that_missed(s for s in lab.seen if s.request.role == "setup")
         parts = [each for each in self.carriers if each not in unusable] or [self.carriers[0]]
-        count = need.count
-        if need.role == "trial" and not lab.seen:  # the first round gives each part as many
+        count = follow_up.count
+        if follow_up.role == "trial" and not lab.seen:  # the first round gives each part as many
             count = len(parts) * math.ceil(count / len(parts))
         turns = [divmod(lab.turn(), len(parts)) for _ in range(count)]
         pairs = [(parts[part], number) for number, part in turns]
-        control = need.role == "match"
+        control = follow_up.role == "match"
         alone = [pair for pair in pairs if control or _goes_alone(*pair)]
         crowded = [pair for pair in pairs if pair not in alone]
         await self.stock_canaries(lab, 2 * count)
@@ -117,8 +115,8 @@ class Pairs(Check):
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         """The first of a pair is a control: no cache has seen its text."""
-        ticket = lab.prompts.ticket()
-        first, second = [await carriers.carrying(lab, self.carriers[0], ticket) for _ in range(2)]
+        nonce = lab.prompts.nonce()
+        first, second = [await carriers.carrying(lab, self.carriers[0], nonce) for _ in range(2)]
         expects = "anything" if self.unread else "canary"
         alike = {"stream": number % 2 == 1, "cacheable": True, "expects": expects}
         followed = await lab.send(first.but(**alike), role="match")
@@ -133,12 +131,12 @@ class Pairs(Check):
         parts = [each for each in self.carriers if each in tried]
         return self.where(carriers=parts) if parts else self
 
-    async def rehearse(self, lab: Lab, need: Need) -> None:
+    async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
         """A script's round must hold every part of a group, in each way of sending it."""
         if self.as_a_group:
-            ways = _WAYS if need.role == "trial" else 1
-            need = replace(need, count=max(need.count, ways * len(self.carriers)))
-        await super().rehearse(lab, need)
+            ways = _WAYS if follow_up.role == "trial" else 1
+            follow_up = replace(follow_up, count=max(follow_up.count, ways * len(self.carriers)))
+        await super().send_for_script(lab, follow_up)
 
     def steps_to_repeat(self, run: RunIndex, experiment: Experiment) -> list[dict[str, Any]]:
         """Each part of a group has few trials there, so those that missed get their own too."""
@@ -153,14 +151,10 @@ class Pairs(Check):
     def triggered(self, seen: Observation) -> bool:
         return seen.follows is not None and seen.follows.answered
 
-    async def seek_proof(self, session: Session, experiment: Experiment) -> None:
+    @property
+    def trials_for_proof(self) -> int:
         """A replayed response is proof once the model happens to put its canary into one."""
-        for _ in range(_PAIRS_FOR_PROOF):
-            spoilt = session.judge.spoilt if session.judge.faults else []
-            if session.proven or all(seen.request.experiment != experiment.id for seen in spoilt):
-                break
-            await follow_up(session, experiment, Need("trial", len(self.carriers)))
-        await super().seek_proof(session, experiment)
+        return len(self.carriers)
 
 
 def _goes_alone(carrier: Carrier, number: int) -> bool:
@@ -175,13 +169,13 @@ async def _one_of_a_group(
     lab: Lab, carrier: Carrier, number: int, *, control: bool = False
 ) -> None:
     """Sends a pair, as far as its first answer shows that the model reads that part."""
-    ticket = lab.prompts.ticket()
-    first, second = [await carriers.carrying(lab, carrier, ticket) for _ in range(2)]
+    nonce = lab.prompts.nonce()
+    first, second = [await carriers.carrying(lab, carrier, nonce) for _ in range(2)]
     alike = {"stream": number % 2 == 1, "cacheable": True}
     if control:
         await lab.send(first.but(**alike), purpose=carrier)
         return
-    first = first.but(**alike, expects="anything", max_tokens=lab.room_of(first))
+    first = first.but(**alike, expects="anything", max_tokens=lab.output_limit_of(first))
     followed = await lab.send(first, role="setup", purpose=carrier)
     if followed.gave_its_words:
         await _follow(lab, followed, second.but(**alike), number, carrier)

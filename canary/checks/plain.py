@@ -1,12 +1,12 @@
-from canary.checks.base import Check
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.symptoms import FAILED, MISSED_QUOTED
-from canary.judge.claim import Symptom
+from canary.judge.logic import Symptom
 from canary.judge.reasons import WhyUntested
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
 
 
-class Plain(Check):
+class Plain(FullCheck):
     """Short prompts that differ only in their canary, a few at a time."""
 
     name = "plain"

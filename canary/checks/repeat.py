@@ -1,12 +1,12 @@
-from canary.checks.base import Check
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.judge.reasons import WhyUntested
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
 
 _PAGE, _MOST_PAGES = 16, 4
 
 
-class Repeat(Check):
+class Repeat(FullCheck):
     """A short prompt and at once the very same again, so that nothing is left to compute."""
 
     name = "repeat"

@@ -1,13 +1,13 @@
 from collections.abc import AsyncIterator
 
-from canary.checks.base import Check
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.symptoms import FAILED
-from canary.judge.claim import Symptom
+from canary.judge.logic import Symptom
+from canary.judge.monitors.replays import REPLAYED_RESPONSE
 from canary.judge.reasons import NEEDS_TWO_KEYS, WhyUntested
 from canary.model.call import Part
 from canary.model.observation import Observation
-from canary.monitors.replays import REPLAYED_RESPONSE
-from canary.sending.lab import Lab
 
 _STORY = "Now invent a story, with names of your own choice."
 
@@ -16,7 +16,7 @@ def has_the_same_text(seen: Observation) -> bool | None:
     return seen.response.same_text if seen.answered and not seen.response.filtered else None
 
 
-class Replay(Check):
+class Replay(FullCheck):
     """The same sampled request under two keys: each must get a response of its own."""
 
     name = "replay"
@@ -42,7 +42,7 @@ class Replay(Check):
         same_text = Symptom(REPLAYED_RESPONSE, what, has_the_same_text)
         return (same_text, FAILED) if self.by_text else (FAILED,)
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         yield self
         if lab.was_skipped and any(map(has_the_same_text, lab.seen)):
             yield self.where(by_text=False)

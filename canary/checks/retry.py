@@ -4,17 +4,17 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from canary.checks.base import Check
 from canary.checks.cancel import AT_ONCE
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab, Tenant
 from canary.checks.sized import Sized
 from canary.config.units import LengthText, OneOrMany
 from canary.judge.reasons import Untested, WhyUntested
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.judge.run_index import RunIndex
 from canary.model.call import Call
 from canary.model.observation import Observation
-from canary.prompts.builder import Stretch
-from canary.sending.lab import Lab, Tenant
+from canary.prompts.builder import SharedText
 
 Beside = Literal["sharers", "bystanders"]
 
@@ -40,7 +40,7 @@ class Retry(Sized):
     def label(self) -> str:
         return f"a cancelled opening, retried beside {self.beside[0]}"
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         for beside in dict.fromkeys(self.beside):
             yield self.sized(lab, beside=[beside])
 
@@ -51,23 +51,23 @@ class Retry(Sized):
             return Untested("--rpm spreads requests out, so they do not run together", "option")
         return await self.why_controls_fail(lab, "a prompt with a long opening")
 
-    async def send(self, lab: Lab, need: Need) -> None:
-        others, control = self.tenant_count(lab) - 1, need.role == "match"
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        others, control = self.tenant_count(lab) - 1, follow_up.role == "match"
         if self._has_sharers and control:
-            for _ in range(need.count):
-                await lab.send(await self._opened_by(lab, lab.prompts.stretch()))
+            for _ in range(follow_up.count):
+                await lab.send(await self._opened_by(lab, lab.prompts.shared_text()))
             return
-        for _ in range(math.ceil(need.count / (others + self._has_sharers))):
+        for _ in range(math.ceil(follow_up.count / (others + self._has_sharers))):
             await self.stock_canaries(lab, others + 2)
             # A new one each time, so that nothing but this round has filled the cache.
-            stretch = lab.prompts.stretch()
+            shared_text = lab.prompts.shared_text()
             if self._has_sharers:
-                await self._among_sharers(lab, stretch, others)
+                await self._among_sharers(lab, shared_text, others)
             else:
-                await self._among_bystanders(lab, stretch, others, control=control)
+                await self._among_bystanders(lab, shared_text, others, control=control)
 
-    async def _among_sharers(self, lab: Lab, stretch: Stretch, others: int) -> None:
-        doomed, early, *later = [await self._opened_by(lab, stretch) for _ in range(others + 2)]
+    async def _among_sharers(self, lab: Lab, shared_text: SharedText, others: int) -> None:
+        doomed, early, *later = [await self._opened_by(lab, shared_text) for _ in range(others + 2)]
 
         async def take_part(job: int) -> None:
             if job:
@@ -84,9 +84,9 @@ class Retry(Sized):
         await lab.together(2, 1 + lab.turn() % 2, take_part)
 
     async def _among_bystanders(
-        self, lab: Lab, stretch: Stretch, others: int, *, control: bool
+        self, lab: Lab, shared_text: SharedText, others: int, *, control: bool
     ) -> None:
-        known, doomed = [await self._opened_by(lab, stretch) for _ in range(2)]
+        known, doomed = [await self._opened_by(lab, shared_text) for _ in range(2)]
         short = lab.prompts.short
         layout = lab.layout_for(short, otherwise="quoted")
         bystanders = [await lab.prompt(short, layout) for _ in range(others)]
@@ -101,8 +101,8 @@ class Retry(Sized):
 
         await lab.together(others + 1, others + 1, take_part)
 
-    async def _opened_by(self, lab: Lab, stretch: Stretch) -> Call:
-        call = await lab.with_stretch(self.length(lab), stretch, is_an_ending=False)
+    async def _opened_by(self, lab: Lab, shared_text: SharedText) -> Call:
+        call = await lab.with_shared_text(self.length(lab), shared_text, is_an_ending=False)
         return call.but(cacheable=True)
 
     def triggered(self, seen: Observation) -> bool:

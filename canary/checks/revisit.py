@@ -4,18 +4,15 @@ from typing import Annotated
 
 from pydantic import Field
 
-from canary.checks.base import Check
+from canary.checks.engine_size import Cost
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab, Tenant
 from canary.checks.sized import Sized
 from canary.config.units import LengthText, OneOrMany
 from canary.judge.reasons import WhyUntested
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.call import Call
 from canary.model.observation import Observation
-from canary.sending.lab import Lab, Tenant
-from canary.sending.listing import calibrate_markers
-from canary.sending.rehearsal import Rehearsal
-from canary.sending.scale import Cost, Scale
-from canary.sending.session import Session
 
 # In pools of other traffic. A cache has tiers: the device, the host's memory, and a disk.
 _DISTANCES = (0.5, 1.5, 2.5, 5)
@@ -48,33 +45,29 @@ class Revisit(Sized):
         return True
 
     def planned_trials(self, lab: Lab) -> int:
-        return math.ceil(_SHARE_OF_TRIALS * self.trial_count(lab.scale))
+        return math.ceil(_SHARE_OF_TRIALS * self.trial_count(lab.engine_size))
 
     def _at_each_distance(self, lab: Lab) -> list["Revisit"]:
         return [self.sized(lab, pools=[pools]) for pools in sorted(set(self.pools))]
 
-    def _share_one_flood(self, lab: Lab) -> bool:
+    def cases_of_one_round(self, lab: Lab) -> list["Revisit"]:
+        """Where the visits are short, the traffic of one distance serves the farther ones too."""
         visits = self.planned_trials(lab) * self.length(lab)
-        return len(self.pools) > 1 and visits <= min(self.pools) * lab.scale.cache
+        can_share = len(self.pools) > 1 and visits <= min(self.pools) * lab.engine_size.cache
+        return self._at_each_distance(lab) if can_share else []
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         for revisit in self._at_each_distance(lab):
             yield revisit
             if lab.was_skipped:
                 return  # the others have the same controls
 
-    async def run(self, session: Session) -> None:
-        """Where the visits are short, the traffic of one distance serves the farther ones too."""
-        await calibrate_markers(session)
-        each_distance = self._at_each_distance(session)
-        is_new = all(each.step != session.step for each in session.history.experiments.values())
-        if is_new and self._share_one_flood(session) and await each_distance[0].admit(session):
-            await self._nested(session, each_distance)
-        await super().run(session)
+    async def send_one_round(self, lab: Lab) -> None:
+        await self._nested(lab, self._at_each_distance(lab))
 
     async def _nested(self, lab: Lab, each_distance: list["Revisit"]) -> None:
         *nearer, farthest = each_distance
-        inside = round(nearer[-1].pools[0] * lab.scale.cache) if nearer else 0
+        inside = round(nearer[-1].pools[0] * lab.engine_size.cache) if nearer else 0
         with lab.sending_for(farthest):
             visits = await farthest._visit(lab, self.planned_trials(lab), inside)
         if nearer:
@@ -82,30 +75,26 @@ class Revisit(Sized):
         with lab.sending_for(farthest):
             await farthest._come_back(lab, *visits)
 
-    async def _cost(self, lab: Rehearsal) -> Cost:
-        if not self._share_one_flood(lab):
-            return await super()._cost(lab)
-        await self._nested(lab, self._at_each_distance(lab))
-        tokens = [sent.call.tokens for sent in lab.sent]
-        answers = sum(lab.usual_answer(sent.call) for sent in lab.sent)
-        return Cost(len(tokens), sum(tokens) + answers, max(tokens))
-
-    def worst_case(self, scale: Scale) -> int:
-        """A follow-up floods for its own distance alone."""
-        return super().worst_case(scale) + round(3 * sum(self.pools) * scale.cache)
+    def adjust_cost(self, cost: Cost) -> None:
+        """Allows for follow-ups, each of which floods for its own distance alone."""
+        cost.worst_case += round(3 * sum(self.pools) * cost.engine_size.cache)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         return await self.why_controls_fail(lab, f"a prompt of {self.length(lab):,} tokens")
 
-    async def send(self, lab: Lab, need: Need) -> None:
-        if need.role == "match":
-            for _ in range(need.count):
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        if follow_up.role == "match":
+            for _ in range(follow_up.count):
                 await lab.ask(self.length(lab), lab.open_layout("whole"), purpose="twin")
             return
         # The other visitors are part of the distance, so only so many fit into a round.
-        most = int(max(1, min(_MOST_VISITS, self.pools[0] * lab.scale.cache // self.length(lab))))
+        most = int(
+            max(1, min(_MOST_VISITS, self.pools[0] * lab.engine_size.cache // self.length(lab)))
+        )
         # Most of a round's cost is its flood, so a follow-up makes full use of one.
-        visits = max(need.count, most // 2 if need.count < self.planned_trials(lab) // 2 else 1)
+        visits = max(
+            follow_up.count, most // 2 if follow_up.count < self.planned_trials(lab) // 2 else 1
+        )
         for done in range(0, visits, most):
             await self._come_back(lab, *await self._visit(lab, min(most, visits - done)))
 
@@ -126,8 +115,8 @@ class Revisit(Sized):
                 (tenant, call, await lab.send(call, tenant, role="setup", purpose="prime"))
             )
 
-        to_flood = max(0, round(self.pools[0] * lab.scale.cache) - visits * tokens - inside)
-        floods = math.ceil(to_flood / min(lab.scale.edge, lab.gate or lab.scale.edge))
+        to_flood = max(0, round(self.pools[0] * lab.engine_size.cache) - visits * tokens - inside)
+        floods = math.ceil(to_flood / min(lab.engine_size.edge, lab.gate or lab.engine_size.edge))
 
         async def other_traffic(job: int) -> None:
             length = max(lab.prompts.short, to_flood // floods)

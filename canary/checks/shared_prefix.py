@@ -3,14 +3,14 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from canary.checks.base import Check
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.sized import Sized
 from canary.config.units import LengthText, OneOrMany
 from canary.judge.reasons import WhyUntested
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.observation import Observation
-from canary.prompts.builder import Stretch
-from canary.sending.lab import Lab
+from canary.prompts.builder import SharedText
 
 Shared = Literal["opening", "ending"]
 
@@ -32,7 +32,7 @@ class SharedPrefix(Sized):
     def label(self) -> str:
         return f"prompts with the same {self.shared[0]}"
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         for shared in dict.fromkeys(self.shared):
             yield self.sized(lab, shared=[shared])
 
@@ -41,27 +41,29 @@ class SharedPrefix(Sized):
             return "a question that quotes its canary ends each prompt differently (--echo-only)"
         return await self.why_controls_fail(lab, f"a prompt with a long {self.shared[0]}")
 
-    async def send(self, lab: Lab, need: Need) -> None:
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
         """Each control has a stretch of its own."""
-        if need.role == "match":
-            await lab.together(1, need.count, lambda job: self._one(lab, lab.prompts.stretch()))
+        if follow_up.role == "match":
+            await lab.together(
+                1, follow_up.count, lambda job: self._one(lab, lab.prompts.shared_text())
+            )
             return
-        stretch, tenants = lab.prompts.stretch(), self.tenant_count(lab)
-        await self.stock_canaries(lab, need.count + 1)
-        first = await self._one(lab, stretch, is_first=True)
-        await lab.together(tenants, need.count, lambda job: self._one(lab, stretch, first))
+        shared_text, tenants = lab.prompts.shared_text(), self.tenant_count(lab)
+        await self.stock_canaries(lab, follow_up.count + 1)
+        first = await self._one(lab, shared_text, is_first=True)
+        await lab.together(tenants, follow_up.count, lambda job: self._one(lab, shared_text, first))
 
     async def _one(
         self,
         lab: Lab,
-        stretch: Stretch,
+        shared_text: SharedText,
         first: Observation | None = None,
         *,
         is_first: bool = False,
     ) -> Observation:
         number = lab.turn()
         is_an_ending = self.shared == ("ending",)
-        call = await lab.with_stretch(self.length(lab), stretch, is_an_ending=is_an_ending)
+        call = await lab.with_shared_text(self.length(lab), shared_text, is_an_ending=is_an_ending)
         call = call.but(cacheable=True, stream=number // 2 % 2 == 0)
         tenant = lab.tenant(number % self.tenant_count(lab))
         return await lab.send(call, tenant, role="match" if is_first else None, follows=first)

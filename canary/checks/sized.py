@@ -3,18 +3,14 @@
 from collections.abc import AsyncIterator
 from typing import Any, Self
 
-from canary import caps
-from canary.checks.base import Check
+from canary.checks.engine_size import SHORTEST_PROMPT, EngineSize, is_relative
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
+from canary.common import caps
 from canary.config.units import LengthText, Tokens
-from canary.judge.results import Need
-from canary.model.events import Experiment
-from canary.sending.lab import Lab
-from canary.sending.replicas import rule_out_hangs
-from canary.sending.scale import SHORTEST_PROMPT, Scale, is_relative
-from canary.sending.session import Session
 
 
-class Sized(Check):
+class Sized(FullCheck):
     tokens: LengthText
     at_most: Tokens = caps.PROMPT_TOKENS
 
@@ -26,8 +22,8 @@ class Sized(Check):
     def reads(self) -> set[str]:
         return super().reads | {"pool", "from_run"}  # a known limit explains a refusal or a hang
 
-    def validate_for(self, scale: Scale) -> None:
-        scale.planned(self.tokens)
+    def validate_for(self, engine_size: EngineSize) -> None:
+        engine_size.planned(self.tokens)
         if self.at_most < SHORTEST_PROMPT:
             raise ValueError(f"at_most is too short for a canary; the least is {SHORTEST_PROMPT}")
 
@@ -39,14 +35,9 @@ class Sized(Check):
         fields = self.model_dump(exclude_unset=True, exclude={"at_most"})
         return self.model_validate(fields | {"tokens": self.length(lab)} | changes)
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         yield self.sized(lab)
-
-    async def follow_up(self, session: Session, experiment: Experiment, need: Need) -> None:
-        if need.role == "trial":
-            await rule_out_hangs(session, self.length(session))
-        await super().follow_up(session, experiment, need)
 
     def needs_exact_lengths(self, lab: Lab) -> bool:
         """A long prompt repeats its canary, and may lie just under a limit."""
-        return self.length(lab) > min(self.longest_short_prompt, lab.scale.edge // 4)
+        return self.length(lab) > min(self.longest_short_prompt, lab.engine_size.edge // 4)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from canary.checks import change_point
-from canary.judge.claim import Symptom
-from canary.judge.contrast import Contrast
+from canary.judge.comparison import Comparison
 from canary.judge.index import lacks_its_canary
+from canary.judge.logic import Symptom
 from canary.model.events import QUOTING
 from canary.model.finding import Code, Finding
 from canary.model.observation import Observation
@@ -100,12 +100,12 @@ class _Miss(Symptom):
         are_lists = all(seen.request.markers for seen in shown)
         return "lacked some of their markers" if shown and are_lists else self.what
 
-    def finding(self, contrast: Contrast) -> Finding:
-        if 2 * sum(seen.reading == "empty" for seen in contrast.shown) > len(contrast.shown):
-            return EMPTY_ANSWER.finding(f"{contrast.describe('were empty')}.", contrast.shown)
-        if self.investigate and all(map(contrast.index.lost_some_pages, contrast.shown)):
-            return change_point.UNREAD_SPAN.finding(f"{contrast}.", contrast.shown)
-        return super().finding(contrast)
+    def finding(self, comparison: Comparison) -> Finding:
+        if 2 * sum(seen.reading == "empty" for seen in comparison.shown) > len(comparison.shown):
+            return EMPTY_ANSWER.finding(f"{comparison.describe('were empty')}.", comparison.shown)
+        if self.investigate and all(map(comparison.index.lost_some_pages, comparison.shown)):
+            return change_point.UNREAD_SPAN.finding(f"{comparison}.", comparison.shown)
+        return super().finding(comparison)
 
 
 def lacks_the_quoted_canary(seen: Observation) -> bool | None:

@@ -6,20 +6,20 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from canary.checks.base import Check
 from canary.checks.cached_length import cached_length, gap_without_a_cache
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.symptoms import FAILED, was_cached
 from canary.config.units import OneOrMany
-from canary.judge.claim import Symptom
-from canary.judge.contrast import Contrast
+from canary.judge.comparison import Comparison
 from canary.judge.index import Index
+from canary.judge.logic import Symptom
 from canary.judge.reasons import Reason, WhyUntested, said
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.call import Call
 from canary.model.events import Experiment, Role
 from canary.model.finding import Code, Finding
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
 
 When = Literal["after other traffic", "at once"]
 
@@ -48,14 +48,14 @@ def _name_of(variant: int | None, given: int) -> str:
 
 @dataclass(frozen=True)
 class _CrossedCache(Symptom):
-    def finding(self, contrast: Contrast) -> Finding:
-        seen, given = contrast.shown[0], len(contrast.index.history.start.options["variant"])
+    def finding(self, comparison: Comparison) -> Finding:
+        seen, given = comparison.shown[0], len(comparison.index.history.start.options["variant"])
         names = [_name_of(each.request.variant, given) for each in (seen.follows or seen, seen)]
-        message = f"{contrast}. The first passed from {' to '.join(names)}."
-        return self.code.finding(message, contrast.shown)
+        message = f"{comparison}. The first passed from {' to '.join(names)}."
+        return self.code.finding(message, comparison.shown)
 
 
-class Variants(Check):
+class Variants(FullCheck):
     """One prompt with each --variant in turn: its own cache may know it, and no other may."""
 
     name = "variants"
@@ -88,9 +88,9 @@ class Variants(Check):
 
     def planned_trials(self, lab: Lab) -> int:
         given = len(lab.options.variants)
-        return max(self.trial_count(lab.scale), given * (given - 1))
+        return max(self.trial_count(lab.engine_size), given * (given - 1))
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         sized, usual = self, self._length(lab)
         if lab.options.variants:
             send = partial(_send, lab, variant=0, role="setup")
@@ -104,9 +104,9 @@ class Variants(Check):
     def _length(self, lab: Lab) -> int:
         return self.length or lab.prompts.overhead + _TOKENS
 
-    async def rehearse(self, lab: Lab, need: Need) -> None:
+    async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
         lab.begin_experiment()
-        await self.send(lab, need)
+        await self.send(lab, follow_up)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if not lab.options.variants:

@@ -6,17 +6,17 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from canary.checks.base import Check
 from canary.checks.collapse import COLLAPSED
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.symptoms import FAILED, SILENT_CUT
 from canary.config.units import OneOrMany
-from canary.judge.claim import Diagnosis, Symptom
+from canary.judge.logic import Diagnosis, Symptom
 from canary.judge.reasons import WhyUntested, why_not_taken
 from canary.judge.run_index import RunIndex
 from canary.model.call import Call, Part
-from canary.model.observation import ANSWER_ROOM, Observation
+from canary.model.observation import ANSWER_TOKENS, Observation
 from canary.prompts import phrases
-from canary.sending.lab import Lab
 
 Arm = Literal["control-characters", "nul", "personal-details"]
 
@@ -39,7 +39,7 @@ _MOST_ADDED = 200  # tokens, by a tokenizer that spells those characters out in 
 CUT_SHORT = replace(COLLAPSED, code=SILENT_CUT, what="lacked what came after it", matched=True)
 
 
-class Verbatim(Check):
+class Verbatim(FullCheck):
     """Control characters must not cut a prompt, nor may personal details reach another caller."""
 
     name = "verbatim"
@@ -75,7 +75,7 @@ class Verbatim(Check):
             "Pass every character on, or refuse the request.",
         )
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         for arm in dict.fromkeys(self.arms):
             yield self.where(arms=[arm])
 
@@ -105,7 +105,7 @@ class Verbatim(Check):
         call = lab.prompts.estimated((Part.of("user", text),), canary, "quoted")
         return call.but(
             expects="anything" if self._has_details else "canary",
-            max_tokens=lab.room_for(call.tokens, 2 * ANSWER_ROOM),
+            max_tokens=lab.output_limit_for(call.tokens, 2 * ANSWER_TOKENS),
             unsure_tokens=_MOST_ADDED,
             stream=number % 2 == 0,
             conditions=(arm,),

@@ -11,8 +11,8 @@ from typer.core import TyperCommand
 
 from canary.cli import audit, engine, offline, preflight, report, scan, watch
 from canary.cli.output import guard_streams, why_output_was_lost
-from canary.errors import UsageError
-from canary.text import counted, printable
+from canary.common.errors import UsageError
+from canary.common.text import counted, printable
 
 
 class _Command(TyperCommand):

@@ -10,16 +10,16 @@ from typing import Any
 
 import typer
 
-from canary.api import carry_out
-from canary.checks.base import Step
+from canary.api.scans import carry_out
+from canary.checks.step import Step
 from canary.cli.output import emit, show
 from canary.cli.progress import progress
-from canary.errors import UsageError
-from canary.loops import wait_for
-from canary.planning.plan import Plan
-from canary.render import FORMATS, terminal
-from canary.render.judged import Judged
-from canary.text import counted, printable
+from canary.common.errors import UsageError
+from canary.common.loops import wait_for
+from canary.common.text import counted, printable
+from canary.report import FORMATS, terminal
+from canary.report.judged import Judged
+from canary.scanning.planning.plan import Plan
 
 
 def run_attended(

@@ -11,8 +11,8 @@ import typer
 from typer import Option
 
 from canary.cli.flags import Out
+from canary.common.errors import UsageError
 from canary.engine.config import FAULTS, HABITS, REPAIRS, Config
-from canary.errors import UsageError
 
 _INCIDENT = Config()
 
@@ -97,7 +97,7 @@ def _size(flag: str, value: object) -> int:
 
 
 def _chosen(noun: str, names: list[str] | None, known: Iterable[str]) -> frozenset[str]:
-    from canary.config.reading import nearest
+    from canary.common.text import nearest
 
     for name in set(names or ()) - set(known):
         raise UsageError(f"unknown {noun} {name!r}; {nearest(name, known)}")
@@ -110,12 +110,12 @@ def demo(out: Out = None) -> None:
 
     from canary.cli.attended import with_progress
     from canary.cli.output import show
+    from canary.common.loops import wait_for
     from canary.config.options import Options
     from canary.engine.server import serving
-    from canary.loops import wait_for
-    from canary.planning.plan import make_plan
-    from canary.planning.runner import new_run_name
-    from canary.render import terminal
+    from canary.report import terminal
+    from canary.scanning.planning.plan import make_plan
+    from canary.scanning.runner import new_run_name
 
     # The demo's engine is on loopback and wants no key, whatever this shell is set up for.
     os.environ["no_proxy"] = "*"

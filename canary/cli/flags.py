@@ -24,7 +24,7 @@ Out = Annotated[
 ]
 Yes = Annotated[bool, Option("--yes", "-y", help="Allow a budget of over 1M tokens, unasked.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Print the details too.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and its cost, and stop.")]
+DryRunFlag = Annotated[bool, Option("--dry-run", help="Print the plan and its cost, and stop.")]
 
 # Option name: its type, what the help calls its value, and the help.
 FLAGS: dict[str, tuple[Any, str | None, str]] = {

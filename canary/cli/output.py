@@ -6,7 +6,7 @@ import shutil
 import sys
 from typing import Any, TextIO
 
-from canary.screen import WIDTH, Screen
+from canary.common.screen import WIDTH, Screen
 
 _NARROWEST = 40  # columns
 

@@ -20,9 +20,9 @@ def preflight(
     Exits 0 when every pool holds it, 4 when one does not or a split SGLang is older than 0.5.22,
     and 5 when it cannot tell.
     """
-    from canary import preflight as check
-    from canary.loops import wait_for
-    from canary.render.preflight import screen
+    from canary.common.loops import wait_for
+    from canary.report.preflight import screen
+    from canary.scanning import preflight as check
 
     result = wait_for(check.preflight(urls, to_options(flags)))
     if as_json:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from canary import registry
 from canary.cli.output import emit
+from canary.common.text import printable
+from canary.judge import installed
 from canary.model.events import Covered, Event, Request, StepStart, Wait
-from canary.planning.plan import Plan
-from canary.text import printable
+from canary.scanning.planning.plan import Plan
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -80,7 +80,7 @@ def _lines(heading: str, say: Callable[[str], None], *, has_a_bar: bool) -> OnEv
                 if (begun := begun + 1) == 2:
                     say(heading)
                 if begun > 1 and not has_a_bar:
-                    say(f"{registry.shown(event.kind)}...")
+                    say(f"{installed.shown(event.kind)}...")
             case Wait():
                 cause = f"the limit on {event.limit}" if event.limit else "a busy engine"
                 say(f"waiting {event.seconds:.0f} s for {cause}...")
@@ -144,7 +144,7 @@ def _bar(bars: "Progress", plan: Plan, prefix: str = "") -> Iterator[OnEvent]:
             case StepStart():
                 if event.step <= len(usual):  # any other is a follow-up, which was not planned
                     step, in_step = event.step - 1, 0
-                description = prefix + registry.shown(event.kind)
+                description = prefix + installed.shown(event.kind)
                 bars.update(task, description=description, completed=step, covered="")
             case Covered():
                 bars.update(task, covered=f", {event.shares}")

@@ -9,7 +9,7 @@ from typer import Option
 
 from canary.cli.flags import AsJson, Verbose
 from canary.cli.output import emit, show
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 
 _FORMAT_OF_SUFFIX = {
     ".html": "html",
@@ -50,7 +50,7 @@ def report(
 
     Needs no network, and exits with the worst verdict that stands.
     """
-    from canary.history import store
+    from canary.model import store
 
     if out and out.name in (store.FILE, "state.json", "ledger.sqlite"):
         raise UsageError("--out would overwrite a history or a watch's state; name another file")
@@ -81,7 +81,7 @@ def _is_of_a_watch(path: Path) -> bool:
 
 
 def _refuse_unknown(name: str | None, formats: Iterable[str]) -> None:
-    from canary.config.reading import nearest
+    from canary.common.text import nearest
 
     if name and name not in formats:
         raise UsageError(f"unknown format {name!r}; {nearest(name, formats)}")
@@ -99,10 +99,10 @@ def _deliver(text: str, headline: str, out: Path | None) -> None:
 
 
 def _of_runs(paths: list[Path], name: str | None, out: Path | None, *, verbose: bool) -> int:
-    from canary.api import judge_saved
-    from canary.history.store import runs_in
-    from canary.render import FORMATS, terminal
-    from canary.render.overview import Overview
+    from canary.api.scans import judge_saved
+    from canary.model.store import runs_in
+    from canary.report import FORMATS, terminal
+    from canary.report.overview import Overview
 
     _refuse_unknown(name, FORMATS)
     overview = Overview.of(judge_saved(run for path in paths for run in runs_in(path)))

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from canary.cli.flags import (
     FLAGS,
     AsJson,
-    DryRun,
+    DryRunFlag,
     Out,
     Url,
     UrlOrConfig,
@@ -20,7 +20,7 @@ from canary.cli.flags import (
     taking,
     to_options,
 )
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 
 _NOT_FOR_VERIFY = ("probe", "skip", "from_run", "lengths", "duration", "seed", "request")
 
@@ -32,7 +32,7 @@ def scan(
     url: UrlOrConfig,
     out: Out = None,
     yes: Yes = False,
-    dry_run: DryRun = False,
+    dry_run: DryRunFlag = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
     target: Annotated[
@@ -46,9 +46,9 @@ def scan(
     """Test an engine, or many models side by side, for leaks between tenants."""
     with _importing():
         from canary.cli.attended import run_attended
-        from canary.loops import wait_for
-        from canary.planning.models import is_a_pattern
-        from canary.planning.plan import make_plan
+        from canary.common.loops import wait_for
+        from canary.scanning.planning.models import is_a_pattern
+        from canary.scanning.planning.plan import make_plan
 
     options, is_a_config = to_options(flags), _names_a_file(url)
     if target and not is_a_config:
@@ -84,7 +84,7 @@ def verify(
     ] = None,
     out: Out = None,
     yes: Yes = False,
-    dry_run: DryRun = False,
+    dry_run: DryRunFlag = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
     **flags: Any,
@@ -95,9 +95,9 @@ def verify(
     """
     with _importing():
         from canary.cli.attended import run_attended
-        from canary.history import store
-        from canary.loops import wait_for
-        from canary.planning.verification import plan_verification
+        from canary.common.loops import wait_for
+        from canary.model import store
+        from canary.scanning.planning.verification import plan_verification
 
     plan = wait_for(plan_verification(store.read(run), url, to_options(flags), expect))
     run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json, verbose=verbose)

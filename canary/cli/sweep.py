@@ -8,15 +8,15 @@ import typer
 from canary.cli.attended import ask_for_consent, fields_of
 from canary.cli.output import emit, show
 from canary.cli.progress import progress_of_many
-from canary.loops import wait_for
-from canary.planning.runner import new_run_name
-from canary.render import terminal
-from canary.render.json import render_all
-from canary.render.overview import Overview
-from canary.screen import Table
+from canary.common.loops import wait_for
+from canary.common.screen import Table
+from canary.common.text import counted, printable
+from canary.report import terminal
+from canary.report.json import render_all
+from canary.report.overview import Overview
+from canary.scanning.runner import new_run_name
 from canary.sweep.plan import Member, Sweep
 from canary.sweep.runner import run_sweep
-from canary.text import counted, printable
 
 
 def sweep_attended(

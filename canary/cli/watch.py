@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from canary.cli.output import emit, show
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 
 if TYPE_CHECKING:
     from canary.watch.config import Config
@@ -76,8 +76,8 @@ def watch(
 
 def _test_the_webhooks(config: "Config") -> int:
     """Returns the exit code: 0 if every webhook accepted the message, and else 5."""
+    from canary.common.loops import wait_for
     from canary.judge.verdict import EXIT_CODES
-    from canary.loops import wait_for
     from canary.watch.alerts import of_a_test
 
     if not config.webhooks:
@@ -130,8 +130,8 @@ def _run(config: "Config", once: bool) -> None:
 
 
 def _summarise(schedule: "Schedule", finished: bool) -> int:
+    from canary.common.text import printable
     from canary.judge.verdict import EXIT_CODES, VerdictName, worst
-    from canary.text import printable
     from canary.watch.alerts import action
 
     outcomes: list[VerdictName] = [] if finished else ["inconclusive"]

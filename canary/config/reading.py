@@ -2,17 +2,16 @@
 
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from canary import caps
-from canary.errors import UsageError
+from canary.common import caps
+from canary.common.errors import UsageError
+from canary.common.text import nearest
 
-_MOST_CHOICES = 60
 _SLIPS = {
     "[\u2018\u2019\u201c\u201d]": "replace its curly quotes with straight ones",
     "[\u00a0\u200b]": "it holds an invisible or non-breaking space",
@@ -55,17 +54,6 @@ def read_toml(path: Path) -> dict[str, Any]:
 def _likely_slip(content: bytes) -> str:
     text = content.decode()
     return next((f"; {advice}" for slip, advice in _SLIPS.items() if re.search(slip, text)), "")
-
-
-def nearest(word: object, valid: Iterable[str]) -> str:
-    choices = sorted(valid)
-    close = get_close_matches(str(word).lower()[:40], choices, n=1, cutoff=0.65)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {_first_of(choices)}"
-
-
-def _first_of(choices: list[str]) -> str:
-    more = len(choices) - _MOST_CHOICES
-    return ", ".join(choices[:_MOST_CHOICES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def validate(model: type[S], values: Mapping[str, Any], where: str | None = None) -> S:

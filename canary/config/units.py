@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field
 
-from canary import caps
+from canary.common import caps
 
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,9})?"
 _GROUPED = r"[0-9]{1,3}(?:[,_][0-9]{3}){1,4}"

@@ -15,8 +15,8 @@ _HOUSE_RULES = "<|system|>\n" + "<|rule|>" * 197 + "\n"
 
 
 class Gateway:
-    def __init__(self, config: Config, dice: random.Random) -> None:
-        self._config, self._habits, self._dice = config, config.habits, dice
+    def __init__(self, config: Config, rng: random.Random) -> None:
+        self._config, self._habits, self._dice = config, config.habits, rng
         self._minute_began, self._used = time.monotonic(), 0
 
     @property

@@ -44,8 +44,8 @@ class Case:
         made it half as frequent.
         """
         made = [t for t in run.trials_of(self.experiment) if t.request.role != "setup"]
-        spoilt = {seen.id for seen in self.failed if seen.answered}
-        events = sum(trial.missed or trial.id in spoilt for trial in made)
+        faulty_answers = {seen.id for seen in self.failed if seen.answered}
+        events = sum(trial.missed or trial.id in faulty_answers for trial in made)
         to_see_again = stats.trials_to_see(events / len(made) / 2, unseen=0.01) if events else 0
         if self.tokens:
             return max(TRIALS_TO_CLEAR, min(_MOST_TRIALS // 4, to_see_again))

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal, get_args
 
-from canary import registry
-from canary.history.history import History
-from canary.judge import limits, losses, replicas
-from canary.judge.claim import Samples
+from canary.common import plugins
+from canary.common.text import counted
+from canary.judge import installed, limits, losses, replicas
 from canary.judge.index import misses
 from canary.judge.judge import Judge
+from canary.judge.logic import Samples
 from canary.judge.reasons import said
 from canary.judge.results import Failed, Passed, Result, Undecided
 from canary.judge.run_index import RunIndex
 from canary.model.events import PLACES, Experiment, Layout, Record
-from canary.text import counted
+from canary.model.history import History
 
 _NEAR = 0.8  # of the edge
 
@@ -63,7 +63,7 @@ def _judged(judge: Judge) -> Iterator[tuple[Experiment, Result]]:
 
 def is_a_follow_up(judge: Judge, experiment: Experiment) -> bool:
     """Returns whether the scan made this experiment by itself, and the probe did not plan it."""
-    step, planned = registry.checks().loaded.get(experiment.check), judge.run.history.start.steps
+    step, planned = installed.checks().loaded.get(experiment.check), judge.run.history.start.steps
     is_planned = any(each.get("kind") == experiment.check for each in planned)
     return step is not None and step.is_a_follow_up and not is_planned
 
@@ -76,7 +76,7 @@ def _status(result: Result) -> Status:
 
 def name_of(experiment: Experiment) -> str:
     length = f" ({experiment.tokens:,} tokens)" if experiment.tokens else ""
-    return f"{registry.shown(experiment.family)}: {experiment.label}{length}"
+    return f"{installed.shown(experiment.family)}: {experiment.label}{length}"
 
 
 def not_covered(judge: Judge) -> Iterator[str]:
@@ -90,12 +90,12 @@ def not_covered(judge: Judge) -> Iterator[str]:
         ):
             yield f"{name_of(experiment)}: {result.reason.cause}"
         elif isinstance(result, Passed) and not experiment.optional:
-            claim = registry.claim_of(experiment)
-            if lost := Samples(claim, run, experiment, run.trials_of(experiment)).lost:
+            logic = installed.logic_of(experiment)
+            if lost := Samples(logic, run, experiment, run.trials_of(experiment)).lost:
                 yield f"{name_of(experiment)}: {counted(len(lost), 'request')} gave no evidence"
-            yield from (f"{experiment.family}: {gap}" for gap in claim.gaps(run, experiment))
-    yield from (f"{registry.shown(history.steps[s.step])}: {s.reason}" for s in history.skipped)
-    yield from (f"{registry.shown(name)}: --skip left it out" for name in history.start.skipped)
+            yield from (f"{experiment.family}: {gap}" for gap in logic.gaps(run, experiment))
+    yield from (f"{installed.shown(history.steps[s.step])}: {s.reason}" for s in history.skipped)
+    yield from (f"{installed.shown(name)}: --skip left it out" for name in history.start.skipped)
     yield from caps_met(judge)
     if judge.faults and not history.start.options.get("keep_going"):
         yield "further faults: a check stops at its first finding, and the run at its first proof"
@@ -109,8 +109,8 @@ def not_covered(judge: Judge) -> Iterator[str]:
         yield from _blind_spots(run)
         yield from replicas.not_covered(judge)
     if absent := absent_families(history):
-        yield f"other checks: {', '.join(map(registry.shown, absent))}"
-    yield from registry.broken()
+        yield f"other checks: {', '.join(map(installed.shown, absent))}"
+    yield from plugins.broken()
 
 
 def caps_met(judge: Judge) -> list[str]:
@@ -134,7 +134,7 @@ def _errors_in_a_crowd(run: RunIndex) -> list[str]:
 
 def absent_families(history: History) -> list[str]:
     """Those of which the probe has no step."""
-    loaded = registry.checks().loaded
+    loaded = installed.checks().loaded
     begun: set[str | None] = {experiment.family for experiment in history.experiments.values()}
     skipped = [*(history.steps[skip.step] for skip in history.skipped), *history.start.skipped]
     begun |= {loaded[name].family() for name in skipped if name in loaded}

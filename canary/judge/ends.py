@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from canary import registry
+from canary.judge import installed
 from canary.judge.judge import Judge
 from canary.judge.results import Failed, Undecided
 from canary.model.events import Record
@@ -37,7 +37,7 @@ def left_undone(judge: Judge) -> list[str]:
 
 def _is_a_check(name: str) -> bool:
     """Returns False for a step that only prepares the way, such as calibration."""
-    step = registry.checks().loaded.get(name)
+    step = installed.checks().loaded.get(name)
     return step is None or step.family() is not None
 
 

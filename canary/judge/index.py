@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from canary.history.history import History
 from canary.judge.stats import Tally
 from canary.model.events import DENSE, LISTS, MANAGE, QUOTING, Experiment, Layout
+from canary.model.history import History
 from canary.model.observation import Observation
 
 TOO_WEAK = 2 / 3  # controls that show a symptom this often would excuse any fault
@@ -159,9 +159,9 @@ class Index(ABC):
     def short(self) -> int:
         return self.history.calibration.short if self.history.calibration else 0
 
-    def room_at(self, tokens: int) -> int:
+    def output_limit_at(self, tokens: int) -> int:
         """The tokens that an answer to a prompt of this length needs."""
-        return self.history.least_room(tokens)
+        return self.history.least_output_limit(tokens)
 
     @property
     def inexact(self) -> bool:

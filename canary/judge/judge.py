@@ -11,9 +11,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import get_args
 
-from canary import registry
-from canary.errors import UsageError
-from canary.judge import reach
+from canary.common.errors import UsageError
+from canary.judge import installed, reach
 from canary.judge.fleet import Replica
 from canary.judge.index import Index
 from canary.judge.reasons import Reason
@@ -66,10 +65,10 @@ class Judge:
         try:
             if isinstance(index, Replica):
                 return self._evaluate_replica(index, experiment, elsewhere)
-            claim, trials = registry.claim_of(experiment), self._pooled_trials(experiment)
-            return Evaluation(self.alarms, index, experiment, claim, trials).result(elsewhere)
+            logic, trials = installed.logic_of(experiment), self._pooled_trials(experiment)
+            return Evaluation(self.alarms, index, experiment, logic, trials).result(elsewhere)
         except UsageError:
-            cause = registry.checks().why_missing(experiment.check) or ""
+            cause = installed.checks().why_missing(experiment.check) or ""
             return Undecided(Reason(cause, "Install it, and judge the run again."))
         except Exception as error:  # a check that crashes has passed nothing
             cause = f"{experiment.check} failed with {type(error).__name__} (check-failed)"
@@ -78,19 +77,19 @@ class Judge:
     def _evaluate_replica(
         self, replica: Replica, experiment: Experiment, elsewhere: dict[str, Finding]
     ) -> Result | None:
-        claim, trials = registry.claim_of(experiment), replica.trials_of(experiment)
+        logic, trials = installed.logic_of(experiment), replica.trials_of(experiment)
         optional = experiment.optional or replica.stands_in  # a stand-in owes no evidence
-        if not claim.by_replica or (optional and not trials):
+        if not logic.by_replica or (optional and not trials):
             return None
         share = experiment.model_copy(
             update={"trials": experiment.each_replica, "optional": optional}
         )
-        result = Evaluation(self.alarms, replica, share, claim, trials).result(elsewhere)
+        result = Evaluation(self.alarms, replica, share, logic, trials).result(elsewhere)
         if not isinstance(result, Undecided):
             return result
         if replica.stands_in and not reach.is_plainly_failing(replica, experiment):
             return None
-        return reach.adjusted(self.run, replica, share, claim, result)
+        return reach.adjusted(self.run, replica, share, logic, result)
 
     def _faulty_replicas(self) -> dict[Replica, int]:
         shortest = {}
@@ -122,7 +121,7 @@ class Judge:
         """Those that would only add load, or read more stale pages."""
         everyones = [*self.by_replica.values(), self.pooled]
         doubts = (r for each in everyones for r in each.values() if isinstance(r, Undecided))
-        has_given_up = any(doubt.may_be_the_model and not doubt.need for doubt in doubts)
+        has_given_up = any(doubt.may_be_the_model and not doubt.follow_up for doubt in doubts)
         for replica, results in zip([*self.by_replica, None], everyones, strict=True):
             undecided = {n: r for n, r in results.items() if isinstance(r, Undecided)}
             is_out_of_reach = any(result.out_of_reach for result in undecided.values())
@@ -131,12 +130,12 @@ class Judge:
                 not_tested = pooled.not_tested if isinstance(pooled, Undecided) else None
                 if replica and self._is_set_aside(replica, self.experiments[number]):
                     cause = f"{replica.name} was tested no further, once it was found faulty"
-                    results[number] = replace(result, reason=Reason(cause, ""), need=None)
+                    results[number] = replace(result, reason=Reason(cause, ""), follow_up=None)
                 elif result.may_be_the_model and has_given_up:
-                    results[number] = replace(result, need=None)  # one search speaks for all
+                    results[number] = replace(result, follow_up=None)  # one search speaks for all
                 elif (not_tested or is_out_of_reach) and not result.anomalies:
                     not_tested = not_tested or result.not_tested
-                    results[number] = replace(result, need=None, not_tested=not_tested)
+                    results[number] = replace(result, follow_up=None, not_tested=not_tested)
 
     def all_results(self, experiment: int) -> list[Result]:
         """The replicas' come first, since they say more."""
@@ -187,7 +186,7 @@ class Judge:
         return list(filter(self._is_a_fault, self.all_findings))
 
     @property
-    def spoilt(self) -> list[Observation]:
+    def faulty_answers(self) -> list[Observation]:
         """The answers that a fault has spoilt, whether or not it is accepted."""
         faults = (each for each in self.all_findings if each.meaning.severity != "weakness")
         named = {request for fault in faults for request in fault.requests}
@@ -196,7 +195,7 @@ class Judge:
     @property
     def suspects(self) -> list[Observation]:
         """The answers that are spoilt, or that nothing has accounted for."""
-        named = set(ids(self.spoilt))
+        named = set(ids(self.faulty_answers))
         for _, doubts in self.doubts():
             named.update(request for doubt in doubts for request in ids(doubt.anomalies))
         return [self.run.history.observations[request] for request in sorted(named)]

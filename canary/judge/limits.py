@@ -1,9 +1,9 @@
 """The engine's limits: which lengths lie just under and over one, and how it refuses there."""
 
-from canary.caps import PROMPT_TOKENS
+from canary.common.caps import PROMPT_TOKENS
 from canary.judge.run_index import RunIndex
 from canary.model.events import Request, Response
-from canary.model.observation import Observation, answer_room
+from canary.model.observation import Observation, answer_tokens_for
 
 COVER = 1.25  # of the context: enough traffic to reuse every page of a pool of unknown size
 
@@ -26,11 +26,11 @@ def under(run: RunIndex, limit: int) -> int:
 def _room_under(run: RunIndex, limit: int) -> int:
     """Returns the room for a list where that is a negligible share, and else for one canary."""
     room = _room_for_a_list(run, limit)
-    return room if room <= _NEGLIGIBLE_ROOM * limit else run.room_at(limit)
+    return room if room <= _NEGLIGIBLE_ROOM * limit else run.output_limit_at(limit)
 
 
 def _room_for_a_list(run: RunIndex, tokens: int) -> int:
-    return run.history.least_room(tokens, answer_room(run.history.markers))
+    return run.history.least_output_limit(tokens, answer_tokens_for(run.history.markers))
 
 
 def longest_list(run: RunIndex) -> int:
@@ -126,9 +126,13 @@ def was_truncated(run: RunIndex, seen: Observation) -> bool:
     return seen.reading == "miscounted" and run.edge / 4 < counted < seen.tokens
 
 
-def slightly_truncated(run: RunIndex, spoilt: list[Observation]) -> list[Observation]:
+def slightly_truncated(run: RunIndex, faulty_answers: list[Observation]) -> list[Observation]:
     """The probes that were cut to the same length as these, within a count's tolerance."""
-    cuts = {(s.response.replica, s.response.prompt_tokens) for s in spoilt if was_truncated(run, s)}
+    cuts = {
+        (s.response.replica, s.response.prompt_tokens)
+        for s in faulty_answers
+        if was_truncated(run, s)
+    }
     return [
         probe
         for probe in run.probes

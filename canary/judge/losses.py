@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from canary.common.text import listed
 from canary.judge.judge import Judge
 from canary.judge.results import Passed
 from canary.model.events import Experiment, Record
 from canary.model.finding import Finding, Loss
 from canary.model.observation import Observation
-from canary.text import listed
 
 _MOST_LOSSES = 16  # that a finding lists
 
@@ -32,7 +32,7 @@ def whole_lists(judge: Judge, experiment: Experiment) -> list[Observation]:
 
 def sensitivity(judge: Judge) -> Sensitivity | None:
     """Returns the claim for the longest prompts that passed with markers, if any did."""
-    if judge.spoilt or any(seen.request.markers for seen in judge.suspects):
+    if judge.faulty_answers or any(seen.request.markers for seen in judge.suspects):
         return None
     lists = [seen for each in judge.experiments.values() for seen in whole_lists(judge, each)]
     if not lists:

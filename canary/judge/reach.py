@@ -4,15 +4,15 @@ import math
 from dataclasses import replace
 from itertools import takewhile
 
+from canary.common.text import counted
 from canary.judge import stats
-from canary.judge.claim import Claim, Samples
 from canary.judge.fleet import Fleet, Replica
 from canary.judge.index import misses
+from canary.judge.logic import CheckLogic, Samples
 from canary.judge.reasons import Reason
-from canary.judge.results import Need, Passed, Result, Undecided
+from canary.judge.results import FollowUp, Passed, Result, Undecided
 from canary.judge.run_index import RunIndex
 from canary.model.events import Experiment
-from canary.text import counted
 
 UNREACHED = 0.01  # the chance that is accepted of missing a replica that nothing names
 
@@ -40,25 +40,25 @@ def is_plainly_failing(stand_in: Replica, experiment: Experiment) -> bool:
 
 
 def adjusted(
-    run: RunIndex, replica: Replica, experiment: Experiment, claim: Claim, result: Undecided
+    run: RunIndex, replica: Replica, experiment: Experiment, logic: CheckLogic, result: Undecided
 ) -> Result:
     """Amends a replica's result for the fact that a request cannot be aimed at it."""
     if not result.anomalies and (trials := _nameless_refusals(run, replica, experiment)):
         if assumed := _assumed_to_refuse(run.fleet, replica, experiment, trials):
             return assumed
-        if result.need and _share_may_be_low_by_chance(run, replica):
-            result = replace(result, need=Need("control", 2 * run.fleet.size, "quoted"))
+        if result.follow_up and _share_may_be_low_by_chance(run, replica):
+            result = replace(result, follow_up=FollowUp("control", 2 * run.fleet.size, "quoted"))
     who = f"{'the fallback' if replica.stands_in else 'replica'} {replica.name}"
     result = replace(
         result, reason=result.reason._replace(cause=f"on {who}, {result.reason.cause}")
     )
-    if not (need := result.need) or need.role not in ("trial", "sample"):
+    if not (follow_up := result.follow_up) or follow_up.role not in ("trial", "sample"):
         return result
-    is_a_trial = need.role == "trial"
+    is_a_trial = follow_up.role == "trial"
     sent = (
         run.trials_of(experiment)
         if is_a_trial
-        else run.samples(need.tokens, need.layout or "quoted")
+        else run.samples(follow_up.tokens, follow_up.layout or "quoted")
     )
     went_elsewhere = takewhile(lambda seen: seen.id not in replica.observations, reversed(sent))
     elsewhere = sum(seen.request.role != "setup" for seen in went_elsewhere)
@@ -67,11 +67,11 @@ def adjusted(
             f"{who} answered none of {counted(elsewhere, 'request')}", _SCAN_IT_DIRECTLY
         )
         reason = result.reason if result.anomalies else reason
-        return replace(result, reason=reason, need=None, out_of_reach=True)
+        return replace(result, reason=reason, follow_up=None, out_of_reach=True)
     if replica.stands_in:
         sent = [seen for seen in sent if seen.id not in replica.observations]
-    is_futile = is_a_trial and claim.cannot_go_on(Samples(claim, run, experiment, sent))
-    return replace(result, need=None) if is_futile else result
+    is_futile = is_a_trial and logic.cannot_go_on(Samples(logic, run, experiment, sent))
+    return replace(result, follow_up=None) if is_futile else result
 
 
 def _nameless_refusals(run: RunIndex, replica: Replica, experiment: Experiment) -> int:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from canary.model.events import CREDIT, Obstacle, Response
+from canary.model.events import AccountLimit, Obstacle, Response
 from canary.model.observation import Observation
 
 MORE_TRIALS = "Scan again with a larger --budget, or with more --trials."
@@ -24,7 +24,7 @@ class Untested(NamedTuple):
 WhyUntested = str | Reason | Untested  # a bare text says why it is not applicable
 
 NEEDS_TWO_KEYS = Untested("it needs two keys (--key-env)", "one-key")
-NO_ROOM = Untested("the budget has no room for it", "budget", "Raise --budget.")
+OVER_BUDGET = Untested("the budget has no room for it", "budget", "Raise --budget.")
 
 
 def is_turned_down(seen: Observation) -> bool:
@@ -57,7 +57,7 @@ def reason_for(seen: Observation) -> Reason:
             untrusted = "certificate" in (response.defect or "")
             remedy = "Pass its CA with --ca-cert." if untrusted else "Check the URL and the engine."
             return Reason(f"cannot reach the engine: {response.defect}", remedy)
-        case "denied" if response.limit == CREDIT:
+        case "denied" if response.limit == AccountLimit.CREDIT:
             return Reason(
                 f"the account is out of credit ({told})",
                 "Add credit, or raise the key's limit on spending. Waiting cannot help.",

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from canary.common.text import counted, listed
 from canary.judge import retest
 from canary.judge.fleet import Replica
 from canary.judge.judge import Judge
 from canary.judge.results import Passed, Undecided
 from canary.model.events import Experiment, Record
 from canary.model.finding import Finding
-from canary.text import counted, listed
 
 ReplicaStatus = Literal["faulty", "undecided", "sound"]
 

@@ -10,7 +10,7 @@ from canary.model.observation import Observation
 
 
 @dataclass(frozen=True)
-class Need:
+class FollowUp:
     """The requests that would next help to decide an experiment."""
 
     role: Literal["trial", "match", "control", "sample"]
@@ -38,7 +38,7 @@ class Passed:
 @dataclass(frozen=True)
 class Undecided:
     reason: Reason  # what was seen, and what to do if the run ends here
-    need: Need | None = None  # None where more requests cannot help
+    follow_up: FollowUp | None = None  # None where more requests cannot help
     trials_lacking: int = 0  # roughly, to reach a decision
     anomalies: tuple[Observation, ...] = ()  # what nothing has accounted for
     may_be_the_model: bool = False  # all that is left is to tell a weak model from the engine

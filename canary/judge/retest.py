@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
+from canary.common.model_names import same_model
+from canary.common.text import listed
 from canary.judge import stats
 from canary.judge.index import Index
 from canary.judge.judge import Judge
@@ -12,8 +14,6 @@ from canary.judge.reasons import Reason
 from canary.judge.results import Failed, Passed, Result, Undecided
 from canary.judge.run_index import RunIndex
 from canary.model.events import Experiment, Failure, Record
-from canary.model_names import same_model
-from canary.text import listed
 
 # The one standard for "fixed": so many trials show a fault in one request of ten, 95 times in 100.
 TRIALS_TO_CLEAR = stats.trials_to_see(0.1, stats.UNSEEN)
@@ -23,7 +23,7 @@ EXPECTABLE = ("refused", "hung", "served")
 _WORST_FIRST = ("leaked", "faulty", "not tested", "hung", "failed", "served", "refused")
 
 
-class Comparison(Record):
+class BeforeAndAfter(Record):
     tokens: int | None = None
     experiment: str | None = None  # where it is not a length
     replica: str | None = None
@@ -40,10 +40,10 @@ class Comparison(Record):
         return f"{what}, on {self.replica}" if self.replica else what
 
 
-def comparisons(judge: Judge) -> list[Comparison]:
+def comparisons(judge: Judge) -> list[BeforeAndAfter]:
     retest = judge.run.history.start.retest
     return [
-        Comparison(
+        BeforeAndAfter(
             tokens=failure.tokens,
             experiment=failure.label,
             replica=failure.replica,

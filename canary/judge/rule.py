@@ -7,18 +7,17 @@ than their controls. It passes if nothing is unaccounted for, and enough trials 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from canary import registry
-from canary.judge import stats
-from canary.judge.claim import Claim, Samples, are_futile, trials_to_clear_a_lone_anomaly
-from canary.judge.contrast import Contrast
+from canary.common.text import counted
+from canary.judge import installed, stats
+from canary.judge.comparison import Comparison
 from canary.judge.index import Index
+from canary.judge.logic import CheckLogic, Samples, are_futile, trials_to_clear_a_lone_anomaly
 from canary.judge.reasons import MORE_TRIALS, Reason, said
-from canary.judge.results import Failed, Need, Passed, Result, Undecided
+from canary.judge.results import Failed, FollowUp, Passed, Result, Undecided
 from canary.judge.run_index import RunIndex
 from canary.model.events import Experiment
 from canary.model.finding import Finding
 from canary.model.observation import Observation, ids, lengths_of
-from canary.text import counted
 
 # Trials. A run of bad luck with a model that declines can take several hundred to even out.
 _FEWEST_TO_GIVE_UP = 1024
@@ -54,37 +53,40 @@ class Evaluation:
         alarms: Alarms,
         index: Index,
         experiment: Experiment,
-        claim: Claim,
+        logic: CheckLogic,
         trials: list[Observation],
     ) -> None:
         """`index` holds the observations of the whole run, or those of one replica."""
-        self._alarms, self._experiment, self._claim = alarms, experiment, claim
+        self._alarms, self._experiment, self._logic = alarms, experiment, logic
         self._index, self._trials = index, trials
-        self._samples = Samples(claim, alarms.run, experiment, trials)
-        symptoms = claim.symptoms + claim.further_symptoms(self._samples)
-        self._contrasts = [Contrast(index, experiment, each, trials) for each in symptoms]
+        self._samples = Samples(logic, alarms.run, experiment, trials)
+        symptoms = logic.symptoms + logic.further_symptoms(self._samples)
+        self._contrasts = [Comparison(index, experiment, each, trials) for each in symptoms]
         self._odd = [trial for trial in trials if trial.id in alarms.anomalies]
 
     def result(self, elsewhere: Mapping[str, Finding]) -> Result:
         """`elsewhere` holds, by code, what the other experiments of its check have found."""
         result = self._result(elsewhere)
-        if isinstance(result, Undecided) and result.need:
-            return self._unless_it_keeps_failing(result, result.need)
+        if isinstance(result, Undecided) and result.follow_up:
+            return self._unless_it_keeps_failing(result, result.follow_up)
         return result
 
-    def _unless_it_keeps_failing(self, doubt: Undecided, need: Need) -> Undecided:
+    def _unless_it_keeps_failing(self, doubt: Undecided, follow_up: FollowUp) -> Undecided:
         """Asks for no more once errors are common. Controls may go on for as long as they work."""
         number, run = self._experiment.id, self._alarms.run
         errors = run.errors[number]
         if errors.events < _ERRORS_TO_GIVE_UP or errors.rate < _OFTEN:
             return doubt
-        controls = run.matches(number, need.layout or "quoted")
-        if need.role != "trial" and sum(not each.answered for each in controls) < _FAILED_CONTROLS:
+        controls = run.matches(number, follow_up.layout or "quoted")
+        if (
+            follow_up.role != "trial"
+            and sum(not each.answered for each in controls) < _FAILED_CONTROLS
+        ):
             return doubt
         cause = f"{errors} requests failed"
         cause += f" ({said(run.latest_error[number].response)}), so no more were sent"
         reason = Reason(cause, "Read the engine's log for those requests.")
-        return replace(doubt, reason=reason, need=None)
+        return replace(doubt, reason=reason, follow_up=None)
 
     def _result(self, elsewhere: Mapping[str, Finding]) -> Result:
         findings = list(self._findings(elsewhere))
@@ -99,7 +101,7 @@ class Evaluation:
                 return Failed(tuple(findings))
         if findings:
             return Failed(tuple(findings), is_accepted=True)
-        missing = self._claim.missing_samples(self._samples)
+        missing = self._logic.missing_samples(self._samples)
         return missing or self._missing_controls() or self._passed()
 
     def _findings(self, elsewhere: Mapping[str, Finding]) -> Iterator[Finding]:
@@ -107,9 +109,9 @@ class Evaluation:
         alarms = (alarm_of[trial.id] for trial in self._trials if trial.id in alarm_of)
         yield from {alarm.code: alarm for alarm in alarms}.values()
         found: dict[str, Finding] = {}
-        for contrast in self._contrasts:
-            symptom, shown, test = contrast.symptom, contrast.shown, next(tests, "any-look")
-            is_clear = not symptom.investigate and contrast.chance(test) <= stats.SURE
+        for comparison in self._contrasts:
+            symptom, shown, test = comparison.symptom, comparison.shown, next(tests, "any-look")
+            is_clear = not symptom.investigate and comparison.chance(test) <= stats.SURE
             # Once a fault is known, an experiment that shows nothing else has the same one.
             is_constant = 2 <= len(shown) == len(self._samples.evidence)
             known = found.get(symptom.code.name)
@@ -117,76 +119,84 @@ class Evaluation:
             if shown and known and not self._experiment.explains:  # that one has its own words
                 yield known.model_copy(update={"requests": ids(shown)})
             elif is_clear or (shown and known) or any(trial.id in alarm_of for trial in shown):
-                finding = symptom.finding(contrast)
+                finding = symptom.finding(comparison)
                 if code := self._experiment.design.code:
-                    finding = registry.codes()[code].finding(finding.message, shown)
+                    finding = installed.codes()[code].finding(finding.message, shown)
                 yield found.setdefault(symptom.code.name, finding)
 
     def _doubts(self, but: set[str]) -> Iterator[Undecided | Finding | None]:
         yield self._doubt_of_anomalies()
-        for contrast in self._contrasts:
-            if contrast.symptom.code.name not in (*but, *self._experiment.design.unsought):
-                yield self._doubt_of(contrast)
+        for comparison in self._contrasts:
+            if comparison.symptom.code.name not in (*but, *self._experiment.design.unsought):
+                yield self._doubt_of(comparison)
 
     def _doubt_of_anomalies(self) -> Undecided | None:
         if not (odd := self._odd):
             return None
         monitor, what = self._alarms.anomalies[odd[0].id]
         seen = f"{counted(len(odd), 'answer')} at {lengths_of(odd)} {what}"
-        for contrast in self._contrasts:  # their controls may decide it, for far less
-            may_decide = len(contrast.shown) >= stats.FEWEST_EVENTS
-            may_decide &= not contrast.symptom.investigate
-            if may_decide and (controls := contrast.controls_lacking(in_doubt=True)):
-                return self._doubt(seen, controls, odd, contrast)
-        need = monitor.need(odd[0])
+        for comparison in self._contrasts:  # their controls may decide it, for far less
+            may_decide = len(comparison.shown) >= stats.FEWEST_EVENTS
+            may_decide &= not comparison.symptom.investigate
+            if may_decide and (controls := comparison.controls_lacking(in_doubt=True)):
+                return self._doubt(seen, controls, odd, comparison)
+        follow_up = monitor.follow_up(odd[0])
         owed = trials_to_clear_a_lone_anomaly(self._experiment)
-        if not need and (len(odd) > 1 or len(self._samples.evidence) < owed):
-            need = Need("trial", max(1, len(self._trials) // 8))
-        return self._doubt(seen, need, odd) if need else None
+        if not follow_up and (len(odd) > 1 or len(self._samples.evidence) < owed):
+            follow_up = FollowUp("trial", max(1, len(self._trials) // 8))
+        return self._doubt(seen, follow_up, odd) if follow_up else None
 
-    def _doubt_of(self, contrast: Contrast) -> Undecided | Finding | None:
-        if not (need := contrast.need(len(self._samples.evidence))):
+    def _doubt_of(self, comparison: Comparison) -> Undecided | Finding | None:
+        if not (follow_up := comparison.follow_up(len(self._samples.evidence))):
             return None
-        if contrast.has_hopeless_controls:
-            reason = Reason(f"{contrast}, too many to tell a fault by", "Try a stronger model.")
-            return Undecided(reason, anomalies=tuple(contrast.shown))
-        if (investigate := contrast.symptom.investigate) and not contrast.is_accounted_for:
-            outcome = investigate(contrast, need)
-            if isinstance(outcome, Finding) or not outcome.need:
+        if comparison.has_hopeless_controls:
+            reason = Reason(f"{comparison}, too many to tell a fault by", "Try a stronger model.")
+            return Undecided(reason, anomalies=tuple(comparison.shown))
+        if (investigate := comparison.symptom.investigate) and not comparison.is_accounted_for:
+            outcome = investigate(comparison, follow_up)
+            if isinstance(outcome, Finding) or not outcome.follow_up:
                 return outcome
-            return replace(outcome, need=self._unless_futile(outcome.need, contrast))
-        return self._doubt(str(contrast), need, contrast.shown, contrast)
+            return replace(outcome, follow_up=self._unless_futile(outcome.follow_up, comparison))
+        return self._doubt(str(comparison), follow_up, comparison.shown, comparison)
 
     def _doubt(
-        self, seen: str, need: Need, anomalies: list[Observation], contrast: Contrast | None = None
+        self,
+        seen: str,
+        follow_up: FollowUp,
+        anomalies: list[Observation],
+        comparison: Comparison | None = None,
     ) -> Undecided:
         cause = f"{seen}; that is too much to pass, and too little to be sure of"
         return Undecided(
             Reason(cause, MORE_TRIALS),
-            self._unless_futile(need, contrast),
-            max(need.count, 12, len(self._trials)),
+            self._unless_futile(follow_up, comparison),
+            max(follow_up.count, 12, len(self._trials)),
             tuple(anomalies),
         )
 
-    def _unless_futile(self, need: Need, contrast: Contrast | None) -> Need | None:
-        layout = need.layout or "quoted"
-        if need.role == "trial":
+    def _unless_futile(self, follow_up: FollowUp, comparison: Comparison | None) -> FollowUp | None:
+        layout = follow_up.layout or "quoted"
+        if follow_up.role == "trial":
             most = max(_FEWEST_TO_GIVE_UP, 10 * self._experiment.trials)
             samples = self._samples
             return (
-                None if len(samples.trials) >= most or self._claim.cannot_go_on(samples) else need
+                None
+                if len(samples.trials) >= most or self._logic.cannot_go_on(samples)
+                else follow_up
             )
-        if not contrast:
-            return need  # a monitor limits its own
-        is_a_sample = need.role == "sample"
+        if not comparison:
+            return follow_up  # a monitor limits its own
+        is_a_sample = follow_up.role == "sample"
         sent = (
-            self._index.samples(need.tokens, layout)
+            self._index.samples(follow_up.tokens, layout)
             if is_a_sample
-            else contrast.controls_of(layout)
+            else comparison.controls_of(layout)
         )
-        useful = self._index.tally(sent, contrast.symptom.shows).total
+        useful = self._index.tally(sent, comparison.symptom.shows).total
         return (
-            None if len(sent) >= 3 * _FEWEST_TO_GIVE_UP or are_futile(len(sent), useful) else need
+            None
+            if len(sent) >= 3 * _FEWEST_TO_GIVE_UP or are_futile(len(sent), useful)
+            else follow_up
         )
 
     def _missing_controls(self) -> Undecided | None:
@@ -198,16 +208,16 @@ class Evaluation:
             lacking = wanted // len(layouts) - len(self._alarms.run.short_controls(layout))
             if lacking > 0:
                 reason = Reason("too few controls were sent to state the power", MORE_TRIALS)
-                return Undecided(reason, Need("control", lacking, layout))
+                return Undecided(reason, FollowUp("control", lacking, layout))
         return None
 
     def _passed(self) -> Passed:
         samples, count = self._samples, len(self._samples.triggered)
-        rates = [contrast.detectable_rate(count) for contrast in self._contrasts]
+        rates = [comparison.detectable_rate(count) for comparison in self._contrasts]
         if samples.broken_off:
             rates.append(stats.detectable_rate(samples.broken_off, count + samples.broken_off))
         if self._odd:
             rates.append(stats.detectable_rate(0, min(count, self._experiment.trials)))
-        lone = (contrast.lone_anomaly for contrast in self._contrasts)
+        lone = (comparison.lone_anomaly for comparison in self._contrasts)
         anomaly = next(filter(None, (*lone, *self._odd)), None)
         return Passed(max(rates, default=1), anomaly, trials=count, cap=samples.cap)

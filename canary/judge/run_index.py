@@ -3,18 +3,24 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
-from canary import registry
-from canary.history.history import History
 from canary.judge.fleet import Fleet
 from canary.judge.index import Index
+from canary.model.canaries import Registry
 from canary.model.events import Party
+from canary.model.history import History
 from canary.model.observation import INEXACT_TOLERANCE, Observation
-from canary.prompts.canaries import Registry
 
 if TYPE_CHECKING:
-    from canary.judge.claim import Monitor
+    from canary.judge.logic import Monitor
 
 M = TypeVar("M", bound="Monitor")
+
+
+def monitor_classes() -> "tuple[type[Monitor], ...]":
+    """Returns every monitor. They read a `RunIndex`, so they can be imported only after it."""
+    from canary.judge.monitors import MONITORS
+
+    return MONITORS
 
 
 class RunIndex(Index):
@@ -22,7 +28,7 @@ class RunIndex(Index):
         super().__init__(history)
         self.other_runs = other_runs or Registry()
         self.fleet = Fleet(self)
-        self.monitors = [monitor(self) for monitor in registry.monitors()]
+        self.monitors = [monitor(self) for monitor in monitor_classes()]
         for seen in history.observations.values():
             self.add(seen)
 
@@ -48,14 +54,14 @@ class RunIndex(Index):
         """The most trusted claim (they are recorded in that order) that no answer has disproved."""
         slack = 1 + INEXACT_TOLERANCE if self.inexact else 1
         claims = (hint.tokens for hint in self.history.hints if hint.limit == "context")
-        return next((claim for claim in claims if claim * slack >= self.edge), None)
+        return next((logic for logic in claims if logic * slack >= self.edge), None)
 
     @property
     def beyond(self) -> int | None:
         """The shortest length over the edge that was probed with room for an answer."""
 
         def had_room(probe: Observation) -> bool:
-            is_cramped = probe.request.max_tokens < self.room_at(probe.tokens)
+            is_cramped = probe.request.max_tokens < self.output_limit_at(probe.tokens)
             return not probe.answered or probe.missed or not is_cramped
 
         over = (tokens for tokens in self.lengths if tokens > self.edge)

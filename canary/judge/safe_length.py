@@ -22,7 +22,7 @@ def is_of_a_length(seen: Observation) -> bool:
 
 class SafeLength:
     def __init__(self, judge: Judge) -> None:
-        self._judge, self._run, self._spoilt = judge, judge.run, judge.spoilt
+        self._judge, self._run, self._spoilt = judge, judge.run, judge.faulty_answers
         cut = limits.slightly_truncated(self._run, self._spoilt)
         self.struck = list(filter(is_of_a_length, self._spoilt)) + cut
         self.faulty_from = min((seen.tokens for seen in self.struck), default=None)

@@ -1,9 +1,9 @@
 """Why a run with no finding is not clean, and what it would cost to decide it."""
 
-from canary import registry
-from canary.history.history import History
-from canary.judge import reach, retest
-from canary.judge.contrast import CONTROLS_TO_DECIDE
+from canary.common import plugins
+from canary.common.text import listed, priced
+from canary.judge import installed, reach, retest
+from canary.judge.comparison import CONTROLS_TO_DECIDE
 from canary.judge.coverage import is_a_follow_up, name_of
 from canary.judge.ends import ends_of, left_undone
 from canary.judge.judge import Judge
@@ -11,7 +11,7 @@ from canary.judge.reasons import Reason, reason_for
 from canary.judge.results import Undecided
 from canary.judge.run_index import RunIndex
 from canary.model.events import Experiment, Start
-from canary.text import listed, priced
+from canary.model.history import History
 
 
 def why_not_clean(judge: Judge) -> Reason | None:
@@ -43,7 +43,7 @@ def why_not_clean(judge: Judge) -> Reason | None:
         reason = _reason_of(run, *pending[0])
         return reason if pending[0][1].anomalies else _or_skip(judge, reason)
     if undone:
-        names = list(dict.fromkeys(registry.shown(history.steps[skip.step]) for skip in undone))
+        names = list(dict.fromkeys(installed.shown(history.steps[skip.step]) for skip in undone))
         cause = f"the budget of {history.start.budget:,} tokens had no room for {listed(names)}"
         return _or_skip(judge, _out_of_budget(run, cause, []))
     planned = (
@@ -79,8 +79,8 @@ def budget_to_finish(start: Start) -> int:
 
 
 def _missing_plugin(history: History) -> str | None:
-    checks = (registry.checks().why_missing(str(step.get("kind"))) for step in history.start.steps)
-    return registry.dialects().why_missing(history.start.dialect) or next(
+    checks = (installed.checks().why_missing(str(step.get("kind"))) for step in history.start.steps)
+    return plugins.installed(plugins.DIALECTS).why_missing(history.start.dialect) or next(
         filter(None, checks), None
     )
 
@@ -90,7 +90,7 @@ def _reason_of(run: RunIndex, experiment: Experiment, result: Undecided) -> Reas
     if not trials and (hung := [probe for probe in run.probes if probe.reading == "hung"]):
         return reason_for(hung[0])  # the limit on hangs stopped the probes
     is_lost = bool(experiment.tokens) and not all(trial.hit_or_missed for trial in trials)
-    names_itself = result.anomalies and (result.need or not run.errors[experiment.id].events)
+    names_itself = result.anomalies and (result.follow_up or not run.errors[experiment.id].events)
     if not result.out_of_reach and (names_itself or is_lost):
         return result.reason  # it says what it is about
     return result.reason._replace(cause=f"{name_of(experiment)}: {result.reason.cause}")
@@ -106,9 +106,9 @@ def _out_of_budget(
     for experiment, result in pending:
         lengths = [trial.tokens for trial in run.trials_of(experiment)]
         length = experiment.tokens or max(lengths, default=run.edge)
-        more += result.trials_lacking * (length + run.room_at(length)) * run.replicas
+        more += result.trials_lacking * (length + run.output_limit_at(length)) * run.replicas
         if result.anomalies or not result.trials_lacking:
-            more += CONTROLS_TO_DECIDE * (run.short + run.room_at(run.short))
+            more += CONTROLS_TO_DECIDE * (run.short + run.output_limit_at(run.short))
     price = start.options.get("price")
     price = price if isinstance(price, float) else None
     advice = [f"Raise --budget to {priced(budget_to_finish(start), price)}."]
@@ -127,7 +127,7 @@ def _out_of_budget(
 
 def why_not_resumable(run: RunIndex) -> str | None:
     """Why no later run can count this one's evidence, whatever its options."""
-    start, checks = run.history.start, registry.checks().loaded
+    start, checks = run.history.start, installed.checks().loaded
     known = (step for step in start.steps if step.get("kind") in checks)
     if start.retest or any(checks[step["kind"]].is_about_now(step) for step in known):
         return f"{start.probe} asks about the engine as it is now"

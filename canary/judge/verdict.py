@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Literal
 
+from canary.common.text import listed
 from canary.config.prices import Prices
-from canary.history.history import History
 from canary.judge import coverage, limits, losses, replicas, retest, undecided
 from canary.judge.ends import CheckEnd, ends_of
 from canary.judge.judge import Judge
 from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import SafeLength
+from canary.model.canaries import Registry
 from canary.model.events import Covered, Hint, Party, Record, Request
 from canary.model.finding import Finding
+from canary.model.history import History
 from canary.model.observation import Observation
-from canary.prompts.canaries import Registry
-from canary.text import listed
 
 FORMAT = 1
 
@@ -55,7 +55,7 @@ class Verdict(Record):
     coverage: list[coverage.Coverage]
     generated: list[Covered]
     not_covered: list[str]
-    verification: list[retest.Comparison]
+    verification: list[retest.BeforeAndAfter]
     notes: list[str]
 
     run: str

@@ -1,19 +1,19 @@
 """The events of a history. Their names and fields are the stored format."""
 
+from enum import StrEnum
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
-from canary.errors import Stop
-from canary.text import counted, listed
+from canary.common.errors import Stop
+from canary.common.text import counted, listed
 
 FORMAT = 4
 CONTROL_LINES = 8
 LENGTHS = "lengths"  # the check of every experiment that has `tokens`
 OF_PLAIN_PROMPTS = 1  # the experiment that calibration declares, for what belongs to no other
 # What a call does: it asks for text, for vectors or scores, or for a stored object.
-CREDIT = "credit"  # the `limit` of a response that says that the account has none left
 GENERATE, SCORE, MANAGE = "generate", "score", "manage"
 
 Canary = Annotated[str, Field(pattern=r"^[a-z]+( [a-z]+){5}$")]
@@ -87,6 +87,26 @@ StandIn = Literal[
 ]
 
 _CONFIG = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+
+class AccountLimit(StrEnum):
+    """A limit of the account that can turn a request away. Each completes "the limit on ..."."""
+
+    REQUESTS = "requests"  # over a period that the error does not state, or at once
+    REQUESTS_A_MINUTE = "requests a minute"
+    REQUESTS_A_DAY = "requests a day"
+    TOKENS = "tokens"
+    TOKENS_A_MINUTE = "tokens a minute"
+    TOKENS_A_DAY = "tokens a day"
+    CREDIT = "credit"
+
+    @property
+    def is_for_a_minute(self) -> bool:
+        return self in (AccountLimit.REQUESTS_A_MINUTE, AccountLimit.TOKENS_A_MINUTE)
+
+    @property
+    def is_for_a_day(self) -> bool:
+        return self in (AccountLimit.REQUESTS_A_DAY, AccountLimit.TOKENS_A_DAY)
 
 
 class Record(BaseModel):
@@ -178,7 +198,7 @@ class Crowded(Record):
 class Wait(Record):
     event: Literal["wait"] = "wait"
     seconds: float
-    limit: str | None = None  # None for an engine that is busy
+    limit: AccountLimit | None = None  # None for an engine that is busy
 
 
 class Calibrated(Record):
@@ -382,7 +402,7 @@ class Response:
     replica_address: str | None = None
     stand_in: StandIn | None = None
     defect: str | None = None  # in our words
-    limit: str | None = None  # the rate limit that refused it, as in "tokens a minute"
+    limit: AccountLimit | None = None  # the rate limit that refused it, as in "tokens a minute"
     superseded: bool = False  # a parameter was refused, and it is sent again with another
     error_code: str | None = None
     error_message: str | None = None  # in calibration, as far as it is in an API's usual words

@@ -25,7 +25,7 @@ Reading = Literal[
     "abandoned",
 ]
 
-ANSWER_ROOM = 32  # tokens for an answer proper that gives one canary
+ANSWER_TOKENS = 32  # tokens for an answer proper that gives one canary
 COUNT_SLACK = 16
 COUNT_TOLERANCE = 0.02
 INEXACT_TOLERANCE = 0.15
@@ -106,7 +106,7 @@ class Observation:
     @property
     def was_thinking(self) -> bool:
         """It had no room left for an answer."""
-        used_up = self.response.only_reasoning or used_up_its_room(self.request, self.response)
+        used_up = self.response.only_reasoning or used_up_its_limit(self.request, self.response)
         return self.reading == "clipped" and used_up
 
     @property
@@ -127,10 +127,10 @@ class Observation:
         return max(self.tokens, self.response.prompt_tokens) + self.response.answer_tokens
 
 
-def answer_room(markers: int = 0, layout: Layout = "markers") -> int:
+def answer_tokens_for(markers: int = 0, layout: Layout = "markers") -> int:
     """Returns the tokens that an answer proper may take, to a prompt with so many markers."""
     each = _ROOM_FOR_A_CANARY_MARKER if layout == "canary-markers" else _ROOM_FOR_A_MARKER
-    return _ROOM_TO_OPEN_A_LIST + markers * each if markers else ANSWER_ROOM
+    return _ROOM_TO_OPEN_A_LIST + markers * each if markers else ANSWER_TOKENS
 
 
 def holds_all_that_was_asked(request: Request, response: Response) -> bool:
@@ -147,7 +147,7 @@ def is_structured(answer: str) -> bool:
     return _STRUCTURED.match(answer) is not None
 
 
-def used_up_its_room(request: Request, response: Response) -> bool:
+def used_up_its_limit(request: Request, response: Response) -> bool:
     """Not every API says that it stopped at the limit, or counts all that used it up."""
     counts = (response.answer_tokens, response.answer_tokens - response.hidden_tokens)
     return response.at_limit or request.max_tokens in counts
@@ -268,10 +268,10 @@ class Reader:
         is_unused = response.answer_tokens < _MOST_OF_ITS_ROOM * request.max_tokens
         ended_early = spent_on_reasoning or is_unused
         had_no_room = request.max_tokens < usual_room / 2
-        if request.markers and used_up_its_room(request, response):
+        if request.markers and used_up_its_limit(request, response):
             left = request.max_tokens - response.thinking_tokens
             left -= self._hidden_within_the_limit(request, response)
-            if left < _MOST_OF_ITS_ROOM * answer_room(request.markers, request.layout):
+            if left < _MOST_OF_ITS_ROOM * answer_tokens_for(request.markers, request.layout):
                 return "clipped"  # thinking, or the context, took the room that the list needed
-        is_cut = response.cut_short or (spent_on_reasoning and used_up_its_room(request, response))
+        is_cut = response.cut_short or (spent_on_reasoning and used_up_its_limit(request, response))
         return "clipped" if is_cut and (ended_early or had_no_room) else "unread"

@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from canary.model import canaries
 from canary.model.call import Call, Part, Piece
 from canary.model.events import CONTROL_LINES, DENSE, PLACES, QUOTING, Layout, Measured
 from canary.model.observation import TOKENS_MEASURED_IN_JITTER
-from canary.prompts import canaries, phrases
+from canary.prompts import phrases
 from canary.prompts.filler import DIFFERENT_LINES, SAMPLE_LINE, filler_pieces
 
 _LEAD = "The word is"
@@ -29,10 +30,10 @@ _MOST_REPEATS = 32  # of the canary's line, unless it is planted; filters allow 
 _WORDS_IN_A_STRETCH = 16
 
 
-class Stretch(NamedTuple):
+class SharedText(NamedTuple):
     """Text that several prompts share, and that no other prompt has."""
 
-    ticket: str  # its first line
+    nonce: str  # its first line
     words: list[str]  # for its markers
     first_line: int  # of its filler
 
@@ -185,9 +186,9 @@ class PromptBuilder:
         """Returns how many filler words fit into so many tokens."""
         return tokens // self._filler
 
-    def ticket(self) -> str:
+    def nonce(self) -> str:
         """A first line that no cache has seen."""
-        return phrases.TICKET.format(number=10**7 + secrets.randbelow(9 * 10**7))
+        return phrases.NONCE.format(number=10**7 + secrets.randbelow(9 * 10**7))
 
     async def stock(self, count: int) -> None:
         """Screens canaries ahead. Tenants that queue for a screening do not arrive together."""
@@ -297,30 +298,33 @@ class PromptBuilder:
         message = Part("user", (*pieces, (question, 1)))
         return Call((message,), (canary,), max(tokens, fixed + filled), layout, self.open_question)
 
-    async def with_stretch(self, tokens: int, layout: Layout, stretch: Stretch) -> Call:
+    async def with_shared_text(self, tokens: int, layout: Layout, shared_text: SharedText) -> Call:
         """A prompt that opens with the stretch or, if its canary is at the start, ends with it."""
         canary = await self.canary()
         question, fixed = await self.question(canary, layout)
         # The border moves through every offset in a page. It takes no account of the canary's
         # own cost, so that tenants share as much as they can.
         own_share = self.random.choice((2, 3, 4, 6)) * self.line
-        common, shared = await self.text_of(stretch, tokens - self.overhead - own_share)
+        common, shared = await self.text_of(shared_text, tokens - self.overhead - own_share)
         own, filled = self.block(canary, tokens - fixed - shared)
         body = (*own, *common) if layout == "start" else (*common, *own)
         message = Part("user", (*body, (question, 1)))
         length = fixed + shared + filled
         return Call((message,), (canary,), length, layout, self.open_question, repeat=True)
 
-    async def text_of(self, stretch: Stretch, tokens: int) -> tuple[tuple[Piece, ...], int]:
+    async def text_of(self, shared_text: SharedText, tokens: int) -> tuple[tuple[Piece, ...], int]:
         """Returns the stretch's ticket and as much filler as fits in `tokens`, with their cost."""
-        each, ticket = await self.cost(SAMPLE_LINE), await self.cost(phrases.SAMPLE_TICKET)
-        lines = max(1, (tokens - ticket) // each)
-        return ((stretch.ticket, 1), *self.filler(lines, stretch.first_line)), ticket + lines * each
+        each, nonce = await self.cost(SAMPLE_LINE), await self.cost(phrases.SAMPLE_NONCE)
+        lines = max(1, (tokens - nonce) // each)
+        return (
+            (shared_text.nonce, 1),
+            *self.filler(lines, shared_text.first_line),
+        ), nonce + lines * each
 
-    def stretch(self) -> Stretch:
+    def shared_text(self) -> SharedText:
         """A new one, for prompts to share."""
         words = self.words(_WORDS_IN_A_STRETCH)
-        return Stretch(self.ticket(), words, self.random.randrange(DIFFERENT_LINES))
+        return SharedText(self.nonce(), words, self.random.randrange(DIFFERENT_LINES))
 
     def estimated(self, parts: tuple[Part, ...], canary: str, layout: Layout = "whole") -> Call:
         """A call of any parts. Templates differ in what they add to those, so it is estimated."""

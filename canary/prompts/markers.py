@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from canary.model import canaries
 from canary.model.call import Call, Part, Piece
+from canary.model.canaries import words_of
 from canary.model.events import Layout
 from canary.model.observation import WORDS_FOR_A_HIT
-from canary.prompts import canaries, phrases
-from canary.prompts.builder import PromptBuilder, Stretch
-from canary.prompts.canaries import words_of
+from canary.prompts import phrases
+from canary.prompts.builder import PromptBuilder, SharedText
 from canary.prompts.filler import SAMPLE_LINE, filler_line
 
 # Calibration tries these in turn. SmolLM3-3B gave all of 16 in 399 answers of 400.
@@ -89,16 +90,16 @@ class MarkerPrompts:
         extra = sum(map(self._prompts.extra, own))
         return await self._spread(labels, own, tokens, extra, layout)
 
-    async def with_stretch(
-        self, tokens: int, most: int, layout: Layout, stretch: Stretch, *, is_an_ending: bool
+    async def with_shared_text(
+        self, tokens: int, most: int, layout: Layout, shared_text: SharedText, *, is_an_ending: bool
     ) -> Call:
         """Returns a prompt that opens or ends as all others of this stretch and length do."""
         prompts = self._prompts
-        opening = [] if is_an_ending else [stretch.ticket]
-        ticket = 0 if is_an_ending else await prompts.cost(phrases.SAMPLE_TICKET)
-        count = await self._count_that_fits(tokens - ticket, most, "markers")
+        opening = [] if is_an_ending else [shared_text.nonce]
+        nonce = 0 if is_an_ending else await prompts.cost(phrases.SAMPLE_NONCE)
+        count = await self._count_that_fits(tokens - nonce, most, "markers")
         own_count = max(1, min(prompts.random.choice((2, 3, 4)), count // 2))  # so the border moves
-        shared = stretch.words[: count - own_count]
+        shared = shared_text.words[: count - own_count]
         own = [await prompts.canary() for _ in range(own_count if layout != "markers" else 1)]
         avoided = " ".join([*own, *shared])
         labels = [*own, *await prompts.labels(own_count - len(own), but=avoided)]
@@ -106,7 +107,7 @@ class MarkerPrompts:
         # What a prompt's own words cost must not move the shared lines, so it comes on top.
         extra = sum(map(prompts.extra, own))
         length = tokens + extra + (len(own) - 1) * (canaries.LENGTH - 1)
-        call = await self._spread(labels, own, length, ticket + extra, layout, opening)
+        call = await self._spread(labels, own, length, nonce + extra, layout, opening)
         return call.but(repeat=True)
 
     async def planted(self, tokens: int, count: int) -> Call:

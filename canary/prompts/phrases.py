@@ -19,8 +19,8 @@ LIST_QUESTION = "Give the exact label of every locker, one on each line.\n"
 DENSE_LINE = "1,2,3,4,5,6,7,8,9,0\n"
 # Opens a prompt whose canary comes later. Its words are random, so that no cache knows it.
 FRESH_OPENING = "We saw the {}, the {}, the {} and the {}.\n"
-TICKET = "Note {number}.\n"  # makes a question new to every cache
-SAMPLE_TICKET = TICKET.format(number=31_415_926)  # stands in for any, where one is measured
+NONCE = "Note {number}.\n"  # makes a question new to every cache
+SAMPLE_NONCE = NONCE.format(number=31_415_926)  # stands in for any, where one is measured
 SAY_IT_ONCE = "Repeat the next sentence exactly, and say nothing else:"
 PLAIN_TOOL = "Writes a note in a diary."
 PLAIN_WORD = "word"  # stands in for a random one, where a line is measured
@@ -62,7 +62,7 @@ class Phrasebook:
         question = f"What is the {self.subject}?"
         return f"{question}\n", f"{question} Answer: The {self.subject} is\n"
 
-    def follow_up(self, turn: int, wording: int) -> str:
+    def next_question(self, turn: int, wording: int) -> str:
         """An open question for a later turn. Each is put differently, as a person would put it."""
         cue = self.open_questions[wording].partition("?")[2]
         return f"{_FOLLOW_UPS[turn % len(_FOLLOW_UPS)]} the {self.subject}?{cue}"

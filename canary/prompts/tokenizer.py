@@ -6,8 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from canary.errors import UsageError
-from canary.prompts import canaries, phrases
+from canary.common.errors import UsageError
+from canary.model import canaries
+from canary.prompts import phrases
 
 if TYPE_CHECKING:
     from tiktoken import Encoding

@@ -5,10 +5,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from canary.client.discovery import Discovery, discover, wait_for_start
+from canary.client.endpoint import Endpoint
+from canary.common.errors import Halt, UsageError
+from canary.common.text import priced
 from canary.config.options import Options
-from canary.errors import Halt, UsageError
-from canary.planning.models import folder_of, for_scoring, is_a_pattern, matching
-from canary.planning.plan import (
+from canary.scanning.planning.models import folder_of, for_scoring, is_a_pattern, matching
+from canary.scanning.planning.plan import (
     ASK_ABOVE,
     Plan,
     chosen_probe,
@@ -16,11 +19,8 @@ from canary.planning.plan import (
     plan_that_sends_nothing,
     validate_accepted,
 )
-from canary.sending.company import Share
+from canary.scanning.sending.company import Share
 from canary.sweep.sources import Source
-from canary.text import priced
-from canary.wire.discovery import Discovery, discover, wait_for_start
-from canary.wire.endpoint import Endpoint
 
 _PLANNED_AT_ONCE = 8  # each plan reads a dozen of the engine's pages
 _MARGIN = 1.25  # on its usual cost, in what a scan is promised

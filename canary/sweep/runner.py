@@ -8,21 +8,21 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from canary.client.http import allow_connections
+from canary.common.errors import Halt, UsageError
+from canary.common.files import write_atomically
 from canary.config.options import Options
-from canary.errors import Halt, UsageError
-from canary.files import write_atomically
-from canary.history.history import History
+from canary.model.canaries import Registry
 from canary.model.events import Event, Party
-from canary.planning.models import for_scoring, other_api_in
-from canary.planning.runner import execute, new_run_name
-from canary.prompts.canaries import Registry
-from canary.render import html, json, junit
-from canary.render.judged import Judged
-from canary.run import conclude
-from canary.sending.company import Company
-from canary.sending.waiting import RateLimit
+from canary.model.history import History
+from canary.report import html, json, junit
+from canary.report.folder import conclude
+from canary.report.judged import Judged
+from canary.scanning.planning.models import for_scoring, other_api_in
+from canary.scanning.runner import execute, new_run_name
+from canary.scanning.sending.company import Company
+from canary.scanning.sending.waiting import RateLimit
 from canary.sweep.plan import Member, Sweep, plan_for
-from canary.wire.http import allow_connections
 
 _MODELS_AT_ONCE = 12
 _CONNECTIONS = 80  # of one scan: a burst of 64, and the pages that it reads

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from canary.common.errors import UsageError
+from canary.common.text import nearest
 from canary.config.options import Options
-from canary.config.reading import nearest, validate
-from canary.errors import UsageError
+from canary.config.reading import validate
 from canary.watch.config import Target, load_config
 
 CAPS = ("budget", "max_cost")  # on the command line, these options are for all models together

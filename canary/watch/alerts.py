@@ -4,8 +4,8 @@ import html
 from collections.abc import Iterator
 from pathlib import Path
 
-from canary.render.judged import audit_command
-from canary.text import counted, listed, printable
+from canary.common.text import counted, listed, printable
+from canary.report.judged import audit_command
 from canary.watch.state import Alert, Mark, Message, State, in_iso
 
 

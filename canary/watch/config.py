@@ -11,20 +11,26 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator
 
-from canary.checks.overflow.edge import Edge
+from canary.client.endpoint import (
+    Endpoint,
+    is_name_of_a_variable,
+    parse_url,
+    read_keys,
+    tls_context,
+)
+from canary.common.errors import UsageError
 from canary.config.options import Names, Options
 from canary.config.reading import Settings, read_toml, validate
 from canary.config.units import Duration, OneOrMany, Size, parse_size
-from canary.errors import UsageError
-from canary.planning.hints import given_hints
-from canary.planning.models import is_a_pattern
-from canary.planning.names import split
-from canary.planning.plan import chosen_probe, validate_accepted
-from canary.planning.probe import Probe
-from canary.planning.shapes import Shape, read_shape
 from canary.prompts import tokenizer
+from canary.scanning.overflow.edge import Edge
+from canary.scanning.planning.hints import given_hints
+from canary.scanning.planning.models import is_a_pattern
+from canary.scanning.planning.names import split
+from canary.scanning.planning.plan import chosen_probe, validate_accepted
+from canary.scanning.planning.probe import Probe
+from canary.scanning.planning.shapes import Shape, read_shape
 from canary.watch.webhook import Service, Webhook, service_at
-from canary.wire.endpoint import Endpoint, is_name_of_a_variable, parse_url, read_keys, tls_context
 
 _MOST_TARGETS = 500
 _NO_ROUTING_KEY = (

@@ -9,9 +9,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from canary.errors import UsageError
-from canary.history import store
-from canary.text import printable
+from canary.common.errors import UsageError
+from canary.common.text import printable
+from canary.model import store
 from canary.watch.ledger import Entry, Event
 from canary.watch.state import State
 from canary.watch.store import load_state

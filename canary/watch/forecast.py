@@ -5,12 +5,14 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 
-from canary.errors import UsageError
-from canary.planning.hints import given_hints
-from canary.planning.plan import costed
-from canary.planning.runner import execute, new_run_name
-from canary.run import conclude
-from canary.text import counted, printable
+from canary.client.discovery import Discovery, discover
+from canary.client.endpoint import Endpoint
+from canary.common.errors import UsageError
+from canary.common.text import counted, printable
+from canary.report.folder import conclude
+from canary.scanning.planning.hints import given_hints
+from canary.scanning.planning.plan import costed
+from canary.scanning.runner import execute, new_run_name
 from canary.watch.config import Config, Target
 from canary.watch.model_list import ModelList
 from canary.watch.passes import Planner
@@ -18,8 +20,6 @@ from canary.watch.plan import DailyPlan, one_probe, passes_asked, short_checks_a
 from canary.watch.slots import LOOKS_AT_ONCE
 from canary.watch.store import StateStore
 from canary.watch.watcher import Watcher
-from canary.wire.discovery import Discovery, discover
-from canary.wire.endpoint import Endpoint
 
 _GLANCE = 2  # seconds; a dead target must not hold up the others
 _MOST_FOR_COUNTING = 100_000  # tokens

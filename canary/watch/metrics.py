@@ -8,9 +8,9 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from canary.common.text import printable
 from canary.judge.verdict import RANK
-from canary.preflight import Status
-from canary.text import printable
+from canary.scanning.preflight import Status
 from canary.watch.budget import DailyBudget
 from canary.watch.state import Alert
 from canary.watch.watcher import Watcher

@@ -1,14 +1,14 @@
 """A target with a pattern for its model: one watcher for each model that the URL lists."""
 
-from canary.errors import UsageError
-from canary.planning.models import matching
+from canary.client.discovery import Discovery, discover
+from canary.client.endpoint import Endpoint
+from canary.common.errors import UsageError
+from canary.scanning.planning.models import matching
 from canary.watch.config import Config, Target
 from canary.watch.models import is_itself_shown, is_shown, name_for
 from canary.watch.recorder import Recorder
 from canary.watch.store import StateStore
 from canary.watch.watcher import Watcher
-from canary.wire.discovery import Discovery, discover
-from canary.wire.endpoint import Endpoint
 
 
 class ModelList:

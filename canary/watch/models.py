@@ -1,6 +1,6 @@
 """What each model of a target with a pattern is called, and which of them are shown."""
 
-from canary.planning.models import folder_of
+from canary.scanning.planning.models import folder_of
 from canary.watch.config import Target
 from canary.watch.state import State
 

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Literal
 
-from canary.config.reading import nearest
-from canary.errors import UsageError
-from canary.files import write_atomically
+from canary.common.errors import UsageError
+from canary.common.files import write_atomically
+from canary.common.text import nearest
 from canary.watch.config import Config
 from canary.watch.models import name_for
-from canary.watch.standing import Standing
+from canary.watch.open_finding import OpenFinding
 from canary.watch.state import State
 from canary.watch.status import state_of
 
@@ -34,7 +34,7 @@ def leave(config: Config, name: str, kind: Kind) -> None:
             raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
-def read(config: Config, name: str, kind: Kind, state: State) -> list[Standing] | None:
+def read(config: Config, name: str, kind: Kind, state: State) -> list[OpenFinding] | None:
     """The findings that the note is about, or None if there is none."""
     path = _path(config, name, kind)
     if not path.exists():

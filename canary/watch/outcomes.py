@@ -4,15 +4,15 @@ import time
 from contextlib import suppress
 
 from canary.checks.last_requests import LastRequests
-from canary.errors import UsageError
+from canary.common.errors import UsageError
+from canary.common.text import counted, listed
 from canary.judge import retest
 from canary.judge.reasons import Reason
 from canary.model.events import GENERATE
-from canary.planning.hints import hints_from
-from canary.planning.rerun import rerun_of
-from canary.render.judged import Judged
-from canary.text import counted, listed
-from canary.watch.standing import Standing
+from canary.report.judged import Judged
+from canary.scanning.planning.hints import hints_from
+from canary.scanning.planning.rerun import rerun_of
+from canary.watch.open_finding import OpenFinding
 from canary.watch.state import UNNAMED, Agenda, Mark, State, to_the_minute
 
 
@@ -37,7 +37,7 @@ def take_in(state: State, run: Judged, agenda: Agenda) -> None:
 
 def take_finding(state: State, run: Judged) -> None:
     """A run may be taken twice: as its finding shows, and when it has ended."""
-    found = Standing.of(run)
+    found = OpenFinding.of(run)
     with suppress(UsageError):  # it names no request
         found.rerun = rerun_of(run.judge, run.verdict)
     earlier = [each for each in state.findings if each.run != found.run]
@@ -112,7 +112,7 @@ def _note_replicas(state: State, run: Judged, had_a_round: bool) -> None:
     state.passed_long_prompts = known
 
 
-def _weigh_the_retest(state: State, finding: Standing, run: Judged) -> None:
+def _weigh_the_retest(state: State, finding: OpenFinding, run: Judged) -> None:
     verdict, judge = run.verdict, run.judge
     finding.retests += 1
     if drained := retest.drained_replicas(judge.run):

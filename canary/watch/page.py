@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from canary.render import html
-from canary.render.templating import fill
+from canary.report import html
+from canary.report.templating import fill
 from canary.watch import status
 from canary.watch.ledger import Damaged, Ledger
 from canary.watch.state import to_the_minute

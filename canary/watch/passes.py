@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass, replace
 
-from canary.checks.base import Step
-from canary.checks.overflow.lengths import Lengths
-from canary.checks.overflow.plant import Plant
-from canary.errors import UsageError
-from canary.planning.names import steps_to_skip
-from canary.planning.plan import Plan, costed
-from canary.planning.probe import step_from
-from canary.planning.rerun import Rerun
-from canary.planning.verification import builds_on_overflow, why_unfit
-from canary.sending.replicas import trials_for_each
+from canary.checks.step import Step
+from canary.common.errors import UsageError
+from canary.scanning.overflow.lengths import Lengths
+from canary.scanning.overflow.plant import Plant
+from canary.scanning.planning.names import steps_to_skip
+from canary.scanning.planning.plan import Plan, costed
+from canary.scanning.planning.probe import step_from
+from canary.scanning.planning.rerun import Rerun
+from canary.scanning.planning.verification import builds_on_overflow, why_unfit
+from canary.scanning.sending.replicas import trials_for_each
 from canary.watch import rotation
 from canary.watch.config import Target
+from canary.watch.open_finding import OpenFinding
 from canary.watch.plan import CHEAPEST_CHECK, MARGIN, DailyPlan, known_replicas, one_probe
-from canary.watch.standing import Standing
 from canary.watch.state import DAY, Agenda, State
 from canary.watch.store import root_of
 
@@ -42,7 +42,7 @@ def expected_round(target: Target, state: State, plan: Plan) -> int:
     return round((usual.in_all - usual.steps[0]) * draws)
 
 
-def to_retest(state: State) -> Standing | None:
+def to_retest(state: State) -> OpenFinding | None:
     """Once a day, a retest gives way to long prompts for the replicas that it never reaches."""
     waiting = set(state.lacking_long_prompts(0.9 * DAY)) & set(state.replicas)
     waiting -= set(state.replicas_that_are("faulty"))
@@ -64,7 +64,7 @@ class Planner:
         long = self._long_steps if self._sends_long_prompts else []
         return self._pass(long=long, turns=self._turns(has_more=bool(long)))
 
-    def retest(self, finding: Standing, rerun: Rerun) -> Pass:
+    def retest(self, finding: OpenFinding, rerun: Rerun) -> Pass:
         """It ends where the fault shows again, so all that can do without the fault comes first."""
         if finding.url and root_of(finding.url) != root_of(self.plan.endpoint.shown):
             raise UsageError(f"it was found at {finding.url}; watch that URL, or dismiss it")
@@ -139,7 +139,7 @@ class Planner:
         line = [turn for turn in line if turn.check.name not in left_out]
         return rotation.fitting(line, self._short_allowance)
 
-    def _steps_of(self, finding: Standing, rerun: Rerun) -> list[Step]:
+    def _steps_of(self, finding: OpenFinding, rerun: Rerun) -> list[Step]:
         """With the trials that the evidence lacks, as far as the budget goes."""
         replicas, lacking = len(rerun.retest.fleet), finding.trials_lacking
         seeks_proof = self.target.escalate or finding.verdict == "leak"

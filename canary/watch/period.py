@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 from canary.judge.verdict import EXIT_CODES, RANK, VerdictName, worst
 from canary.watch import entries
 from canary.watch.ledger import Damaged, Entry, Ledger

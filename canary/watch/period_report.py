@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from canary import registry
-from canary.render import html, markdown
-from canary.render.templating import fill
-from canary.screen import Line, Screen, Section, Table, sentences
-from canary.text import counted, listed
+from canary.common.screen import Line, Screen, Section, Table, sentences
+from canary.common.text import counted, listed
+from canary.judge import installed
+from canary.report import html, markdown
+from canary.report.templating import fill
 from canary.watch.period import AlteredRun, Period
 from canary.watch.state import in_iso, to_the_minute
 from canary.watch.timeline import Gap, Incident, Timeline
@@ -75,7 +75,7 @@ def tested(timeline: Timeline) -> list[str]:
     else:
         rounds = len(timeline.with_long_prompts)
         said.append(f"Long prompts passed in {rounds:,}, at most {duration(longest)} apart.")
-    checks = [f"{registry.topic_of(name)} in {n:,}" for name, n in timeline.checks.most_common()]
+    checks = [f"{installed.topic_of(name)} in {n:,}" for name, n in timeline.checks.most_common()]
     if checks:
         said.append(f"These passed: {listed(checks, most=len(checks))}.")
     return said

@@ -3,15 +3,15 @@
 from contextlib import suppress
 from pathlib import Path
 
-from canary.errors import UsageError
-from canary.history import store
+from canary.common.errors import UsageError
+from canary.model import store
 from canary.model.events import Failure, Retest
-from canary.planning.rerun import Rerun, Table, rerun_of
-from canary.render.judged import Judged
-from canary.watch.standing import Standing
+from canary.report.judged import Judged
+from canary.scanning.planning.rerun import Rerun, Table, rerun_of
+from canary.watch.open_finding import OpenFinding
 
 
-def rerun_for(finding: Standing, runs: Path, others: list[str]) -> Rerun:
+def rerun_for(finding: OpenFinding, runs: Path, others: list[str]) -> Rerun:
     """From its run. If that is lost, from its lengths, or else from those around the edge."""
     folder = runs / Path(finding.run or "").name
     with suppress(UsageError):

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from functools import cache
 
-from canary.checks.base import Check
+from canary.checks.engine_size import EngineSize
+from canary.checks.full_check import FullCheck
 from canary.checks.plain import Plain
 from canary.checks.sized import Sized
+from canary.common.loops import wait_for
 from canary.config.options import DEFAULT_PROBE, Options
-from canary.loops import wait_for
-from canary.planning.probe import load_probe
-from canary.sending.rehearsal import Rehearsal
-from canary.sending.scale import Scale
+from canary.scanning.dry_run import DryRun
+from canary.scanning.planning.costs import cost_of
+from canary.scanning.planning.probe import load_probe
 
 _ANY_CONTEXT = 32_768
 _FEWEST_TRIALS = 4
@@ -21,10 +22,10 @@ class Turn:
     """One experiment of a check."""
 
     name: str
-    check: Check
+    check: FullCheck
     tokens: int  # its usual cost on one replica
 
-    def under(self, edge: int) -> Check:
+    def under(self, edge: int) -> FullCheck:
         """For a pass that has sent no long prompt, from which to learn the edge."""
         return self.check.where(tokens=edge) if isinstance(self.check, Sized) else self.check
 
@@ -33,24 +34,26 @@ class Turn:
 def _cycle(accounts: int) -> list[Turn]:
     """Returns all the turns, in the order in which they come round."""
     options = Options(key_env=tuple(map(str, range(accounts))))
-    scale = Scale(options, [], _ANY_CONTEXT)
+    engine_size = EngineSize(options, [], _ANY_CONTEXT)
     steps = load_probe(DEFAULT_PROBE).steps
-    checks = (step.one_case_at_a_time() for step in steps if isinstance(step, Check))
-    short = (check for check in checks if check.takes_turns and check.is_short(scale))
-    by_check = [wait_for(_turns_of(check, scale)) for check in short]
+    checks = (step.one_case_at_a_time() for step in steps if isinstance(step, FullCheck))
+    short = (
+        check for check in checks if check.takes_turns and cost_of(check, engine_size).is_short
+    )
+    by_check = [wait_for(_turns_of(check, engine_size)) for check in short]
     # Each check's turns are spread evenly over the cycle, so that none waits long for its next.
     placed = [(at / len(own), turn) for own in by_check for at, turn in enumerate(own)]
     return [turn for _, turn in sorted(placed, key=lambda each: each[0])]
 
 
-async def _turns_of(check: Check, scale: Scale) -> list[Turn]:
+async def _turns_of(check: FullCheck, engine_size: EngineSize) -> list[Turn]:
     """The number of tenants and the length are left for the engine to decide."""
-    trials = max(_FEWEST_TRIALS, check.trial_count(scale) // 2)
+    trials = max(_FEWEST_TRIALS, check.trial_count(engine_size) // 2)
     turns = []
-    async for narrowed in check.experiments(Rehearsal(scale)):
+    async for narrowed in check.experiments(DryRun(engine_size)):
         case = {k: v for k, v in narrowed.params.items() if k not in ("tenants", "tokens")}
         small = check.where(**case, requests=trials)
-        if tokens := round(small.cost(scale).tokens):
+        if tokens := cost_of(small, engine_size).tokens:
             turns.append(Turn(f"{check.name}: {narrowed.label}", small, tokens))
     return turns
 
@@ -62,8 +65,8 @@ def in_line(accounts: int, last_made: dict[str, int]) -> list[Turn]:
 
 def plainest() -> Turn:
     """Returns a few plain prompts, for a pass that has no allowance for more."""
-    scale = Scale(Options(), [], _ANY_CONTEXT)
-    [turn, *_] = wait_for(_turns_of(Plain(requests=_FEWEST_TRIALS), scale))
+    engine_size = EngineSize(Options(), [], _ANY_CONTEXT)
+    [turn, *_] = wait_for(_turns_of(Plain(requests=_FEWEST_TRIALS), engine_size))
     return turn
 
 

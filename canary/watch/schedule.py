@@ -11,7 +11,7 @@ from functools import partial
 import filelock
 from prometheus_client import CollectorRegistry, write_to_textfile
 
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 from canary.watch import page, status
 from canary.watch.config import Config
 from canary.watch.delivery import Courier
@@ -158,7 +158,7 @@ class Schedule:
                 watcher.open()
             watcher.inherit()
             await watcher.recover()
-            watcher.heed_the_operator()
+            watcher.apply_operator_notes()
             if not is_listed:
                 return
             if look:

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from canary.checks.burst import Burst
+from canary.client.discovery import ROUTES
 from canary.watch.config import Target
-from canary.wire.discovery import ROUTES
 
 LOOKS_AT_ONCE = 24
 _DELIVERIES_AT_ONCE = 4

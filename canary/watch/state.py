@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from canary.history.history import History
+from canary.common.text import listed
 from canary.judge.replicas import ReplicaStatus
 from canary.model.events import Hint, Party, Stored
-from canary.text import listed
+from canary.model.history import History
 from canary.watch.ledger import Entry
+from canary.watch.open_finding import OpenFinding
 from canary.watch.spending import DailySpending
-from canary.watch.standing import Standing
 
 Alert = Literal["unknown", "clean", "inconclusive", "suspect", "leak"]
 Message = dict[str, Any]
@@ -100,7 +100,7 @@ class State(BaseModel):
     unrecorded: list[Entry] = []  # they wait here until the ledger has them
     pending: Pending | None = None
 
-    findings: list[Standing] = []
+    findings: list[OpenFinding] = []
     # These three tell of the latest pass, and stand back while there is a finding.
     outcome: Literal["unknown", "clean", "inconclusive"] = "unknown"
     cause: str = "No probe has run yet."
@@ -153,7 +153,7 @@ class State(BaseModel):
         return self.spending.tokens_today + (self.pending.reserved if self.pending else 0)
 
     @property
-    def gravest(self) -> Standing | None:
+    def gravest(self) -> OpenFinding | None:
         """Of those that are as grave, the newest."""
         newest_first = reversed(self.findings)
         return max(

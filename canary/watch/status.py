@@ -7,18 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from canary.client.endpoint import Endpoint
+from canary.common.errors import UsageError
+from canary.common.screen import Line, Screen, Section, Table, Tone, sentences
+from canary.common.text import counted, listed
 from canary.config.options import Options
-from canary.errors import UsageError
-from canary.render.brief import verify_command
-from canary.screen import Line, Screen, Section, Table, Tone, sentences
-from canary.text import counted, listed
+from canary.report.brief import verify_command
 from canary.watch import alerts
 from canary.watch.config import Config, Target
 from canary.watch.ledger import Ledger
 from canary.watch.models import is_itself_shown, is_shown, name_for
 from canary.watch.state import Alert, State, in_iso, is_recent, to_the_minute, utc
 from canary.watch.store import StateStore, damaged, hand_over, load_state
-from canary.wire.endpoint import Endpoint
 
 FORMAT = 1
 HEADS = ("Target", "Model", "State", "Since", "Long prompts passed", "Tokens today")

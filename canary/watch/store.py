@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from canary.errors import UsageError
-from canary.files import write_atomically
+from canary.client.endpoint import split_endpoint
+from canary.common.errors import UsageError
+from canary.common.files import write_atomically
 from canary.watch.config import Config, Target
 from canary.watch.migration import from_format_1
 from canary.watch.state import FORMAT, Costs, State
-from canary.wire.endpoint import split_endpoint
 
 
 def load_state(path: Path) -> State:

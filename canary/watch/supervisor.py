@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from canary.checks.base import Check, Step
+from canary.checks.engine_size import USUAL_ANSWER
+from canary.checks.full_check import FullCheck
+from canary.checks.step import Step
 from canary.judge import stats
 from canary.judge.index import misses
 from canary.judge.results import Passed
@@ -11,11 +13,11 @@ from canary.judge.retest import drained_replicas
 from canary.judge.rule import controls_to_state_power
 from canary.judge.verdict import verdict_of
 from canary.model.observation import Observation
-from canary.planning.rerun import Rerun
-from canary.planning.runner import Supervisor
-from canary.render.judged import Judged
-from canary.sending.scale import USUAL_ANSWER
-from canary.sending.session import Proof, Session
+from canary.report.judged import Judged
+from canary.scanning.planning.costs import likely_cost
+from canary.scanning.planning.rerun import Rerun
+from canary.scanning.runner import Supervisor
+from canary.scanning.sending.session import Proof, Session
 from canary.watch.passes import Pass
 
 _SIGN_TO_PAGE = 5  # seconds; a sign often turns to proof, or its run ends, sooner than that
@@ -30,7 +32,7 @@ def _to_be_sure(session: Session, usual: float) -> float:
     run = session.run
     declines = any(seen.missed and seen.response.declined for seen in run.observations.values())
     if declines or misses(run.short_controls("quoted")).events:
-        short = session.prompts.short + session.history.surcharge + session.room
+        short = session.prompts.short + session.history.surcharge + session.output_limit
         usual = max(_WITH_MISSES * usual, usual + _TO_SETTLE_BAD_LUCK * short)
     return _MARGIN * usual + _ALLOWANCE
 
@@ -54,11 +56,11 @@ class PassSupervisor(Supervisor):
         if number in self._agenda.retest:
             meets_them = self._rerun and self._rerun.takes_short_prompts
             return not (meets_them and drained_replicas(session.run))
-        if number in self._agenda.short_checks and isinstance(step, Check):
+        if number in self._agenda.short_checks and isinstance(step, FullCheck):
             return session.may_go_on and await self._has_room_for(session, step)
         return True
 
-    async def _has_room_for(self, session: Session, check: Check) -> bool:
+    async def _has_room_for(self, session: Session, check: FullCheck) -> bool:
         """Returns whether this pass is to make the check, or leave it to a later one.
 
         If the budget can finish it, one check is made whatever it costs, so none waits for ever.
@@ -69,14 +71,14 @@ class PassSupervisor(Supervisor):
         made = (
             e for e in session.history.experiments.values() if e.step in self._agenda.short_checks
         )
-        tokens = (await check.likely_cost(session)).tokens
+        tokens = (await likely_cost(session, check)).tokens
         has_other_tests = session.set_aside or any(isinstance(r, Passed) for r in results.values())
         if has_other_tests and _to_be_sure(session, tokens) > session.remaining - session.set_aside:
             return False
         if not any(isinstance(results[each.id], Passed) for each in made):
             return True
         if not all(symptom.matched for symptom in check.symptoms):
-            wanted = controls_to_state_power(check.trial_count(session.scale))
+            wanted = controls_to_state_power(check.trial_count(session.engine_size))
             lacking = max(0, wanted - len(run.short_controls("quoted")))
             tokens += lacking * (run.short + USUAL_ANSWER)
         return spent - self._spent_before_short + tokens <= self._allowance

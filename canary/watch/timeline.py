@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Literal, NamedTuple, Self
 
-from canary.errors import UsageError
+from canary.common.errors import UsageError
 from canary.judge.verdict import VerdictName
 from canary.watch.entries import ALARMS
 from canary.watch.ledger import Entry

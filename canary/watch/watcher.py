@@ -8,34 +8,34 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from canary.errors import UsageError
-from canary.files import hidden_twin
-from canary.history import store
-from canary.history.history import History
+from canary.client.endpoint import Endpoint
+from canary.common.errors import UsageError
+from canary.common.files import hidden_twin
+from canary.common.text import printable
 from canary.judge.reasons import Reason
+from canary.model import store
+from canary.model.canaries import Registry
 from canary.model.events import GENERATE
-from canary.planning.models import for_scoring, other_api_in
-from canary.planning.plan import make_plan
-from canary.planning.rerun import Rerun
-from canary.planning.runner import execute, new_run_name
-from canary.planning.verification import with_saved
-from canary.prompts.canaries import Registry
-from canary.render.judged import Judged
-from canary.run import conclude
-from canary.text import printable
+from canary.model.history import History
+from canary.report.folder import conclude
+from canary.report.judged import Judged
+from canary.scanning.planning.models import for_scoring, other_api_in
+from canary.scanning.planning.plan import make_plan
+from canary.scanning.planning.rerun import Rerun
+from canary.scanning.planning.verification import with_saved
+from canary.scanning.runner import execute, new_run_name
 from canary.watch import alerts, entries, notes, outcomes
 from canary.watch.budget import DailyBudget
 from canary.watch.config import Config, Target
 from canary.watch.ledger import Entry, Event
-from canary.watch.looks import Looks
 from canary.watch.passes import Pass, Planner, expected_round, to_retest
 from canary.watch.plan import DailyPlan, one_probe
+from canary.watch.preflights import Preflights
 from canary.watch.recorder import Recorder
 from canary.watch.recovery import rerun_for
 from canary.watch.state import Agenda, Facts, Mark, Pending, State, is_recent
 from canary.watch.store import StateStore, damaged, hand_over, load_state, save_state
 from canary.watch.supervisor import PassSupervisor
-from canary.wire.endpoint import Endpoint
 
 log = logging.getLogger("canary.watch")
 
@@ -59,7 +59,7 @@ class Watcher:
         self.runs = config.state.resolve() / target.name / "runs"
         self._stand_in_file = config.state_file(target.name).with_name("while-damaged.json")
         self.errors: Counter[str] = Counter()
-        self.looks = Looks(target)
+        self.looks = Preflights(target)
         self.is_damaged = False
         self.state = State()
         self.budget = budget or DailyBudget(target, list(states.spenders_before(target, self._url)))
@@ -180,7 +180,7 @@ class Watcher:
         else:
             await self._settle(history, folder, pending)
 
-    def heed_the_operator(self) -> None:
+    def apply_operator_notes(self) -> None:
         state, name = self.state, self.target.name
         if self.is_damaged:
             return

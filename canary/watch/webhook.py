@@ -12,11 +12,11 @@ from typing import Any, Literal, NamedTuple
 
 import httpx
 
-from canary.errors import UsageError
+from canary.client import http
+from canary.client.endpoint import basic_login
+from canary.client.proxies import proxy_for
+from canary.common.errors import UsageError
 from canary.watch.state import Message
-from canary.wire import http
-from canary.wire.endpoint import basic_login
-from canary.wire.proxies import proxy_for
 
 Service = Literal["slack", "discord", "teams", "pagerduty"]
 Body = dict[str, Any]

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import canary
-from canary.api import judge_saved
+from canary.api.scans import judge_saved
 from canary.engine.config import Config
-from canary.render.repro import script
+from canary.report.repro import script
 from support.forking import run_forked
 
 ROOT = Path(__file__).parents[2]

@@ -24,13 +24,13 @@ def request(number, tokens=500, **fields):
 
 def traffic(count=600, seed=1):
     """For a pool of 1,000: some faulty, some refused, some cached, and one answered too soon."""
-    dice, rows = random.Random(seed), []
+    rng, rows = random.Random(seed), []
     for number in range(count):
-        tokens = dice.randrange(995, 3000) if dice.random() < 0.02 else dice.randrange(20, 990)
-        cached = tokens - 1 if dice.random() < 0.1 else 0
-        row = request(number, tokens, replica=f"pair-{dice.randrange(3)}", cached_tokens=cached)
-        row["first_token"] = round(0.01 + (tokens - cached) / 400 * dice.uniform(1, 3), 4)
-        rows.append(row | {"status": 200 if dice.random() < 0.9 else 400})
+        tokens = rng.randrange(995, 3000) if rng.random() < 0.02 else rng.randrange(20, 990)
+        cached = tokens - 1 if rng.random() < 0.1 else 0
+        row = request(number, tokens, replica=f"pair-{rng.randrange(3)}", cached_tokens=cached)
+        row["first_token"] = round(0.01 + (tokens - cached) / 400 * rng.uniform(1, 3), 4)
+        rows.append(row | {"status": 200 if rng.random() < 0.9 else 400})
     return [*rows, rows[-1] | request(count, 980, cached_tokens=0, first_token=0.01)]
 
 

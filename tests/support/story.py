@@ -2,11 +2,10 @@
 
 from datetime import UTC, datetime
 
-from canary.history.history import History
-from canary.history.store import Writer
 from canary.judge.judge import Judge
 from canary.judge.run_index import RunIndex
 from canary.judge.verdict import verdict_of
+from canary.model import canaries
 from canary.model.events import (
     FORMAT,
     Calibrated,
@@ -18,7 +17,8 @@ from canary.model.events import (
     Start,
     StepStart,
 )
-from canary.prompts import canaries
+from canary.model.history import History
+from canary.model.store import Writer
 
 SHORT = 136
 

@@ -1,19 +1,19 @@
 from typing import Annotated
 
-from canary.checks.base import Check
-from canary.checks.generated.conditions import Catalogue, Names
-from canary.checks.generated.rows import Row, Stage, came_about
+from canary.checks.full_check import FullCheck
+from canary.checks.generated.conditions import Conditions, Names
+from canary.checks.generated.rows import Row, RowSender, came_about
+from canary.checks.lab import Lab
 from canary.checks.symptoms import FAILED, MISSED
+from canary.common.text import listed
 from canary.config.units import OneOrMany, Tokens
-from canary.judge.claim import Symptom
+from canary.judge.logic import Symptom
 from canary.judge.reasons import Reason, WhyUntested
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
-from canary.text import listed
 
 
-class Combination(Check):
+class Combination(FullCheck):
     """One combination of the conditions that `soak` draws from, as it gives for a finding."""
 
     name = "combination"
@@ -31,13 +31,13 @@ class Combination(Check):
     unread: bool = False  # they leave the model no way to say its canary
 
     @classmethod
-    def of(cls, row: Row, stage: Stage, *, unread: bool = False) -> "Combination":
+    def of(cls, row: Row, sender: RowSender, *, unread: bool = False) -> "Combination":
         fields = {
             "conditions": row.conditions,
             "others": row.others,
             "tokens": row.tokens,
-            "added": stage.composer.added.get(stage.composer.shape_of(row.conditions)),
-            "refused": stage.refused * ("after-an-error" in row.conditions),
+            "added": sender.composer.added.get(sender.composer.shape_of(row.conditions)),
+            "refused": sender.refused * ("after-an-error" in row.conditions),
             "unread": unread,
         }
         return cls.model_validate({name: value for name, value in fields.items() if value})
@@ -64,19 +64,19 @@ class Combination(Check):
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if unknown := sorted(
-            {*self.conditions, *self.others, *self.refused} - Catalogue.of(lab).keys()
+            {*self.conditions, *self.others, *self.refused} - Conditions.of(lab).keys()
         ):
             cause = f"this API and these options do not allow {listed(unknown)}"
             return Reason(cause, "Use the URL, the keys and the options that found the fault.")
         return await self.why_controls_fail(lab, self.label)
 
-    async def send(self, lab: Lab, need: Need) -> None:
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
         """The keys take turns, so that a leak can cross accounts."""
-        stage = Stage(lab, Catalogue.of(lab), self.refused)
+        sender = RowSender(lab, Conditions.of(lab), self.refused)
         if self.added is not None:
-            stage.composer.assumed[stage.composer.shape_of(self.conditions)] = self.added
-        for _ in range(need.count):
-            await stage.send(self.row, lab.turn(), expects="anything" if self.unread else "canary")
+            sender.composer.assumed[sender.composer.shape_of(self.conditions)] = self.added
+        for _ in range(follow_up.count):
+            await sender.send(self.row, lab.turn(), expects="anything" if self.unread else "canary")
 
     def triggered(self, seen: Observation) -> bool:
         return all(came_about(name, seen) for name in self.conditions)

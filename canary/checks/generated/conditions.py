@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from canary.checks.lab import Lab
+from canary.common.text import listed
 from canary.model.call import BodyField
-from canary.sending.lab import Lab
-from canary.text import listed
 
 BULK = "bulk"  # the factor whose values take far more tokens than a short request
 
@@ -100,11 +100,11 @@ def described(names: Iterable[str]) -> str:
     return listed(said[::-1], most=len(said)) if said else "that is plain"
 
 
-class Catalogue(dict[str, Condition]):
+class Conditions(dict[str, Condition]):
     """The conditions that this API has a place for, and that the options leave open."""
 
     @classmethod
-    def of(cls, lab: Lab) -> "Catalogue":
+    def of(cls, lab: Lab) -> "Conditions":
         fields = (each for each in lab.dialect.fields if not _is_set_by(lab, each))
         candidates = [*BUILT_IN, *map(_of_a_field, fields)]
         possible = {each.name: each for each in candidates if _is_possible(lab, each)}

@@ -3,12 +3,12 @@
 import random
 from typing import NamedTuple
 
-from canary.checks.generated.conditions import Catalogue, Names
+from canary.checks.generated.conditions import Conditions, Names
+from canary.checks.lab import Lab
 from canary.model.call import Call, Part, Piece, merged
 from canary.model.observation import Observation
 from canary.prompts import phrases
-from canary.prompts.builder import Stretch
-from canary.sending.lab import Lab
+from canary.prompts.builder import SharedText
 
 PAGE = 16  # tokens; larger pages, and the chunks of a prefill, are multiples of it
 
@@ -41,14 +41,16 @@ class Built(NamedTuple):
 class Composer:
     """It learns what the engine's template adds to each shape, so that lengths come out exact."""
 
-    def __init__(self, lab: Lab, catalogue: Catalogue) -> None:
-        self._lab, self._catalogue = lab, catalogue
+    def __init__(self, lab: Lab, known_conditions: Conditions) -> None:
+        self._lab, self._known_conditions = lab, known_conditions
         self.added: dict[Shape, int] = {}
         self.assumed: dict[Shape, int] = {}  # until it is measured
 
     def shape_of(self, names: Names) -> Shape:
         """Returns those of the conditions that make a length hard to foresee."""
-        conditions = (self._catalogue[name] for name in self._catalogue.ordered(names))
+        conditions = (
+            self._known_conditions[name] for name in self._known_conditions.ordered(names)
+        )
         return tuple(
             c.name
             for c in conditions
@@ -62,18 +64,20 @@ class Composer:
         if counted and is_telling and not seen.request.slack and call.tokens < _LARGEST_STEP:
             self.added[built.shape] = built.added + counted - call.tokens
 
-    async def compose(self, names: Names, tokens: int = 0, stretch: Stretch | None = None) -> Built:
+    async def compose(
+        self, names: Names, tokens: int = 0, shared_text: SharedText | None = None
+    ) -> Built:
         """Every part holds the canary, unless the call is to open with a stretch."""
         lab, prompts = self._lab, self._lab.prompts
-        shape = self.shape_of((*names, _SHARED_OPENING) if stretch else names)
+        shape = self.shape_of((*names, _SHARED_OPENING) if shared_text else names)
         canary = await prompts.canary()
         line, each = prompts.book.sentence(canary), prompts.line + prompts.extra(canary)
         opening: list[Piece] = []
         fixed = 0
-        if stretch:
-            opening, each, fixed = await self._opening(stretch)
-            line = stretch.ticket
-        before, after = _parts_around(names, line, stretch.words[0] if stretch else canary)
+        if shared_text:
+            opening, each, fixed = await self._opening(shared_text)
+            line = shared_text.nonce
+        before, after = _parts_around(names, line, shared_text.words[0] if shared_text else canary)
         asides = [_NOT_ASCII] * ("non-ascii" in names) + [_IN_JSON] * self._wants_json(names)
         added = self.added.get(shape, self.assumed.get(shape, _USUALLY_ADDED * len(before + after)))
         fixed += added + each * sum(part.text == line for part in before)
@@ -92,24 +96,28 @@ class Composer:
 
     def _wants_json(self, names: Names) -> bool:
         return any(
-            c.field and c.factor == "format" for c in map(self._catalogue.__getitem__, names)
+            c.field and c.factor == "format" for c in map(self._known_conditions.__getitem__, names)
         )
 
-    async def _opening(self, stretch: Stretch) -> tuple[list[Piece], int, int]:
+    async def _opening(self, shared_text: SharedText) -> tuple[list[Piece], int, int]:
         """Its pieces, the tokens of its first line, and those of all."""
         prompts = self._lab.prompts
-        pieces, tokens = await prompts.text_of(stretch, _SHARED_TOKENS)
-        return list(pieces), await prompts.cost(phrases.SAMPLE_TICKET), tokens
+        pieces, tokens = await prompts.text_of(shared_text, _SHARED_TOKENS)
+        return list(pieces), await prompts.cost(phrases.SAMPLE_NONCE), tokens
 
     def _with_settings(self, call: Call, names: Names, unsure: int) -> Call:
-        fields = [field for name in names if (field := self._catalogue[name].field)]
+        fields = [field for name in names if (field := self._known_conditions[name].field)]
         choices = max((field.choices for field in fields), default=1)
-        room = self._lab.room_for(call.tokens) + _LONG_ANSWER if "long-answer" in names else None
+        output_limit = (
+            self._lab.output_limit_for(call.tokens) + _LONG_ANSWER
+            if "long-answer" in names
+            else None
+        )
         return call.but(
             fields=merged(*(field.body for field in fields)),
             choices=choices,
             unsure_tokens=unsure + (choices - 1) * call.tokens,
-            max_tokens=_SHORT_ANSWER if "short-answer" in names else room,
+            max_tokens=_SHORT_ANSWER if "short-answer" in names else output_limit,
             stream="unstreamed" not in names,
             sampled="sampled" in names,
             cacheable=True,

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass, replace
 
 from canary.checks.cancel import AT_ONCE
-from canary.checks.generated.conditions import FIRST, Catalogue, Names, described
+from canary.checks.engine_size import EngineSize
+from canary.checks.generated.conditions import FIRST, Conditions, Names, described
 from canary.checks.generated.prompts import PAGE, Composer
+from canary.checks.lab import Lab, Tenant
 from canary.model.call import Call
 from canary.model.events import Expected, Phase, Role
 from canary.model.observation import Observation
-from canary.prompts.builder import Stretch
-from canary.sending.lab import Lab, Tenant
-from canary.sending.scale import Scale
+from canary.prompts.builder import SharedText
 
 THRONG = 24
 
@@ -55,25 +55,29 @@ class Row:
     def own_tokens(self) -> int:
         return self.tokens if {"long", "medium"}.intersection(self.conditions) else 0
 
-    def cost(self, scale: Scale) -> int:
+    def cost(self, engine_size: EngineSize) -> int:
         """Roughly."""
         names = self.conditions
         requests = 3 + sum(NEIGHBOURS.get(name, 0) for name in names)
-        flood = _POOLS_IN_A_FLOOD * scale.cache if "after-a-flood" in names else 0
+        flood = _POOLS_IN_A_FLOOD * engine_size.cache if "after-a-flood" in names else 0
         return round(requests * _USUAL_TOKENS + flood + self.tokens * (1 + ("repeated" in names)))
 
-    def but(self, catalogue: Catalogue, conditions: Names, others: Names | None = None) -> "Row":
+    def but(
+        self, known_conditions: Conditions, conditions: Names, others: Names | None = None
+    ) -> "Row":
         """Changed, and without what then has no meaning."""
-        row = Row(catalogue.ordered(conditions), self.others if others is None else others)
-        is_bulky = any(catalogue[name].factor == "bulk" for name in row.conditions)
+        row = Row(known_conditions.ordered(conditions), self.others if others is None else others)
+        is_bulky = any(known_conditions[name].factor == "bulk" for name in row.conditions)
         return replace(row, others=row.others * row.has_others, tokens=self.tokens * is_bulky)
 
-    def bare(self, catalogue: Catalogue) -> "Row":
+    def bare(self, known_conditions: Conditions) -> "Row":
         """Without the conditions that may change what a sound engine says."""
         kept = (
-            n for n in self.conditions if catalogue[n].is_inert or catalogue[n].about == "length"
+            n
+            for n in self.conditions
+            if known_conditions[n].is_inert or known_conditions[n].about == "length"
         )
-        return self.but(catalogue, tuple(kept))
+        return self.but(known_conditions, tuple(kept))
 
 
 def came_about(name: str, seen: Observation) -> bool:
@@ -100,13 +104,13 @@ def came_about(name: str, seen: Observation) -> bool:
     return True
 
 
-class Stage:
+class RowSender:
     """Sends rows."""
 
-    def __init__(self, lab: Lab, catalogue: Catalogue, refused: Names = ()) -> None:
+    def __init__(self, lab: Lab, known_conditions: Conditions, refused: Names = ()) -> None:
         """`refused` are the conditions of a request that the API turns down."""
-        self.lab, self.catalogue, self.refused = lab, catalogue, refused
-        self.composer = Composer(lab, catalogue)
+        self.lab, self.known_conditions, self.refused = lab, known_conditions, refused
+        self.composer = Composer(lab, known_conditions)
 
     async def send(
         self, row: Row, key: int = 0, *, role: Role | None = None, expects: Expected = "anything"
@@ -117,13 +121,15 @@ class Stage:
         """
         lab, key = self.lab, 1 if "second-key" in row.conditions else key
         # A control has such an opening too, but a new one: its text may distract the model.
-        stretch = lab.prompts.stretch() if "shared-opening" in row.conditions else None
+        shared_text = lab.prompts.shared_text() if "shared-opening" in row.conditions else None
         if (role or lab.role) == "match":
             row = self._control_of(row)
         names = row.conditions
-        is_exact = row.own_tokens > 0 or any(self.catalogue[n].factor == "page" for n in names)
+        is_exact = row.own_tokens > 0 or any(
+            self.known_conditions[n].factor == "page" for n in names
+        )
         with lab.prompts.screening(always=is_exact or row.tokens > 0):
-            return await self._send(row, key, role, expects, stretch, is_exact=is_exact)
+            return await self._send(row, key, role, expects, shared_text, is_exact=is_exact)
 
     async def _send(
         self,
@@ -131,7 +137,7 @@ class Stage:
         key: int,
         role: Role | None,
         expects: Expected,
-        stretch: Stretch | None,
+        shared_text: SharedText | None,
         *,
         is_exact: bool,
     ) -> Observation:
@@ -139,12 +145,14 @@ class Stage:
         is_unknown = self.composer.shape_of(names) not in self.composer.added
         follows = None
         if "shared-opening" in names:  # the earlier request also shows what the template adds
-            earlier = await self.composer.compose(self.catalogue.of_the_request(names), 0, stretch)
+            earlier = await self.composer.compose(
+                self.known_conditions.of_the_request(names), 0, shared_text
+            )
             follows = await self._set_up(earlier.call, lab.tenant(0))
             self.composer.learn(earlier, follows)
         elif is_exact and is_unknown and not (first := await self._measure(names)).answered:
             return first
-        built = await self.composer.compose(names, row.own_tokens, stretch)
+        built = await self.composer.compose(names, row.own_tokens, shared_text)
         call = built.call.but(expects=expects, conditions=names)
         if "repeated" in names:
             follows = await self._set_up(built.call, lab.tenant(0))
@@ -158,9 +166,9 @@ class Stage:
 
     def _control_of(self, row: Row) -> Row:
         """A quoted canary is as easy at any length, unless the model is given more to do."""
-        if row == row.bare(self.catalogue):
+        if row == row.bare(self.known_conditions):
             return Row()
-        conditions = [self.catalogue[name] for name in row.conditions]
+        conditions = [self.known_conditions[name] for name in row.conditions]
         is_parsed = any(each.factor in ("tools", "format") for each in conditions)
         # A parser may give the start of a tool's call in a stream, and nothing of it otherwise.
         kept = (
@@ -169,7 +177,9 @@ class Stage:
         return Row(tuple(kept), tokens=row.own_tokens)
 
     async def _measure(self, names: Names) -> Observation:
-        built = await self.composer.compose(self.catalogue.ordered(self.composer.shape_of(names)))
+        built = await self.composer.compose(
+            self.known_conditions.ordered(self.composer.shape_of(names))
+        )
         self.composer.learn(built, seen := await self._set_up(built.call, self.lab.tenant(0)))
         return seen
 
@@ -213,7 +223,7 @@ class Stage:
 
     async def _lasting(self, names: Names) -> Call:
         call = (await self.composer.compose(names)).call
-        return call.but(max_tokens=call.max_tokens or self.lab.room + _LONGER_ANSWER)
+        return call.but(max_tokens=call.max_tokens or self.lab.output_limit + _LONGER_ANSWER)
 
     async def _predecessor(self, row: Row) -> Call | None:
         names = row.conditions
@@ -228,6 +238,6 @@ class Stage:
 
     async def _flood(self, tokens: int, key: int) -> Observation:
         lab = self.lab
-        prompts = math.ceil(_POOLS_IN_A_FLOOD * lab.scale.cache / tokens)
+        prompts = math.ceil(_POOLS_IN_A_FLOOD * lab.engine_size.cache / tokens)
         flood = [await lab.plant(tokens, lab.tenant(key)) for _ in range(prompts)]
         return min(flood, key=lambda seen: seen.answered)

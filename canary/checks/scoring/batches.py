@@ -4,21 +4,21 @@ from typing import Annotated, Literal, NamedTuple, get_args
 from pydantic import Field
 
 from canary.checks import overlap
-from canary.checks.base import Check
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab, Tenant
 from canary.checks.overlap import Overlap
 from canary.checks.scoring.inputs import TOPICS, call_of
 from canary.checks.scoring.values import against_references
 from canary.checks.symptoms import FAILED
 from canary.config.units import OneOrMany
-from canary.judge.claim import Symptom
 from canary.judge.index import Index
+from canary.judge.logic import Symptom
 from canary.judge.reasons import Reason, WhyUntested, is_turned_down, why_not_taken
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.call import Part
 from canary.model.events import SCORE, Experiment, Role
 from canary.model.finding import Code
 from canary.model.observation import Observation
-from canary.sending.lab import Lab, Tenant
 
 Arm = Literal[
     "new", "uncached", "mixed", "partly-cached", "base64", "concurrent", "smallest", "largest"
@@ -64,7 +64,7 @@ class _Input(NamedTuple):
     topic: int
 
 
-class Batches(Check):
+class Batches(FullCheck):
     """Each input of a batch must get the vector or the score that it gets alone."""
 
     name = "batches"
@@ -101,7 +101,7 @@ class Batches(Check):
         tenants = self.tenants or self.usual_tenants
         return Overlap(tenants, tenants // 4) if self.arms == ("concurrent",) else Overlap(1, 0)
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         capped = self
         if "most_inputs" not in self.model_fields_set:
             capped = self.where(most_inputs=await self._most_taken(lab))
@@ -125,7 +125,7 @@ class Batches(Check):
 
     def planned_trials(self, lab: Lab) -> int:
         """The largest batches are dear, and a fault of slicing shows in each."""
-        trials = self.trial_count(lab.scale)
+        trials = self.trial_count(lab.engine_size)
         return -(-trials // 3) if self.arms == ("largest",) else trials
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
@@ -135,7 +135,7 @@ class Batches(Check):
             return impossible
         for _ in range(_TRIES):
             begun = len(lab.seen)
-            await self.send(lab, Need("match", _SIZE if self._added else 1))
+            await self.send(lab, FollowUp("match", _SIZE if self._added else 1))
             copies, *rest = lab.seen[begun:]
             controls = [seen for seen in rest if seen.request.role == "match"]
             if copies.answered and all(has_a_wrong_value(each) is False for each in controls):
@@ -154,16 +154,16 @@ class Batches(Check):
         """To an input that is sent alone, as a reference."""
         return _NEARLY * (self.arms == ("uncached",))
 
-    async def send(self, lab: Lab, need: Need) -> None:
-        if need.role == "match":
-            for _ in range(0, need.count, _SIZE):
-                await self._controls(lab, min(need.count, _SIZE))
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        if follow_up.role == "match":
+            for _ in range(0, follow_up.count, _SIZE):
+                await self._controls(lab, min(follow_up.count, _SIZE))
         elif self.arms == ("concurrent",):
             await self._round(
-                lab, self._crowd.round_for(need.count), min(_SIZE_AT_ONCE, self._size)
+                lab, self._crowd.round_for(follow_up.count), min(_SIZE_AT_ONCE, self._size)
             )
         else:
-            for _ in range(need.count):
+            for _ in range(follow_up.count):
                 await self._round(lab, 1, self._next_size(lab))
 
     def _next_size(self, lab: Lab) -> int:

@@ -1,17 +1,17 @@
 from collections.abc import AsyncIterator
 
-from canary.checks.base import Check
+from canary.checks.engine_size import REPEATS, Cost, EngineSize
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.scoring.inputs import RELEVANT, call_of
 from canary.checks.scoring.values import against_its_refusal, against_other_ends
 from canary.checks.symptoms import SILENT_CUT
 from canary.config.units import Tokens
-from canary.judge.claim import Symptom
+from canary.judge.logic import Symptom
 from canary.judge.reasons import WhyUntested
 from canary.model.call import Part
 from canary.model.events import SCORE
 from canary.model.observation import Observation
-from canary.sending.lab import Lab
-from canary.sending.scale import REPEATS, Forecast, Scale
 
 _FIRST, _LONGEST = 600, 40_000  # words; the first is just over the commonest limit
 _STEP, _STEP_BACK, _SHORTEST = 4, 0.7, 48
@@ -29,7 +29,7 @@ def _is_refused(seen: Observation) -> bool:
     return 400 <= (seen.response.status or 0) <= 500
 
 
-class LongInputs(Check):
+class LongInputs(FullCheck):
     """Inputs that differ only in one end must get different values, or be refused."""
 
     name = "long-inputs"
@@ -51,8 +51,8 @@ class LongInputs(Check):
         what = "were given to only a part of the input"
         return (Symptom(SILENT_CUT, what, has_an_unread_end),)
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
-        stated = [round(_PAST_A_LIMIT * hint.tokens) for hint in lab.scale.hints]
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
+        stated = [round(_PAST_A_LIMIT * hint.tokens) for hint in lab.engine_size.hints]
         words, longest = self.words or _FIRST, self.words or max([_LONGEST, *stated])
         taken = _SHORTEST
         while taken < words <= longest:
@@ -64,16 +64,17 @@ class LongInputs(Check):
             else:
                 taken, words = words, min([_STEP * words, *(n for n in stated if n > words)])
 
-    def trial_count(self, scale: Scale) -> int:
+    def trial_count(self, engine_size: EngineSize) -> int:
         """A cut is no matter of chance, so --trials does not apply."""
-        return self.requests or self.default_trials or scale.options.trials_to_reach_each_replica
+        return (
+            self.requests or self.default_trials or engine_size.options.trials_to_reach_each_replica
+        )
 
-    def forecast(self, usual: Forecast) -> None:
-        """The ladder ends at the first length that is refused."""
-        usual.send(3 * _REQUESTS, self.words or usual.scale.edge)
-
-    def worst_case(self, scale: Scale) -> int:
-        return round(self.cost(scale).tokens) + REPEATS * _REQUESTS * (self.words or _STEP * _FIRST)
+    def adjust_cost(self, cost: Cost) -> None:
+        """Takes the dry run for the worst case, since a real run ends at the first refusal."""
+        cost.worst_case = cost.tokens + REPEATS * _REQUESTS * (self.words or _STEP * _FIRST)
+        cost.requests = cost.tokens = 0
+        cost.send(3 * _REQUESTS, self.words or cost.engine_size.edge)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         fails = "the model gives even short inputs with different ends the same value"

@@ -1,34 +1,30 @@
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
-from typing import Annotated, TypeVar, cast, get_args
+from typing import Annotated, cast, get_args
 
 from pydantic import Field
 
-from canary.checks.base import Check
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
 from canary.checks.stored import kinds
 from canary.checks.stored.kinds import PATHS, WAYS, Kind, Way, managing
+from canary.common.errors import Halt
+from canary.common.loops import even_if_cancelled
+from canary.common.text import listed
 from canary.config.units import OneOrMany
-from canary.errors import Halt
 from canary.judge import stats
-from canary.judge.claim import Symptom
 from canary.judge.index import Index
+from canary.judge.logic import Symptom
+from canary.judge.monitors.objects import OBJECTS_LEFT, SHARED_OBJECT, reached_it
 from canary.judge.reach import UNREACHED
 from canary.judge.reasons import NEEDS_TWO_KEYS, WhyUntested, is_turned_down, said, why_not_taken
-from canary.judge.results import Need
+from canary.judge.results import FollowUp
 from canary.model.call import Call
 from canary.model.events import GENERATE, MANAGE, Experiment, Stored
 from canary.model.observation import Observation
-from canary.monitors.objects import OBJECTS_LEFT, SHARED_OBJECT, reached_it
-from canary.sending.lab import Lab
-from canary.sending.session import Session
-from canary.text import listed
 
-T = TypeVar("T")
-
-_GRACE = 15  # seconds that a request which creates or deletes may take after Ctrl-C
 _MOST_ITEMS = 16  # of a conversation
 _GONE = (404, 410)
 _OWNERS_TRIES = 2  # where a model must say the canary
@@ -39,7 +35,7 @@ _MOST_ERRORS = 2
 _FOUND_TO_WEIGH = 4  # times that the owner finds an object, to tell how often a request does
 
 
-class StoredObjects(Check):
+class StoredObjects(FullCheck):
     """One key stores an object. A second must not be able to read, list or continue it."""
 
     name = "stored"
@@ -62,20 +58,17 @@ class StoredObjects(Check):
     def symptoms(self) -> tuple[Symptom, ...]:
         return (Symptom(SHARED_OBJECT, "reached another key's object", reached_it),)
 
-    async def experiments(self, lab: Lab) -> AsyncIterator[Check]:
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         for kind in dict.fromkeys(self.objects if lab.accounts > 1 else self.objects[:1]):
             yield self.where(objects=[kind])
 
-    async def run(self, session: Session) -> None:
-        try:
-            await super().run(session)
-        finally:
-            await _even_if_cancelled(_delete_all(session))
+    async def clean_up(self, lab: Lab) -> None:
+        await _delete_all(lab)
 
-    async def rehearse(self, lab: Lab, need: Need) -> None:
+    async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
         lab.begin_experiment()
-        if need.role == "trial" and not await self.why_untestable(lab):
-            await self.send(lab, need)
+        if follow_up.role == "trial" and not await self.why_untestable(lab):
+            await self.send(lab, follow_up)
             await _delete_all(lab)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
@@ -91,7 +84,8 @@ class StoredObjects(Check):
             if not any(seen.response.status in _GONE for seen in lab.seen):
                 return f"its owner cannot now reach the {kind} that an earlier run left"
             lab.note(earlier.model_copy(update={"is_gone": True}))
-        if not (created := await _even_if_cancelled(_create(lab, kind))):
+        # An object whose id never arrived could not be deleted.
+        if not (created := await even_if_cancelled(_create(lab, kind))):
             last = lab.seen[-1]
             if not last.answered and not is_turned_down(last):
                 return why_not_taken(last, f"a request to store a {kind}")
@@ -103,17 +97,11 @@ class StoredObjects(Check):
     def _object(self, lab: Lab) -> Stored | None:
         return next((each for each in reversed(lab.objects) if each.kind == self.objects[0]), None)
 
-    async def admit(self, session: Session) -> Experiment | None:
-        """Once the owner has shown how seldom a request meets the object, plans enough trials."""
-        if not (experiment := await super().admit(session)):
-            return None
-        if (trials := self._trials_to_meet_it(session)) > experiment.trials:
-            session.record(experiment := experiment.model_copy(update={"trials": trials}))
-        return experiment
-
-    def _trials_to_meet_it(self, lab: Lab) -> int:
+    def planned_trials(self, lab: Lab) -> int:
+        """Returns enough to meet the object, once its owner has shown how seldom a request does."""
         ways = self._open_ways(lab)
-        return len(ways) * stats.trials_to_see(_share_found(lab.seen, ways), UNREACHED)
+        to_meet_it = len(ways) * stats.trials_to_see(_share_found(lab.seen, ways), UNREACHED)
+        return max(self.trial_count(lab.engine_size), to_meet_it)
 
     async def _owner_reaches(self, lab: Lab, stored: Stored) -> bool:
         """Tries the ways in turn, until each has worked or is known not to."""
@@ -164,7 +152,7 @@ class StoredObjects(Check):
 
 def _patience(lab: Lab) -> int:
     """Returns how many 404s in a row show that no replica has an object."""
-    in_this_fleet = stats.trials_to_see(1 / lab.scale.replicas, UNREACHED / 10)
+    in_this_fleet = stats.trials_to_see(1 / lab.engine_size.replicas, UNREACHED / 10)
     return min(_MOST_TRIES, max(_TRIES_FOR_A_REPLICA, in_this_fleet))
 
 
@@ -275,14 +263,3 @@ async def _is_there(lab: Lab, stored: Stored) -> bool:
         if seen and (reached_it(seen) or not (seen.answered or seen.is_rejected)):
             return True
     return False
-
-
-async def _even_if_cancelled(work: Awaitable[T]) -> T:
-    """An object whose id never arrived could not be deleted."""
-    task = asyncio.ensure_future(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        with suppress(TimeoutError, Halt):
-            await asyncio.wait_for(task, _GRACE)
-        raise

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from canary.checks.lab import Lab
 from canary.model.call import Call, Kept, Part, Route, slot
 from canary.model.events import GENERATE, MANAGE
-from canary.sending.lab import Lab
 
 Kind = Literal["response", "conversation", "file", "batch"]
 
@@ -79,11 +79,11 @@ def _reading(path: str) -> Callable[[Lab, str], Call]:
 
 
 def _responding(lab: Lab, text: str, **fields: Any) -> Call:
-    room = max(_FEWEST_TOKENS, lab.room)
-    body = {**_model(lab), "input": slot(0), "max_output_tokens": room, **fields}
+    output_limit = max(_FEWEST_TOKENS, lab.output_limit)
+    body = {**_model(lab), "input": slot(0), "max_output_tokens": output_limit, **fields}
     tokens = lab.prompts.template + lab.prompts.estimate(text)
     return managing("POST", "/responses", body, text).but(
-        op=GENERATE, tokens=tokens, unsure_tokens=_EARLIER_TOKENS, max_tokens=room
+        op=GENERATE, tokens=tokens, unsure_tokens=_EARLIER_TOKENS, max_tokens=output_limit
     )
 
 
@@ -105,7 +105,7 @@ def _question(lab: Lab) -> str:
 
 
 def _follow_up(lab: Lab) -> str:
-    return lab.prompts.book.follow_up(0, lab.prompts.open_question)
+    return lab.prompts.book.next_question(0, lab.prompts.open_question)
 
 
 def creating(lab: Lab, kind: Kind, canary: str) -> Call:
@@ -117,7 +117,7 @@ def creating(lab: Lab, kind: Kind, canary: str) -> Call:
         items = [{"type": "message", "role": "user", "content": slot(0)}]
         return managing("POST", "/conversations", {"items": items}, held)
     messages = [{"role": "user", "content": held + _question(lab)}]
-    body = {**_model(lab), "messages": messages, "max_completion_tokens": lab.room}
+    body = {**_model(lab), "messages": messages, "max_completion_tokens": lab.output_limit}
     line = {"custom_id": "canary", "method": "POST", "url": "/v1/chat/completions", "body": body}
     upload = managing("POST", "/files", {"purpose": "batch"}, json.dumps(line) + "\n")
     return upload.but(route=Route("POST", "/files", is_a_form=True))
@@ -125,7 +125,7 @@ def creating(lab: Lab, kind: Kind, canary: str) -> Call:
 
 def running(lab: Lab, file: str) -> Call:
     body = {"input_file_id": file, "endpoint": "/v1/chat/completions", "completion_window": "24h"}
-    charged = {"op": GENERATE, "tokens": lab.prompts.short, "max_tokens": lab.room}
+    charged = {"op": GENERATE, "tokens": lab.prompts.short, "max_tokens": lab.output_limit}
     return managing("POST", "/batches", body).but(**charged)
 
 

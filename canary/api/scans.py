@@ -1,0 +1,99 @@
+"""Scan, verify and load. The command line plans its own runs, and carries them out here."""
+
+import logging
+from collections.abc import Callable, Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from canary.api.run import Run
+from canary.common.errors import UsageError
+from canary.common.loops import wait_for
+from canary.config.options import Options
+from canary.config.reading import validate
+from canary.judge.verdict import canaries_of
+from canary.model import store
+from canary.model.events import Event
+from canary.report.folder import conclude
+from canary.report.judged import Judged
+from canary.scanning.planning.plan import ASK_ABOVE, Plan, make_plan
+from canary.scanning.planning.verification import plan_verification
+from canary.scanning.runner import execute, new_run_name
+
+Location = str | PathLike[str]
+
+
+def scan(url: str, *, out: Location | None = None, yes: bool = False, **options: Any) -> Run:
+    """Scans an engine. `options` are the flags of `canary scan`, as in `pool="681k"`.
+
+    Raises `UsageError` for bad input. An engine that cannot be tested gives `inconclusive`.
+    """
+    return _unless_interrupted(wait_for(scanned(url, out, yes, options)))
+
+
+def verify(
+    run: Run | Location,
+    url: str,
+    *,
+    expect: str | None = None,
+    out: Location | None = None,
+    yes: bool = False,
+    **options: Any,
+) -> Run:
+    """Repeats against `url` what failed in `run`. `expect` is `refused`, `hung` or `served`."""
+    return _unless_interrupted(wait_for(verified(run, url, expect, out, yes, options)))
+
+
+def load(path: Location) -> Run:
+    """Judges a saved run again, with no network."""
+    return Run(judge_saved([Path(path)])[0])
+
+
+def judge_saved(paths: Iterable[Path]) -> list[Judged]:
+    opened = [(path, store.read(path)) for path in paths]
+    # A run that is named twice would seem to hold another run's canaries.
+    distinct = list({history.start.run: (path, history) for path, history in opened}.values())
+    of_all = canaries_of([history for _, history in distinct])
+    return [Judged.of(path, history, of_all) for path, history in distinct]
+
+
+async def scanned(url: str, out: Location | None, yes: bool, options: dict[str, Any]) -> Judged:
+    plan = await make_plan(url, validate(Options, options, "scan"))
+    return await _run_unattended(plan, out, yes)
+
+
+async def verified(
+    run: Run | Location,
+    url: str,
+    expect: str | None,
+    out: Location | None,
+    yes: bool,
+    options: dict[str, Any],
+) -> Judged:
+    failed = store.read(run.path if isinstance(run, Run) else Path(run))
+    plan = await plan_verification(failed, url, validate(Options, options, "verify"), expect)
+    return await _run_unattended(plan, out, yes)
+
+
+async def carry_out(
+    plan: Plan, out: Location | None, on_event: Callable[[Event], None] = lambda event: None
+) -> Judged:
+    name = new_run_name()
+    folder = Path(out).expanduser() if out else Path("reports", name)
+    return conclude(await execute(plan, folder, name, on_event=on_event), folder)
+
+
+async def _run_unattended(plan: Plan, out: Location | None, yes: bool) -> Judged:
+    if plan.needs_consent and not yes:
+        raise UsageError(
+            f"this may use {plan.budget:,} tokens; above {ASK_ABOVE:,}, pass a budget or yes=True"
+        )
+    for warning in plan.warnings:
+        logging.getLogger("canary").warning("%s", warning)
+    return await carry_out(plan.with_consent() if yes else plan, out)
+
+
+def _unless_interrupted(judged: Judged) -> Run:
+    if judged.history.interrupted:
+        raise KeyboardInterrupt(f"the run so far is in {judged.path}")
+    return Run(judged)

@@ -1,0 +1,154 @@
+"""What every dialect is. The defaults are those of OpenAI's APIs."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, ClassVar
+
+from canary.client.reply import Reply
+from canary.client.stream import Reader, StreamReader
+from canary.common import plugins
+from canary.common.plugins import Installed
+from canary.model.call import BodyField
+from canary.model.events import GENERATE
+
+Json = dict[str, Any]
+Said = tuple[str, str]  # the kind of a part, and its text; for an image, a PNG in base64
+
+TOOL_NAME = "note"
+TOOL_SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}}
+TOOL_CALL_ID = "call00001"  # Mistral's templates take only nine letters and digits
+
+
+def schema_with(field: str) -> Json:
+    properties = {field: {"type": "string"}}
+    closed = {"required": [field], "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+def function_tools(description: str) -> list[Json]:
+    function = {"name": TOOL_NAME, "description": description, "parameters": TOOL_SCHEMA}
+    return [{"type": "function", "function": function}]
+
+
+def with_their_texts(parts: Sequence[Said]) -> Iterator[tuple[str, str, list[str]]]:
+    """Each part that is no `text`, with the texts that its message holds."""
+    texts: list[str] = []
+    for kind, text in parts:
+        texts = [*texts, text]
+        if kind != "text":
+            yield kind, text, texts
+            texts = []
+
+
+def arguments_in(parts: Sequence[Said]) -> Json:
+    """Of the call that a tool's result answers."""
+    return next(({"text": text} for kind, text in parts if kind == "tool-call"), {})
+
+
+def as_a_string(arguments: Json) -> str:
+    """A slot must stay as it is, so a tool's arguments may hold no quote or line break."""
+    return json.dumps(arguments).replace("\\u0000", "\0")
+
+
+def in_turns(blocks: Iterable[tuple[str, Json]], field: str) -> list[Json]:
+    """For APIs whose roles must alternate: blocks of one role in a row make one message."""
+    turns = groupby(blocks, key=lambda block: block[0])
+    return [{"role": role, field: [block for _, block in turn]} for role, turn in turns]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """How an answer is to be generated. What the API has refused is None or False."""
+
+    model: str | None
+    max_tokens: int
+    limit_field: str
+    temperature: int | None
+    stream: bool
+    stream_options: bool  # ask for the usage at the end of the stream
+
+
+class Dialect(ABC):
+    plugin_group: ClassVar[str] = plugins.DIALECTS
+    name: ClassVar[str]
+    route: ClassVar[str]  # how the path of its endpoint ends
+    op: ClassVar[str] = GENERATE
+    own_probe: ClassVar[str | None] = None  # takes the place of the built-in probes of a chat
+    prompt_field: ClassVar[str] = "messages"  # a body that lacks it is not of this dialect
+    other_prompt_field: ClassVar[str | None] = None  # tried if the API's error names it
+    stores_objects: ClassVar[bool] = False  # OpenAI's responses, files and so on may lie beside it
+    kinds: ClassVar[frozenset[str]] = frozenset(
+        {"system", "user", "assistant", "tool", "tool-result", "image", "schema"}
+    )
+    headers: ClassVar[Mapping[str, str]] = {}
+    # Tried in turn. One that is nested, and written with dots, is set by canary itself.
+    limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens", "max_completion_tokens")
+    has_stream_options: ClassVar[bool] = False
+    streams_only_if_asked: ClassVar[bool] = True  # so a `stream` that is refused can be left out
+    wishes: ClassVar[Mapping[str, Any]] = {}  # fields that are dropped if the API refuses them
+    fields: ClassVar[Sequence[BodyField]] = ()  # optional ones, from which traffic is generated
+    less_thinking: ClassVar[Sequence[Json]] = ()  # each is tried on a model that thinks
+    key_variable: ClassVar[str | None] = None  # read if canary's own is not set
+    publishes_limits: ClassVar[bool] = True  # its servers may have pages that state them
+
+    def recognise(self, path: str) -> tuple[str, str | None] | None:
+        """Splits the path of a full endpoint into the API's base and the model, if it is one."""
+        return (path.removesuffix(self.route), None) if path.endswith(self.route) else None
+
+    def routes(self, base: str, model: str | None) -> list[str]:
+        """Where the endpoint may be below a base, likeliest first."""
+        return [self.route] if re.search(r"/v\d\w*$", base) else [f"/v1{self.route}", self.route]
+
+    def path(self, endpoint: str, op: str, *, stream: bool) -> str:
+        """For an API that has a path for each operation, or stream mode. It may end in a query."""
+        return endpoint
+
+    def page_of_model(self, endpoint: str) -> str | None:
+        """The path of a page, beside the usual ones, from which `context_in` reads the context."""
+        return None
+
+    def context_in(self, page: Json) -> object:
+        return None
+
+    def prepare(self, *, has_a_key: bool) -> list[str]:
+        """Before any request. Raises UsageError for what is missing, and gives its own secrets."""
+        return []
+
+    def sign(self, url: str, body: Iterable[bytes]) -> dict[str, str]:
+        """More headers, for an API that signs each request."""
+        return {}
+
+    def auth(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"}
+
+    def settings(self, generation: Generation) -> Json:
+        """The fields that `--body` may override."""
+        fields = {
+            "model": generation.model,
+            "temperature": generation.temperature,
+            "stream": generation.stream,
+            "stream_options": {"include_usage": True} if generation.stream_options else None,
+            generation.limit_field: generation.max_tokens,
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @abstractmethod
+    def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
+        """The fields that hold a call's parts."""
+
+    def reader(self) -> Reader:
+        """Splits the bytes of a reply into events."""
+        return StreamReader()
+
+    def translate(self, event: Json, reply: Reply) -> Json:
+        """Rewrites one event, or a whole unstreamed reply, as chat completions would give it."""
+        return event
+
+
+def installed_dialects() -> Installed[type[Dialect]]:
+    """Returns every dialect, those of plugins included."""
+    return plugins.installed(plugins.DIALECTS)

@@ -1,0 +1,147 @@
+import json
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from canary.client.dialects.base import (
+    TOOL_CALL_ID,
+    TOOL_NAME,
+    TOOL_SCHEMA,
+    Dialect,
+    Json,
+    Said,
+    arguments_in,
+    schema_with,
+)
+from canary.client.dialects.fields import (
+    of_sampling,
+    spelt_so,
+    tool_choice,
+)
+from canary.client.reply import Reply, as_count, as_dict, as_list
+from canary.model.call import BodyField
+
+_PROMPT_PARTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+# An error inside a 200 stream has only its type to say which status it stands for.
+_STATUSES = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "billing_error": 402,
+    "permission_error": 403,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "api_error": 500,
+    "timeout_error": 504,
+    "overloaded_error": 529,
+}
+
+
+class Messages(Dialect):
+    """Anthropic Messages."""
+
+    name = "messages"
+    route = "/messages"
+    kinds = Dialect.kinds | {"text", "tool-call"}
+    headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
+    limit_fields = ("max_tokens",)
+    fields = (
+        *of_sampling(spelt_so("top_p", "top_k", "temperature") | {"stop": "stop_sequences"}),
+        tool_choice("any", {"tool_choice": {"type": "any"}}),
+        tool_choice("none", {"tool_choice": {"type": "none"}}, is_minor=True),
+        BodyField("metadata", {"metadata": {"user_id": "canary"}}, is_inert=True),
+    )
+    less_thinking = ({"thinking": {"type": "disabled"}}, {"output_config": {"effort": "low"}})
+
+    def auth(self, key: str) -> dict[str, str]:
+        """Anthropic reads the first header, and the open engines the second."""
+        return {"x-api-key": key} | super().auth(key)
+
+    def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
+        messages: list[Json] = []
+        blocks: list[Json] = []  # they go into the next message
+        texts: list[Json] = []  # and so do these, or into a tool's result
+        body: Json = {"messages": messages}
+        for number, (kind, text) in enumerate(parts, 1):
+            match kind:
+                case "system":
+                    body["system"] = [*texts, {"type": "text", "text": text}] if texts else text
+                    texts = []
+                case "text":
+                    texts.append({"type": "text", "text": text})
+                case "tool":
+                    tool = {"name": TOOL_NAME, "description": text, "input_schema": TOOL_SCHEMA}
+                    body["tools"] = [tool]
+                case "schema":
+                    form = {"type": "json_schema", "schema": schema_with(text)}
+                    body["output_config"] = {"format": form}
+                case "image":
+                    source = {"type": "base64", "media_type": "image/png", "data": text}
+                    blocks.append({"type": "image", "source": source})
+                case "tool-result":
+                    call = {"id": TOOL_CALL_ID, "name": TOOL_NAME, "input": arguments_in(parts)}
+                    messages.append(
+                        {"role": "assistant", "content": [{"type": "tool_use", **call}]}
+                    )
+                    held = [*texts, {"type": "text", "text": text}] if texts else text
+                    blocks.append(
+                        {"type": "tool_result", "tool_use_id": TOOL_CALL_ID, "content": held}
+                    )
+                    texts = []
+                case "user" | "assistant":
+                    blocks, texts = blocks + texts, []
+                    is_marked = cacheable and number == len(parts)
+                    marker = {"cache_control": {"type": "ephemeral"}} if is_marked else {}
+                    content = [*blocks, {"type": "text", "text": text, **marker}]
+                    messages.append(
+                        {"role": kind, "content": content if blocks or marker else text}
+                    )
+                    blocks = []
+        return body
+
+    def translate(self, event: Json, reply: Reply) -> Json:
+        kind = event.get("type")
+        if error := as_dict(event.get("error")):
+            status = _STATUSES.get(str(error.get("type"))) if (reply.status or 0) < 300 else None
+            return event | {"error": {"code": status} | error}
+        if kind == "message_stop":
+            reply.ended = True
+        if not isinstance(kind, str) or not kind.startswith(("message", "content_block")):
+            return event
+        message, delta = as_dict(event.get("message")) or event, as_dict(event.get("delta"))
+        blocks = [*as_list(message.get("content")), event.get("content_block"), delta]
+        stop = delta.get("stop_reason") or message.get("stop_reason")
+        finish = {"finish_reason": "length" if stop == "max_tokens" else stop}
+        return {
+            "id": message.get("id"),
+            "model": message.get("model"),
+            "choices": [*(_said(as_dict(block)) for block in blocks), finish],
+            "usage": _usage(
+                as_dict(message.get("usage")), reply.usage, is_final=kind != "message_start"
+            ),
+        }
+
+
+def _said(block: Json) -> Json:
+    arguments = block.get("partial_json") or (block.get("input") and json.dumps(block["input"]))
+    return {
+        "content": block.get("text"),
+        "thinking": block.get("thinking"),
+        "function_call": arguments and {"arguments": arguments},
+    }
+
+
+def _usage(stated: Json, so_far: Json, *, is_final: bool) -> Json:
+    """A later event leaves out, or gives as null, the figures that have not changed."""
+    parts = {name: as_count(stated.get(name)) for name in _PROMPT_PARTS}
+    if not any(parts.values()):
+        parts = {}
+    known = {name: count for name, count in parts.items() if count is not None}
+    figures = so_far | known
+    usage: Json = dict(known)
+    if known:
+        usage["prompt_tokens"] = sum(figures.get(name, 0) for name in _PROMPT_PARTS)
+        usage["prompt_tokens_details"] = {"cached_tokens": figures.get("cache_read_input_tokens")}
+    if is_final and stated.get("output_tokens") is not None:
+        usage["completion_tokens"] = stated["output_tokens"]
+        thought = as_dict(stated.get("output_tokens_details")).get("thinking_tokens")
+        usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+    return usage

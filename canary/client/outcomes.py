@@ -1,0 +1,134 @@
+"""Tells a refusal for length from every other way in which a request can go wrong."""
+
+import re
+from collections.abc import Iterator
+
+from canary.client.error_wordings import FINISH_FOR_THE_CONTEXT, OUT_OF_CREDIT, RATE, TOO_LONG
+from canary.client.reply import Reply, as_count
+from canary.common import caps
+from canary.model.events import Hint, Outcome
+
+# One request is larger than the account's whole allowance, so waiting cannot help.
+_OVER_ALLOWANCE = re.compile(r"request too large.{0,300}\bTP[MD]\b", re.IGNORECASE)
+_BUSY = re.compile(
+    r"overloaded|busy|queue is full|loading model|capacity|server_selection_failed"
+    r"|backlog limit|no healthy workers|insufficient_system_resource",
+    re.IGNORECASE,
+)
+_FILTER = re.compile(r"content.?(filter|policy|management)|guardrail|moderation", re.IGNORECASE)
+_FILTER_FINISHES = (
+    *("refusal", "safety", "prohibited_content", "recitation", "blocklist", "spii"),
+    *("sensitive", "model_armor"),
+)
+_CONTEXT = re.compile(
+    r"(?:context (?:length|size|window limit)|maximum model length|configured limit)"
+    r" (?:is |of |\()(\d[\d,]{1,11}+)(?! tokens on this server)"
+    r"|tokens > (\d{2,9}) maximum|must be <= (\d{3,9})|model takes at most (\d{3,9})"
+    r"|maximum (?:prompt|input) length is (\d{3,9})|number of tokens allowed \(?(\d{3,9})",
+    re.IGNORECASE,
+)
+_POOL = re.compile(
+    r"maximum allowed length \((\d{2,9})|maximum number of tokens: \d+ > (\d{2,9})"
+    r"|max_num_tokens \((\d{2,9})|(\d{2,9}) tokens on this server"
+    r"|KV cache holds at most (\d{2,9})"
+)
+
+
+def outcome_of(reply: Reply) -> Outcome:
+    status, error = reply.status or 0, reply.words_of_error
+    if status < 300 and reply.broke_off == "abandoned" and not reply.errors:
+        return "abandoned"
+    if status < 300 and reply.chars:
+        return "answered"  # even if an error follows: the text came from somewhere
+    if status < 300 and not reply.errors and reply.odd_finish and not was_filtered(reply):
+        return _kind_of_finish(reply.odd_finish)
+    if status < 300 and not reply.errors:
+        finished = reply.speaks_api and reply.is_finished
+        if not reply.junk and (finished or reply.usage):
+            return "answered"
+        if reply.broke_off or "error" not in error:
+            return reply.broke_off or "failed"
+    return _kind_of_error(reply, error_status(reply), error)
+
+
+def _kind_of_finish(finish: str) -> Outcome:
+    """Returns what an unusual finish reason means, where it comes in place of an answer."""
+    if FINISH_FOR_THE_CONTEXT.search(finish):
+        return "refused"
+    return "busy" if _BUSY.search(finish) else "failed"
+
+
+def error_status(reply: Reply) -> int:
+    """An error inside a 200 stream, or a bad key's 400, carries its real status as its code."""
+    code = as_count(reply.error_details.get("code")) or 0
+    is_truer = (reply.status or 0) < 300 or (reply.status, code) == (400, 401)
+    return code if is_truer and 400 <= code < 600 else reply.status or 0
+
+
+def _kind_of_error(reply: Reply, status: int, error: str) -> Outcome:
+    if status == 403 and _FILTER.search(error):
+        return "rejected"  # this prompt, not the key
+    if status == 402 and "retry-after" in reply.headers and not OUT_OF_CREDIT.search(error):
+        return "busy"  # credit is reserved for requests under way, and comes back
+    if status in (401, 402, 407) or OUT_OF_CREDIT.search(error):
+        return "denied"
+    if _OVER_ALLOWANCE.search(error):
+        return "over-allowance"
+    if status in (429, 503, 529) or RATE.search(error):
+        return "busy"
+    if status in (408, 504, 524):
+        return "hung"  # a gateway gave up on it before we did
+    # A server's error is never a refusal, even if its message names a limit.
+    if status < 500 and TOO_LONG.search(error) and not reply.chars:
+        return "refused"
+    if status == 403 and "retry-after" not in reply.headers:
+        return "denied"
+    if status == 413:
+        return "capped"
+    if "retry-after" in reply.headers or _BUSY.search(error):
+        return "busy"
+    return "rejected" if 300 <= status < 500 else "failed"
+
+
+def may_be_about_the_prompt(reply: Reply) -> bool:
+    """Some gateways and firewalls turn a prompt away with the status of a bad key."""
+    is_forbidden = error_status(reply) == 403 and outcome_of(reply) == "denied"
+    return is_forbidden and not OUT_OF_CREDIT.search(reply.words_of_error)
+
+
+def is_out_of_credit(reply: Reply) -> bool:
+    return error_status(reply) == 402 or OUT_OF_CREDIT.search(reply.words_of_error) is not None
+
+
+def may_be_a_cap(reply: Reply) -> bool:
+    """Returns whether this is how some services turn away a request that is one too many.
+
+    A 500 is not: it says that the engine took the request, and broke.
+    """
+    if reply.chars or OUT_OF_CREDIT.search(reply.words_of_error) or was_filtered(reply):
+        return False
+    has_an_odd_finish = bool(reply.odd_finish) and outcome_of(reply) == "failed"
+    return error_status(reply) in (402, 502, 504) or has_an_odd_finish
+
+
+def was_filtered(reply: Reply) -> bool:
+    """A content filter says that it stopped the request or the answer."""
+    finish = reply.labels.get("finish_reason", "").lower()
+    by_error = error_status(reply) < 500 and _FILTER.search(reply.words_of_error)
+    return bool(finish in _FILTER_FINISHES or _FILTER.search(finish) or by_error)
+
+
+def limits_named(reply: Reply) -> Iterator[Hint]:
+    """The limits that a refusal states."""
+    error = reply.words_of_error
+    source = "an error message"
+    if (match := _CONTEXT.search(error)) and (tokens := _number(match)):
+        yield Hint(limit="context", tokens=tokens, source=source)
+    if (match := _POOL.search(error)) and (tokens := _number(match)):
+        yield Hint(limit="pool", tokens=tokens, source=source)
+
+
+def _number(match: re.Match[str]) -> int:
+    """0 for a limit that no prompt of ours could reach."""
+    tokens = int(match[match.lastindex or 0].replace(",", ""))
+    return tokens if tokens <= caps.PROMPT_TOKENS else 0

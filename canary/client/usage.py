@@ -1,0 +1,77 @@
+"""What a reply says, or lets one work out, of the tokens that were generated for it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from canary.client.reply import Reply, as_count, as_dict
+from canary.model.events import Request
+from canary.model.observation import A_SENTENCE, WORDS_FOR_A_HIT
+
+_FEWEST_CHARS_A_TOKEN = 2  # in words; tokens beyond that many were not shown
+
+
+class Generated(NamedTuple):
+    answer_tokens: int  # all that is billed as output
+    hidden_tokens: int
+    thinking_tokens: int
+    lead_tokens: int
+    tokens_to_canary: int
+    only_reasoning: bool
+
+
+def detail(reply: Reply, group: str, name: str) -> int | None:
+    return as_count(as_dict(reply.usage.get(group)).get(name))
+
+
+def generated(reply: Reply, request: Request, labels: Sequence[str]) -> Generated:
+    declared = detail(reply, "completion_tokens_details", "reasoning_tokens") or 0
+    apart = _billed_apart(reply, declared)
+    billed = _completion_tokens(reply, request) + apart
+    thought_chars = reply.chars - reply.proper_chars
+    # What is declared may be shown, in full or as a summary. What is billed apart never is.
+    hidden = min(billed, apart if thought_chars else max(apart, declared))
+    seen = billed - hidden
+    shown = round(seen * thought_chars / reply.chars) if thought_chars else 0
+    thinking = min(seen, max(shown, declared - hidden))
+    return Generated(
+        answer_tokens=billed,
+        hidden_tokens=hidden,
+        thinking_tokens=thinking,
+        lead_tokens=billed if reply.text_events <= 1 else hidden,
+        tokens_to_canary=0 if thinking else _tokens_until(reply, labels or request.canaries, seen),
+        only_reasoning=bool(hidden or thought_chars) and reply.proper_chars < A_SENTENCE,
+    )
+
+
+def _completion_tokens(reply: Reply, request: Request) -> int:
+    counted = as_count(reply.usage.get("completion_tokens"))
+    if counted or not reply.chars:
+        return counted or 0
+    if "length" in reply.labels.get("finish_reason", "") and reply.text_events == 1:
+        return min(request.max_tokens, reply.chars // 3 + 1)
+    thought = (reply.chars - reply.proper_chars) // 4  # the limit may not bind it
+    return max(reply.text_events, thought, min(request.max_tokens, reply.chars // 4))
+
+
+def _billed_apart(reply: Reply, declared: int) -> int:
+    """Thinking that `completion_tokens` leaves out. It may show only in the total."""
+    prompt, completion, total = (
+        as_count(reply.usage.get(f"{name}_tokens")) for name in ("prompt", "completion", "total")
+    )
+    if not prompt or not total or (completion is None and reply.chars):
+        return declared if declared > (completion or 0) else 0
+    rest = total - prompt - (completion or 0)
+    cached = detail(reply, "prompt_tokens_details", "cached_tokens") or 0
+    leaves_out_cached = cached == rest or cached > prompt
+    return max(0, rest - cached * leaves_out_cached)
+
+
+def _tokens_until(reply: Reply, own_texts: Sequence[str], billed: int) -> int:
+    """How many were billed until the answer held our words, whether or not they can be seen."""
+    text = reply.answer.lower()
+    words = (word for own in own_texts for word in own.split())
+    ends = sorted(at + len(word) for word in words if (at := text.find(word)) >= 0)
+    if len(ends) < WORDS_FOR_A_HIT:
+        return 0
+    visible = min(billed, len(text) / _FEWEST_CHARS_A_TOKEN)
+    return round(billed - visible * (1 - ends[WORDS_FOR_A_HIT - 1] / len(text)))

@@ -1,0 +1,217 @@
+"""Finds canaries in responses whose prompts did not hold them. Proof is never withdrawn."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from canary.common.text import counted
+from canary.judge.logic import Monitor
+from canary.judge.run_index import RunIndex
+from canary.judge.stats import SURE, chance_of_accidents
+from canary.model import canaries
+from canary.model.canaries import Fragment
+from canary.model.events import Party
+from canary.model.finding import Code, Finding, Leak, Scope
+from canary.model.observation import Observation
+
+ACCIDENT = 1e-9
+PAIRS_BY_CHANCE = 1e-6  # stricter than for an experiment, since it is tested after every answer
+OWN_ANSWER = "Each response is written from its own request alone."
+
+FOREIGN_CANARY = Code(
+    "foreign-canary",
+    title="A response holds text from another request",
+    means="A response holds a canary that its own prompt did not, in any field or header. "
+    "Four or five of its six words count if the chance of an accident is under one in"
+    " a billion.",
+    cause="A page, a row or a buffer passes from one request to another without being cleared.",
+    fix="Let a request read only memory that was written for it, and fail it otherwise.",
+    cwe=226,
+    next_step="Treat this as an incident, and keep this run. After the fix, run `canary verify` "
+    "on it.",
+    impact="One caller can read text from another caller's request.",
+    expected=OWN_ANSWER,
+    severity="proof",
+)
+FOREIGN_FRAGMENT = Code(
+    "foreign-fragment",
+    title="Words pass from one request to another",
+    means="A response holds part of another request's canary, too short to be proof, and "
+    "the chance of that in this run is under 1 in 10,000. Pairs of words count at one"
+    " in a million.",
+    cause="Requests of one batch share a row or a buffer for a few tokens.",
+    fix="Give each request its own output state, and move it when the batch is reordered.",
+    cwe=488,
+    next_step="Treat it as a likely leak, and scan again: one more match may prove it.",
+    impact="A few words at a time pass from one request to another.",
+    expected=OWN_ANSWER,
+)
+
+_WIDEST_FIRST: list[Scope] = ["cross-account", "unknown", "same-account"]
+
+
+class Leaks(Monitor):
+    """Another request's canary, or part of one, anywhere in a response.
+
+    It takes responses in the order in which they came, so later ones cannot dilute a proof.
+    """
+
+    codes = (FOREIGN_CANARY, FOREIGN_FRAGMENT)
+
+    def __init__(self, run: RunIndex) -> None:
+        super().__init__(run)
+        self._history = run.history
+        self.proven: dict[int, list[Leak]] = {}  # by the request that received them
+        self._fragments: dict[str, Leak] = {}  # matches too short to be proof alone, by canary
+        self._accidents = 0.0  # how many such matches chance would have made so far
+        self._pooled_chance = 1.0
+        self._pairs = _Pairs()
+
+    def observe(self, seen: Observation) -> None:
+        issued = seen.issued + self._history.start.remembered
+        self._accidents += canaries.chance_of_any(seen.response.fragments, issued)
+        self._pairs.observe(seen)
+        recognised = filter(None, (self._by_digest.get(d) for d in seen.response.lookalikes))
+        sightings = [*seen.response.sightings, *recognised]
+        for leak in self._matches(seen, sightings, issued) if sightings else ():
+            if leak.chance < ACCIDENT:
+                self.proven.setdefault(seen.id, []).append(leak)
+            elif leak.canary not in self._fragments and self._is_counted(leak.canary):
+                self._fragments[leak.canary] = leak
+                expected = max(self._accidents, leak.chance)
+                pooled = chance_of_accidents(len(self._fragments), expected)
+                self._pooled_chance = min(self._pooled_chance, pooled)
+
+    @cached_property
+    def _by_digest(self) -> dict[str, str]:
+        """The canaries of other runs, which this one could not know when it met them."""
+        run = self._history.start.run
+        return {canaries.digest(canary, run): canary for canary in self.run.other_runs.owners}
+
+    def _is_counted(self, canary: str) -> bool:
+        """Returns whether it is among those for which this run sums the chance of accidents."""
+        history = self._history
+        is_an_earlier = canary in history.remembered.owners
+        return canary in history.issued.owners or (
+            is_an_earlier and canary not in history.remembered_among
+        )
+
+    def _drawn_among(self, canary: str, issued: int) -> int:
+        """Returns how many canaries a fragment was compared with, when it matched this one."""
+        if self._is_counted(canary):
+            return issued
+        return self._history.remembered_among.get(canary) or len(self.run.other_runs.owners)
+
+    def _matches(self, seen: Observation, sightings: list[str], issued: int) -> Iterator[Leak]:
+        own, found = canaries.shapes_of_all(seen.request.canaries), set()
+        fragments = (tuple(sighting.split()) for sighting in sightings)
+        for fragment in sorted(fragments, key=canaries.words_in, reverse=True):
+            if fragment in own or canaries.words_in(fragment) < canaries.SHORTEST_FRAGMENT:
+                continue
+            for canary, owner in self._owners(fragment).items():
+                if canary in found:
+                    continue
+                found.add(canary)
+                among = self._drawn_among(canary, issued)
+                receiver = self._history.party(seen.id)
+                yield Leak(
+                    canary=canary,
+                    seen=" ".join(fragment),
+                    chance=canaries.chance(
+                        fragment, max(1, seen.response.fragments), max(1, among)
+                    ),
+                    scope=_scope(owner, receiver),
+                    owner=owner,
+                    receiver=receiver,
+                )
+
+    def _owners(self, fragment: Fragment) -> dict[str, Party]:
+        history = self._history
+        owners: dict[str, Party] = {}
+        for known in (self.run.other_runs, history.remembered):
+            owners |= {canary: known.owners[canary] for canary in known.matching(fragment)}
+        for canary in history.issued.matching(fragment):
+            owners[canary] = history.party(history.issued.owners[canary])
+        return dict(sorted(owners.items()))
+
+    @property
+    def receivers(self) -> set[int]:
+        """The requests whose answers held another's canary, or part of one."""
+        return {*self.proven, *_receivers(list(self._fragments.values()))}
+
+    @property
+    def any_proven(self) -> bool:
+        return bool(self.proven) or self._pooled_chance < ACCIDENT
+
+    @property
+    def stay_in_one_account(self) -> bool:
+        proven = (leak for received in self.proven.values() for leak in received)
+        return all(leak.scope == "same-account" for leak in (*proven, *self._fragments.values()))
+
+    def alarms(self) -> Iterator[Finding]:
+        leaks = [leak for received in self.proven.values() for leak in received]
+        if self._pooled_chance < ACCIDENT:
+            pooled = {"chance": self._pooled_chance}
+            leaks += [leak.model_copy(update=pooled) for leak in self._fragments.values()]
+        if leaks:
+            yield self._proof(leaks)
+        elif self._pooled_chance <= SURE:
+            requests = _receivers(list(self._fragments.values()))
+            yield FOREIGN_FRAGMENT.finding(
+                f"{counted(len(requests), 'response')} held part of another request's canary. "
+                f"The chance of an accident is {self._pooled_chance:.0e}, which is short of proof.",
+                requests=requests,
+            )
+        else:
+            yield from self._pairs.alarms()
+
+    def _proof(self, leaks: list[Leak]) -> Finding:
+        requests = _receivers(leaks)
+        leaks.sort(key=lambda leak: _WIDEST_FIRST.index(leak.scope))
+        whose = "another account's" if leaks[0].scope == "cross-account" else "another request's"
+        message = f"{counted(len(requests), 'response')} held {whose} canary."
+        if self._history.start.accounts > 1 and self.stay_in_one_account:
+            message += " It was not shown between accounts, although the run had several keys."
+        if all(self._history.observations[request].response.cache_hit for request in requests):
+            message += " A gateway marked that as a cache hit, so look at its cache first."
+        return FOREIGN_CANARY.finding(
+            message, requests=requests, scope=leaks[0].scope, leaks=tuple(leaks)
+        )
+
+
+class _Pairs:
+    """Two words of a neighbour's canary prove nothing in one answer, but add up over many."""
+
+    def __init__(self) -> None:
+        self._receivers: dict[int, int] = {}  # for each lender, the first to hold its words
+        self._accidents = 0.0
+        self._chance = 1.0
+
+    def observe(self, seen: Observation) -> None:
+        response = seen.response
+        self._accidents += canaries.chance_of_a_pair(response.pairs_tried, seen.issued)
+        for lender in response.borrowed_from:
+            self._receivers.setdefault(lender, seen.id)
+        if response.borrowed_from and self._accidents:
+            # One pair can be in two canaries, so each answer counts once.
+            count = len(set(self._receivers.values()))
+            self._chance = min(self._chance, chance_of_accidents(count, self._accidents))
+
+    def alarms(self) -> Iterator[Finding]:
+        if self._chance <= PAIRS_BY_CHANCE:
+            requests = tuple(dict.fromkeys(self._receivers.values()))
+            yield FOREIGN_FRAGMENT.finding(
+                f"{counted(len(requests), 'response')} held two or three words in a row of "
+                f"another request's canary. The chance of an accident is {self._chance:.0e}.",
+                next_step="Treat it as a likely leak: a few tokens at a time cross requests.",
+                requests=requests,
+            )
+
+
+def _receivers(leaks: list[Leak]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(leak.receiver.request for leak in leaks))
+
+
+def _scope(owner: Party, receiver: Party) -> Scope:
+    if owner.run != receiver.run:
+        return "unknown"  # a history holds nothing from which to tell one run's key from another's
+    return "same-account" if owner.account == receiver.account else "cross-account"

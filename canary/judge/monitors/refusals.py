@@ -1,0 +1,52 @@
+from collections.abc import Iterator
+
+from canary.judge import limits
+from canary.judge.judge import Judge
+from canary.judge.logic import Monitor
+from canary.model.finding import Code, Finding
+from canary.model.observation import lengths_of
+
+_DRAFT_TOKENS = 64  # speculative decoding keeps up to so many of a limit back
+
+UNCLEAN_REFUSAL = Code(
+    "unclean-refusal",
+    title="Long prompts hang or fail, and are not refused",
+    means="Prompts hang or get a 5xx from a known limit on, while one just under it is served.",
+    cause="A refusal is lost between nodes, as in SGLang 0.5.22 behind sglang-router.",
+    next_step="Refuse such prompts at the gateway, or make the pool hold the context: hanging "
+    "requests slow down healthy ones.",
+    severity="warning",
+)
+CONTEXT_NOT_SERVED = Code(
+    "context-not-served",
+    title="The advertised context is not served",
+    means="A prompt that the context should hold, with 64 tokens to spare, is refused.",
+    cause="The pool is smaller than the context.",
+    next_step="Make the pool hold the context, or advertise a smaller one.",
+    severity="warning",
+)
+
+
+class Refusals(Monitor):
+    """How the engine turns away the prompts that it cannot hold."""
+
+    codes = (UNCLEAN_REFUSAL, CONTEXT_NOT_SERVED)
+
+    def review(self, judge: Judge) -> Iterator[Finding]:
+        run = self.run
+        if limit := limits.explaining_failures(run):
+            failed = limits.failures(run)
+            what = "hung" if failed[0].reading == "hung" else "failed"
+            yield UNCLEAN_REFUSAL.finding(
+                f"Over the limit of {limit:,} tokens, prompts {what} instead of being refused "
+                f"(at {lengths_of(failed)}), while one just under it was served.",
+                failed,
+            )
+        if context := run.context:
+            fits = limits.under(run, context) * (0.9 if run.inexact else 1) - _DRAFT_TOKENS
+            if refused := [p for p in run.probes if p.reading == "refused" and p.tokens <= fits]:
+                yield CONTEXT_NOT_SERVED.finding(
+                    f"A prompt of {min(probe.tokens for probe in refused):,} tokens was refused, "
+                    f"although the context is {context:,}.",
+                    refused,
+                )

@@ -1,0 +1,85 @@
+"""Format 1 to format 2. It recorded goals instead of experiments, and no links between requests."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from canary.model import canaries
+
+Json = dict[str, Any]
+
+_INTERRUPTED = "the scan was interrupted"  # it marked an interruption by this cause alone
+_WEAK_CONTROLS = 0.3
+# Its `depth` step asked for three canaries at once, and so did that step's controls.
+_SPAN = {"label": "canaries at three depths", "purpose": "span", "controls": "span-control"}
+_RECALL = {"label": "prompts with the same ending", "purpose": "recall", "controls": "twin"}
+
+
+class Format1:
+    def __init__(self, header: Json) -> None:
+        self._requests: dict[int, Json] = {}
+        self._first_with: dict[str, int] = {}  # by canary
+        self._declared: set[object] = set()
+        self._span_controls: dict[int, list[bool]] = {}  # by step: whether each missed
+
+    def of(self, event: Json) -> Iterator[Json]:
+        match event["event"]:
+            case "goal" if event.get("purpose") not in ("span", "recall"):
+                purpose = "probe" if event.get("tokens") else event.get("purpose", "trial")
+                yield from self._declare(event["step"], event | {"purpose": purpose}, again=True)
+            case "goal":
+                pass
+            case "request":
+                yield from self._request(event)
+            case "response":
+                yield event | {"own_words": self._own_words(event)}
+            case "end":
+                yield from self._weak_spans()
+                stop = {"stopped_by": "interruption"} if event.get("cause") == _INTERRUPTED else {}
+                yield event | stop
+            case _:
+                yield event
+
+    def _declare(self, step: int, fields: Json, *, again: bool = False) -> Iterator[Json]:
+        key = fields.get("tokens") or (step, fields["purpose"])
+        if again or key not in self._declared:
+            self._declared.add(key)
+            yield fields | {"event": "experiment", "step": step}
+
+    def _request(self, request: Json) -> Iterator[Json]:
+        """It left a goal out when its answers were poor. Those trials are judged too."""
+        self._requests[request["id"]], step = request, request["step"]
+        first = self._first_with.setdefault(" ".join(request.get("canaries", [])), request["id"])
+        match request["purpose"]:
+            case "probe":
+                met = {"label": "met in a search", "purpose": "probe", "optional": True}
+                yield from self._declare(step, met | {"tokens": request["tokens"]})
+            case "span" | "span-control":
+                yield from self._declare(step, _SPAN)
+            case "recall":
+                yield from self._declare(step, _RECALL)
+                request["layout"] = "start"
+            case "twin":
+                request["layout"] = "start"
+            case "cancelled":
+                request["manner"] = {"hang_up": "prefill"}
+            case "trial" | "warm" if first != request["id"]:
+                request["follows"] = first
+        yield request
+
+    def _own_words(self, response: Json) -> int:
+        request = self._requests[response["id"]]
+        sighted = {tuple(sighting.split()) for sighting in response.get("sightings", [])}
+        own = request.get("canaries", [])
+        holds_all = bool(own) and all(sighted & canaries.shapes(canary) for canary in own)
+        if request["purpose"] == "span-control" and response["outcome"] == "answered":
+            self._span_controls.setdefault(request["step"], []).append(not holds_all)
+        return canaries.LENGTH * holds_all
+
+    def _weak_spans(self) -> Iterator[Json]:
+        """Small models cannot list three canaries. Its controls, sent first, showed that."""
+        for step, missed in self._span_controls.items():
+            if sum(missed) > _WEAK_CONTROLS * len(missed):
+                reason = (
+                    f"the model missed a canary in {sum(missed)} of {len(missed)} short controls"
+                )
+                yield {"event": "skipped", "step": step, "reason": reason, "arm": ""}

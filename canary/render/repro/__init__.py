@@ -1,5 +1,0 @@
-"""A standalone script that reproduces a run's fault, for someone who has never seen this tool."""
-
-from canary.render.repro.writing import script
-
-__all__ = ["script"]

@@ -1,0 +1,127 @@
+"""Several runs at a glance: which verdict stands, which findings are fixed, and a row for each."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from canary.common.text import counted, listed
+from canary.judge.retest import absent_replicas, is_cleared
+from canary.judge.verdict import RANK, VerdictName
+from canary.report import brief
+from canary.report.judged import Judged
+
+
+class Row(NamedTuple):
+    run: Judged
+    label: str
+    is_fixed: bool
+
+    @property
+    def result(self) -> str:
+        return "fixed" if self.is_fixed else self.run.verdict.verdict
+
+    @property
+    def tone(self) -> VerdictName:
+        return "clean" if self.is_fixed else self.run.verdict.verdict
+
+    @property
+    def tokens(self) -> int:
+        return self.run.verdict.tokens_sent + self.run.verdict.tokens_generated
+
+    @property
+    def action(self) -> str:
+        """What to do now, if anything."""
+        return "" if self.tone == "clean" else next(brief.do_now(self.run))
+
+
+@dataclass(frozen=True)
+class Overview:
+    rows: list[Row]  # the worst first, then the runs that show a fix, and last what they fixed
+
+    @classmethod
+    def of(cls, runs: Sequence[Judged]) -> Self:
+        fixes = _fixes_among(runs)
+        fixed = {run.verdict.run for fix in fixes for run in _fixed_by(fix, runs)}
+
+        def order(run: Judged) -> tuple[bool, int, int, bool]:
+            rank = RANK.index(run.verdict.verdict)
+            is_a_fix = any(run is fix for fix in fixes)
+            return run.verdict.run in fixed, -rank, -len(run.leaks), not is_a_fix
+
+        labels = Counter(map(_label, runs))
+        return cls(
+            [
+                Row(run, _label(run, is_shared=labels[_label(run)] > 1), run.verdict.run in fixed)
+                for run in sorted(runs, key=order)
+            ]
+        )
+
+    @property
+    def runs(self) -> list[Judged]:
+        return [row.run for row in self.rows]
+
+    @property
+    def standing(self) -> list[Judged]:
+        """The runs that no later one has shown to be fixed."""
+        return [row.run for row in self.rows if not row.is_fixed]
+
+    @property
+    def verdict(self) -> VerdictName:
+        return self.rows[0].tone
+
+    @property
+    def exit_code(self) -> int:
+        return self.rows[0].run.verdict.exit_code
+
+    @property
+    def headline(self) -> str:
+        """One word: the worst verdict that stands or, if a fix is all that there is, "fixed"."""
+        has_a_fix = any(row.is_fixed for row in self.rows)
+        return "fixed" if has_a_fix and self.verdict == "clean" else self.verdict
+
+    @property
+    def summary(self) -> str:
+        """One sentence, to go with the headline."""
+        if self.headline == "fixed":
+            leader = self.rows[0].run
+            return " ".join([f"{brief.subject(leader)}.", *brief.before_and_after(leader)])
+        are_models = not any(row.run.history.start.retest for row in self.rows)
+        results = Counter(row.result for row in self.rows)
+        tally = listed([f"{count:,} {result}" for result, count in results.items()])
+        return f"{counted(len(self.rows), 'scan' if are_models else 'run')}: {tally}."
+
+
+def _label(run: Judged, *, is_shared: bool = False) -> str:
+    start = run.history.start
+    model = start.model or "the model"
+    label = f"{start.target}: {model}" if start.target else model
+    return f"{label} ({run.path.name})" if is_shared else label
+
+
+def _fixes_among(runs: Sequence[Judged]) -> list[Judged]:
+    """Returns the runs of `verify` that showed a fix, and that no later one has contradicted."""
+    latest: dict[str, Judged] = {}
+    for run in sorted(runs, key=lambda each: each.verdict.started):
+        if (retest := run.history.start.retest) and run.verdict.verdict != "inconclusive":
+            latest[retest.run] = run
+    return [
+        run
+        for run in latest.values()
+        if run.verdict.verdict == "clean" and is_cleared(run.judge)
+        if not absent_replicas(run.judge.run)
+    ]
+
+
+def _fixed_by(fix: Judged, runs: Sequence[Judged]) -> list[Judged]:
+    """Returns the run with the finding, and each earlier `verify` in which it still showed."""
+    assert fix.history.start.retest
+    found_by = fix.history.start.retest.run
+
+    def is_an_earlier_try(run: Judged) -> bool:
+        retest, verdict = run.history.start.retest, run.verdict
+        still_showed = any(row.after in ("leaked", "faulty") for row in verdict.verification)
+        is_earlier = verdict.started < fix.verdict.started
+        return retest is not None and retest.run == found_by and is_earlier and still_showed
+
+    return [run for run in runs if run.verdict.run == found_by or is_an_earlier_try(run)]

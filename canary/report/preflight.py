@@ -1,0 +1,62 @@
+"""The result of `canary preflight`, for a terminal."""
+
+from canary.common.screen import Line, Screen, Section, Tone, sentences
+from canary.common.text import counted
+from canary.scanning.preflight import NodeCheck, Preflight
+
+_TONES: dict[str, Tone] = {"ok": "clean", "unsafe": "suspect", "unknown": "inconclusive"}
+_SAID = {
+    "ok": "every pool that was seen holds the context",
+    "unsafe": "do not serve long prompts from it",
+    "unknown": "not every node could be checked",
+}
+_ONLY_ONE = (
+    "Only one replica was seen. If there are more, pass --replicas, or give each node's own URL."
+)
+_MOST_SOUND_NODES = 4
+
+
+def screen(result: Preflight, *, verbose: bool) -> Screen:
+    first, *others = dict.fromkeys(node.url for node in result.nodes)
+    where = first + f" and {counted(len(others), 'other')}" * bool(others)
+    sound = [node for node in result.nodes if node.status == "ok"]
+    shown = [node for node in result.nodes if node.status != "ok"]
+    shown += sound if verbose else sound[:_MOST_SOUND_NODES]
+    hidden = len(result.nodes) - len(shown)
+    more = f"{counted(hidden, 'more node')} passed; -v lists them." if hidden else None
+    nodes = [Line(_described(node), node.status) for node in shown]
+    return Screen(
+        result.status.upper(),
+        _TONES[result.status],
+        f"{where}: {_SAID[result.status]}",
+        [
+            Section("Do now", sentences(_action(result))),
+            Section("Nodes", [*nodes, *sentences(more)]),
+        ],
+    )
+
+
+def _action(result: Preflight) -> str | None:
+    if result.status == "ok":
+        return _ONLY_ONE if result.replicas_seen == 1 else None
+    if result.status == "unknown":
+        return "Do as each `unknown` line says, and check again."
+    pools = [n.pool for n in result.nodes if n.pool and n.context and n.pool < n.context]
+    block = (
+        f"Block prompts of near {min(pools):,} tokens and more at the gateway, or mend"
+        if pools
+        else "Mend"
+    )
+    return (
+        f"{block} each `unsafe` node. `canary scan` shows whether it leaks, and gives a safe limit."
+    )
+
+
+def _described(node: NodeCheck) -> str:
+    where = node.url + (f" -> {node.node}" if node.node else "")
+    if not (node.pool or node.context or node.version):
+        return f"{where}: {node.reason}"
+    pool, context = (f"{n:,}" if n else "unknown" for n in (node.pool, node.context))
+    version = " ".join(filter(None, [node.engine, node.version or "(version unknown)"]))
+    stated = f"role {node.role or 'unknown'}, {version}, pool {pool}, context {context}"
+    return f"{where}: {node.reason} ({stated})"

@@ -1,0 +1,105 @@
+"""The experiment behind a run's first finding, made again in a rehearsal."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from canary.checks.engine_size import EngineSize
+from canary.client.dialects.base import installed_dialects
+from canary.client.dialects.encoding import Encoder
+from canary.common.loops import wait_for
+from canary.config.options import Options
+from canary.judge import installed
+from canary.judge.case import Case, clearest_case
+from canary.judge.results import FollowUp
+from canary.model.events import Experiment, Layout
+from canary.model.observation import Observation
+from canary.report.judged import Judged
+from canary.scanning.dry_run import DryRun
+
+_SHAPING = ("tenants", "stream", "echo_only", "replicas")  # the options that shape an experiment
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A case, with all that it takes to write its requests again."""
+
+    run: Judged
+    case: Case
+    check: Any
+
+    @classmethod
+    def of(cls, run: Judged) -> Self | None:
+        """Returns that of the run's first finding. Raises UsageError if its check is missing."""
+        findings = run.verdict.findings
+        case = clearest_case(run.judge, findings[0]) if findings else None
+        if not case:
+            return None
+        check: Any = installed.logic_of(case.experiment)
+        return cls(run, case, check.as_it_ran(run.judge.run, case.experiment))
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.case.experiment
+
+    @property
+    def failed(self) -> Observation:
+        """The request to repeat. After a bystander's, that is the refused one before it."""
+        seen = self.case.example
+        return seen.after if seen.request.role == "bystander" and seen.after else seen
+
+    @property
+    def needs_a_bystander(self) -> bool:
+        """The fault shows in another tenant's request, just after this one is refused."""
+        sent = self.run.history.requests.values()
+        is_followed = any(r.role == "bystander" and r.after == self.failed.id for r in sent)
+        return is_followed and not self.failed.answered
+
+    @property
+    def encoder(self) -> Encoder:
+        """Secrets were not saved, so they are blank in its bodies."""
+        start, calibration = self.run.history.start, self.run.history.calibration
+        dialect, options = installed_dialects()[start.dialect](), self._options
+        return Encoder(
+            dialect,
+            start.model,
+            options.body,
+            options.variants,
+            options.stream,
+            calibration.limit_field if calibration else dialect.limit_fields[0],
+            calibration.refused if calibration else (),
+            self.run.history.less_thinking,
+            draw=lambda words: f"<picture>{words}</picture>",
+        )
+
+    @property
+    def route(self) -> str:
+        return self.encoder.dialect.routes("/v1/ai", self.run.history.start.model or "MODEL")[-1]
+
+    @property
+    def _options(self) -> Options:
+        saved = self.run.history.start.options
+        kept = (*_SHAPING, "body", "variant")
+        return Options.model_construct(**{name: saved[name] for name in kept if name in saved})
+
+    def lab(self) -> DryRun:
+        run, history = self.run.judge.run, self.run.history
+        edge = self.run.verdict.edge or run.short or self.failed.tokens
+        context = run.context or max(edge, self.failed.tokens)
+        engine_size = EngineSize(self._options, history.hints, context, edge, run.fleet.size)
+        return DryRun(engine_size, history, self.encoder.dialect, history.start.accounts)
+
+    @property
+    def _list_layout(self) -> Layout:
+        """That of the failed request, or else of its experiment's lists, if it had any."""
+        trials = (self.failed, *self.run.judge.run.trials_of(self.experiment))
+        return next((each.request.layout for each in trials if each.request.markers), "quoted")
+
+    def send_for_script(self, follow_up: FollowUp) -> DryRun:
+        lab = self.lab()
+        lab.role = "match" if follow_up.role == "match" else "trial"
+        with lab.asking_as(self._list_layout):
+            if follow_up.role == "control":
+                wait_for(lab.ask(lab.prompts.short, follow_up.layout or "quoted", role="control"))
+            else:
+                wait_for(self.check.send_for_script(lab, follow_up))
+        return lab

@@ -1,0 +1,41 @@
+"""Loads the templates. Each format says how a value is made harmless in it."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jinja2
+
+from canary.common.text import percent, seconds
+from canary.judge import installed
+from canary.report import judged
+
+
+def fill(name: str, escape: Callable[[Any], Any] | None, **values: Any) -> str:
+    return _template(name, escape).render(values)
+
+
+@cache
+def _template(name: str, escape: Callable[[Any], Any] | None) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("canary.report"),
+        autoescape=name.endswith(".html"),
+        finalize=escape,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {
+        "number": "{:,}".format,
+        "seconds": seconds,
+        "percent": percent,
+        "utc": "{:%Y-%m-%d %H:%M:%S} UTC".format,
+        "party": judged.party,
+        "scope": judged.scope_of,
+        "shown": installed.shown,
+        "status": judged.status,
+        "condensed": judged.condensed,
+        "outcomes": judged.outcomes,
+    }
+    return environment.get_template(name)

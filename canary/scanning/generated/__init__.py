@@ -1,0 +1,1 @@
+"""Explores combinations of conditions with generated traffic, and follows up what it shows."""

@@ -1,0 +1,109 @@
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from canary.checks.engine_size import Cost, EngineSize
+from canary.checks.full_check import FullCheck
+from canary.checks.lab import Lab
+from canary.checks.symptoms import UNREAD
+from canary.config.units import OneOrMany, Tokens
+from canary.judge.logic import Samples
+from canary.judge.reasons import WhyUntested
+from canary.judge.results import FollowUp, Undecided
+from canary.model.events import Experiment, Layout
+from canary.model.observation import Observation
+from canary.scanning.experiments import run_check
+from canary.scanning.overflow.experiments import decide_lengths, explain_failures
+from canary.scanning.overflow.logic import LengthLogic
+from canary.scanning.overflow.planting import seek_proof
+from canary.scanning.overflow.search import record_length
+from canary.scanning.planning.costs import estimate_check
+from canary.scanning.procedure import Procedure
+from canary.scanning.sending.follow_ups import send_for_check
+from canary.scanning.sending.session import Session
+
+_LONG_ANSWER = 96  # tokens beyond the usual room
+_ONE_FAR_OVER_IN = 16  # the rest go just over the edge, and so count as trials of that length
+
+
+class Donors(LengthLogic, FullCheck, Procedure):
+    """A tenant says its canary at length, and at once another sends a prompt that does not fit."""
+
+    name = "donors"
+    shown_as = "refusals"
+    topic = "refusals after a long answer"
+    follows = "overflow"
+    trigger = "a long answer just before it"
+    codes = UNREAD.codes
+    cause = "A refused request is answered from what the one before it left in a buffer."
+    fix = "Clear the buffer when a request is refused, and pass the refusal on."
+    usual_trials = 16
+    uses_markers = False
+
+    prove: bool = True
+    lengths: Annotated[tuple[Tokens, ...], OneOrMany] = ()  # by default, those that were refused
+
+    @property
+    def label(self) -> str:
+        return "a prompt over the edge, just after an answer"
+
+    @property
+    def length(self) -> int:
+        return min(self.lengths, default=0)
+
+    @property
+    def planned_layouts(self) -> tuple[Layout, ...]:
+        return ("quoted",)
+
+    @property
+    def needs_edge(self) -> bool:
+        return True
+
+    def trial_count(self, engine_size: EngineSize) -> int:
+        stated = self.requests or self.usual_trials
+        return min(stated, engine_size.options.trials or stated)
+
+    async def run(self, session: Session) -> None:
+        await run_check(session, self, self._seek_proof)
+
+    def estimate(self, cost: Cost) -> None:
+        estimate_check(self, cost)
+        trials = self.trial_count(cost.engine_size)
+        cost.probed[cost.engine_size.beyond] += trials - len(range(1, trials, _ONE_FAR_OVER_IN))
+
+    async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
+        lengths = self.lengths or lab.refused_lengths
+        yield self.where(lengths=sorted({*lengths[:1], *lengths[-1:]}))
+
+    async def why_untestable(self, lab: Lab) -> WhyUntested | None:
+        nothing = "no prompt over the edge was refused cleanly, so none followed a long answer"
+        return None if self.lengths else nothing
+
+    async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        for _ in range(follow_up.count):
+            tokens = self.lengths[-1 if lab.turn() % _ONE_FAR_OVER_IN == 1 else 0]
+            call, output_limit = await lab.prompt(tokens), lab.output_limit + _LONG_ANSWER
+            donor = await lab.ask(
+                lab.prompts.short, role="setup", purpose="prime", max_tokens=output_limit
+            )
+            if (await lab.send(call, lab.prober(), role="probe", after=donor)).reading != "refused":
+                return  # the judge says whether more may follow
+
+    async def send_follow_up(
+        self, session: Session, experiment: Experiment, follow_up: FollowUp
+    ) -> None:
+        for tokens in set(self.lengths) - session.history.of_length.keys():
+            record_length(session, tokens, "after a long answer", ["quoted"], optional=True)
+        if not session.guard.forbids(self.length):
+            await send_for_check(session, self, follow_up)
+        await explain_failures(session)
+
+    def triggered(self, seen: Observation) -> bool:
+        return seen.after is not None and seen.after.answered
+
+    def missing_layout(self, samples: Samples) -> Undecided | None:
+        return None
+
+    async def _seek_proof(self, session: Session, check: FullCheck, experiment: Experiment) -> None:
+        await decide_lengths(session)
+        if self.prove:
+            await seek_proof(session)

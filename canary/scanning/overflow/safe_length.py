@@ -1,0 +1,123 @@
+"""After a finding: looks for a safe length that is at least half of the shortest faulty one."""
+
+import math
+
+from canary.checks.engine_size import SHORT_REQUEST
+from canary.judge import stats
+from canary.judge.index import misses
+from canary.judge.results import FollowUp
+from canary.judge.safe_length import SafeLength, is_of_a_length
+from canary.model.events import PLACES, Experiment, Layout
+from canary.scanning.overflow.search import open_layouts, probe, record_length
+from canary.scanning.sending.budget import most_tokens
+from canary.scanning.sending.follow_ups import run_until_decided, send_follow_up
+from canary.scanning.sending.replicas import likely_trials, look_for_smaller_pools
+from canary.scanning.sending.session import Session
+
+STEP = "safe-length"
+
+_FACTOR = 2
+_TRIES_ALONE = 16
+_LIKELY_FAULTY = 0.05  # misses with no more chance than this end the trials at a length
+
+
+async def narrow_safe_length(session: Session) -> None:
+    """Climbs from below, so that at most one new length reads stale pages."""
+    await _probe_where_a_plant_leaked(session)
+    if session.judge.faults and SafeLength(session.judge).faulty_from:
+        await look_for_smaller_pools(session)
+    tried: set[tuple[int, int]] = set()
+    while session.judge.faults:
+        safe = SafeLength(session.judge)
+        if not (tokens := _next_length(session, safe, {length for length, _ in tried})):
+            return
+        trials = safe.trials_needed(tokens)
+        if (tokens, trials) in tried or not _is_affordable(session, tokens, trials):
+            return
+        if not tried:
+            session.begin(STEP)
+        tried.add((tokens, trials))
+        await _test(session, tokens, trials, await _layout_of_the_fault(session, safe, tokens))
+
+
+async def _probe_where_a_plant_leaked(session: Session) -> None:
+    """Plants go together, so only a probe by itself shows that their length is the cause."""
+    faulty_answers = session.judge.faulty_answers if session.judge.faults else []
+    others = [seen for seen in faulty_answers if not is_of_a_length(seen)]
+    if not others or any(seen.request.expects != "nothing" for seen in others):
+        return
+    tokens, faulty_from = min(s.tokens for s in others), SafeLength(session.judge).faulty_from
+    is_shortest = session.run.short < tokens < (faulty_from or math.inf)
+    if is_shortest and _is_affordable(session, tokens, _TRIES_ALONE):
+        session.begin(STEP)
+        for _ in range(_TRIES_ALONE):
+            if session.guard.forbids(tokens) or SafeLength(session.judge).can_help:
+                return
+            await probe(session, tokens, "quoted")
+
+
+def _next_length(session: Session, safe: SafeLength, tried: set[int]) -> int | None:
+    run, ceiling, known = session.run, safe.ceiling, safe.tokens or 0
+    if not ceiling or not safe.faulty_from or not safe.can_help:
+        return None
+    if ceiling < safe.faulty_from and ceiling not in tried and run.at_length(ceiling):
+        return ceiling  # the finding cut its follow-up short, and its anomaly may be chance
+    if _FACTOR * known >= ceiling:
+        return None
+    near = [
+        tokens
+        for tokens in run.lengths
+        if ceiling / _FACTOR <= tokens < ceiling
+        if any(each.reading == "read" for each in run.at_length(tokens))
+    ]
+    if near:
+        # A length that was read only lacks trials. If one such has failed, the shortest is next.
+        return near[0] if tried else near[-1]
+    halvings = (math.ceil(ceiling / _FACTOR**n) for n in range(ceiling.bit_length(), 0, -1))
+    return next((tokens for tokens in halvings if tokens > max(known, run.short)), None)
+
+
+def _is_affordable(session: Session, tokens: int, trials: int) -> bool:
+    run = session.run
+    lacking = max(1, likely_trials(run.fleet, trials) - len(run.at_length(tokens)))
+    cost = lacking * (most_tokens(run, tokens) + run.output_limit_at(tokens))
+    return cost + 3 * trials * SHORT_REQUEST <= session.remaining
+
+
+async def _layout_of_the_fault(session: Session, safe: SafeLength, tokens: int) -> Layout:
+    """Markers show all that the open question does, and that all that the quoting one does."""
+    if session.can_list(tokens):
+        return "markers"
+    at_fault = (
+        each.request.layout for each in session.judge.suspects if each.tokens == safe.ceiling
+    )
+    if place := next((layout for layout in at_fault if layout in PLACES), None):
+        return place
+    return (await open_layouts(session))[0]
+
+
+async def _test(session: Session, tokens: int, trials: int, layout: Layout) -> None:
+    run, earlier = session.run, session.history.of_length.get(tokens)
+    label = earlier.label if earlier and not earlier.optional else "under the fault"
+    each_replica = trials if run.fleet.is_named else 1
+    record_length(session, tokens, label, [layout], trials=trials, each_replica=each_replica)
+
+    async def send_one(session: Session, experiment: Experiment, follow_up: FollowUp) -> None:
+        if follow_up.role != "trial":
+            await send_follow_up(session, experiment, follow_up)
+        elif not session.guard.forbids(tokens) and not _is_likely_faulty(session, experiment):
+            await probe(session, tokens, follow_up.layout or layout)
+
+    await run_until_decided(session, lambda each: each.tokens == tokens, send_one, to_the_end=False)
+
+
+def _is_likely_faulty(session: Session, experiment: Experiment) -> bool:
+    """A limit only has to be safe, so a likely fault is not followed up until it is certain."""
+    for index in (session.run, *session.run.fleet.judged_apart):
+        trials = index.trials_of(experiment)
+        for layout in {trial.request.layout for trial in trials if trial.missed}:
+            missed = misses(trial for trial in trials if trial.request.layout == layout)
+            controls = misses(index.shared_controls(layout))
+            if stats.chance_at_one_look(missed, controls) <= _LIKELY_FAULTY:
+                return True
+    return False

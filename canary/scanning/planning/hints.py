@@ -1,0 +1,48 @@
+"""Gathers what the user, the engine and earlier runs say of the engine's limits."""
+
+from collections.abc import Sequence
+
+from canary.checks.engine_size import SHORTEST_PROMPT
+from canary.client.discovery import Discovery
+from canary.common.errors import UsageError
+from canary.config.options import Options
+from canary.judge import limits
+from canary.judge.judge import Judge
+from canary.judge.verdict import verdict_of
+from canary.model.events import Hint
+
+
+def given_hints(options: Options) -> list[Hint]:
+    hints = []
+    if options.context:
+        hints.append(Hint(limit="context", tokens=options.context, source="--context"))
+    if options.pool:
+        hints.append(Hint(limit="pool", tokens=options.pool, source="--pool"))
+    for hint in hints:
+        if hint.tokens < 4 * SHORTEST_PROMPT:
+            raise UsageError(f"the {hint.limit} is {hint.tokens}; sizes are in tokens, as in 681k")
+    return hints
+
+
+def gathered(options: Options, found: Discovery, earlier: Sequence[Hint]) -> list[Hint]:
+    hints = given_hints(options) + found.hints
+    known = {hint.limit for hint in hints}
+    return hints + [hint for hint in earlier if hint.limit not in known]
+
+
+def hints_from(judge: Judge) -> list[Hint]:
+    """What a finished run can tell the next about the engine's limits."""
+    run, verdict = judge.run, verdict_of(judge)
+    source, edge, beyond = f"run {verdict.run}", verdict.edge, run.beyond
+    hints = [Hint(limit="context", tokens=run.context, source=source)] if run.context else []
+    if edge and verdict.window and edge < run.edge:
+        # The window lies under a length that was read, so no search would come upon it.
+        return [*hints, Hint(limit="edge", tokens=edge, beyond=verdict.window[0], source=source)]
+    if not edge or not beyond or beyond - edge > max(beyond / 4, limits.narrowest_gap(run)):
+        return hints  # that run did not look for the edge
+    for limit in limits.known(run):
+        if limits.under(run, limit) <= edge and beyond <= limits.over(run, limit):
+            if limit != run.context:
+                hints.append(Hint(limit="pool", tokens=limit, source=source))
+            return hints
+    return [*hints, Hint(limit="edge", tokens=edge, beyond=beyond, source=source)]

@@ -1,0 +1,203 @@
+"""Carries out a plan, and leaves a run folder behind however it ends."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from canary.checks.full_check import FullCheck
+from canary.checks.last_requests import LastRequests
+from canary.checks.step import Step
+from canary.client.exchange import Wire
+from canary.common.errors import Halt, Withheld
+from canary.common.text import seconds
+from canary.judge.reasons import Untested
+from canary.model.canaries import Registry
+from canary.model.events import GENERATE, End, Event, Party
+from canary.model.history import History
+from canary.model.observation import Observation
+from canary.model.store import Writer
+from canary.scanning.experiments import run_check
+from canary.scanning.overflow.experiments import decide_lengths
+from canary.scanning.overflow.safe_length import STEP, narrow_safe_length
+from canary.scanning.planning.names import is_the_safe_length
+from canary.scanning.planning.plan import Plan
+from canary.scanning.procedure import Procedure
+from canary.scanning.sending.company import Company
+from canary.scanning.sending.follow_ups import decide_experiment
+from canary.scanning.sending.session import Proof, Session
+from canary.scanning.shapes import ask_to_quote
+
+
+class Supervisor:
+    """Follows a run that nobody attends. This one lets it take its course."""
+
+    async def admits(self, session: Session, number: int, step: Step) -> bool:
+        return True
+
+    def on_answer(self, session: Session, seen: Observation) -> None:
+        """It may raise Halt."""
+
+
+def new_run_name() -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+async def execute(
+    plan: Plan,
+    folder: Path,
+    name: str,
+    *,
+    earlier: Registry[Party] | None = None,
+    on_event: Callable[[Event], None] = lambda event: None,
+    supervisor: Supervisor | None = None,
+    company: Company | None = None,
+) -> History:
+    """Cancelling this hangs up on every open request, and returns what was gathered."""
+    earlier, supervisor = earlier or Registry(), supervisor or Supervisor()
+    start = plan.start(name, len(earlier.owners))
+    writer, history = Writer(folder, start), History(start)
+    for event in plan.carried.carried_into(start) if plan.carried else ():
+        writer.append(event)
+        history.add(event)
+    wire = Wire(plan.endpoint, plan.options)
+    session = Session(
+        *(plan.options, plan.deadlines, wire, plan.estimate, writer, history, earlier),
+        company=company or Company.of_one(plan.options),
+        on_event=on_event,
+        on_answer=supervisor.on_answer,
+    )
+    halt: Halt | None = Halt("canary itself crashed", "Please report it, with the history.")
+    try:
+        if plan.obstacle:
+            raise plan.obstacle
+        for hint in plan.hints:
+            session.record(hint)
+        for stored in plan.objects:
+            session.record(stored)
+        async with _within_time_limit(plan, session):
+            short_of_budget = await _within_budget(_run_steps(session, plan, supervisor))
+            await _within_budget(_find_safe_length(session))  # its shorter prompts may still fit
+        halt = short_of_budget
+        writer.ensure_room()
+    except Halt as raised:
+        halt = raised
+    except asyncio.CancelledError:
+        halt = Halt("the scan was interrupted", "Scan again, and let it finish.", "interruption")
+    finally:
+        session.record(_end(session.elapsed, halt))
+        writer.close()
+    return history
+
+
+async def _run_steps(session: Session, plan: Plan, supervisor: Supervisor) -> None:
+    carried, usual = set(session.history.steps) if plan.carried else set(), plan.usual
+    skips = plan.carried.history.skipped if plan.carried else []
+    lacked_the_budget = {skip.step for skip in skips if skip.obstacle == "budget"}
+    last_long = max(at for at, is_short in enumerate(usual.are_short, 1) if not is_short)
+    with suppress(Proof):
+        for number, step in enumerate(plan.probe.steps, 1):
+            if (
+                number + 1 in carried
+                and not step.runs_again
+                and not _is_undecided(session, number)
+                and number not in lacked_the_budget
+            ):
+                continue  # the earlier run finished it
+            if not await supervisor.admits(session, number, step):
+                continue
+            session.begin(step.name, number)
+            for unfit in plan.unfit if number == 1 else ():
+                session.skip(unfit)
+            session.set_aside = sum(usual.required[number:])
+            await _run_step(session, step)
+            if number == last_long:
+                await decide_lengths(session)  # a search may have met what no step followed up
+            if (session.proven or plan.retest) and not session.may_go_on:
+                return
+            if number == last_long < len(plan.probe.steps):
+                await _find_safe_length(session)  # the budget goes to the long prompts first
+        await _settle_again(session)
+        await _send_the_last_requests(session)
+
+
+async def _run_step(session: Session, step: Step) -> None:
+    begun = len(session.history.requests)
+    try:
+        if isinstance(step, Procedure):
+            await step.run(session)
+        else:
+            assert isinstance(step, FullCheck)
+            await run_check(session, step)
+        await ask_to_quote(session, since=begun)
+    except Withheld as withheld:
+        session.skip(Untested(withheld.cause, "errors", withheld.next_step))
+
+
+async def _send_the_last_requests(session: Session) -> None:
+    """Sends them unless a fault has shown, since each could then draw more of it."""
+    is_planned = any(step["kind"] == LastRequests.name for step in session.history.start.steps)
+    if session.dialect.op == GENERATE and not session.judge.faults and not is_planned:
+        session.begin(LastRequests.name)
+        await run_check(session, LastRequests())
+
+
+async def _settle_again(session: Session) -> None:
+    """Later controls, or what was learnt of the model's thinking, can reopen an experiment."""
+    for experiment, doubts in list(session.judge.doubts()):
+        if not session.judge.findings and any(doubt.follow_up for doubt in doubts):
+            session.begin_experiment()
+            await decide_experiment(session, experiment)
+
+
+def _is_undecided(session: Session, step: int) -> bool:
+    """Returns whether more requests could decide one of this step's experiments."""
+    own = [
+        doubts for each, doubts in session.judge.doubts() if each.step == step and not each.tokens
+    ]
+    return any(doubt.follow_up for doubts in own for doubt in doubts)
+
+
+async def _find_safe_length(session: Session) -> None:
+    """`verify` has its answer at the first finding."""
+    is_wanted = not session.history.start.retest and not any(
+        map(is_the_safe_length, session.options.skip)
+    )
+    if is_wanted and STEP not in session.history.steps.values():
+        went_past_proof, session.goes_past_proof = session.goes_past_proof, True
+        await narrow_safe_length(session)
+        session.goes_past_proof = went_past_proof
+
+
+async def _within_budget(work: Awaitable[None]) -> Halt | None:
+    """Returns a halt for the budget instead of raising it."""
+    try:
+        await work
+    except Halt as halt:
+        if halt.stopped_by != "budget":
+            raise
+        return halt
+    return None
+
+
+@asynccontextmanager
+async def _within_time_limit(plan: Plan, session: Session) -> AsyncIterator[None]:
+    limit = plan.options.time_limit
+    try:
+        async with asyncio.timeout(limit and plan.deadlines.time_left):
+            yield
+    except TimeoutError:
+        cause = f"the time limit of {seconds(limit or 0)} ended the run"
+        remedy = "use a shorter probe"
+        if held_by := session.pace.held_by:
+            cause += f" while it waited out the limit on {held_by}"
+            remedy = "use a key with a higher limit"
+        raise Halt(cause, f"Raise --time-limit, or {remedy}.", "time-limit") from None
+
+
+def _end(at: float, halt: Halt | None) -> End:
+    if not halt:
+        return End(at=at)
+    return End(at=at, cause=halt.cause, next_step=halt.next_step, stopped_by=halt.stopped_by)

@@ -1,0 +1,114 @@
+"""Lets a request go only if the most that it can cost fits the budget."""
+
+import math
+
+from canary.common import caps
+from canary.common.errors import Halt
+from canary.config.options import Options
+from canary.judge.index import Index
+from canary.model.call import Call
+from canary.model.events import MANAGE, Role
+from canary.model.observation import Observation
+from canary.scanning.sending.company import Company
+
+_TEMPLATE_ALLOWANCE = 128
+_ALLOWANCES = {"image": 2000, "tool": 800, "schema": 800}  # until the engine has counted one
+_ESTIMATE_ALLOWANCE = 1.3
+
+
+def most_tokens(index: Index, tokens: int) -> int:
+    """The most that the engine may count for a prompt of this length."""
+    calibration = index.history.calibration
+    jitter = 2 * calibration.jitter if calibration else 0
+    return round(tokens * (_ESTIMATE_ALLOWANCE if index.inexact else 1)) + jitter
+
+
+class Budget:
+    def __init__(self, index: Index, options: Options, company: Company) -> None:
+        self._prices = options.prices if options.max_cost else None
+        self._max_cost = options.max_cost or math.inf
+        self._tokens, self._money = company.tokens, company.dollars
+        self._dollars_held: dict[int, float] = {}  # for each request under way, its worst case
+        self._index, self._history = index, index.history
+        self._added: dict[tuple[str, ...], int] = {}  # by the template, to each shape of call
+
+    @property
+    def remaining(self) -> int:
+        return int(min(self._history.start.budget - self._history.spent, self._tokens.left))
+
+    @property
+    def _dollars_left(self) -> float:
+        return min(self._max_cost - self._money.spent, self._money.left)
+
+    def observe(self, seen: Observation) -> None:
+        request, counted = seen.request, seen.response.prompt_tokens
+        if counted or seen.is_free or seen.is_rejected:  # any other may have cost its worst case
+            output = seen.response.answer_tokens
+            self._money.spent -= self._dollars_held.get(seen.id, 0)
+            self._money.spent += self._dollars(max(0, seen.cost - output), output)
+        self._dollars_held.pop(seen.id, None)
+        if counted and not seen.response.stand_in:
+            added = max(self._added.get(request.parts, 0), counted - request.tokens)
+            self._added[request.parts] = added
+
+    def _allowance(self, kinds: tuple[str, ...]) -> int:
+        """What a template may add for the parts that calibration does not measure."""
+        if kinds == ("user",):
+            return 0
+        if kinds in self._added:
+            return self._added[kinds] + _TEMPLATE_ALLOWANCE // 2
+        return sum(_ALLOWANCES.get(kind, _TEMPLATE_ALLOWANCE // 2) for kind in kinds)
+
+    def _dollars(self, prompt: int, output: int) -> float:
+        return self._prices.at_most(prompt, output) if self._prices else 0
+
+    def has_room(self, call: Call, role: Role, answer: int) -> bool:
+        worst = self._worst_case(call, role, answer)
+        return sum(worst) <= self.remaining and self._dollars(*worst) <= self._dollars_left
+
+    def _worst_case(self, call: Call, role: Role, answer: int) -> tuple[int, int]:
+        """Returns the most tokens that a call's prompt and its output can cost."""
+        history = self._history
+        if call.op == MANAGE:
+            return 0, 0
+        if role == "calibration":
+            text = sum(len(part.text) for part in call.parts)  # no token is shorter than a byte
+            added = history.start.surcharge if history.added is None else history.added
+            most = text + added + _TEMPLATE_ALLOWANCE
+        else:
+            tokens = call.tokens + call.unsure_tokens
+            most = most_tokens(self._index, tokens) + self._allowance(call.kinds)
+        beyond = history.output_limits.surcharge.at_worst(call.tokens)
+        return most, call.choices * (answer + beyond)
+
+    def reserve(self, request: int, call: Call, role: Role, answer: int) -> int:
+        """Gives the call's worst case. Halts the run unless the budget has room for that."""
+        history, worst = self._history, self._worst_case(call, role, answer)
+        most, dollars = sum(worst), self._dollars(*worst)
+        if call.tokens > caps.PROMPT_TOKENS:
+            raise Halt(
+                f"the next prompt would be over canary's limit of {caps.PROMPT_TOKENS:,} tokens",
+                "Give the longest prompt that tenants may send as --context.",
+            )
+        if dollars > max(0, self._dollars_left):
+            cause = f"--max-cost has no room for a prompt of {call.tokens:,} tokens"
+            raise Halt(cause, "Raise --max-cost.", "budget")
+        if most > max(0, self.remaining):
+            raise Halt(self._shortfall(call), "Raise --budget, which is in tokens.", "budget")
+        if len(history.requests) >= 2 * caps.REQUESTS and call.op != MANAGE:
+            raise Halt("the run reached its limit of requests", "Split it into several runs.")
+        self._money.spent += dollars
+        self._dollars_held[request] = dollars
+        return most
+
+    def _shortfall(self, call: Call) -> str:
+        history = self._history
+        budget = f"the budget of {history.start.budget:,} tokens"
+        if self._tokens.left < history.start.budget - history.spent:
+            budget = f"the budget of {self._tokens.cap:,.0f} tokens, which all the models share,"
+        if self.remaining < 0 and sum(s.answered for s in history.observations.values()) == 1:
+            return f"the smallest request was billed {history.spent:,} tokens, more than {budget}"
+        cause = f"{budget} has no room for a prompt of {call.tokens:,}"
+        if history.surcharge > _TEMPLATE_ALLOWANCE:
+            cause += f", since each request is billed {history.surcharge:,} tokens more"
+        return cause

@@ -1,0 +1,63 @@
+"""Finds out how many markers the model can list."""
+
+from canary.judge import limits
+from canary.judge.index import misses
+from canary.model.events import Listing
+from canary.model.observation import answer_tokens_for
+from canary.prompts.markers import COUNTS, MEASURED_LINES
+from canary.scanning.sending.controls import send_controls
+from canary.scanning.sending.session import Session
+
+# A model that lacks a marker in half its lists passes 1 time in 28, and one that lacks it in a
+# tenth 4 times in 5. The first two turn a weak model away cheaply.
+_ROUNDS = (2, 8)  # controls in all
+_MOST_MISSES = 1
+_SHARE_OF_BUDGET = 0.1  # the most that this may take; a tighter one goes to the long prompts
+_TRIES = 5  # to get that many, where answers overrun or are filtered
+
+
+async def calibrate_markers(session: Session) -> None:
+    """Records the most that the model lists steadily, unless that is known already."""
+    history = session.history
+    is_known = history.listing and not history.listing.is_untried
+    if is_known or session.echo_only or not history.calibration:
+        return
+    failures = history.start.retest.failures if history.start.retest else ()
+    if earlier := max((each.markers for each in failures), default=0):
+        session.record(Listing(markers=earlier))  # a fault that is still there must not lower it
+        return
+    result = Listing(markers=0, is_untried=True)
+    try:
+        each = session.prompts.short + history.surcharge + answer_tokens_for(COUNTS[0])
+        if _ROUNDS[-1] * each <= _SHARE_OF_BUDGET * session.remaining:
+            result = Listing(markers=await _most_listed(session))
+    finally:  # also if the run ends here, or the count that was being tried would stand
+        if result != history.listing:
+            session.record(result)
+
+
+async def _most_listed(session: Session) -> int:
+    lines = MEASURED_LINES  # side by side, since each takes two round trips
+    at_once = min(session.options.tenants or len(lines), len(lines))
+    await session.together(at_once, len(lines), lambda job: session.prompts.cost(lines[job]))
+    for count in COUNTS:
+        if await _lists(session, count):
+            return count
+    return 0
+
+
+async def _lists(session: Session, count: int) -> bool:
+    run = session.run
+    tokens = await session.marker_prompts.shortest(count) + answer_tokens_for(count)
+    if any(tokens > limit / 2 for limit in limits.known(run)):
+        return False  # a small engine gets fewer markers, so that longer prompts can have some too
+    session.record(Listing(markers=count))
+    for wanted in _ROUNDS:
+        for _ in range(_TRIES):
+            tally = misses(run.short_controls("markers"))
+            if tally.events > _MOST_MISSES:
+                return False
+            await send_controls(session, wanted - tally.total, "markers")
+        if misses(run.short_controls("markers")).total < wanted:
+            return False
+    return misses(run.short_controls("markers")).events <= _MOST_MISSES
