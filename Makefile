@@ -19,7 +19,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 docs: install
-	$(BIN)/python -m canary.report.explanation > docs/findings.md
+	$(BIN)/python -m canary.report.explanation findings > docs/findings.md
+	$(BIN)/python -m canary.report.explanation glossary > docs/glossary.md
 
 benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/load.py

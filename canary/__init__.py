@@ -36,7 +36,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> object:
-    # Loaded on first use, so that `canary --help` and pytest's start-up stay instant.
+    """Imports a public name on first use, so that `canary --help` and pytest start at once."""
     if name in __all__:
         return getattr(import_module(f"canary.{_MODULES.get(name, 'api.scans')}"), name)
     raise AttributeError(f"module 'canary' has no attribute {name!r}")

@@ -43,6 +43,7 @@ def canary_scan_async(tmp_path_factory: pytest.TempPathFactory) -> Callable[...,
 
 
 def _clean(result: "Run | str") -> "Run":
+    """Returns a clean run. For any other, or for an error's text, fails the test."""
     if isinstance(result, str) or result.verdict != "clean":
         # No traceback: pytest would print the arguments, and a URL or a header may hold a key.
         pytest.fail(str(result), pytrace=False)

@@ -55,8 +55,13 @@ def example_server(start):
 
 def test_every_built_in_check_and_dialect_loads_as_a_plugin_does():
     assert plugins.broken() == []
-    listed = [line.split()[0] for line in cli("checks").stdout.splitlines()]
-    assert listed == list(installed_steps().loaded)
+    every, to_pick = (
+        [line.split()[0] for line in cli("checks", *flags).stdout.splitlines()]
+        for flags in (["--all"], [])
+    )
+    assert every == list(installed_steps().loaded)
+    assert {"overflow", "cancel"} < set(to_pick)
+    assert {"calibrate", "plant", "ladder", "donors", "combination"}.isdisjoint(to_pick)
 
 
 def test_the_example_is_short():
@@ -85,7 +90,7 @@ def test_the_example_finds_its_fault_and_passes_the_fix(with_example, example_se
     ("name", "value", "cause"),
     [
         ("broken", "nowhere:Check", "ModuleNotFoundError"),
-        ("broken", "json:JSONDecoder", "not a subclass of Step"),
+        ("broken", "json:JSONDecoder", "not a subclass of Check"),
         ("broken", "canary.checks.burst:Burst", "not that of its entry point"),
     ],
 )
@@ -123,3 +128,41 @@ def test_a_check_sets_headers_of_its_own(mock):
     )
     cli("scan", server.url, "--probe", "traced", env=environment, check=True)
     assert {call.headers["x-session"] for call in server.calls} >= {None, "s0", "s3"}
+
+
+def test_a_check_from_one_file_finds_its_fault_and_verifies_the_fix(mock):
+    def mixes_up_sessions(call):
+        return call.say(call.earlier_canary) if call.headers["x-session"] else call.honest()
+
+    Path("my check.py").write_text(HEADER_CHECK, encoding="utf-8-sig", newline="\r\n")
+    faulty, mended, own = mock(mixes_up_sessions).url, mock().url, ("--probe", "my check.py")
+    assert cli("scan", faulty, *own, "--out", "run").returncode == 3
+    for command in (("verify", "run", mended), ("repro", "run")):
+        unasked = cli(*command)
+        assert (unasked.returncode, "with --probe" in unasked.stderr) == (2, True)
+        assert cli(*command, *own).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "said"),
+    [
+        ("headers=", "header=", "'traced' failed at mine.py, line 10: TypeError"),
+        (", *, control):", "):", "'traced' failed in"),
+        ("def trial", "def trail", "'traced' failed in `trial`"),
+        ("import Check", "import Chek", "mine.py failed to load: ImportError"),
+        ("(Check):", "(Check)", "mine.py failed to load: SyntaxError"),
+        ('"traced", 4', '"burst", 4', "the name 'burst' is taken"),
+        ("(Check):", ":", "defines no subclass"),
+    ],
+)
+def test_a_plugins_mistake_gives_one_line_that_names_it(mock, right, wrong, said):
+    Path("mine.py").write_text(HEADER_CHECK.replace(right, wrong))
+    result = cli("scan", mock().url, "--probe", "mine.py")
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    assert said in result.stderr.splitlines()[-1]
+
+
+def test_a_check_that_crashes_as_it_is_judged_has_passed_nothing(mock):
+    Path("mine.py").write_text(HEADER_CHECK.replace("return True", "return seen.nothing"))
+    result = cli("scan", mock().url, "--probe", "mine.py")
+    assert (result.returncode, "traced failed with AttributeError" in result.stdout) == (5, True)

@@ -4,21 +4,27 @@ import ast
 import asyncio
 import os
 import re
+import shlex
+import socket
 import subprocess
 import sys
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support.engines import CANARY, ROOT, cli
+import typer
+from support.engines import CANARY, ROOT, cli, free_port, wait_until
 
 import canary
 from canary.checks.step import installed_steps
-from canary.cli.flags import FLAGS
+from canary.cli import app
+from canary.cli.flags import FLAGS, GROUPS
 from canary.client.dialects.base import installed_dialects
 from canary.config.options import Options
 from canary.judge import installed
 from canary.plugin import Check
+from canary.report.explanation import glossary_page
 from canary.scanning.planning.probe import built_in
 
 PACKAGE = ROOT / "canary"
@@ -104,6 +110,34 @@ def test_every_option_has_a_flag():
     assert FLAGS.keys() == Options.model_fields.keys()
 
 
+@pytest.mark.parametrize("command", ["scan", "verify"])
+def test_the_help_has_every_option_in_a_group(command):
+    shown = cli(command, "--help").stdout
+    options = typer.main.get_command(app).commands[command].params
+    assert {each.name for each in options} <= {name for group in GROUPS.values() for name in group}
+    assert shown.index("Start here") < shown.index("--dry-run") < shown.index("What to test")
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("edge", "The longest prompt"),
+        ("Safe length", "safe_tokens"),
+        ("suspect", "exit code is 4"),
+        ("replicas", "copies of an engine"),
+        ("cancel", "Hang up"),
+        ("hang-ups", "Hang up"),
+        ("standard", "It is a probe"),
+    ],
+)
+def test_explain_knows_words_checks_and_probes(name, said):
+    assert said in " ".join(cli("explain", *name.split()).stdout.split())
+
+
+def test_the_glossary_of_the_manual_is_current():
+    assert (ROOT / "docs/glossary.md").read_text() == glossary_page()
+
+
 def test_the_defaults_in_the_help_are_the_real_ones():
     stated = {
         name: match[1]
@@ -145,6 +179,44 @@ def test_the_commands_of_a_guide(engine, guide):
             ["bash", "-c", line], env=environment, capture_output=True, text=True
         )
         assert result.returncode == expected, f"{line}\n{result.stdout}{result.stderr}"
+
+
+@pytest.mark.slow
+def test_the_tutorial(start):
+    port = free_port()
+    tutorial = (ROOT / "docs/tutorial.md").read_text().replace("8000", str(port))
+    Path("watch.toml").write_text(re.search(r"```toml\n(.*?)```", tutorial, re.DOTALL)[1])
+    engine, said = None, ""
+    for line in "".join(re.findall(r"```sh\n(.*?)```", tutorial, re.DOTALL)).splitlines():
+        _, *arguments = shlex.split(line, comments=True)
+        if arguments[0] == "engine":
+            if engine:
+                engine.terminate()
+                engine.wait()
+            engine = start(*CANARY, *arguments)
+            wait_until(lambda: is_listening(port))
+            continue
+        result = cli(*arguments)
+        said += result.stdout
+        assert result.returncode == (3 if "# exits 3" in line else 0), line + result.stdout
+    assert all(words in said for words in ("LEAK", ": fixed", "FIXED", "preflight is unsafe"))
+
+
+def is_listening(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+
+
+def test_every_link_of_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            assert not anchor or anchor in anchors(target), (page, path, anchor)
 
 
 @pytest.mark.slow

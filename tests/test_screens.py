@@ -129,7 +129,7 @@ def test_each_code_is_explained_and_the_manual_says_the_same():
     for name, code in installed.codes().items():
         assert all([code.title, code.means, code.cause, code.next_step]), name
         assert not PRIVATE.search(explanation.screen(name).text()), name
-    assert (ROOT / "docs/findings.md").read_text() == explanation.manual_page()
+    assert (ROOT / "docs/findings.md").read_text() == explanation.findings_page()
 
 
 def test_an_unknown_code_lists_the_nearest():

@@ -51,6 +51,7 @@ async def verify_async(
 
 
 async def _in_own_thread(work: Callable[[], Awaitable["Run"]]) -> "Run":
+    """Runs `work` on a new event loop. If the caller is cancelled, waits until it has tidied up."""
     stop: Future[None] = Future()
 
     async def until_stopped() -> "Run":

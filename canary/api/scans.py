@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from canary.api.run import Run
+from canary.checks.step import installed_steps
+from canary.common import plugins
 from canary.common.errors import UsageError
 from canary.common.loops import wait_for
 from canary.config.options import Options
@@ -14,8 +16,10 @@ from canary.config.reading import validate
 from canary.judge.verdict import canaries_of
 from canary.model import store
 from canary.model.events import Event
+from canary.model.history import History
 from canary.report.folder import conclude
 from canary.report.judged import Judged
+from canary.scanning.planning.names import split
 from canary.scanning.planning.plan import ASK_ABOVE, Plan, make_plan
 from canary.scanning.planning.verification import plan_verification
 from canary.scanning.runner import execute, new_run_name
@@ -49,7 +53,21 @@ def load(path: Location) -> Run:
     return Run(judge_saved([Path(path)])[0])
 
 
+def read_for_its_checks(run: Path) -> History:
+    """Returns a saved run's history. Raises UsageError if it needs a file that was not loaded.
+
+    A run may come from anyone, so the file that it names is never run unasked.
+    """
+    history = store.read(run)
+    files = [name for name in split(history.start.probe) if name.endswith(".py")]
+    kinds = {step.get("kind") for step in history.start.steps}
+    if files and not kinds <= installed_steps().loaded.keys():
+        raise UsageError(f"the run used a check from {files[0]}; name that file with --probe")
+    return history
+
+
 def judge_saved(paths: Iterable[Path]) -> list[Judged]:
+    """Judges saved runs again, each with the canaries of all."""
     opened = [(path, store.read(path)) for path in paths]
     # A run that is named twice would seem to hold another run's canaries.
     distinct = list({history.start.run: (path, history) for path, history in opened}.values())
@@ -58,6 +76,7 @@ def judge_saved(paths: Iterable[Path]) -> list[Judged]:
 
 
 async def scanned(url: str, out: Location | None, yes: bool, options: dict[str, Any]) -> Judged:
+    """Plans and carries out a scan, with nobody to ask."""
     plan = await make_plan(url, validate(Options, options, "scan"))
     return await _run_unattended(plan, out, yes)
 
@@ -70,7 +89,11 @@ async def verified(
     yes: bool,
     options: dict[str, Any],
 ) -> Judged:
-    failed = store.read(run.path if isinstance(run, Run) else Path(run))
+    """Plans and carries out `verify`, with nobody to ask."""
+    for file in split(str(options.pop("probe", ""))):
+        if file.endswith(".py"):
+            plugins.load_file(Path(file))
+    failed = read_for_its_checks(run.path if isinstance(run, Run) else Path(run))
     plan = await plan_verification(failed, url, validate(Options, options, "verify"), expect)
     return await _run_unattended(plan, out, yes)
 
@@ -78,12 +101,14 @@ async def verified(
 async def carry_out(
     plan: Plan, out: Location | None, on_event: Callable[[Event], None] = lambda event: None
 ) -> Judged:
+    """Runs a plan, and saves its history, verdict and report in `out` or under ./reports."""
     name = new_run_name()
     folder = Path(out).expanduser() if out else Path("reports", name)
     return conclude(await execute(plan, folder, name, on_event=on_event), folder)
 
 
 async def _run_unattended(plan: Plan, out: Location | None, yes: bool) -> Judged:
+    """Runs a plan, unless its cost needs a consent that was not given."""
     if plan.needs_consent and not yes:
         raise UsageError(
             f"this may use {plan.budget:,} tokens; above {ASK_ABOVE:,}, pass a budget or yes=True"
@@ -94,6 +119,7 @@ async def _run_unattended(plan: Plan, out: Location | None, yes: bool) -> Judged
 
 
 def _unless_interrupted(judged: Judged) -> Run:
+    """Returns the run, or raises KeyboardInterrupt again if Ctrl-C ended it."""
     if judged.history.interrupted:
         raise KeyboardInterrupt(f"the run so far is in {judged.path}")
     return Run(judged)

@@ -10,9 +10,12 @@ import typer
 from typer.core import TyperCommand
 
 from canary.cli import audit, engine, offline, preflight, report, scan, watch
+from canary.cli.flags import GROUPS
 from canary.cli.output import guard_streams, why_output_was_lost
 from canary.common.errors import UsageError
 from canary.common.text import counted, printable
+
+_MOST_UNGROUPED = 20  # arguments and options of one command
 
 
 class _Command(TyperCommand):
@@ -24,6 +27,7 @@ class _Command(TyperCommand):
     allow_extra_args = True
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parses as usual, but raises UsageError for a repeated option or a stray argument."""
         *_, given = self.make_parser(ctx).parse_args(list(args))
         for option, times in Counter(given).items():
             is_a_switch = getattr(option, "is_flag", False) and not option.secondary_opts
@@ -36,6 +40,16 @@ class _Command(TyperCommand):
                 "spaces, as in --header 'Name: value'"
             )
         return []
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Lists the options of a long command in groups, with those that matter most first."""
+        if len(self.params) <= _MOST_UNGROUPED:
+            super().format_options(ctx, formatter)
+            return
+        records = {each.name: each.get_help_record(ctx) for each in self.get_params(ctx)}
+        for title, names in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([records[name] for name in names if name in records])
 
 
 app = typer.Typer(
@@ -77,20 +91,25 @@ def _show_version(wanted: bool) -> None:
 def _options(
     version: bool = typer.Option(False, "--version", callback=_show_version, help="Show it."),
 ) -> None:
-    pass
+    """Declares the options that come before any command."""
 
 
 def _interrupt(*_: object) -> None:
+    """Handles a signal as Ctrl-C is handled."""
     signal.raise_signal(signal.SIGINT)
 
 
 def _interrupt_once(number: int, _: object) -> None:
-    """A terminal and its shell each send one, and a second interruption would end the tidying."""
+    """Interrupts the run, and ignores this signal from then on.
+
+    A terminal and its shell each send one, and a second interruption would end the tidying.
+    """
     signal.signal(number, signal.SIG_IGN)
     _interrupt()
 
 
 def main() -> None:
+    """Runs the command. Bad input, or a plugin's mistake, gives one line and exit code 2."""
     # A supervisor's SIGTERM ends a run as tidily as Ctrl-C does.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _interrupt)
@@ -104,6 +123,13 @@ def main() -> None:
         app(prog_name="canary")
     except UsageError as error:
         print(f"canary: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except Exception as error:
+        from canary.common import plugins
+
+        if not (mistake := plugins.mistake_behind(error)):
+            raise
+        print(f"canary: {mistake}", file=sys.stderr)
         sys.exit(2)
     finally:
         if cause := why_output_was_lost():

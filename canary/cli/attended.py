@@ -16,6 +16,7 @@ from canary.cli.output import emit, show
 from canary.cli.progress import progress
 from canary.common.errors import UsageError
 from canary.common.loops import wait_for
+from canary.common.screen import WIDTH
 from canary.common.text import counted, printable
 from canary.report import FORMATS, terminal
 from canary.report.judged import Judged
@@ -25,6 +26,7 @@ from canary.scanning.planning.plan import Plan
 def run_attended(
     plan: Plan, out: Path | None, *, yes: bool, dry_run: bool, as_json: bool, verbose: bool
 ) -> None:
+    """Prints the plan, or runs it and exits with its verdict. It asks first if the cost is high."""
     plan = plan.with_consent() if yes else plan
     for warning in plan.warnings:
         emit(f"canary: warning: {printable(warning)}", err=True)
@@ -44,6 +46,7 @@ def run_attended(
 
 
 def with_progress(plan: Plan, out: Path | None) -> Judged:
+    """Runs a plan, and shows on stderr how far it has come."""
     with progress(plan, _heading(plan)) as on_event:
         return wait_for(carry_out(plan, out, on_event))
 
@@ -62,56 +65,57 @@ def ask_for_consent(most: str, plan_as_text: str) -> None:
 
 
 def _heading(plan: Plan) -> str:
+    """Returns the line that names the probe, the model and the most that it may cost."""
     endpoint = plan.endpoint
     target = endpoint.scrub(f"{endpoint.model or 'the model'} at {endpoint.shown}")
     return printable(f"{plan.probe.name} on {target}: at most {plan.priced(plan.worst_case)}")
 
 
 def _plan_as_text(plan: Plan) -> str:
+    """Returns what --dry-run prints: the limits that are known, each step, and the totals."""
     lines = [_heading(plan)]
-    lines += [
-        printable(f"  {hint.name} {hint.tokens:,}, from {hint.source}") for hint in plan.hints
-    ]
+    for hint in plan.hints:
+        lines.append(printable(f"  {hint.name} {hint.tokens:,}, from {hint.source}"))
     if plan.carried:
         history = plan.carried.history
         lines.append(
             printable(f"  {len(history.requests):,} requests, from run {history.start.run}")
         )
+    return "\n".join([*lines, *_table_of_steps(plan), *_totals(plan)])
+
+
+def _table_of_steps(plan: Plan) -> Iterator[str]:
+    """Yields the lines that give each step with its usual cost and its worst case."""
     if plan.sized:
-        lines.append(_row("", "usual", "worst"))
+        yield _row("", "usual", "worst")
     for step, usual, worst in _costs_by_step(plan):
-        given = "".join(
-            f" {k}={json.dumps(v)}" for k, v in step.table.items() if k not in ("kind", "carriers")
-        )
-        start = (
-            _row(
-                step.shown_as or step.name, *("" if n is None else f"{n:,}" for n in (usual, worst))
-            )
-            + "  "
-        )
-        lines += textwrap.wrap(
-            step.summary() + given, 100, initial_indent=start, subsequent_indent=" " * len(start)
+        keys = {k: v for k, v in step.table.items() if k not in ("kind", "carriers")}
+        given = "".join(f" {key}={json.dumps(value)}" for key, value in keys.items())
+        figures = ("" if tokens is None else f"{tokens:,}" for tokens in (usual, worst))
+        start = _row(step.shown_as or step.name, *figures) + "  "
+        yield from textwrap.wrap(
+            step.summary() + given, WIDTH, initial_indent=start, subsequent_indent=" " * len(start)
         )
     if plan.sized and (spare := plan.worst_case - sum(plan.costs)) > 0:
-        lines.append(f"{_row('follow-ups', '', f'{spare:,}')}  Spent only to settle a sign.")
+        yield f"{_row('follow-ups', '', f'{spare:,}')}  Spent only to settle a sign."
+
+
+def _totals(plan: Plan) -> Iterator[str]:
+    """Yields the sentences on what the whole plan costs, and any warning about it."""
     if not plan.sized:
-        lines.append("The context is unknown, so only the budget bounds the run; see --context.")
+        yield "The context is unknown, so only the budget bounds the run; see --context."
     if plan.usual_cost:
-        lines.append(
+        yield (
             f"Usual cost on a sound engine: about {plan.priced(plan.usual_cost)}, in "
             f"{plan.usual.requests:,} requests."
         )
     if plan.minutes:
-        minutes = counted(math.ceil(plan.minutes), "minute")
-        lines.append(f"At your rate limit, that takes about {minutes}.")
-    lines.append(f"Worst case: {plan.priced(plan.worst_case)}.")
+        yield f"At your rate limit, that takes about {counted(math.ceil(plan.minutes), 'minute')}."
+    yield f"Worst case: {plan.priced(plan.worst_case)}."
     if plan.most_dollars:
-        lines.append(f"At tiered prices, its prompts may cost up to ${plan.most_dollars:,.2f}.")
-    if shortfall := plan.shortfall:
-        lines.append(f"{shortfall[0].upper()}{shortfall[1:]}.")
-    if plan.caution:
-        lines.append(f"{plan.caution[0].upper()}{plan.caution[1:]}.")
-    return "\n".join(lines)
+        yield f"At tiered prices, its prompts may cost up to ${plan.most_dollars:,.2f}."
+    for warning in filter(None, (plan.shortfall, plan.caution)):
+        yield f"{warning[0].upper()}{warning[1:]}."
 
 
 def _row(name: str, usual: str, worst: str) -> str:
@@ -119,7 +123,7 @@ def _row(name: str, usual: str, worst: str) -> str:
 
 
 def _costs_by_step(plan: Plan) -> Iterator[tuple[Step, int | None, int | None]]:
-    """Each step with its usual cost and its worst case, where those are known."""
+    """Yields each step with its usual cost and its worst case, where those are known."""
     for step, usual, worst in zip(plan.probe.steps, plan.usual.steps, plan.costs, strict=True):
         yield step, usual if plan.usual_cost else None, worst if plan.sized else None
 

@@ -2,7 +2,6 @@
 
 import textwrap
 import threading
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,7 +17,7 @@ _INCIDENT = Config()
 
 
 def _names(known: dict[str, str]) -> Any:
-    """The backspace keeps the list from being wrapped."""
+    """Returns an option whose help lists these names. The backspace keeps it from being wrapped."""
     lines = (
         textwrap.fill(f"{name}: {what}", 70, subsequent_indent="  ") for name, what in known.items()
     )
@@ -88,6 +87,7 @@ def engine(
 
 
 def _size(flag: str, value: object) -> int:
+    """Returns a flag's value in tokens, as in 681k."""
     from canary.config.units import parse_tokens
 
     try:
@@ -96,11 +96,13 @@ def _size(flag: str, value: object) -> int:
         raise UsageError(f"{flag}: {error}") from None
 
 
-def _chosen(noun: str, names: list[str] | None, known: Iterable[str]) -> frozenset[str]:
+def _chosen(noun: str, names: list[str] | None, known: dict[str, str]) -> frozenset[str]:
+    """Returns the names that were given. Raises UsageError for one that is not known."""
     from canary.common.text import nearest
 
-    for name in set(names or ()) - set(known):
-        raise UsageError(f"unknown {noun} {name!r}; {nearest(name, known)}")
+    for name in names or ():
+        if name not in known:
+            raise UsageError(f"unknown {noun} {name!r}; {nearest(name, known)}")
     return frozenset(names or ())
 
 

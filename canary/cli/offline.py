@@ -5,23 +5,34 @@ from typing import Annotated, Any
 
 import typer
 
-from canary.cli.flags import taking, to_options
+from canary.cli.flags import CheckFiles, load_checks, taking, to_options
 from canary.cli.output import emit, emit_script, show
 
+_EXAMPLE_POOL = 65_536  # tokens; twice that is a common context
 
-def repro(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run with a fault.")]) -> None:
+
+def repro(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run with a fault.")],
+    probe: CheckFiles = None,
+) -> None:
     """Print a script that reproduces a fault."""
-    from canary.api.scans import judge_saved
+    from canary.api.scans import judge_saved, read_for_its_checks
     from canary.report.repro import script
 
+    load_checks(probe)
+    read_for_its_checks(run)
     emit_script(script(judge_saved([run])[0]))
 
 
-def explain(code: Annotated[str, typer.Argument(metavar="CODE", help="Of a finding.")]) -> None:
-    """Say what a finding means, its likely cause, and what to do."""
+def explain(
+    words: Annotated[
+        list[str], typer.Argument(metavar="NAME", help="A finding's code, a word, or a check.")
+    ],
+) -> None:
+    """Say what a finding, a word or a check means."""
     from canary.report import explanation
 
-    show(explanation.screen(code))
+    show(explanation.screen(" ".join(words)))
 
 
 @taking("pool", "context", "trials", "replicas", "price")
@@ -34,7 +45,7 @@ def probes(**flags: Any) -> None:
     from canary.scanning.planning.probe import built_in, load_probe
 
     options = to_options(flags)
-    context = options.context or 2 * (options.pool or 65_536)
+    context = options.context or 2 * (options.pool or _EXAMPLE_POOL)
     pool = options.pool or context
     hints = [
         Hint(limit="context", tokens=context, source="--context"),
@@ -48,23 +59,31 @@ def probes(**flags: Any) -> None:
 
     print(f"Usual and worst cost in tokens, for a pool of {pool:,} and a context of {context:,}:\n")
     for probe in map(load_probe, built_in()):
-        forecast = ProbeCost.of(probe.steps, engine_size)
-        usual = priced(forecast.in_all)
-        if forecast.is_open_ended:
+        cost = ProbeCost.of(probe.steps, engine_size)
+        usual = priced(cost.in_all)
+        if cost.is_open_ended:
             usual = " " * len(usual)
-        worst = priced(default_budget(probe, forecast.worst_cases, forecast))
+        worst = priced(default_budget(probe, cost.worst_cases, cost))
         print(f"{probe.name:<10}{usual}{worst}  {probe.description}")
 
 
-def checks() -> None:
-    """List the checks, plugins included."""
+def checks(
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also the steps that a scan adds by itself.")
+    ] = False,
+) -> None:
+    """List the checks that --probe and --skip take."""
     from canary.checks.step import installed_steps
     from canary.common import plugins
     from canary.common.text import printable
+    from canary.scanning.planning.names import steps_to_pick
 
-    for name, step in installed_steps().loaded.items():
-        package = step.__module__.partition(".")[0]
+    steps = installed_steps().loaded
+    names = list(steps) if everything else steps_to_pick()
+    width = max(map(len, names))
+    for name in names:
+        package = steps[name].__module__.partition(".")[0]
         origin = "" if package == "canary" else f" (from {package})"
-        print(printable(f"{name:<14} {step.summary()}{origin}"))
+        print(printable(f"{name:<{width}}  {steps[name].summary()}{origin}"))
     for cause in plugins.broken():
         emit(f"canary: warning: {cause}", err=True)

@@ -12,6 +12,8 @@ _NARROWEST = 40  # columns
 
 
 class _ForgivingFile(io.FileIO):
+    """A file that notes a failed write, and goes on as if it had succeeded."""
+
     failure: OSError | None = None
 
     def write(self, data: Any) -> int:
@@ -26,12 +28,13 @@ _files: dict[int, _ForgivingFile] = {}
 
 
 def guard_streams() -> None:
-    """Covers all that prints: our own code, rich, typer and logging."""
+    """Replaces stdout and stderr with streams that never raise, for us and for every library."""
     sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115, PTH123
     sys.stdout, sys.stderr = _forgiving(sys.stdout, 1), _forgiving(sys.stderr, 2)
 
 
 def _forgiving(stream: TextIO | None, descriptor: int) -> TextIO:
+    """Returns a text stream on this descriptor that never raises, even if it was closed."""
     if stream is None:
         # The next file to be opened would take the free number, and get what is printed.
         os.dup2(os.open(os.devnull, os.O_RDONLY), descriptor)
@@ -40,7 +43,10 @@ def _forgiving(stream: TextIO | None, descriptor: int) -> TextIO:
 
 
 def why_output_was_lost() -> str | None:
-    """A reader that stops early, as `head` does, has lost nothing that it wanted."""
+    """Returns why stdout could not be written, or None if it could.
+
+    A reader that stops early, as `head` does, has lost nothing that it wanted.
+    """
     sys.stdout.flush()
     failure = _files[1].failure if _files else None
     return failure.strerror if failure and not isinstance(failure, BrokenPipeError) else None
@@ -51,6 +57,7 @@ def emit(text: str, *, err: bool = False, end: str = "\n") -> None:
 
 
 def show(screen: Screen) -> None:
+    """Prints a screen at the terminal's width, in colour where that is wanted."""
     width = min(WIDTH, shutil.get_terminal_size((WIDTH, 0)).columns)
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     emit(
@@ -59,7 +66,7 @@ def show(screen: Screen) -> None:
 
 
 def emit_script(text: str) -> None:
-    """There is no verdict to keep, and half a script must not pass for a whole one."""
+    """Prints a script, and exits 2 if that fails, since half of one must not pass for the whole."""
     emit(text, end="")
     if why_output_was_lost():
         sys.exit(2)

@@ -15,8 +15,8 @@ from canary.scanning.planning.plan import Plan
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_SECONDS_A_LINE = 30
-_LONGEST_LABEL = 24
+_SECONDS_A_LINE = 30  # so that a CI job that is silent for long is not taken for dead
+_LONGEST_LABEL = 24  # characters, beside a bar
 _ENOUGH_TO_TELL = 0.03  # the share of a plan that shows its pace
 _NEARLY_DONE = 0.95  # of a step that takes more than its usual tokens
 
@@ -25,6 +25,7 @@ OnEvent = Callable[[Event], None]
 
 @contextmanager
 def progress(plan: Plan, heading: str) -> Iterator[OnEvent]:
+    """Gives a function that takes each event of a run, and shows its progress."""
     if sys.stderr.isatty():
         with _bars() as bars, _bar(bars, plan) as move:
             announce = _lines(heading, lambda line: _say(bars, line), has_a_bar=True)
@@ -68,6 +69,7 @@ def _say(bars: "Progress | None", line: str) -> None:
 
 
 def _lines(heading: str, say: Callable[[str], None], *, has_a_bar: bool) -> OnEvent:
+    """Returns a function that tells of a run's steps and waits. With a bar, only of its waits."""
     begun, sent, said_at = 0, 0, time.monotonic()
 
     def on_event(event: Event) -> None:
@@ -109,11 +111,13 @@ def time_left(plan: Plan, steps_done: float, elapsed: float) -> str:
 
 
 def _share_done(by_step: Sequence[int], steps_done: float) -> float:
+    """Returns the share of all that is done after so many steps, the last one perhaps in part."""
     whole = int(steps_done)
     return (sum(by_step[:whole]) + by_step[whole] * (steps_done - whole)) / max(1, sum(by_step))
 
 
 def _bars() -> "Progress":
+    """Returns a display on stderr with no bar in it yet. It is wiped when it ends."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 

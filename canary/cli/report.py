@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from canary.cli.flags import AsJson, Verbose
+from canary.cli.flags import AsJson, CheckFiles, Verbose, load_checks
 from canary.cli.output import emit, show
 from canary.common.errors import UsageError
 
@@ -43,6 +43,7 @@ def report(
     until: Annotated[
         str | None, Option(metavar="DATE", help="Of a watch: the last day. [default: now]")
     ] = None,
+    probe: CheckFiles = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -54,6 +55,7 @@ def report(
 
     if out and out.name in (store.FILE, "state.json", "ledger.sqlite"):
         raise UsageError("--out would overwrite a history or a watch's state; name another file")
+    load_checks(probe)
     name = "json" if as_json else _format_named(format_name, out)
     watches = [path for path in paths if _is_of_a_watch(path)]
     if watches and len(paths) > 1:
@@ -66,7 +68,7 @@ def report(
 
 
 def _format_named(given: str | None, out: Path | None) -> str | None:
-    """Returns None for plain text."""
+    """Returns the format that --format or the suffix of --out names, or None for plain text."""
     if given:
         return _FORMAT_OF_SUFFIX.get(f".{given}", given)
     if out and out.suffix.lower() not in _FORMAT_OF_SUFFIX:
@@ -80,7 +82,7 @@ def _is_of_a_watch(path: Path) -> bool:
     return has_a_state or path.suffix.lower() == ".toml"
 
 
-def _refuse_unknown(name: str | None, formats: Iterable[str]) -> None:
+def _refuse_an_unknown_format(name: str | None, formats: Iterable[str]) -> None:
     from canary.common.text import nearest
 
     if name and name not in formats:
@@ -88,6 +90,7 @@ def _refuse_unknown(name: str | None, formats: Iterable[str]) -> None:
 
 
 def _deliver(text: str, headline: str, out: Path | None) -> None:
+    """Prints a report or, with --out, writes it there and prints its headline."""
     if not out:
         emit(text, end="")
         return
@@ -99,12 +102,13 @@ def _deliver(text: str, headline: str, out: Path | None) -> None:
 
 
 def _of_runs(paths: list[Path], name: str | None, out: Path | None, *, verbose: bool) -> int:
+    """Reports on saved runs, and returns the exit code."""
     from canary.api.scans import judge_saved
     from canary.model.store import runs_in
     from canary.report import FORMATS, terminal
     from canary.report.overview import Overview
 
-    _refuse_unknown(name, FORMATS)
+    _refuse_an_unknown_format(name, FORMATS)
     overview = Overview.of(judge_saved(run for path in paths for run in runs_in(path)))
     if name:
         _deliver(FORMATS[name](overview.runs), overview.headline, out)
@@ -123,12 +127,13 @@ def _of_runs(paths: list[Path], name: str | None, out: Path | None, *, verbose: 
 def _of_a_period(
     path: Path, since: str | None, until: str | None, name: str | None, out: Path | None
 ) -> int:
+    """Reports on a watch over a period, and returns the exit code."""
     from canary.watch.config import load_config
     from canary.watch.period import period_of
     from canary.watch.period_report import FORMATS, screen
     from canary.watch.timeline import Span
 
-    _refuse_unknown(name, FORMATS)
+    _refuse_an_unknown_format(name, FORMATS)
     folder = path if path.is_dir() else load_config(path, to_connect=False).state
     period = period_of(folder, Span.between(since, until))
     if name:

@@ -11,12 +11,14 @@ from typer import Argument, Option
 from canary.cli.flags import (
     FLAGS,
     AsJson,
+    CheckFiles,
     DryRunFlag,
     Out,
     Url,
     UrlOrConfig,
     Verbose,
     Yes,
+    load_checks,
     taking,
     to_options,
 )
@@ -24,7 +26,7 @@ from canary.common.errors import UsageError
 
 _NOT_FOR_VERIFY = ("probe", "skip", "from_run", "lengths", "duration", "seed", "request")
 
-_ALLOCATIONS_A_COLLECTION = 20_000
+_ALLOCATIONS_A_COLLECTION = 20_000  # Python's default is 700
 
 
 @taking(*FLAGS)
@@ -82,6 +84,7 @@ def verify(
     expect: Annotated[
         str | None, Option(metavar="OUTCOME", help="Require refused, hung or served.")
     ] = None,
+    probe: CheckFiles = None,
     out: Out = None,
     yes: Yes = False,
     dry_run: DryRunFlag = False,
@@ -91,21 +94,25 @@ def verify(
 ) -> None:
     """Validate a fix.
 
-    Repeats what failed, then finds the new edge and probes over it.
+    Repeats what failed, then finds the new edge and tests over it.
     """
     with _importing():
+        from canary.api.scans import read_for_its_checks
         from canary.cli.attended import run_attended
         from canary.common.loops import wait_for
-        from canary.model import store
         from canary.scanning.planning.verification import plan_verification
 
-    plan = wait_for(plan_verification(store.read(run), url, to_options(flags), expect))
+    load_checks(probe)
+    plan = wait_for(plan_verification(read_for_its_checks(run), url, to_options(flags), expect))
     run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json, verbose=verbose)
 
 
 @contextmanager
 def _importing() -> Iterator[None]:
-    """Imported modules are never garbage, and little of a run is, so the collector runs seldom."""
+    """Keeps the garbage collector off the modules that are imported here, and then calls it seldom.
+
+    Imported modules are never garbage, and little of a run is.
+    """
     gc.disable()
     try:
         yield

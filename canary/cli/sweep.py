@@ -22,10 +22,9 @@ from canary.sweep.runner import run_sweep
 def sweep_attended(
     sweep: Sweep, out: Path | None, *, yes: bool, dry_run: bool, as_json: bool, verbose: bool
 ) -> None:
+    """Prints the sweep's plan, or runs it and exits with the worst verdict."""
     sweep = sweep.with_consent() if yes else sweep
-    plans = [member.plan for member in sweep.members if not member.plan.obstacle]
-    of_each = (warning for plan in plans for warning in (*plan.warnings, plan.caution) if warning)
-    for warning in dict.fromkeys([*of_each, *sweep.shortfalls]):
+    for warning in _warnings(sweep):
         emit(f"canary: warning: {printable(warning)}", err=True)
     if dry_run:
         emit(_as_json(sweep) if as_json else _as_text(sweep))
@@ -48,11 +47,19 @@ def sweep_attended(
     raise typer.Exit(overview.exit_code)
 
 
+def _warnings(sweep: Sweep) -> list[str]:
+    """Returns the warnings of all the plans, each once, and those about the budget."""
+    plans = [member.plan for member in sweep.members if not member.plan.obstacle]
+    of_each = (warning for plan in plans for warning in (*plan.warnings, plan.caution) if warning)
+    return list(dict.fromkeys([*of_each, *sweep.shortfalls]))
+
+
 def _heading(sweep: Sweep) -> str:
     return f"{counted(len(sweep.members), 'model')}: at most {sweep.priced(sweep.worst_case)}"
 
 
 def _as_text(sweep: Sweep) -> str:
+    """Returns what --dry-run prints: a row for each model, and the totals."""
     heads = ("Model", "Probe", "Requests", "Usual cost", "Worst case")
     table = Table(heads, [_row(member) for member in sweep.members], figures=3)
     lines = [_heading(sweep), "", *table.lines(), ""]
@@ -76,6 +83,7 @@ def _row(member: Member) -> tuple[str, ...]:
 
 
 def _as_json(sweep: Sweep) -> str:
+    """Returns what --dry-run --json prints."""
     runs = [
         {
             "target": member.source.target,

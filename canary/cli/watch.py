@@ -29,7 +29,7 @@ def watch(
     ] = False,
     as_json: Annotated[bool, Option("--json", help="With --status: print it as JSON.")] = False,
     resume: Annotated[
-        str | None, Option(metavar="NAME", help="Probe a target again, and retest its finding.")
+        str | None, Option(metavar="NAME", help="Scan a target again, and retest its finding.")
     ] = None,
     dismiss: Annotated[
         str | None, Option(metavar="NAME", help="Drop a finding that can never be retested.")
@@ -38,44 +38,63 @@ def watch(
         bool, Option("--test-alert", help="Send each webhook a message that says it is a test.")
     ] = False,
 ) -> None:
-    """Probe targets on a schedule, within a daily budget."""
-    from canary.watch import notes
-    from canary.watch import status as statuses
+    """Scan targets on a schedule, within a daily budget."""
     from canary.watch.config import load_config
 
-    if status and (once or check or resume or dismiss):
-        raise UsageError("--status only reads the state; give it alone")
-    if test_alert and (status or once or check or resume or dismiss):
-        raise UsageError("--test-alert only sends a message; give it alone")
-    if as_json and not status:
-        raise UsageError("--json goes with --status")
-    is_offline = test_alert or ((status or resume or dismiss) and not (once or check))
-    config = load_config(config_file, to_connect=not is_offline, to_alert=test_alert)
+    modes = {"--status": status, "--test-alert": test_alert, "--once": once, "--check": check}
+    modes |= {"--resume": bool(resume), "--dismiss": bool(dismiss)}
+    given = {flag for flag, is_given in modes.items() if is_given}
+    _refuse_clashes(given, as_json=as_json)
+    sends_prompts = not given or once or check
+    config = load_config(config_file, to_connect=sends_prompts, to_alert=test_alert)
     if test_alert:
         raise typer.Exit(_test_the_webhooks(config))
     if status:
-        if as_json:
-            emit(statuses.as_json(config))
-        for number, screen in enumerate([] if as_json else statuses.screens(config)):
-            emit("\n" * bool(number), end="")
-            show(screen)
-        return
-    if resume:
-        notes.leave(config, resume, "resume")
-        print(f"{resume}: the next probe retests any finding, and clears it if the fault is gone.")
-    if dismiss:
-        notes.leave(config, dismiss, "dismiss")
-        print(
-            f"{dismiss}: its finding is dropped now by a running watch, or else by the next pass."
-        )
+        _show_the_status(config, as_json=as_json)
+    _leave_notes(config, resume, dismiss)
     if check:
         _check(config)
-    elif once or not (resume or dismiss):
+    elif sends_prompts:
         _run(config, once)
 
 
+def _refuse_clashes(modes: set[str], *, as_json: bool) -> None:
+    """Raises UsageError for flags that do not go together."""
+    if "--status" in modes and len(modes) > 1:
+        raise UsageError("--status only reads the state; give it alone")
+    if "--test-alert" in modes and len(modes) > 1:
+        raise UsageError("--test-alert only sends a message; give it alone")
+    if as_json and "--status" not in modes:
+        raise UsageError("--json goes with --status")
+
+
+def _show_the_status(config: "Config", *, as_json: bool) -> None:
+    from canary.watch import status
+
+    if as_json:
+        emit(status.as_json(config))
+        return
+    table, *findings = status.screens(config)
+    show(table)
+    for screen in findings:
+        emit("")
+        show(screen)
+
+
+def _leave_notes(config: "Config", resume: str | None, dismiss: str | None) -> None:
+    """Tells the watch, which may be running, of --resume and --dismiss."""
+    from canary.watch import notes
+
+    if resume:
+        notes.leave(config, resume, "resume")
+        emit(f"{resume}: the next pass retests any finding, and clears it if the fault is gone.")
+    if dismiss:
+        notes.leave(config, dismiss, "dismiss")
+        emit(f"{dismiss}: its finding is dropped now by a running watch, or else by the next pass.")
+
+
 def _test_the_webhooks(config: "Config") -> int:
-    """Returns the exit code: 0 if every webhook accepted the message, and else 5."""
+    """Sends each webhook a test. Returns the exit code: 0 if all accepted it, and else 5."""
     from canary.common.loops import wait_for
     from canary.judge.verdict import EXIT_CODES
     from canary.watch.alerts import of_a_test
@@ -92,6 +111,7 @@ def _test_the_webhooks(config: "Config") -> int:
 
 
 def _check(config: "Config") -> None:
+    """Prints that the config is valid, and each model's plan."""
     import asyncio
 
     from canary.watch.forecast import forecast
@@ -108,6 +128,7 @@ def _check(config: "Config") -> None:
 
 
 def _run(config: "Config", once: bool) -> None:
+    """Runs the watch: for one pass, or until it is stopped."""
     import asyncio
 
     from canary.watch.forecast import too_small
@@ -130,6 +151,7 @@ def _run(config: "Config", once: bool) -> None:
 
 
 def _summarise(schedule: "Schedule", finished: bool) -> int:
+    """Prints a line for each model after --once, and returns the exit code of the worst."""
     from canary.common.text import printable
     from canary.judge.verdict import EXIT_CODES, VerdictName, worst
     from canary.watch.alerts import action

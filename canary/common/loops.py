@@ -14,6 +14,7 @@ _GRACE = 15  # seconds; Kubernetes allows 30 between SIGTERM and SIGKILL
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine to its end and returns its result, even from inside a running loop."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -8,14 +8,18 @@ _SNAPSHOT = re.compile(
 
 
 def same_model(asked: str, answered: str) -> bool:
-    """A name with no date or tag stands for any. Two dates, or two tags, must agree."""
+    """Returns whether two names mean one model.
+
+    A name with no date or tag stands for any. Two dates, or two tags, must agree.
+    """
     (stem, *details), (other_stem, *other_details) = _parts(asked), _parts(answered)
     pairs = zip(details, other_details, strict=True)
     return stem == other_stem and all(a == b or not a or not b for a, b in pairs)
 
 
 def _parts(name: str) -> tuple[str, str, str]:
-    """The stem, the date and the tag."""
+    """Returns a name's stem, its date and its tag. The last two are empty if it has none."""
     base, _, tag = name.lower().rpartition("/")[2].removesuffix(".gguf").partition(":")
-    stem, date, *_ = *_SNAPSHOT.split(re.sub(r"[._ ]", "-", base)), ""
+    stem, *snapshot = _SNAPSHOT.split(re.sub(r"[._ ]", "-", base))
+    date = snapshot[0] if snapshot else ""
     return stem, date.replace("-", "").removeprefix("latest"), tag.removeprefix("latest")

@@ -13,11 +13,14 @@ UNWRAPPED = 10_000  # for a program, which gets each sentence whole
 Tone = Literal["clean", "leak", "suspect", "inconclusive"]
 
 _COLOURS: dict[Tone, int] = {"clean": 32, "leak": 31, "suspect": 33, "inconclusive": 34}
+_BOLD, _DIM, _INVERSE = "1", "2", "7"  # these and the colours are ANSI's codes
 _INDENT = "  "
 _NARROWEST_TEXT = 30  # columns beside a label; with fewer, the text goes under it
 
 
 class Line(NamedTuple):
+    """A text, with any label that goes to its left."""
+
     text: str
     label: str = ""
     is_a_command: bool = False  # it is never broken, so that it can be pasted
@@ -29,13 +32,14 @@ class Section(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Its columns are as wide as their cells, and a cell is never broken."""
+    """Rows of text. Its columns are as wide as their cells, and a cell is never broken."""
 
     heads: Sequence[str]
     rows: Sequence[Sequence[str]]
     figures: int = 0  # so many of the last columns are aligned to the right
 
     def lines(self) -> Iterator[str]:
+        """Yields the line of the heads, and then one for each row."""
         rows = [[printable(cell) for cell in row] for row in (self.heads, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         first_figure = len(self.heads) - self.figures
@@ -48,11 +52,14 @@ class Table(NamedTuple):
 
 
 def sentences(*texts: str | None) -> list[Line]:
+    """Returns a line for each text that is not empty."""
     return [Line(text) for text in texts if text]
 
 
 @dataclass(frozen=True)
 class Screen:
+    """A result as a terminal shows it. Any text from outside is made harmless here."""
+
     verdict: str
     tone: Tone
     subject: str
@@ -64,40 +71,53 @@ class Screen:
         return "".join(f"{line}\n" for line in self.lines(width, in_colour=in_colour))
 
     def lines(self, width: int = WIDTH, *, in_colour: bool = False) -> Iterator[str]:
+        """Yields the screen's lines: the headline, the table, each section and the footer."""
+
         def styled(text: str, codes: str) -> str:
             return f"\x1b[{codes}m{text}\x1b[0m" if in_colour else text
 
         verdict = printable(self.verdict)
         first, *rest = _wrapped(self.subject, width, f"{verdict}  ", _INDENT)
-        yield styled(verdict, f"1;7;{_COLOURS[self.tone]}") + first.removeprefix(verdict)
-        yield from rest
+        badge = styled(verdict, f"{_BOLD};{_INVERSE};{_COLOURS[self.tone]}")
+        yield from [badge + first.removeprefix(verdict), *rest]
         if self.table:
             heads, *rows = self.table.lines()
-            yield from ["", styled(heads, "1"), *rows]
+            yield from ["", styled(heads, _BOLD), *rows]
         sections = [section for section in self.sections if section.lines]
-        for title, lines in sections:
-            yield from ["", styled(printable(title), "1")] if title else []
-            column = max(len(line.label) for line in lines)
-            for line in lines:
-                yield from _laid_out(line, _INDENT * bool(title), column, width)
-        if self.footer:
-            if self.table or any(section.title for section in sections):
-                yield ""
-            yield from (styled(line, "2") for line in _wrapped(self.footer, width, "", _INDENT))
+        for section in sections:
+            if section.title:
+                yield from ["", styled(printable(section.title), _BOLD)]
+            yield from _body_of(section, width)
+        if self.footer and (self.table or any(section.title for section in sections)):
+            yield ""
+        for line in _wrapped(self.footer, width, "", _INDENT) if self.footer else ():
+            yield styled(line, _DIM)
+
+
+def _body_of(section: Section, width: int) -> Iterator[str]:
+    """Yields a section's lines, with their texts in one column to the right of the labels."""
+    indent = _INDENT if section.title else ""
+    column = max(len(line.label) for line in section.lines)
+    for line in section.lines:
+        yield from _laid_out(line, indent, column, width)
 
 
 def _laid_out(line: Line, indent: str, column: int, width: int) -> list[str]:
+    """Returns a label with its text beside it or, if the terminal is too narrow, under it."""
     label, text = printable(line.label), printable(line.text)
     start = f"{indent}{label:<{column}}  " if label else indent
     needed = len(text) if line.is_a_command and width < WIDTH else _NARROWEST_TEXT
-    above = [indent + label] if label and len(start) + needed > width else []
-    start = indent + _INDENT if above else start
+    above = []
+    if label and len(start) + needed > width:
+        above = [indent + label]
+        start = indent + _INDENT
     if line.is_a_command:
         return [*above, start + text]
     return [*above, *_wrapped(text, width, start, " " * len(start))]
 
 
 def _wrapped(text: str, width: int, first: str, later: str) -> list[str]:
+    """Returns the text in lines that begin with `first` and then `later`. No word is broken."""
     lines = textwrap.wrap(
         printable(text),
         width,

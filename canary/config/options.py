@@ -14,7 +14,9 @@ from canary.config.units import Count, Duration, OneOrMany, Size, Tenants, Token
 
 DEFAULT_PROBE = "standard"
 
-_LOWEST_PRICE, _HIGHEST_PRICE = 0.001, 10_000
+# In dollars for a million tokens. Both are far outside what providers charge.
+_LOWEST_PRICE = 0.001
+_HIGHEST_PRICE = 10_000
 _RESERVED_FIELDS = {"messages", "prompt", "stream", "max_tokens", "max_completion_tokens", "n"}
 
 
@@ -22,6 +24,7 @@ Names = Annotated[tuple[str, ...], OneOrMany]
 
 
 def _body_fields(value: object, example: str) -> dict[str, Any]:
+    """Returns the fields of --body or --variant, which come as JSON or as a table."""
     try:
         fields = json.loads(value if isinstance(value, str) else json.dumps(value))
     except (ValueError, TypeError, RecursionError):
@@ -34,6 +37,8 @@ def _body_fields(value: object, example: str) -> dict[str, Any]:
 
 
 class Options(Settings):
+    """Every option, with its default. `cli/flags.py` says what each is for."""
+
     model: str | None = None
     answers_as: Names = ()
     probe: str = DEFAULT_PROBE  # or several, with commas
@@ -93,7 +98,7 @@ class Options(Settings):
     @field_validator("lengths", mode="before")
     @classmethod
     def _split_lengths(cls, value: object) -> object:
-        """`1100,2000` is two lengths and `681,280` is one."""
+        """Splits at spaces and commas. `1100,2000` is two lengths, and `681,280` is one."""
         typed = value if isinstance(value, list | tuple) else [value]
         parts = (re.split(r"\s+|,(?![0-9]{3}(?:[,\s]|$))", str(each)) for each in typed)
         return [length for lengths in parts for length in lengths if length]
@@ -101,13 +106,14 @@ class Options(Settings):
     @field_validator("resolution", mode="before")
     @classmethod
     def _tokens_or_percent(cls, value: object) -> str:
+        """Returns a percentage as it was typed, and a size as plain digits."""
         text = str(value).strip()
         return text if re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?%", text) else str(parse_size(value))
 
     @field_validator("price", "long_price", "output_price")
     @classmethod
     def _of_a_million_tokens(cls, given: float | None) -> float | None:
-        """The price of one token, given by mistake, would lift --max-cost a millionfold."""
+        """Refuses an absurd price. That of one token would lift --max-cost a millionfold."""
         if given is not None and not _LOWEST_PRICE <= given <= _HIGHEST_PRICE:
             raise ValueError(
                 f"give the dollars for a million tokens, from {_LOWEST_PRICE} to {_HIGHEST_PRICE:,}"
@@ -117,6 +123,7 @@ class Options(Settings):
     @field_validator("replica_header")
     @classmethod
     def _name_of_a_header(cls, given: str | None) -> str | None:
+        """Returns the header's name in lower case. Refuses one that may hold a credential."""
         name = given and given.removesuffix(":").lower()
         if name is not None and not re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII):
             raise ValueError("give only the header's name, as in x-upstream")
@@ -132,6 +139,7 @@ class Options(Settings):
     @field_validator("variant", mode="before")
     @classmethod
     def _variants(cls, value: object) -> object:
+        """Returns the fields of each variant. Refuses two that are alike."""
         given = value if isinstance(value, list | tuple) else [value]
         variants = [_body_fields(each, example='{"cache_salt": "a"}') for each in given]
         if variants == [{}] or any(variants.count(each) > 1 for each in variants):
@@ -140,6 +148,7 @@ class Options(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Refuses options that contradict each other, or that lack one which they need."""
         if self.pool and self.context and self.pool > self.context:
             raise ValueError(
                 f"the pool ({self.pool:,}) is above the context ({self.context:,}); "
@@ -159,7 +168,7 @@ class Options(Settings):
 
     @property
     def variants(self) -> list[dict[str, Any]]:
-        """One alone is compared with requests that have none."""
+        """The sets of fields to compare. One alone is compared with requests that have none."""
         return [*self.variant, {}] if len(self.variant) == 1 else [*self.variant]
 
     @property
@@ -175,15 +184,17 @@ class Options(Settings):
 
     @property
     def trials_to_reach_each_replica(self) -> int:
-        """Enough to land on one given replica 99 times in 100."""
+        """How many requests land on one given replica at least once, 99 times in 100."""
         if self.replicas == 1:
             return 1
         return math.ceil(math.log(0.01) / math.log(1 - 1 / self.replicas))
 
     def trials_for(self, usual: int) -> int:
+        """Returns --trials or else the usual number, raised if need be to reach each replica."""
         return self.trials or max(usual, self.trials_to_reach_each_replica)
 
     def resolution_at(self, tokens: int) -> int:
+        """Returns to how many tokens an edge near this length is to be found."""
         if self.resolution.endswith("%"):
             return max(1, int(tokens * float(self.resolution[:-1]) / 100))
         return int(self.resolution)

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
 
 from canary.common import caps
 from canary.common.errors import UsageError
 from canary.common.text import nearest
 
+# What an invalid TOML file may hold, and the advice for it.
 _SLIPS = {
     "[\u2018\u2019\u201c\u201d]": "replace its curly quotes with straight ones",
     "[\u00a0\u200b]": "it holds an invisible or non-breaking space",
@@ -23,6 +25,8 @@ _SLIPS = {
 
 
 class Settings(BaseModel):
+    """The base of all that users type. An unknown key is an error, which shows no value."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -37,6 +41,7 @@ S = TypeVar("S", bound=Settings)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Returns a TOML file's tables. Raises UsageError with the cause if it cannot be read."""
     try:
         with path.open("rb") as file:
             content = file.read(caps.SETTINGS_BYTES + 1)
@@ -52,6 +57,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _likely_slip(content: bytes) -> str:
+    """Returns advice on a common slip that this invalid TOML has, or an empty text."""
     text = content.decode()
     return next((f"; {advice}" for slip, advice in _SLIPS.items() if re.search(slip, text)), "")
 
@@ -63,14 +69,19 @@ def validate(model: type[S], values: Mapping[str, Any], where: str | None = None
     except ValidationError as error:
         # A misspelt key also shows as a missing one, and the misspelling is the cause.
         fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    key = str(fault["loc"][0]) if fault["loc"] else ""
-    name = key if where or not key else f"--{key.replace('_', '-')}"
-    if fault["type"] == "extra_forbidden":
-        problem = f"unknown key {key!r:.40}; {nearest(key, model.model_fields)}"
-    elif fault["type"] == "int_type":
-        problem = f"{name}: write a whole number, with no quotes"
-    elif fault["type"] == "missing":
-        problem = f"{name} is required"
-    else:
-        problem = ": ".join(filter(None, [name, fault["msg"].removeprefix("Value error, ")]))
+    problem = _described(fault, model, as_a_flag=not where)
     raise UsageError(f"{where}: {problem}" if where else problem)
+
+
+def _described(fault: ErrorDetails, model: type[Settings], *, as_a_flag: bool) -> str:
+    """Returns one of pydantic's complaints in plain words, with its key or its flag."""
+    key = str(fault["loc"][0]) if fault["loc"] else ""
+    name = f"--{key.replace('_', '-')}" if key and as_a_flag else key
+    match fault["type"]:
+        case "extra_forbidden":
+            return f"unknown key {key!r:.40}; {nearest(key, model.model_fields)}"
+        case "int_type":
+            return f"{name}: write a whole number, with no quotes"
+        case "missing":
+            return f"{name} is required"
+    return ": ".join(filter(None, [name, fault["msg"].removeprefix("Value error, ")]))

@@ -16,6 +16,7 @@ _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_size(value: object) -> int:
+    """Returns the whole number that 681280, 681,280 or 681k stands for, or raises ValueError."""
     match = re.fullmatch(rf"({_GROUPED}|{_NUMBER})\s*([kmb]?)", str(value).strip().lower())
     # "681.000" is 681 in some countries and 681,000 in others.
     if match and (match[2] or "." not in match[1] or isinstance(value, float)):
@@ -26,6 +27,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
+    """Returns the seconds that 90, 90s, 15m, 1h or 1d stands for, or raises ValueError."""
     match = re.fullmatch(rf"({_NUMBER})\s*([smhd]?)", str(value).strip().lower())
     if not match or not float(match[1]):
         raise ValueError(f"{value!r:.40} is not a duration; write 90s, 15m, 1h or 1d")
@@ -33,6 +35,7 @@ def parse_duration(value: object) -> float:
 
 
 def parse_tokens(value: object) -> int:
+    """Returns a size that is the length of a prompt, and so has an upper limit."""
     tokens = parse_size(value)
     if tokens > caps.PROMPT_TOKENS:
         raise ValueError(f"{tokens:,} is over the limit of {caps.PROMPT_TOKENS:,} tokens")
@@ -49,6 +52,7 @@ class Length:
 
     @classmethod
     def parse(cls, value: object) -> Self:
+        """Reads a length such as 681k, edge/4, edge-64, edge+2% or 0.5*context."""
         text = str(value).lower().replace(" ", "")
         if not re.search("[a-z]{2}", text):
             return cls(None, 0, parse_tokens(value))
@@ -61,17 +65,21 @@ class Length:
             )
         times, base, divisor, sign, amount, percent = match.groups()
         factor = float(times or 1) / int(divisor or 1)
-        change = parse_size(amount) * (1 if sign == "+" else -1) if sign else 0
+        change = parse_size(amount) if sign else 0
+        if sign == "-":
+            change = -change
         length = cls(base, factor * (1 + change / 100), 0) if percent else cls(base, factor, change)
         if length.factor <= 0:
             raise ValueError(f"{value!r:.40} leaves no prompt to send")
         return length
 
     def tokens(self, edge: int, context: int) -> int:
+        """Returns the length on an engine with this edge and context."""
         return round(self.factor * (edge if self.base == "edge" else context)) + self.offset
 
 
 def _valid_length(value: object) -> str:
+    """Returns a length as it was typed, once it is known to be readable."""
     Length.parse(value)
     return str(value)
 

@@ -35,13 +35,15 @@ class Supervisor:
     """Follows a run that nobody attends. This one lets it take its course."""
 
     async def admits(self, session: Session, number: int, step: Step) -> bool:
+        """Returns whether the run is to make this step."""
         return True
 
     def on_answer(self, session: Session, seen: Observation) -> None:
-        """It may raise Halt."""
+        """Takes note of each answer. It may raise Halt or Proof to end the run."""
 
 
 def new_run_name() -> str:
+    """Returns a name that sorts by time, and that no other run has."""
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
@@ -55,7 +57,11 @@ async def execute(
     supervisor: Supervisor | None = None,
     company: Company | None = None,
 ) -> History:
-    """Cancelling this hangs up on every open request, and returns what was gathered."""
+    """Carries out a plan, writes its history to `folder`, and returns that history.
+
+    `earlier` holds the canaries of earlier runs. Cancelling this hangs up on every open request,
+    and still returns what was gathered.
+    """
     earlier, supervisor = earlier or Registry(), supervisor or Supervisor()
     start = plan.start(name, len(earlier.owners))
     writer, history = Writer(folder, start), History(start)
@@ -93,37 +99,52 @@ async def execute(
 
 
 async def _run_steps(session: Session, plan: Plan, supervisor: Supervisor) -> None:
-    carried, usual = set(session.history.steps) if plan.carried else set(), plan.usual
-    skips = plan.carried.history.skipped if plan.carried else []
-    lacked_the_budget = {skip.step for skip in skips if skip.obstacle == "budget"}
-    last_long = max(at for at, is_short in enumerate(usual.are_short, 1) if not is_short)
+    """Runs the probe's steps in order, until they are done or a fault has shown."""
+    steps, costs = plan.probe.steps, plan.usual
+    finished = _finished_earlier(session, plan)
+    last_long = max(at for at, is_short in enumerate(costs.are_short, 1) if not is_short)
     with suppress(Proof):
-        for number, step in enumerate(plan.probe.steps, 1):
-            if (
-                number + 1 in carried
-                and not step.runs_again
-                and not _is_undecided(session, number)
-                and number not in lacked_the_budget
-            ):
-                continue  # the earlier run finished it
+        for number, step in enumerate(steps, 1):
+            if number in finished and not _is_undecided(session, number):
+                continue
             if not await supervisor.admits(session, number, step):
                 continue
-            session.begin(step.name, number)
-            for unfit in plan.unfit if number == 1 else ():
-                session.skip(unfit)
-            session.set_aside = sum(usual.required[number:])
+            _begin(session, plan, number)
             await _run_step(session, step)
             if number == last_long:
                 await decide_lengths(session)  # a search may have met what no step followed up
             if (session.proven or plan.retest) and not session.may_go_on:
                 return
-            if number == last_long < len(plan.probe.steps):
+            if number == last_long and number < len(steps):
                 await _find_safe_length(session)  # the budget goes to the long prompts first
-        await _settle_again(session)
+        await _decide_again(session)
         await _send_the_last_requests(session)
 
 
+def _finished_earlier(session: Session, plan: Plan) -> set[int]:
+    """Returns the numbers of the steps that the run which this one resumes need not make again."""
+    if not plan.carried:
+        return set()
+    over_budget = {s.step for s in plan.carried.history.skipped if s.obstacle == "budget"}
+    return {
+        number
+        for number, step in enumerate(plan.probe.steps, 1)
+        if number + 1 in session.history.steps  # the next one was begun, so this one had ended
+        if not step.runs_again and number not in over_budget
+    }
+
+
+def _begin(session: Session, plan: Plan, number: int) -> None:
+    """Records the start of a step, and sets aside the tokens that the later ones require."""
+    session.begin(plan.probe.steps[number - 1].name, number)
+    if number == 1:
+        for reason in plan.unfit:
+            session.skip(reason)
+    session.set_aside = sum(plan.usual.required[number:])
+
+
 async def _run_step(session: Session, step: Step) -> None:
+    """Runs one step, and then tests each shape of request under which answers went wrong."""
     begun = len(session.history.requests)
     try:
         if isinstance(step, Procedure):
@@ -137,15 +158,15 @@ async def _run_step(session: Session, step: Step) -> None:
 
 
 async def _send_the_last_requests(session: Session) -> None:
-    """Sends them unless a fault has shown, since each could then draw more of it."""
+    """Sends a few plain requests to end the run, unless they could draw more of a fault."""
     is_planned = any(step["kind"] == LastRequests.name for step in session.history.start.steps)
     if session.dialect.op == GENERATE and not session.judge.faults and not is_planned:
         session.begin(LastRequests.name)
         await run_check(session, LastRequests())
 
 
-async def _settle_again(session: Session) -> None:
-    """Later controls, or what was learnt of the model's thinking, can reopen an experiment."""
+async def _decide_again(session: Session) -> None:
+    """Follows up each experiment that later controls, or the model's thinking, have reopened."""
     for experiment, doubts in list(session.judge.doubts()):
         if not session.judge.findings and any(doubt.follow_up for doubt in doubts):
             session.begin_experiment()
@@ -161,7 +182,7 @@ def _is_undecided(session: Session, step: int) -> bool:
 
 
 async def _find_safe_length(session: Session) -> None:
-    """`verify` has its answer at the first finding."""
+    """Searches for the safe length after a fault, once. `verify` has no need of it."""
     is_wanted = not session.history.start.retest and not any(
         map(is_the_safe_length, session.options.skip)
     )
@@ -172,7 +193,7 @@ async def _find_safe_length(session: Session) -> None:
 
 
 async def _within_budget(work: Awaitable[None]) -> Halt | None:
-    """Returns a halt for the budget instead of raising it."""
+    """Awaits `work`. If the budget halts it, returns that halt instead of raising it."""
     try:
         await work
     except Halt as halt:
@@ -184,6 +205,7 @@ async def _within_budget(work: Awaitable[None]) -> Halt | None:
 
 @asynccontextmanager
 async def _within_time_limit(plan: Plan, session: Session) -> AsyncIterator[None]:
+    """Cancels the work inside when --time-limit is up, and raises a Halt that says so."""
     limit = plan.options.time_limit
     try:
         async with asyncio.timeout(limit and plan.deadlines.time_left):
@@ -198,6 +220,7 @@ async def _within_time_limit(plan: Plan, session: Session) -> AsyncIterator[None
 
 
 def _end(at: float, halt: Halt | None) -> End:
+    """Returns a history's last event, with the cause if the run was cut short."""
     if not halt:
         return End(at=at)
     return End(at=at, cause=halt.cause, next_step=halt.next_step, stopped_by=halt.stopped_by)

@@ -44,6 +44,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Sweep:
+    """The plans of all the models, and the caps that they share."""
+
     members: list[Member]
     budget: int | None  # tokens, as given on the command line
     max_cost: float | None
@@ -67,7 +69,7 @@ class Sweep:
 
     @property
     def worst_case(self) -> int:
-        """In tokens."""
+        """The most tokens that all the scans together may use."""
         most = sum(min(cap, sum(each.plan.worst_case for each in own)) for cap, own in self._groups)
         if self.max_cost:
             most = min(most, max(each.plan.options.token_cap or 0 for each in self.members))
@@ -75,7 +77,7 @@ class Sweep:
 
     @property
     def usual_cost(self) -> int | None:
-        """In tokens, if it is known for every model that can be scanned."""
+        """The tokens of a pass of all the models, if that is known for each that can be scanned."""
         costs = [each.plan.usual_cost for each in self.members if not each.plan.obstacle]
         return sum(filter(None, costs)) if costs and all(costs) else None
 
@@ -86,7 +88,7 @@ class Sweep:
 
     @property
     def shortfalls(self) -> list[str]:
-        """Says of each cap that it is too low, if it is."""
+        """A warning for each cap that is too low for a pass of its models."""
         said = []
         for cap, own in self._groups:
             usual = sum(each.plan.usual_cost or 0 for each in own)
@@ -102,7 +104,7 @@ class Sweep:
         return said
 
     def priced(self, tokens: int) -> str:
-        """Gives dollars too, if all the models have one price."""
+        """Returns so many tokens in words, with their dollars if all the models have one price."""
         prices = {each.plan.options.price for each in self.members}
         return priced(tokens, prices.pop() if len(prices) == 1 else None)
 
@@ -112,7 +114,7 @@ class Sweep:
         return replace(self, members=members)
 
     def shares_of_tokens(self) -> dict[str, Share]:
-        """Returns new ones, by each member's folder."""
+        """Returns each member's share of its cap on tokens, by its folder."""
         shares: dict[str, Share] = {}
         for cap, own in self._groups:
             split = Share.split(cap, [_MARGIN * each.plan.usual.in_all for each in own])
@@ -120,18 +122,23 @@ class Sweep:
         return shares
 
     def shares_of_dollars(self) -> dict[str, Share]:
+        """Returns each member's share of --max-cost, by its folder."""
         wanted = [_MARGIN * _usual_dollars(each.plan) for each in self.members]
         split = Share.split(self.max_cost or math.inf, wanted)
         return {each.folder: share for each, share in zip(self.members, split, strict=True)}
 
 
 def _usual_dollars(plan: Plan) -> float:
+    """Returns what a pass may be billed at the dearest prices, or 0 if none was given."""
     prices = plan.options.prices
     return plan.usual.in_all * prices.dearest_for(plan.longest) / 1e6 if prices else 0
 
 
 async def plan_sweep(sources: Sequence[Source], flags: Options) -> Sweep:
-    """Raises UsageError for bad input. A model that cannot be planned gets a row to say so."""
+    """Plans a scan of every model of these sources.
+
+    Raises UsageError for bad input. A model that cannot be planned gets a row that says why.
+    """
     if flags.from_run:
         raise UsageError("--from carries on the scan of one model; name that one")
     for source in sources:
@@ -152,10 +159,12 @@ def _validate(source: Source) -> None:
 
 
 def _naming(source: Source, error: UsageError) -> UsageError:
+    """Returns the error with the name of the config's target before it, if there is one."""
     return UsageError(f"target {source.target!r}: {error}") if source.target else error
 
 
 async def _members_of(source: Source, slots: asyncio.Semaphore) -> list[Member]:
+    """Returns a member for each of a source's models, or one that says why they are unknown."""
     options, endpoint = source.options, Endpoint(source.url, source.options)
     if options.wait:
         await wait_for_start(endpoint, options.wait)
@@ -175,19 +184,20 @@ async def _members_of(source: Source, slots: asyncio.Semaphore) -> list[Member]:
     prefix = f"{source.target}+" if source.target else ""
     return await asyncio.gather(
         *(
-            _member(source, prefix + folder_of(model), _naming_one(options, model), found, slots)
+            _member(source, prefix + folder_of(model), _with_model(options, model), found, slots)
             for model in models
         )
     )
 
 
-def _naming_one(options: Options, model: str) -> Options:
+def _with_model(options: Options, model: str) -> Options:
     return options.model_copy(update={"model": model})
 
 
 async def _member(
     source: Source, folder: str, options: Options, found: Discovery, slots: asyncio.Semaphore
 ) -> Member:
+    """Plans one model's scan, with the probe for embeddings or rerank if it is listed so."""
     if not options.dialect and (dialect := found.scoring.get(options.model or "")):
         options = for_scoring(options, dialect)
     async with slots:
@@ -195,6 +205,7 @@ async def _member(
 
 
 async def plan_for(source: Source, options: Options) -> Plan:
+    """Returns a model's plan or, if it cannot have one, a plan that only records why."""
     try:
         plan = await make_plan(source.url, options)
     except UsageError as error:

@@ -24,7 +24,7 @@ from canary.scanning.sending.company import Company
 from canary.scanning.sending.waiting import RateLimit
 from canary.sweep.plan import Member, Sweep, plan_for
 
-_MODELS_AT_ONCE = 12
+_MODELS_AT_ONCE = 12  # with more, the client's one core would blur their timings
 _CONNECTIONS = 80  # of one scan: a burst of 64, and the pages that it reads
 _REPORTS = {"verdict.json": json.render_all, "report.html": html.render, "junit.xml": junit.render}
 _NOT_BEGUN = Halt("the scan was interrupted", "Scan again, and let it finish.", "interruption")
@@ -43,6 +43,8 @@ class _Key:
 
 
 class _Runner:
+    """Runs the members' scans with what they share, and keeps their histories."""
+
     def __init__(self, sweep: Sweep, folder: Path, follow: Follower) -> None:
         self._folder, self._follow = folder, follow
         self._tokens, self._dollars = sweep.shares_of_tokens(), sweep.shares_of_dollars()
@@ -69,6 +71,7 @@ class _Runner:
         dollars.end()
 
     async def run(self, member: Member, company: Company | None = None) -> History:
+        """Carries out one member's plan now, and keeps its history."""
         with self._follow(member) as on_event:
             folder, name = self._folder / member.folder, new_run_name()
             history = await execute(member.plan, folder, name, on_event=on_event, company=company)

@@ -15,6 +15,8 @@ CAPS = ("budget", "max_cost")  # on the command line, these options are for all 
 
 @dataclass(frozen=True)
 class Source:
+    """A URL, with one model or a pattern of them."""
+
     url: str
     options: Options  # for each of its models; `model` may be a pattern
     target: str | None = None  # its name in a config
@@ -39,6 +41,7 @@ def sources_in(
 
 
 def _source(target: Target, flags: Options, skip_models: Sequence[str], where: str) -> Source:
+    """Returns a target with the flags laid over its keys. A cap among them replaces its own."""
     keys = target.model_dump(include=target.model_fields_set & Options.model_fields.keys())
     given = flags.model_dump(exclude_unset=True)
     if given.keys() & set(CAPS):

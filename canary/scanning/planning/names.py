@@ -16,6 +16,8 @@ from canary.scanning.overflow.safe_length import STEP as SAFE_LENGTH
 
 _OF_LONG_PROMPTS = ("edge", "plant")  # they test nothing, and send long prompts all the same
 _LONG_PROMPTS = "overflow"  # the family
+# Each of these comes with `overflow`, with a finding, or with an option of its own.
+_NOT_TO_PICK = ("ladder", "donors", "combination", "lengths", "own-request", "variants")
 
 
 def split(typed: str) -> list[str]:
@@ -29,25 +31,41 @@ def steps_called(name: str, option: str, others: Iterable[str] = ()) -> list[str
 
     A step's own name stands for that step, and a topic or a family for all the steps in it.
     """
-    checks, wanted = installed_steps(), _plain(name)
-    if name in checks.broken:
-        raise UsageError(checks.broken[name])
+    steps, wanted = installed_steps(), _plain(name)
+    if name in steps.broken:
+        raise UsageError(steps.broken[name])
+    by_name = _steps_by_name()
+    if wanted in by_name:
+        return by_name[wanted]
+    if close := get_close_matches(wanted[:40], {*by_name, *others}, n=3, cutoff=0.6):
+        advice = f"did you mean {' or '.join(map(repr, close))}?"
+    else:
+        advice = nearest(name, {*steps_to_pick(), *others})
+    raise UsageError(f"{option}: there is no probe or check {name!r:.40}; {advice}")
+
+
+def _steps_by_name() -> dict[str, list[str]]:
+    """Returns the steps behind each name that a screen may show."""
+    steps = installed_steps().loaded
     by_name: dict[str, list[str]] = {}
-    for kind, step in checks.loaded.items():
+    for kind, step in steps.items():
         if family := step.family():
             for each in {family, installed.topic_of(family)}:
                 by_name.setdefault(_plain(each), []).append(kind)
-    for kind, step in checks.loaded.items():
+    for kind, step in steps.items():
         if step.topic and step.family() != kind:
             by_name[_plain(step.topic)] = [kind]
         by_name |= {_plain(installed.shown(kind)): [kind], _plain(kind): [kind]}
-    if wanted not in by_name:
-        close = get_close_matches(wanted[:40], {*by_name, *others}, n=3, cutoff=0.6)
-        advice = f"did you mean {' or '.join(map(repr, close))}?"
-        if not close:
-            advice = nearest(name, {*checks.loaded, *others})
-        raise UsageError(f"{option}: there is no probe or check {name!r:.40}; {advice}")
-    return by_name[wanted]
+    return by_name
+
+
+def steps_to_pick() -> list[str]:
+    """Returns the names of the checks that a user would choose between."""
+    return [
+        name
+        for name, step in installed_steps().loaded.items()
+        if step.family() and not step.is_a_follow_up and name not in _NOT_TO_PICK
+    ]
 
 
 def steps_to_skip(names: Iterable[str]) -> set[str]:
@@ -69,4 +87,5 @@ def is_the_safe_length(name: str) -> bool:
 
 
 def _plain(name: str) -> str:
+    """Returns a name in lower case, with dashes between its words."""
     return "-".join(re.split(r"[\s_-]+", name.strip().lower()))

@@ -8,6 +8,7 @@ from typing import Any
 from canary.checks.engine_size import CONTROLS_AT_ONCE
 from canary.checks.step import OF_THE_EDGE, Step, installed_steps
 from canary.client.dialects.base import Dialect
+from canary.common import plugins
 from canary.common.errors import UsageError
 from canary.common.text import nearest
 from canary.config.options import DEFAULT_PROBE, Options
@@ -19,11 +20,13 @@ from canary.scanning.planning.names import split, steps_called, steps_to_skip
 
 _BUILT_IN = Path(__file__).parents[2] / "probes"
 _FOR_ANY_API = (DEFAULT_PROBE, "full", "quick")
-_MOST_STEPS = 200
+_MOST_STEPS = 200  # in one file; `full` has about 30
 _READ_BY_SOME_STEPS = (*OF_THE_EDGE, "tenants", "trials", "duration", "seed")
 
 
 class _ProbeFile(Settings):
+    """The keys of a probe's TOML file."""
+
     description: str = ""
     keep_going: bool = False
     step: tuple[dict[str, Any], ...] = ()
@@ -31,6 +34,8 @@ class _ProbeFile(Settings):
 
 @dataclass(frozen=True)
 class Probe:
+    """The steps of a scan, in order."""
+
     name: str
     steps: tuple[Step, ...]
     description: str = ""
@@ -47,11 +52,15 @@ class Probe:
         return replace(self, steps=kept, skipped=(*self.skipped, *skipped))
 
     def number_of(self, table: dict[str, Any]) -> int:
-        """Of the step that was made from this table, counted from 1."""
+        """Returns the number, from 1, of the step that was made from this table."""
         return self.steps.index(step_from(table, self.name)) + 1
 
     def with_step(self, step: Step) -> "Probe":
-        """In place of the bare one of its kind, or else between long prompts and short checks."""
+        """Returns this probe with `step` added.
+
+        It takes the place of a step of its kind that has no keys. If there is none, it goes between
+        the long prompts and the short checks.
+        """
         if (bare := type(step)()) in self.steps:
             return replace(self, steps=tuple(step if each == bare else each for each in self.steps))
         of_lengths = (at for at, each in enumerate(self.steps, 1) if isinstance(each, LengthStep))
@@ -59,7 +68,7 @@ class Probe:
         return replace(self, steps=(*self.steps[:at], step, *self.steps[at:]))
 
     def unread_options(self, options: Options) -> list[str]:
-        """A warning for each option that was given, and that none of the steps reads."""
+        """Returns a warning for each option that was given, and that none of the steps reads."""
         read = {name for step in self.steps for name in step.reads}
         if (options.tenants or CONTROLS_AT_ONCE) < CONTROLS_AT_ONCE:
             read.add("tenants")
@@ -71,11 +80,12 @@ class Probe:
 
 
 def built_in() -> list[str]:
+    """Returns the names of the probes that come with canary."""
     return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
 
 
 def families_of(name: str) -> set[str | None]:
-    """Of a built-in probe. Loading it would take far longer."""
+    """Returns the families of checks in a built-in probe, far sooner than loading it would."""
     tables = read_toml(_BUILT_IN / f"{name}.toml")["step"]
     return {installed_steps()[table["kind"]].family() for table in tables}
 
@@ -94,7 +104,10 @@ def load_probe(names: str) -> Probe:
 
 
 def _probe_file(name: str) -> _ProbeFile:
+    """Returns the steps that one entry of --probe stands for."""
     path = _BUILT_IN / f"{name}.toml" if name in built_in() else Path(name)
+    if path.suffix == ".py":
+        return _ProbeFile(step=tuple({"kind": kind} for kind in plugins.load_file(path)))
     if not path.suffix and not path.is_file():
         return _probe_of_checks(steps_called(name, "--probe", built_in()))
     content = read_toml(path)
@@ -110,16 +123,17 @@ def _probe_file(name: str) -> _ProbeFile:
 
 def _probe_of_checks(kinds: list[str]) -> _ProbeFile:
     """Returns a probe of these checks. One that needs another step first must be named alone."""
-    checks = installed_steps()
+    steps = installed_steps()
     if "overflow" in kinds and len(kinds) > 1:
         return _probe_file("overflow")
     if len(kinds) > 1:
-        kinds = [kind for kind in kinds if not checks[kind].follows]
-    first = [follows for kind in kinds if (follows := checks[kind].follows)]
+        kinds = [kind for kind in kinds if not steps[kind].follows]
+    first = [follows for kind in kinds if (follows := steps[kind].follows)]
     return _ProbeFile(step=tuple({"kind": kind} for kind in (*first, *kinds)))
 
 
 def fitted_to(dialect: Dialect, probe: Probe) -> Probe:
+    """Returns the probe to run on this API. Raises UsageError if a step does not apply to it."""
     if dialect.own_probe and probe.name in _FOR_ANY_API:
         return load_probe(dialect.own_probe)
     for step in probe.steps:
@@ -130,12 +144,13 @@ def fitted_to(dialect: Dialect, probe: Probe) -> Probe:
 
 
 def _joining_the_default() -> list[dict[str, Any]]:
+    """Returns a step for each plugin's check that asks to be in the default probe."""
     checks = installed_steps().loaded
     return [{"kind": name} for name, check in checks.items() if check.joins_the_default]
 
 
 def steps_from(tables: Iterable[dict[str, Any]], where: str) -> tuple[Step, ...]:
-    """The steps, with calibration and the search for the edge put in where they are needed."""
+    """Returns the tables' steps, with calibration and the search for the edge put in."""
     steps: list[Step] = [Calibrate()]
     for number, table in enumerate(tables, 1):
         step = step_from(table, f"{where}, step {number}")
@@ -151,6 +166,7 @@ def steps_from(tables: Iterable[dict[str, Any]], where: str) -> tuple[Step, ...]
 
 
 def step_from(table: dict[str, Any], where: str) -> Step:
+    """Returns the step of one table of a probe file. An error names `where` it stands."""
     table = dict(table)
     if "kind" not in table:
         raise UsageError(f'{where}: kind is required, as in kind = "crowd"')
