@@ -54,7 +54,8 @@ def test_the_script_asks_first_and_shows_no_answer(leak_run, engine):
 )
 @pytest.mark.slow
 def test_other_families_are_reproduced_and_verified(engine, kind, fault):
-    faulty, sound = engine(fault, token_seconds=0.002, prefill_seconds=0.1), engine()
+    pace = {"token_seconds": 0.003, "prefill_seconds": 0.1}  # so that a hang-up comes in time
+    faulty, sound = engine(fault, **pace), engine(**pace)
     run = canary.scan(faulty.url, probe=probe_file({"kind": kind}), trials=16, yes=True)
     assert reproduce(run, faulty.url, "--yes").returncode == 3
     assert reproduce(run, sound.url, "--yes").returncode == 0

@@ -9,7 +9,7 @@ import time
 
 import pytest
 from support import faults
-from support.engines import cli, codes, exit_of_its_script, probe_file, saved_verdict
+from support.engines import cli, codes, exit_of_its_script, history_of, probe_file, saved_verdict
 from support.mock import event, over
 from test_dialects import messages
 
@@ -33,18 +33,17 @@ def failing(status, message="No.", **headers):
 
 
 def capped(most, turn_away):
-    """`server.turned_away` holds the numbers of the calls that were one too many."""
+    """Turns away each call that comes while so many are running."""
     running, lock = [], threading.Lock()
 
     def behave(call):
         with lock:
-            if is_full := len(running) >= most:
-                call.server.__dict__.setdefault("turned_away", []).append(len(call.server.calls))
-            else:
+            if not (is_full := len(running) >= most):
                 running.append(call)
         if is_full:
             return turn_away(call)
-        time.sleep(0.08 if len(running) > 1 else 0.02)
+        # Long enough that few of the requests which the client counts as open have in fact ended.
+        time.sleep(0.25 if len(running) > 1 else 0.02)
         with lock:
             running.remove(call)
         return call.honest()
@@ -84,9 +83,10 @@ class TestCaps:
         server = mock(capped(8, failing(502)))
         later = {"kind": "burst", "arms": "tools", "trials": 8}
         run = canary.scan(server.url, probe=probe_file(*self.PROBE, later))
-        begun = next(at for at, call in enumerate(server.calls) if "tools" in call.body)
+        [stated] = (each["at_once"] for each in history_of(run) if each["event"] == "crowded")
+        later_crowd = (each for each in history_of(run) if "tool" in each.get("parts", ()))
         assert run.verdict == "clean", str(run)
-        assert sum(number > begun for number in server.turned_away) < 44  # it would be 56 or more
+        assert 2 <= max(each.get("beside", 0) for each in later_crowd) < stated < 32
 
     def test_a_service_that_takes_one_at_a_time_can_pass(self, mock):
         run = canary.scan(mock(capped(1, failing(502))).url, probe=probe_file(*self.PROBE))
