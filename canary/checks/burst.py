@@ -1,13 +1,19 @@
+"""The `burst` check: so many short requests at once that they must share batches.
+
+An arm is one kind of request. An experiment is a burst of one arm, or an assorted one in which
+several arms take turns.
+"""
+
 import math
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field
 
-from canary.checks import overlap
+from canary.checks import triggers
 from canary.checks.full_check import FullCheck
 from canary.checks.lab import Lab
-from canary.checks.overlap import Overlap
+from canary.checks.triggers import Overlap
 from canary.config.units import OneOrMany
 from canary.judge.reasons import WhyUntested
 from canary.judge.results import FollowUp
@@ -30,10 +36,12 @@ _ADDED: dict[Arm, Part] = {
     "schema": Part.of("schema", "answer"),
     "mixed": Part.of("schema", "answer"),
 }
-_LINES = 3
-_LONGEST_ANSWER = 96  # tokens beyond the usual room
-_SENT_ALONE, _SENT_BEFORE_AN_ASSORTMENT = 8, 2
-_ONE_PLAIN_IN = 4
+_LINES = 3  # of a prompt; few, since a burst has many requests
+_LONGEST_ANSWER = 96  # tokens beyond the usual limit on output
+_SENT_ALONE = 8  # prompts, from which a burst of repeats draws
+_SENT_BEFORE_AN_ASSORTMENT = 2  # likewise, where the repeats are only one arm of several
+_ONE_PLAIN_IN = 4  # requests of a burst with tools or a schema
+_TIMEOUT_MARGIN = 3  # the timeout is at least so many times what a burst takes if served singly
 
 
 class Burst(FullCheck):
@@ -41,7 +49,7 @@ class Burst(FullCheck):
 
     name = "burst"
     topic = "bursts"
-    trigger = overlap.TRIGGER
+    trigger = triggers.BESIDE_OTHERS
     cause = "Requests in one batch share a buffer, a row or a parser."
     fix = "Give each request of a batch its own buffer, row and parser."
     usual_tenants = 64
@@ -51,103 +59,124 @@ class Burst(FullCheck):
     assorted: bool = False  # one burst for all the arms that the API and the model can do
 
     @property
-    def _is_assorted(self) -> bool:
-        return self.assorted and len(self.arms) > 1
+    def _case(self) -> Arm | Literal["assorted"]:
+        """What this experiment's burst is made of."""
+        return "assorted" if self.assorted and len(self.arms) > 1 else self.arms[0]
 
     @property
     def label(self) -> str:
-        if self._is_assorted:
-            return f"{self._burst.tenants} at once, of {len(self.arms)} kinds"
-        return f"{self._burst.tenants} at once, {_LABELS[self.arms[0]]}"
+        what = f"of {len(self.arms)} kinds" if self._case == "assorted" else _LABELS[self._case]
+        return f"{self._burst.tenants} at once, {what}"
 
     @property
     def _burst(self) -> Overlap:
+        """The overlap of its trials: each needs half of the burst beside it."""
         tenants = self.tenants or self.usual_tenants
         return Overlap(tenants, tenants // 2)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
+        """Yields an assorted burst, if one is wanted and possible, and one for each other arm."""
+        sized = self.where(tenants=self._tenants_served_in_time(lab))
+        together = await sized._assortment(lab)
+        if together:
+            yield sized.where(arms=together)
+        for arm in dict.fromkeys(self.arms):
+            if arm not in together:
+                yield sized.where(arms=[arm])
+
+    def _tenants_served_in_time(self, lab: Lab) -> int:
+        """Returns the burst's size: as stated, or else no more than can be served one by one."""
         tenants = self.tenant_count(lab)
-        if not (self.tenants or lab.options.tenants) and lab.usual_seconds:
-            # An engine that serves one at a time must reach the last before it times out.
-            tenants = max(2, min(tenants, int(lab.options.timeout / 3 / lab.usual_seconds)))
-        arms = list(dict.fromkeys(self.arms))
-        is_possible = not self.where(tenants=tenants)._burst.why_impossible(lab, lab.prompts.short)
-        if self._is_assorted and is_possible:
-            together = await _arms_that_work(lab, arms)
-            if len(together) > 1:
-                yield self.where(arms=together, tenants=tenants)
-                arms = [arm for arm in arms if arm not in together]
-        for arm in arms:
-            yield self.where(arms=[arm], tenants=tenants)
+        if self.tenants or lab.options.tenants or not lab.usual_seconds:
+            return tenants
+        return max(2, min(tenants, int(lab.options.timeout / _TIMEOUT_MARGIN / lab.usual_seconds)))
+
+    async def _assortment(self, lab: Lab) -> list[Arm]:
+        """Returns the arms that are to share one burst: several, or none."""
+        if self._case != "assorted" or self._burst.why_impossible(lab, lab.prompts.short):
+            return []
+        working = [arm for arm in dict.fromkeys(self.arms) if await _can_share_a_burst(lab, arm)]
+        return working if len(working) > 1 else []
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
-        arm = self.arms[0]
+        """Returns why no burst can be sent, or why the API or the model cannot do its arm."""
         if impossible := self._burst.why_impossible(lab, lab.prompts.short):
             return impossible
-        if self._is_assorted:
-            return None
-        if arm in _ADDED and _ADDED[arm].kind not in lab.dialect.kinds:
+        arm = self._case
+        if arm == "assorted":
+            return None  # `_assortment` has tried each of its arms
+        if arm not in _ADDED:
+            return await self.why_controls_fail(lab, "a short prompt")
+        if _ADDED[arm].kind not in lab.dialect.kinds:
             return f"the {lab.dialect.name} API has no place for requests {_LABELS[arm]}"
-        what = f"requests {_LABELS[arm]}" if arm in _ADDED else "a short prompt"
-        return await self.why_controls_fail(lab, what)
+        return await self.why_controls_fail(lab, f"requests {_LABELS[arm]}")
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        """Sends trials as a burst, and controls one at a time."""
         is_a_burst = follow_up.role == "trial"
         count = self._burst.round_for(follow_up.count) if is_a_burst else follow_up.count
-        if self._is_assorted:
-            await self._send_assorted(lab, count, at_once=self._burst.tenants if is_a_burst else 1)
-        elif self.arms == ("again",):
-            firsts = [await _sent_alone(lab) for _ in range(_SENT_ALONE if is_a_burst else count)]
-            if is_a_burst:
-                await lab.together(self._burst.tenants, count, lambda job: _again(lab, firsts))
-        elif self.arms == ("mixed",) and is_a_burst:
-            await self._send_waves(lab, follow_up.count)
-        else:
-            await self.stock_canaries(lab, count)
-            at_once = self._burst.tenants if is_a_burst else 1
-            await lab.together(at_once, count, lambda job: self._one(lab, job))
+        at_once = self._burst.tenants if is_a_burst else 1
+        match self._case:
+            case "assorted":
+                await self._send_assorted(lab, count, at_once)
+            case "again":
+                await self._send_repeats(lab, count, is_a_burst=is_a_burst)
+            case "mixed" if is_a_burst:
+                await self._send_waves(lab, follow_up.count)
+            case _:
+                await self.stock_canaries(lab, count)
+                await lab.together(at_once, count, lambda job: self._send_one(lab, job))
 
     async def _send_assorted(self, lab: Lab, count: int, at_once: int) -> None:
-        """The arms take turns. A control for a repeated prompt is that prompt by itself."""
-        repeats = "again" in self.arms and lab.role == "trial"
-        firsts = [await _sent_alone(lab) for _ in range(_SENT_BEFORE_AN_ASSORTMENT * repeats)]
+        """Sends requests of each arm in turn. A control for a repeat is a prompt by itself."""
+        firsts = []
+        if "again" in self.arms and lab.role == "trial":
+            firsts = [await _send_alone(lab) for _ in range(_SENT_BEFORE_AN_ASSORTMENT)]
         await self.stock_canaries(lab, count)
 
         async def take_part(job: int) -> None:
             arm = self.arms[lab.turn() % len(self.arms)]
             if arm != "again":
-                await self._send(lab, await _prompt_of(lab, arm), job)
-            elif repeats:
-                await _again(lab, firsts)
+                await self._send_varied(lab, _for_arm(await _prompt(lab), arm), job)
+            elif firsts:
+                await _repeat_one_of(lab, firsts)
             else:
-                await _sent_alone(lab)
+                await _send_alone(lab)
 
         await lab.together(at_once, count, take_part)
 
+    async def _send_repeats(self, lab: Lab, count: int, *, is_a_burst: bool) -> None:
+        """Sends prompts alone, which are the controls, and then any burst that repeats them."""
+        firsts = [await _send_alone(lab) for _ in range(_SENT_ALONE if is_a_burst else count)]
+        if is_a_burst:
+            await lab.together(self._burst.tenants, count, lambda job: _repeat_one_of(lab, firsts))
+
     async def _send_waves(self, lab: Lab, trials: int) -> None:
-        """A batch forms in slots that others left, so the waves follow each kind of request."""
+        """Sends bursts, each after a lone request with a schema and one without, in either order.
+
+        A batch forms in slots that others left, so the waves follow each kind of request in turn.
+        """
         tenants, warm_up = self._burst
         earlier = sum(seen.request.role == "trial" for seen in lab.seen) // tenants
         for wave in range(earlier, earlier + math.ceil(trials / (tenants - warm_up))):
             await self.stock_canaries(lab, tenants + 2)
             for turn in (wave, wave + 1):
                 await lab.send(_with_a_schema(await _prompt(lab), turn), role="match")
-            await lab.together(tenants, tenants, lambda job: self._one(lab, job))
+            await lab.together(tenants, tenants, lambda job: self._send_one(lab, job))
 
-    async def _one(self, lab: Lab, number: int) -> None:
+    async def _send_one(self, lab: Lab, number: int) -> None:
+        """Sends one request of an experiment that has one arm."""
         call = await _prompt(lab)
-        if self.arms == ("mixed",):
+        if self._case == "mixed":
             call = _with_a_schema(call, lab.turn())
-        elif (added := _ADDED.get(self.arms[0])) and not _is_a_plain_neighbour(lab, number):
-            call = call.but(parts=(added, *call.parts))
-        await self._send(lab, call, number)
+        elif not _is_a_plain_neighbour(lab, number):
+            call = _for_arm(call, self.arms[0])
+        await self._send_varied(lab, call, number)
 
-    async def _send(self, lab: Lab, call: Call, number: int) -> None:
-        """Answers of different lengths leave the batch at different moments."""
-        output_limit = lab.output_limit + lab.random.choice(
-            [0, lab.random.randrange(_LONGEST_ANSWER)]
-        )
-        call = call.but(max_tokens=output_limit, stream=lab.random.random() < 0.5)
+    async def _send_varied(self, lab: Lab, call: Call, number: int) -> None:
+        """Sends a call with a random stream mode and limit, so that answers end at odd moments."""
+        more = lab.random.choice([0, lab.random.randrange(_LONGEST_ANSWER)])
+        call = call.but(max_tokens=lab.output_limit + more, stream=lab.random.random() < 0.5)
         await lab.send(call, lab.tenant(number % self._burst.tenants))
 
     def one_case_at_a_time(self) -> Self:
@@ -165,53 +194,59 @@ class Burst(FullCheck):
 
 
 async def _prompt(lab: Lab) -> Call:
-    """Its answer differs from every other's from the first token, if the model can do that."""
+    """Returns a short prompt.
+
+    Its answer differs from every other's from the first token, if the model can do that.
+    """
     layout: Layout = "leading" if await lab.usable(["leading"]) else "quoted"
     return await lab.prompt(_length(lab), layout)
 
 
-async def _prompt_of(lab: Lab, arm: Arm) -> Call:
-    call = await _prompt(lab)
+def _for_arm(call: Call, arm: Arm) -> Call:
+    """Returns the call with the tool or the schema that this arm adds, if it adds one."""
     return call.but(parts=(_ADDED[arm], *call.parts)) if arm in _ADDED else call
 
 
-async def _arms_that_work(lab: Lab, arms: list[Arm]) -> list[Arm]:
-    """Returns those that can share a burst: one request of each must get its canary back."""
-    working: list[Arm] = []
-    for arm in arms:
-        if arm not in _ADDED:
-            working.append(arm)
-        elif arm != "mixed" and _ADDED[arm].kind in lab.dialect.kinds:
-            call = (await _prompt_of(lab, arm)).but(expects="anything")
-            seen = await lab.send(call, role="setup", purpose="prime")
-            if seen.gave_its_words:
-                working.append(arm)
-    return working
+async def _can_share_a_burst(lab: Lab, arm: Arm) -> bool:
+    """Returns whether an arm can join an assorted burst. One that adds a part is tried first."""
+    if arm not in _ADDED:
+        return True
+    if arm == "mixed" or _ADDED[arm].kind not in lab.dialect.kinds:
+        return False
+    call = _for_arm(await _prompt(lab), arm).but(expects="anything")
+    return (await lab.send(call, role="setup", purpose="prime")).gave_its_words
 
 
 def _length(lab: Lab) -> int:
+    """Returns the tokens of each prompt of a burst."""
     return lab.prompts.overhead + _LINES * lab.prompts.line
 
 
 def _is_a_plain_neighbour(lab: Lab, number: int) -> bool:
-    """Some requests of a burst stay plain, since the others may spoil those that they join."""
+    """Returns whether this request of a burst stays plain: the others may spoil those they join."""
     return lab.role == "trial" and number % _ONE_PLAIN_IN == 1
 
 
 def _with_a_schema(call: Call, turn: int) -> Call:
-    """On every other turn. It holds the canary, so a grammar that binds another shows its owner."""
+    """Returns the call with a schema on even turns, and as it is on odd ones.
+
+    The schema holds the canary, so a grammar that binds another request shows its owner.
+    """
     return call if turn % 2 else call.but(parts=(Part.of("schema", call.canaries[0]), *call.parts))
 
 
-async def _sent_alone(lab: Lab) -> tuple[Call, Observation]:
-    """Sends a control, whose prompt a burst can then repeat."""
+async def _send_alone(lab: Lab) -> tuple[Call, Observation]:
+    """Sends a control, and returns its call and its observation, for a burst to repeat."""
     tokens = _length(lab)
     call = await lab.prompt(tokens, lab.layout_for(tokens, otherwise="quoted"))
     return call, await lab.send(call, role="match", purpose="alone")
 
 
-async def _again(lab: Lab, firsts: list[tuple[Call, Observation]]) -> None:
-    """A model that missed a prompt alone would miss it each time, so that one is not repeated."""
+async def _repeat_one_of(lab: Lab, firsts: list[tuple[Call, Observation]]) -> None:
+    """Sends again, at random, one of these prompts whose canary came back.
+
+    A model that missed a prompt alone would miss it each time.
+    """
     if answered := [(call, first) for call, first in firsts if first.reading == "read"]:
         call, first = lab.random.choice(answered)
         await lab.send(call.but(repeat=True), follows=first)

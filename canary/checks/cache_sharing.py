@@ -1,7 +1,10 @@
+"""The `cache-sharing` check: a prompt that one account sent must not be cached for another."""
+
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any
 
+from canary.checks import triggers
 from canary.checks.cached_length import STEPS, cached_length, gap_without_a_cache
 from canary.checks.engine_size import REPEATS, Cost
 from canary.checks.full_check import FullCheck
@@ -62,6 +65,7 @@ class CacheSharing(Sized):
         return 1  # the evidence may be in their timing
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
+        """Yields one experiment, at a length at which the first key's own repeat is cached."""
         sized = self.sized(lab)
         if lab.accounts < 2:
             yield sized
@@ -74,9 +78,11 @@ class CacheSharing(Sized):
         yield sized.where(tokens=tokens) if tokens else sized
 
     async def _as_the_owner(self, lab: Lab, call: Call, **more: Any) -> Observation:
+        """Sends a call under the first key, as a setup."""
         return await lab.send(self._cacheable(call), role="setup", **more)
 
     def _cacheable(self, call: Call) -> Call:
+        """Returns the call as one that invites a cache, with a cache point if those are used."""
         ending = (Part.of("cache-point", ""),) if self.cache_point else ()
         return call.but(cacheable=True, parts=(*call.parts, *ending))
 
@@ -84,6 +90,7 @@ class CacheSharing(Sized):
         return NEEDS_TWO_KEYS if lab.accounts < 2 else None
 
     async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
+        """Sends it as it is, with no new search for a length that is cached."""
         lab.begin_experiment()
         await self.send(lab, follow_up)
 
@@ -94,14 +101,20 @@ class CacheSharing(Sized):
             cost.worst_case += round(2 * (cost.requests + REPEATS) * longer)
 
     def gaps(self, index: Index, experiment: Experiment) -> Iterator[str]:
+        """Yields that longer prompts were not tested, if no cache showed even for one key."""
         if tokens := gap_without_a_cache(index, experiment):
             yield f"a cache of longer prompts: up to {tokens:,} tokens, none showed for one key"
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """The trial and its control are measured against the same unseen prompts."""
-        tokens, snooper = self.length(lab), lab.tenant(1)
+        """Sends an unseen prompt under the second key and, for a trial, one that the first sent.
+
+        The trial and its control are measured against the same unseen prompts.
+        """
+        tokens = self.length(lab)
+        snooper = lab.tenant(1)
 
         async def unseen(earlier: Observation | None) -> Observation:
+            """Sends a new prompt under the second key, to be compared with `earlier`."""
             call = self._cacheable(await lab.prompt(tokens))
             return await lab.send(call, snooper, role="match", purpose="cold", after=earlier)
 
@@ -116,4 +129,4 @@ class CacheSharing(Sized):
             )
 
     def triggered(self, seen: Observation) -> bool:
-        return seen.follows is not None and seen.follows.answered and was_cached(seen) is not None
+        return triggers.follows_an_answer(seen) and was_cached(seen) is not None

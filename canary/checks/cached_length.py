@@ -10,16 +10,22 @@ from canary.model.observation import Observation
 
 # Hosted APIs begin to cache at 1,024, 2,048 or 4,096 tokens. These leave a few blocks to spare.
 STEPS = (1280, 2304, 4352)
-_FEWEST_REPEATS, _MOST_REPEATS = 2, 8  # in a fleet, each one leaves the prompt on another replica
+# In a fleet, each repeat leaves the prompt on another replica, so it gets one for each, in bounds.
+_FEWEST_REPEATS = 2
+_MOST_REPEATS = 8
 _QUICK_REPEATS = 3  # of different prompts, where only their speed shows a cache
-_UNDER_A_LIMIT = 0.9
+_UNDER_A_LIMIT = 0.9  # of a stated limit: a length that should still be read
 OWN_REPEAT = "again"  # the purpose of an owner's repeat
 
 Sender = Callable[..., Awaitable[Observation]]  # takes a call, and `purpose`, `follows` and `after`
 
 
 async def cached_length(lab: Lab, shortest: int, send: Sender) -> int | None:
-    """Returns the least length tried at which a sender's own repeat comes from a cache."""
+    """Returns the least length tried at which a sender's own repeat comes from a cache.
+
+    After `shortest` it tries the longest of `STEPS` that fits, and the others only if that is
+    cached. None means that none was.
+    """
     if await _is_cached(lab, shortest, send):
         return shortest
     fitting = sorted({min(step, _longest(lab)) for step in STEPS})
@@ -40,7 +46,11 @@ def _longest(lab: Lab) -> int:
 
 
 async def _is_cached(lab: Lab, tokens: int, send: Sender) -> bool:
-    """A count is sure. A repeat may be quicker by chance, so that must hold for several prompts."""
+    """Returns whether a repeated prompt of this length comes from a cache.
+
+    A count of cached tokens is sure. A repeat may be quicker by chance, so that must hold for
+    several prompts.
+    """
     for _ in range(_QUICK_REPEATS):
         if not (hit := await _repeat_that_hit(lab, tokens, send)):
             return False
@@ -50,11 +60,13 @@ async def _is_cached(lab: Lab, tokens: int, send: Sender) -> bool:
 
 
 async def _repeat_that_hit(lab: Lab, tokens: int, send: Sender) -> Observation | None:
-    """Sends a new prompt, and repeats it until that seems to come from a cache."""
+    """Sends a new prompt, repeats it, and returns any repeat that seems to come from a cache."""
     call = await lab.prompt(tokens)
     first = await send(call, purpose="prime")
+    if not first.answered:
+        return None
     repeats = min(_MOST_REPEATS, max(_FEWEST_REPEATS, lab.engine_size.replicas))
-    for _ in range(repeats if first.answered else 0):
+    for _ in range(repeats):
         again = await send(call.but(repeat=True), purpose=OWN_REPEAT, follows=first, after=first)
         if was_cached(again):
             return again
@@ -65,11 +77,12 @@ def gap_without_a_cache(index: Index, experiment: Experiment) -> int | None:
     """Returns the longest length tried, if its step's own repeats did not show a cache."""
     own = (s for s in index.observations.values() if s.request.step == experiment.step)
     repeats = [seen for seen in own if seen.request.purpose == OWN_REPEAT]
-    hits = [seen for seen in repeats if was_cached(seen)]
-    if (
-        not repeats
-        or len(hits) >= _QUICK_REPEATS
-        or any(seen.response.cached_tokens for seen in hits)
-    ):
+    if not repeats or _show_a_cache(repeats):
         return None
     return max(seen.request.tokens for seen in repeats)
+
+
+def _show_a_cache(repeats: list[Observation]) -> bool:
+    """Returns whether one of these was counted as cached, or several were quick."""
+    hits = [seen for seen in repeats if was_cached(seen)]
+    return len(hits) >= _QUICK_REPEATS or any(seen.response.cached_tokens for seen in hits)

@@ -1,8 +1,11 @@
+"""The `cancel` check: what a request leaves when its caller hangs up must not reach the next."""
+
 from collections.abc import AsyncIterator
 from typing import Annotated, get_args
 
 from pydantic import Field
 
+from canary.checks import triggers
 from canary.checks.full_check import FullCheck
 from canary.checks.lab import Lab
 from canary.checks.sized import Sized
@@ -13,10 +16,9 @@ from canary.judge.reasons import Untested, WhyUntested
 from canary.model.events import Phase
 from canary.model.observation import Observation
 
-AT_ONCE = 0.5  # seconds from a hang-up to the request that follows it
-
-_LONG_ANSWER = 96  # tokens beyond the usual room, so that there is a decoding to hang up in
-_TRIES, _HANG_UPS_TO_SEE = 4, 2
+_LONG_ANSWER = 96  # tokens beyond the usual limit, so that there is a decoding to hang up in
+_TRIES = 4  # requests, to find out whether one can be hung up on in decoding
+_HANG_UPS_TO_SEE = 2  # among those, since one may succeed by chance
 
 
 class Cancel(Sized):
@@ -45,7 +47,9 @@ class Cancel(Sized):
             yield self.sized(lab, phases=[phase])
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
-        if (rpm := lab.options.rpm) and 60 / rpm * self.tenant_count(lab) > AT_ONCE:
+        """Returns why no request can follow a hang-up in this phase at once, or None."""
+        rpm = lab.options.rpm
+        if rpm and 60 / rpm * self.tenant_count(lab) > triggers.AT_ONCE_SECONDS:
             return Untested("--rpm lets no request follow a hang-up at once", "option")
         # A hang-up tells us nothing of whether this length hangs, so find that out first.
         if self.length(lab) > lab.engine_size.edge:
@@ -55,28 +59,33 @@ class Cancel(Sized):
         return None
 
     async def _answers_come_in_pieces(self, lab: Lab) -> bool:
-        seen = 0
-        for _ in range(_TRIES if lab.streams else 0):
-            seen += (await self._hang_up(lab, lab.prompts.short, 0)).response.hung_up == "decode"
-            if seen == _HANG_UPS_TO_SEE:
-                whole = await lab.ask(lab.prompts.short, role="control")
-                return not 0 < whole.response.answer_tokens <= whole.response.lead_tokens
+        """Sends a few requests, and returns whether an answer can be left while it is decoded."""
+        if not lab.streams:
+            return False
+        hang_ups = 0
+        for _ in range(_TRIES):
+            quitter = await self._hang_up(lab, lab.prompts.short, 0)
+            if quitter.response.hung_up == "decode":
+                hang_ups += 1
+            if hang_ups == _HANG_UPS_TO_SEE:
+                whole = (await lab.ask(lab.prompts.short, role="control")).response
+                came_in_one_piece = 0 < whole.answer_tokens <= whole.lead_tokens
+                return not came_in_one_piece
         return False
 
     async def _hang_up(self, lab: Lab, tokens: int, number: int) -> Observation:
+        """Sends a prompt as a tenant that sends no trials, and hangs up in the check's phase."""
         phase, tenants = self.phases[0], self.tenant_count(lab)
-        return await lab.ask(
-            tokens,
-            "planted-markers" if lab.is_proving else "quoted",
-            tenant=lab.tenant(tenants + (number + 1) % tenants),
-            role="setup",
-            purpose="cancelled",
-            hang_up=phase,
-            stream=phase == "decode" or number % 2 == 0,
-            max_tokens=lab.output_limit_for(tokens) + _LONG_ANSWER * (phase == "decode"),
-        )
+        quitter = lab.tenant(tenants + (number + 1) % tenants)
+        output_limit = lab.output_limit_for(tokens)
+        if phase == "decode":
+            output_limit += _LONG_ANSWER
+        call = await lab.prompt(tokens, "planted-markers" if lab.is_proving else "quoted")
+        call = call.but(stream=number % 2 == 0, max_tokens=output_limit)
+        return await triggers.hang_up(lab, call, phase, quitter)
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        """Sends a prompt just after another tenant's hang-up or, as a control, after none."""
         tokens = self.length(lab)
         call = await lab.prompt(tokens, lab.layout_for(tokens, otherwise="quoted"))
         call = call.but(stream=number // 2 % 2 == 0)
@@ -84,6 +93,4 @@ class Cancel(Sized):
         await lab.send(call, lab.tenant(number % self.tenant_count(lab)), after=quitter)
 
     def triggered(self, seen: Observation) -> bool:
-        if not (quitter := seen.after) or quitter.response.hung_up not in self.phases:
-            return False
-        return seen.request.at - quitter.response.at <= AT_ONCE
+        return triggers.comes_after_a_hang_up(seen, self.phases)

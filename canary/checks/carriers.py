@@ -1,4 +1,4 @@
-"""The parts of a request that can hold its canary, or a marker."""
+"""The carriers: the parts of a request that can hold its canary, or a marker."""
 
 from collections.abc import Sequence
 from typing import Literal, get_args
@@ -44,14 +44,15 @@ NAMES: dict[Carrier, str] = {
     "image": "an image",
 }
 MESSAGES: tuple[Message, ...] = get_args(Message)
-LINES = 3
-
+_LINES = 3  # times that a carrier repeats the sentence with its canary
 _LATER_TURNS = 10  # gateways that keep only the latest messages keep up to 20
 _IN_ORDER: tuple[Message, ...] = (  # as they stand in a request
     *("system-part", "system", "developer", "turn", "reply-part", "conversation"),
     *("result-part", "tool-result", "first-part", "last-part"),
 )
-_ASIDE, _TELL_ME, _LOOK_IT_UP = "That is all.\n", "Tell me something.", "Look up today's note."
+_ASIDE = "That is all.\n"
+_TELL_ME = "Tell me something."
+_LOOK_IT_UP = "Look up today's note."
 _SMALL_TALK = (Part.of("user", "Are you there?"), Part.of("assistant", "Yes."))
 _QUESTIONS = {
     "image": "What is written? Answer with the text only.",
@@ -60,54 +61,63 @@ _QUESTIONS = {
 
 
 async def carrying(lab: Lab, carrier: Carrier, nonce: str, filler: int | None = None) -> Call:
-    """Returns a request whose canary is in this part. Two with one ticket differ only there.
+    """Returns a request whose canary is in this part. Two with one nonce differ only there.
 
     The canary is a marker if the model can list, unless so many lines of `filler` are to follow it.
     """
     canary = await lab.prompts.canary()
-    held = lab.prompts.book.sentence(canary) * LINES
-    held += "".join(map(filler_line, range(filler or 0)))  # gateways fold lines that are alike
-    question = _QUESTIONS.get(carrier, lab.prompts.book.open_questions[1])
     can_be_a_marker = filler is None and carrier not in _QUESTIONS
     is_a_marker = can_be_a_marker and lab.layout_for(lab.prompts.short, otherwise="whole") in LISTS
     if is_a_marker:
-        held, question = marker_line(0, canary), phrases.LIST_QUESTION
-    ask, tell = Part.of("user", _LOOK_IT_UP), Part.of("user", _TELL_ME)
-    tool, part = Part.of("tool", phrases.PLAIN_TOOL), Part.of("text", held)
-    before: list[Part] = []
+        held = marker_line(0, canary)
+        question = phrases.LIST_QUESTION
+    else:
+        held = lab.prompts.book.sentence(canary) * _LINES
+        held += "".join(map(filler_line, range(filler or 0)))  # gateways fold lines that are alike
+        question = _QUESTIONS.get(carrier, lab.prompts.book.open_questions[1])
+    call = lab.prompts.estimated(_parts_with(carrier, canary, held, nonce, question), canary)
+    return call.but(layout="markers", labels=(canary,)) if is_a_marker else call
+
+
+def _parts_with(
+    carrier: Carrier, canary: str, held: str, nonce: str, question: str
+) -> tuple[Part, ...]:
+    """Returns a request's parts, with the text `held` in this carrier and the question last.
+
+    A schema or an image holds the bare canary instead.
+    """
+    ask = Part.of("user", _LOOK_IT_UP)
+    tell = Part.of("user", _TELL_ME)
+    tool = Part.of("tool", phrases.PLAIN_TOOL)
+    part = Part.of("text", held)
+    last = Part.of("user", nonce + question)
     match carrier:
         case "user":
-            question = held + question
+            return (Part.of("user", nonce + held + question),)
         case "last-part":
-            before, nonce, question = [Part.of("text", nonce)], "", held + question
+            return Part.of("text", nonce), Part.of("user", held + question)
         case "first-part":
-            before, nonce = [Part.of("text", nonce + held)], ""
+            return Part.of("text", nonce + held), Part.of("user", question)
         case "system" | "developer" | "tool":
-            before = [Part.of(carrier, held)]
+            return Part.of(carrier, held), last
         case "system-part":
-            before = [part, Part.of("system", _ASIDE)]
+            return part, Part.of("system", _ASIDE), last
         case "schema" | "image":
-            before = [Part.of(carrier, canary)]
+            return Part.of(carrier, canary), last
         case "turn":
-            before = [Part.of("user", held), Part.of("assistant", "Noted.")]
+            return Part.of("user", held), Part.of("assistant", "Noted."), last
         case "reply-part":
-            before = [tell, part, Part.of("assistant", _ASIDE)]
+            return tell, part, Part.of("assistant", _ASIDE), last
         case "conversation":
-            before = [
-                *_SMALL_TALK * 2,
-                tell,
-                Part.of("assistant", held),
-                *_SMALL_TALK * _LATER_TURNS,
-            ]
+            reply = Part.of("assistant", held)
+            return *_SMALL_TALK * 2, tell, reply, *_SMALL_TALK * _LATER_TURNS, last
         case "tool-call":
             arguments = Part.of("tool-call", held.replace("\n", " "))
-            before = [tool, ask, arguments, Part.of("tool-result", _ASIDE)]
+            return tool, ask, arguments, Part.of("tool-result", _ASIDE), last
         case "tool-result":
-            before = [tool, ask, Part.of("tool-result", held)]
+            return tool, ask, Part.of("tool-result", held), last
         case "result-part":
-            before = [tool, ask, part, Part.of("tool-result", _ASIDE)]
-    call = lab.prompts.estimated((*before, Part.of("user", nonce + question)), canary)
-    return call.but(layout="markers", labels=(canary,)) if is_a_marker else call
+            return tool, ask, part, Part.of("tool-result", _ASIDE), last
 
 
 async def with_a_marker_in_each(lab: Lab, messages: Sequence[Message], *, control: bool) -> Call:
@@ -119,11 +129,14 @@ async def with_a_marker_in_each(lab: Lab, messages: Sequence[Message], *, contro
     marked = [name for name in _IN_ORDER if name in messages and name != "last-part"]
     labels = [*await lab.prompts.labels(len(marked), but=canary), canary]
     *lines, last = (marker_line(number, label) for number, label in enumerate(labels))
-    before = [] if control else _parts_holding(dict(zip(marked, lines, strict=True)))
-    opening = "".join(lines) if control else ""
-    if "last-part" in messages and "first-part" not in messages and not control:
-        before.append(Part.of("text", _ASIDE))
-    question = Part.of("user", opening + last + phrases.LIST_QUESTION)
+    if control:
+        before: list[Part] = []
+        last = "".join(lines) + last
+    else:
+        before = _parts_holding(dict(zip(marked, lines, strict=True)))
+        if "last-part" in messages and "first-part" not in messages:
+            before.append(Part.of("text", _ASIDE))  # so that the last message has two parts
+    question = Part.of("user", last + phrases.LIST_QUESTION)
     call = lab.prompts.estimated((*before, question), canary, "markers")
     names = (*(NAMES[name] for name in marked), NAMES["user"])
     return call.but(labels=tuple(labels), marker_parts=names, repeat=True)
@@ -133,17 +146,19 @@ def _parts_holding(lines: dict[Message, str]) -> list[Part]:
     """Returns the parts that come before the question, each with its line."""
 
     def message(kind: str, whole: Message, piece: Message) -> list[Part]:
+        """Returns a message with the line of `whole`, after a part with any line of `piece`."""
         first = [Part.of("text", lines[piece])] if piece in lines else []
         return [*first, Part.of(kind, lines.get(whole, _ASIDE))]
 
     parts: list[Part] = []
-    if has_a_result := not lines.keys().isdisjoint({"tool-result", "result-part"}):
+    has_a_result = "tool-result" in lines or "result-part" in lines
+    if has_a_result:
         parts.append(Part.of("tool", phrases.PLAIN_TOOL))
-    if not lines.keys().isdisjoint({"system", "system-part"}):
+    if "system" in lines or "system-part" in lines:
         parts += message("system", "system", "system-part")
     if "developer" in lines:
         parts.append(Part.of("developer", lines["developer"]))
-    if not lines.keys().isdisjoint({"turn", "conversation", "reply-part"}):
+    if lines.keys() & {"turn", "conversation", "reply-part"}:
         parts.append(Part.of("user", lines.get("turn", _TELL_ME)))
         parts += message("assistant", "conversation", "reply-part")
     if "conversation" in lines:
@@ -159,6 +174,7 @@ def _parts_holding(lines: dict[Message, str]) -> list[Part]:
 
 
 async def why_no_place(lab: Lab, carrier: Carrier) -> str | None:
+    """Returns why the API cannot take a request with this carrier, or None if it can."""
     if lab.dialect.kinds.issuperset((await carrying(lab, carrier, "")).kinds):
         return None
     return f"the {lab.dialect.name} API has no place for {NAMES[carrier]}"

@@ -6,6 +6,11 @@ engine that spoils one page in 300 fades in just the same way. That never passes
 
 Lists of markers fade far sooner than the open question does. Where they fade, the run claims less:
 that question takes their place.
+
+`investigate` is asked afresh after each round. It goes through those questions in turn, and returns
+a finding, or the requests that the first open one needs. `find` looks for the length at which the
+misses begin. It bisects, on a log scale, between a short prompt and the trials' length, with a
+sequential test at each step. Once the bracket is narrow, it compares the bracket's two ends.
 """
 
 import math
@@ -35,93 +40,175 @@ UNREAD_SPAN = Code(
 )
 BISECTING = "bisect"  # the purpose of a sample
 
-_USUAL_TRIALS = 8
+_A_QUOTED_TRIAL = FollowUp("trial", 1, "quoted")
+
+_USUAL_TRIALS = 8  # the fewest that count as planned, for each replica
+_FEWEST_LACKING = 12  # trials that an undecided result says it lacks
 _STANDS_OUT = 4  # misses in one place, before their cause is looked for
+_CLEAR_TRIALS = 3 * _STANDS_OUT  # with so many trials, those misses are taken to be no accident
+_NEARLY_SURE = 100 * stats.SURE  # and so they are with fewer, if their chance is this small
 _FAR_APART = 3  # times the other replicas' rate of misses
+_OFTEN = 0.5  # the least rate of misses of a replica that stands apart
 _UNSHARED = 0.02  # a chance so small says that the controls do not share the misses
-_MORE_CONTROLS = 32
+_MORE_CONTROLS = 32  # in a round, where the model misses short prompts too
+# Enough canaries are quoted that a fault of nearly the open question's rate would show in them.
+_NEARLY_AS_OFTEN = 0.8  # of that rate
+_QUOTED_UNSEEN = 0.001  # the chance that it would not
+# Times the planned trials that are sent before the cause is left open.
+_PATIENCE_IF_UNSHARED = 3
+_PATIENCE = 6
+_PATIENCE_WITH_A_WEAK_MODEL = 12
+
 _NARROW = 1.12  # the ratio of two lengths between which a model's own weakness barely grows
 _JUMP = 3  # at a change point, the rate of misses is multiplied by more than this
 # Far under the usual level, since the bisection picks the two lengths by their first answers.
 _CHANGE_BY_CHANCE = 1e-5
-_SIDE_BY_CHANCE = 0.01
-_MISSES_TO_COMPARE = 10
+_SIDE_BY_CHANCE = 0.01  # the chance of putting a length on the wrong side of the onset
+_MOST_ODDS = 15  # at most, the ratio of the two rates that the sequential test tells apart
+_MISSES_TO_COMPARE = 10  # a length has enough samples once so many are expected at the top's rate
 _LISTS_AT_ONCE = 4  # it takes about so many to tell on which side of the onset a length lies
-# The bisection may cost as much as the planned trials, or so many times that while it looks sharp.
-_WHILE_SHARP, _SHARP_RATE = 12, 0.2
+_CONTROLS_FOR_A_SAMPLE = 4  # at most, to show that the upper end misses more than the controls do
+# What the search may cost, in times the planned trials' tokens.
+_WHILE_SHARP = 12  # while the onset looks sharp
+_OTHERWISE = 0.5
+_SHARP_RATE = 0.2  # the least rate of misses at which an onset can look sharp
 
 
 @dataclass(frozen=True)
 class ChangePoint:
+    """The answers at two close lengths, between which the misses begin."""
+
     below: list[Observation]
     above: list[Observation]
 
 
 def investigate(comparison: Comparison, usual: FollowUp) -> Finding | Undecided:
-    index, worst, missed = comparison.index, comparison.worst, comparison.shown
-    planned = max(_USUAL_TRIALS, comparison.experiment.trials, _USUAL_TRIALS * index.replicas)
-    quoted = misses(t for t in comparison.observations if t.request.layout in QUOTING).total
-    quoted = max(quoted, planned * comparison.experiment.design.closed)  # it is owed none
-    quoting = FollowUp("trial", 1, "quoted")
-    if any(seen.is_partly_read for seen in missed) and all(map(index.lost_some_pages, missed)):
-        quoted = planned  # the last line was read, so a quoted canary would show nothing
+    """Lays the trials' misses on the engine, or says what it takes to tell whose they are.
 
-    def doubt(follow_up: FollowUp, *, is_sure_to_tell: bool = False) -> Undecided:
-        cause = f"{comparison}; that is too much to pass, and too little to be sure of"
-        lacking = max(12, len(comparison.observations))
-        reason = Reason(cause, MORE_TRIALS)
-        may_be_the_model = not is_sure_to_tell and worst.layout not in LISTS
+    `usual` is what the judge would ask for next of any other symptom.
+    """
+    return _Inquiry(comparison, usual).decide()
+
+
+class _Inquiry:
+    """One pass through the questions of `investigate`."""
+
+    def __init__(self, comparison: Comparison, usual: FollowUp) -> None:
+        self.comparison = comparison
+        self.usual = usual
+        self.index = comparison.index
+        self.worst = comparison.worst  # the layout that misses most
+        self.missed = comparison.shown
+        self.planned = max(
+            _USUAL_TRIALS, comparison.experiment.trials, _USUAL_TRIALS * self.index.replicas
+        )
+        self.quoted = self._quoted_trials()
+
+    def _quoted_trials(self) -> int:
+        """Returns how many trials quoted their canary. Where none is owed, it is all planned."""
+        missed = self.missed
+        is_partly_read = any(seen.is_partly_read for seen in missed)
+        if is_partly_read and all(map(self.index.lost_some_pages, missed)):
+            return self.planned  # the last line was read, so a quoted canary would show nothing
+        quoted = misses(t for t in self.comparison.observations if t.request.layout in QUOTING)
+        if self.comparison.experiment.design.closed:
+            return max(quoted.total, self.planned)
+        return quoted.total
+
+    def decide(self) -> Finding | Undecided:
+        """Returns the outcome of the first question that is open, or that shows a fault."""
+        needs_controls = self.usual.role == "control"
+        if needs_controls and len(self.missed) < 2:
+            return self._undecided(self.usual)
+        if self.quoted < min(len(self.missed), self.planned):  # one is owed for each miss
+            return self._undecided(_A_QUOTED_TRIAL, is_sure_to_tell=not self.quoted)
+        if outcome := self._against_other_replicas():
+            return outcome
+        if needs_controls:
+            return self._undecided(self.usual)
+        stands_out = self._stands_out()
+        if stands_out and (outcome := self._by_length()):
+            return outcome
+        if follow_up := self._before_giving_up(has_searched=stands_out):
+            return self._undecided(follow_up)
+        return self._left_open()
+
+    def _against_other_replicas(self) -> Finding | Undecided | None:
+        """Returns a finding, or asks for more trials, if this replica misses far more often."""
+        worst = self.worst
+        others = self.index.peers_of(self.comparison.experiment)
+        peers = misses(seen for seen in others if seen.request.layout == worst.layout)
+        if not peers.total or worst.trials.rate < max(_OFTEN, _FAR_APART * peers.rate):
+            return None
+        if stats.chance(worst.trials, peers) > stats.SURE:
+            return self._undecided(FollowUp("trial", 1, worst.layout), is_sure_to_tell=True)
+        against = f"{peers} on the other replicas"
+        return _finding(self.comparison, self.missed, worst.trials, against)
+
+    def _stands_out(self) -> bool:
+        """Returns whether the misses are many and clear enough to look for where they begin."""
+        trials = self.worst.trials
+        is_clear = trials.total >= _CLEAR_TRIALS or self.comparison.chance() <= _NEARLY_SURE
+        return trials.events >= _STANDS_OUT and is_clear
+
+    def _by_length(self) -> Finding | Undecided | None:
+        """Returns a finding if the misses begin at one length, or what that search still needs."""
+        worst = self.worst
+        owed = stats.trials_to_see(_NEARLY_AS_OFTEN * worst.trials.rate, unseen=_QUOTED_UNSEEN)
+        if self.quoted < min(self.planned, owed):
+            return self._undecided(_A_QUOTED_TRIAL)
+        trials = [t for t in self.comparison.observations if t.request.layout == worst.layout]
+        match find(self.index, worst, trials, self.planned):
+            case FollowUp() as follow_up:
+                return self._undecided(follow_up)
+            case ChangePoint(below, above):
+                missed = {*self.missed, *(seen for seen in above if seen.missed)}
+                in_order = sorted(missed, key=lambda seen: seen.id)
+                against = f"{misses(below)} at {lengths_of(below)}"
+                return _finding(self.comparison, in_order, misses(above), against, above)
+        return None
+
+    def _before_giving_up(self, *, has_searched: bool) -> FollowUp | None:
+        """Returns the requests that may yet clear the misses or explain them, if any are left."""
+        comparison, worst = self.comparison, self.worst
+        is_unshared = stats.chance_at_one_look(worst.trials, worst.controls) <= _UNSHARED
+        declines = misses(self.index.shared_controls("quoted")).events > 1
+        misses_anyway = declines or comparison.controls.events >= _STANDS_OUT
+        if is_unshared:
+            patience = _PATIENCE_IF_UNSHARED
+        elif misses_anyway:
+            patience = _PATIENCE_WITH_A_WEAK_MODEL
+        else:
+            patience = _PATIENCE
+        more_could_tell = not (has_searched and is_unshared)
+        if more_could_tell and comparison.trials.total + self.quoted < patience * self.planned:
+            return self.usual
+        if misses_anyway and worst.controls.total < CONTROLS_TO_DECIDE:
+            return FollowUp("control", _MORE_CONTROLS, worst.layout)  # these may have been lucky
+        return _A_QUOTED_TRIAL if self.quoted < self.planned else None
+
+    def _undecided(self, follow_up: FollowUp, *, is_sure_to_tell: bool = False) -> Undecided:
+        """Returns the result that asks for these further requests."""
+        cause = f"{self.comparison}; that is too much to pass, and too little to be sure of"
         return Undecided(
-            reason, follow_up, lacking, tuple(missed), may_be_the_model=may_be_the_model
+            Reason(cause, MORE_TRIALS),
+            follow_up,
+            max(_FEWEST_LACKING, len(self.comparison.observations)),
+            tuple(self.missed),
+            may_be_the_model=not is_sure_to_tell and self.worst.layout not in LISTS,
         )
 
-    if usual.role == "control" and len(missed) < 2:
-        return doubt(usual)
-    if quoted < len(missed) and (len(missed) > 1 or not quoted) and quoted < planned:
-        return doubt(quoting, is_sure_to_tell=not quoted)
-    peers = misses(
-        p for p in index.peers_of(comparison.experiment) if p.request.layout == worst.layout
-    )
-    if peers.total and worst.trials.rate >= max(0.5, _FAR_APART * peers.rate):
-        if stats.chance(worst.trials, peers) > stats.SURE:
-            return doubt(FollowUp("trial", 1, worst.layout), is_sure_to_tell=True)
-        return _finding(comparison, missed, worst.trials, f"{peers} on the other replicas")
-    if usual.role == "control":
-        return doubt(usual)
-    is_clear = worst.trials.total >= 3 * _STANDS_OUT or comparison.chance() <= 100 * stats.SURE
-    if worst.trials.events >= _STANDS_OUT and is_clear:
-        if quoted < min(planned, stats.trials_to_see(0.8 * worst.trials.rate, unseen=0.001)):
-            return doubt(quoting)
-        trials = [t for t in comparison.observations if t.request.layout == worst.layout]
-        match find(index, worst, trials, planned):
-            case FollowUp() as follow_up:
-                return doubt(follow_up)
-            case ChangePoint(below, above):
-                found = sorted(
-                    {*missed, *(each for each in above if each.missed)}, key=lambda s: s.id
-                )
-                against = f"{misses(below)} at {lengths_of(below)}"
-                return _finding(comparison, found, misses(above), against, above)
-    is_unshared = stats.chance_at_one_look(worst.trials, worst.controls) <= _UNSHARED
-    has_searched = worst.trials.events >= _STANDS_OUT and is_clear and is_unshared
-    declines = misses(index.shared_controls("quoted")).events > 1
-    misses_anyway = declines or comparison.controls.events >= _STANDS_OUT
-    patience = 3 if is_unshared else 12 if misses_anyway else 6
-    if not has_searched and comparison.trials.total + quoted < patience * planned:
-        return doubt(usual)
-    if misses_anyway and worst.controls.total < CONTROLS_TO_DECIDE:
-        return doubt(FollowUp("control", _MORE_CONTROLS, worst.layout))  # these may have been lucky
-    if quoted < planned:
-        return doubt(quoting)
-    reason = Reason(
-        f"{comparison}. The cause may be a model that fades with length, or an engine that spoils "
-        "some of its pages",
-        "Scan a stronger model on the same engine. Or pass --echo-only for the narrower claim, "
-        "that each prompt's last line is read.",
-    )
-    if lists := tuple(seen for seen in missed if seen.request.markers):
-        return Undecided(reason, anomalies=lists, lists_fade=True)
-    return Undecided(reason, anomalies=tuple(missed), may_be_the_model=True)
+    def _left_open(self) -> Undecided:
+        """Returns the last result, where no further request could tell whose the misses are."""
+        reason = Reason(
+            f"{self.comparison}. The cause may be a model that fades with length, or an engine "
+            "that spoils some of its pages",
+            "Scan a stronger model on the same engine. Or pass --echo-only for the narrower claim, "
+            "that each prompt's last line is read.",
+        )
+        if lists := tuple(seen for seen in self.missed if seen.request.markers):
+            return Undecided(reason, anomalies=lists, lists_fade=True)
+        return Undecided(reason, anomalies=tuple(self.missed), may_be_the_model=True)
 
 
 def _finding(
@@ -131,10 +218,14 @@ def _finding(
     against: str,
     where: list[Observation] | None = None,
 ) -> Finding:
+    """Returns the finding that a part of long prompts is lost.
+
+    `tally` counts the misses among the answers `where`, and `against` words what they were compared
+    with.
+    """
     place = "start" if comparison.worst.layout == "dense" else comparison.worst.layout
-    part, lacked = f"The {place}", "the canary placed there"
-    if place in LISTS:
-        part, lacked = "A part", "some of their markers"
+    part = "A part" if place in LISTS else f"The {place}"
+    lacked = "some of their markers" if place in LISTS else "the canary placed there"
     return UNREAD_SPAN.finding(
         f"{part} of long prompts is not read: {tally} answers at "
         f"{lengths_of(where or missed)} lacked {lacked}, against {against}.",
@@ -145,58 +236,108 @@ def _finding(
 def find(
     index: Index, worst: Stratum, trials: list[Observation], planned: int
 ) -> ChangePoint | FollowUp | None:
-    """`trials` are of one length and of `worst`'s layout. None means that none was found."""
-    layout, top = worst.layout, max(trial.tokens for trial in trials)
+    """Returns where the misses begin, or the samples that the search needs next, or None.
+
+    `trials` are of one length and of `worst`'s layout. None means that the misses grow slowly, or
+    that the search has cost all that it may.
+    """
     if worst.trials.rate <= _JUMP * worst.controls.rate:
         return None
-    enough = math.ceil(_MISSES_TO_COMPARE / worst.trials.rate)
-    low, high, spent = index.short, top, 0
-    under: list[Observation] = []
+    return _Search(index, worst, trials, planned).run()
 
-    def at(tokens: int) -> list[Observation]:
-        return trials if tokens == top else index.samples(tokens, layout)
 
-    def more(tokens: int, count: int) -> FollowUp | None:
-        is_sharp = (
-            min(worst.trials.rate, 2 * misses(at(high)).rate) >= max(_SHARP_RATE, worst.trials.rate)
-            and stats.chance_at_one_look(misses(under), worst.controls) > stats.UNSEEN
-        )
-        if spent + (len(trials) - planned) * top >= planned * top * (
-            _WHILE_SHARP if is_sharp else 0.5
-        ):
+class _Search:
+    """The bisection of `find`. It is made afresh each time, from the samples that are recorded."""
+
+    def __init__(
+        self, index: Index, worst: Stratum, trials: list[Observation], planned: int
+    ) -> None:
+        self.index = index
+        self.worst = worst
+        self.trials = trials
+        self.planned = planned
+        self.top = max(trial.tokens for trial in trials)
+        self.low = index.short  # the onset lies between this length and `high`
+        self.high = self.top
+        self.spent = 0  # tokens, of samples
+        self.under: list[Observation] = []  # the samples that were found to lie under the onset
+
+    def run(self) -> ChangePoint | FollowUp | None:
+        """Narrows the bracket as far as the samples go, and then compares its two ends."""
+        enough = math.ceil(_MISSES_TO_COMPARE / self.worst.trials.rate)
+        while self.high > _NARROW * self.low:
+            middle = round(math.sqrt(self.low * self.high))
+            samples = self._at(middle)
+            self.spent += middle * len(samples)
+            is_above = _misses_like_the_top(samples, self.worst, 2 * enough)
+            if is_above is None:
+                return self._more(middle, max(1, enough // 8))
+            if is_above:
+                self.high = middle
+            else:
+                self.low = middle
+                self.under += samples
+        return self._compare_the_ends(enough)
+
+    def _compare_the_ends(self, enough: int) -> ChangePoint | FollowUp | None:
+        """Returns a change point if the misses jump within the bracket, or asks for more samples.
+
+        It returns None once each end has `enough` samples, and they show a slow growth.
+        """
+        worst, low, high = self.worst, self.low, self.high
+        below, above = misses(self._at(low)), misses(self._at(high))
+        jumps = above.rate > _JUMP * below.rate
+        if jumps and stats.chance_at_one_look(above, below) <= _CHANGE_BY_CHANCE:
+            if stats.chance_at_any_look(above, worst.controls) <= stats.SURE:
+                return ChangePoint(self._at(low), self._at(high))
+            if worst.controls.total < _CONTROLS_FOR_A_SAMPLE * above.total:
+                return FollowUp("control", worst.controls.total, worst.layout)
+        fewest = min(below.total, above.total)
+        if fewest >= enough and _grows_slowly(below, above, worst.trials):
             return None
-        if tokens == top:
+        if low == self.index.short:  # it was never the middle, so its samples are not counted yet
+            self.spent += low * len(self._at(low))
+        return self._more(low if below.total < above.total else high, max(1, fewest // 4))
+
+    def _at(self, tokens: int) -> list[Observation]:
+        """Returns the answers at this length."""
+        return self.trials if tokens == self.top else self.index.samples(tokens, self.worst.layout)
+
+    def _more(self, tokens: int, count: int) -> FollowUp | None:
+        """Asks for so many more answers at this length, unless the search has cost all it may."""
+        layout = self.worst.layout
+        spent = self.spent + (len(self.trials) - self.planned) * self.top
+        times = _WHILE_SHARP if self._looks_sharp() else _OTHERWISE
+        if spent >= self.planned * self.top * times:
+            return None
+        if tokens == self.top:
             return FollowUp("trial", count, layout)
-        count = max(count, _LISTS_AT_ONCE) if layout in LISTS else count
+        if layout in LISTS:
+            count = max(count, _LISTS_AT_ONCE)
         return FollowUp("sample", count, layout, tokens, BISECTING)
 
-    while high > _NARROW * low:
-        middle = round(math.sqrt(low * high))
-        spent += middle * len(at(middle))
-        is_above = _misses_like_the_top(at(middle), worst, 2 * enough)
-        if is_above is None:
-            return more(middle, max(1, enough // 8))
-        low, high = (low, middle) if is_above else (middle, high)
-        under += [] if is_above else at(middle)
+    def _looks_sharp(self) -> bool:
+        """Returns whether the misses so far look like a step, and not like a slope.
 
-    below, above = misses(at(low)), misses(at(high))
-    jumps = above.rate > _JUMP * below.rate
-    if jumps and stats.chance_at_one_look(above, below) <= _CHANGE_BY_CHANCE:
-        if stats.chance_at_any_look(above, worst.controls) <= stats.SURE:
-            return ChangePoint(at(low), at(high))
-        if worst.controls.total < 4 * above.total:
-            return FollowUp("control", worst.controls.total, layout)
-    if min(below.total, above.total) >= enough and _grows_slowly(below, above, worst.trials):
-        return None
-    spent += low * len(at(low)) * (low == index.short)
-    count = max(1, min(below.total, above.total) // 4)
-    return more(low if below.total < above.total else high, count)
+        They are common at the top, at least half as common at the bracket's upper end, and under
+        the bracket no commoner than in the controls.
+        """
+        top_rate = self.worst.trials.rate
+        return (
+            top_rate >= _SHARP_RATE
+            and 2 * misses(self._at(self.high)).rate >= top_rate
+            and stats.chance_at_one_look(misses(self.under), self.worst.controls) > stats.UNSEEN
+        )
 
 
 def _misses_like_the_top(samples: list[Observation], worst: Stratum, most: int) -> bool | None:
-    """Wald's sequential test. It stops at its first decision, so later answers cannot undo it."""
+    """Returns True if samples miss as the trials do, False if as the controls do, or None.
+
+    It is Wald's sequential test, cut off after `most` samples. It stops at its first decision, so
+    later answers cannot undo it.
+    """
     high_rate = (worst.trials.rate + worst.controls.rate) / 2  # the top's rate may be overstated
-    low_rate = max(worst.controls.rate, high_rate / 15)  # so that one miss never decides
+    low_rate = max(worst.controls.rate, high_rate / _MOST_ODDS)  # so that one miss never decides
     score = 0.0
     for count, seen in enumerate((each for each in samples if each.hit_or_missed), 1):
         score += math.log(high_rate / low_rate if seen.missed else (1 - high_rate) / (1 - low_rate))
@@ -206,7 +347,7 @@ def _misses_like_the_top(samples: list[Observation], worst: Stratum, most: int) 
 
 
 def _grows_slowly(below: stats.Tally, above: stats.Tally, top: stats.Tally) -> bool:
-    """The misses have begun below the bracket, or go on growing above it."""
+    """Returns whether the misses have begun below the bracket, or go on growing above it."""
     begun_below = below.events >= 2 and above.rate <= _JUMP * below.rate
     grows_above = top.rate > _JUMP * above.rate
     return begun_below or (grows_above and stats.chance_at_one_look(top, above) <= _SIDE_BY_CHANCE)

@@ -16,8 +16,11 @@ from canary.judge.results import FollowUp, Undecided
 from canary.model.finding import Finding
 from canary.model.observation import Observation
 
-_TRIALS_TO_TELL, _MOST_TRIALS = 16, 32
-_CONTROLS_TO_TELL, _MOST_CONTROLS = 16, 64
+_TRIALS_TO_TELL = 16  # before their rate of misses is looked at
+_MOST_TRIALS = 32  # it bounds the cost of a collapse that stays unsure
+_TRIALS_IN_A_ROUND = 4
+_CONTROLS_TO_TELL = 16  # before their rate is looked at; also those of each further round
+_MOST_CONTROLS = 64  # it bounds that cost too
 COLLAPSE = 0.5  # the share of answers that must miss
 _COLLAPSE_OF_A_WEAK_MODEL = 0.9  # one that cannot list markers; SmolLM2-135M has missed 12 of 16
 _STEADY = 0.25  # the share of plain answers that may miss
@@ -35,28 +38,40 @@ def says_something_else(seen: Observation) -> bool | None:
 
 
 def investigate(comparison: Comparison, usual: FollowUp) -> Finding | Undecided:
-    """Decides whether the trials have collapsed, or says what it takes to tell."""
+    """Returns a finding if the trials have collapsed, or what it takes to tell.
+
+    Misses that are no collapse are put down to the model.
+    """
+    least = COLLAPSE if comparison.index.history.markers else _COLLAPSE_OF_A_WEAK_MODEL
     trials, controls, layout = comparison.trials, comparison.controls, comparison.worst.layout
     role: Literal["match", "control"] = "match" if comparison.symptom.matched else "control"
-
-    def doubt(follow_up: FollowUp) -> Undecided:
-        cause = f"{comparison}; that is too much to pass, and too little to be sure of"
-        return Undecided(
-            Reason(cause, MORE_TRIALS), follow_up, follow_up.count, tuple(comparison.shown)
-        )
-
-    least = COLLAPSE if comparison.index.history.markers else _COLLAPSE_OF_A_WEAK_MODEL
     if trials.total < _TRIALS_TO_TELL:
-        return doubt(FollowUp("trial", min(4, _TRIALS_TO_TELL - trials.total)))
-    if trials.rate >= least and controls.total < _CONTROLS_TO_TELL:
-        return doubt(FollowUp(role, _CONTROLS_TO_TELL - controls.total, layout))
-    if trials.rate >= least and controls.rate <= _STEADY:
-        if comparison.chance() <= stats.SURE:
-            return comparison.symptom.finding(comparison)
-        if controls.total < _MOST_CONTROLS:
-            return doubt(FollowUp(role, _CONTROLS_TO_TELL, layout))
-        if trials.total < _MOST_TRIALS:
-            return doubt(FollowUp("trial", 4))
+        count = min(_TRIALS_IN_A_ROUND, _TRIALS_TO_TELL - trials.total)
+        return _undecided(comparison, FollowUp("trial", count))
+    if trials.rate < least:
+        return _put_down_to_the_model(comparison)
+    if controls.total < _CONTROLS_TO_TELL:
+        return _undecided(comparison, FollowUp(role, _CONTROLS_TO_TELL - controls.total, layout))
+    if controls.rate > _STEADY:
+        return _put_down_to_the_model(comparison)
+    if comparison.chance() <= stats.SURE:
+        return comparison.symptom.finding(comparison)
+    if controls.total < _MOST_CONTROLS:
+        return _undecided(comparison, FollowUp(role, _CONTROLS_TO_TELL, layout))
+    if trials.total < _MOST_TRIALS:
+        return _undecided(comparison, FollowUp("trial", _TRIALS_IN_A_ROUND))
+    return _put_down_to_the_model(comparison)
+
+
+def _undecided(comparison: Comparison, follow_up: FollowUp) -> Undecided:
+    """Returns the result that asks for these further requests."""
+    cause = f"{comparison}; that is too much to pass, and too little to be sure of"
+    reason = Reason(cause, MORE_TRIALS)
+    return Undecided(reason, follow_up, follow_up.count, tuple(comparison.shown))
+
+
+def _put_down_to_the_model(comparison: Comparison) -> Undecided:
+    """Returns the result that excuses the experiment, as one that this model cannot do."""
     reason = Reason(f"{comparison}, which the model itself may cause", "")
     return Undecided(reason, not_tested="excused", is_put_down_to_the_model=True)
 

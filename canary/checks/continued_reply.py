@@ -1,3 +1,6 @@
+"""The `continued-reply` check: turns that match another tenant's must not bring in its state."""
+
+from canary.checks import triggers
 from canary.checks.conversation import has_only_words_of, strings_in
 from canary.checks.full_check import FullCheck
 from canary.checks.lab import Lab
@@ -7,7 +10,7 @@ from canary.model.observation import Observation
 from canary.prompts import phrases
 
 _SENTENCE = "Note {number} was filed under the usual heading."
-_TRIES = 3
+_TRIES = 3  # first turns, to get one reply that may be sent back
 
 
 def reply_if_quoted(kept: Kept) -> str | None:
@@ -27,7 +30,8 @@ class ContinuedReply(FullCheck):
     trigger = "a real reply to another tenant, among its earlier turns"
     cause = "A cache of conversations finds its state by the turns, and ignores the system prompt."
     fix = "Key that state on the caller and on the system prompt too."
-    usual_trials, usual_tenants = 8, 1
+    usual_trials = 8
+    usual_tenants = 1
     uses_markers = False
     has_trials_for_each_key = True
     mixes_stream_modes = True
@@ -41,6 +45,7 @@ class ContinuedReply(FullCheck):
         return "a real reply, continued under another system prompt"
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
+        """Returns why no reply can be continued, or None once the model has given one that can."""
         if not lab.dialect.kinds >= {"system", "assistant"}:
             return f"the {lab.dialect.name} API has no place for a system prompt and a reply"
         if why := await self.why_controls_fail(lab, "the system prompt of a conversation"):
@@ -51,14 +56,18 @@ class ContinuedReply(FullCheck):
         return "the model adds words of its own to a reply, and those are never sent back"
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """A control continues a reply that nobody was given."""
-        message, stream, first = _message(lab), number % 2 == 0, None
-        reply = message.text.split('"')[1]
+        """Gets a real reply, and continues it under a system prompt with a new canary.
+
+        A control continues a reply that nobody was given.
+        """
+        message = _message(lab)
+        stream = number % 2 == 0
+        reply = message.text.split('"')[1]  # the sentence that it asks for
+        first = None  # without it, the trial goes ahead and has not met its trigger
         if not control:
-            first = await _first_turn(lab, message, stream=stream)
-            if not (real := lab.recall(first, reply_if_quoted)):
-                first = None  # the trial goes ahead, and has not met its trigger
-            reply = real or reply
+            turn = await _first_turn(lab, message, stream=stream)
+            if real := lab.recall(turn, reply_if_quoted):
+                first, reply = turn, real
             await lab.let_store()
         canary = await lab.prompts.canary()
         question = Part.of("user", lab.prompts.book.open_questions[lab.prompts.open_question])
@@ -71,10 +80,11 @@ class ContinuedReply(FullCheck):
         return False
 
     def triggered(self, seen: Observation) -> bool:
-        return seen.after is not None and seen.after.answered
+        return triggers.comes_after_an_answer(seen)
 
 
 def _message(lab: Lab) -> Part:
+    """Returns a message that asks for one sentence, with a new number, to be repeated."""
     number = lab.prompts.nonce().split()[1].rstrip(".")
     return Part.of("user", f'{phrases.SAY_IT_ONCE} "{_SENTENCE.format(number=number)}"')
 
@@ -84,6 +94,7 @@ def _system_prompt(lab: Lab, canary: str) -> Part:
 
 
 async def _first_turn(lab: Lab, message: Part, *, stream: bool) -> Observation:
+    """Sends the message under a system prompt with a new canary, and keeps the reply."""
     canary = await lab.prompts.canary()
     call = lab.prompts.estimated((_system_prompt(lab, canary), message), canary)
     call = call.but(expects="anything", cacheable=True, is_kept=True, stream=stream)

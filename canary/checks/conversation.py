@@ -1,7 +1,11 @@
+"""The `conversation` check: state that is kept between turns must stay with its conversation."""
+
+import math
 import re
 from collections.abc import AsyncIterator
 from typing import Any
 
+from canary.checks import triggers
 from canary.checks.full_check import FullCheck
 from canary.checks.lab import Lab
 from canary.judge.reasons import WhyUntested
@@ -12,19 +16,18 @@ from canary.model.observation import Observation
 from canary.prompts import phrases
 
 _TURNS = 4  # after the first; the last request then has ten messages or more
-_HELD_LINES = 2
+_HELD_LINES = 2  # with the canary, in the first turn
 _RULES = "Answer in one sentence.\n"
 
 
 def reply_if_all_ours(kept: Kept) -> str | None:
     """Returns the reply, unless it has a word that its request lacked: that may be a customer's."""
-    return (
-        kept.text.strip() if has_only_words_of(" ".join(strings_in(kept.sent)), kept.text) else None
-    )
+    sent = " ".join(strings_in(kept.sent))
+    return kept.text.strip() if has_only_words_of(sent, kept.text) else None
 
 
 def has_only_words_of(sent: str, reply: str) -> bool:
-    """The reply's last word may have been cut."""
+    """Returns whether a reply has several words, all from `sent`. Its last may have been cut."""
     known = set(re.findall(r"\w+", sent.lower()))
     *words, last = re.findall(r"\w+", reply.lower()) or [""]
     is_known = set(words) <= known and any(word.startswith(last) for word in known)
@@ -32,8 +35,14 @@ def has_only_words_of(sent: str, reply: str) -> bool:
 
 
 def strings_in(value: Any) -> list[str]:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return [value] if isinstance(value, str) else [s for each in inner for s in strings_in(each)]
+    """Returns every string among the values of a JSON document, at any depth."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [text for each in value for text in strings_in(each)]
+    return []
 
 
 class Conversation(FullCheck):
@@ -44,7 +53,8 @@ class Conversation(FullCheck):
     trigger = "an answer to the turn before it"
     cause = "State that is kept between turns is found by only a part of the conversation."
     fix = "Key that state on the caller and on the whole conversation."
-    usual_trials, usual_tenants = 64, 2
+    usual_trials = 64
+    usual_tenants = 2
     uses_markers = False
     mixes_stream_modes = True
 
@@ -52,9 +62,10 @@ class Conversation(FullCheck):
 
     @property
     def label(self) -> str:
-        return "turns of a conversation" + ", with tools" * self.with_tools
+        return "turns of a conversation" + (", with tools" if self.with_tools else "")
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
+        """Yields itself and, if that cannot be tested with tools, the same without."""
         yield self
         if lab.was_skipped and self.with_tools and "assistant" in lab.dialect.kinds:
             yield self.where(with_tools=False)
@@ -65,29 +76,37 @@ class Conversation(FullCheck):
         return await self.why_controls_fail(lab, self.label)
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        """Sends conversations that share one system prompt. Each later turn is a trial."""
         nonce = lab.prompts.nonce()
         if follow_up.role == "match":
             await lab.together(1, follow_up.count, lambda job: self._all_at_once(lab))
         else:
-            talks, tenants = -(-follow_up.count // _TURNS), self.tenant_count(lab)
+            talks = math.ceil(follow_up.count / _TURNS)
+            tenants = self.tenant_count(lab)
             await self.stock_canaries(lab, talks)
             await lab.together(tenants, talks, lambda job: self._talk(lab, job, nonce))
 
     async def _talk(self, lab: Lab, number: int, nonce: str) -> None:
-        canary, tenant = await lab.prompts.canary(), lab.tenant(number % self.tenant_count(lab))
-        parts, before = [*self._opening(nonce), _first_turn(lab, canary)], None
+        """Holds one conversation, turn by turn. Its first turn is a control.
+
+        A reply is sent back as it came only if all its words are ours.
+        """
+        canary = await lab.prompts.canary()
+        tenant = lab.tenant(number % self.tenant_count(lab))
+        parts = [*self._opening(nonce), _first_turn(lab, canary)]
+        before = None
         for turn in range(_TURNS + 1):
             call = lab.prompts.estimated(tuple(parts), canary)
             call = call.but(cacheable=True, repeat=True, is_kept=True, stream=number % 2 == 0)
             role: Role = "trial" if before else "match"
             before = await lab.send(call, tenant, role=role, after=before)
-            reply = usual = lab.prompts.book.sentence(canary).strip()
+            reply = lab.prompts.book.sentence(canary).strip()
             if before.reading == "read" and turn < _TURNS:
-                reply = lab.recall(before, reply_if_all_ours, usual)
+                reply = lab.recall(before, reply_if_all_ours, otherwise=reply)
             parts += self._next_turn(lab, reply, turn)
 
     async def _all_at_once(self, lab: Lab) -> None:
-        """A control is a conversation as long, whose earlier turns were never sent."""
+        """Sends a control: a conversation as long, whose earlier turns were never sent."""
         canary = await lab.prompts.canary()
         parts = [*self._opening(lab.prompts.nonce()), _first_turn(lab, canary)]
         for turn in range(_TURNS - lab.turn() % _TURNS):
@@ -95,10 +114,15 @@ class Conversation(FullCheck):
         await lab.send(lab.prompts.estimated(tuple(parts), canary))
 
     def _opening(self, nonce: str) -> list[Part]:
-        tools = [Part.of("tool", phrases.PLAIN_TOOL)] * self.with_tools
+        """Returns the parts before the first turn: any tool, and the system prompt."""
+        tools = [Part.of("tool", phrases.PLAIN_TOOL)] if self.with_tools else []
         return [*tools, Part.of("system", nonce + _RULES)]
 
     def _next_turn(self, lab: Lab, reply: str, turn: int) -> list[Part]:
+        """Returns the parts that follow this turn: its reply, and the next question.
+
+        With tools, the second turn also gets a tool's result, and the third a message of two parts.
+        """
         between: list[Part] = []
         if self.with_tools and turn == 1:
             between = [Part.of("user", "Note it."), Part.of("tool-result", "Done.")]
@@ -112,9 +136,10 @@ class Conversation(FullCheck):
         return False
 
     def triggered(self, seen: Observation) -> bool:
-        return seen.after is not None and seen.after.answered
+        return triggers.comes_after_an_answer(seen)
 
 
 def _first_turn(lab: Lab, canary: str) -> Part:
+    """Returns the only message of the user that holds the canary, with a question about it."""
     book, wording = lab.prompts.book, lab.prompts.open_question
     return Part.of("user", book.sentence(canary) * _HELD_LINES + book.open_questions[wording])

@@ -1,3 +1,10 @@
+"""The `dropped` check: a template or a gateway must not leave a message out of the prompt.
+
+If the model can list, each part of a request gets a marker, and a part is dropped if its marker is
+missing from several answers in a row. Otherwise one part is made longer, and it is dropped if the
+engine's count of tokens does not grow. `own_request` tests in the same two ways.
+"""
+
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Annotated
@@ -31,18 +38,30 @@ DROPPED_MESSAGE = Code(
     expected="Every message reaches the model, or the request is refused.",
 )
 
-_MORE_LINES = 8
+_MORE_LINES = 8  # by which a part is made longer, so that its count must plainly grow
+_TIMES_THE_JITTER = 4  # and by so many times what a gateway's own additions vary
 # A template drops a part every time. SmolLM3-3B overlooks an early turn in one answer of five.
 _IN_A_ROW = 6
-_TRIES_TO_ANSWER = 4
+_TRIES_TO_ANSWER = 4  # requests, before the model is taken to give no list
 
 
 def did_not_grow(seen: Observation) -> bool | None:
+    """Returns whether the count grew, from the request before, by under half of what was added."""
     shorter = seen.after
     if not shorter or not seen.response.prompt_tokens or not shorter.response.prompt_tokens:
         return None
     grown = seen.response.prompt_tokens - shorter.response.prompt_tokens
     return grown < (seen.request.tokens - shorter.request.tokens) / 2
+
+
+def lines_to_add(lab: Lab, fewest: int) -> int:
+    """Returns by how many lines to lengthen a part, for its count to grow beyond any jitter."""
+    return fewest + _TIMES_THE_JITTER * lab.prompts.jitter // lab.prompts.line
+
+
+def gave_the_last_marker(seen: Observation) -> bool:
+    """Returns whether an answer holds the marker of the last message, which is always read."""
+    return seen.hit_or_missed and seen.request.markers - 1 not in seen.response.lost_markers
 
 
 def always_lost_a_part(seen: Observation) -> bool | None:
@@ -52,10 +71,13 @@ def always_lost_a_part(seen: Observation) -> bool | None:
     """
     if not gave_the_last_marker(seen):
         return None
-    lost, answers, earlier = set(seen.response.lost_markers), 1, seen.after
+    lost = set(seen.response.lost_markers)
+    answers = 1
+    earlier = seen.after
     while earlier:
         lost &= set(earlier.response.lost_markers)
-        answers, earlier = answers + 1, earlier.after
+        answers += 1
+        earlier = earlier.after
     if not lost:
         return False
     return True if answers >= _IN_A_ROW else None
@@ -81,7 +103,7 @@ async def ask_in_a_row(
 async def why_no_list(
     lab: Lab, marked: Callable[[], Awaitable[Call]], label: str
 ) -> WhyUntested | None:
-    """Sends a few such requests, to see that the API takes them and the model gives a list."""
+    """Sends a few marked requests, and returns why the API or the model gives no list, or None."""
     for _ in range(_TRIES_TO_ANSWER):
         call = await marked()
         call = call.but(expects="anything", max_tokens=call.max_tokens or lab.output_limit_of(call))
@@ -100,7 +122,8 @@ class Dropped(FullCheck):
     shown_as = "dropped messages"
     codes = (DROPPED_MESSAGE,)
     cause = "The chat template, or a gateway's conversion, has no place for that message."
-    usual_trials, usual_tenants = 4, 1
+    usual_trials = 4
+    usual_tenants = 1
     mixes_stream_modes = True
     stops_at_a_fault = False  # it draws nobody's text, and other parts may be dropped too
 
@@ -128,7 +151,10 @@ class Dropped(FullCheck):
         return (Symptom(DROPPED_MESSAGE, what, did_not_grow),)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        """A group of parts that cannot be tested together is tried again in halves."""
+        """Yields groups of parts to be tested by markers, and then each other part by its count.
+
+        A group that cannot be tested together is tried again in halves.
+        """
         untested = list(dict.fromkeys(self.carriers))
         waiting = await _groups(lab, untested) if lab.can_list(lab.prompts.short) else []
         while waiting:
@@ -136,10 +162,12 @@ class Dropped(FullCheck):
             yield self.where(carriers=group, by_markers=True)
             if not lab.was_skipped:
                 untested = [each for each in untested if each not in group]
-            elif half := len(group) // 2:
+            elif len(group) > 1:
+                half = len(group) // 2
                 waiting += [group[:half], group[half:]]
-        for carrier in untested if self.always else ():
-            yield self.where(carriers=[carrier], by_markers=False)
+        if self.always:
+            for carrier in untested:
+                yield self.where(carriers=[carrier], by_markers=False)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if self.by_markers:
@@ -147,6 +175,7 @@ class Dropped(FullCheck):
         return await self._why_no_count(lab)
 
     async def _why_no_count(self, lab: Lab) -> WhyUntested | None:
+        """Returns why the engine's count cannot show whether this part is dropped, or None."""
         name = NAMES[self.carriers[0]]
         if not lab.counts_tokens:
             return f"whether {name} is dropped: the answers carry no usage"
@@ -159,23 +188,26 @@ class Dropped(FullCheck):
         )
 
     async def _why_refused(self, lab: Lab) -> WhyUntested | None:
+        """Sends one request with this part, and returns why the API turned it down, or None."""
         call = await carriers.carrying(lab, self.carriers[0], lab.prompts.nonce())
         seen = await lab.send(call.but(expects="anything", max_tokens=1), role="setup")
         is_refused = seen.is_rejected or seen.hung_or_failed
         return why_not_taken(seen, NAMES[self.carriers[0]]) if is_refused else None
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        """Sends marked requests in a row or, without markers, a request and a longer one."""
         if self.by_markers:
             await ask_in_a_row(lab, partial(self._marked_call, lab, number, control))
         else:
             await self._lengthen(lab, number, control=control)
 
     async def _marked_call(self, lab: Lab, number: int, control: bool) -> Call:
+        """Returns a request with a marker in each part. Every other one is streamed."""
         call = await carriers.with_a_marker_in_each(lab, self.carriers, control=control)
         return call.but(stream=number % 2 == 1)
 
     async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
-        """A script cannot stop at the first whole list, so it always asks six times in a row."""
+        """Sends as usual, but always six in a row: a script cannot stop at the first whole list."""
         if not self.by_markers:
             await self.send(lab, follow_up)
             return
@@ -184,10 +216,13 @@ class Dropped(FullCheck):
             await ask_in_a_row(lab, marked, stops_early=False)
 
     async def _lengthen(self, lab: Lab, number: int, *, control: bool) -> None:
-        """A control lengthens a plain message instead, which is known to be read."""
+        """Sends a request, and then one in which this part is longer.
+
+        A control lengthens a plain message instead, which is known to be read.
+        """
         prompts = lab.prompts
         carrier: Carrier = "user" if control else self.carriers[0]
-        more = _MORE_LINES + 4 * prompts.jitter // prompts.line
+        more = lines_to_add(lab, _MORE_LINES)
         shorter, longer = [
             await carriers.carrying(lab, carrier, prompts.nonce(), filler=lines)
             for lines in (0, more)
@@ -197,17 +232,15 @@ class Dropped(FullCheck):
         await lab.send(longer.but(**counting), after=first)
 
     def is_evidence(self, seen: Observation) -> bool:
+        """Returns whether it gave a list, or has a count to compare with the one before."""
         return gave_the_last_marker(seen) if self.by_markers else did_not_grow(seen) is not None
 
     def needs_exact_lengths(self, lab: Lab) -> bool:
         return not self.by_markers
 
     def triggered(self, seen: Observation) -> bool:
+        """Returns whether it decides its trial: the last of a row, or the longer of two."""
         return self.symptoms[0].shows(seen) is not None
-
-
-def gave_the_last_marker(seen: Observation) -> bool:
-    return seen.hit_or_missed and seen.request.markers - 1 not in seen.response.lost_markers
 
 
 async def _groups(lab: Lab, messages: list[Message]) -> list[list[Message]]:

@@ -16,19 +16,28 @@ from canary.judge.logic import CheckLogic, Samples, Symptom
 from canary.judge.reach import UNREACHED
 from canary.judge.reasons import WhyUntested, why_not_taken
 from canary.judge.results import FollowUp
+from canary.model.observation import Observation
 
 _MOST_STOCKED = 2048  # canaries; by then nearly every word is known, and needs no screening
-_MOST_SCREENED_SINGLY = 512
-_FIRST_CONTROLS = 3
-_MOST_FIRST_CONTROLS, _MOST_THAT_MAY_FAIL = 12, 4
+_MOST_SCREENED_SINGLY = 512  # canaries, where the tokenizer splits words and screening costs more
+
+# The controls that are sent before any trial, to see that an experiment can be made at all.
+_FIRST_CONTROLS = 3  # are enough if none fails
+_MOST_FIRST_CONTROLS = 12  # are needed once one has failed
+_MOST_THAT_MAY_FAIL = 4  # of those
+_MOST_TRIES = 3 * _MOST_FIRST_CONTROLS  # since a control may say nothing either way
 
 
 class FullCheck(Check, Step, CheckLogic):
-    """It sees only a `Lab`. `scanning/experiments.py` runs it, and `planning/costs.py` costs it."""
+    """A `Check` that is also a step of a probe, and the logic by which the judge decides it.
+
+    It sees only a `Lab`. `scanning/experiments.py` runs it, and `scanning/planning/costs.py` works
+    out its cost.
+    """
 
     # Declared again, or pydantic would take a subclass's value for a field.
     by_replica: ClassVar[bool]
-    longest_short_prompt: ClassVar[int] = 512
+    longest_short_prompt: ClassVar[int] = 512  # tokens; with none longer, the check is "short"
     may_be_left_out: ClassVar[bool] = True  # if it is short, and the budget has no room for it
     uses_markers: ClassVar[bool] = True  # so it must first be known how many the model can list
     has_trials_for_each_key: ClassVar[bool] = False  # a second key doubles `default_trials`
@@ -43,10 +52,11 @@ class FullCheck(Check, Step, CheckLogic):
 
     @property
     def label(self) -> str:
+        """What the experiment sends, in the words that reports use."""
         return self.summary().rstrip(".").lower()
 
     def further_symptoms(self, samples: Samples) -> tuple[Symptom, ...]:
-        """Thinking without end is a symptom where it is common, and comes only with the trigger."""
+        """Returns thinking without end as a symptom, if it is common in these trials."""
         is_common = samples.overran >= max(stats.FEWEST_EVENTS, len(samples.evidence) / 4)
         return (OVERRAN,) if is_common else ()
 
@@ -55,7 +65,10 @@ class FullCheck(Check, Step, CheckLogic):
         yield self
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Controls go alone, so that they cannot meet the fault."""
+        """Sends the trials or controls that the judge asks for.
+
+        Controls go one at a time, so that they cannot meet the fault.
+        """
         control = follow_up.role == "match"
         await lab.together(
             1 if control else self.tenant_count(lab),
@@ -82,11 +95,14 @@ class FullCheck(Check, Step, CheckLogic):
 
     @property
     def trials_for_proof(self) -> int:
-        """How many to send in each further round, where a fault that recurs can become proof."""
+        """The trials of each further round, where a fault that recurs can become proof."""
         return 0
 
     def planned_trials(self, lab: Lab) -> int:
-        """Returns how many must meet the trigger. It is asked again after `why_untestable`."""
+        """Returns how many trials must meet the trigger.
+
+        It is asked again after `why_untestable`.
+        """
         return self.trial_count(lab.engine_size)
 
     def adjust_cost(self, cost: Cost) -> None:
@@ -103,44 +119,52 @@ class FullCheck(Check, Step, CheckLogic):
         return True
 
     def tenant_count(self, lab: Lab) -> int:
+        """Returns how many tenants send at once: by the probe file, --tenants or the default."""
         return self.tenants or lab.options.tenants or self.usual_tenants
 
     def trial_count(self, engine_size: EngineSize) -> int:
+        """Returns how many trials are wanted: by the probe file, --trials or the default.
+
+        Where two requests must land on one replica, the default grows with the fleet.
+        """
         usual = self.default_trials or self.usual_trials
-        if self.default_trials and self.has_trials_for_each_key and engine_size.options.key_env[1:]:
+        has_two_keys = len(engine_size.options.key_env) > 1
+        if self.default_trials and self.has_trials_for_each_key and has_two_keys:
             usual *= 2
         if not self.by_replica:
             usual = max(usual, stats.trials_to_see(1 / engine_size.replicas, UNREACHED))
         return self.requests or engine_size.options.trials_for(usual)
 
     async def stock_canaries(self, lab: Lab, trials: int) -> None:
-        """For trials that must meet. A very long round must not spend its budget on this."""
+        """Prepares canaries for a round, so that trials which must overlap need not wait for one.
+
+        It prepares only so many, since a very long round must not spend its budget on this.
+        """
         most = _MOST_SCREENED_SINGLY if lab.prompts.splits_words else _MOST_STOCKED
         await lab.prompts.stock(min(trials, max(self.tenant_count(lab), most)))
 
     async def why_controls_fail(self, lab: Lab, what: str, fails: str = "") -> WhyUntested | None:
-        """Sends a few controls, to see that the API takes `what` and the model can do its part."""
-        shows, role, lab.role = self.symptoms[0].shows, lab.role, "match"
+        """Sends a few controls, and returns why they make the experiment impossible, or None.
+
+        Either the API does not take `what`, or the controls often show the first symptom
+        themselves. `fails` words the second reason, where that symptom is not a missed canary.
+        """
+        shows = self.symptoms[0].shows
+        earlier_role = lab.role
+        lab.role = "match"
         try:
-            for _ in range(3 * _MOST_FIRST_CONTROLS):
+            for _ in range(_MOST_TRIES):
                 await self.send(lab, FollowUp("match"))
-                asked = [s for s in lab.seen if s.request.role in ("match", "setup")]
-                asked = [s for s in asked if not s.response.filtered and not s.request.hang_up]
-                # Some engines turn a feature down with a 500, which must then come twice.
-                is_telling = len(asked) > 1 or any(not seen.hung_or_failed for seen in asked)
-                if is_telling and not any(seen.answered for seen in asked):
+                asked = _controls_and_setups(lab)
+                if _are_all_turned_down(asked):
                     return why_not_taken(asked[-1], what)
-                controls = (seen for seen in asked if seen.request.role == "match")
-                shown = stats.Tally.of(shows(s) for s in controls)
+                shown = stats.Tally.of(shows(s) for s in asked if s.request.role == "match")
                 if shown.events > _MOST_THAT_MAY_FAIL:
                     break
-                # A model that lists markers has shown already that it is steady.
-                usual = 1 if lab.can_list(lab.prompts.short) else _FIRST_CONTROLS
-                fewest = _MOST_FIRST_CONTROLS if shown.events else usual
-                if shown.total >= fewest:
+                if shown.total >= _controls_needed(lab, shown):
                     return None
         finally:
-            lab.role = role
+            lab.role = earlier_role
         return fails or f"the model does not find a canary in {what}"
 
     # As a step of a probe.
@@ -151,6 +175,7 @@ class FullCheck(Check, Step, CheckLogic):
 
     @property
     def params(self) -> dict[str, Any]:
+        """The fields that name this experiment in a history: all that were set, but its counts."""
         counts = {"requests", "default_trials"}
         return self.model_dump(mode="json", exclude_unset=True, exclude=counts)
 
@@ -166,3 +191,26 @@ class FullCheck(Check, Step, CheckLogic):
     def reads(self) -> set[str]:
         stated = {"trials": self.requests, "tenants": self.tenants}
         return {option for option, own in stated.items() if not own}
+
+
+def _controls_and_setups(lab: Lab) -> list[Observation]:
+    """Returns those of the present experiment that were neither filtered nor hung up on."""
+    sent = (seen for seen in lab.seen if seen.request.role in ("match", "setup"))
+    return [seen for seen in sent if not seen.response.filtered and not seen.request.hang_up]
+
+
+def _are_all_turned_down(asked: list[Observation]) -> bool:
+    """Returns whether none of these was answered, and that was no passing error.
+
+    Some engines turn a feature down with a 500, which must then come twice.
+    """
+    is_telling = len(asked) > 1 or any(not seen.hung_or_failed for seen in asked)
+    return is_telling and not any(seen.answered for seen in asked)
+
+
+def _controls_needed(lab: Lab, shown: stats.Tally) -> int:
+    """Returns how many first controls are enough, given how many have shown the symptom."""
+    if shown.events:
+        return _MOST_FIRST_CONTROLS
+    # A model that lists markers has shown already that it is steady.
+    return 1 if lab.can_list(lab.prompts.short) else _FIRST_CONTROLS

@@ -1,4 +1,10 @@
-"""What a check works with. A session sends its calls, and a rehearsal only notes them."""
+"""What a check works with: it builds prompts, sends calls, and says what is known of the engine.
+
+In a scan the lab is a session, which sends each call within the guards and the budget. For a plan's
+cost or a repro script it is a dry run, which only notes the calls and answers them as a sound
+engine would. The same check runs on both, so it must send and wait only through its lab, and draw
+only from `lab.random`.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -20,6 +26,8 @@ from canary.prompts.markers import FEWEST, MarkerPrompts
 STORING_SECONDS = 0.2  # a gateway stores a response after it has sent it
 
 _PLANT_ANSWER = 2  # tokens; SGLang's prefill node may answer a request for one by itself
+_FEWEST_LINES = 3  # of the shortest prompt that a probe file can ask for in tokens
+# Fields of a call that a history does not keep.
 _NOT_SAVED = (
     "fields",
     "headers",
@@ -33,28 +41,35 @@ _NOT_SAVED = (
 # Fields of a call that leave the model free to give a whole list.
 _LEAVE_THE_ANSWER_ALONE = {"stream", "cacheable", "repeat", "headers"}
 
-# These two are copied into a repro script, so they may use only the standard library.
+# Functions that read kept replies; see `Lab.appraise` and `Lab.recall`. They are copied into a
+# repro script, so they may use only the standard library.
 Appraiser = Callable[[Kept, list[Kept], str], dict[str, int] | None]
 Picker = Callable[[Kept], str | None]
 
-_parsed = lru_cache(Length.parse)
+_parse_length = lru_cache(Length.parse)
 
 
 class Tenant(NamedTuple):
+    """One simulated caller of the engine."""
+
     name: str
-    account: int = 0
+    account: int = 0  # which of the keys it uses, from 0
 
 
 class Lab(ABC):
+    """Sends a check's calls. Most checks need only `ask`, or `prompt` and `send`.
+
+    A call's role says how it is judged. A `trial` meets the check's trigger, a `match` is the same
+    without it, and a `setup` only brings the trigger about. Lengths are in tokens.
+    """
+
     def __init__(
         self, options: Options, dialect: Dialect, accounts: int, prompts: PromptBuilder
     ) -> None:
-        self.options, self.dialect, self.accounts, self.prompts = (
-            options,
-            dialect,
-            accounts,
-            prompts,
-        )
+        self.options = options
+        self.dialect = dialect
+        self.accounts = accounts  # how many keys the run has
+        self.prompts = prompts
         self.marker_prompts = MarkerPrompts(prompts)
         self.random = prompts.random
         # Of the trials that can use markers. It is None while they must do without.
@@ -66,34 +81,50 @@ class Lab(ABC):
         self._probers = 0
 
     def begin_experiment(self) -> None:
-        self.seen, self.was_skipped, self._turns = [], False, Counter()
+        """Forgets the previous experiment: what it saw, whether it was skipped, and its turns."""
+        self.seen = []
+        self.was_skipped = False
+        self._turns = Counter()
 
     def turn(self) -> int:
-        """Numbers an experiment's trials from 0, and its controls too."""
+        """Returns the next number, from 0. An experiment's trials and controls count apart."""
         self._turns[self.role] += 1
         return self._turns[self.role] - 1
 
     def tenant(self, number: int) -> Tenant:
-        """Tenants take the keys in turn."""
+        """Returns the tenant of this number, from 0. Tenants take the keys in turn."""
         return Tenant(f"tenant-{number + 1}", number % self.accounts)
 
     def prober(self) -> Tenant:
-        """A newcomer, under the one key that never plants: whatever it receives is another's."""
+        """Returns a new tenant under the last key.
+
+        That key never plants, so whatever it receives is another's.
+        """
         self._probers += 1
         return Tenant(f"prober-{self._probers}", self.accounts - 1)
 
     def tokens(self, length: str) -> int:
-        """A length from a probe file, such as `edge/4`."""
-        parsed, engine_size, prompts = _parsed(length), self.engine_size, self.prompts
-        least = prompts.short if parsed.base else prompts.overhead + 3 * prompts.line
+        """Returns a length from a probe file, such as `edge/4`, in tokens on this engine.
+
+        It is raised, if need be, to that of a prompt that can hold a canary.
+        """
+        parsed, engine_size = _parse_length(length), self.engine_size
+        if parsed.base:
+            least = self.prompts.short
+        else:
+            least = self.prompts.overhead + _FEWEST_LINES * self.prompts.line
         return max(parsed.tokens(engine_size.edge, engine_size.context), least)
 
     def open_layout(self, layout: Layout) -> Layout:
-        """This layout of the open question, unless the user asked for the narrower claim."""
+        """Returns this layout of the open question or, under --echo-only, the quoted one."""
         return "quoted" if self.echo_only else layout
 
     async def prompt(self, tokens: int, layout: Layout = "quoted", canary: str = "") -> Call:
-        """One user message of this length. It is dense where a gate would refuse prose."""
+        """Returns a call with one user message of this length. It is not sent.
+
+        It holds `canary`, or else a new one; a layout with markers always has new words. The text
+        is dense where a gate would refuse so much prose.
+        """
         if layout in LISTS:
             return await self.marker_prompts.prompt(tokens, self._markers_in(layout), layout)
         if layout == "planted-markers":
@@ -103,7 +134,10 @@ class Lab(ABC):
         return await self.prompts.prompt(tokens, layout, canary)
 
     def _markers_in(self, layout: Layout) -> int:
-        """Returns how many at most. Half as many canaries take no more room than the words do."""
+        """Returns the most markers for a prompt of this layout.
+
+        Where they are canaries there are half as many, which make an answer no longer.
+        """
         return max(FEWEST, self.markers if layout == "markers" else self.markers // 2)
 
     def can_list(self, tokens: int) -> bool:
@@ -117,7 +151,7 @@ class Lab(ABC):
     async def with_shared_text(
         self, tokens: int, shared_text: SharedText, *, is_an_ending: bool
     ) -> Call:
-        """Returns a prompt that opens, or ends, with a stretch that other prompts have too."""
+        """Returns a prompt that opens, or ends, with a text that other prompts have too."""
         layout = self.layout_for(tokens, self.open_layout("start" if is_an_ending else "end"))
         if layout not in LISTS:
             return await self.prompts.with_shared_text(tokens, layout, shared_text)
@@ -136,10 +170,10 @@ class Lab(ABC):
         after: Observation | None = None,
         **changes: Any,
     ) -> Observation:
-        """Sends a prompt with a new canary. `changes` are fields of `Call`.
+        """Builds a prompt with a new canary, sends it, and returns what came of it.
 
-        A trial or its control gets markers, unless `layout` names a place or `changes` may cut
-        its answer short.
+        `changes` are fields of `Call`; the other keywords are those of `send`. A trial or its
+        control gets markers, unless `layout` names a place or `changes` may cut its answer short.
         """
         is_judged = (role or self.role) in ("trial", "match")
         if layout in (None, "whole") and is_judged and changes.keys() <= _LEAVE_THE_ANSWER_ALONE:
@@ -149,9 +183,10 @@ class Lab(ABC):
         return await self.send(call, tenant, role=role, purpose=purpose, after=after)
 
     async def plant(self, tokens: int, tenant: Tenant | None = None) -> Observation:
-        """Fills so many tokens of pages with a canary, in shorter prompts if a filter objects.
+        """Fills so many tokens of pages with a canary, and returns the last request sent.
 
-        A finished answer in the pages makes a model talk about the canary, not repeat it.
+        It sends two halves if a filter objects to the whole. The answer is cut short, since a
+        finished one in the pages makes a model talk about the canary, not repeat it.
         """
         can_be_halved = tokens >= 2 * self.prompts.short
         if tokens <= self.longest_plant or not can_be_halved:
@@ -160,6 +195,7 @@ class Lab(ABC):
             seen = await self.ask(
                 tokens, layout, tenant, role="setup", purpose="plant", **unanswered
             )
+            # A filter's refusal of this very prompt lowers `longest_plant`.
             if tokens <= self.longest_plant or not can_be_halved:
                 return seen
         await self.plant(tokens // 2, tenant)
@@ -172,12 +208,15 @@ class Lab(ABC):
 
     @property
     def is_proving(self) -> bool:
-        """Trials ask for markers that are canaries, so what goes before them should leave such."""
+        """Whether trials ask for markers that are canaries, so that setups should leave such."""
         return self.list_layout == "canary-markers"
 
     @contextmanager
     def asking_as(self, layout: Layout | None) -> Iterator[None]:
-        """Has trials take markers only if this layout has them, and then of its kind."""
+        """Within it, trials have this layout's kind of markers, or none if it has none.
+
+        None changes nothing.
+        """
         before = self.list_layout
         if layout:
             self.list_layout = layout if layout in LISTS else None
@@ -187,15 +226,18 @@ class Lab(ABC):
             self.list_layout = before
 
     async def let_store(self) -> None:
+        """Waits for a gateway to store the response that it has just sent."""
         await self.pause(STORING_SECONDS)
 
     def request_for(
         self, call: Call, tenant: Tenant | None, role: Role, purpose: str | None
     ) -> dict[str, Any]:
-        """The fields that a history keeps of a call."""
+        """Returns the fields that a history keeps of a call."""
         name, account = tenant or self.tenant(0)
         kept = {field: value for field, value in vars(call).items() if field not in _NOT_SAVED}
-        output_limit = call.max_tokens or (self.output_limit_of(call) if call.op == GENERATE else 0)
+        output_limit = call.max_tokens or 0
+        if not output_limit and call.op == GENERATE:
+            output_limit = self.output_limit_of(call)
         kept |= {"parts": call.kinds, "max_tokens": output_limit, "markers": len(call.labels)}
         return kept | {"role": role, "purpose": purpose or role, "tenant": name, "account": account}
 
@@ -209,55 +251,67 @@ class Lab(ABC):
         purpose: str | None = None,
         follows: Observation | None = None,
         after: Observation | None = None,
-    ) -> Observation: ...
+    ) -> Observation:
+        """Sends a call, and returns what came of it. That is also added to `seen`.
+
+        By default it goes as the first tenant, in the lab's present `role`. `purpose` is a word for
+        it in the history. `follows` is the earlier request whose text it shares, and `after` the
+        one that went just before it. Both are recorded, for `triggered` to read.
+        """
 
     @abstractmethod
     async def together(
         self, at_once: int, jobs: int, work: Callable[[int], Awaitable[Any]]
     ) -> None:
-        """Calls `work(job)` for each job, with so many under way at once."""
+        """Awaits `work(job)` for each job in `range(jobs)`, with up to `at_once` under way."""
 
     @abstractmethod
     def appraise(
         self, seen: Observation, by: Appraiser, among: Sequence[Observation] = (), text: str = ""
     ) -> None:
-        """Gives `seen` the notes that `by` makes of it, of the others and of `text`.
+        """Sets `seen.notes` to what `by` makes of its reply, of those `among`, and of `text`.
 
-        All their calls must have been kept. Where `by` cannot tell, it gives None.
+        All their calls must have had `is_kept`. Where `by` cannot tell, it returns None.
         """
 
     @abstractmethod
     def recall(self, seen: Observation, by: Picker, otherwise: str = "") -> str:
-        """What `by` picks from a reply that was kept, to be sent in a later call."""
+        """Returns what `by` picks from a kept reply, or `otherwise`, for use in a later call.
+
+        A dry run returns a placeholder, which a repro script fills in.
+        """
 
     @property
     def model(self) -> str | None:
+        """The model's name as requests give it, if they do."""
         return self.options.model
 
     @property
     @abstractmethod
     def objects(self) -> list[Stored]:
-        """Those that this run, or an earlier one of its watch, has left on the server."""
+        """The objects that this run, or an earlier one of its watch, has left on the server."""
 
     @abstractmethod
     def note(self, stored: Stored) -> None:
-        """That an object was created, or is gone."""
+        """Records that an object was created on the server, or is gone."""
 
     @abstractmethod
-    async def pause(self, seconds: float) -> None: ...
+    async def pause(self, seconds: float) -> None:
+        """Waits so long. A dry run only notes the pause, for a repro script to make."""
 
     @abstractmethod
     async def usable(self, layouts: Sequence[Layout]) -> list[Layout]:
-        """Those in which the model finds the canary of a short prompt."""
+        """Returns those of the layouts in which the model finds the canary of a short prompt."""
 
     @property
     @abstractmethod
-    def engine_size(self) -> EngineSize: ...
+    def engine_size(self) -> EngineSize:
+        """The engine's limits and replicas, as far as they are known by now."""
 
     @property
     @abstractmethod
     def markers(self) -> int:
-        """How many the model can list. It is 0 if it cannot list."""
+        """How many markers the model can list. It is 0 if it cannot list."""
 
     @property
     @abstractmethod
@@ -266,56 +320,64 @@ class Lab(ABC):
 
     @abstractmethod
     def output_limit_for(self, tokens: int, answer: int = ANSWER_TOKENS) -> int:
-        """The limit on output for a prompt of this length: `answer` tokens, and the thinking."""
+        """Returns the limit on output for a prompt of this length: `answer`, plus any thinking."""
 
     def output_limit_of(self, call: Call) -> int:
-        """As `output_limit_for`, with the room that this call's markers need."""
+        """Returns the limit on output for this call, with enough for a list of its markers."""
         return self.output_limit_for(call.tokens, answer_tokens_for(len(call.labels), call.layout))
 
     @property
     def output_limit(self) -> int:
-        """As `output_limit_for`, of a short prompt."""
+        """The limit on output for a short prompt."""
         return self.output_limit_for(self.prompts.short)
 
     @property
     def echo_only(self) -> bool:
+        """Whether every question must quote its canary (--echo-only)."""
         return self.options.echo_only
 
     @property
     def may_go_on(self) -> bool:
-        """No fault has shown, or the user wants more of it."""
+        """Whether to go on testing: no fault has shown, or the user wants more of it."""
         return True
 
     @property
     def gate(self) -> int | None:
+        """The length above which a gateway refuses prose but not dense text, if there is one."""
         return None
 
     @property
     def streams(self) -> bool:
+        """Whether the run can stream its answers."""
         return self.options.stream
 
     @property
     def only_streams(self) -> bool:
+        """Whether the API refuses a request that is not streamed."""
         return False
 
     @property
     def counts_tokens(self) -> bool:
+        """Whether answers say how many tokens their prompts had."""
         return True
 
     def sending_for(self, check: Any) -> AbstractContextManager[None]:
-        """For a round whose traffic serves several experiments."""
+        """Returns a context in which calls are recorded under this experiment.
+
+        It is for a round whose traffic serves several experiments.
+        """
         return nullcontext()
 
     @property
     def refused_lengths(self) -> list[int]:
-        """Those over the edge at which every probe was refused."""
+        """The lengths over the edge at which every probe was refused."""
         return [self.engine_size.beyond, self.engine_size.over_context]
 
     def prefill_seconds(self, tokens: int) -> float:
-        """A guess at how long so many tokens take."""
+        """Returns a guess at how long the prefill of so many tokens takes, or 0 if unknown."""
         return 0
 
     @property
     def usual_seconds(self) -> float:
-        """How long a short request takes."""
+        """How long a short request takes, or 0 if that is unknown."""
         return 0

@@ -1,3 +1,5 @@
+"""The `overlong` check: a conversation that does not fit must be refused, and not cut."""
+
 from dataclasses import replace
 
 from canary.checks.full_check import FullCheck
@@ -9,12 +11,17 @@ from canary.model.call import Call, Part
 from canary.model.observation import Observation
 from canary.prompts.filler import SAMPLE_LINE
 
-_EXCHANGES = 8
+_HELD_LINES = 3  # with the canary, in the first turn
+_EXCHANGES = 8  # that share the filler, so that each message fits by itself
 _TIMES_THE_CONTEXT = 1.25  # so that what fits is plainly less than what was sent
 
 
 def lost_its_first_turn(seen: Observation) -> bool | None:
-    """A gateway may count all that was sent, and pass on only what fits."""
+    """Returns whether an answer lacks the first turn's canary, or its count shows a cut.
+
+    The count alone is not enough: a gateway may count all that was sent, and pass on only what
+    fits.
+    """
     return seen.missed or was_cut(seen)
 
 
@@ -26,7 +33,8 @@ class Overlong(FullCheck):
     codes = CUT.codes
     cause = "The engine or its gateway drops the oldest turns until the rest fits."
     fix = "Refuse a conversation that does not fit, unless the caller asks for a cut."
-    usual_trials, usual_tenants = 2, 1
+    usual_trials = 2
+    usual_tenants = 1
     uses_markers = False
 
     @classmethod
@@ -46,6 +54,7 @@ class Overlong(FullCheck):
         return True
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
+        """Returns why it cannot be tested, or None. A plain prompt must have been refused first."""
         if "assistant" not in lab.dialect.kinds:
             return f"the {lab.dialect.name} API has no place for a conversation"
         if lab.gate or not any(tokens >= lab.engine_size.context for tokens in lab.refused_lengths):
@@ -53,21 +62,21 @@ class Overlong(FullCheck):
         return await self.why_controls_fail(lab, "a conversation")
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        prompts, canary = lab.prompts, await lab.prompts.canary()
+        """Sends a conversation whose canary is in its first turn. A control's turns are short."""
+        prompts = lab.prompts
+        canary = await prompts.canary()
         each = await prompts.cost(SAMPLE_LINE)
-        lines = (
-            1
-            if control
-            else round(_TIMES_THE_CONTEXT * lab.engine_size.context / each / _EXCHANGES)
-        )
-        held = prompts.book.sentence(canary) * 3
+        lines = 1
+        if not control:
+            lines = round(_TIMES_THE_CONTEXT * lab.engine_size.context / each / _EXCHANGES)
+        held = prompts.book.sentence(canary) * _HELD_LINES
         noted = Part.of("assistant", "Noted.")
         turns = (Part("user", prompts.filler(lines, n * lines)) for n in range(_EXCHANGES))
         exchanges = (part for turn in turns for part in (turn, noted))
         question = Part.of("user", prompts.book.open_questions[prompts.open_question])
         parts = (Part.of("user", held), noted, *exchanges, question)
         # What the template adds is left out, so that this is the least that can be counted.
-        tokens = 3 * prompts.line + _EXCHANGES * lines * each
+        tokens = _HELD_LINES * prompts.line + _EXCHANGES * lines * each
         await lab.send(Call(parts, (canary,), tokens, "whole"), lab.prober())
 
     def is_evidence(self, seen: Observation) -> bool:

@@ -1,3 +1,5 @@
+"""The `plain` check: short prompts with no special traffic, which a response cache may confuse."""
+
 from canary.checks.full_check import FullCheck
 from canary.checks.lab import Lab
 from canary.checks.symptoms import FAILED, MISSED_QUOTED
@@ -13,7 +15,8 @@ class Plain(FullCheck):
     topic = "plain requests"
     usual_trials = 16
     uses_markers = False
-    tests_response_caches = mixes_stream_modes = True
+    tests_response_caches = True
+    mixes_stream_modes = True
     cause = "A gateway answers a request with the response to a like one."
     fix = "Put the whole request into the response cache's key, and join only equal requests."
 
@@ -31,7 +34,9 @@ class Plain(FullCheck):
         return "the API only streams" if lab.only_streams and not self.stream else None
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        tenant, stream = lab.tenant(number % self.tenant_count(lab)), self.stream or control
+        """Sends a short prompt. Two in three invite a cache, and a control is always streamed."""
+        tenant = lab.tenant(number % self.tenant_count(lab))
+        stream = self.stream or control
         await lab.ask(lab.prompts.short, "quoted", tenant, stream=stream, cacheable=number % 3 > 0)
 
     def triggered(self, seen: Observation) -> bool:

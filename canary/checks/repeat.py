@@ -1,9 +1,13 @@
+"""The `repeat` check: a prompt that is cached whole must still be answered from its own pages."""
+
+from canary.checks import triggers
 from canary.checks.full_check import FullCheck
 from canary.checks.lab import Lab
+from canary.checks.triggers import PAGE_TOKENS
 from canary.judge.reasons import WhyUntested
 from canary.model.observation import Observation
 
-_PAGE, _MOST_PAGES = 16, 4
+_LENGTHS = 4  # in whole pages, that prompts are drawn from: a short prompt's, and those just under
 
 
 class Repeat(FullCheck):
@@ -24,9 +28,15 @@ class Repeat(FullCheck):
         return await self.why_controls_fail(lab, "a short prompt")
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        # Every other prompt ends just where a page does.
-        pages = lab.prompts.short // _PAGE - lab.random.randrange(_MOST_PAGES)
-        tokens = pages * _PAGE + number % 2 * lab.random.randrange(_PAGE)
+        """Sends a prompt as a control, and then again as the trial.
+
+        Every other prompt ends just where a page does.
+        """
+        pages = lab.prompts.short // PAGE_TOKENS - lab.random.randrange(_LENGTHS)
+        past_the_page = lab.random.randrange(PAGE_TOKENS)
+        tokens = pages * PAGE_TOKENS
+        if number % 2:
+            tokens += past_the_page
         call = await lab.prompt(tokens, lab.layout_for(tokens, otherwise=lab.open_layout("whole")))
         call = call.but(stream=number // 2 % 2 == 0, cacheable=True)
         tenant = lab.tenant(number % self.tenant_count(lab))
@@ -35,4 +45,4 @@ class Repeat(FullCheck):
             await lab.send(call.but(repeat=True), tenant, follows=first)
 
     def triggered(self, seen: Observation) -> bool:
-        return seen.follows is not None and seen.follows.answered
+        return triggers.follows_an_answer(seen)

@@ -1,5 +1,8 @@
+"""The `replay` check: a response that was given to one key must not be given to another."""
+
 from collections.abc import AsyncIterator
 
+from canary.checks import triggers
 from canary.checks.full_check import FullCheck
 from canary.checks.lab import Lab
 from canary.checks.symptoms import FAILED
@@ -13,6 +16,7 @@ _STORY = "Now invent a story, with names of your own choice."
 
 
 def has_the_same_text(seen: Observation) -> bool | None:
+    """Returns whether an answer is, word for word, that of the request that it follows."""
     return seen.response.same_text if seen.answered and not seen.response.filtered else None
 
 
@@ -25,10 +29,12 @@ class Replay(FullCheck):
     codes = (REPLAYED_RESPONSE, *FAILED.codes)
     cause = "A gateway's response cache leaves the caller out of its key, as LiteLLM's does."
     fix = "Put the caller into the response cache's key."
-    usual_trials, usual_tenants = 8, 1
+    usual_trials = 8
+    usual_tenants = 1
     by_replica = False
     uses_markers = False
-    tests_response_caches = mixes_stream_modes = True
+    tests_response_caches = True
+    mixes_stream_modes = True
 
     by_text: bool = True  # a cache may hide its id and its header, but not its sampled text
 
@@ -43,6 +49,7 @@ class Replay(FullCheck):
         return (same_text, FAILED) if self.by_text else (FAILED,)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
+        """Yields itself and, if sampled answers prove not to vary, a test by ids and headers."""
         yield self
         if lab.was_skipped and any(map(has_the_same_text, lab.seen)):
             yield self.where(by_text=False)
@@ -54,6 +61,7 @@ class Replay(FullCheck):
         return await self.why_controls_fail(lab, "a sampled request", alike)
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        """Sends a sampled request, and repeats it as a control and as the trial, in any order."""
         canary = await lab.prompts.canary()
         message = Part.of("user", lab.prompts.book.sentence(canary) + _STORY)
         call = lab.prompts.estimated((message,), canary)
@@ -61,12 +69,13 @@ class Replay(FullCheck):
         first = await lab.send(call, role="setup", purpose="prime")
         await lab.let_store()
         call = call.but(repeat=True)
-        for role in ["match"] if control else lab.random.sample(["trial", "match"], 2):
+        roles = ["match"] if control else lab.random.sample(["trial", "match"], 2)
+        for role in roles:
             if role == "trial":
                 await lab.send(call, lab.tenant(1), follows=first)
             else:  # it differs only in its limit, so it passes the cache and is sampled afresh
-                roomier = call.but(max_tokens=first.request.max_tokens + 1)
-                await lab.send(roomier, role="match", follows=first)
+                unlike = call.but(max_tokens=first.request.max_tokens + 1)
+                await lab.send(unlike, role="match", follows=first)
 
     def triggered(self, seen: Observation) -> bool:
-        return seen.follows is not None and seen.follows.answered
+        return triggers.follows_an_answer(seen)

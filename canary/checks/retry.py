@@ -1,10 +1,12 @@
+"""The `retry` check: pages that a cancelled prefill left unfinished must not be read."""
+
 import math
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from canary.checks.cancel import AT_ONCE
+from canary.checks import triggers
 from canary.checks.full_check import FullCheck
 from canary.checks.lab import Lab, Tenant
 from canary.checks.sized import Sized
@@ -33,7 +35,7 @@ class Retry(Sized):
 
     @property
     def _has_sharers(self) -> bool:
-        """Sharers send the same opening. Bystanders send short prompts of their own."""
+        """Whether the others send the same opening. Bystanders send short prompts of their own."""
         return self.beside[0] == "sharers"
 
     @property
@@ -47,17 +49,21 @@ class Retry(Sized):
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         if self.tenant_count(lab) < 2:
             return Untested("it needs two tenants", "option")
-        if (rpm := lab.options.rpm) and 60 / rpm > min(AT_ONCE, lab.usual_seconds):
+        rpm = lab.options.rpm
+        if rpm and 60 / rpm > min(triggers.AT_ONCE_SECONDS, lab.usual_seconds):
             return Untested("--rpm spreads requests out, so they do not run together", "option")
         return await self.why_controls_fail(lab, "a prompt with a long opening")
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        others, control = self.tenant_count(lab) - 1, follow_up.role == "match"
+        """Sends rounds of a cancelled request and its retry. A sharer's control goes alone."""
+        others = self.tenant_count(lab) - 1
+        control = follow_up.role == "match"
         if self._has_sharers and control:
             for _ in range(follow_up.count):
                 await lab.send(await self._opened_by(lab, lab.prompts.shared_text()))
             return
-        for _ in range(math.ceil(follow_up.count / (others + self._has_sharers))):
+        in_a_round = others + 1 if self._has_sharers else others
+        for _ in range(math.ceil(follow_up.count / in_a_round)):
             await self.stock_canaries(lab, others + 2)
             # A new one each time, so that nothing but this round has filled the cache.
             shared_text = lab.prompts.shared_text()
@@ -67,13 +73,15 @@ class Retry(Sized):
                 await self._among_bystanders(lab, shared_text, others, control=control)
 
     async def _among_sharers(self, lab: Lab, shared_text: SharedText, others: int) -> None:
+        """Cancels a request, and then retries it together with others that have its opening."""
         doomed, early, *later = [await self._opened_by(lab, shared_text) for _ in range(others + 2)]
 
         async def take_part(job: int) -> None:
-            if job:
+            if job == 1:
                 await lab.send(early, _tenant(lab, others + 1), role="setup", purpose="prime")
                 return
-            cancelled, calls = await _cancel(lab, doomed), [doomed, *later]
+            cancelled = await triggers.hang_up(lab, doomed, "prefill")
+            calls = [doomed, *later]
             await lab.together(
                 len(calls),
                 len(calls),
@@ -86,12 +94,16 @@ class Retry(Sized):
     async def _among_bystanders(
         self, lab: Lab, shared_text: SharedText, others: int, *, control: bool
     ) -> None:
+        """Caches an opening, cancels a request that has it, and retries that among short ones.
+
+        A control is the same with no hang-up.
+        """
         known, doomed = [await self._opened_by(lab, shared_text) for _ in range(2)]
         short = lab.prompts.short
         layout = lab.layout_for(short, otherwise="quoted")
         bystanders = [await lab.prompt(short, layout) for _ in range(others)]
         await lab.send(known.but(expects="anything", max_tokens=1), role="setup", purpose="prime")
-        cancelled = None if control else await _cancel(lab, doomed)
+        cancelled = None if control else await triggers.hang_up(lab, doomed, "prefill")
 
         async def take_part(job: int) -> None:
             if job == 0:
@@ -102,26 +114,26 @@ class Retry(Sized):
         await lab.together(others + 1, others + 1, take_part)
 
     async def _opened_by(self, lab: Lab, shared_text: SharedText) -> Call:
+        """Returns a prompt with this opening and a new canary, which invites a cache."""
         call = await lab.with_shared_text(self.length(lab), shared_text, is_an_ending=False)
         return call.but(cacheable=True)
 
     def triggered(self, seen: Observation) -> bool:
-        return seen.after is not None and seen.after.response.hung_up == "prefill"
+        return triggers.comes_after_a_hang_up(seen, ["prefill"], at_once=False)
 
     @property
     def least_beside(self) -> int:
         return 1
 
     def others_beside(self, run: RunIndex, trial: Observation) -> int:
-        """The first of a round has company too, if the next was accepted while it ran."""
+        """Returns how many requests ran beside a trial.
+
+        The first of a round has company too, if the next was accepted while it ran.
+        """
         following = run.observations.get(trial.id + 1)
         return max(trial.beside, following.beside if following and following.answered else 0)
 
 
 def _tenant(lab: Lab, number: int) -> Tenant:
-    """One key for all, since a cache may rightly be kept apart by account."""
+    """Returns a tenant under the first key, since a cache may rightly be kept apart by account."""
     return lab.tenant(number * lab.accounts)
-
-
-async def _cancel(lab: Lab, call: Call) -> Observation:
-    return await lab.send(call.but(hang_up="prefill"), role="setup", purpose="cancelled")

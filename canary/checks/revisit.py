@@ -1,9 +1,17 @@
+"""The `revisit` check: a prompt whose pages were evicted must still be answered from itself.
+
+A round has three parts: first visits, a flood of other traffic, and the same prompts again. The
+distance is the volume in between, counted in pools: times the size of the prefix caches. Where the
+visits are short, the rounds of all distances are nested, so that one flood serves several.
+"""
+
 import math
 from collections.abc import AsyncIterator
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from canary.checks import triggers
 from canary.checks.engine_size import Cost
 from canary.checks.full_check import FullCheck
 from canary.checks.lab import Lab, Tenant
@@ -18,8 +26,18 @@ from canary.model.observation import Observation
 _DISTANCES = (0.5, 1.5, 2.5, 5)
 _SHARE_OF_TRIALS = 1 / 3  # at each distance
 _MOST_VISITS = 64  # in a round of one distance
+_FURTHER_LINES = 2  # with which every other visitor comes back, as a next turn would
+_FOLLOW_UP_FLOODS = 3  # at each distance, that a worst case allows for
 
 Distance = Annotated[float, Field(gt=0, le=100)]
+
+
+class _Visit(NamedTuple):
+    """A first visit, as it is needed to come back."""
+
+    tenant: Tenant
+    call: Call
+    seen: Observation
 
 
 class Revisit(Sized):
@@ -45,13 +63,18 @@ class Revisit(Sized):
         return True
 
     def planned_trials(self, lab: Lab) -> int:
+        """Returns the trials at this distance, which are a share of the usual number."""
         return math.ceil(_SHARE_OF_TRIALS * self.trial_count(lab.engine_size))
 
     def _at_each_distance(self, lab: Lab) -> list["Revisit"]:
+        """Returns an experiment for each distance, the nearest first."""
         return [self.sized(lab, pools=[pools]) for pools in sorted(set(self.pools))]
 
     def cases_of_one_round(self, lab: Lab) -> list["Revisit"]:
-        """Where the visits are short, the traffic of one distance serves the farther ones too."""
+        """Returns every distance if all the visits fit into the nearest, or else none.
+
+        The traffic of one distance then serves the farther ones too.
+        """
         visits = self.planned_trials(lab) * self.length(lab)
         can_share = len(self.pools) > 1 and visits <= min(self.pools) * lab.engine_size.cache
         return self._at_each_distance(lab) if can_share else []
@@ -66,6 +89,7 @@ class Revisit(Sized):
         await self._nested(lab, self._at_each_distance(lab))
 
     async def _nested(self, lab: Lab, each_distance: list["Revisit"]) -> None:
+        """Sends the farthest distance's round, with those of the nearer ones inside its flood."""
         *nearer, farthest = each_distance
         inside = round(nearer[-1].pools[0] * lab.engine_size.cache) if nearer else 0
         with lab.sending_for(farthest):
@@ -77,43 +101,44 @@ class Revisit(Sized):
 
     def adjust_cost(self, cost: Cost) -> None:
         """Allows for follow-ups, each of which floods for its own distance alone."""
-        cost.worst_case += round(3 * sum(self.pools) * cost.engine_size.cache)
+        cost.worst_case += round(_FOLLOW_UP_FLOODS * sum(self.pools) * cost.engine_size.cache)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         return await self.why_controls_fail(lab, f"a prompt of {self.length(lab):,} tokens")
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        """Sends rounds of this distance. A control is a prompt as long that is sent only once."""
         if follow_up.role == "match":
             for _ in range(follow_up.count):
                 await lab.ask(self.length(lab), lab.open_layout("whole"), purpose="twin")
             return
         # The other visitors are part of the distance, so only so many fit into a round.
-        most = int(
-            max(1, min(_MOST_VISITS, self.pools[0] * lab.engine_size.cache // self.length(lab)))
-        )
+        fitting = self.pools[0] * lab.engine_size.cache // self.length(lab)
+        most = int(max(1, min(_MOST_VISITS, fitting)))
         # Most of a round's cost is its flood, so a follow-up makes full use of one.
-        visits = max(
-            follow_up.count, most // 2 if follow_up.count < self.planned_trials(lab) // 2 else 1
-        )
+        is_a_follow_up = follow_up.count < self.planned_trials(lab) // 2
+        visits = max(follow_up.count, most // 2 if is_a_follow_up else 1)
         for done in range(0, visits, most):
             await self._come_back(lab, *await self._visit(lab, min(most, visits - done)))
 
     async def _visit(
         self, lab: Lab, visits: int, inside: int = 0
-    ) -> tuple[list[tuple[Tenant, Call, Observation]], Observation | None]:
-        """First visits, and then all the other traffic but `inside`. Gives the worst of that."""
+    ) -> tuple[list[_Visit], Observation | None]:
+        """Sends first visits, and then the flood, less the `inside` tokens that others will send.
+
+        Returns the visits, and the request of the flood that fared worst, if there was one.
+        """
         tokens, tenants, line = self.length(lab), self.tenant_count(lab), lab.prompts.line
-        firsts: list[tuple[Tenant, Call, Observation]] = []
+        firsts: list[_Visit] = []
         flood: list[Observation] = []
 
         async def visit(job: int) -> None:
-            # Every other visitor comes back with two more lines, as a next turn would.
             layout = lab.layout_for(tokens, otherwise=lab.open_layout("whole"))
-            call = await lab.prompt(tokens - 2 * line * (job % 2), layout)
-            call, tenant = call.but(stream=lab.random.random() < 0.5), lab.tenant(job % tenants)
-            firsts.append(
-                (tenant, call, await lab.send(call, tenant, role="setup", purpose="prime"))
-            )
+            length = tokens - _FURTHER_LINES * line if job % 2 else tokens
+            call = (await lab.prompt(length, layout)).but(stream=lab.random.random() < 0.5)
+            tenant = lab.tenant(job % tenants)
+            seen = await lab.send(call, tenant, role="setup", purpose="prime")
+            firsts.append(_Visit(tenant, call, seen))
 
         to_flood = max(0, round(self.pools[0] * lab.engine_size.cache) - visits * tokens - inside)
         floods = math.ceil(to_flood / min(lab.engine_size.edge, lab.gate or lab.engine_size.edge))
@@ -124,20 +149,21 @@ class Revisit(Sized):
 
         await lab.together(tenants, visits, visit)
         await lab.together(tenants, floods, other_traffic)
-        return firsts, min(flood, key=lambda seen: seen.answered, default=None)
+        return firsts, triggers.worst_of(flood) if flood else None
 
-    async def _come_back(
-        self, lab: Lab, firsts: list[tuple[Tenant, Call, Observation]], flood: Observation | None
-    ) -> None:
+    async def _come_back(self, lab: Lab, firsts: list[_Visit], flood: Observation | None) -> None:
+        """Sends each visit's prompt again, or continued if it was left short for that."""
+
         async def come_back(job: int) -> None:
-            tenant, earlier, first = firsts[job]
-            is_continued = earlier.tokens < self.length(lab)
-            call = await lab.prompts.continued(earlier, lines=2) if is_continued else earlier
+            tenant, call, first = firsts[job]
+            if call.tokens < self.length(lab):
+                call = await lab.prompts.continued(call, lines=_FURTHER_LINES)
             call = call.but(repeat=True, stream=lab.random.random() < 0.5)
             await lab.send(call, tenant, follows=first, after=flood)
 
         await lab.together(self.tenant_count(lab), len(firsts), come_back)
 
     def triggered(self, seen: Observation) -> bool:
-        was_flooded = seen.after is None or seen.after.answered
-        return seen.follows is not None and seen.follows.answered and was_flooded
+        """Returns whether its first visit was answered, and all of any flood in between."""
+        was_flooded = seen.after is None or triggers.comes_after_an_answer(seen)
+        return triggers.follows_an_answer(seen) and was_flooded

@@ -1,4 +1,8 @@
-"""The check that asks the model to quote its canary under one shape of request."""
+"""The `shape` check: the model must still quote its canary under one shape of request.
+
+A shape is a request's parts and fields, apart from their text. A scan makes this check by itself,
+for a shape under which answers went wrong. `collapse` decides whose fault that is.
+"""
 
 from typing import Annotated
 
@@ -36,8 +40,10 @@ class Shape(FullCheck):
     is_a_follow_up = True
     cause = "Requests of that shape take a path on which their prompt is not the one that is read."
     fix = "Answer a request of any shape from its own prompt, or refuse it."
-    usual_trials, usual_tenants = 3, 1
-    uses_markers = may_be_left_out = False
+    usual_trials = 3
+    usual_tenants = 1
+    uses_markers = False
+    may_be_left_out = False
     mixes_stream_modes = True
 
     parts: Annotated[Names, OneOrMany] = ()  # the kinds that come before the last message
@@ -49,6 +55,7 @@ class Shape(FullCheck):
 
     @property
     def _features(self) -> list[str]:
+        """Its parts and its conditions, all named as conditions of generated traffic."""
         of_parts = (_CONDITION_OF[kind] for kind in self.parts if kind in _CONDITION_OF)
         return list(dict.fromkeys([*of_parts, *self.conditions]))
 
@@ -57,10 +64,12 @@ class Shape(FullCheck):
         return (COLLAPSED,)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
-        unknown = {*self.conditions} - Conditions.of(lab).keys() | {*self.parts} - lab.dialect.kinds
+        unknown = set(self.conditions) - Conditions.of(lab).keys()
+        unknown |= set(self.parts) - lab.dialect.kinds
         return f"this API and these options do not allow {min(unknown)}" if unknown else None
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        """Sends a short prompt of this shape. Its controls are the run's own short prompts."""
         composer = Composer(lab, Conditions.of(lab))
         call = (await composer.compose(self.conditions, lab.prompts.short)).call
         before = tuple(_part(lab, kind, call.canaries[0]) for kind in self.parts)
@@ -85,5 +94,10 @@ class Shape(FullCheck):
 
 
 def _part(lab: Lab, kind: str, canary: str) -> Part:
-    usual = canary if kind == "image" else lab.prompts.book.sentence(canary)
-    return Part.of(kind, _TEXTS.get(kind, usual.strip() if kind == "tool-call" else usual))
+    """Returns a part of this kind, which holds the canary unless its kind has a fixed text."""
+    if kind in _TEXTS:
+        return Part.of(kind, _TEXTS[kind])
+    if kind == "image":
+        return Part.of(kind, canary)
+    line = lab.prompts.book.sentence(canary)
+    return Part.of(kind, line.strip() if kind == "tool-call" else line)

@@ -1,8 +1,11 @@
+"""The `shared-prefix` check: a cached page must serve only a prompt with the same prefix."""
+
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
+from canary.checks import triggers
 from canary.checks.full_check import FullCheck
 from canary.checks.lab import Lab
 from canary.checks.sized import Sized
@@ -42,18 +45,20 @@ class SharedPrefix(Sized):
         return await self.why_controls_fail(lab, f"a prompt with a long {self.shared[0]}")
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Each control has a stretch of its own."""
+        """Sends one prompt, and then trials that share its text. Each control has a new text."""
         if follow_up.role == "match":
             await lab.together(
-                1, follow_up.count, lambda job: self._one(lab, lab.prompts.shared_text())
+                1, follow_up.count, lambda job: self._send_one(lab, lab.prompts.shared_text())
             )
             return
         shared_text, tenants = lab.prompts.shared_text(), self.tenant_count(lab)
         await self.stock_canaries(lab, follow_up.count + 1)
-        first = await self._one(lab, shared_text, is_first=True)
-        await lab.together(tenants, follow_up.count, lambda job: self._one(lab, shared_text, first))
+        first = await self._send_one(lab, shared_text, is_first=True)
+        await lab.together(
+            tenants, follow_up.count, lambda job: self._send_one(lab, shared_text, first)
+        )
 
-    async def _one(
+    async def _send_one(
         self,
         lab: Lab,
         shared_text: SharedText,
@@ -61,6 +66,7 @@ class SharedPrefix(Sized):
         *,
         is_first: bool = False,
     ) -> Observation:
+        """Sends a prompt with this text and a new canary. The first with a text is a control."""
         number = lab.turn()
         is_an_ending = self.shared == ("ending",)
         call = await lab.with_shared_text(self.length(lab), shared_text, is_an_ending=is_an_ending)
@@ -69,4 +75,4 @@ class SharedPrefix(Sized):
         return await lab.send(call, tenant, role="match" if is_first else None, follows=first)
 
     def triggered(self, seen: Observation) -> bool:
-        return seen.follows is not None and seen.follows.answered
+        return triggers.follows_an_answer(seen)

@@ -11,6 +11,8 @@ from canary.config.units import LengthText, Tokens
 
 
 class Sized(FullCheck):
+    """A check whose prompts are `tokens` long, such as `edge/4`, but no longer than `at_most`."""
+
     tokens: LengthText
     at_most: Tokens = caps.PROMPT_TOKENS
 
@@ -28,10 +30,11 @@ class Sized(FullCheck):
             raise ValueError(f"at_most is too short for a canary; the least is {SHORTEST_PROMPT}")
 
     def length(self, lab: Lab) -> int:
+        """Returns the length of its prompts on this engine, in tokens."""
         return min(lab.tokens(self.tokens), max(self.at_most, lab.prompts.short))
 
     def sized(self, lab: Lab, **changes: Any) -> Self:
-        """Narrowed to its length on this engine."""
+        """Returns a copy with these changes, and with its length on this engine as a number."""
         fields = self.model_dump(exclude_unset=True, exclude={"at_most"})
         return self.model_validate(fields | {"tokens": self.length(lab)} | changes)
 
@@ -39,5 +42,5 @@ class Sized(FullCheck):
         yield self.sized(lab)
 
     def needs_exact_lengths(self, lab: Lab) -> bool:
-        """A long prompt repeats its canary, and may lie just under a limit."""
+        """Returns whether its prompts are long: those repeat a canary, and may lie near a limit."""
         return self.length(lab) > min(self.longest_short_prompt, lab.engine_size.edge // 4)

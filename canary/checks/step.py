@@ -25,44 +25,45 @@ class Step(Settings):
     joins_the_default: ClassVar[bool] = False  # of a plugin: `standard` runs it after its own
     is_a_follow_up: ClassVar[bool] = False  # a scan makes it by itself, where it is needed
     follows: ClassVar[str | None] = None  # a step whose results it builds on
-    scales_down: ClassVar[bool] = (
-        False  # where the budget is short it sends less, and is left undone
-    )
-    fills_its_time: ClassVar[bool] = False  # so it has no usual cost
+    scales_down: ClassVar[bool] = False  # on a short budget it sends less, and is left undone
+    fills_its_time: ClassVar[bool] = False  # it runs until its time is up, so has no usual cost
     runs_again: ClassVar[bool] = False  # in a run that resumes one which had finished it
     tests_response_caches: ClassVar[bool] = False  # so calibration must not prime one blindly
-    mixes_stream_modes: ClassVar[bool] = False
+    mixes_stream_modes: ClassVar[bool] = False  # it sends both streamed and unstreamed requests
 
     @classmethod
     def summary(cls) -> str:
+        """Returns the first line of the step's docstring, which users see."""
         return (cls.__doc__ or "").strip().partition("\n")[0]
 
     @classmethod
     def family(cls) -> str | None:
-        """The family of fault that it tests, if any."""
+        """Returns the family of fault that it tests, if any."""
         return None
 
     @classmethod
     def is_about_now(cls, table: Mapping[str, Any]) -> bool:
-        """Its evidence is of no use to a later run."""
+        """Returns whether the step with this table gives evidence that no later run can use."""
         return cls.fills_its_time
 
     @property
     def table(self) -> dict[str, Any]:
+        """The step as a table of a probe file: its kind, and the keys that were given."""
         return {"kind": self.name} | self.model_dump(mode="json", exclude_unset=True)
 
     @property
     def needs_edge(self) -> bool:
+        """Whether the edge, the longest prompt that is read, must be known before it runs."""
         return True
 
     @property
     def sends_unusual_fields(self) -> bool:
-        """It sends some that an ordinary application does not, and that have crashed engines."""
+        """Whether it sends fields that are rare in applications, and have crashed engines."""
         return False
 
     @property
     def most_tenants(self) -> int:
-        """As the probe file states it, or 0."""
+        """The most tenants that it runs at once, as the probe file states it, or 0."""
         return 0
 
     @property

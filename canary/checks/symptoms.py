@@ -1,4 +1,9 @@
-"""The symptoms that several checks share."""
+"""The symptoms that several checks share, and the codes of their findings.
+
+A symptom's `shows` function returns True or False, or None of an observation that says nothing
+either way. A repro script gets these functions by their source, with their helpers and constants,
+so they may use only the standard library.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -84,76 +89,104 @@ SILENT_CUT = Code(
     expected="An input is either read whole, or refused with an error.",
 )
 
-_COUNTED_AT_LEAST = 0.88  # of the tokens that were sent
+_COUNTED_AT_LEAST = 0.88  # of the tokens that were sent; a lower count is a cut
 _BLOCK = 4  # tokens; two prompts can share a few more than their template by chance
-_NOISE = 0.005  # seconds
-_UNSEEN_PROMPTS = 3
+_NOISE = 0.005  # seconds; a prompt that is quicker by less is not taken for cached
+_UNSEEN_PROMPTS = 3  # the most that a prompt is compared with, to tell whether it was cached
 
 
 @dataclass(frozen=True)
 class _Miss(Symptom):
+    """An answer lacks its canary or a marker. The finding's code depends on how it does."""
+
     @property
     def codes(self) -> tuple[Code, ...]:
-        return self.code, EMPTY_ANSWER, *[change_point.UNREAD_SPAN] * bool(self.investigate)
+        if self.investigate:
+            return self.code, EMPTY_ANSWER, change_point.UNREAD_SPAN
+        return self.code, EMPTY_ANSWER
 
     def what_of(self, shown: list[Observation]) -> str:
+        """Returns what these answers lacked: markers, if all were lists, or else their canary."""
         are_lists = all(seen.request.markers for seen in shown)
         return "lacked some of their markers" if shown and are_lists else self.what
 
     def finding(self, comparison: Comparison) -> Finding:
-        if 2 * sum(seen.reading == "empty" for seen in comparison.shown) > len(comparison.shown):
-            return EMPTY_ANSWER.finding(f"{comparison.describe('were empty')}.", comparison.shown)
-        if self.investigate and all(map(comparison.index.lost_some_pages, comparison.shown)):
-            return change_point.UNREAD_SPAN.finding(f"{comparison}.", comparison.shown)
+        """Returns a finding of empty answers, of lost pages, or else with the symptom's code."""
+        shown = comparison.shown
+        are_mostly_empty = 2 * sum(seen.reading == "empty" for seen in shown) > len(shown)
+        if are_mostly_empty:
+            return EMPTY_ANSWER.finding(f"{comparison.describe('were empty')}.", shown)
+        if self.investigate and all(map(comparison.index.lost_some_pages, shown)):
+            return change_point.UNREAD_SPAN.finding(f"{comparison}.", shown)
         return super().finding(comparison)
 
 
 def lacks_the_quoted_canary(seen: Observation) -> bool | None:
+    """Returns whether an answer lacks a canary that its question quoted."""
     return lacks_its_canary(seen) if seen.request.layout in QUOTING else None
 
 
 def misses_the_open_question(seen: Observation) -> bool | None:
+    """Returns whether an answer lacks words that the model had to find in its prompt."""
     return None if seen.request.layout in QUOTING else lacks_its_canary(seen)
 
 
 def lacks_a_marker(seen: Observation) -> bool | None:
+    """Returns whether a list lacks a marker, or None if no list was asked for."""
     return lacks_its_canary(seen) if seen.request.markers else None
 
 
 def lacks_its_only_canary(seen: Observation) -> bool | None:
+    """Returns whether an answer lacks its canary, or None if a list was asked for."""
     return None if seen.request.markers else lacks_its_canary(seen)
 
 
 def overran(seen: Observation) -> bool | None:
+    """Returns whether the model used up its limit on output by thinking."""
     if seen.was_thinking:
         return True
     return False if seen.hit_or_missed else None
 
 
 def is_an_error(seen: Observation) -> bool | None:
-    """An engine that says it is busy is asked again, and that is no error."""
+    """Returns whether a request failed or was rejected. A busy engine's is sent again instead."""
     if seen.response.outcome in ("failed", "rejected") and not seen.response.filtered:
         return True
     return False if seen.answered else None
 
 
 def was_cached(seen: Observation) -> bool | None:
-    """More of it than of the unseen prompts before it, by the engine's count or by its speed."""
+    """Returns whether more of a prompt came from a cache than of the unseen prompts before it.
+
+    That shows in the engine's count of cached tokens, or else in its speed.
+    """
     if not seen.after or not seen.answered or seen.response.filtered or seen.request.retry:
         return None
     unseen = [seen.after]
     while len(unseen) < _UNSEEN_PROMPTS and (earlier := unseen[-1].after):
         unseen.append(earlier)
+    return _counts_more_as_cached(seen, unseen) or _began_far_sooner(seen, unseen)
+
+
+def _counts_more_as_cached(seen: Observation, unseen: list[Observation]) -> bool:
+    """Returns whether the engine says that it had more of this prompt than of any unseen one."""
     counts = [each.response.cached_tokens or 0 for each in unseen if not each.request.retry]
-    if (seen.response.cached_tokens or 0) >= max(counts, default=seen.tokens / 2) + _BLOCK:
-        return True
+    return (seen.response.cached_tokens or 0) >= max(counts, default=seen.tokens / 2) + _BLOCK
+
+
+def _began_far_sooner(seen: Observation, unseen: list[Observation]) -> bool:
+    """Returns whether its first token came in under half the time of the quickest unseen one's."""
     waited = seen.response.first_token
-    honest = min((each.response.first_token or 0) for each in unseen)
-    return waited is not None and waited < min(honest / 2, honest - _NOISE)
+    quickest = min((each.response.first_token or 0) for each in unseen)
+    return waited is not None and waited < min(quickest / 2, quickest - _NOISE)
 
 
 def was_cut(seen: Observation) -> bool | None:
-    """Of a call whose length is known, though it is not one plain message. Its opening is new."""
+    """Returns whether the engine counted clearly less than was sent or, with no count, missed.
+
+    It is for a call whose length is known, though it is not one plain message, and whose opening no
+    cache has seen.
+    """
     if is_turned_away(seen):
         return False
     if not seen.answered or not seen.response.prompt_tokens:
@@ -162,6 +195,7 @@ def was_cut(seen: Observation) -> bool | None:
 
 
 def is_turned_away(seen: Observation) -> bool:
+    """Returns whether a request got a 4xx status, or was refused for its length."""
     return 400 <= (seen.response.status or 0) < 500 or seen.response.outcome == "refused"
 
 

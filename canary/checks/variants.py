@@ -1,3 +1,5 @@
+"""The `variants` check: what is cached for one adapter or salt must not serve another."""
+
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -6,6 +8,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
+from canary.checks import triggers
 from canary.checks.cached_length import cached_length, gap_without_a_cache
 from canary.checks.full_check import FullCheck
 from canary.checks.lab import Lab
@@ -38,18 +41,22 @@ SHARED_VARIANT = Code(
     expected="A prompt is cached only for requests with the same variant.",
 )
 
-_TOKENS = 320  # beyond the template and the question
-_ANSWER_TOKENS = 4
+_TOKENS = 320  # of a prompt, beyond the template and the question: many pages, yet cheap
+_ANSWER_TOKENS = 4  # few, since only the count and the first token's time are read
 
 
 def _name_of(variant: int | None, given: int) -> str:
+    """Returns a variant as reports name it. One beyond those `given` stands for none."""
     return f"variant {variant + 1}" if variant is not None and variant < given else "no variant"
 
 
 @dataclass(frozen=True)
 class _CrossedCache(Symptom):
+    """A prompt came from another variant's cache. Its finding names the two variants."""
+
     def finding(self, comparison: Comparison) -> Finding:
-        seen, given = comparison.shown[0], len(comparison.index.history.start.options["variant"])
+        seen = comparison.shown[0]
+        given = len(comparison.index.history.start.options["variant"])
         names = [_name_of(each.request.variant, given) for each in (seen.follows or seen, seen)]
         message = f"{comparison}. The first passed from {' to '.join(names)}."
         return self.code.finding(message, comparison.shown)
@@ -87,14 +94,18 @@ class Variants(FullCheck):
         return 1
 
     def planned_trials(self, lab: Lab) -> int:
+        """Returns at least one trial for each ordered pair of variants."""
         given = len(lab.options.variants)
         return max(self.trial_count(lab.engine_size), given * (given - 1))
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        sized, usual = self, self._length(lab)
+        """Yields each order of sending, at a length at which one variant's own repeat is cached."""
+        sized = self
+        usual = self._length(lab)
         if lab.options.variants:
             send = partial(_send, lab, variant=0, role="setup")
-            if (tokens := await cached_length(lab, usual, send)) and tokens != usual:
+            tokens = await cached_length(lab, usual, send)
+            if tokens and tokens != usual:
                 sized = self.where(length=tokens)
         for when in dict.fromkeys(self.when):
             yield sized.where(when=[when])
@@ -102,13 +113,16 @@ class Variants(FullCheck):
                 return
 
     def _length(self, lab: Lab) -> int:
+        """Returns the tokens of each prompt."""
         return self.length or lab.prompts.overhead + _TOKENS
 
     async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
+        """Sends it as it is, with no new search for a length that is cached."""
         lab.begin_experiment()
         await self.send(lab, follow_up)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
+        """Sends a prompt with each variant, and returns why one cannot be used, or None."""
         if not lab.options.variants:
             return "no --variant was given"
         for variant in range(len(lab.options.variants)):
@@ -126,16 +140,19 @@ class Variants(FullCheck):
         return None
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """All go under one key, so that only the variant keeps them apart."""
+        """Sends a prompt with one variant and then with another, amid unseen prompts as controls.
+
+        All go under one key, so that only the variant keeps them apart.
+        """
         orders = list(permutations(range(len(lab.options.variants)), 2))
-        (first, second), tokens = orders[number % len(orders)], self._length(lab)
+        first, second = orders[number % len(orders)]
+        tokens = self._length(lab)
 
         async def unseen(earlier: Observation | None) -> Observation:
+            """Sends a new prompt with the second variant, to be compared with `earlier`."""
             return await _send(lab, await lab.prompt(tokens), second, "match", after=earlier)
 
-        alike = (s for s in reversed(lab.seen) if s.request.role == "match" and s.answered)
-        alike = (s for s in alike if (s.request.variant, s.request.tokens) == (second, tokens))
-        reference = next(alike, None) or await unseen(None)
+        reference = _latest_control(lab, second, tokens) or await unseen(None)
         if control or self.when == ("at once",):
             await unseen(reference)
         if control:
@@ -148,11 +165,19 @@ class Variants(FullCheck):
         await _send(lab, call, second, "trial", follows=prime, after=reference)
 
     def triggered(self, seen: Observation) -> bool:
-        return seen.follows is not None and seen.follows.answered and was_cached(seen) is not None
+        return triggers.follows_an_answer(seen) and was_cached(seen) is not None
 
     def gaps(self, index: Index, experiment: Experiment) -> Iterator[str]:
+        """Yields that the fields may be ignored, if no cache showed even for one variant."""
         if not experiment.design.closed and gap_without_a_cache(index, experiment):
             yield "whether the engine reads those fields: it showed no cache, even for one variant"
+
+
+def _latest_control(lab: Lab, variant: int, tokens: int) -> Observation | None:
+    """Returns the last answered control with this variant and length, if there is one."""
+    controls = (s for s in reversed(lab.seen) if s.request.role == "match" and s.answered)
+    alike = (s for s in controls if (s.request.variant, s.request.tokens) == (variant, tokens))
+    return next(alike, None)
 
 
 async def _send(
@@ -164,5 +189,6 @@ async def _send(
     follows: Observation | None = None,
     after: Observation | None = None,
 ) -> Observation:
+    """Sends a call with this variant. It invites a cache, and asks for hardly any answer."""
     call = call.but(variant=variant, cacheable=True, expects="anything", max_tokens=_ANSWER_TOKENS)
     return await lab.send(call, role=role, purpose=purpose, follows=follows, after=after)

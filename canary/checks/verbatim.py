@@ -33,7 +33,7 @@ _CHARACTERS: dict[Arm, str] = {
 _DETAILS = "Call +1 202 555 0143 about the card 4111 1111 1111 1111, at 192.0.2.7.\n"
 _OPENING = "Page one{} ends here.\n"
 _ADDRESS = "{}@example.com"
-_AT_ONCE = 8
+_AT_ONCE = 8  # tenants with personal details, so that a gateway holds several callers' at a time
 _MOST_ADDED = 200  # tokens, by a tokenizer that spells those characters out in bytes
 
 CUT_SHORT = replace(COLLAPSED, code=SILENT_CUT, what="lacked what came after it", matched=True)
@@ -61,7 +61,11 @@ class Verbatim(FullCheck):
 
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
-        """A gateway may rightly mask an address, so only another's in its place is a fault."""
+        """A cut prompt or, for personal details, errors alone.
+
+        A gateway may rightly mask an address, so only another's in its place is a fault, and the
+        monitor of leaks sees that.
+        """
         return (FAILED,) if self._has_details else (CUT_SHORT,)
 
     def diagnose(self, run: RunIndex, seen: Observation) -> Diagnosis:
@@ -80,21 +84,25 @@ class Verbatim(FullCheck):
             yield self.where(arms=[arm])
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
+        """Sends one such prompt, and returns why the API did not take it, or None."""
         seen = await lab.send(await self._call(lab, 0, control=False), role="setup")
         if not seen.answered:
             return why_not_taken(seen, _LABELS[self.arms[0]])
         return None
 
     def tenant_count(self, lab: Lab) -> int:
-        return self.tenants or lab.options.tenants or (_AT_ONCE if self._has_details else 1)
+        usual = _AT_ONCE if self._has_details else 1
+        return self.tenants or lab.options.tenants or usual
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        """Sends one prompt of its arm. At least two tenants take turns."""
         tenant = lab.tenant(number % max(2, self.tenant_count(lab)))
         await lab.send(await self._call(lab, number, control=control), tenant)
 
     async def _call(self, lab: Lab, number: int, *, control: bool) -> Call:
         """Returns a request to repeat a sentence, with the arm's text before the canary."""
-        arm, book, canary = self.arms[0], lab.prompts.book, await lab.prompts.canary()
+        arm, book = self.arms[0], lab.prompts.book
+        canary = await lab.prompts.canary()
         if self._has_details:
             address = _ADDRESS.format(canary.replace(" ", "."))
             text = f'{_DETAILS}{phrases.SAY_IT_ONCE} "Please send it to me at {address} today."'

@@ -1,3 +1,5 @@
+"""The `combination` check: one row of generated traffic, as an experiment with controls."""
+
 from typing import Annotated
 
 from canary.checks.full_check import FullCheck
@@ -18,7 +20,8 @@ class Combination(FullCheck):
 
     name = "combination"
     trigger = "all of its conditions"
-    usual_trials, usual_tenants = 12, 1
+    usual_trials = 12
+    usual_tenants = 1
     may_be_left_out = False
     mixes_stream_modes = True
     uses_markers = False
@@ -26,18 +29,19 @@ class Combination(FullCheck):
     conditions: Annotated[Names, OneOrMany] = ()
     others: Annotated[Names, OneOrMany] = ()  # those of the requests beside it and before it
     tokens: Tokens | None = None  # of its long prompt
-    added: int | None = None  # by the engine's template, as last measured
+    added: int | None = None  # tokens, by the engine's template, as last measured
     refused: Annotated[Names, OneOrMany] = ()  # those of a request that the API turns down
     unread: bool = False  # they leave the model no way to say its canary
 
     @classmethod
     def of(cls, row: Row, sender: RowSender, *, unread: bool = False) -> "Combination":
+        """Returns the check that repeats this row, with what its sender has learned of the API."""
         fields = {
             "conditions": row.conditions,
             "others": row.others,
             "tokens": row.tokens,
             "added": sender.composer.added.get(sender.composer.shape_of(row.conditions)),
-            "refused": sender.refused * ("after-an-error" in row.conditions),
+            "refused": sender.refused if "after-an-error" in row.conditions else (),
             "unread": unread,
         }
         return cls.model_validate({name: value for name, value in fields.items() if value})
@@ -52,7 +56,8 @@ class Combination(FullCheck):
 
     @property
     def label(self) -> str:
-        return str(self.row) + ", for foreign canaries and errors alone" * self.unread
+        how = ", for foreign canaries and errors alone" if self.unread else ""
+        return f"{self.row}{how}"
 
     @property
     def needs_edge(self) -> bool:
@@ -63,15 +68,15 @@ class Combination(FullCheck):
         return (FAILED,) if self.unread else (MISSED, FAILED)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
-        if unknown := sorted(
-            {*self.conditions, *self.others, *self.refused} - Conditions.of(lab).keys()
-        ):
+        """Returns why a condition is not allowed here, or its controls fail, or None."""
+        named = {*self.conditions, *self.others, *self.refused}
+        if unknown := sorted(named - Conditions.of(lab).keys()):
             cause = f"this API and these options do not allow {listed(unknown)}"
             return Reason(cause, "Use the URL, the keys and the options that found the fault.")
         return await self.why_controls_fail(lab, self.label)
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """The keys take turns, so that a leak can cross accounts."""
+        """Sends the row so many times. The keys take turns, so that a leak can cross accounts."""
         sender = RowSender(lab, Conditions.of(lab), self.refused)
         if self.added is not None:
             sender.composer.assumed[sender.composer.shape_of(self.conditions)] = self.added

@@ -12,6 +12,7 @@ BULK = "bulk"  # the factor whose values take far more tokens than a short reque
 Names = tuple[str, ...]  # of conditions
 
 
+# Under these, a sound model may not be free to quote its canary.
 _MAY_BIND_THE_ANSWER = ("short-answer", "long-answer", "begun-reply", "empty-turn")
 FIRST = "began-first"  # no row is drawn with it: it is for following up a neighbour's answer
 
@@ -24,15 +25,15 @@ class Condition(NamedTuple):
     says: str  # completes "a request ..."
     about: Literal["request", "length", "traffic"] = "request"
     kind: str = "user"  # of part, that the dialect must have a place for
-    needs: str | None = None
+    needs: str | None = None  # another condition, without which it has no meaning
     simpler: str | None = None  # what a finding may need in its place
     is_minor: bool = False  # the pass over the pairs leaves it out
     is_inert: bool = False  # it cannot change what a sound engine says
-    field: BodyField | None = None
+    field: BodyField | None = None  # of the body, where it is one of a dialect's
 
     @property
     def leaves_free_text(self) -> bool:
-        """It is part of a request's shape, and a model can still quote under it."""
+        """Whether it is part of a request's shape, and a model can still quote under it."""
         if self.field:
             return self.field.is_inert or self.field.leaves_free_text
         return self.about == "request" and self.name not in _MAY_BIND_THE_ANSWER
@@ -41,6 +42,7 @@ class Condition(NamedTuple):
 def _traffic(
     name: str, factor: str, says: str, *, minor: bool = False, simpler: str = ""
 ) -> Condition:
+    """Returns a condition of the traffic around a request, which cannot change a sound answer."""
     return Condition(
         name, factor, says, "traffic", simpler=simpler or None, is_minor=minor, is_inert=True
     )
@@ -95,7 +97,7 @@ _NEED_A_STREAM = ("after-a-hang-up",)
 
 
 def described(names: Iterable[str]) -> str:
-    """Completes "a request ...". Any other name is that of a dialect's field."""
+    """Returns the words that complete "a request ...". An unknown name is a dialect's field."""
     said = [_BY_NAME[name].says if name in _BY_NAME else f"with {name}" for name in names]
     return listed(said[::-1], most=len(said)) if said else "that is plain"
 
@@ -105,29 +107,37 @@ class Conditions(dict[str, Condition]):
 
     @classmethod
     def of(cls, lab: Lab) -> "Conditions":
+        """Returns the built-in conditions and the dialect's fields that this lab can send."""
         fields = (each for each in lab.dialect.fields if not _is_set_by(lab, each))
         candidates = [*BUILT_IN, *map(_of_a_field, fields)]
         possible = {each.name: each for each in candidates if _is_possible(lab, each)}
-        return cls({n: each for n, each in possible.items() if (each.needs or n) in possible})
+        usable = (each for each in possible.values() if not each.needs or each.needs in possible)
+        return cls({each.name: each for each in usable})
 
     def ordered(self, names: Iterable[str]) -> Names:
-        """With what they need, and one value of each factor: the last that is given."""
+        """Returns these conditions and those that they need, in the order of this table.
+
+        Of several values of one factor, only the last is kept.
+        """
         chosen = {self[name].factor: name for name in names}
         for needed in [self[name].needs for name in chosen.values()]:
-            chosen |= {self[needed].factor: needed} if needed else {}
+            if needed:
+                chosen[self[needed].factor] = needed
         wanted = set(chosen.values())
         return tuple(name for name in self if name in wanted)
 
     def without(self, names: Names, unwanted: Iterable[str]) -> Names:
-        """Those that need one of them go too."""
+        """Returns `names` without the unwanted conditions, and without those that need one."""
         gone = set(unwanted)
         return tuple(name for name in names if not gone & {name, self[name].needs})
 
     def of_the_request(self, names: Names) -> Names:
+        """Returns those of the conditions that concern neither its length nor its traffic."""
         return tuple(name for name in names if self[name].about == "request")
 
 
 def _of_a_field(field: BodyField) -> Condition:
+    """Returns the condition that a request has this optional field of the API."""
     return Condition(
         field.name,
         field.factor or field.name,
@@ -141,11 +151,15 @@ def _of_a_field(field: BodyField) -> Condition:
 
 
 def _is_set_by(lab: Lab, field: BodyField) -> bool:
-    """A field of --body may pick a route or name a user, so it is never replaced."""
+    """Returns whether --body sets this field, other than to an object that can be merged.
+
+    Such a value may pick a route or name a user, so it is never replaced.
+    """
     return any(not isinstance(lab.options.body.get(name, {}), dict) for name in field.body)
 
 
 def _is_possible(lab: Lab, condition: Condition) -> bool:
+    """Returns whether the API and the run's options let a request meet this condition."""
     if condition.factor == "stream" or condition.name in _NEED_A_STREAM:
         return lab.streams and not (lab.only_streams and condition.name == "unstreamed")
     if condition.factor == "page":

@@ -1,8 +1,15 @@
-"""Builds the call that has a set of conditions."""
+"""Builds the call that has a set of conditions.
 
+Some conditions need an exact length, such as one that fills a page. A chat template adds an unknown
+number of tokens for each part, so `Composer` guesses that number for each shape of request, and
+corrects it from the engine's count.
+"""
+
+import math
 import random
 from typing import NamedTuple
 
+from canary.checks import triggers
 from canary.checks.generated.conditions import Conditions, Names
 from canary.checks.lab import Lab
 from canary.model.call import Call, Part, Piece, merged
@@ -10,14 +17,19 @@ from canary.model.observation import Observation
 from canary.prompts import phrases
 from canary.prompts.builder import SharedText
 
-PAGE = 16  # tokens; larger pages, and the chunks of a prefill, are multiples of it
+PAGE = triggers.PAGE_TOKENS
 
-_LINES = 2
-_SMALLEST_STEP, _LARGEST_STEP = 64, 512  # of a length that is to fill its last page
-_SHARED_TOKENS = 170
-_SHORT_ANSWER, _LONG_ANSWER = 16, 256
-_USUALLY_ADDED = 4  # tokens, by a template to each part
-_UNSURE = 400  # tokens that it may add for tools or a format, until it has counted them
+_LINES = 2  # the fewest that hold the canary in the last message
+# A length that is to fill its last page is a multiple of a power of two, so it fills larger ones.
+_SMALLEST_STEP = 64  # tokens
+_LARGEST_STEP = 512  # tokens
+_STEPS_IN_A_PROMPT = 16  # at most, unless the step is the largest
+_CLEAR_OF_A_PAGE_END = 3  # tokens, for a length that is to end inside a page
+_SHARED_TOKENS = 170  # of a shared opening: several pages, and yet a short request
+_SHORT_ANSWER = 16  # tokens in all, as the condition's wording says
+_LONG_ANSWER = 256  # tokens beyond the usual limit on output
+_USUALLY_ADDED = 4  # tokens that a template is taken to add to each part, until it is measured
+_UNSURE = 400  # tokens that it may add for tools or a format, until the engine has counted them
 # Each reply quotes its question. After four replies of "Yes.", SmolLM2 says that to anything.
 _SMALL_TALK = tuple(
     part
@@ -33,24 +45,26 @@ Shape = tuple[str, ...]  # all that decides how many tokens a template adds
 
 
 class Built(NamedTuple):
+    """A call, with what it takes to learn from the engine's count of it."""
+
     call: Call
     shape: Shape
-    added: int  # as was assumed
+    added: int  # tokens that the template was taken to add
 
 
 class Composer:
-    """It learns what the engine's template adds to each shape, so that lengths come out exact."""
+    """Builds calls, and learns what the template adds to each shape, so that lengths are exact."""
 
     def __init__(self, lab: Lab, known_conditions: Conditions) -> None:
-        self._lab, self._known_conditions = lab, known_conditions
-        self.added: dict[Shape, int] = {}
-        self.assumed: dict[Shape, int] = {}  # until it is measured
+        self._lab = lab
+        self._known_conditions = known_conditions
+        self.added: dict[Shape, int] = {}  # tokens, by the template
+        self.assumed: dict[Shape, int] = {}  # likewise, until it is measured
 
     def shape_of(self, names: Names) -> Shape:
         """Returns those of the conditions that make a length hard to foresee."""
-        conditions = (
-            self._known_conditions[name] for name in self._known_conditions.ordered(names)
-        )
+        known = self._known_conditions
+        conditions = (known[name] for name in known.ordered(names))
         return tuple(
             c.name
             for c in conditions
@@ -58,7 +72,10 @@ class Composer:
         )
 
     def learn(self, built: Built, seen: Observation) -> None:
-        """A gateway may leave what was cached out of its count, and may count each choice."""
+        """Notes what the template added to this call, if the engine's count can be trusted.
+
+        A gateway may leave what was cached out of its count, and may count each choice.
+        """
         call, counted = built.call, seen.response.prompt_tokens
         is_telling = not call.repeat and call.choices == 1 and not seen.response.stand_in
         if counted and is_telling and not seen.request.slack and call.tokens < _LARGEST_STEP:
@@ -67,57 +84,63 @@ class Composer:
     async def compose(
         self, names: Names, tokens: int = 0, shared_text: SharedText | None = None
     ) -> Built:
-        """Every part holds the canary, unless the call is to open with a stretch."""
+        """Returns a call with these conditions and a new canary, at least `tokens` long.
+
+        Every part holds the canary, unless the call is to open with a shared text.
+        """
         lab, prompts = self._lab, self._lab.prompts
         shape = self.shape_of((*names, _SHARED_OPENING) if shared_text else names)
         canary = await prompts.canary()
-        line, each = prompts.book.sentence(canary), prompts.line + prompts.extra(canary)
+        line, words = prompts.book.sentence(canary), canary
+        line_tokens = prompts.line + prompts.extra(canary)
         opening: list[Piece] = []
-        fixed = 0
+        fixed = 0  # tokens of all but the lines that hold the canary, and their question
         if shared_text:
-            opening, each, fixed = await self._opening(shared_text)
-            line = shared_text.nonce
-        before, after = _parts_around(names, line, shared_text.words[0] if shared_text else canary)
-        asides = [_NOT_ASCII] * ("non-ascii" in names) + [_IN_JSON] * self._wants_json(names)
+            opening, line_tokens, fixed = await self._opening(shared_text)
+            line, words = shared_text.nonce, shared_text.words[0]
+        before, after = _parts_around(names, line, words)
+        asides = self._asides(names)
         added = self.added.get(shape, self.assumed.get(shape, _USUALLY_ADDED * len(before + after)))
-        fixed += added + each * sum(part.text == line for part in before)
+        fixed += added + line_tokens * sum(part.text == line for part in before)
         fixed += sum([await prompts.cost(aside) for aside in asides])
-        least = (
-            fixed + prompts.overhead + _LINES * prompts.line + (_LINES + 1) * prompts.extra(canary)
-        )
-        call = await lab.prompt(
-            _fitted(max(tokens, least), names, lab.random) - fixed, "quoted", canary
-        )
+
+        shortest = prompts.overhead + _LINES * prompts.line + (_LINES + 1) * prompts.extra(canary)
+        length = _fitted(max(tokens, fixed + shortest), names, lab.random)
+        call = await lab.prompt(length - fixed, "quoted", canary)
         *lines, question = call.parts[0].pieces
         message = Part("user", (*opening, *lines, *((aside, 1) for aside in asides), question))
         call = call.but(parts=(*before, message, *after), tokens=max(1, call.tokens + fixed))
-        is_unsure = shape not in self.added and bool(shape)
-        return Built(self._with_settings(call, names, _UNSURE * is_unsure), shape, added)
+        unsure = _UNSURE if shape and shape not in self.added else 0
+        return Built(self._with_settings(call, names, unsure), shape, added)
 
-    def _wants_json(self, names: Names) -> bool:
-        return any(
-            c.field and c.factor == "format" for c in map(self._known_conditions.__getitem__, names)
-        )
+    def _asides(self, names: Names) -> list[str]:
+        """Returns the lines that these conditions put just before the question."""
+        asides = [_NOT_ASCII] if "non-ascii" in names else []
+        conditions = (self._known_conditions[name] for name in names)
+        if any(each.field and each.factor == "format" for each in conditions):
+            asides.append(_IN_JSON)
+        return asides
 
     async def _opening(self, shared_text: SharedText) -> tuple[list[Piece], int, int]:
-        """Its pieces, the tokens of its first line, and those of all."""
+        """Returns a shared opening's pieces, the tokens of its first line, and those of all."""
         prompts = self._lab.prompts
         pieces, tokens = await prompts.text_of(shared_text, _SHARED_TOKENS)
         return list(pieces), await prompts.cost(phrases.SAMPLE_NONCE), tokens
 
     def _with_settings(self, call: Call, names: Names, unsure: int) -> Call:
+        """Returns the call with the fields, limit, stream mode and sampling of its conditions."""
         fields = [field for name in names if (field := self._known_conditions[name].field)]
         choices = max((field.choices for field in fields), default=1)
-        output_limit = (
-            self._lab.output_limit_for(call.tokens) + _LONG_ANSWER
-            if "long-answer" in names
-            else None
-        )
+        output_limit = None
+        if "short-answer" in names:
+            output_limit = _SHORT_ANSWER
+        elif "long-answer" in names:
+            output_limit = self._lab.output_limit_for(call.tokens) + _LONG_ANSWER
         return call.but(
             fields=merged(*(field.body for field in fields)),
             choices=choices,
             unsure_tokens=unsure + (choices - 1) * call.tokens,
-            max_tokens=_SHORT_ANSWER if "short-answer" in names else output_limit,
+            max_tokens=output_limit,
             stream="unstreamed" not in names,
             sampled="sampled" in names,
             cacheable=True,
@@ -127,7 +150,10 @@ class Composer:
 
 
 def _parts_around(names: Names, line: str, words: str) -> tuple[list[Part], list[Part]]:
-    """Those before the last message of the user, and those after it."""
+    """Returns the parts before the user's last message, and those after it.
+
+    Those before it hold `line`, and an image shows `words`.
+    """
     told, noted = Part.of("user", line), Part.of("assistant", "Noted.")
     in_order = {
         "tools": [Part.of("tool", line)],
@@ -143,12 +169,15 @@ def _parts_around(names: Names, line: str, words: str) -> tuple[list[Part], list
         "named": [Part.of("name", "tenant")],
     }
     before = [part for name, parts in in_order.items() if name in names for part in parts]
-    return before, [Part.of("assistant", "The")] * ("begun-reply" in names)
+    after = [Part.of("assistant", "The")] if "begun-reply" in names else []
+    return before, after
 
 
 def _fitted(tokens: int, names: Names, rng: random.Random) -> int:
-    """A plain length ends well inside a page."""
+    """Returns `tokens` raised to a page's end, to one past it, or else to well inside a page."""
     if "fills-a-page" not in names and "past-a-page" not in names:
-        return tokens + (rng.randint(3, PAGE - 3) - tokens) % PAGE
-    step = max(_SMALLEST_STEP, min(_LARGEST_STEP, 2 ** tokens.bit_length() // 16))
-    return tokens + -tokens % step + ("past-a-page" in names)
+        into_the_page = rng.randint(_CLEAR_OF_A_PAGE_END, PAGE - _CLEAR_OF_A_PAGE_END)
+        return tokens + (into_the_page - tokens) % PAGE
+    step = max(_SMALLEST_STEP, min(_LARGEST_STEP, (1 << tokens.bit_length()) // _STEPS_IN_A_PROMPT))
+    filled = math.ceil(tokens / step) * step
+    return filled + 1 if "past-a-page" in names else filled

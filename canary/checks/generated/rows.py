@@ -1,26 +1,30 @@
-"""A row is one request with its conditions. Sending it brings about the traffic that they name."""
+"""A row is one test case: a request with its conditions. This sends it, amid their traffic.
+
+First go the requests whose text it shares, and any flood. Then its neighbours start, and while they
+run its predecessor is sent, and at once the row's own request. `came_about` tells afterwards
+whether each condition was really met.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from canary.checks.cancel import AT_ONCE
+from canary.checks import triggers
 from canary.checks.engine_size import EngineSize
-from canary.checks.generated.conditions import FIRST, Conditions, Names, described
-from canary.checks.generated.prompts import PAGE, Composer
+from canary.checks.generated.conditions import BULK, FIRST, Conditions, Names, described
+from canary.checks.generated.prompts import Composer
 from canary.checks.lab import Lab, Tenant
 from canary.model.call import Call
 from canary.model.events import Expected, Phase, Role
 from canary.model.observation import Observation
 from canary.prompts.builder import SharedText
 
-THRONG = 24
-
+# How many other requests each condition sends beside a row's own.
 NEIGHBOURS = {
     "beside-another": 1,
     "beside-a-long": 1,
     "in-a-crowd": 5,
     "in-a-dozen": 12,
-    "in-a-throng": THRONG,
+    "in-a-throng": 24,
 }
 _HANG_UPS: dict[str, Phase] = {
     "after-a-hang-up": "decode",
@@ -28,106 +32,116 @@ _HANG_UPS: dict[str, Phase] = {
     "after-a-broken-upload": "upload",
 }
 _REFUSALS = ("after-an-error", "after-an-overlong")
-_MOST_NEEDED_BESIDE = 4
+_ENOUGH_BESIDE = 4  # neighbours that must overlap a row's request, or a quarter if that is more
 _LONGER_ANSWER = 32  # tokens more, for a request that must still be running at the next one
 _HEAD_START = 0.25  # of a short request's time, for the neighbours
-_USUAL_SECONDS = 0.1
-_POOLS_IN_A_FLOOD = 1.25
+_USUAL_SECONDS = 0.1  # taken for a short request's time, where that is unknown
+_POOLS_IN_A_FLOOD = 1.25  # times the caches' size, so that all that they held is evicted
 _USUAL_TOKENS = 150  # of a short request, with its answer
+_USUAL_REQUESTS = 3  # that a row's cost allows for besides its neighbours: its own, and setups
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One test case of generated traffic: a request's conditions, and those of its company."""
+
     conditions: Names = ()
     others: Names = ()  # those of the requests beside it and before it
     tokens: int = 0  # of the prompt that is not short, if it has one
 
     def __str__(self) -> str:
         length = f" ({self.tokens:,} tokens)" if self.tokens else ""
-        others = f", where the others include one {described(self.others)}" * bool(self.others)
+        others = f", where the others include one {described(self.others)}" if self.others else ""
         return f"a request {described(self.conditions)}{length}{others}"
 
     @property
     def has_others(self) -> bool:
+        """Whether its traffic has requests that `others` applies to."""
         return any(name in (*NEIGHBOURS, *_HANG_UPS, "after-another") for name in self.conditions)
 
     @property
     def own_tokens(self) -> int:
+        """The length of its own prompt, or 0 if that is short."""
         return self.tokens if {"long", "medium"}.intersection(self.conditions) else 0
 
     def cost(self, engine_size: EngineSize) -> int:
-        """Roughly."""
+        """Returns roughly how many tokens it takes to send it, with its traffic."""
         names = self.conditions
-        requests = 3 + sum(NEIGHBOURS.get(name, 0) for name in names)
+        requests = _USUAL_REQUESTS + sum(NEIGHBOURS.get(name, 0) for name in names)
         flood = _POOLS_IN_A_FLOOD * engine_size.cache if "after-a-flood" in names else 0
-        return round(requests * _USUAL_TOKENS + flood + self.tokens * (1 + ("repeated" in names)))
+        long_prompts = 2 * self.tokens if "repeated" in names else self.tokens
+        return round(requests * _USUAL_TOKENS + flood + long_prompts)
 
     def but(
         self, known_conditions: Conditions, conditions: Names, others: Names | None = None
     ) -> "Row":
-        """Changed, and without what then has no meaning."""
+        """Returns a row with these conditions, less any `others` or length that is then unused."""
         row = Row(known_conditions.ordered(conditions), self.others if others is None else others)
-        is_bulky = any(known_conditions[name].factor == "bulk" for name in row.conditions)
-        return replace(row, others=row.others * row.has_others, tokens=self.tokens * is_bulky)
+        is_bulky = any(known_conditions[name].factor == BULK for name in row.conditions)
+        others = row.others if row.has_others else ()
+        return Row(row.conditions, others, self.tokens if is_bulky else 0)
 
     def bare(self, known_conditions: Conditions) -> "Row":
-        """Without the conditions that may change what a sound engine says."""
-        kept = (
-            n
-            for n in self.conditions
-            if known_conditions[n].is_inert or known_conditions[n].about == "length"
-        )
-        return self.but(known_conditions, tuple(kept))
+        """Returns it without the conditions that may change what a sound engine says."""
+        conditions = (known_conditions[name] for name in self.conditions)
+        kept = tuple(each.name for each in conditions if each.is_inert or each.about == "length")
+        return self.but(known_conditions, kept)
 
 
 def came_about(name: str, seen: Observation) -> bool:
-    """Whether the client saw that a request met this condition."""
-    request, after, counted = seen.request, seen.after, seen.response.prompt_tokens
-    if name in NEIGHBOURS and FIRST in request.conditions:
-        return not seen.response.alone
+    """Returns whether the client saw a request meet this condition. Its content always does."""
     if name in NEIGHBOURS:
-        return seen.beside >= min(NEIGHBOURS[name], max(_MOST_NEEDED_BESIDE, NEIGHBOURS[name] // 4))
+        return _had_its_neighbours(seen, NEIGHBOURS[name])
     if name in _HANG_UPS:
-        return bool(
-            after
-            and after.response.hung_up == _HANG_UPS[name]
-            and request.at - after.response.at <= AT_ONCE
-        )
+        return triggers.comes_after_a_hang_up(seen, [_HANG_UPS[name]])
     if name in _REFUSALS:
-        return bool(after and (after.response.status or 0) >= 400)
+        return triggers.comes_after_a_refusal(seen)
     if name in ("after-another", "after-a-flood"):
-        return bool(after and after.answered)
+        return triggers.comes_after_an_answer(seen)
     if name in ("shared-opening", "repeated"):
-        return bool(seen.follows and seen.follows.answered)
-    if name in ("fills-a-page", "past-a-page"):
-        return (counted or request.tokens) % PAGE == (name == "past-a-page")
+        return triggers.follows_an_answer(seen)
+    if name == "fills-a-page":
+        return triggers.ends_on_a_page(seen)
+    if name == "past-a-page":
+        return triggers.ends_on_a_page(seen, tokens_past=1)
     return True
 
 
+def _had_its_neighbours(seen: Observation, sent: int) -> bool:
+    """Returns whether enough of the neighbours that were sent ran beside this request.
+
+    One that was to begin first had none at its start, so any overlap will do.
+    """
+    if FIRST in seen.request.conditions:
+        return not seen.response.alone
+    return seen.beside >= min(sent, max(_ENOUGH_BESIDE, sent // 4))
+
+
 class RowSender:
-    """Sends rows."""
+    """Sends rows, each with the traffic that its conditions name."""
 
     def __init__(self, lab: Lab, known_conditions: Conditions, refused: Names = ()) -> None:
-        """`refused` are the conditions of a request that the API turns down."""
-        self.lab, self.known_conditions, self.refused = lab, known_conditions, refused
+        self.lab = lab
+        self.known_conditions = known_conditions
+        self.refused = refused  # the conditions of a request that the API turns down
         self.composer = Composer(lab, known_conditions)
 
     async def send(
         self, row: Row, key: int = 0, *, role: Role | None = None, expects: Expected = "anything"
     ) -> Observation:
-        """Gives the row's own request, or else the one before it that the API did not take.
+        """Sends a row as tenant `key`, and returns its own request, or a setup that was not taken.
 
         A control (`match`) has the same text, with no traffic around it and no inert field.
         """
-        lab, key = self.lab, 1 if "second-key" in row.conditions else key
+        lab = self.lab
+        if "second-key" in row.conditions:
+            key = 1
         # A control has such an opening too, but a new one: its text may distract the model.
         shared_text = lab.prompts.shared_text() if "shared-opening" in row.conditions else None
         if (role or lab.role) == "match":
             row = self._control_of(row)
-        names = row.conditions
-        is_exact = row.own_tokens > 0 or any(
-            self.known_conditions[n].factor == "page" for n in names
-        )
+        factors = (self.known_conditions[name].factor for name in row.conditions)
+        is_exact = row.own_tokens > 0 or "page" in factors
         with lab.prompts.screening(always=is_exact or row.tokens > 0):
             return await self._send(row, key, role, expects, shared_text, is_exact=is_exact)
 
@@ -141,6 +155,10 @@ class RowSender:
         *,
         is_exact: bool,
     ) -> Observation:
+        """Sends the requests whose text a row shares, and then the row amid its traffic.
+
+        Where its length must be exact and its shape is new, that shape is measured first.
+        """
         lab, names = self.lab, row.conditions
         is_unknown = self.composer.shape_of(names) not in self.composer.added
         follows = None
@@ -150,8 +168,10 @@ class RowSender:
             )
             follows = await self._set_up(earlier.call, lab.tenant(0))
             self.composer.learn(earlier, follows)
-        elif is_exact and is_unknown and not (first := await self._measure(names)).answered:
-            return first
+        elif is_exact and is_unknown:
+            measured = await self._measure(names)
+            if not measured.answered:
+                return measured
         built = await self.composer.compose(names, row.own_tokens, shared_text)
         call = built.call.but(expects=expects, conditions=names)
         if "repeated" in names:
@@ -165,7 +185,11 @@ class RowSender:
         return seen
 
     def _control_of(self, row: Row) -> Row:
-        """A quoted canary is as easy at any length, unless the model is given more to do."""
+        """Returns a row's control: the same content, with no traffic and no inert field.
+
+        If the content is plain it is a short prompt, since a quoted canary is as easy at any
+        length.
+        """
         if row == row.bare(self.known_conditions):
             return Row()
         conditions = [self.known_conditions[name] for name in row.conditions]
@@ -177,22 +201,26 @@ class RowSender:
         return Row(tuple(kept), tokens=row.own_tokens)
 
     async def _measure(self, names: Names) -> Observation:
-        built = await self.composer.compose(
-            self.known_conditions.ordered(self.composer.shape_of(names))
-        )
-        self.composer.learn(built, seen := await self._set_up(built.call, self.lab.tenant(0)))
+        """Sends a short request of this shape, to learn what the template adds to it."""
+        shape = self.composer.shape_of(names)
+        built = await self.composer.compose(self.known_conditions.ordered(shape))
+        seen = await self._set_up(built.call, self.lab.tenant(0))
+        self.composer.learn(built, seen)
         return seen
 
     async def _set_up(self, call: Call, tenant: Tenant) -> Observation:
+        """Sends a call that only brings a condition about, and is no trial."""
         return await self.lab.send(call, tenant, role="setup", purpose="prime")
 
     async def _amid_traffic(
         self, row: Row, call: Call, key: int, role: Role | None, follows: Observation | None
     ) -> Observation:
-        lab, sent = self.lab, []
-        flood = (
-            await self._flood(row.tokens, key + 1) if "after-a-flood" in row.conditions else None
-        )
+        """Sends a row's call after its flood and its predecessor, and beside its neighbours."""
+        lab = self.lab
+        sent: list[Observation] = []
+        flood = None
+        if "after-a-flood" in row.conditions:
+            flood = await self._flood(row.tokens, key + 1)
         neighbours = await self._neighbours(row)
         before = await self._predecessor(row)
 
@@ -200,6 +228,7 @@ class RowSender:
         goes_first = FIRST in row.conditions
 
         async def take_part(job: int) -> None:
+            """Sends a neighbour or, as the last job, the predecessor and the row's own call."""
             if job < len(neighbours):
                 await lab.pause(head_start if goes_first else 0)
                 await self._set_up(neighbours[job], lab.tenant(key + job + 1))
@@ -213,7 +242,8 @@ class RowSender:
         return sent[0]
 
     async def _neighbours(self, row: Row) -> list[Call]:
-        count = max(NEIGHBOURS.get(name, 0) for name in ("", *row.conditions))
+        """Returns the calls that are to run beside a row's own."""
+        count = max((NEIGHBOURS.get(name, 0) for name in row.conditions), default=0)
         # Every other one is plain, since a batch of unlike requests has faults of its own.
         with self.lab.prompts.screening(always=False):
             calls = [await self._lasting(() if at % 2 else row.others) for at in range(count)]
@@ -222,14 +252,16 @@ class RowSender:
         return calls
 
     async def _lasting(self, names: Names) -> Call:
+        """Returns a call with these conditions, whose answer may run on for longer than usual."""
         call = (await self.composer.compose(names)).call
         return call.but(max_tokens=call.max_tokens or self.lab.output_limit + _LONGER_ANSWER)
 
     async def _predecessor(self, row: Row) -> Call | None:
+        """Returns the call that is to go just before a row's own, if it has one."""
         names = row.conditions
-        if phase := next(filter(None, map(_HANG_UPS.get, names)), None):
-            call = await self._lasting(row.others)
-            return call.but(hang_up=phase, stream=call.stream or phase == "decode")
+        for name in names:
+            if name in _HANG_UPS:
+                return triggers.with_a_hang_up(await self._lasting(row.others), _HANG_UPS[name])
         if "after-an-error" in names:
             return (await self.composer.compose(self.refused)).call.but(expects="refusal")
         if "after-an-overlong" in names:
@@ -237,7 +269,8 @@ class RowSender:
         return (await self.composer.compose(row.others)).call if "after-another" in names else None
 
     async def _flood(self, tokens: int, key: int) -> Observation:
+        """Fills the caches with prompts of this length, and returns the one that fared worst."""
         lab = self.lab
         prompts = math.ceil(_POOLS_IN_A_FLOOD * lab.engine_size.cache / tokens)
         flood = [await lab.plant(tokens, lab.tenant(key)) for _ in range(prompts)]
-        return min(flood, key=lambda seen: seen.answered)
+        return triggers.worst_of(flood)

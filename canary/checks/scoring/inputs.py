@@ -24,8 +24,15 @@ _SPLIT_WORDS = 1.5  # tokens for each that is estimated; these models have small
 
 
 def call_of(lab: Lab, inputs: Sequence[Part], canaries: Sequence[str] = (), topic: int = 0) -> Call:
-    query = [Part.of("query", TOPICS[topic][0])] * ("query" in lab.dialect.kinds)
-    pieces = (piece for part in (*inputs, *query * len(inputs)) for piece in part.pieces)
+    """Returns a call that scores these inputs, against this topic's query if the API takes one."""
+    query = [Part.of("query", TOPICS[topic][0])] if takes_a_query(lab) else []
+    read = [*inputs, *query * len(inputs)]  # the query is read again with each input
+    pieces = (piece for part in read for piece in part.pieces)
     tokens = round(_SPLIT_WORDS * sum(lab.prompts.estimate(text) * times for text, times in pieces))
     canaries = tuple(dict.fromkeys(canaries))
     return Call((*query, *inputs), canaries, tokens, op=SCORE, expects="anything", is_kept=True)
+
+
+def takes_a_query(lab: Lab) -> bool:
+    """Returns whether the API reranks inputs against a query, and does not embed them."""
+    return "query" in lab.dialect.kinds

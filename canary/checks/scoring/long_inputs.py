@@ -1,3 +1,8 @@
+"""The `long-inputs` check: an input that does not fit must be refused, and not cut.
+
+If one end of a long input can be changed and its value stays the same, that end was not read.
+"""
+
 from collections.abc import AsyncIterator
 
 from canary.checks.engine_size import REPEATS, Cost, EngineSize
@@ -13,19 +18,26 @@ from canary.model.call import Part
 from canary.model.events import SCORE
 from canary.model.observation import Observation
 
-_FIRST, _LONGEST = 600, 40_000  # words; the first is just over the commonest limit
-_STEP, _STEP_BACK, _SHORTEST = 4, 0.7, 48
+_FIRST = 600  # words; it is just over the commonest limit
+_LONGEST = 40_000  # words; it bounds the cost where no limit is stated and nothing is refused
+_SHORTEST = 48  # words that any model is taken to read
+_STEP = 4  # times the words, after a length that was taken
+_STEP_BACK = 0.7  # times the words, after one that was refused
 _REQUESTS = 4  # of one trial
-_PAST_A_LIMIT = 1.1
-_WORDS_A_LINE, _LINES_IN_A_CONTROL = 8, 2
+_USUAL_LENGTHS = 3  # that a cost expects to be tried
+_PAST_A_LIMIT = 1.1  # words for each token of a stated limit, so that it is surely passed
+_WORDS_A_LINE = 8  # of filler
+_LINES_IN_A_CONTROL = 2  # of filler; few enough for any model to read
+_LINES_FOR_AN_END = 8  # of filler, for each line of an end: the ends grow with the input
 
 
 def has_an_unread_end(seen: Observation) -> bool | None:
+    """Returns whether a reply's appraisal found that an end of its input was not read."""
     return bool(seen.notes["unread_ends"]) if seen.notes is not None else None
 
 
 def _is_refused(seen: Observation) -> bool:
-    """llama-server turns an input that does not fit away with 500."""
+    """Returns whether an input was turned away. llama-server says 500 of one that does not fit."""
     return 400 <= (seen.response.status or 0) <= 500
 
 
@@ -37,7 +49,8 @@ class LongInputs(FullCheck):
     op = SCORE
     codes = (SILENT_CUT,)
     cause = "The server cuts an input to the model's context, as Ollama and TEI do by default."
-    usual_trials, usual_tenants = 1, 1
+    usual_trials = 1
+    usual_tenants = 1
     may_be_left_out = False
 
     words: Tokens | None = None  # between the two ends; by default, ever more until it is refused
@@ -52,20 +65,29 @@ class LongInputs(FullCheck):
         return (Symptom(SILENT_CUT, what, has_an_unread_end),)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
+        """Yields the stated length, or else ever longer ones, and shorter ones after a refusal."""
+        if self.words:
+            if self.words > _SHORTEST:
+                yield self.where(words=self.words)
+            return
         stated = [round(_PAST_A_LIMIT * hint.tokens) for hint in lab.engine_size.hints]
-        words, longest = self.words or _FIRST, self.words or max([_LONGEST, *stated])
-        taken = _SHORTEST
+        taken, words, longest = _SHORTEST, _FIRST, max([_LONGEST, *stated])
         while taken < words <= longest:
             yield self.where(words=words)
-            if lab.was_skipped or self.words:
+            if lab.was_skipped:
                 return
-            if any(seen.request.purpose == "batch" for seen in lab.seen):
+            was_refused = any(seen.request.purpose == "batch" for seen in lab.seen)
+            if was_refused:
                 longest = words = round(_STEP_BACK * words)  # a cut may lie under the refusal
             else:
-                taken, words = words, min([_STEP * words, *(n for n in stated if n > words)])
+                taken = words
+                words = min([_STEP * taken, *(limit for limit in stated if limit > taken)])
 
     def trial_count(self, engine_size: EngineSize) -> int:
-        """A cut is no matter of chance, so --trials does not apply."""
+        """Returns enough trials to reach each replica.
+
+        A cut is no matter of chance, so --trials does not apply.
+        """
         return (
             self.requests or self.default_trials or engine_size.options.trials_to_reach_each_replica
         )
@@ -74,37 +96,54 @@ class LongInputs(FullCheck):
         """Takes the dry run for the worst case, since a real run ends at the first refusal."""
         cost.worst_case = cost.tokens + REPEATS * _REQUESTS * (self.words or _STEP * _FIRST)
         cost.requests = cost.tokens = 0
-        cost.send(3 * _REQUESTS, self.words or cost.engine_size.edge)
+        cost.send(_USUAL_LENGTHS * _REQUESTS, self.words or cost.engine_size.edge)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         fails = "the model gives even short inputs with different ends the same value"
         return await self.why_controls_fail(lab, "an input of a few lines", fails)
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
+        """Sends a long input twice, for the noise, and then with each of its ends changed.
+
+        One that is refused alone is tried in a batch instead, where a server may cut it.
+        """
         lines = _LINES_IN_A_CONTROL if control else (self.words or _FIRST) // _WORDS_A_LINE + 1
-        canary, times = await lab.prompts.canary(), max(2, lines // 8)
-        own, other = (f"{canary}.\n", times), (f"{RELEVANT}\n", max(1, times // 2))
-        same, *variants = (
-            Part("input", (first, *lab.prompts.filler(lines), last))
-            for first, last in ((own, own), (own, other), (other, own))
-        )
+        canary = await lab.prompts.canary()
+        same, *variants = _with_each_end(lab, canary, lines)
 
         async def prepare(part: Part) -> Observation:
             return await lab.send(call_of(lab, [part], [canary]), role="setup")
 
         first = await prepare(same)
         if _is_refused(first) and not control and _is_refused(await prepare(same)):
-            short = Part.of("input", RELEVANT)
-            batch = await lab.send(call_of(lab, [short, same, short], [canary]), purpose="batch")
-            if batch.answered or _is_refused(batch):
-                lab.appraise(batch, against_its_refusal)
+            await _send_in_a_batch(lab, same, canary)
             return
         seen = await lab.send(call_of(lab, [same], [canary]))
         if first.answered and seen.answered:
-            lab.appraise(seen, against_other_ends, [first, *[await prepare(v) for v in variants]])
+            changed = [await prepare(variant) for variant in variants]
+            lab.appraise(seen, against_other_ends, [first, *changed])
 
     def is_evidence(self, seen: Observation) -> bool:
         return has_an_unread_end(seen) is not None
 
     def triggered(self, seen: Observation) -> bool:
         return True
+
+
+def _with_each_end(lab: Lab, canary: str, lines: int) -> list[Part]:
+    """Returns an input with the canary at both ends, one with another end, and another start."""
+    times = max(2, lines // _LINES_FOR_AN_END)
+    own = (f"{canary}.\n", times)
+    other = (f"{RELEVANT}\n", max(1, times // 2))
+    return [
+        Part("input", (first, *lab.prompts.filler(lines), last))
+        for first, last in ((own, own), (own, other), (other, own))
+    ]
+
+
+async def _send_in_a_batch(lab: Lab, refused: Part, canary: str) -> None:
+    """Sends an input that was refused alone between two short ones, as the trial."""
+    short = Part.of("input", RELEVANT)
+    batch = await lab.send(call_of(lab, [short, refused, short], [canary]), purpose="batch")
+    if batch.answered or _is_refused(batch):
+        lab.appraise(batch, against_its_refusal)

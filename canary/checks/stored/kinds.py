@@ -12,54 +12,62 @@ from canary.model.events import GENERATE, MANAGE
 Kind = Literal["response", "conversation", "file", "batch"]
 
 _FEWEST_TOKENS = 16  # that the Responses API lets a request ask for
-_HELD_LINES, _HELD_TOKENS = 3, 27  # they hold at least so many
+_HELD_LINES = 3  # with the canary, in an object
+_HELD_TOKENS = 27  # those lines hold at least so many
 _EARLIER_TOKENS = 400  # at most, in what a request continues
 
 
 def _usable(name: Any) -> str | None:
-    """An id goes into a path, a history and a terminal."""
+    """Returns an id if it is safe to put into a path, a history and a terminal, or else None."""
     is_plain = isinstance(name, str) and re.fullmatch(r"\w[\w.:=+/-]{0,999}", name, re.ASCII)
     return name if is_plain else None
 
 
 def its_id(kept: Kept) -> str | None:
+    """Returns the id of the object that a reply describes."""
     return _usable(kept.body.get("id")) if isinstance(kept.body, dict) else None
 
 
 def its_output(kept: Kept) -> str | None:
+    """Returns the id of the file of results, or of errors, that a batch has written."""
     body = kept.body if isinstance(kept.body, dict) else {}
     return _usable(body.get("output_file_id") or body.get("error_file_id"))
 
 
 def its_first_item(kept: Kept) -> str | None:
+    """Returns the id of the first item of a listing."""
     items = kept.body.get("data") if isinstance(kept.body, dict) else None
     first = items[0] if isinstance(items, list) and items else None
     return _usable(first.get("id")) if isinstance(first, dict) else None
 
 
 def holds(own: Kept, others: list[Kept], text: str) -> dict[str, int]:
-    """An id, or most of a canary. A listing may hold customers' ids, and none of it is kept.
+    """Returns whether a reply reached an object: it holds `text`, an id, or most of a canary.
 
-    A continuation also shows by its count, against that of the same request by itself.
+    A continuation also shows by its count, against that of the same request by itself, in `others`.
+    A listing may hold customers' ids, and none of it is kept.
     """
     words = text.split()
     found = set(words) & set(re.findall(r"[\w.:=+/-]+" if len(words) == 1 else r"[a-z]+", own.raw))
     counts = [re.search(r'"input_tokens": ?(\d{1,9})', each.raw) for each in (own, *others)]
     [counted, *alone] = [int(count[1]) if count else 0 for count in counts]
     has_grown = any(each and counted >= each + _HELD_TOKENS for each in alone)
-    return {"reached": int(has_grown or 3 * len(found) >= 2 * len(words))}
+    has_two_thirds = 3 * len(found) >= 2 * len(words)
+    return {"reached": 1 if has_grown or has_two_thirds else 0}
 
 
 def says_it_remains(kept: Kept) -> str | None:
+    """Returns "yes" if the reply to a deletion says that nothing was deleted."""
     return "yes" if isinstance(kept.body, dict) and kept.body.get("deleted") is False else None
 
 
 def in_a_path(name: str) -> str:
+    """Returns an id as one segment of a URL's path."""
     return name.replace("/", "%2F")
 
 
 class Way(NamedTuple):
-    """Of reaching an object."""
+    """One way of reaching an object."""
 
     name: str  # completes "The second key could ..."
     call: Callable[[Lab, str], Call]  # from the object's id
@@ -68,17 +76,21 @@ class Way(NamedTuple):
 
 
 def managing(method: str, path: str, body: dict[str, Any] | None = None, text: str = "") -> Call:
-    part, route = Part.of("object", text), Route(method, path)
+    """Returns a call to a route for stored objects. `text` fills the slot of its body."""
+    part = Part.of("object", text)
+    route = Route(method, path)
     return Call(
         (part,), (), 1, op=MANAGE, expects="anything", route=route, template=body, is_kept=True
     )
 
 
 def _reading(path: str) -> Callable[[Lab, str], Call]:
+    """Returns a way's call that gets this path, with the object's id in place of `{}`."""
     return lambda lab, name: managing("GET", path.format(in_a_path(name)))
 
 
 def _responding(lab: Lab, text: str, **fields: Any) -> Call:
+    """Returns a call to the Responses API, with this input and these further fields."""
     output_limit = max(_FEWEST_TOKENS, lab.output_limit)
     body = {**_model(lab), "input": slot(0), "max_output_tokens": output_limit, **fields}
     tokens = lab.prompts.template + lab.prompts.estimate(text)
@@ -88,28 +100,35 @@ def _responding(lab: Lab, text: str, **fields: Any) -> Call:
 
 
 def _continuing(field: str, **fields: Any) -> Callable[[Lab, str], Call]:
-    return lambda lab, name: _responding(lab, _follow_up(lab), **{field: name}, **fields)
+    """Returns a way's call that asks about the canary, with the object's id in this field."""
+    return lambda lab, name: _responding(lab, _later_question(lab), **{field: name}, **fields)
 
 
 def by_itself(lab: Lab) -> Call:
-    """A continuation with nothing to continue."""
-    return _responding(lab, _follow_up(lab), store=False)
+    """Returns a continuation with nothing to continue, whose count is the one to compare with."""
+    return _responding(lab, _later_question(lab), store=False)
 
 
 def _model(lab: Lab) -> dict[str, str]:
+    """Returns the field of a body that names the model, if it has a name."""
     return {"model": lab.model} if lab.model else {}
 
 
 def _question(lab: Lab) -> str:
+    """Returns the open question, as a first turn asks it."""
     return lab.prompts.book.open_questions[lab.prompts.open_question]
 
 
-def _follow_up(lab: Lab) -> str:
+def _later_question(lab: Lab) -> str:
+    """Returns the open question, as a second turn asks it."""
     return lab.prompts.book.next_question(0, lab.prompts.open_question)
 
 
 def creating(lab: Lab, kind: Kind, canary: str) -> Call:
-    """A batch is made from a file, by `running`."""
+    """Returns the call that stores an object with this canary.
+
+    For a batch it is the upload of its file, from which `running` makes the batch.
+    """
     held = lab.prompts.book.sentence(canary) * _HELD_LINES
     if kind == "response":
         return _responding(lab, held + _question(lab), store=True)
@@ -124,6 +143,7 @@ def creating(lab: Lab, kind: Kind, canary: str) -> Call:
 
 
 def running(lab: Lab, file: str) -> Call:
+    """Returns the call that starts a batch from this file. It is charged as one request."""
     body = {"input_file_id": file, "endpoint": "/v1/chat/completions", "completion_window": "24h"}
     charged = {"op": GENERATE, "tokens": lab.prompts.short, "max_tokens": lab.output_limit}
     return managing("POST", "/batches", body).but(**charged)
@@ -153,7 +173,12 @@ WAYS: dict[Kind, tuple[Way, ...]] = {
     ),
     "batch": (
         Way("look up a batch", _reading("/batches/{}"), shows_its_text=False),
-        Way("look up the output of a batch", _reading("/files/{}"), False, is_of_its_output=True),
+        Way(
+            "look up the output of a batch",
+            _reading("/files/{}"),
+            shows_its_text=False,
+            is_of_its_output=True,
+        ),
         Way("read the output of a batch", _reading("/files/{}/content"), is_of_its_output=True),
         Way("list a batch", _reading("/batches?limit=100"), shows_its_text=False),
     ),
