@@ -75,7 +75,8 @@ class Cancel(Sized):
 
     async def _hang_up(self, lab: Lab, tokens: int, number: int) -> Observation:
         """Sends a prompt as a tenant that sends no trials, and hangs up in the check's phase."""
-        phase, tenants = self.phases[0], self.tenant_count(lab)
+        phase = self.phases[0]
+        tenants = self.tenant_count(lab)
         quitter = lab.tenant(tenants + (number + 1) % tenants)
         output_limit = lab.output_limit_for(tokens)
         if phase == "decode":

@@ -43,7 +43,9 @@ def investigate(comparison: Comparison, usual: FollowUp) -> Finding | Undecided:
     Misses that are no collapse are put down to the model.
     """
     least = COLLAPSE if comparison.index.history.markers else _COLLAPSE_OF_A_WEAK_MODEL
-    trials, controls, layout = comparison.trials, comparison.controls, comparison.worst.layout
+    trials = comparison.trials
+    controls = comparison.controls
+    layout = comparison.worst.layout
     role: Literal["match", "control"] = "match" if comparison.symptom.matched else "control"
     if trials.total < _TRIALS_TO_TELL:
         count = min(_TRIALS_IN_A_ROUND, _TRIALS_TO_TELL - trials.total)

@@ -141,5 +141,6 @@ class Conversation(FullCheck):
 
 def _first_turn(lab: Lab, canary: str) -> Part:
     """Returns the only message of the user that holds the canary, with a question about it."""
-    book, wording = lab.prompts.book, lab.prompts.open_question
+    book = lab.prompts.book
+    wording = lab.prompts.open_question
     return Part.of("user", book.sentence(canary) * _HELD_LINES + book.open_questions[wording])

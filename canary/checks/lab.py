@@ -108,7 +108,8 @@ class Lab(ABC):
 
         It is raised, if need be, to that of a prompt that can hold a canary.
         """
-        parsed, engine_size = _parse_length(length), self.engine_size
+        parsed = _parse_length(length)
+        engine_size = self.engine_size
         if parsed.base:
             least = self.prompts.short
         else:

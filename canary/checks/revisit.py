@@ -128,7 +128,9 @@ class Revisit(Sized):
 
         Returns the visits, and the request of the flood that fared worst, if there was one.
         """
-        tokens, tenants, line = self.length(lab), self.tenant_count(lab), lab.prompts.line
+        tokens = self.length(lab)
+        tenants = self.tenant_count(lab)
+        line = lab.prompts.line
         firsts: list[_Visit] = []
         flood: list[Observation] = []
 

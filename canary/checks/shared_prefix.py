@@ -51,7 +51,8 @@ class SharedPrefix(Sized):
                 1, follow_up.count, lambda job: self._send_one(lab, lab.prompts.shared_text())
             )
             return
-        shared_text, tenants = lab.prompts.shared_text(), self.tenant_count(lab)
+        shared_text = lab.prompts.shared_text()
+        tenants = self.tenant_count(lab)
         await self.stock_canaries(lab, follow_up.count + 1)
         first = await self._send_one(lab, shared_text, is_first=True)
         await lab.together(

@@ -101,7 +101,8 @@ class Verbatim(FullCheck):
 
     async def _call(self, lab: Lab, number: int, *, control: bool) -> Call:
         """Returns a request to repeat a sentence, with the arm's text before the canary."""
-        arm, book = self.arms[0], lab.prompts.book
+        arm = self.arms[0]
+        book = lab.prompts.book
         canary = await lab.prompts.canary()
         if self._has_details:
             address = _ADDRESS.format(canary.replace(" ", "."))

@@ -76,7 +76,8 @@ class Composer:
 
         A gateway may leave what was cached out of its count, and may count each choice.
         """
-        call, counted = built.call, seen.response.prompt_tokens
+        call = built.call
+        counted = seen.response.prompt_tokens
         is_telling = not call.repeat and call.choices == 1 and not seen.response.stand_in
         if counted and is_telling and not seen.request.slack and call.tokens < _LARGEST_STEP:
             self.added[built.shape] = built.added + counted - call.tokens
@@ -154,7 +155,8 @@ def _parts_around(names: Names, line: str, words: str) -> tuple[list[Part], list
 
     Those before it hold `line`, and an image shows `words`.
     """
-    told, noted = Part.of("user", line), Part.of("assistant", "Noted.")
+    told = Part.of("user", line)
+    noted = Part.of("assistant", "Noted.")
     in_order = {
         "tools": [Part.of("tool", line)],
         "schema": [Part.of("schema", "answer")],

@@ -159,7 +159,8 @@ class RowSender:
 
         Where its length must be exact and its shape is new, that shape is measured first.
         """
-        lab, names = self.lab, row.conditions
+        lab = self.lab
+        names = row.conditions
         is_unknown = self.composer.shape_of(names) not in self.composer.added
         follows = None
         if "shared-opening" in names:  # the earlier request also shows what the template adds

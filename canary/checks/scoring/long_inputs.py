@@ -71,7 +71,9 @@ class LongInputs(FullCheck):
                 yield self.where(words=self.words)
             return
         stated = [round(_PAST_A_LIMIT * hint.tokens) for hint in lab.engine_size.hints]
-        taken, words, longest = _SHORTEST, _FIRST, max([_LONGEST, *stated])
+        taken = _SHORTEST
+        words = _FIRST
+        longest = max([_LONGEST, *stated])
         while taken < words <= longest:
             yield self.where(words=words)
             if lab.was_skipped:
