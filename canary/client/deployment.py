@@ -1,4 +1,10 @@
-"""Joins what the pages say into one list of nodes, with the workers that they leave out."""
+"""Joins what the pages say into one list of nodes, with the workers that they leave out.
+
+Each page gives partial statements: one may name a node's pool, and another only the version. They
+are read in the order of `READERS`. A statement is joined to every node whose address and role it
+does not contradict, and is a new node if there is none. In this module, `pages` holds each page by
+its route.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -11,20 +17,18 @@ from canary.common.text import printable
 
 WORKERS = "/workers"
 
+_LONGEST_NAME = 80  # characters of an address or a version, as it is shown
+
 Scrub = Callable[[str], str]
 
 
 def merged(pages: dict[str, Any], model: str | None, scrub: Scrub) -> list[Node]:
-    """A statement that names no node applies to all that it fits."""
+    """Returns the model's nodes for which the pages state a pool, a context or a version."""
     nodes: list[Node] = []
     for route, read in READERS.items():
         for seen in read(pages.get(route), model):
             said = _shown(replace(seen, pool_source=route, context_source=route), scrub)
-            fits = [at for at, node in enumerate(nodes) if _describes(said, node)]
-            for at in fits:
-                nodes[at] = _joined(nodes[at], said)
-            if not fits:
-                nodes.append(said)
+            _add_statement(nodes, said)
     ranks = {worker.address: worker.ranks for worker in _workers(pages, model, scrub)}
     return [
         replace(
@@ -37,22 +41,47 @@ def merged(pages: dict[str, Any], model: str | None, scrub: Scrub) -> list[Node]
     ]
 
 
+def _add_statement(nodes: list[Node], said: Node) -> None:
+    """Joins a statement to every node that it fits, or else appends it as a new node."""
+    fits = [at for at, node in enumerate(nodes) if _describes(said, node)]
+    for at in fits:
+        nodes[at] = _joined(nodes[at], said)
+    if not fits:
+        nodes.append(said)
+
+
 def unseen_workers(pages: dict[str, Any], model: str | None, scrub: Scrub) -> list[Node]:
-    """A router silently leaves out a worker whose metrics it cannot fetch."""
+    """Returns a router's workers whose pool no page states.
+
+    A router silently leaves out a worker whose metrics it cannot fetch.
+    """
     seen = [node for node in merged(pages, None, scrub) if node.pool]
     if listed := list(_workers(pages, model, scrub)):
         return [worker for worker in listed if not any(_shows(node, worker) for node in seen)]
+    return _implied_workers(pages, seen)
+
+
+def _implied_workers(pages: dict[str, Any], seen: list[Node]) -> list[Node]:
+    """Returns one node that stands for all the missing workers, where a router lists none.
+
+    They show in its count of workers, or as prefill without decode, or the reverse.
+    """
     counts = (as_dict(pages.get(route)).get("workers_count") for route in READERS)
     lacking = max(as_count(count) or 0 for count in counts) - len(seen)
     if lacking > 0:
         return [Node(address=f"{lacking:,} of its {lacking + len(seen):,} workers")]
-    roles = {node.role for node in seen if node.address}
-    other_half = {"prefill", "decode"} - roles
-    return [Node(role, f"the {role} workers") for role in other_half if len(other_half) == 1]
+    missing_roles = {"prefill", "decode"} - {node.role for node in seen if node.address}
+    if len(missing_roles) != 1:
+        return []
+    [role] = missing_roles
+    return [Node(role, f"the {role} workers")]
 
 
 def _shows(node: Node, worker: Node) -> bool:
-    """A router may list each data-parallel rank as a worker of its own, at `URL@RANK`."""
+    """Returns whether this node's figures are those of this worker.
+
+    A router may list each data-parallel rank as a worker of its own, at `URL@RANK`.
+    """
     url = _without_rank(worker.address)
     rank = (worker.address or "").removeprefix(url).strip("@/")
     has_rank = not rank or rank in node.ranks_seen or node.address == worker.address
@@ -60,9 +89,11 @@ def _shows(node: Node, worker: Node) -> bool:
 
 
 def _workers(pages: dict[str, Any], model: str | None, scrub: Scrub) -> Iterator[Node]:
+    """Yields the workers that a router lists for the model, or all if it lists none for it."""
     listed = [as_dict(worker) for worker in as_list(as_dict(pages.get(WORKERS)).get("workers"))]
     for worker in [each for each in listed if each.get("model_id") == model] or listed:
-        url, role = str(worker.get("url") or "a worker"), worker.get("worker_type")
+        url = str(worker.get("url") or "a worker")
+        role = worker.get("worker_type")
         ranks = str(as_dict(worker.get("metadata")).get("dp_size"))
         is_whole = url == _without_rank(url) and re.fullmatch("[0-9]{1,4}", ranks)
         role = role if role in ("prefill", "decode") else "unified"
@@ -74,18 +105,23 @@ def _without_rank(address: str | None) -> str:
 
 
 def _shown(node: Node, scrub: Scrub) -> Node:
+    """Returns the node with its address and version scrubbed, and cut short."""
+
     def clean(value: object) -> str | None:
-        return printable(re.sub(r"//\S*@(?![0-9]+$)", "//", scrub(str(value or "")))[:80]) or None
+        without_login = re.sub(r"//\S*@(?![0-9]+$)", "//", scrub(str(value or "")))
+        return printable(without_login[:_LONGEST_NAME]) or None
 
     return replace(node, address=clean(node.address), version=clean(node.version))
 
 
 def _describes(said: Node, node: Node) -> bool:
+    """Returns whether a statement may be about this node: neither address nor role differs."""
     same_address = said.address in (None, node.address) or node.address is None
     return same_address and (said.role in (None, node.role) or node.role is None)
 
 
 def _joined(node: Node, said: Node) -> Node:
+    """Returns the node with its gaps filled from a statement, and the smaller of their pools."""
     # Each rank has a figure, on one page or on several, and the smallest binds.
     if said.pool and (not node.pool or said.pool < node.pool):
         node = replace(node, pool=said.pool, pool_source=said.pool_source)

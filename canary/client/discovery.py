@@ -1,4 +1,8 @@
-"""Asks an engine about its limits. It sends no prompt, and keeps only the fields it came for."""
+"""Asks an engine about its limits. It sends no prompt, and keeps only the fields it came for.
+
+Nothing says beforehand which engine it is, so all the pages that any engine publishes are asked for
+at once. Most are missing. `nodes` reads those that came, and `deployment` joins what they say.
+"""
 
 import asyncio
 import json
@@ -22,19 +26,24 @@ from canary.model.events import Hint
 
 ROUTES = (*READERS, WORKERS)
 
-_SECONDS = 10
-_BETWEEN_LOOKS = 0.5
-_MODELS, _PROPS, _MODEL_INFO = "/v1/models", "/props", "/model/info"
+_PAGE_SECONDS = 10  # the longest wait for one page
+_POLL_SECONDS = 0.5  # between two requests to a server that is starting
+_MODELS_A_PAGE = 1000  # asked for where the list of models comes in pages
+_MODELS = "/v1/models"
+_PROPS = "/props"
+_MODEL_INFO = "/model/info"
 _SCORING = {"embedding": "embeddings", "embeddings": "embeddings", "rerank": "rerank"}
 _FOR_ADMINS = (WORKERS, _MODEL_INFO, "/info", "metrics")  # a good key may be refused there
 
 
 class _Throttled(Exception):
-    pass
+    """A page was refused with HTTP 429, and is worth asking for again."""
 
 
 @dataclass
 class Discovery:
+    """What an engine's pages say of its models and nodes, and what went wrong in asking."""
+
     models: list[str] = field(default_factory=list)
     aliases: list[Any] = field(default_factory=list)
     scoring: dict[str, str] = field(default_factory=dict)  # the dialect of models that do not chat
@@ -49,11 +58,13 @@ class Discovery:
 
     @property
     def engine(self) -> str | None:
+        """The engines' names and versions, as in "SGLang 0.5.19", if any is stated."""
         named = (" ".join(filter(None, [node.engine, node.version])) for node in self.nodes)
         return ", ".join(sorted(set(filter(None, named)))) or None
 
     @property
     def hints(self) -> list[Hint]:
+        """The stated limits: contexts, the largest first, and then pools."""
         contexts = [
             Hint(limit="context", tokens=node.context, source=node.context_source)
             for node in self.nodes
@@ -70,10 +81,12 @@ class Discovery:
 
 
 async def discover(
-    endpoint: Endpoint, timeout: float = _SECONDS, routes: Sequence[str] = ROUTES
+    endpoint: Endpoint, timeout: float = _PAGE_SECONDS, routes: Sequence[str] = ROUTES
 ) -> Discovery:
+    """Fetches the pages at `routes`, and returns what they say. A missing page is no error."""
     found = Discovery()
-    dialect, root = endpoint.dialect, re.sub("/v1(beta)?$", "", endpoint.base)
+    dialect = endpoint.dialect
+    root = re.sub("/v1(beta)?$", "", endpoint.base)
     if not dialect.publishes_limits:
         return found
     headers = http.headers_for(endpoint, account=0)
@@ -82,16 +95,27 @@ async def discover(
     async def get(route: str, root: str = root, **query: int | str) -> Any:
         url = endpoint.url(root + route)
         url = url.copy_merge_params(query) if query else url
-        return await _get(client, url, headers, min(timeout, _SECONDS), found, route)
+        return await _get(client, url, headers, min(timeout, _PAGE_SECONDS), found, route)
 
     pages = dict(zip(routes, await asyncio.gather(*map(get, routes)), strict=True))
     found.routes = [route for route, page in pages.items() if page]
     if as_dict(pages.get(_MODELS)).get("has_more"):
-        pages[_MODELS] = await get(_MODELS, limit=1000) or pages[_MODELS]
+        pages[_MODELS] = await get(_MODELS, limit=_MODELS_A_PAGE) or pages[_MODELS]
     slots = as_dict(as_dict(pages.get(_PROPS)).get("default_generation_settings"))
     if slots.get("n_ctx") == 0 and endpoint.model:
         # As a router, llama-server states the slots of one model, and would load it to do so.
         pages[_PROPS] = await get(_PROPS, model=endpoint.model, autoload="false")
+    _note_models(found, pages)
+    found.nodes = merged(pages, endpoint.model, endpoint.scrub)
+    own_page = dialect.page_of_model(endpoint.paths[0])
+    if own_page and (context := as_count(dialect.context_in(as_dict(await get(own_page, ""))))):
+        found.nodes.append(Node(context=context, context_source="the model's page"))
+    found.unseen = unseen_workers(pages, endpoint.model, endpoint.scrub)
+    return found
+
+
+def _note_models(found: Discovery, pages: dict[str, Any]) -> None:
+    """Fills in what the pages say of the models that are served."""
     listing = as_dict(pages.get(_MODELS))
     entries = [as_dict(entry) for entry in as_list(listing.get("data"))]
     found.models = list(dict.fromkeys(e["id"] for e in entries if isinstance(e.get("id"), str)))
@@ -101,12 +125,6 @@ async def discover(
     # Azure lists its catalogue of base models, each with a lifecycle, and not the deployments.
     is_a_catalogue = any("lifecycle_status" in entry for entry in entries)
     found.lists_every_model = not listing.get("has_more") and not is_a_catalogue
-    found.nodes = merged(pages, endpoint.model, endpoint.scrub)
-    own_page = dialect.page_of_model(endpoint.paths[0])
-    if own_page and (context := as_count(dialect.context_in(as_dict(await get(own_page, ""))))):
-        found.nodes.append(Node(context=context, context_source="the model's page"))
-    found.unseen = unseen_workers(pages, endpoint.model, endpoint.scrub)
-    return found
 
 
 def _scoring_models(entries: list[dict[str, Any]], litellm_page: Any) -> dict[str, str]:
@@ -119,11 +137,14 @@ def _scoring_models(entries: list[dict[str, Any]], litellm_page: Any) -> dict[st
 
 
 async def wait_for_start(endpoint: Endpoint, seconds: float) -> None:
-    """A server that is still down after so long is for the run to report."""
+    """Waits until the server has started, for at most `seconds`.
+
+    It raises nothing: a server that is still down after so long is for the run to report.
+    """
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             while (await discover(endpoint, routes=[_MODELS])).is_starting:
-                await asyncio.sleep(_BETWEEN_LOOKS)
+                await asyncio.sleep(_POLL_SECONDS)
 
 
 @tenacity.retry(
@@ -140,7 +161,11 @@ async def _get(
     found: Discovery,
     route: str,
 ) -> Any:
-    """The page as JSON or, failing that, as text. Routers label JSON as plain text."""
+    """Returns a page as JSON or, failing that, as text; or None if it could not be had.
+
+    Its headers, or what went wrong, are noted in `found`. The content type is ignored, since
+    routers label JSON as plain text.
+    """
     try:
         async with asyncio.timeout(timeout), client.request(url, headers) as response:
             if response.status == 429:
@@ -156,10 +181,15 @@ async def _get(
                 return await _wanted_metrics(response)
             text = b"".join([chunk async for chunk in response.chunks()]).decode(errors="replace")
     except (*http.FAILURES, TimeoutError) as error:
-        found.trouble, found.is_starting = found.trouble or http.explain(error), True
+        found.trouble = found.trouble or http.explain(error)
+        found.is_starting = True
         return None
     except (http.Oversized, zlib.error):
         return None
+    return _json_or_text(text)
+
+
+def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -167,8 +197,12 @@ async def _get(
 
 
 async def _wanted_metrics(response: http.Response) -> str:
-    """A large fleet's page runs to many megabytes, so only the wanted lines are kept."""
-    wanted, unfinished = [], b""
+    """Returns the lines of a metrics page that state limits, and any unfinished last line.
+
+    A large fleet's page runs to many megabytes, so it is never held whole.
+    """
+    wanted = []
+    unfinished = b""
     async for chunk in response.chunks(caps.METRICS_BYTES):
         lines, _, unfinished = (unfinished[: caps.MB] + chunk).rpartition(b"\n")
         wanted += WANTED_METRIC.findall(lines.decode(errors="replace"))

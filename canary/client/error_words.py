@@ -30,20 +30,25 @@ _USUAL_WORDS = frozenset(
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _PLAIN = re.compile(r"[A-Za-z_.,:;!?'\"`()/-]+|[1-5][0-9]{2}:")
-_LONGEST = 200
+_LONGEST = 200  # characters of a message that are read, and so the most that can be kept
 
 
 def _is_usual(piece: str) -> bool:
+    """Returns whether a piece of a message is only usual words and punctuation, or a status."""
     words = (word.lower() for word in _WORD.findall(piece))
     return bool(_PLAIN.fullmatch(piece)) and _USUAL_WORDS.issuperset(words)
 
 
 def known_opening(message: str) -> str | None:
-    """The message, up to its first word that is not one of an API's usual ones."""
+    """Returns the message, up to its first word that is not one of an API's usual ones."""
     pieces = message[:_LONGEST].split()
     known = next((at for at, piece in enumerate(pieces) if not _is_usual(piece)), len(pieces))
-    return " ".join(pieces[:known] + ["..."] * (0 < known < len(pieces))) or None
+    if not known:
+        return None
+    opening = " ".join(pieces[:known])
+    return f"{opening} ..." if known < len(pieces) else opening
 
 
 def known_code(code: str) -> str | None:
+    """Returns an error's code if it is a short number or in usual words, and otherwise None."""
     return code if re.fullmatch("[0-9]{3,4}", code) or _is_usual(code) else None

@@ -8,11 +8,13 @@ from canary.client.reply import Reply
 from canary.model import canaries
 from canary.model.events import Request
 
-_OPENING_CHARS = 64
-_COMPARED_CHARS = 100_000
+_OPENING_CHARS = 64  # two answers that share so many first characters count as the same
+_COMPARED_CHARS = 100_000  # of an answer; it bounds the work on a very long one
 
 
 class Matches(NamedTuple):
+    """What a reply shares with other requests. `Response` has the same fields, and says more."""
+
     same_id_as: int | None
     same_text: bool | None
     pairs_tried: int
@@ -20,6 +22,8 @@ class Matches(NamedTuple):
 
 
 class Fingerprints:
+    """Remembers response ids, the openings of answers, and the word pairs of recent canaries."""
+
     def __init__(self) -> None:
         self._first_with_id: dict[int, int] = {}
         self._openings: dict[int, int] = {}
@@ -28,10 +32,12 @@ class Fingerprints:
         self._by_pair: dict[canaries.Pair, set[str]] = {}
 
     def note_request(self, request: Request) -> None:
+        """Indexes the request's canaries by their pairs of words, and forgets the oldest."""
         for canary in request.canaries:
             if canary in self._senders:
                 continue
-            self._neighbours.append((canary, pairs := canaries.pairs_in(canary)))
+            pairs = canaries.pairs_in(canary)
+            self._neighbours.append((canary, pairs))
             self._senders[canary] = request.id
             for pair in pairs:
                 self._by_pair.setdefault(pair, set()).add(canary)
@@ -46,26 +52,35 @@ class Fingerprints:
                 del self._by_pair[pair]
 
     def of(self, request: Request, reply: Reply, labels: Sequence[str]) -> Matches:
+        """Returns what the reply shares with other requests.
+
+        Pairs of words from its own canaries, or from its markers' `labels`, do not count.
+        """
         answer = reply.answer[:_COMPARED_CHARS]
         proper = reply.proper[:_COMPARED_CHARS]  # thinking may vary where this does not
         pairs = canaries.pairs_in(answer).difference(*map(canaries.pairs_in, request.canaries))
         own_list = set(" ".join(labels).split())
         pairs = {pair for pair in pairs if not own_list.issuperset(pair)}
-        lenders = {self._senders[c] for pair in pairs for c in self._by_pair.get(pair, ())}
+        sources = {self._senders[c] for pair in pairs for c in self._by_pair.get(pair, ())}
         return Matches(
             self._same_id_as(request, reply),
             self._has_same_text(request, proper or answer),
             len(pairs),
-            tuple(sorted(lenders)),
+            tuple(sorted(sources)),
         )
 
     def _same_id_as(self, request: Request, reply: Reply) -> int | None:
+        """Returns the earlier request whose response had the same id, if there is one."""
         if not (response_id := reply.labels.get("id")):
             return None
         first = self._first_with_id.setdefault(hash(response_id), request.id)
         return first if first != request.id else None
 
     def _has_same_text(self, request: Request, answer: str) -> bool | None:
+        """Returns whether the answer opens like that of the request it follows; None if unknown.
+
+        It remembers the opening, unless the request is a trial or a probe.
+        """
         if not answer.strip():
             return None
         opening = hash(" ".join(answer[: 4 * _OPENING_CHARS].split())[:_OPENING_CHARS])

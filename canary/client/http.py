@@ -17,7 +17,7 @@ import httpcore
 import httpx
 import socksio
 
-from canary.client.endpoint import Endpoint, tls_context
+from canary.client.endpoint import HIGHEST_PORT, Endpoint, tls_context
 from canary.client.sockets import Sockets
 from canary.common import caps
 from canary.common.errors import UsageError
@@ -32,14 +32,15 @@ NO_WAY_IN = (
 )
 FAILURES = (*NO_WAY_IN, httpcore.NetworkError, httpcore.TimeoutException, httpcore.ProtocolError)
 
-_EXTENSIONS: dict[str, Any] = {"timeout": {"connect": 10}}  # callers bound the rest
-_HIGHEST_PORT = 65535
+_CONNECT_SECONDS = 10  # callers bound the rest of a request
+_EXTENSIONS: dict[str, Any] = {"timeout": {"connect": _CONNECT_SECONDS}}
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32  # zlib's flag for telling the two apart by their header
 _LONGEST_SOCKS_LOGIN = 255  # bytes, of the name and of the password
-_SPARE_FILES = 128
+_SPARE_FILES = 128  # that the process may have open beside the tenants' sockets
 
 
 class Oversized(Exception):
-    pass
+    """A response's body passed its size limit."""
 
 
 class Upload(NamedTuple):
@@ -50,20 +51,22 @@ class Upload(NamedTuple):
 
 
 class Response(NamedTuple):
+    """A response whose body has yet to be read."""
+
     status: int
     phrase: bytes
     headers: dict[str, str]
     raw: AsyncIterator[bytes]
 
-    async def chunks(self, room: int = caps.RESPONSE_BYTES) -> AsyncIterator[bytes]:
-        """The body, inflated no further than the limit."""
+    async def chunks(self, bytes_left: int = caps.RESPONSE_BYTES) -> AsyncIterator[bytes]:
+        """Yields the body, inflated. Raises Oversized once it is longer than `bytes_left`."""
         compressed = self.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
-        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
+        inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if compressed else None
         async for raw in self.raw:
-            chunk = inflater.decompress(raw, room + 1) if inflater else raw
-            yield chunk[:room]
-            room -= max(len(chunk), len(raw))
-            if room < 0:
+            chunk = inflater.decompress(raw, bytes_left + 1) if inflater else raw
+            yield chunk[:bytes_left]
+            bytes_left -= max(len(chunk), len(raw))
+            if bytes_left < 0:
                 raise Oversized
 
 
@@ -91,7 +94,10 @@ class Client:
         upload: Upload | None = None,
         method: str | None = None,
     ) -> AsyncIterator[Response]:
-        """By default a POST of the upload, or a GET if there is none."""
+        """Sends a request, yields its response, and then closes the connection.
+
+        By default it is a POST of the upload, or a GET if there is none.
+        """
         own = {"host": url.netloc.decode()}
         if upload:
             own |= {"content-type": "application/json", "content-length": str(upload.size)}
@@ -113,13 +119,17 @@ class Client:
 
 
 def _core_url(url: httpx.URL, *, in_brackets: bool = False) -> httpcore.URL:
+    """Returns the URL as httpcore's type. `in_brackets` is for an IPv6 host."""
     host = b"[%b]" % url.raw_host if in_brackets else url.raw_host
     return httpcore.URL(scheme=url.raw_scheme, host=host, port=url.port, target=url.raw_path)
 
 
 @cache
 def _tls_to_a_proxy(ca_cert: Path | None) -> ssl.SSLContext:
-    """The private CA may be the engine's alone, so the usual ones are trusted too."""
+    """Returns a context that trusts both `ca_cert` and the usual authorities.
+
+    The private one may be the engine's alone.
+    """
     context = httpx.create_ssl_context()
     if ca_cert:
         context.load_verify_locations(ca_cert)
@@ -127,18 +137,22 @@ def _tls_to_a_proxy(ca_cert: Path | None) -> ssl.SSLContext:
 
 
 def _parse_proxy(url: str, ca_cert: Path | None) -> httpcore.Proxy:
+    """Returns the proxy at this URL. Raises UsageError, without quoting it, if it is unusable."""
     with suppress(ValueError, httpx.InvalidURL):
         proxy = httpx.Proxy(url)
         is_socks = proxy.url.scheme.startswith("socks")
         too_long = is_socks and any(len(p) > _LONGEST_SOCKS_LOGIN for p in proxy.raw_auth or ())
-        if 0 <= (proxy.url.port or 0) <= _HIGHEST_PORT and not too_long:
+        if 0 <= (proxy.url.port or 0) <= HIGHEST_PORT and not too_long:
             tls = _tls_to_a_proxy(ca_cert) if proxy.url.scheme == "https" else None
             return httpcore.Proxy(_core_url(proxy.url), proxy.raw_auth, ssl_context=tls)
     raise UsageError("a proxy variable is not usable; set it to an http:// or socks5:// URL")
 
 
 def allow_connections(count: int) -> None:
-    """Each tenant needs a socket, and the usual limit on open files is 1,024."""
+    """Raises the limit on open files, if need be, so that `count` sockets can be open.
+
+    Each tenant needs one, and the usual limit is 1,024.
+    """
     if sys.platform == "win32":
         return
     import resource
@@ -158,6 +172,20 @@ def headers_for(endpoint: Endpoint, account: int) -> dict[str, str]:
 
 def explain(error: BaseException) -> str:
     """Names a network failure in our own words: httpcore's may quote a header or a body."""
+    if reason := _explain_cause(error):
+        return reason
+    match error:
+        case httpcore.ConnectTimeout() | TimeoutError():
+            return "the connection timed out"
+        case httpcore.ProxyError() | socksio.SOCKSError():
+            return "the proxy refused the connection"
+        case httpcore.ConnectError():
+            return "the connection failed"
+    return "the connection broke"
+
+
+def _explain_cause(error: BaseException) -> str | None:
+    """Names the first failure of TLS, DNS or a socket in the error's chain of causes."""
     cause: BaseException | None = error
     while cause:
         match cause:
@@ -175,11 +203,4 @@ def explain(error: BaseException) -> str:
                 return "connection refused"  # by one of several addresses
             case _:
                 cause = cause.__cause__ or cause.__context__
-    match error:
-        case httpcore.ConnectTimeout() | TimeoutError():
-            return "the connection timed out"
-        case httpcore.ProxyError() | socksio.SOCKSError():
-            return "the proxy refused the connection"
-        case httpcore.ConnectError():
-            return "the connection failed"
-    return "the connection broke"
+    return None

@@ -1,4 +1,9 @@
-"""Tells a refusal for length from every other way in which a request can go wrong."""
+"""Tells a refusal for length from every other way in which a request can go wrong.
+
+Servers agree on neither statuses nor words, so both are read, and the first rule that fits decides.
+Of the outcomes, "refused" is a refusal for length, "rejected" one of the request for any other
+reason, "denied" one of the key or the account, and "capped" one of the body's size.
+"""
 
 import re
 from collections.abc import Iterator
@@ -35,20 +40,31 @@ _POOL = re.compile(
 
 
 def outcome_of(reply: Reply) -> Outcome:
-    status, error = reply.status or 0, reply.words_of_error
-    if status < 300 and reply.broke_off == "abandoned" and not reply.errors:
-        return "abandoned"
-    if status < 300 and reply.chars:
-        return "answered"  # even if an error follows: the text came from somewhere
-    if status < 300 and not reply.errors and reply.odd_finish and not was_filtered(reply):
-        return _kind_of_finish(reply.odd_finish)
-    if status < 300 and not reply.errors:
-        finished = reply.speaks_api and reply.is_finished
-        if not reply.junk and (finished or reply.usage):
-            return "answered"
-        if reply.broke_off or "error" not in error:
-            return reply.broke_off or "failed"
+    """Returns how the request ended. Call it only once the reply has."""
+    error = reply.words_of_error
+    if (reply.status or 0) < 300:
+        if reply.broke_off == "abandoned" and not reply.errors:
+            return "abandoned"
+        if reply.chars:
+            return "answered"  # even if an error follows: the text came from somewhere
+        if not reply.errors and (outcome := _kind_of_empty_reply(reply, error)):
+            return outcome
     return _kind_of_error(reply, error_status(reply), error)
+
+
+def _kind_of_empty_reply(reply: Reply, error: str) -> Outcome | None:
+    """Returns the outcome of a reply with neither text nor a declared error.
+
+    Returns None if what could not be parsed of it looks like an error.
+    """
+    if reply.odd_finish and not was_filtered(reply):
+        return _kind_of_finish(reply.odd_finish)
+    finished = reply.speaks_api and reply.is_finished
+    if not reply.junk and (finished or reply.usage):
+        return "answered"
+    if reply.broke_off:
+        return reply.broke_off
+    return None if "error" in error else "failed"
 
 
 def _kind_of_finish(finish: str) -> Outcome:
@@ -59,16 +75,34 @@ def _kind_of_finish(finish: str) -> Outcome:
 
 
 def error_status(reply: Reply) -> int:
-    """An error inside a 200 stream, or a bad key's 400, carries its real status as its code."""
+    """Returns the HTTP status that an error stands for, or 0 if none came.
+
+    An error inside a 200 stream, or a bad key's 400, carries its real status as its code.
+    """
     code = as_count(reply.error_details.get("code")) or 0
-    is_truer = (reply.status or 0) < 300 or (reply.status, code) == (400, 401)
-    return code if is_truer and 400 <= code < 600 else reply.status or 0
+    status = reply.status or 0
+    code_is_truer = status < 300 or (status, code) == (400, 401)
+    return code if code_is_truer and 400 <= code < 600 else status
 
 
 def _kind_of_error(reply: Reply, status: int, error: str) -> Outcome:
+    """Returns the outcome that an error's status, words and Retry-After header stand for."""
+    says_when = "retry-after" in reply.headers
     if status == 403 and _FILTER.search(error):
         return "rejected"  # this prompt, not the key
-    if status == 402 and "retry-after" in reply.headers and not OUT_OF_CREDIT.search(error):
+    if outcome := _kind_of_account_error(status, error, says_when=says_when):
+        return outcome
+    if status in (408, 504, 524):
+        return "hung"  # a gateway gave up on it before we did
+    # A server's error is never a refusal, even if its message names a limit.
+    if status < 500 and TOO_LONG.search(error) and not reply.chars:
+        return "refused"
+    return _kind_of_other_error(status, error, says_when=says_when)
+
+
+def _kind_of_account_error(status: int, error: str, *, says_when: bool) -> Outcome | None:
+    """Returns the outcome of an error about the key, its credit or its rate, or else None."""
+    if status == 402 and says_when and not OUT_OF_CREDIT.search(error):
         return "busy"  # credit is reserved for requests under way, and comes back
     if status in (401, 402, 407) or OUT_OF_CREDIT.search(error):
         return "denied"
@@ -76,22 +110,25 @@ def _kind_of_error(reply: Reply, status: int, error: str) -> Outcome:
         return "over-allowance"
     if status in (429, 503, 529) or RATE.search(error):
         return "busy"
-    if status in (408, 504, 524):
-        return "hung"  # a gateway gave up on it before we did
-    # A server's error is never a refusal, even if its message names a limit.
-    if status < 500 and TOO_LONG.search(error) and not reply.chars:
-        return "refused"
-    if status == 403 and "retry-after" not in reply.headers:
+    return None
+
+
+def _kind_of_other_error(status: int, error: str, *, says_when: bool) -> Outcome:
+    """Returns the outcome of an error that names neither the account nor the prompt's length."""
+    if status == 403 and not says_when:
         return "denied"
     if status == 413:
         return "capped"
-    if "retry-after" in reply.headers or _BUSY.search(error):
+    if says_when or _BUSY.search(error):
         return "busy"
     return "rejected" if 300 <= status < 500 else "failed"
 
 
 def may_be_about_the_prompt(reply: Reply) -> bool:
-    """Some gateways and firewalls turn a prompt away with the status of a bad key."""
+    """Returns whether this is a 403 that could be about the prompt, and not the key.
+
+    Some gateways and firewalls turn a prompt away with the status of a bad key.
+    """
     is_forbidden = error_status(reply) == 403 and outcome_of(reply) == "denied"
     return is_forbidden and not OUT_OF_CREDIT.search(reply.words_of_error)
 
@@ -112,14 +149,14 @@ def may_be_a_cap(reply: Reply) -> bool:
 
 
 def was_filtered(reply: Reply) -> bool:
-    """A content filter says that it stopped the request or the answer."""
+    """Returns whether a content filter says that it stopped the request or the answer."""
     finish = reply.labels.get("finish_reason", "").lower()
     by_error = error_status(reply) < 500 and _FILTER.search(reply.words_of_error)
     return bool(finish in _FILTER_FINISHES or _FILTER.search(finish) or by_error)
 
 
 def limits_named(reply: Reply) -> Iterator[Hint]:
-    """The limits that a refusal states."""
+    """Yields the context and the pool that a refusal states, where it does."""
     error = reply.words_of_error
     source = "an error message"
     if (match := _CONTEXT.search(error)) and (tokens := _number(match)):
@@ -129,6 +166,6 @@ def limits_named(reply: Reply) -> Iterator[Hint]:
 
 
 def _number(match: re.Match[str]) -> int:
-    """0 for a limit that no prompt of ours could reach."""
+    """Returns the matched number of tokens, or 0 if no prompt of ours could reach it."""
     tokens = int(match[match.lastindex or 0].replace(",", ""))
     return tokens if tokens <= caps.PROMPT_TOKENS else 0

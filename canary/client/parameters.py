@@ -15,14 +15,17 @@ from canary.config.options import Options
 from canary.model.call import Call, Piece
 from canary.model.thinking import GREATEST_OUTPUT_LIMIT
 
-PIECE_BYTES = 64 * 1024
+PIECE_BYTES = 64 * 1024  # of a body that each upload holds in memory, and writes at once
 
-_SMALLEST_LIMIT = 16  # some providers refuse to generate fewer tokens
-_USUAL_LIMIT = 256  # and none refuses so many
+_SMALLEST_LIMIT = 16  # tokens; some providers refuse to generate fewer
+_USUAL_LIMIT = 256  # tokens; no provider refuses to generate so many
+_ERROR_CHARS_READ = 1000  # in which an error must name the output limit, for it to be lowered
 _NAMES_THE_LIMIT = re.compile(r"max\w*tokens|(output|completion) tokens|num_predict", re.IGNORECASE)
 
 
 class Prepared(NamedTuple):
+    """A request that is ready to send: its URL, and its body of `size` bytes."""
+
     url: httpx.URL
     signature: dict[str, str]  # headers
     size: int
@@ -30,12 +33,16 @@ class Prepared(NamedTuple):
 
 
 class Parameters:
+    """The path, body fields and range of output limits that the engine is taken to accept."""
+
     def __init__(self, endpoint: Endpoint, options: Options) -> None:
-        self._endpoint, self._url_of = endpoint, lru_cache(maxsize=8)(endpoint.url)
+        self._endpoint = endpoint
+        self._url_of = lru_cache(maxsize=8)(endpoint.url)
         self._path, *self._other_paths = endpoint.paths
         limit_field, *self._other_limit_fields = endpoint.dialect.limit_fields
         self.has_answered = False
-        self.fewest_tokens, self._most_tokens = 1, GREATEST_OUTPUT_LIMIT + _USUAL_LIMIT
+        self.fewest_tokens = 1
+        self._most_tokens = GREATEST_OUTPUT_LIMIT + _USUAL_LIMIT
         self.encoder = Encoder(
             endpoint.dialect,
             endpoint.model,
@@ -47,11 +54,12 @@ class Parameters:
 
     @property
     def base(self) -> str:
-        """Of the route that has answered, or else of the likeliest, and so of those beside it."""
+        """The API's base path: that of the route that has answered, or else of the likeliest."""
         path = self._path if self.has_answered else self._endpoint.paths[0]
         return path.removesuffix(self._endpoint.dialect.route)
 
     def request(self, call: Call, max_tokens: int) -> Prepared:
+        """Returns the URL, the signature and the body with which this call is sent."""
         path = self.base + call.route.path if call.route else self.encoder.path(self._path, call)
         url = self._url_of(path)
         parts = self.encoder.body(call, max_tokens)
@@ -62,11 +70,12 @@ class Parameters:
         return Prepared(url, signature, size, _in_pieces(parts))
 
     def allowed(self, max_tokens: int) -> int:
+        """Returns the nearest output limit to `max_tokens` that the engine accepts."""
         return max(self.fewest_tokens, min(self._most_tokens, max_tokens))
 
     def lower_the_limit(self, reply: Reply, asked: int) -> bool:
-        """Where the API says that it generates fewer tokens than were asked for."""
-        error = reply.error_text[:1000]
+        """Lowers the largest output limit to one that the error states. Returns whether it did."""
+        error = reply.error_text[:_ERROR_CHARS_READ]
         figures = map(int, re.findall(r"\b[0-9]{3,6}\b", str(reply.error_details.get("message"))))
         lower = [n for n in figures if _USUAL_LIMIT <= n < asked and n != reply.status]
         if not lower or not _NAMES_THE_LIMIT.search(error):
@@ -75,38 +84,75 @@ class Parameters:
         return True
 
     def halve_the_limit(self, asked: int) -> bool:
-        if is_large := asked > 2 * _USUAL_LIMIT:
-            self._most_tokens = min(self._most_tokens, asked // 2)
-        return is_large
+        """Caps the output limit at half of `asked`, if that is large. Returns whether it was."""
+        if asked <= 2 * _USUAL_LIMIT:
+            return False
+        self._most_tokens = min(self._most_tokens, asked // 2)
+        return True
 
     def negotiate(self, reply: Reply, *, is_first: bool) -> bool:
-        """Changes one thing that the engine objects to. False when there is none."""
-        error, encoder = reply.error_text, self.encoder
-        if reply.status in (404, 405) and self._other_paths and "model" not in error.lower():
+        """Changes one thing that the engine objects to. Returns False when there is none.
+
+        `is_first` says that no request has been answered yet, so that anything may be the cause.
+        """
+        error = reply.error_text
+        may_be_unknown = is_first and reply.status in (400, 422)
+        return (
+            self._try_another_path(reply.status, error)
+            or self._try_the_other_prompt_field(error)
+            or (is_first and self._try_another_limit(error))
+            or self._drop_an_optional_field(error, may_be_unknown=may_be_unknown)
+        )
+
+    def _try_another_path(self, status: int | None, error: str) -> bool:
+        """Moves to the next path if this one does not exist. Returns whether it did."""
+        if status in (404, 405) and self._other_paths and "model" not in error.lower():
             self._path = self._other_paths.pop(0)
             return True
-        usual, other = encoder.dialect.prompt_field, encoder.dialect.other_prompt_field
-        if other and other in error and usual not in encoder.refused:
-            self.encoder = replace(encoder, refused=(*encoder.refused, usual))
+        return False
+
+    def _try_the_other_prompt_field(self, error: str) -> bool:
+        """Moves the prompt to its other field if the error names that. Returns whether it did."""
+        dialect = self.encoder.dialect
+        usual, other = dialect.prompt_field, dialect.other_prompt_field
+        if other and other in error and usual not in self.encoder.refused:
+            self._note_refused(usual)
             return True
-        if _NAMES_THE_LIMIT.search(error) and is_first:
-            too_few = re.search(r">=|at least|minimum|was reached|greater than", error)
-            if too_few and self.fewest_tokens < _SMALLEST_LIMIT:
-                self.fewest_tokens = _SMALLEST_LIMIT
-                return True
-            if self._other_limit_fields:
-                self.encoder = replace(encoder, limit_field=self._other_limit_fields.pop(0))
-                return True
-        named = (n for n in encoder.optional if re.search(rf"\b{n}(ing)?\b", error, re.IGNORECASE))
-        # A strict server need not say which field it does not know.
-        may_be_unknown = is_first and reply.status in (400, 422)
-        unusual = (n for n in encoder.optional if may_be_unknown and n in encoder.dialect.wishes)
-        if name := next(named, None) or next(unusual, None):
-            self.encoder = replace(encoder, refused=(*encoder.refused, name))
-        return bool(name)
+        return False
+
+    def _try_another_limit(self, error: str) -> bool:
+        """Raises or renames an output limit that the error names. Returns whether it did."""
+        if not _NAMES_THE_LIMIT.search(error):
+            return False
+        too_few = re.search(r">=|at least|minimum|was reached|greater than", error)
+        if too_few and self.fewest_tokens < _SMALLEST_LIMIT:
+            self.fewest_tokens = _SMALLEST_LIMIT
+            return True
+        if self._other_limit_fields:
+            self.encoder = replace(self.encoder, limit_field=self._other_limit_fields.pop(0))
+            return True
+        return False
+
+    def _drop_an_optional_field(self, error: str, *, may_be_unknown: bool) -> bool:
+        """Stops sending the first optional field that the error names. Returns whether it did.
+
+        A strict server need not say which field it does not know. So with `may_be_unknown`, an
+        error that names none costs one of the dialect's wishes.
+        """
+        optional = self.encoder.optional
+        suspects = [n for n in optional if re.search(rf"\b{n}(ing)?\b", error, re.IGNORECASE)]
+        if may_be_unknown:
+            suspects += [name for name in optional if name in self.encoder.dialect.wishes]
+        if suspects:
+            self._note_refused(suspects[0])
+        return bool(suspects)
+
+    def _note_refused(self, name: str) -> None:
+        self.encoder = replace(self.encoder, refused=(*self.encoder.refused, name))
 
 
 def _size_of(text: str) -> int:
+    """Returns the text's size in UTF-8 bytes, without a copy of it if it is ASCII."""
     return len(text) if text.isascii() else len(text.encode())
 
 
@@ -125,7 +171,7 @@ def _in_pieces(parts: list[Piece]) -> Iterator[bytes]:
 
 
 def _emptied(buffer: bytearray) -> bytes:
-    """Takes all that it holds, so that an upload which waits for its turn keeps only one copy."""
+    """Empties the buffer and returns its bytes, so that a waiting upload keeps only one copy."""
     content = bytes(buffer)
     buffer.clear()
     return content

@@ -9,6 +9,7 @@ import httpx
 
 
 def proxy_for(url: httpx.URL) -> str | None:
+    """Returns the URL of the proxy through which to reach `url`, or None to go directly."""
     proxies = getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
     exemptions = re.findall(r"[^\s,]+", proxies.get("no", ""))
@@ -20,7 +21,10 @@ def proxy_for(url: httpx.URL) -> str | None:
 
 
 def _exempts(entry: str, host: str) -> bool:
-    """urllib knows no networks, no bare IPv6 addresses, and no lists separated by spaces."""
+    """Returns whether an entry of NO_PROXY, a network or a domain, covers the host.
+
+    urllib knows no networks, no bare IPv6 addresses, and no lists separated by spaces.
+    """
     with suppress(ValueError):
         return ip_address(host) in ip_network(re.sub(r"[\[\]]", "", entry), strict=False)
     return f".{host.rstrip('.')}".endswith(f".{entry.strip('.').lower()}")

@@ -6,7 +6,7 @@ from canary.model.call import Call
 from canary.prompts.phrases import SUBJECTS
 
 _WORD = re.compile(r"(?<!\\)[A-Za-z]+")  # the letter of an escape, as in \n, is part of no word
-_IN_EVERY_RUN = [f"the {subject} is" for subject in SUBJECTS]
+_IN_EVERY_SCAN = [f"the {subject} is" for subject in SUBJECTS]
 _RUN = 3  # words in a row that make a quotation; two may be the same by chance
 _CHARS_OF_EACH_END = 4000  # an error that quotes a long prompt gives its start or its end
 
@@ -14,7 +14,7 @@ _CHARS_OF_EACH_END = 4000  # an error that quotes a long prompt gives its start 
 def without_quotations(error: str, call: Call) -> str:
     """Returns the error without any run of words that this call, or any prompt of ours, has."""
     text = "".join(piece * min(times, 2) for part in call.parts for piece, times in part.pieces)
-    ours = [text[:_CHARS_OF_EACH_END], text[-_CHARS_OF_EACH_END:], *_IN_EVERY_RUN]
+    ours = [text[:_CHARS_OF_EACH_END], text[-_CHARS_OF_EACH_END:], *_IN_EVERY_SCAN]
     known = {run for each in ours for run in _runs(_WORD.findall(each))}
     words = list(_WORD.finditer(error))
     characters = list(error)
@@ -26,5 +26,6 @@ def without_quotations(error: str, call: Call) -> str:
 
 
 def _runs(words: list[str]) -> list[tuple[str, ...]]:
+    """Returns every `_RUN` words in a row, in lower case."""
     lowered = [word.lower() for word in words]
     return [tuple(lowered[at : at + _RUN]) for at in range(len(words) - _RUN + 1)]

@@ -47,6 +47,7 @@ def stated_allowance(reply: Reply) -> int | None:
 
 
 def tokens_a_minute(reply: Reply) -> int | None:
+    """Returns the limit on tokens that the headers state, if that is what refused the request."""
     if limit_met(reply) not in (AccountLimit.TOKENS, AccountLimit.TOKENS_A_MINUTE):
         return None
     stated = (reply.headers.get(name, "") for name in _TOKEN_LIMIT_HEADERS)
@@ -54,7 +55,7 @@ def tokens_a_minute(reply: Reply) -> int | None:
 
 
 def retry_after(reply: Reply) -> float | None:
-    """The wait that the server asks for, in seconds: in a header, or else in its error."""
+    """Returns the seconds that the server asks us to wait: in a header, or else in its error."""
     value = reply.headers.get("retry-after", "")
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
         return float(value)

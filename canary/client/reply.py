@@ -20,7 +20,8 @@ _LABELS = ("id", "model", "finish_reason", "provider")
 _TAGS = r"(?:think|thinking|reasoning|thought|seed:think)"
 _THOUGHT_BEGINS = re.compile(rf"\s*(?:<{_TAGS}>|\[THINK\])")
 _THOUGHT_ENDS = re.compile(rf"</{_TAGS}>|\[/THINK\]")
-_LONGEST_TAG = 16
+_LONGEST_TAG = 16  # pieces of text over which a tag may be spread, at a character each
+_IMPLAUSIBLE_COUNT = 10**12  # a server's figure of this size or more is ignored
 _CHARS_OF_AN_ERROR = 4000  # that are read for its cause
 _LINK = re.compile(r'https?://[^\s"]+')  # to a manual; it says nothing of the cause
 _TEXT_IN_JUNK = re.compile(rf'"(?:{"|".join(_TEXT_FIELDS)})"\s*:\s*"((?:[^"\\]++|\\.)*+)')
@@ -28,35 +29,42 @@ _TEXT_IN_JUNK = re.compile(rf'"(?:{"|".join(_TEXT_FIELDS)})"\s*:\s*"((?:[^"\\]++
 
 @dataclass
 class Reply:
+    """All that came back for one request, and how the exchange went.
+
+    It reads events in the form of OpenAI's chat completions, into which a dialect translates its
+    own. The answer "proper" is the answer without the model's thinking.
+    """
+
     status: int | None = None
     headers: dict[str, str] = field(default_factory=dict)
     broke_off: Outcome | None = None  # set when the exchange did not run its course
-    defect: str | None = None
-    first_token: float | None = None
-    stall: float = 0
+    defect: str | None = None  # what was wrong with it, in our words
+    first_token: float | None = None  # seconds from the end of the upload
+    stall: float = 0  # the most seconds that the client itself stood still meanwhile
 
     hung_up: Phase | None = None
     raw: bytearray = field(default_factory=bytearray)  # the status line's phrase, and the body
-    strands: Strands = field(default_factory=dict)
+    strands: Strands = field(default_factory=dict)  # every string in it, by its JSON path
 
     # The generated text, by choice and by kind.
     channels: dict[tuple[int, str], list[str]] = field(default_factory=dict)
-    chars: int = 0
-    content_chars: int = 0
+    chars: int = 0  # in all channels
+    content_chars: int = 0  # in those that are not for reasoning
     thought_ends: int = 0  # where a closing tag ends the thinking in the first choice's content
-    text_events: int = 0
+    text_events: int = 0  # how many events brought text
     errors: list[dict[str, Any]] = field(default_factory=list)
-    junk: list[str] = field(default_factory=list)
+    junk: list[str] = field(default_factory=list)  # what was no JSON object
     usage: dict[str, Any] = field(default_factory=dict)
-    labels: dict[str, str] = field(default_factory=dict)
-    speaks_api: bool = False
-    ended: bool = False
-    said_enough: bool = False
+    labels: dict[str, str] = field(default_factory=dict)  # the latest value of each of `_LABELS`
+    speaks_api: bool = False  # some event had the form of an LLM API's
+    ended: bool = False  # the stream's last event came
+    said_enough: bool = False  # we stopped reading an answer that ran on
     odd_finish: str = ""  # a finish reason that is neither a usual one nor this engine's own
     call: Call | None = None  # that it answers
     _first_choice_chars: int = 0
 
     def take(self, item: Item) -> None:
+        """Adds one item of the stream. Text is salvaged even from JSON that does not parse."""
         before = self.chars
         match item:
             case Done():
@@ -67,9 +75,14 @@ class Reply:
                     self._add(0, "content", salvaged)
             case _:
                 self._take_event(item)
-        self.text_events += self.chars > before
+        if self.chars > before:
+            self.text_events += 1
 
     def _take_event(self, event: dict[str, Any]) -> None:
+        """Adds an event's errors, usage and text.
+
+        It runs for every streamed token, so it is not split into further calls.
+        """
         declared = event.get("error") or event.get("errors") or event.get("object") == "error"
         if declared or (self.status or 0) >= 300:
             self.errors.append(event)
@@ -85,6 +98,7 @@ class Reply:
         self._take_fields(event if self.chars == before else event | {"response": None}, 0)
 
     def _take_fields(self, part: dict[str, Any], choice: int) -> None:
+        """Adds the text, reasoning, tool calls and labels of an event, a choice or a delta."""
         for name, value in part.items():
             if not value:
                 continue
@@ -102,6 +116,7 @@ class Reply:
                     self._take_tool_call(as_dict(call), choice)
 
     def _take_tool_call(self, call: dict[str, Any], choice: int) -> None:
+        """Adds a tool call's name and arguments as text, in a channel for that call."""
         function = as_dict(call.get("function")) or call
         tool, arguments = function.get("name"), function.get("arguments")
         channel = f"tool {call.get('index')}"
@@ -109,15 +124,20 @@ class Reply:
         self._add(choice, channel, json.dumps(arguments) if as_dict(arguments) else arguments)
 
     def _add(self, choice: int, channel: str, text: object) -> None:
+        """Appends text to a channel and counts it. Anything but a non-empty string is ignored."""
         if isinstance(text, str) and text:
             self.channels.setdefault((choice, channel), []).append(text)
             self.chars += len(text)
-            self.content_chars += len(text) * (channel not in _REASONING_FIELDS)
+            if channel not in _REASONING_FIELDS:
+                self.content_chars += len(text)
             if (choice, channel) == (0, "content"):
                 self._look_for_a_closing_tag(text)
 
     def _look_for_a_closing_tag(self, latest: str) -> None:
-        """The opening tag may be in the template, so only the closing one is sure to come."""
+        """Counts the first choice's latest piece, and sets `thought_ends` if it ends the thinking.
+
+        The opening tag may be in the template, so only the closing one is sure to come.
+        """
         self._first_choice_chars += len(latest)
         if not self.thought_ends and (">" in latest or "]" in latest):
             recent = "".join(self.content[-_LONGEST_TAG:])
@@ -132,6 +152,7 @@ class Reply:
 
     @property
     def proper_chars(self) -> int:
+        """How many characters were generated, in all choices, that are not thinking."""
         return self.content_chars - self._thought_aloud
 
     @property
@@ -141,10 +162,12 @@ class Reply:
 
     @property
     def answer(self) -> str:
+        """All the generated text, of every choice and with its thinking."""
         return "\n".join(self.choices)
 
     @property
     def choices(self) -> list[str]:
+        """The generated text of each choice, with its thinking and tool calls."""
         said: defaultdict[int, list[str]] = defaultdict(list)
         for (choice, _), pieces in self.channels.items():
             said[choice].append("".join(pieces))
@@ -176,12 +199,13 @@ class Reply:
 
     @property
     def stopped_at_a_limit(self) -> bool:
-        """The answer used up its own limit, or the rest of the context."""
+        """Whether the answer used up its own limit, or the rest of the context."""
         finish = self.labels.get("finish_reason", "")
         return "length" in finish or FINISH_FOR_THE_CONTEXT.search(finish) is not None
 
     @property
     def error_details(self) -> dict[str, Any]:
+        """The first error's own object, with fields such as `message` and `code`."""
         body = self.errors[0] if self.errors else {}
         error = body.get("error") or next(iter(as_list(body.get("errors"))), body)
         return as_dict(error) or {"message": error}
@@ -194,7 +218,7 @@ class Reply:
 
     @property
     def error_text(self) -> str:
-        """Some routers cut an error off mid-JSON, so junk counts too."""
+        """All errors as text, and all junk, since some routers cut an error off mid-JSON."""
         return "\n".join([*(json.dumps(e, ensure_ascii=False) for e in self.errors), *self.junk])
 
 
@@ -207,11 +231,12 @@ def as_list(value: object) -> list[Any]:
 
 
 def as_count(value: object) -> int | None:
-    return value if type(value) is int and 0 <= value < 10**12 else None
+    """Returns the value if it is a plausible whole number from 0 up, and otherwise None."""
+    return value if type(value) is int and 0 <= value < _IMPLAUSIBLE_COUNT else None
 
 
 def _text_of(value: object) -> str:
-    """Text comes as a string, or as a list of typed parts."""
+    """Returns the text of a value that is a string, or a list of typed parts."""
     if isinstance(value, str):
         return value
     parts = map(as_dict, as_list(value))

@@ -18,14 +18,17 @@ from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
 _NEXT_ADDRESS_AFTER = 0.25  # seconds, as RFC 8305 advises
-_UNSENT_BYTES = 64 * 1024
+_UNSENT_BYTES = 64 * 1024  # the most of an upload that the kernel may hold unsent
 _BROKEN = (OSError, anyio.BrokenResourceError, anyio.EndOfStream)
 
 
 class Sockets(httpcore.AsyncNetworkBackend):
+    """A network backend whose connections can still be read after a write has failed."""
+
     async def connect_tcp(
         self, host: str, port: int, timeout: float | None = None, *_: Any, **__: Any
     ) -> httpcore.AsyncNetworkStream:
+        """Connects to the first of the host's addresses that answers."""
         try:
             async with asyncio.timeout(timeout):
                 addresses = _numeric(host, port) or await asyncio.get_running_loop().getaddrinfo(
@@ -46,7 +49,7 @@ class Sockets(httpcore.AsyncNetworkBackend):
 
 @lru_cache
 def _numeric(host: str, port: int) -> list[Any]:
-    """The address, unless the host is a name. Only a name is worth the thread of a lookup."""
+    """Returns the address, or [] if the host is a name: only that is worth a lookup's thread."""
     with suppress(socket.gaierror):
         return socket.getaddrinfo(
             host.encode(), port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
@@ -59,6 +62,8 @@ def _connect_error(cause: Exception) -> Exception:
 
 
 class _Socket(ByteStream):
+    """A connected socket, as a stream over which anyio can run TLS."""
+
     def __init__(self, connected: socket.socket) -> None:
         self._socket, self._loop = connected, asyncio.get_running_loop()
         self.write_error: OSError | None = None
@@ -70,7 +75,10 @@ class _Socket(ByteStream):
         raise anyio.EndOfStream
 
     async def send(self, item: bytes) -> None:
-        """Never raises, since TLS would then refuse to read what the server has said."""
+        """Sends the bytes, and notes a failure in `write_error`.
+
+        It never raises, since TLS would then refuse to read what the server has said.
+        """
         try:
             await self._loop.sock_sendall(self._socket, item)
         except OSError as error:
@@ -84,13 +92,17 @@ class _Socket(ByteStream):
 
 
 class _Stream(httpcore.AsyncNetworkStream):
-    """Reads and writes take no timeout here, since each caller bounds its whole exchange."""
+    """A socket, with or without TLS, as httpcore's stream and with httpcore's errors.
+
+    Reads and writes take no timeout here, since each caller bounds its whole exchange.
+    """
 
     def __init__(self, bare: _Socket) -> None:
         self._bare = bare
         self._stream: ByteStream = bare
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        """Returns the next bytes, or b"" at the end. An end after a failed write is an error."""
         try:
             received = await self._stream.receive(max_bytes)
         except anyio.EndOfStream:
@@ -117,6 +129,7 @@ class _Stream(httpcore.AsyncNetworkStream):
         server_hostname: str | None = None,
         timeout: float | None = None,
     ) -> httpcore.AsyncNetworkStream:
+        """Wraps this stream in TLS and returns it. It is closed if the handshake fails."""
         try:
             async with asyncio.timeout(timeout):
                 self._stream = await TLSStream.wrap(

@@ -1,4 +1,9 @@
-"""Puts together again the text that a reply spreads over many events, whatever its field."""
+"""Puts together again the text that a reply spreads over many events, whatever its field.
+
+A strand is all the strings that came at one JSON path, in their order. A canary that was streamed a
+token at a time is whole in its strand, even in a field that no dialect knows. The repro script
+copies these functions by source.
+"""
 
 from collections import deque
 from typing import Any
@@ -34,6 +39,9 @@ def gather(event: Any, strands: Strands) -> None:
 
 
 def texts_of(strands: Strands) -> list[str]:
-    """Pieces may be parts of words, or whole words with no space between them."""
+    """Returns each strand joined both with and without spaces, and no text twice.
+
+    Its pieces may be parts of words, or whole words with no space between them.
+    """
     joined = (glue.join(pieces) for pieces in strands.values() for glue in ("", " "))
     return list(dict.fromkeys(joined))

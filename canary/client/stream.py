@@ -23,6 +23,8 @@ Item = dict[str, Any] | Junk | Done
 
 
 class Reader(Protocol):
+    """Splits a reply's bytes into items. `feed` takes each chunk, and `close` yields the rest."""
+
     invalid_utf8: bool
 
     def feed(self, chunk: bytes) -> Iterator[Item]: ...
@@ -31,6 +33,8 @@ class Reader(Protocol):
 
 
 class StreamReader:
+    """Reads server-sent events. Any lines outside them are parsed as one document at the end."""
+
     def __init__(self) -> None:
         self.invalid_utf8 = False
         self._partial = bytearray()
@@ -39,6 +43,7 @@ class StreamReader:
         self._plain: list[str] = []  # lines outside any event
 
     def feed(self, chunk: bytes) -> Iterator[Item]:
+        """Yields the items that this chunk completes."""
         if not chunk:
             return
         if self._after_cr:
@@ -51,11 +56,13 @@ class StreamReader:
                 yield from self._line()
 
     def close(self) -> Iterator[Item]:
+        """Yields what is left: an unfinished line or event, and the lines outside any event."""
         yield from self._line()
         yield from _parse_together(self._data)
         yield from _parse_together(self._plain)
 
     def _line(self) -> Iterator[Item]:
+        """Takes the line in the buffer, and yields the items that it completes."""
         line = self._partial.decode(errors="replace").rstrip("\r\n").removeprefix("\ufeff")
         if "\ufffd" in line:
             self.invalid_utf8 |= line.count("\ufffd") > self._partial.count("\ufffd".encode())
@@ -75,20 +82,22 @@ class StreamReader:
             yield from self._outside_an_event(line)
 
     def _outside_an_event(self, line: str) -> Iterator[Item]:
+        """Keeps a line that is part of no event until the reply ends, and yields nothing."""
         self._plain.append(line)
         yield from ()
 
 
 class LineReader(StreamReader):
-    """For a stream of one JSON value a line."""
+    """Reads a stream of one JSON value a line."""
 
     def _outside_an_event(self, line: str) -> Iterator[Item]:
+        """Yields the line's value. From the first line that does not parse, it keeps them all."""
         is_whole = not self._plain and not isinstance(item := _parse(line), Junk)
         yield from [item] if is_whole else super()._outside_an_event(line)
 
 
 class DocumentReader:
-    """For a reply that is one document. What is no JSON object, such as a file, has no fields."""
+    """Reads a reply that is one document. What is no JSON object comes as a `message`."""
 
     invalid_utf8 = False
 
@@ -105,6 +114,7 @@ class DocumentReader:
 
 
 def _parse_together(lines: list[str]) -> Iterator[Item]:
+    """Yields the lines as one item, unless they are blank, and empties the list."""
     text = "\n".join(lines)
     lines.clear()
     if text.strip():
@@ -112,6 +122,7 @@ def _parse_together(lines: list[str]) -> Iterator[Item]:
 
 
 def _parse(text: str) -> dict[str, Any] | Junk:
+    """Returns the JSON object in the text, or else the text as junk."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):

@@ -21,7 +21,20 @@ from canary.prompts.markers import lost_markers
 _ID_HEADERS = ("x-request-id", "request-id", "cf-ai-req-id", "cf-aig-log-id", "x-generation-id")
 _CACHE_HEADERS = ("cf-aig-cache-status", "cf-cache-status", "x-cache", "x-cache-status")
 _WORDS_IN_FULL = 10_000  # later list words are searched only for the canaries that are known now
-_MOST_LOOKALIKES = 64
+_MOST_UNKNOWN_CANARIES = 64  # whose digests one response may add to the history
+
+# How many characters are read of each text from the engine. They bound the work of scrubbing,
+# and what the history can hold.
+_NAME_CHARS_READ = 1000  # of an id or a model's name
+_MODEL_CHARS_KEPT = 200
+_CODE_CHARS_READ = 200
+_MESSAGE_CHARS_READ = 999
+_TEXT_CHARS_KEPT = 20_000  # with --keep-text
+_DECLINE_CHARS_READ = 160  # a model that declines does so at once
+
+_FIRST_TOKEN_DECIMALS = 5  # of a second
+_STALL_DECIMALS = 3
+
 _DECLINE = re.compile(
     r"\b(I|we) ?([a'\u2019]m (sorry|unable|not able)|can ?not|(can|won|don)['\u2019]t"
     r"|(will|do) not|must decline)|^\W*sorry\b",
@@ -46,23 +59,25 @@ def summarise(
     keep_text: bool,
     keep_error: bool,
 ) -> Response:
-    def identifier(value: object) -> str | None:
-        text = scrub(str(value or "")[:1000])
-        return text if _IDENTIFIER.fullmatch(text) else None
+    """Returns the event that the history keeps of a reply.
 
+    `labels` are the words of the request's markers. `issued` are the known canaries, and
+    `is_issued` says whether a fragment is of one. The answer's text is kept only with `keep_text`,
+    and the opening of an error only with `keep_error`; both are scrubbed.
+    """
     outcome = outcome_of(reply)
-    sightings, lookalikes, tried = _sightings(reply, request, labels, is_issued, issued)
-    details = reply.error_details
-    finish = reply.labels.get("finish_reason")
-    broke_off = reply.broke_off or not (reply.ended or finish or reply.usage or reply.said_enough)
+    is_answered = outcome == "answered"
+    sightings, unknown_canaries, tried = _sightings(reply, request, labels, is_issued, issued)
+    first_token = reply.first_token
+    model = scrub(reply.labels.get("model", "")[:_NAME_CHARS_READ])
     return Response(
         id=request.id,
         at=at,
         outcome=outcome,
         status=reply.status,
         hung_up=reply.hung_up if outcome == "abandoned" else None,
-        first_token=None if reply.first_token is None else round(reply.first_token, 5),
-        stall=round(reply.stall, 3),
+        first_token=None if first_token is None else round(first_token, _FIRST_TOKEN_DECIMALS),
+        stall=round(reply.stall, _STALL_DECIMALS),
         alone=alone,
         prompt_tokens=as_count(reply.usage.get("prompt_tokens")) or None,
         cached_tokens=detail(reply, "prompt_tokens_details", "cached_tokens"),
@@ -70,39 +85,51 @@ def summarise(
         **generated(reply, request, labels)._asdict(),
         thinks_aloud=bool(reply.thought_ends),
         answer_chars=reply.chars,
-        cut_short=outcome == "answered"
-        and (bool(broke_off or reply.errors or reply.odd_finish) or reply.stopped_at_a_limit),
-        at_limit=outcome == "answered" and reply.stopped_at_a_limit,
+        cut_short=is_answered and _was_cut_short(reply),
+        at_limit=is_answered and reply.stopped_at_a_limit,
         timed_out=reply.broke_off == "hung",
         cut_off=reply.said_enough,
         filtered=was_filtered(reply),
-        declined=bool(_DECLINE.search(reply.proper[:160])),
+        declined=bool(_DECLINE.search(reply.proper[:_DECLINE_CHARS_READ])),
         copies_a_reply=_copies_a_reply(reply),
         is_structured=reply.calls_a_tool or is_structured(reply.proper),
         own_words=_own_words(reply, request),
-        lost_markers=lost_markers(labels, reply.answer) if outcome == "answered" else (),
+        lost_markers=lost_markers(labels, reply.answer) if is_answered else (),
         sightings=sightings,
-        lookalikes=tuple(canaries.digest(words, run) for words in lookalikes),
+        lookalikes=tuple(canaries.digest(words, run) for words in unknown_canaries),
         fragments=tried,
         **matches._asdict(),
-        provider_id=identifier(
-            next(filter(None, map(reply.headers.get, _ID_HEADERS)), reply.labels.get("id"))
-        ),
-        model=printable(scrub(reply.labels.get("model", "")[:1000])[:200]) or None,
+        provider_id=_provider_id(reply, scrub),
+        model=printable(model[:_MODEL_CHARS_KEPT]) or None,
         replica=answerer.replica,
         replica_address=answerer.address,
         stand_in=answerer.stand_in,
         defect=reply.defect or _odd_finish(reply),
         limit=_limit(reply, outcome),
-        error_code=known_code(scrub(str(details.get("code") or details.get("type") or "")[:200])),
-        error_message=_message(reply, scrub) if keep_error and outcome != "answered" else None,
-        text=_encodable(scrub((reply.answer or reply.error_text)[:20_000]))
-        if keep_text and request.op != MANAGE
-        else None,
+        error_code=_error_code(reply, scrub),
+        error_message=_message(reply, scrub) if keep_error and not is_answered else None,
+        text=_kept_text(reply, scrub) if keep_text and request.op != MANAGE else None,
     )
 
 
+def _was_cut_short(reply: Reply) -> bool:
+    """Returns whether anything but the model's own choice may have ended the answer."""
+    if reply.broke_off or reply.errors or reply.odd_finish:
+        return True
+    finish = reply.labels.get("finish_reason")
+    has_an_end = reply.ended or finish or reply.usage or reply.said_enough
+    return not has_an_end or reply.stopped_at_a_limit
+
+
+def _provider_id(reply: Reply, scrub: Callable[[str], str]) -> str | None:
+    """Returns the provider's id for the request, if it has the form of an id."""
+    stated = next(filter(None, map(reply.headers.get, _ID_HEADERS)), reply.labels.get("id"))
+    text = scrub(str(stated or "")[:_NAME_CHARS_READ])
+    return text if _IDENTIFIER.fullmatch(text) else None
+
+
 def _came_from_a_cache(reply: Reply) -> bool:
+    """Returns whether a header says that a gateway's cache answered."""
     statuses = (reply.headers.get(name, "").lower() for name in _CACHE_HEADERS)
     return any("hit" in status for status in statuses) or SENT_ON_A_CACHE_HIT in reply.headers
 
@@ -114,14 +141,19 @@ def _sightings(
     is_issued: Callable[[Fragment], bool],
     issued: Iterable[str],
 ) -> tuple[tuple[str, ...], list[str], int]:
-    """What matches another request's canary, what only looks like one, and how many were tried."""
+    """Searches every byte of a reply for canaries that are not its request's own.
+
+    Returns what matches an issued canary, what looks like a whole canary but matches none, and how
+    many fragments were tried.
+    """
     own = canaries.shapes_of_all(request.canaries)
     own_list = {canaries.GAP, *" ".join(labels).split()}  # in any order, these are its own list
     seen: set[Fragment] = set(own)
     matched: list[Fragment] = []
     unknown: list[Fragment] = []
     words = canaries.candidate_words(*reply.everything)
-    found, tried = canaries.fragments(words[:_WORDS_IN_FULL]), 0
+    found = canaries.fragments(words[:_WORDS_IN_FULL])
+    tried = 0
     if len(words) > _WORDS_IN_FULL:
         rest = words[_WORDS_IN_FULL - canaries.LENGTH :]
         found = chain(found, canaries.fragments_near(rest, issued))
@@ -133,25 +165,39 @@ def _sightings(
         tried += 1
         if is_issued(fragment):
             matched.append(fragment)
-        elif canaries.words_in(fragment) == canaries.LENGTH and len(unknown) < _MOST_LOOKALIKES:
+        elif (
+            canaries.words_in(fragment) == canaries.LENGTH and len(unknown) < _MOST_UNKNOWN_CANARIES
+        ):
             unknown.append(fragment)
-    if unknown:
-        said = " ".join(canaries.candidate_words(reply.answer, reply.error_text))
-        unknown = [fragment for fragment in unknown if " ".join(fragment) in said]
+    return _without_implied(matched), _said_outright(unknown, reply) if unknown else [], tried
+
+
+def _without_implied(matched: list[Fragment]) -> tuple[str, ...]:
+    """Returns as text the whole canaries, and then the fragments that are part of none of them."""
     whole = [" ".join(f) for f in matched if canaries.words_in(f) == canaries.LENGTH]
     implied = canaries.shapes_of_all(whole)
     parts = [" ".join(f) for f in matched if f not in implied]
-    return (*whole, *parts), [" ".join(fragment) for fragment in unknown], tried
+    return (*whole, *parts)
+
+
+def _said_outright(fragments: list[Fragment], reply: Reply) -> list[str]:
+    """Returns as text the fragments that the answer or the error holds, and not only metadata."""
+    said = " ".join(canaries.candidate_words(reply.answer, reply.error_text))
+    return [text for text in map(" ".join, fragments) if text in said]
 
 
 def _copies_a_reply(reply: Reply) -> bool:
+    """Returns whether the answer only repeats an assistant's message of its own request."""
     parts = reply.call.parts if reply.call else ()
     earlier = {part.text.strip() for part in parts if part.kind == "assistant"}
     return reply.proper.strip() in earlier - {""}
 
 
 def _odd_finish(reply: Reply) -> str | None:
-    """Names it only if it is known, since it is text from the engine."""
+    """Returns the defect of a reply that has an unusual finish reason and no text.
+
+    The reason is text from the engine, so it is named only if it is in known words.
+    """
     if not reply.odd_finish or reply.chars:
         return None
     known = known_code(reply.odd_finish)
@@ -166,7 +212,10 @@ def _limit(reply: Reply, outcome: Outcome) -> AccountLimit | None:
 
 
 def _own_words(reply: Reply, request: Request) -> int:
-    """In the choice that holds the fewest. An echo of the request elsewhere shows no reading."""
+    """Returns how many words of its own canary the reply holds, in the choice with the fewest.
+
+    Only generated text counts: an echo of the request elsewhere shows no reading.
+    """
     held = (
         max((canaries.words_held(own, choice) for own in request.canaries), default=0)
         for choice in reply.choices
@@ -174,11 +223,23 @@ def _own_words(reply: Reply, request: Request) -> int:
     return min(held, default=0)
 
 
-def _message(reply: Reply, scrub: Callable[[str], str]) -> str | None:
-    plain = reply.error_text if (reply.status or 0) >= 400 and "<" not in reply.error_text else ""
+def _error_code(reply: Reply, scrub: Callable[[str], str]) -> str | None:
+    """Returns the error's code or type, if it is a short number or in an API's usual words."""
     details = reply.error_details
-    return known_opening(scrub(str(details.get("message") or details.get("detail") or plain)[:999]))
+    code = str(details.get("code") or details.get("type") or "")
+    return known_code(scrub(code[:_CODE_CHARS_READ]))
 
 
-def _encodable(text: str) -> str:
+def _message(reply: Reply, scrub: Callable[[str], str]) -> str | None:
+    """Returns the opening of the error's message, as far as it is in an API's usual words."""
+    is_plain_text = (reply.status or 0) >= 400 and "<" not in reply.error_text  # not a web page
+    plain = reply.error_text if is_plain_text else ""
+    details = reply.error_details
+    message = str(details.get("message") or details.get("detail") or plain)
+    return known_opening(scrub(message[:_MESSAGE_CHARS_READ]))
+
+
+def _kept_text(reply: Reply, scrub: Callable[[str], str]) -> str:
+    """Returns the answer or else the error, cut short, scrubbed, and fit to be saved as UTF-8."""
+    text = scrub((reply.answer or reply.error_text)[:_TEXT_CHARS_KEPT])
     return text.encode(errors="replace").decode()

@@ -8,9 +8,14 @@ from canary.model.events import Request
 from canary.model.observation import A_SENTENCE, WORDS_FOR_A_HIT
 
 _FEWEST_CHARS_A_TOKEN = 2  # in words; tokens beyond that many were not shown
+# Estimates for a reply that states no usage.
+_CHARS_A_TOKEN = 4
+_CHARS_A_TOKEN_AT_THE_LIMIT = 3  # fewer, for an unstreamed answer that says it used up its limit
 
 
 class Generated(NamedTuple):
+    """The tokens that a reply cost, by kind. `Response` has the same fields, and says more."""
+
     answer_tokens: int  # all that is billed as output
     hidden_tokens: int
     thinking_tokens: int
@@ -20,10 +25,12 @@ class Generated(NamedTuple):
 
 
 def detail(reply: Reply, group: str, name: str) -> int | None:
+    """Returns a count from a nested object of the reply's usage, if it is stated."""
     return as_count(as_dict(reply.usage.get(group)).get(name))
 
 
 def generated(reply: Reply, request: Request, labels: Sequence[str]) -> Generated:
+    """Returns the billed output, split into hidden thinking, shown thinking and the rest."""
     declared = detail(reply, "completion_tokens_details", "reasoning_tokens") or 0
     apart = _billed_apart(reply, declared)
     billed = _completion_tokens(reply, request) + apart
@@ -44,30 +51,40 @@ def generated(reply: Reply, request: Request, labels: Sequence[str]) -> Generate
 
 
 def _completion_tokens(reply: Reply, request: Request) -> int:
+    """Returns the stated count of generated tokens, or else an estimate from the text."""
     counted = as_count(reply.usage.get("completion_tokens"))
     if counted or not reply.chars:
         return counted or 0
     if "length" in reply.labels.get("finish_reason", "") and reply.text_events == 1:
-        return min(request.max_tokens, reply.chars // 3 + 1)
-    thought = (reply.chars - reply.proper_chars) // 4  # the limit may not bind it
-    return max(reply.text_events, thought, min(request.max_tokens, reply.chars // 4))
+        return min(request.max_tokens, reply.chars // _CHARS_A_TOKEN_AT_THE_LIMIT + 1)
+    thought = (reply.chars - reply.proper_chars) // _CHARS_A_TOKEN  # the limit may not bind it
+    return max(reply.text_events, thought, min(request.max_tokens, reply.chars // _CHARS_A_TOKEN))
 
 
 def _billed_apart(reply: Reply, declared: int) -> int:
-    """Thinking that `completion_tokens` leaves out. It may show only in the total."""
-    prompt, completion, total = (
-        as_count(reply.usage.get(f"{name}_tokens")) for name in ("prompt", "completion", "total")
-    )
-    if not prompt or not total or (completion is None and reply.chars):
-        return declared if declared > (completion or 0) else 0
-    rest = total - prompt - (completion or 0)
+    """Returns the tokens of thinking that `completion_tokens` leaves out.
+
+    They may show only in the total. `declared` is the thinking that the usage states.
+    """
+    prompt = as_count(reply.usage.get("prompt_tokens"))
+    total = as_count(reply.usage.get("total_tokens"))
+    stated_completion = as_count(reply.usage.get("completion_tokens"))
+    completion = stated_completion or 0
+    if not prompt or not total or (stated_completion is None and reply.chars):
+        return declared if declared > completion else 0
+    rest = total - prompt - completion
     cached = detail(reply, "prompt_tokens_details", "cached_tokens") or 0
-    leaves_out_cached = cached == rest or cached > prompt
-    return max(0, rest - cached * leaves_out_cached)
+    prompt_leaves_out_cached = cached == rest or cached > prompt
+    if prompt_leaves_out_cached:
+        rest -= cached
+    return max(0, rest)
 
 
 def _tokens_until(reply: Reply, own_texts: Sequence[str], billed: int) -> int:
-    """How many were billed until the answer held our words, whether or not they can be seen."""
+    """Returns about how many tokens were billed until the answer held our words, or else 0.
+
+    Those that cannot be seen in the text are taken to have come first.
+    """
     text = reply.answer.lower()
     words = (word for own in own_texts for word in own.split())
     ends = sorted(at + len(word) for word in words if (at := text.find(word)) >= 0)

@@ -24,18 +24,23 @@ TOOL_CALL_ID = "call00001"  # Mistral's templates take only nine letters and dig
 
 
 def schema_with(field: str) -> Json:
+    """Returns the JSON schema of an object that has this one field, a string."""
     properties = {field: {"type": "string"}}
     closed = {"required": [field], "additionalProperties": False}
     return {"type": "object", "properties": properties, **closed}
 
 
 def function_tools(description: str) -> list[Json]:
+    """Returns a list of one tool with this description, in OpenAI's form."""
     function = {"name": TOOL_NAME, "description": description, "parameters": TOOL_SCHEMA}
     return [{"type": "function", "function": function}]
 
 
 def with_their_texts(parts: Sequence[Said]) -> Iterator[tuple[str, str, list[str]]]:
-    """Each part that is no `text`, with the texts that its message holds."""
+    """Yields the kind and text of each part that is no `text`, and all its message's texts.
+
+    Those are the `text` parts just before it, and then its own.
+    """
     texts: list[str] = []
     for kind, text in parts:
         texts = [*texts, text]
@@ -45,17 +50,23 @@ def with_their_texts(parts: Sequence[Said]) -> Iterator[tuple[str, str, list[str
 
 
 def arguments_in(parts: Sequence[Said]) -> Json:
-    """Of the call that a tool's result answers."""
+    """Returns the arguments of the call that a tool's result answers, or {} if no part has them."""
     return next(({"text": text} for kind, text in parts if kind == "tool-call"), {})
 
 
 def as_a_string(arguments: Json) -> str:
-    """A slot must stay as it is, so a tool's arguments may hold no quote or line break."""
+    """Returns a tool's arguments as a JSON string, with their slots left unescaped.
+
+    The text that fills a slot is then escaped only once, so it may hold no quote or line break.
+    """
     return json.dumps(arguments).replace("\\u0000", "\0")
 
 
 def in_turns(blocks: Iterable[tuple[str, Json]], field: str) -> list[Json]:
-    """For APIs whose roles must alternate: blocks of one role in a row make one message."""
+    """Returns messages in which the blocks of one role in a row are joined, under `field`.
+
+    It is for APIs whose roles must alternate.
+    """
     turns = groupby(blocks, key=lambda block: block[0])
     return [{"role": role, field: [block for _, block in turn]} for role, turn in turns]
 
@@ -73,6 +84,11 @@ class Generation:
 
 
 class Dialect(ABC):
+    """One API: where its endpoint is, what its bodies look like, and how its replies are read.
+
+    A subclass must give `name`, `route` and `content`. docs/plugins.md describes the rest.
+    """
+
     plugin_group: ClassVar[str] = plugins.DIALECTS
     name: ClassVar[str]
     route: ClassVar[str]  # how the path of its endpoint ends
@@ -100,33 +116,41 @@ class Dialect(ABC):
         return (path.removesuffix(self.route), None) if path.endswith(self.route) else None
 
     def routes(self, base: str, model: str | None) -> list[str]:
-        """Where the endpoint may be below a base, likeliest first."""
+        """Returns the paths below a base at which the endpoint may be, the likeliest first."""
         return [self.route] if re.search(r"/v\d\w*$", base) else [f"/v1{self.route}", self.route]
 
     def path(self, endpoint: str, op: str, *, stream: bool) -> str:
-        """For an API that has a path for each operation, or stream mode. It may end in a query."""
+        """Returns the path for one request, which may end in a query.
+
+        By default it is the endpoint's. Some APIs have a path for each operation or stream mode.
+        """
         return endpoint
 
     def page_of_model(self, endpoint: str) -> str | None:
-        """The path of a page, beside the usual ones, from which `context_in` reads the context."""
+        """Returns the path of the model's own page, if the API has one that states its context."""
         return None
 
     def context_in(self, page: Json) -> object:
+        """Returns the context, in tokens, that the page at `page_of_model` states."""
         return None
 
     def prepare(self, *, has_a_key: bool) -> list[str]:
-        """Before any request. Raises UsageError for what is missing, and gives its own secrets."""
+        """Gets ready before any request, and returns any secrets of its own that must be hidden.
+
+        Raises UsageError if something that it needs is missing.
+        """
         return []
 
     def sign(self, url: str, body: Iterable[bytes]) -> dict[str, str]:
-        """More headers, for an API that signs each request."""
+        """Returns more headers for this request, where the API wants each one signed."""
         return {}
 
     def auth(self, key: str) -> dict[str, str]:
+        """Returns the headers that carry a key."""
         return {"authorization": f"Bearer {key}"}
 
     def settings(self, generation: Generation) -> Json:
-        """The fields that `--body` may override."""
+        """Returns the body fields that say how to generate, which `--body` may override."""
         fields = {
             "model": generation.model,
             "temperature": generation.temperature,
@@ -138,10 +162,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
-        """The fields that hold a call's parts."""
+        """Returns the body fields that hold a call's parts. `cacheable` invites a cache."""
 
     def reader(self) -> Reader:
-        """Splits the bytes of a reply into events."""
+        """Returns a new reader, which splits the bytes of one reply into events."""
         return StreamReader()
 
     def translate(self, event: Json, reply: Reply) -> Json:

@@ -1,3 +1,5 @@
+"""Amazon Bedrock's Converse API, with its signed requests and its binary stream."""
+
 import hashlib
 import json
 import re
@@ -20,9 +22,7 @@ from canary.client.dialects.base import (
     schema_with,
     with_their_texts,
 )
-from canary.client.dialects.fields import (
-    of_sampling,
-)
+from canary.client.dialects.fields import sampling_fields
 from canary.client.reply import Reply, as_count, as_dict, as_list
 from canary.client.stream import Item, Junk, Reader, StreamReader
 from canary.common.errors import UsageError
@@ -32,8 +32,14 @@ _PROMPT_PARTS = ("inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens")
 _FINISHES = {"max_tokens": "length"}
 # An exception in a 200 stream has only its type to say what it is. Throttling reads "too many
 # tokens", so the type counts for more than the wording.
-_STATUSES = {"validation": 400, "accessdenied": 403, "modeltimeout": 408, "throttling": 429}
-_STATUSES |= {"modelnotready": 503, "serviceunavailable": 503}
+_STATUSES = {
+    "validation": 400,
+    "accessdenied": 403,
+    "modeltimeout": 408,
+    "throttling": 429,
+    "modelnotready": 503,
+    "serviceunavailable": 503,
+}
 
 
 class Bedrock(Dialect):
@@ -45,7 +51,7 @@ class Bedrock(Dialect):
     limit_fields = ("inferenceConfig.maxTokens",)
     key_variable = "AWS_BEARER_TOKEN_BEDROCK"
     fields = (
-        *of_sampling(
+        *sampling_fields(
             {"stop": "stopSequences", "top_p": "topP", "temperature": "temperature"},
             "inferenceConfig",
         ),
@@ -69,10 +75,13 @@ class Bedrock(Dialect):
         return [f"/model/{model}{self.route}"]
 
     def path(self, endpoint: str, op: str, *, stream: bool) -> str:
+        """Returns the path for the stream mode, with the model quoted: an ARN holds slashes."""
         base, model = re.split("/model/", endpoint.rpartition("/")[0], maxsplit=1)
-        return f"{base}/model/{quote(model, safe='%')}{self.route}{'-stream' * stream}"
+        route = f"{self.route}-stream" if stream else self.route
+        return f"{base}/model/{quote(model, safe='%')}{route}"
 
     def prepare(self, *, has_a_key: bool) -> list[str]:
+        """Loads the AWS credentials, unless there is a key, and returns their secrets."""
         if not find_spec("botocore"):
             raise UsageError("Bedrock needs an extra; in canary's folder, pip install '.[bedrock]'")
         if has_a_key:
@@ -84,7 +93,8 @@ class Bedrock(Dialect):
         try:
             for provider in ("iam-role", "container-role"):  # they would call a metadata address
                 session.get_component("credential_provider").remove(provider)
-            self._credentials, self._region = session.get_credentials(), _region_of(session)
+            self._credentials = session.get_credentials()
+            self._region = _region_of(session)
             secrets = self._credentials and self._credentials.get_frozen_credentials()
         except (BotoCoreError, ClientError) as error:
             raise UsageError(f"the AWS credentials are unusable ({type(error).__name__})") from None
@@ -96,6 +106,7 @@ class Bedrock(Dialect):
         return [secrets.access_key, secrets.secret_key, secrets.token or ""]
 
     def sign(self, url: str, body: Iterable[bytes]) -> dict[str, str]:
+        """Returns the SigV4 headers for the region in the URL, or none where a key is used."""
         if not self._credentials:
             return {}
         from botocore.auth import SigV4Auth
@@ -150,23 +161,33 @@ class Bedrock(Dialect):
         return _FrameReader()
 
     def translate(self, event: Json, reply: Reply) -> Json:
-        failed = event.get("exception") or reply.headers.get("x-amzn-errortype")
-        if kind := str(failed or "").partition(":")[0].rpartition("#")[2]:
-            status = _STATUSES.get(kind.lower().removesuffix("exception"))
-            code = status or (reply.status if (reply.status or 0) >= 400 else 500)
-            return {
-                "error": {"code": code, "message": event.get("message") or event.get("Message")}
-            }
+        if error := _error_in(event, reply):
+            return {"error": error}
         if (reply.status or 0) >= 300:
             return event
         message = as_dict(as_dict(event.get("output")).get("message"))
         blocks = map(as_dict, [*as_list(message.get("content")), event.get("delta")])
-        stop, usage = event.get("stopReason"), _usage(as_dict(event.get("usage")))
+        stop = event.get("stopReason")
+        usage = _usage(as_dict(event.get("usage")))
         if not (stop or usage or message or "delta" in event):
             return {}
-        reply.ended |= bool(usage)  # a stream's last event; a cut one raises nothing
+        if usage:
+            reply.ended = True  # it is a stream's last event; a cut stream raises nothing
         finish = {"finish_reason": _FINISHES.get(str(stop), stop)}
         return {"choices": [*map(_said, blocks), finish], "usage": usage}
+
+
+def _error_in(event: Json, reply: Reply) -> Json | None:
+    """Returns the exception that a frame or a header names, with the status that it stands for."""
+    failed = event.get("exception") or reply.headers.get("x-amzn-errortype")
+    kind = str(failed or "").partition(":")[0].rpartition("#")[2]
+    if not kind:
+        return None
+    otherwise = reply.status if (reply.status or 0) >= 400 else 500
+    return {
+        "code": _STATUSES.get(kind.lower().removesuffix("exception"), otherwise),
+        "message": event.get("message") or event.get("Message"),
+    }
 
 
 def _region_of(session: Any) -> str:
@@ -174,6 +195,7 @@ def _region_of(session: Any) -> str:
 
 
 def _said(block: Json) -> Json:
+    """Returns a content block's text, reasoning and tool input as a chat choice."""
     thought = as_dict(block.get("reasoningContent"))
     return {
         "content": block.get("text"),
@@ -183,6 +205,7 @@ def _said(block: Json) -> Json:
 
 
 def _usage(stated: Json) -> Json:
+    """Returns the usage in chat's form, in which the prompt's count includes cached tokens."""
     if not stated:
         return {}
     return {
@@ -193,16 +216,18 @@ def _usage(stated: Json) -> Json:
 
 
 class _FrameReader(StreamReader):
-    """A stream comes in binary frames, and anything else as JSON."""
+    """Reads a stream of AWS's binary frames, and anything else as JSON."""
 
     _frames: Any = None
     _is_framed: bool | None = None
 
     def feed(self, chunk: bytes) -> Iterator[Item]:
+        """Yields the items that this chunk completes. Nothing is read after a damaged frame."""
         from botocore.eventstream import EventStreamBuffer, ParserError
 
         if self._is_framed is None and chunk:
-            self._is_framed, self._frames = chunk[0] == 0, EventStreamBuffer()
+            self._is_framed = chunk[0] == 0  # a frame opens with its length, whose top byte is 0
+            self._frames = EventStreamBuffer()
         if not self._is_framed:
             yield from super().feed(chunk)
         elif self._frames:
@@ -215,6 +240,7 @@ class _FrameReader(StreamReader):
 
 
 def _event_in(frame: Any) -> Item:
+    """Returns a frame's JSON, with the exception that its headers name, if any."""
     text = frame.payload.decode(errors="replace")
     try:
         event = as_dict(json.loads(text or "{}"))

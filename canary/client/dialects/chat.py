@@ -1,3 +1,5 @@
+"""OpenAI's chat completions: the default dialect, whose replies need no translation."""
+
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -12,12 +14,7 @@ from canary.client.dialects.base import (
     function_tools,
     schema_with,
 )
-from canary.client.dialects.fields import (
-    CACHE_KEY,
-    OF_COMPLETIONS,
-    OPENAI_TOOLS,
-    tool_choice,
-)
+from canary.client.dialects.fields import CACHE_KEY, OF_COMPLETIONS, OPENAI_TOOLS, tool_choice
 from canary.model.call import SAME_LIMIT, BodyField
 
 
@@ -27,7 +24,8 @@ class Chat(Dialect):
     name = "chat"
     route = "/chat/completions"
     kinds = Dialect.kinds | {"developer", "text", "tool-call", "name"}
-    stores_objects = has_stream_options = True
+    stores_objects = True
+    has_stream_options = True
     wishes: ClassVar[Mapping[str, Any]] = {"store": False}  # or a provider may keep every answer
     fields = (
         *OF_COMPLETIONS,

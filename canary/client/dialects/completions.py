@@ -1,9 +1,9 @@
+"""OpenAI's completions API, which takes one text and no messages."""
+
 from collections.abc import Sequence
 
 from canary.client.dialects.base import Dialect, Json, Said
-from canary.client.dialects.fields import (
-    OF_COMPLETIONS,
-)
+from canary.client.dialects.fields import OF_COMPLETIONS
 from canary.model.call import BodyField
 
 

@@ -8,7 +8,7 @@ from canary.client.stream import DocumentReader, Reader
 
 
 class Documents(Dialect):
-    """By itself it reads the replies of a call that has a route of its own."""
+    """The base of such dialects. By itself it reads the replies of a call with its own route."""
 
     name = "documents"
     route = ""
@@ -24,6 +24,7 @@ class Documents(Dialect):
         return DocumentReader()
 
     def translate(self, event: Json, reply: Reply) -> Json:
+        """Returns a successful document as a finished answer with usage and no text."""
         if event.get("error") or not 200 <= (reply.status or 0) < 300 or reply.broke_off:
             return event
         usage = as_dict(event.get("usage"))

@@ -5,13 +5,20 @@ from typing import Any
 
 from canary.model.call import BodyField
 
-_NEVER_SAID, _END_OF_A_LINE = ["@@@"], ["\n"]
+# Stop sequences.
+_NEVER_SAID = ["@@@"]
+_END_OF_A_LINE = ["\n"]
 
 
-def of_sampling(spelling: Mapping[str, str], within: str | None = None) -> list[BodyField]:
-    """`spelling` gives an API's name for each that it has. `within` is the object for them."""
+def sampling_fields(spelling: Mapping[str, str], within: str | None = None) -> list[BodyField]:
+    """Returns the sampling fields that an API has, each with a value to try.
+
+    `spelling` maps the usual name of each to the API's. `within` names the object that holds them,
+    if they are not at the top of the body.
+    """
 
     def field(usual: str, value: Any, remark: str = "", **more: Any) -> list[BodyField]:
+        """Returns the field under the API's name, or [] if the API lacks it."""
         if usual not in spelling:
             return []
         body = {spelling[usual]: value}
@@ -35,10 +42,12 @@ def of_sampling(spelling: Mapping[str, str], within: str | None = None) -> list[
 
 
 def spelt_so(*names: str) -> dict[str, str]:
+    """Returns a `spelling` for fields that an API calls by their usual names."""
     return {name: name for name in names}
 
 
 def tool_choice(name: str, body: Mapping[str, Any], *, is_minor: bool = False) -> BodyField:
+    """Returns one value of an API's `tool_choice`. Only "none" lets the model write free text."""
     field = BodyField(f"tool_choice {name}", body, "tool_choice", needs="tools", is_minor=is_minor)
     return field._replace(leaves_free_text=name == "none")
 
@@ -75,7 +84,7 @@ OF_COMPLETIONS = (
         is_minor=True,
     ),
     USER,
-    *of_sampling(
+    *sampling_fields(
         spelt_so("stop", "seed", "top_p", "top_k", "min_p", "temperature")
         | spelt_so("presence_penalty", "frequency_penalty", "repetition_penalty")
     ),

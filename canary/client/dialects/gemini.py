@@ -1,3 +1,5 @@
+"""Google's Gemini API."""
+
 import re
 from collections.abc import Sequence
 
@@ -12,11 +14,7 @@ from canary.client.dialects.base import (
     in_turns,
     with_their_texts,
 )
-from canary.client.dialects.fields import (
-    of_sampling,
-    spelt_so,
-    tool_choice,
-)
+from canary.client.dialects.fields import sampling_fields, spelt_so, tool_choice
 from canary.client.reply import Reply, as_count, as_dict, as_list
 from canary.common.errors import UsageError
 from canary.model.call import BodyField
@@ -28,6 +26,7 @@ _NO_SIGNATURE = "skip_thought_signature_validator"
 
 
 def _thinking(**config: object) -> Json:
+    """Returns the body fields that set this `thinkingConfig`."""
     return {"generationConfig": {"thinkingConfig": config}}
 
 
@@ -40,7 +39,7 @@ class Gemini(Dialect):
     route = ":generateContent"
     limit_fields = ("generationConfig.maxOutputTokens",)
     fields = (
-        *of_sampling(
+        *sampling_fields(
             spelt_so("seed", "temperature")
             | {"stop": "stopSequences", "top_p": "topP", "top_k": "topK"}
             | {"presence_penalty": "presencePenalty", "frequency_penalty": "frequencyPenalty"},
@@ -146,7 +145,9 @@ class Gemini(Dialect):
 
 
 def _choices(candidate: Json) -> list[Json]:
-    index, finish = {"index": candidate.get("index")}, candidate.get("finishReason")
+    """Returns a chat choice for each part of a candidate, and one more for its finish reason."""
+    index = {"index": candidate.get("index")}
+    finish = candidate.get("finishReason")
     said = [
         index
         | {"reasoning" if part.get("thought") else "content": part.get("text")}
@@ -157,7 +158,10 @@ def _choices(candidate: Json) -> list[Json]:
 
 
 def _usage(stated: Json) -> Json:
-    """A figure of zero is left out. Thoughts are in the total, and may be in the candidates'."""
+    """Returns the usage in chat's form, or {} until the prompt has been counted.
+
+    Gemini leaves out a figure of zero. Thoughts are in the total, and may be in the candidates'.
+    """
     if not as_count(stated.get("promptTokenCount")):
         return {}
     return {

@@ -1,3 +1,5 @@
+"""Anthropic's Messages API, which several open engines also serve."""
+
 import json
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
@@ -12,11 +14,7 @@ from canary.client.dialects.base import (
     arguments_in,
     schema_with,
 )
-from canary.client.dialects.fields import (
-    of_sampling,
-    spelt_so,
-    tool_choice,
-)
+from canary.client.dialects.fields import sampling_fields, spelt_so, tool_choice
 from canary.client.reply import Reply, as_count, as_dict, as_list
 from canary.model.call import BodyField
 
@@ -44,7 +42,7 @@ class Messages(Dialect):
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
     limit_fields = ("max_tokens",)
     fields = (
-        *of_sampling(spelt_so("top_p", "top_k", "temperature") | {"stop": "stop_sequences"}),
+        *sampling_fields(spelt_so("top_p", "top_k", "temperature") | {"stop": "stop_sequences"}),
         tool_choice("any", {"tool_choice": {"type": "any"}}),
         tool_choice("none", {"tool_choice": {"type": "none"}}, is_minor=True),
         BodyField("metadata", {"metadata": {"user_id": "canary"}}, is_inert=True),
@@ -52,7 +50,7 @@ class Messages(Dialect):
     less_thinking = ({"thinking": {"type": "disabled"}}, {"output_config": {"effort": "low"}})
 
     def auth(self, key: str) -> dict[str, str]:
-        """Anthropic reads the first header, and the open engines the second."""
+        """Returns the key in two headers: Anthropic reads one, and the open engines the other."""
         return {"x-api-key": key} | super().auth(key)
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
@@ -63,7 +61,7 @@ class Messages(Dialect):
         for number, (kind, text) in enumerate(parts, 1):
             match kind:
                 case "system":
-                    body["system"] = [*texts, {"type": "text", "text": text}] if texts else text
+                    body["system"] = _content(texts, text)
                     texts = []
                 case "text":
                     texts.append({"type": "text", "text": text})
@@ -81,32 +79,28 @@ class Messages(Dialect):
                     messages.append(
                         {"role": "assistant", "content": [{"type": "tool_use", **call}]}
                     )
-                    held = [*texts, {"type": "text", "text": text}] if texts else text
+                    held = _content(texts, text)
                     blocks.append(
                         {"type": "tool_result", "tool_use_id": TOOL_CALL_ID, "content": held}
                     )
                     texts = []
                 case "user" | "assistant":
-                    blocks, texts = blocks + texts, []
-                    is_marked = cacheable and number == len(parts)
-                    marker = {"cache_control": {"type": "ephemeral"}} if is_marked else {}
-                    content = [*blocks, {"type": "text", "text": text, **marker}]
-                    messages.append(
-                        {"role": kind, "content": content if blocks or marker else text}
-                    )
-                    blocks = []
+                    ends_the_cache = cacheable and number == len(parts)
+                    content = _content(blocks + texts, text, ends_the_cache=ends_the_cache)
+                    messages.append({"role": kind, "content": content})
+                    blocks, texts = [], []
         return body
 
     def translate(self, event: Json, reply: Reply) -> Json:
         kind = event.get("type")
         if error := as_dict(event.get("error")):
-            status = _STATUSES.get(str(error.get("type"))) if (reply.status or 0) < 300 else None
-            return event | {"error": {"code": status} | error}
+            return event | {"error": _with_a_code(error, reply)}
         if kind == "message_stop":
             reply.ended = True
         if not isinstance(kind, str) or not kind.startswith(("message", "content_block")):
             return event
-        message, delta = as_dict(event.get("message")) or event, as_dict(event.get("delta"))
+        message = as_dict(event.get("message")) or event
+        delta = as_dict(event.get("delta"))
         blocks = [*as_list(message.get("content")), event.get("content_block"), delta]
         stop = delta.get("stop_reason") or message.get("stop_reason")
         finish = {"finish_reason": "length" if stop == "max_tokens" else stop}
@@ -120,7 +114,22 @@ class Messages(Dialect):
         }
 
 
+def _content(earlier: list[Json], text: str, *, ends_the_cache: bool = False) -> list[Json] | str:
+    """Returns the earlier blocks and one more for the text, or the bare text where that will do."""
+    block: Json = {"type": "text", "text": text}
+    if ends_the_cache:
+        block["cache_control"] = {"type": "ephemeral"}
+    return [*earlier, block] if earlier or ends_the_cache else text
+
+
+def _with_a_code(error: Json, reply: Reply) -> Json:
+    """Returns the error with a `code`: inside a 200 stream, the status that its type stands for."""
+    status = _STATUSES.get(str(error.get("type"))) if (reply.status or 0) < 300 else None
+    return {"code": status} | error
+
+
 def _said(block: Json) -> Json:
+    """Returns the text, thinking and tool input of a block or a delta as a chat choice."""
     arguments = block.get("partial_json") or (block.get("input") and json.dumps(block["input"]))
     return {
         "content": block.get("text"),
@@ -130,7 +139,10 @@ def _said(block: Json) -> Json:
 
 
 def _usage(stated: Json, so_far: Json, *, is_final: bool) -> Json:
-    """A later event leaves out, or gives as null, the figures that have not changed."""
+    """Returns the figures that this event adds to the usage `so_far`, in chat's form.
+
+    A later event leaves out, or gives as null, the figures that have not changed.
+    """
     parts = {name: as_count(stated.get(name)) for name in _PROMPT_PARTS}
     if not any(parts.values()):
         parts = {}

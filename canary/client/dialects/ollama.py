@@ -1,3 +1,5 @@
+"""Ollama's native chat API, which streams one JSON object a line."""
+
 from collections.abc import Sequence
 
 from canary.client.dialects.base import (
@@ -10,10 +12,7 @@ from canary.client.dialects.base import (
     function_tools,
     schema_with,
 )
-from canary.client.dialects.fields import (
-    of_sampling,
-    spelt_so,
-)
+from canary.client.dialects.fields import sampling_fields, spelt_so
 from canary.client.reply import Reply
 from canary.client.stream import LineReader, Reader
 from canary.model.call import BodyField
@@ -28,7 +27,7 @@ class Ollama(Dialect):
     kinds = Dialect.kinds | {"tool-call"}
     limit_fields = ("options.num_predict",)
     fields = (
-        *of_sampling(
+        *sampling_fields(
             spelt_so("stop", "seed", "top_p", "top_k", "min_p", "presence_penalty")
             | {"frequency_penalty": "frequency_penalty", "repetition_penalty": "repeat_penalty"},
             within="options",

@@ -1,3 +1,5 @@
+"""OpenAI's Responses API."""
+
 from collections.abc import Sequence
 
 from canary.client.dialects.base import (
@@ -16,7 +18,7 @@ from canary.client.dialects.fields import (
     CACHE_KEY,
     OPENAI_TOOLS,
     USER,
-    of_sampling,
+    sampling_fields,
     spelt_so,
 )
 from canary.client.reply import Reply, as_dict, as_list
@@ -36,11 +38,12 @@ class Responses(Dialect):
 
     name = "responses"
     route = "/responses"
-    prompt_field, stores_objects = "input", True
+    prompt_field = "input"
+    stores_objects = True
     kinds = Dialect.kinds | {"developer", "text", "tool-call"}
     limit_fields = ("max_output_tokens",)
     fields = (
-        *of_sampling(spelt_so("top_p", "temperature")),
+        *sampling_fields(spelt_so("top_p", "temperature")),
         *OPENAI_TOOLS,
         USER,
         CACHE_KEY,
@@ -53,7 +56,7 @@ class Responses(Dialect):
     less_thinking = tuple({"reasoning": {"effort": each}} for each in ("none", "minimal", "low"))
 
     def settings(self, generation: Generation) -> Json:
-        """`store` is off, or the provider would keep every answer for weeks."""
+        """Returns the usual fields with `store` off, or every answer would be kept for weeks."""
         return super().settings(generation) | {"store": False}
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
@@ -83,15 +86,12 @@ class Responses(Dialect):
                     items.append({"type": "function_call_output", **result})
                     earlier = []
                 case "assistant":
-                    said = [part | {"type": "output_text"} for part in as_list(content)]
-                    items.append({"type": "message", "role": kind, "content": said or text})
+                    items.append({"type": "message", "role": kind, "content": _as_output(content)})
                     earlier = []
                 case "system" | "developer" | "user":
                     items.append({"role": kind, "content": content})
                     earlier = []
-        if len(items) == 1 and isinstance(items[0]["content"], str):
-            body["input"] = items[0]["content"]
-        return body
+        return body | {"input": _simplest_input(items)}
 
     def translate(self, event: Json, reply: Reply) -> Json:
         kind = str(event.get("type"))
@@ -110,8 +110,25 @@ class Responses(Dialect):
         return _whole(response, reply)
 
 
+def _as_output(content: list[Json] | str) -> list[Json] | str:
+    """Returns a message's content with each part typed as the assistant's."""
+    if isinstance(content, str):
+        return content
+    return [part | {"type": "output_text"} for part in content]
+
+
+def _simplest_input(items: list[Json]) -> list[Json] | str:
+    """Returns the bare text if the only item is a message of plain text, and else the items."""
+    if len(items) == 1 and isinstance(text := items[0]["content"], str):
+        return text
+    return items
+
+
 def _whole(response: Json, reply: Reply) -> Json:
-    """The last event of a stream repeats the text that has come."""
+    """Returns a whole response in chat's form.
+
+    Its text is left out if some has come already, since the last event of a stream repeats it.
+    """
     items = [] if reply.chars else as_list(response.get("output"))
     finish = as_dict(response.get("incomplete_details")).get("reason") or "stop"
     is_cut = response.get("status") == "incomplete" and finish != "content_filter"
@@ -137,6 +154,7 @@ def _whole(response: Json, reply: Reply) -> Json:
 
 
 def _said(item: Json) -> Json:
+    """Returns one item of a response's output as a chat choice."""
     if item.get("type") == "function_call":
         return {"function_call": {"arguments": item.get("arguments")}}
     if item.get("type") == "reasoning":
@@ -145,5 +163,8 @@ def _said(item: Json) -> Json:
 
 
 def _error(error: Json) -> Json:
-    """Inside a 200 stream, a server's error must not pass for a refusal."""
+    """Returns the error, with code 500 if it is the server's own.
+
+    Inside a 200 stream, such an error must not pass for a refusal.
+    """
     return error | {"code": 500} if error.get("code") == "server_error" else error

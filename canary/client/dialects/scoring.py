@@ -13,7 +13,8 @@ class Embeddings(Documents):
 
     name = "embeddings"
     route = "/embeddings"
-    op, own_probe = SCORE, "embeddings"
+    op = SCORE
+    own_probe = "embeddings"
     kinds = frozenset({"input"})
     prompt_field = "input"
 

@@ -1,3 +1,5 @@
+"""Cloudflare Workers AI: the bodies of chat completions, at a path for each model."""
+
 import re
 from dataclasses import replace
 from types import MappingProxyType
@@ -11,7 +13,8 @@ class WorkersAi(Chat):
     """Cloudflare Workers AI's native route, which names the model in the URL."""
 
     name = "workers-ai"
-    stores_objects = has_stream_options = False
+    stores_objects = False
+    has_stream_options = False
     wishes = MappingProxyType({})
 
     def recognise(self, path: str) -> tuple[str, str | None] | None:
