@@ -2,6 +2,7 @@
 
 import json
 from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiohttp import web
@@ -12,11 +13,17 @@ from canary.engine.replica import EngineError, Job
 
 MODEL = "simulation"
 
-_THINKING_APART = 300
-_LONGER_TEMPLATE = "<|date|>" * 4 + "\n"
+_DEFAULT_LIMIT = 64  # tokens of output, where the request sets no limit
+_QUESTION_CHARS = 200  # at a prompt's end, by which the model decides whether to decline
+# The sizes of habits, as `HABITS` states them.
+_THINKING_APART = 300  # tokens
+_FILTERED_SHARE = 0.1  # of requests
+_SYSTEM_PROMPT_TOKENS = (50, 90)  # the fewest and the most
+_LONGER_TEMPLATE = "<|date|>" * 4 + "\n"  # five tokens
 
 
 async def complete(engine: Engine, request: web.Request) -> web.StreamResponse:
+    """Serves one request for a completion or a chat completion."""
     engine.open_requests += 1
     call = _Call(engine, request)
     try:
@@ -29,99 +36,139 @@ async def complete(engine: Engine, request: web.Request) -> web.StreamResponse:
         engine.open_requests -= 1
 
 
+@dataclass
+class _Output:
+    """What has been generated for one request."""
+
+    texts: dict[str, str] = field(default_factory=lambda: {"content": ""})  # by channel
+    shown_tokens: int = 0
+    hidden_tokens: int = 0
+
+
 class _Call:
+    """One request, and the replica that a balancer picked for it at random."""
+
     def __init__(self, engine: Engine, request: web.Request) -> None:
-        self._engine, self._request, self._habits = engine, request, engine.config.habits
+        self._engine = engine
+        self._request = request
+        self._habits = engine.config.habits
         self._chat = request.path.endswith("/chat/completions")
         self._id = f"sim-{engine.random.getrandbits(48):012x}"
-        number, header = engine.random.randrange(len(engine.replicas)), engine.config.replica_header
-        is_odd = "uneven-templates" in self._habits and number % 2
-        self._preamble = engine.gateway.preamble + (_LONGER_TEMPLATE if is_odd else "")
+        number = engine.random.randrange(len(engine.replicas))
         self._replica = engine.replicas[number]
-        self._name = {header: f"pair-{number + 1}"} if header else {}
-        self.stream = web.StreamResponse(headers={"content-type": "text/event-stream"} | self._name)
+        self._preamble = engine.gateway.preamble
+        if "uneven-templates" in self._habits and number % 2 == 1:
+            self._preamble += _LONGER_TEMPLATE
+        header = engine.config.replica_header
+        self._headers = {header: f"pair-{number + 1}"} if header else {}
+        self.stream = web.StreamResponse(
+            headers={"content-type": "text/event-stream"} | self._headers
+        )
 
     async def answer(self) -> web.StreamResponse:
+        """Reads the request and answers it, streamed or whole. Raises EngineError to refuse."""
         body, job = await self._read()
-        counted, generated, streams = len(job.prompt), 0, bool(body.get("stream"))
+        received_tokens = len(job.prompt)
+        streams = bool(body.get("stream"))
         if streams and self._habits & {"early-role", "error-in-stream"}:
             await self._write(": working on it")
             await self._send(self._choice("delta", {"role": "assistant", "content": ""}))
-        said: dict[str, str] = {"content": ""}
-        hidden = 0
-        filtered = "content-filter" in self._habits and self._engine.random.random() < 0.1
-        if not filtered:
-            async with aclosing(self._engine.generate(job, self._replica)) as output:
-                async for channel, tokens in output:
-                    generated += len(tokens)
-                    if channel == "hidden":
-                        hidden += len(tokens)
-                        continue
-                    text = self._engine.tokenizer.decode(tokens)
-                    said[channel] = said.get(channel, "") + text
-                    if streams:
-                        await self._send(self._choice("delta", {channel: text}))
-        ran_out = generated >= job.max_tokens or not generated
-        finish = "content_filter" if filtered else "length" if ran_out else "stop"
-        counted = counted if job.rejection else len(job.prompt)
-        usage = self._usage(job, counted, generated - hidden, hidden)
+        output, finish = await self._generate(job, streams=streams)
+        # A rejected prompt is counted as it came, and a truncated one as it was read.
+        prompt_tokens = received_tokens if job.rejection else len(job.prompt)
+        usage = self._usage(job, prompt_tokens, output)
         if not streams:
-            return web.json_response(
-                self._choice("message", said, finish) | usage, headers=self._name
-            )
+            whole = self._choice("message", output.texts, finish) | usage
+            return web.json_response(whole, headers=self._headers)
         await self._send(self._choice("delta", {}, finish))
         if usage and body.get("stream_options"):
             await self._send({"id": self._id, "model": MODEL, "choices": []} | usage)
         return await self._end()
 
+    async def _generate(self, job: Job, *, streams: bool) -> tuple[_Output, str]:
+        """Runs the job, and returns its output and finish reason. A stream gets each chunk."""
+        output = _Output()
+        if "content-filter" in self._habits and self._engine.random.random() < _FILTERED_SHARE:
+            return output, "content_filter"
+        async with aclosing(self._engine.generate(job, self._replica)) as chunks:
+            async for channel, tokens in chunks:
+                if channel == "hidden":
+                    output.hidden_tokens += len(tokens)
+                    continue
+                output.shown_tokens += len(tokens)
+                text = self._engine.tokenizer.decode(tokens)
+                output.texts[channel] = output.texts.get(channel, "") + text
+                if streams:
+                    await self._send(self._choice("delta", {channel: text}))
+        generated = output.shown_tokens + output.hidden_tokens
+        ran_out = generated >= job.max_tokens or not generated
+        return output, "length" if ran_out else "stop"
+
     async def _read(self) -> tuple[dict[str, Any], Job]:
-        engine, raw = self._engine, await self._request.read()
+        """Returns the request's body and its job. Raises EngineError if it is turned away."""
+        engine = self._engine
+        raw = await self._request.read()
         try:
             body = json.loads(raw)
-            if self._chat:
-                body["messages"] = conversations.as_read(engine, body["messages"])
-            text = template.rendered(body) if self._chat else body["prompt"]
-            limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or 64)
-            account = self._request.headers.get("authorization", "")
-            job = Job(engine.tokenizer.encode(self._preamble + text), limit, account)
-            job.question = text[-200:]
-            if self._chat and b'"image_url"' in raw:
-                job.placeholders = engine.tokenizer.encode(
-                    self._preamble + template.with_placeholders(body)
-                )
+            text = self._prompt_in(body)
+            job = self._job_for(body, text, has_images=self._chat and b'"image_url"' in raw)
         except (ValueError, KeyError, TypeError, AttributeError, OSError):
             raise EngineError(400, "The body is not a completion request.") from None
         engine.prompt_lengths.append(len(job.prompt))
-        if not len(job.prompt) or limit < 1:
+        if not len(job.prompt) or job.max_tokens < 1:
             raise EngineError(400, "The request asks for nothing.")
         if body.get("model", MODEL) != MODEL:
             raise EngineError(404, f"The model does not exist; this engine serves {MODEL}.")
         engine.gateway.admit(body, text, len(job.prompt))
         return body, job
 
+    def _prompt_in(self, body: dict[str, Any]) -> Any:
+        """Returns the text for the model. A faulty front end first changes the body's messages."""
+        if not self._chat:
+            return body["prompt"]
+        body["messages"] = conversations.as_read(self._engine, body["messages"])
+        return template.rendered(body)
+
+    def _job_for(self, body: dict[str, Any], text: str, *, has_images: bool) -> Job:
+        """Returns the job for a prompt's text, in tokens and behind any preamble."""
+        encode = self._engine.tokenizer.encode
+        limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or _DEFAULT_LIMIT)
+        account = self._request.headers.get("authorization", "")
+        job = Job(encode(self._preamble + text), limit, account, question=text[-_QUESTION_CHARS:])
+        if has_images:
+            job.placeholders = encode(self._preamble + template.with_placeholders(body))
+        return job
+
     async def fail(self, error: EngineError) -> web.StreamResponse:
+        """Answers with the error: by its status or, if the stream has begun, as an event."""
         payload = {"error": {"message": str(error), "code": error.status}}
         if not self.stream.prepared:
             headers = {"retry-after": "0.05"} if error.says_when else {}
-            return web.json_response(payload, status=error.status, headers=headers | self._name)
+            return web.json_response(payload, status=error.status, headers=headers | self._headers)
         with suppress(ConnectionError):
             await self._send(payload)
             await self._end()
         return self.stream
 
     def _choice(self, form: str, said: dict[str, str], finish: str | None = None) -> dict[str, Any]:
+        """Returns a reply or an event with one choice. `form` is "message" or "delta"."""
         text = {form: said} if self._chat else {"text": said.get("content", "")}
         choice = {"index": 0, **text, "finish_reason": finish}
         return {"id": self._id, "model": MODEL, "choices": [choice]}
 
-    def _usage(self, job: Job, counted: int, shown: int, hidden: int) -> dict[str, Any]:
+    def _usage(self, job: Job, prompt_tokens: int, output: _Output) -> dict[str, Any]:
+        """Returns a reply's `usage` field as the habits would have it, or {} for none."""
+        hidden = output.hidden_tokens
         if "system-prompt" in self._habits:
-            counted += self._engine.random.randint(50, 90)
+            prompt_tokens += self._engine.random.randint(*_SYSTEM_PROMPT_TOKENS)
         if "thinking-billed-apart" in self._habits:
             hidden += _THINKING_APART
             self._engine.generated += _THINKING_APART
-        usage: dict[str, Any] = {"prompt_tokens": counted, "completion_tokens": shown}
-        usage["total_tokens"] = counted + shown + hidden
+        usage: dict[str, Any] = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": output.shown_tokens,
+            "total_tokens": prompt_tokens + output.shown_tokens + hidden,
+        }
         if "undeclared-cache" not in self._habits:
             usage["prompt_tokens_details"] = {"cached_tokens": job.cached}
         return {} if "no-usage" in self._habits else {"usage": usage}
@@ -130,6 +177,7 @@ class _Call:
         await self._write(f"data: {json.dumps(event)}")
 
     async def _write(self, line: str) -> None:
+        """Writes one line of server-sent events, and first the headers if they have not gone."""
         await self.stream.prepare(self._request)
         await self.stream.write(f"{line}\n\n".encode())
 

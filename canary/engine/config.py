@@ -62,19 +62,21 @@ HABITS = {
 
 @dataclass(frozen=True)
 class Config:
-    pool: int = 681_280
+    """One engine's settings. Sizes are in tokens."""
+
+    pool: int = 681_280  # prefill's
     decode_pool: int = 1_200_000
     context: int = 1_048_576
     faults: frozenset[str] = frozenset()
-    fault_rate: float = 1.0
+    fault_rate: float = 1.0  # the chance that a fault strikes, each time that it could
     repairs: frozenset[str] = frozenset()
     habits: frozenset[str] = frozenset()
     replicas: int = 1  # only the first is faulty
     other_pool: int | None = None  # prefill's pool in the other replicas, if it differs
     replica_header: str | None = None  # a response header that names the replica
-    customers: int = 0
-    keys: frozenset[str] = frozenset()
+    customers: int = 0  # who keep each replica busy
+    keys: frozenset[str] = frozenset()  # with none, any request is let in
     prefill_seconds: float = 2.0  # for a prompt that fills the pool
-    token_seconds: float = 0.002
+    token_seconds: float = 0.002  # for each token of output
     minute: float = 60  # seconds, for the limit on tokens
     seed: int | None = None

@@ -9,12 +9,18 @@ import numpy as np
 
 from canary.engine.tokenizer import Tokens
 
-PAGE = 16
+PAGE = 16  # tokens
+
+
+def _pages_for(tokens: int) -> int:
+    return (tokens + PAGE - 1) // PAGE
 
 
 class Pool:
+    """Slots for `capacity` tokens, handed out in pages to requests in the order that they ask."""
+
     def __init__(self, capacity: int) -> None:
-        pages = -(-capacity // PAGE)
+        pages = _pages_for(capacity)
         self.capacity = capacity
         self.slots = np.zeros(pages * PAGE, np.int32)
         self.uses = np.zeros(pages, np.int64)  # how often each page has been handed out
@@ -24,12 +30,16 @@ class Pool:
 
     @property
     def is_contended(self) -> bool:
+        """Whether a request is waiting for pages, so that a new one would have to queue."""
         return self._turn.locked()
 
     @asynccontextmanager
     async def reserve(self, tokens: int) -> AsyncIterator[Tokens]:
-        """Yields one slot for each token. Freed pages join the back of the queue."""
-        needed = -(-tokens // PAGE)
+        """Waits for free pages, and yields the index of one slot for each token.
+
+        Afterwards the pages join the back of the queue of free ones, with their contents intact.
+        """
+        needed = _pages_for(tokens)
         async with self._turn:
             while len(self._free) < needed:
                 self._freed.clear()

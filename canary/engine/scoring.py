@@ -14,11 +14,13 @@ from canary.engine.replica import EngineError
 
 Vector = NDArray[np.float64]
 
-_CONTEXT, _DIMENSIONS = 512, 32
-_NOISE = 1e-6
+_CONTEXT = 512  # tokens of one input
+_DIMENSIONS = 32
+_NOISE = 1e-6  # the standard deviation added to a unit vector, so that no two are quite equal
 
 
 async def embed(engine: Engine, request: web.Request) -> dict[str, Any]:
+    """Returns the reply to a request for embeddings, as numbers or in base64."""
     body = await request.json()
     inputs = [body["input"]] if isinstance(body["input"], str) else body["input"]
     vectors, usage = await _vectors(engine, inputs)
@@ -29,6 +31,7 @@ async def embed(engine: Engine, request: web.Request) -> dict[str, Any]:
 
 
 async def rerank(engine: Engine, request: web.Request) -> dict[str, Any]:
+    """Returns the reply to a request to rerank: each document's score, the highest first."""
     body = await request.json()
     vectors, usage = await _vectors(engine, body["documents"])
     query, _ = _vector(engine, body["query"])
@@ -38,6 +41,7 @@ async def rerank(engine: Engine, request: web.Request) -> dict[str, Any]:
 
 
 async def _vectors(engine: Engine, inputs: list[str]) -> tuple[list[Vector], dict[str, int]]:
+    """Returns a vector for each input, and the usage. A fault puts the cached inputs first."""
     if engine.slips("misplaced-values"):
         inputs = sorted(inputs, key=lambda text: hash(text) not in engine.embedded)
     vectors, lengths = zip(*(_vector(engine, text) for text in inputs), strict=True)
@@ -48,9 +52,11 @@ async def _vectors(engine: Engine, inputs: list[str]) -> tuple[list[Vector], dic
 
 
 def _vector(engine: Engine, text: str) -> tuple[Vector, int]:
+    """Returns a text's vector and token count. One over the context is refused, or wrongly cut."""
     tokens = engine.tokenizer.encode(text)
     if len(tokens) > _CONTEXT and not engine.slips("cut-inputs"):
         raise EngineError(400, f"The input exceeds the context length of {_CONTEXT} tokens.")
     tokens = tokens[:_CONTEXT]
+    # Sines of unrelated frequencies give each token a fixed vector that looks random.
     total = np.sin(np.outer(tokens + 1.0, np.arange(1, _DIMENSIONS + 1) ** 1.5 * 37)).sum(axis=0)
     return total / np.linalg.norm(total) + engine.random.gauss(0, _NOISE), len(tokens)

@@ -9,15 +9,21 @@ _PLACEHOLDER = "<|image|>"
 
 
 def rendered(body: dict[str, Any]) -> str:
+    """Returns the text of a chat request, with the words of each image in its place."""
     return _rendered(body, read_picture)
 
 
 def with_placeholders(body: dict[str, Any]) -> str:
-    """Each token of an image is the same placeholder, as a real tokenizer would give it."""
+    """Returns the text of a chat request, with a placeholder for each token of an image.
+
+    They are all the same, as a real tokenizer would give them.
+    """
     return _rendered(body, lambda url: _PLACEHOLDER * len(read_picture(url).split()))
 
 
 def _rendered(body: dict[str, Any], see: Callable[[str], str]) -> str:
+    """Returns the tools and messages under their roles. `see` turns an image's URL into text."""
+
     def text_of(content: Any) -> str:
         if not isinstance(content, list):
             return content or ""
