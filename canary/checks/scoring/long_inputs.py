@@ -67,8 +67,7 @@ class LongInputs(FullCheck):
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         """Yields the stated length, or else ever longer ones, and shorter ones after a refusal."""
         if self.words:
-            if self.words > _SHORTEST:
-                yield self.where(words=self.words)
+            yield self.where(words=self.words)
             return
         stated = [round(_PAST_A_LIMIT * hint.tokens) for hint in lab.engine_size.hints]
         taken = _SHORTEST
@@ -98,7 +97,8 @@ class LongInputs(FullCheck):
         """Takes the dry run for the worst case, since a real run ends at the first refusal."""
         cost.worst_case = cost.tokens + REPEATS * _REQUESTS * (self.words or _STEP * _FIRST)
         cost.requests = cost.tokens = 0
-        cost.send(_USUAL_LENGTHS * _REQUESTS, self.words or cost.engine_size.edge)
+        cost.send(_USUAL_LENGTHS * _REQUESTS, self.words or min(cost.engine_size.edge, _LONGEST))
+        cost.worst_case = max(cost.worst_case, cost.tokens)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         fails = "the model gives even short inputs with different ends the same value"
