@@ -19,6 +19,7 @@ import canary
 from canary.api.scans import judge_saved
 from canary.common import caps
 from canary.report import FORMATS
+from canary.report.commands import repeat_command
 
 HOSTILE = (
     '=cmd()|<script>window.ran=1</script><img src=//x onerror="ran=1">[a](//x)'
@@ -56,7 +57,7 @@ def test_the_suffix_of_out_picks_the_format(leak_run):
 
 def test_the_command_in_the_report_repeats_the_run(engine):
     run = canary.scan(engine("stale-pages").url, pool=1024, stream=False, body={"seed": 1})
-    assert cli(*shlex.split(judge_saved([run.path])[0].command)[1:]).returncode == 3
+    assert cli(*shlex.split(repeat_command(judge_saved([run.path])[0]))[1:]).returncode == 3
 
 
 def test_runs_judged_together_find_what_neither_could_alone(mock):

@@ -1,5 +1,6 @@
 """What a person reads: the screens, `explain`, the report's pictures and the disclosure."""
 
+import gzip
 import itertools
 import os
 import re
@@ -9,9 +10,11 @@ import pytest
 from support.engines import cli, saved_verdict
 
 import canary
+from canary.api.scans import judge_saved
 from canary.common.screen import Line, Screen, Section
 from canary.judge import installed
-from canary.report import explanation
+from canary.report import explanation, html, terminal
+from canary.scanning.planning.probe import load_probe
 
 ROOT = Path(__file__).parents[1]
 PRIVATE = re.compile(
@@ -37,6 +40,56 @@ def test_a_leak_leads_with_what_to_do_and_fits_a_screen(leak_run):
     assert f"Likely cause (inferred): {verdict['likely_cause']}" in said
     assert f"canary verify {leak_run.path} {verdict['url']}" in said
     assert "1,024" not in said
+
+
+def frozen(name, edit=str):
+    history = gzip.decompress((ROOT / "tests/format3" / name / "history.jsonl.gz").read_bytes())
+    Path(name).mkdir()
+    Path(name, "history.jsonl").write_text(edit(history.decode()))
+    [run] = judge_saved([Path(name)])
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "check", "case"),
+    [
+        ("cancel-leak", "cancel", "requests that follow a hang-up in decode"),
+        ("fleet", "overflow", "a prompt of 1,032 tokens"),
+        ("truncation", "overflow", "a prompt of 4,056 tokens"),
+        ("dropped-message", "pairs", "the count of the first part of a message"),
+    ],
+)
+def test_every_draft_of_a_fault_names_the_check_that_found_it(monkeypatch, name, check, case):
+    run = frozen(name)
+    usual = terminal.screen(run)
+    monkeypatch.setattr(terminal, "_LINES_OF_ANY_OTHER", 0)
+    shortest = terminal.screen(run)
+    for screen in (usual, shortest):
+        happened = [line.text for line in dict(screen.sections)["What happened"]]
+        assert f"The check `{check}` found it ({case})." in happened
+        assert len(list(screen.lines())) <= 26
+    assert f"The check <code>{check}</code> found it ({case})." in html.render([run])
+    assert check in [step.name for step in load_probe(check).steps]
+
+
+def test_a_plugins_check_is_named_even_where_it_is_not_installed():
+    run = frozen("cancel-leak", lambda history: history.replace('"cancel"', '"my-check"'))
+    assert "The check `my-check` found it" in terminal.screen(run).text()
+
+
+@pytest.mark.slow
+def test_a_case_that_was_cut_down_names_the_check_that_met_it(mock):
+    held = ["The daily menu is not known."]
+
+    def behave(call):
+        if call.body.get("stop") == ["@@@"]:
+            return call.say(f"The daily menu is {held[-1]}.")
+        held.append(call.canary)
+        return call.honest()
+
+    run = canary.scan(mock(behave).url, probe="generated")
+    assert [each["kind"] for each in run.findings[0].experiments] == ["combination"]
+    assert "The check `generated` found it" in shown(run)
 
 
 @pytest.mark.slow

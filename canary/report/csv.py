@@ -8,6 +8,7 @@ from canary.report.judged import Judged
 
 
 def render(runs: Sequence[Judged]) -> str:
+    """Returns the requests of all the runs as one CSV table."""
     frame = table.frame(runs)
     for column in frame.columns[frame.dtypes == "string"]:
         frame[column] = frame[column].map(_inert, na_action="ignore")
@@ -15,6 +16,9 @@ def render(runs: Sequence[Judged]) -> str:
 
 
 def _inert(cell: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula. Some also split cells at `;`."""
+    """Returns a cell with `'` before each part that a spreadsheet would run as a formula.
+
+    Some spreadsheets also split cells at `;`, so each part between those is checked.
+    """
     parts = printable(cell).split(";")
     return ";".join(f"'{p}" if p.lstrip(' "').startswith(tuple("=+-@")) else p for p in parts)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from canary.common.text import printable
+from canary.report import commands, details
 from canary.report.disclosure import disclosure_of
 from canary.report.judged import Judged
 from canary.report.overview import Overview
@@ -11,21 +12,24 @@ from canary.report.templating import fill
 
 
 class _Verbatim(str):
-    pass
+    """Text for a code block, which is not escaped."""
 
 
 def render(runs: Sequence[Judged]) -> str:
+    """Returns a report of each run. That of a run with a finding is a disclosure."""
     return fill(
         "report.md",
         escaped,
         overview=Overview.of(runs),
+        commands=commands,
+        details=details,
         verbatim=_Verbatim,
         disclosure_of=disclosure_of,
     )
 
 
 def escaped(value: object) -> str:
-    """No markup, mention or automatic link survives."""
+    """Returns a value as Markdown in which no markup, mention or automatic link survives."""
     if isinstance(value, _Verbatim):
         return value
     text = re.sub(r"([\\*_\[\]|~$#!])", r"\\\1", printable(str(value)).replace("`", ""))

@@ -8,39 +8,51 @@ from typing import NamedTuple, Self
 from canary.common.text import counted, listed
 from canary.judge.retest import absent_replicas, is_cleared
 from canary.judge.verdict import RANK, VerdictName
-from canary.report import brief
 from canary.report.judged import Judged
+from canary.report.summary import Summary
 
 
 class Row(NamedTuple):
-    run: Judged
+    """One run of an overview."""
+
+    summary: Summary
     label: str
-    is_fixed: bool
+    is_fixed: bool  # a later run of `verify` has shown that
+
+    @property
+    def run(self) -> Judged:
+        return self.summary.run
 
     @property
     def result(self) -> str:
+        """The word in the table: the verdict, or "fixed"."""
         return "fixed" if self.is_fixed else self.run.verdict.verdict
 
     @property
     def tone(self) -> VerdictName:
+        """The verdict that sets the row's colour. A fixed run counts as clean."""
         return "clean" if self.is_fixed else self.run.verdict.verdict
 
     @property
     def tokens(self) -> int:
+        """The tokens that the run sent and generated."""
         return self.run.verdict.tokens_sent + self.run.verdict.tokens_generated
 
     @property
     def action(self) -> str:
         """What to do now, if anything."""
-        return "" if self.tone == "clean" else next(brief.do_now(self.run))
+        return "" if self.tone == "clean" else self.summary.do_now[0]
 
 
 @dataclass(frozen=True)
 class Overview:
+    """Several runs, ranked."""
+
     rows: list[Row]  # the worst first, then the runs that show a fix, and last what they fixed
 
     @classmethod
     def of(cls, runs: Sequence[Judged]) -> Self:
+        """Ranks the runs, and marks each whose finding another of them shows to be fixed."""
         fixes = _fixes_among(runs)
         fixed = {run.verdict.run for fix in fixes for run in _fixed_by(fix, runs)}
 
@@ -50,28 +62,26 @@ class Overview:
             return run.verdict.run in fixed, -rank, -len(run.leaks), not is_a_fix
 
         labels = Counter(map(_label, runs))
-        return cls(
-            [
-                Row(run, _label(run, is_shared=labels[_label(run)] > 1), run.verdict.run in fixed)
-                for run in sorted(runs, key=order)
-            ]
-        )
+        rows = []
+        for run in sorted(runs, key=order):
+            label = _label(run)
+            if labels[label] > 1:
+                label += f" ({run.path.name})"
+            rows.append(Row(Summary(run), label, is_fixed=run.verdict.run in fixed))
+        return cls(rows)
 
     @property
     def runs(self) -> list[Judged]:
         return [row.run for row in self.rows]
 
     @property
-    def standing(self) -> list[Judged]:
-        """The runs that no later one has shown to be fixed."""
-        return [row.run for row in self.rows if not row.is_fixed]
-
-    @property
     def verdict(self) -> VerdictName:
+        """The worst verdict that stands."""
         return self.rows[0].tone
 
     @property
     def exit_code(self) -> int:
+        """The exit code of the worst verdict that stands."""
         return self.rows[0].run.verdict.exit_code
 
     @property
@@ -81,22 +91,22 @@ class Overview:
         return "fixed" if has_a_fix and self.verdict == "clean" else self.verdict
 
     @property
-    def summary(self) -> str:
+    def subject(self) -> str:
         """One sentence, to go with the headline."""
         if self.headline == "fixed":
-            leader = self.rows[0].run
-            return " ".join([f"{brief.subject(leader)}.", *brief.before_and_after(leader)])
-        are_models = not any(row.run.history.start.retest for row in self.rows)
+            leader = self.rows[0].summary
+            return " ".join([f"{leader.subject}.", *leader.before_and_after])
+        are_scans = not any(row.run.history.start.retest for row in self.rows)
         results = Counter(row.result for row in self.rows)
         tally = listed([f"{count:,} {result}" for result, count in results.items()])
-        return f"{counted(len(self.rows), 'scan' if are_models else 'run')}: {tally}."
+        return f"{counted(len(self.rows), 'scan' if are_scans else 'run')}: {tally}."
 
 
-def _label(run: Judged, *, is_shared: bool = False) -> str:
+def _label(run: Judged) -> str:
+    """Returns what a table calls a run: its model, after its target if it has one."""
     start = run.history.start
     model = start.model or "the model"
-    label = f"{start.target}: {model}" if start.target else model
-    return f"{label} ({run.path.name})" if is_shared else label
+    return f"{start.target}: {model}" if start.target else model
 
 
 def _fixes_among(runs: Sequence[Judged]) -> list[Judged]:
@@ -119,6 +129,7 @@ def _fixed_by(fix: Judged, runs: Sequence[Judged]) -> list[Judged]:
     found_by = fix.history.start.retest.run
 
     def is_an_earlier_try(run: Judged) -> bool:
+        """Returns whether this run verified the same finding before, and still met the fault."""
         retest, verdict = run.history.start.retest, run.verdict
         still_showed = any(row.after in ("leaked", "faulty") for row in verdict.verification)
         is_earlier = verdict.started < fix.verdict.started

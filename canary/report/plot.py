@@ -1,81 +1,136 @@
 """Lays out the plot of time to first token against prompt length. Both axes are logarithmic."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Self
 
+from canary.judge.monitors.speed import Timing
 from canary.model.observation import Observation
 from canary.report.judged import Judged
 
-WIDTH, HEIGHT = 720, 340
-LEFT, RIGHT, TOP, BOTTOM = 76, 700, 44, 268
+# Positions are in the picture's pixels, from its top left corner.
+WIDTH = 720
+HEIGHT = 340
+LEFT = 76
+RIGHT = 700
+TOP = 44
+BOTTOM = 268
 NO_ANSWER = 282  # the strip below the axis, for requests that gave no token
+
+# The factors by which an axis reaches beyond its points, so that none lies on the frame.
+_LENGTH_MARGIN = 1.3
+_TIME_MARGIN = 1.6
+_WIDEST_WITH_FINE_TICKS = 300  # an axis's highest value over its lowest; beyond it, labels crowd
 
 
 @dataclass(frozen=True)
 class Axis:
+    """A logarithmic axis, which turns values into positions."""
+
     low: float
     high: float
-    start: int
-    end: int
+    start: int  # the position of `low`
+    end: int  # the position of `high`
+
+    @classmethod
+    def around(cls, values: Sequence[float], margin: float, start: int, end: int) -> Self:
+        """Returns an axis that reaches beyond these values, at each end, by a factor."""
+        return cls(min(values) / margin, max(values) * margin, start, end)
 
     def at(self, value: float) -> float:
+        """Returns the position of a value. One under the axis is put at its start."""
         share = math.log(max(value, self.low) / self.low) / math.log(self.high / self.low)
         return round(self.start + share * (self.end - self.start), 1)
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
+        """The position and the label of each round value on the axis."""
         decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)))
-        steps = (1, 2, 5) if self.high / self.low < 300 else (1,)
+        steps = (1, 2, 5) if self.high / self.low < _WIDEST_WITH_FINE_TICKS else (1,)
         values = [step * 10.0**decade for decade in decades for step in steps]
         return [(self.at(v), _short(v)) for v in values if self.low <= v <= self.high]
 
 
 @dataclass(frozen=True)
 class Plot:
+    """All that `plot.html` draws."""
+
     x: Axis
     y: Axis
     points: dict[tuple[str, float, float], Observation]  # by kind and position
-    baseline: str
-    marks: list[tuple[float, str]]
+    baseline: str  # the `points` of an SVG polyline
+    limits: list[tuple[float, str]]  # the position and the label of each upright line
 
 
 def plot(run: Judged) -> Plot | None:
-    verdict = run.verdict
-    flagged = {request for finding in verdict.findings for request in finding.requests}
-    plotted = [s for s in run.judge.run.observations.values() if _is_plotted(s, s.id in flagged)]
-    times = [e.response.first_token for e in plotted if e.response.first_token]
+    """Returns the layout of a run's plot, or None if no answer was timed."""
+    flagged = run.flagged_requests
+    observations = run.judge.run.observations.values()
+    plotted = [seen for seen in observations if _is_plotted(seen, seen.id in flagged)]
+    times = [seen.response.first_token for seen in plotted if seen.response.first_token]
     if not times:
         return None
-    limits = {"longest read": verdict.edge, "context": verdict.context}
-    lengths = [e.tokens for e in plotted] + [n for n in limits.values() if n]
-    x = Axis(min(lengths) / 1.3, max(lengths) * 1.3, LEFT, RIGHT)
-    y = Axis(min(times) / 1.6, max(times) * 1.6, BOTTOM, TOP)
-
-    leaked = {leak.receiver.request for leak in run.leaks}
-    points = {}
-    for seen in plotted:
-        number, waited = seen.id, seen.response.first_token
-        kind = "read" if seen.reading == "read" else "other" if waited else "none"
-        kind = "leak" if number in leaked else "flagged" if number in flagged else kind
-        # Points that share a pixel are drawn once, so the page does not grow with the run.
-        position = round(x.at(seen.tokens)), round(y.at(waited)) if waited else NO_ANSWER
-        points[(kind, *position)] = seen
+    limits = _limits(run)
+    lengths = [*(seen.tokens for seen in plotted), *limits.values()]
+    x = Axis.around(lengths, _LENGTH_MARGIN, LEFT, RIGHT)
+    y = Axis.around(times, _TIME_MARGIN, BOTTOM, TOP)
     # Replicas have baselines of their own. The line is that of the one with the first finding.
     timing = run.timing_of(min(flagged, default=plotted[-1].id))
+    lines = [(x.at(tokens), f"{name} {tokens:,}") for name, tokens in limits.items()]
+    return Plot(x, y, _points(run, plotted, x, y), _baseline(timing, x, y), lines)
+
+
+def _limits(run: Judged) -> dict[str, int]:
+    """Returns the known lengths that get an upright line, by their names."""
+    limits = {"longest read": run.verdict.edge, "context": run.verdict.context}
+    return {name: tokens for name, tokens in limits.items() if tokens}
+
+
+def _points(
+    run: Judged, plotted: list[Observation], x: Axis, y: Axis
+) -> dict[tuple[str, float, float], Observation]:
+    """Returns the points by kind and position. Faulty ones come last, so they are drawn on top.
+
+    Points that share a pixel are drawn once, so the page does not grow with the run.
+    """
+    leaked, flagged = run.leaked_requests, run.flagged_requests
+    points: dict[tuple[str, float, float], Observation] = {}
+    for seen in plotted:
+        waited = seen.response.first_token
+        kind = kind_of(seen, leaked, flagged, has_an_answer=bool(waited))
+        height = round(y.at(waited)) if waited else NO_ANSWER
+        points[kind, round(x.at(seen.tokens)), height] = seen
+    return dict(sorted(points.items(), key=lambda item: item[0][0] in ("flagged", "leak")))
+
+
+def kind_of(seen: Observation, leaked: set[int], flagged: set[int], *, has_an_answer: bool) -> str:
+    """Returns the kind of mark that a request gets. `marks.html` has the symbol of each."""
+    if seen.id in leaked:
+        return "leak"
+    if seen.id in flagged:
+        return "flagged"
+    if seen.reading == "read":
+        return "read"
+    return "other" if has_an_answer else "none"
+
+
+def _baseline(timing: Timing, x: Axis, y: Axis) -> str:
+    """Returns the line through the fastest honest prefills, carried level to the right edge."""
     corners = [(x.at(each.tokens), y.at(each.seconds)) for each in timing.baselines]
-    corners += [(RIGHT, height) for _, height in corners[-1:]]
-    return Plot(
-        x,
-        y,
-        dict(sorted(points.items(), key=lambda item: item[0][0] in ("flagged", "leak"))),
-        " ".join(f"{x1},{y1} {x2},{y2}" for (x1, y1), (x2, y2) in pairwise(corners)),
-        [(x.at(n), f"{name} {n:,}") for name, n in limits.items() if n],
-    )
+    if corners:
+        _, last_height = corners[-1]
+        corners.append((RIGHT, last_height))
+    return " ".join(f"{x1},{y1} {x2},{y2}" for (x1, y1), (x2, y2) in pairwise(corners))
 
 
 def _is_plotted(seen: Observation, is_flagged: bool) -> bool:
-    """The floor is that of plain prompts which no cache knows."""
+    """Returns whether a request belongs in the plot.
+
+    The baseline is that of plain prompts which no cache knows, so others are shown only if a
+    finding names them.
+    """
     request = seen.request
     if not is_flagged and (request.repeat or not request.is_plain):
         return False
@@ -84,6 +139,7 @@ def _is_plotted(seen: Observation, is_flagged: bool) -> bool:
 
 
 def _short(value: float) -> str:
+    """Returns a number as a tick shows it, as in 20k."""
     for size, suffix in ((1e6, "M"), (1e3, "k")):
         if value >= size:
             return f"{value / size:g}{suffix}"

@@ -5,7 +5,7 @@ from canary.common.text import counted
 from canary.scanning.preflight import NodeCheck, Preflight
 
 _TONES: dict[str, Tone] = {"ok": "clean", "unsafe": "suspect", "unknown": "inconclusive"}
-_SAID = {
+_MEANINGS = {
     "ok": "every pool that was seen holds the context",
     "unsafe": "do not serve long prompts from it",
     "unknown": "not every node could be checked",
@@ -13,12 +13,13 @@ _SAID = {
 _ONLY_ONE = (
     "Only one replica was seen. If there are more, pass --replicas, or give each node's own URL."
 )
-_MOST_SOUND_NODES = 4
+_MOST_SOUND_NODES = 4  # that are listed without -v, so that they do not bury the others
 
 
 def screen(result: Preflight, *, verbose: bool) -> Screen:
+    """Returns the result, what to do about it, and a line for each node, the sound ones last."""
     first, *others = dict.fromkeys(node.url for node in result.nodes)
-    where = first + f" and {counted(len(others), 'other')}" * bool(others)
+    where = f"{first} and {counted(len(others), 'other')}" if others else first
     sound = [node for node in result.nodes if node.status == "ok"]
     shown = [node for node in result.nodes if node.status != "ok"]
     shown += sound if verbose else sound[:_MOST_SOUND_NODES]
@@ -28,7 +29,7 @@ def screen(result: Preflight, *, verbose: bool) -> Screen:
     return Screen(
         result.status.upper(),
         _TONES[result.status],
-        f"{where}: {_SAID[result.status]}",
+        f"{where}: {_MEANINGS[result.status]}",
         [
             Section("Do now", sentences(_action(result))),
             Section("Nodes", [*nodes, *sentences(more)]),
@@ -37,22 +38,22 @@ def screen(result: Preflight, *, verbose: bool) -> Screen:
 
 
 def _action(result: Preflight) -> str | None:
+    """Returns what to do about the result, if anything."""
     if result.status == "ok":
         return _ONLY_ONE if result.replicas_seen == 1 else None
     if result.status == "unknown":
         return "Do as each `unknown` line says, and check again."
     pools = [n.pool for n in result.nodes if n.pool and n.context and n.pool < n.context]
-    block = (
-        f"Block prompts of near {min(pools):,} tokens and more at the gateway, or mend"
-        if pools
-        else "Mend"
-    )
+    mend = "Mend"
+    if pools:
+        mend = f"Block prompts of near {min(pools):,} tokens and more at the gateway, or mend"
     return (
-        f"{block} each `unsafe` node. `canary scan` shows whether it leaks, and gives a safe limit."
+        f"{mend} each `unsafe` node. `canary scan` shows whether it leaks, and gives a safe limit."
     )
 
 
 def _described(node: NodeCheck) -> str:
+    """Returns a node's address, why it has its status, and whatever it stated about itself."""
     where = node.url + (f" -> {node.node}" if node.node else "")
     if not (node.pool or node.context or node.version):
         return f"{where}: {node.reason}"

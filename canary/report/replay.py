@@ -1,4 +1,4 @@
-"""The experiment behind a run's first finding, made again in a rehearsal."""
+"""The experiment behind a run's first finding, made again in a dry run."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -25,11 +25,14 @@ class Replay:
 
     run: Judged
     case: Case
-    check: Any
+    check: Any  # the case's check, with the parameters that it ran with
 
     @classmethod
     def of(cls, run: Judged) -> Self | None:
-        """Returns that of the run's first finding. Raises UsageError if its check is missing."""
+        """Returns the replay of the run's first finding, or None if no request showed one.
+
+        Raises UsageError if the finding's check is not installed.
+        """
         findings = run.verdict.findings
         case = clearest_case(run.judge, findings[0]) if findings else None
         if not case:
@@ -49,16 +52,17 @@ class Replay:
 
     @property
     def needs_a_bystander(self) -> bool:
-        """The fault shows in another tenant's request, just after this one is refused."""
+        """Whether the fault shows in another tenant's request, just after this one is refused."""
         sent = self.run.history.requests.values()
         is_followed = any(r.role == "bystander" and r.after == self.failed.id for r in sent)
         return is_followed and not self.failed.answered
 
     @property
     def encoder(self) -> Encoder:
-        """Secrets were not saved, so they are blank in its bodies."""
+        """An encoder of bodies like the run's. Secrets were not saved, so they are blank."""
         start, calibration = self.run.history.start, self.run.history.calibration
-        dialect, options = installed_dialects()[start.dialect](), self._options
+        dialect = installed_dialects()[start.dialect]()
+        options = self._options
         return Encoder(
             dialect,
             start.model,
@@ -73,15 +77,18 @@ class Replay:
 
     @property
     def route(self) -> str:
+        """The path that requests go to, under a base URL that ends with the API's version."""
         return self.encoder.dialect.routes("/v1/ai", self.run.history.start.model or "MODEL")[-1]
 
     @property
     def _options(self) -> Options:
+        """Those of the run's options that shape its requests."""
         saved = self.run.history.start.options
         kept = (*_SHAPING, "body", "variant")
         return Options.model_construct(**{name: saved[name] for name in kept if name in saved})
 
-    def lab(self) -> DryRun:
+    def new_dry_run(self) -> DryRun:
+        """Returns an empty dry run on an engine of the size that the run found."""
         run, history = self.run.judge.run, self.run.history
         edge = self.run.verdict.edge or run.short or self.failed.tokens
         context = run.context or max(edge, self.failed.tokens)
@@ -90,12 +97,13 @@ class Replay:
 
     @property
     def _list_layout(self) -> Layout:
-        """That of the failed request, or else of its experiment's lists, if it had any."""
+        """The layout of prompts with markers: the failed request's, or else another trial's."""
         trials = (self.failed, *self.run.judge.run.trials_of(self.experiment))
         return next((each.request.layout for each in trials if each.request.markers), "quoted")
 
     def send_for_script(self, follow_up: FollowUp) -> DryRun:
-        lab = self.lab()
+        """Returns a new dry run in which the check has sent these trials or controls."""
+        lab = self.new_dry_run()
         lab.role = "match" if follow_up.role == "match" else "trial"
         with lab.asking_as(self._list_layout):
             if follow_up.role == "control":

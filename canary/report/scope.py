@@ -1,6 +1,7 @@
-"""What a run tested, how rare a fault it could have missed, and what would test more."""
+"""The sentences of a `Summary` on what a run tested, what it could have missed, and what not."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from canary.common import plugins
 from canary.common.text import counted, listed, percent
@@ -8,132 +9,201 @@ from canary.config.options import DEFAULT_PROBE
 from canary.judge import coverage, installed, retest
 from canary.judge.coverage import Coverage, caps_met
 from canary.model.events import GENERATE, Obstacle
+from canary.report.details import span
 from canary.report.judged import Judged
+from canary.report.wording import capitalised
 from canary.scanning.planning.probe import families_of
 
-_OPTIONS = {
+_GENERATED = "generated traffic"  # the family
+_OPTIONS = {  # that add a family which no probe runs by itself
     "your own request": "--request FILE",
     "variants": "--variant",
 }
-_MOST_SHAPES = 2  # that a screen names
-_NOT_WORTH_NAMING = ("plain",)
+_NOT_LISTED_AS_ABSENT = ("plain", "overflow")  # one is in every run; one has a gap of its own
+_MOST_UNDECIDED = 2  # experiments whose wrong answers a screen mentions, so that it stays short
 
 
-def tested(run: Judged) -> Iterator[str]:
-    sound = [row for row in run.verdict.coverage if row.status in ("sound", "accepted")]
-    said = [_lengths(run, [row for row in sound if row.tokens])]
-    topics = list(dict.fromkeys(installed.topic_of(row.family) for row in sound if not row.tokens))
-    if topics:
+class Gap(NamedTuple):
+    """Something that a run did not test."""
+
+    text: str  # completes "Not tested: ...", with the option that would test it
+    is_over_budget: bool = False  # only the budget kept it out
+
+
+def tested(run: Judged) -> list[str]:
+    """Returns a paragraph on what passed and one on its power, leaving out either if empty."""
+    passed = [row for row in run.verdict.coverage if row.status in ("sound", "accepted")]
+    paragraphs = [" ".join(_what_passed(run, passed)), _power(passed)]
+    return [paragraph for paragraph in paragraphs if paragraph]
+
+
+def _what_passed(run: Judged, passed: list[Coverage]) -> Iterator[str]:
+    """Yields sentences on the lengths and the checks that passed, and on what that shows."""
+    if lengths := _lengths(passed):
+        yield lengths
+    families = (row.family for row in passed if not row.tokens)
+    if topics := list(dict.fromkeys(map(installed.topic_of, families))):
         names = listed(topics, most=len(topics))
-        said.append(f"Also {names}." if said[0] else f"{names[0].upper()}{names[1:]}.")
-    said += [
-        f"That met {each.shares}."
-        for each in run.verdict.generated[-1:]
-        if "generated traffic" in topics
-    ]
+        yield f"Also {names}." if lengths else f"{capitalised(names)}."
+    if _GENERATED in topics and run.verdict.generated:
+        yield f"That met {run.verdict.generated[-1].shares}."
     if run.history.start.options.get("echo_only"):
-        said.append("This shows only that each prompt's last line was read (--echo-only).")
-    said.append(_shortest_loss(run))
-    yield from filter(None, [" ".join(filter(None, said)), _power(sound)])
+        yield "This shows only that each prompt's last line was read (--echo-only)."
+    if loss := _shortest_loss(run):
+        yield loss
 
 
-def _shortest_loss(run: Judged) -> str:
-    """Says what the markers would have shown, or what is missed without them."""
+def _lengths(passed: list[Coverage]) -> str | None:
+    """Returns a sentence on the lengths that were read, and those that were rightly refused."""
+    read = _lengths_with("read", passed)
+    refused = _lengths_with("refused", passed)
+    if read and refused:
+        return f"Prompts of {read} tokens were read, and of {refused} rightly refused."
+    if read:
+        return f"Prompts of {read} tokens were read."
+    if refused:
+        return f"Prompts of {refused} tokens were rightly refused."
+    return None
+
+
+def _lengths_with(outcome: str, rows: list[Coverage]) -> str | None:
+    """Returns the range of the lengths at which some trial had this outcome."""
+    lengths = [row.tokens for row in rows if row.tokens and outcome in row.outcomes]
+    return span(min(lengths), max(lengths)) if lengths else None
+
+
+def _shortest_loss(run: Judged) -> str | None:
+    """Returns how small a loss the markers would have shown, or what is missed without them."""
     if seen := run.verdict.sensitivity:
         return f"Any {seen.span:,} lost tokens in a row would show, up to {seen.up_to:,} tokens."
     listing = run.history.listing
     if not listing or (listing.markers and not listing.longest):
-        return ""
+        return None
     why = "The budget had no room for" if listing.is_untried else "The model cannot list"
     return f"{why} markers, so under a third of a prompt could be lost unseen."
 
 
-def _lengths(run: Judged, rows: list[Coverage]) -> str:
-    read = [row.tokens or 0 for row in rows if "read" in row.outcomes]
-    refused = [row.tokens or 0 for row in rows if "refused" in row.outcomes]
-    if read and refused:
-        return (
-            f"Prompts of {_span(read)} tokens were read, and of {_span(refused)} rightly refused."
-        )
-    how = "read" if read else "rightly refused"
-    return f"Prompts of {_span(read or refused)} tokens were {how}." if read or refused else ""
+def _power(passed: list[Coverage]) -> str | None:
+    """Returns how rare a fault could be missed: at the best-tested length, and in other checks.
+
+    Of lengths that were tested equally well it gives the longest, and of the checks the weakest.
+    """
+    lengths = [(row.sees, row.tokens) for row in passed if row.tokens and row.sees]
+    clauses = []
+    if lengths:
+        rate, tokens = min(lengths, key=lambda each: (each[0], -each[1]))
+        clauses.append(f"under {percent(rate)} of requests at {tokens:,} tokens")
+    if weakest := _weakest_rate(passed):
+        where = "in" if lengths else "of requests in"
+        clauses.append(f"under {percent(weakest)} {where} the weakest check")
+    if not clauses:
+        return None
+    rates = ", or ".join(clauses)
+    return f"A fault could be missed if it strikes {rates}. More --trials find rarer ones."
 
 
-def _span(lengths: list[int]) -> str:
-    return f"{min(lengths):,}" + f" to {max(lengths):,}" * (max(lengths) > min(lengths))
+def _weakest_rate(passed: list[Coverage]) -> float | None:
+    """Returns the highest rate of faults that any experiment, other than a length, could miss."""
+    return max((row.sees for row in passed if row.sees and not row.tokens), default=None)
 
 
-def _power(sound: list[Coverage]) -> str:
-    """At the length that got the most trials, and in the weakest of the other experiments."""
-    lengths = [(row.sees, -row.tokens) for row in sound if row.tokens and row.sees]
-    weakest = max((row.sees for row in sound if row.sees and not row.tokens), default=0)
-    clauses = [
-        f"under {percent(rate)} of requests at {-tokens:,} tokens"
-        for rate, tokens in sorted(lengths)[:1]
+def not_tested(run: Judged) -> list[Gap]:
+    """Returns what the run left untested, the gravest first."""
+    over_budget = _held_back(run, "budget", "a larger --budget")
+    lesser = [
+        *_topics(run.history.start.skipped, "--skip"),
+        *_held_back(run, "option", "ruled out by an option; -v"),
+        *caps_met(run.judge),
+        *_put_down_to_the_model(run),
+        *(gap for each in run.verdict.generated for gap in each.gaps),
+        *_never_asked_for(run),
+        *_absent_checks(run),
+        *_other_streaming_mode(run),
+        *_impossible(run),
     ]
-    if weakest:
-        clauses.append(
-            f"under {percent(weakest)} {'in' if clauses else 'of requests in'} the weakest check"
-        )
-    said = f"A fault could be missed if it strikes {', or '.join(clauses)}."
-    return f"{said} More --trials find rarer ones." * bool(clauses)
+    return [
+        *map(Gap, plugins.broken()),
+        *map(Gap, _absent_replicas(run)),
+        *(Gap(text, is_over_budget=True) for text in over_budget),
+        *map(Gap, lesser),
+    ]
 
 
-def not_tested(run: Judged) -> list[str]:
-    """The gravest first, each with the option that would test it."""
-    history, verdict, start = run.history, run.verdict, run.history.start
-    gaps = list(plugins.broken())
+def _absent_replicas(run: Judged) -> Iterator[str]:
+    """Yields the gap of a run of `verify` in which a faulty replica never answered."""
     if absent := retest.absent_replicas(run.judge.run):
-        gaps.append(f"the faulty {listed(absent, most=2)}, which no longer answers (its own URL)")
-    gaps += _topics_held_back(run, "budget", "a larger --budget")
-    gaps += _named(start.skipped, "--skip")
-    gaps += _topics_held_back(run, "option", "ruled out by an option; -v")
-    gaps += caps_met(run.judge)
-    gaps += [
-        f"whether the model or the engine spoilt some answers to {experiment.label} (-v)"
-        for experiment, doubts in run.judge.doubts()
-        if any(doubt.is_put_down_to_the_model for doubt in doubts)
-    ][:_MOST_SHAPES]
-    gaps += [gap for each in verdict.generated for gap in each.gaps]
-    has_lengths = any(row.tokens for row in verdict.coverage)
-    if start.op == GENERATE:
-        if not has_lengths and "overflow" not in start.skipped:
-            gaps.append("long prompts (--probe overflow)")
-        gaps += ["a second account (--key-env twice)"] * (start.accounts == 1)
-    gaps += [] if verdict.replicas else ["other replicas (--replicas, --replica-header)"]
-    gaps += _absent(run)
-    if has_lengths or not history.streams:
-        gaps += [
-            "unstreamed long prompts (--no-stream)" if history.streams else "streams (--stream)"
-        ] * (start.op == GENERATE)
-    unable = [skip for skip in history.skipped if not skip.obstacle]
-    not_applicable = {each.name for each in verdict.checks if each.end == "not applicable"}
-    wholly = [history.steps[s.step] for s in unable if history.steps[s.step] in not_applicable]
-    gaps += _named(wholly, "the API or the model could not; -v")
-    unable = [skip for skip in unable if history.steps[skip.step] not in wholly]
-    if cases := len(unable) + sum(len(each.refused) for each in verdict.generated):
-        gaps.append(f"{counted(cases, 'case')} that the API or the model could not do (-v)")
-    return gaps
+        yield f"the faulty {listed(absent, most=2)}, which no longer answers (its own URL)"
 
 
-def _topics_held_back(run: Judged, obstacle: Obstacle, remark: str) -> list[str]:
+def _held_back(run: Judged, obstacle: Obstacle, remark: str) -> Iterator[str]:
+    """Yields one gap for all the steps in which this obstacle kept something from being tested."""
     history = run.history
     steps = [history.steps[skip.step] for skip in history.skipped if skip.obstacle == obstacle]
-    return _named(steps, remark)
+    return _topics(steps, remark)
 
 
-def _named(steps: Sequence[str], remark: str) -> list[str]:
-    """Returns one entry of the list of gaps for all these steps, or none if there are none."""
-    names = list(dict.fromkeys(filter(None, map(installed.topic_of_step, steps))))
-    return [f"{listed(names, most=len(names))} ({remark})"] if names else []
+def _topics(steps: Sequence[str], remark: str) -> Iterator[str]:
+    """Yields one gap that names the topics of all these steps, unless they have none."""
+    if names := list(dict.fromkeys(filter(None, map(installed.topic_of_step, steps)))):
+        yield f"{listed(names, most=len(names))} ({remark})"
 
 
-def _absent(run: Judged) -> list[str]:
-    by_option: dict[str, list[str]] = {}
+def _put_down_to_the_model(run: Judged) -> list[str]:
+    """Returns a gap for each of the first experiments whose wrong answers may be the model's."""
+    gaps = [
+        f"whether the model or the engine spoilt some answers to {experiment.label} (-v)"
+        for experiment, undecided in run.judge.doubts()
+        if any(each.is_put_down_to_the_model for each in undecided)
+    ]
+    return gaps[:_MOST_UNDECIDED]
+
+
+def _has_lengths(run: Judged) -> bool:
+    """Returns whether any of the run's experiments is about a length."""
+    return any(row.tokens for row in run.verdict.coverage)
+
+
+def _never_asked_for(run: Judged) -> Iterator[str]:
+    """Yields long prompts, a second account and other replicas, where the run had none."""
+    start = run.history.start
+    if start.op == GENERATE:
+        if not _has_lengths(run) and "overflow" not in start.skipped:
+            yield "long prompts (--probe overflow)"
+        if start.accounts == 1:
+            yield "a second account (--key-env twice)"
+    if not run.verdict.replicas:
+        yield "other replicas (--replicas, --replica-header)"
+
+
+def _absent_checks(run: Judged) -> list[str]:
+    """Returns the checks that the probe lacks, in one gap for each option that would add some."""
+    topics_by_option: dict[str, list[str]] = {}
     by_default = families_of(DEFAULT_PROBE)
     for family in coverage.absent_families(run.history):
-        if family not in (*_NOT_WORTH_NAMING, "overflow"):
+        if family not in _NOT_LISTED_AS_ABSENT:
             probe = DEFAULT_PROBE if family in by_default else "full"
             option = _OPTIONS.get(family, f"--probe {probe}")
-            by_option.setdefault(option, []).append(installed.topic_of(family))
-    return [f"{listed(topics, most=3)} ({option})" for option, topics in by_option.items()]
+            topics_by_option.setdefault(option, []).append(installed.topic_of(family))
+    return [f"{listed(topics, most=3)} ({option})" for option, topics in topics_by_option.items()]
+
+
+def _other_streaming_mode(run: Judged) -> Iterator[str]:
+    """Yields streams if the run used none, or else long prompts that are not streamed."""
+    if run.history.start.op != GENERATE:
+        return
+    if not run.history.streams:
+        yield "streams (--stream)"
+    elif _has_lengths(run):
+        yield "unstreamed long prompts (--no-stream)"
+
+
+def _impossible(run: Judged) -> Iterator[str]:
+    """Yields what the API or the model could not do: whole checks by name, and cases by count."""
+    history, verdict = run.history, run.verdict
+    steps = [history.steps[skip.step] for skip in history.skipped if not skip.obstacle]
+    not_applicable = {each.name for each in verdict.checks if each.end == "not applicable"}
+    whole_checks = [step for step in steps if step in not_applicable]
+    yield from _topics(whole_checks, "the API or the model could not; -v")
+    refused = sum(len(each.refused) for each in verdict.generated)
+    if cases := len(steps) - len(whole_checks) + refused:
+        yield f"{counted(cases, 'case')} that the API or the model could not do (-v)"

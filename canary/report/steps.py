@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from canary.judge.results import FollowUp
-from canary.model.call import Route
+from canary.model.call import Call, Route
 from canary.report.replay import Replay
-from canary.scanning.dry_run import Sent, Together
+from canary.scanning.dry_run import DryRun, Sent, Together
 
-_MOST_STEPS = 6
+_MOST_STEPS = 6  # before the trial; the earliest are dropped, so that the list can be followed
 _HANG_UPS = {
     "upload": "during the upload",
     "prefill": "before the first token",
@@ -18,76 +18,106 @@ _HANG_UPS = {
 
 
 def steps_of(replay: Replay) -> list[str]:
-    """From a rehearsal of the finding's own experiment, up to its first trial."""
+    """Returns the steps of a finding's experiment up to its first trial, from a dry run of it."""
     lab = replay.send_for_script(FollowUp("trial", 1, replay.failed.request.layout))
-    at_once = {
+    at_once = _concurrency(lab)
+    first = next((n for n, sent in enumerate(lab.sent) if is_a_trial(sent)), len(lab.sent) - 1)
+    trial = lab.sent[first]
+    needed = [sent for sent in lab.sent[:first] if _is_needed(sent, trial)]
+    steps = list(_preparations(needed, trial, at_once))[-_MOST_STEPS:]
+    steps.append(_trial_step(replay, trial, at_once.get(id(trial), 1)))
+    if replay.needs_a_bystander:
+        steps.append("As soon as that is refused, send a short, plain request as another tenant.")
+    return steps
+
+
+def is_a_trial(sent: Sent) -> bool:
+    """Returns whether this request is one that is judged, and not a setup or a control."""
+    return sent.seen.request.role in ("trial", "probe")
+
+
+def request_line(route: Route) -> str:
+    """Returns a route's method and path, with ID for the id of a stored object."""
+    return f"{route.method} {re.sub(r'<r[0-9]+>', 'ID', route.path)}"
+
+
+def _concurrency(lab: DryRun) -> dict[int, int]:
+    """Maps the `id()` of each request that is sent in a group to how many run at once in it."""
+    return {
         id(sent): group.at_once
         for group in lab.actions
         if isinstance(group, Together)
         for job in group.jobs
         for sent in job
     }
-    first = next((n for n, sent in enumerate(lab.sent) if _is_tested(sent)), len(lab.sent) - 1)
-    trial = lab.sent[first]
-    needed = [sent for sent in lab.sent[:first] if _is_needed(sent, trial)]
-    before = list(_preparations(needed, trial, at_once))[-_MOST_STEPS:]
-    together = at_once.get(id(trial), 1)
-    when = f", with {together - 1:,} more under way" if together > 1 else ""
-    label = "" if replay.experiment.tokens else f" The case is: {replay.experiment.label}."
-    steps = [*before, f"Send the sample request below{_under(trial)}{when}.{label}"]
-    if replay.needs_a_bystander:
-        steps.append("As soon as that is refused, send a short, plain request as another tenant.")
-    return steps
-
-
-def _is_tested(sent: Sent) -> bool:
-    return sent.seen.request.role in ("trial", "probe")
 
 
 def _is_needed(sent: Sent, trial: Sent) -> bool:
-    """Controls, and the owner's own use of a stored object, only help to judge."""
+    """Returns whether an earlier request helps to bring the fault about.
+
+    Controls, and the owner's own use of a stored object, only help to judge.
+    """
     request = sent.seen.request
     if trial.call.route:
         return request.purpose == "create"
     return request.role != "match" or sent.seen is trial.seen.follows
 
 
-def request_line(route: Route) -> str:
-    return f"{route.method} {re.sub(r'<r[0-9]+>', 'ID', route.path)}"
-
-
-def _under(sent: Sent) -> str:
-    return ", under the second key" * bool(sent.seen.request.account)
+def _trial_step(replay: Replay, trial: Sent, at_once: int) -> str:
+    """Returns the step that sends the trial, while so many requests in all are under way."""
+    step = "Send the sample request below"
+    if trial.seen.request.account:
+        step += ", under the second key"
+    if at_once > 1:
+        step += f", with {at_once - 1:,} more under way"
+    if replay.experiment.tokens:
+        return f"{step}."
+    return f"{step}. The case is: {replay.experiment.label}."
 
 
 def _preparations(sent: list[Sent], trial: Sent, at_once: dict[int, int]) -> Iterator[str]:
+    """Yields a step for each series of like requests that comes before the trial."""
+
     def kind(each: Sent) -> tuple[object, ...]:
+        """Returns what like requests share. Their lengths need agree only to a power of two."""
         call = each.call
         is_followed = each.seen is trial.seen.follows
         return is_followed, call.route, call.hang_up, call.expects, call.tokens.bit_length()
 
-    for _, alike in groupby(sent, kind):
-        first, *rest = alike
-        call = first.call
+    for _, group in groupby(sent, kind):
+        alike = list(group)
+        call = alike[0].call
         if call.route:
             yield f"Store six random words with {request_line(call.route)}. ID is the answer's id."
             continue
-        if first.seen is trial.seen.follows:
-            said = "Send the sample request below"
-            said += ", with six other random words" * (call.canaries != trial.call.canaries)
-            said += ", under the first key" * bool(trial.seen.request.account)
-        else:
-            what = f"{len(rest) + 1:,} requests" if rest else "a request"
-            said = f"Send {what} of about {call.tokens:,} tokens, {'each ' * bool(rest)}"
-            said += "with six random words of its own"
-        if call.hang_up:
-            said += f", and hang up {_HANG_UPS[call.hang_up]}"
-        elif call.expects == "nothing":
-            said += f", and max_tokens {call.max_tokens}"
-        elif call.expects == "refusal":
-            said += ", that is refused"
-        yield said + (
-            ", without waiting for the answers."
-            if id(first) in at_once and call.expects != "nothing"
-            else "."
-        )
+        step = _what_to_send(alike, trial) + _how_it_ends(call)
+        if id(alike[0]) in at_once and call.expects != "nothing":
+            step += ", without waiting for the answers"
+        yield f"{step}."
+
+
+def _what_to_send(alike: list[Sent], trial: Sent) -> str:
+    """Returns the opening of the step that sends these requests."""
+    first = alike[0]
+    if first.seen is trial.seen.follows:
+        step = "Send the sample request below"
+        if first.call.canaries != trial.call.canaries:
+            step += ", with six other random words"
+        if trial.seen.request.account:
+            step += ", under the first key"
+        return step
+    length = f"of about {first.call.tokens:,} tokens"
+    if len(alike) > 1:
+        return f"Send {len(alike):,} requests {length}, each with six random words of its own"
+    return f"Send a request {length}, with six random words of its own"
+
+
+def _how_it_ends(call: Call) -> str:
+    """Returns a clause for a call that is hung up on, cut short or refused. Others need none."""
+    if call.hang_up:
+        return f", and hang up {_HANG_UPS[call.hang_up]}"
+    if call.expects == "nothing":
+        return f", and max_tokens {call.max_tokens}"
+    if call.expects == "refusal":
+        return ", that is refused"
+    return ""

@@ -10,7 +10,7 @@ from canary.report.judged import Judged
 if TYPE_CHECKING:
     import pandas
 
-_COLUMNS = {
+_COLUMNS = {  # each with its type in pandas
     "run": "string",
     "request": "Int64",
     "at": "datetime64[ns, UTC]",
@@ -38,6 +38,7 @@ _COLUMNS = {
 
 
 def frame(runs: Sequence[Judged]) -> "pandas.DataFrame":
+    """Returns a row for each request of these runs. pandas is slow to load, so it loads here."""
     import pandas
 
     rows = [row for run in runs for row in _rows(run)]
@@ -45,7 +46,9 @@ def frame(runs: Sequence[Judged]) -> "pandas.DataFrame":
 
 
 def _rows(run: Judged) -> Iterator[dict[str, Any]]:
-    history, codes = run.history, defaultdict(list)
+    """Yields each request's fields, with its response's if it has ended."""
+    history = run.history
+    codes = defaultdict(list)
     for finding in run.verdict.findings:
         for number in finding.requests:
             codes[number].append(finding.code)
@@ -60,5 +63,5 @@ def _rows(run: Judged) -> Iterator[dict[str, Any]]:
         if seen := run.judge.run.observations.get(request.id):
             baseline = run.baseline_for(seen)
             row = asdict(seen.response) | row
-            row |= {"reading": seen.reading, "baseline": baseline and baseline.seconds}
+            row |= {"reading": seen.reading, "baseline": baseline.seconds if baseline else None}
         yield row

@@ -8,15 +8,17 @@ import jinja2
 
 from canary.common.text import percent, seconds
 from canary.judge import installed
-from canary.report import judged
+from canary.report import details
 
 
 def fill(name: str, escape: Callable[[Any], Any] | None, **values: Any) -> str:
+    """Returns a template filled with these values. `escape` is applied to all that it prints."""
     return _template(name, escape).render(values)
 
 
 @cache
 def _template(name: str, escape: Callable[[Any], Any] | None) -> jinja2.Template:
+    """Returns a compiled template, with the filters that all templates share."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("canary.report"),
         autoescape=name.endswith(".html"),
@@ -31,11 +33,11 @@ def _template(name: str, escape: Callable[[Any], Any] | None) -> jinja2.Template
         "seconds": seconds,
         "percent": percent,
         "utc": "{:%Y-%m-%d %H:%M:%S} UTC".format,
-        "party": judged.party,
-        "scope": judged.scope_of,
+        "party": details.party,
+        "scope": details.scope_of,
         "shown": installed.shown,
-        "status": judged.status,
-        "condensed": judged.condensed,
-        "outcomes": judged.outcomes,
+        "status": details.status,
+        "condensed": details.condensed,
+        "outcomes": details.outcomes,
     }
     return environment.get_template(name)

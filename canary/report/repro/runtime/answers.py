@@ -19,10 +19,12 @@ ECHOES = {"instructions", "tools", "prompt", "input", "messages"}  # they show n
 
 @dataclass(frozen=True)
 class Received:
+    """A reply as it came. Its status is 0 if the connection broke."""
+
     status: int
     headers: dict[str, str]
     raw: str
-    first_token: float | None = None
+    first_token: float | None = None  # seconds after the upload
 
 
 @dataclass
@@ -56,7 +58,8 @@ class Answer:
 
 def events_in(raw: str) -> Iterator[Any]:
     """Yields every JSON object, whether events, lines or binary frames set them apart."""
-    at, decoder = 0, json.JSONDecoder()
+    decoder = json.JSONDecoder()
+    at = 0
     while (at := raw.find("{", at)) >= 0:
         try:
             event, at = decoder.raw_decode(raw, at)
@@ -66,6 +69,7 @@ def events_in(raw: str) -> Iterator[Any]:
 
 
 def strands_in(raw: str) -> Strands:
+    """Returns the pieces of text in a reply, by their path in its JSON."""
     strands: Strands = {}
     for event in events_in(raw):
         gather(event, strands)
@@ -73,6 +77,7 @@ def strands_in(raw: str) -> Strands:
 
 
 def said_in(strands: Strands) -> dict[tuple[object, ...], str]:
+    """Returns the whole text at each path, but for fields that only echo the request."""
     return {at: "".join(pieces) for at, pieces in strands.items() if ECHOES.isdisjoint(at)}
 
 
@@ -83,10 +88,12 @@ def text_in(raw: str) -> str:
 
 
 def everything_in(received: Received) -> list[str]:
+    """Returns every text of a reply in which a canary could be: its fields, headers and body."""
     return [*texts_of(strands_in(received.raw)), *received.headers.values(), received.raw]
 
 
 def outcome_of(received: Received, text: str, *, is_a_document: bool) -> str:
+    """Returns "answered", "refused", "busy" or "failed". `text` is the answer proper."""
     raw = received.raw
     has_an_error = not text and re.search(r"""["']error["'](?!: ?null)""", raw)
     finishes = [] if text else re.findall(r'"(?:finish|stop)_?[Rr]eason": ?"(\w+)"', raw)
@@ -94,6 +101,12 @@ def outcome_of(received: Received, text: str, *, is_a_document: bool) -> str:
         return "refused"
     if 200 <= received.status < 300 and not has_an_error:
         return "answered" if is_a_document or strands_in(raw) else "failed"
+    return outcome_of_an_error(received)
+
+
+def outcome_of_an_error(received: Received) -> str:
+    """Returns "refused" for an error about the length, "busy" for one of load, or else "failed"."""
+    raw = received.raw
     codes = {received.status, *map(int, re.findall(r'"code": ?([45]\d\d)\b', raw))}
     may_be_for_length = max(codes) < 500 and codes.isdisjoint({401, 402, 408, 429})
     names_a_length = TOO_LONG.search(raw) and not RATE.search(raw) and not OUT_OF_CREDIT.search(raw)
@@ -102,29 +115,38 @@ def outcome_of(received: Received, text: str, *, is_a_document: bool) -> str:
     return "failed" if codes.isdisjoint({429, 503, 529}) else "busy"
 
 
+def tells_of_a_cache_hit(headers: dict[str, str]) -> bool:
+    """Returns whether a header says that the reply came from a gateway's cache."""
+    return any(
+        "cache" in name and ("hit" in value.lower() or name.endswith("key"))
+        for name, value in headers.items()
+    )
+
+
 def answer_in(
     received: Received, own: list[str], labels: list[str], *, is_a_document: bool
 ) -> Answer:
-    raw, strands, text = received.raw, strands_in(received.raw), text_in(received.raw)
+    """Returns the facts of a reply to a prompt with these canaries and markers' labels."""
+    raw = received.raw
+    strands = strands_in(raw)
+    text = text_in(raw)
     said = list(said_in(strands).values())
 
     def figure(names: str) -> int:
+        """Returns the highest number in any field that matches `names`, or 0."""
         return max(map(int, re.findall(rf'"(?:{names})": ?(\d+)', raw)), default=0)
 
     counted = figure("prompt_tokens|input_tokens|promptTokenCount|prompt_eval_count|inputTokens")
+    counted_apart = figure(r"cache_\w+_input_tokens|cache\w+InputTokens")
     cached = figure("cached_tokens|cachedContentTokenCount|cache_?[Rr]ead_?[Ii]nput_?[Tt]okens")
-    is_a_hit = (
-        "cache" in name and ("hit" in value.lower() or name.endswith("key"))
-        for name, value in received.headers.items()
-    )
     calls_a_tool = any({"arguments", "partial_json"} & set(at) for at in strands)
     return Answer(
         outcome=outcome_of(received, text, is_a_document=is_a_document),
         status=received.status,
         first_token=received.first_token,
-        prompt_tokens=counted + figure(r"cache_\w+_input_tokens|cache\w+InputTokens") or None,
+        prompt_tokens=(counted + counted_apart) or None,
         cached_tokens=cached,
-        cache_hit=any(is_a_hit),
+        cache_hit=tells_of_a_cache_hit(received.headers),
         answer_tokens=figure("completion_tokens|output_?[Tt]okens|candidatesTokenCount|eval_count"),
         answer_chars=len(text),
         at_limit=re.search(r'[Rr]eason": ?"(length|max_\w*tokens|MAX_TOKENS)"', raw) is not None,

@@ -29,54 +29,70 @@ from canary.model.canaries import (
     shapes,
 )
 from canary.model.observation import Observation
-from canary.report.repro.runtime.client import finish
+from canary.report.repro.runtime.client import EXIT_INCONCLUSIVE, EXIT_LEAK, EXIT_SUSPECT, finish
 from canary.report.repro.runtime.plan import Plan
 
-MOST_CONTROLS = 128
+MOST_CONTROLS = 128  # that are played; it bounds the cost of a symptom that decides nothing
 
 
 class Canaries:
-    """Those that were sent, and the signs of one in another's answer."""
+    """The canaries that were sent, and what has been seen of them in other requests' answers."""
 
     def __init__(self) -> None:
         self.issued: list[str] = []
         self.owners: dict[tuple[str, ...], str] = {}  # by each fragment
         self.partly_seen: set[str] = set()
-        self.lenders: set[str] = set()  # those of which two words in a row were seen
-        self.least_chance = 1.0
-        self.fragments_by_chance = self.pairs_by_chance = 0.0
+        self.pair_sources: set[str] = set()  # those of which two words in a row were seen
+        self.least_chance = 1.0  # that the fragments seen so far were accidents
+        # How many of each a sound engine's answers would have held by now.
+        self.fragments_by_chance = 0.0
+        self.pairs_by_chance = 0.0
 
     def draw(self) -> str:
+        """Returns a fresh canary, and remembers it."""
         canary = " ".join(random.SystemRandom().sample(WORDS, LENGTH))
         self.issued.append(canary)
         self.owners.update(dict.fromkeys(shapes(canary), canary))
         return canary
 
     def search(self, own: list[str], texts: list[str], answer: str) -> None:
-        """Ends the script on proof. Four or five words count if chance cannot explain them."""
+        """Looks for others' canaries in a reply's `texts`, and ends the script on proof of a leak.
+
+        Four or five words are proof if chance cannot explain them. Pairs of words are looked for
+        only in `answer`.
+        """
         issued = len(self.issued)
         found = set(fragments(candidate_words(*texts))).difference(*map(shapes, own))
         self.fragments_by_chance += chance_of_any(len(found), issued)
         for fragment in sorted(found & self.owners.keys(), key=len, reverse=True):
-            owner, alone = self.owners[fragment], chance(fragment, len(found), issued)
+            owner = self.owners[fragment]
+            alone = chance(fragment, len(found), issued)
             self.partly_seen.add(owner)
             expected = max(alone, self.fragments_by_chance)
             pooled = chance_of_accidents(len(self.partly_seen), expected)
             self.least_chance = min(self.least_chance, alone, pooled)
             if self.least_chance < ACCIDENT:
-                words, number = " ".join(fragment), self.issued.index(owner) + 1
-                finish(3, f'LEAK: that answer holds "{words}", which was only in prompt {number}')
+                words = " ".join(fragment)
+                number = self.issued.index(owner) + 1
+                finish(
+                    EXIT_LEAK,
+                    f'LEAK: that answer holds "{words}", which was only in prompt {number}',
+                )
         self._search_for_pairs(own, answer)
 
     def _search_for_pairs(self, own: list[str], answer: str) -> None:
+        """Notes two words in a row of a recent canary. Ends the script if that is too frequent."""
         pairs = pairs_in(answer).difference(*map(pairs_in, own))
         self.pairs_by_chance += chance_of_a_pair(len(pairs), len(self.issued))
         recent = self.issued[-NEIGHBOURS:] if pairs else []
-        if lender := next((canary for canary in recent if pairs & pairs_in(canary)), None):
-            self.lenders.add(lender)
-            if chance_of_accidents(len(self.lenders), self.pairs_by_chance) <= PAIRS_BY_CHANCE:
-                answers = f"{len(self.lenders)} answers"
-                finish(4, f"SUSPECT: {answers} held two words in a row of another prompt's canary")
+        if source := next((canary for canary in recent if pairs & pairs_in(canary)), None):
+            self.pair_sources.add(source)
+            if chance_of_accidents(len(self.pair_sources), self.pairs_by_chance) <= PAIRS_BY_CHANCE:
+                answers = f"{len(self.pair_sources)} answers"
+                finish(
+                    EXIT_SUSPECT,
+                    f"SUSPECT: {answers} held two words in a row of another prompt's canary",
+                )
 
 
 class Evidence:
@@ -90,50 +106,88 @@ class Evidence:
         self.honest: dict[int, list[float]] = {}  # for each length, the waits for a first token
 
     def add(self, seen: Observation, *, is_a_document: bool) -> None:
-        role, shown = seen.request.role, [shows(seen) for shows in self.plan.compared]
+        """Counts what one answer showed. A document is judged by its notes, not by a canary."""
+        role = seen.request.role
         is_a_trial = role in ("trial", "probe")
-        if is_a_trial or (role != "setup" and any(each is not None for each in shown)):
-            is_sound = shown[:1] == [False] if is_a_document else seen.hit_or_missed
-            kind = "symptom" if any(shown) else "sound" if is_sound else seen.reading
-            (self.trials if is_a_trial else self.controls)[kind] += 1
+        self._count(seen, is_a_trial=is_a_trial, is_a_document=is_a_document)
         self._weigh_the_count(seen, is_a_trial)
         if is_a_trial and any(shows(seen) for shows in self.plan.certain):
             self.certain["were another request's, or another key's"] += 1
         if role == "probe" and self._is_too_fast(seen):
             self.certain["began too soon for their prompts to have been read"] += 1
+        if not is_a_trial:
+            self._note_the_wait(seen)
+
+    def _count(self, seen: Observation, *, is_a_trial: bool, is_a_document: bool) -> None:
+        """Counts an answer as a symptom, as sound, or else under its reading.
+
+        Any request but a trial or a setup is a control, if some symptom can be judged in it.
+        """
+        shown = [shows(seen) for shows in self.plan.compared]
+        is_a_control = seen.request.role != "setup" and any(each is not None for each in shown)
+        if not is_a_trial and not is_a_control:
+            return
+        is_sound = shown[:1] == [False] if is_a_document else seen.hit_or_missed
+        counts = self.trials if is_a_trial else self.controls
+        if any(shown):
+            counts["symptom"] += 1
+        elif is_sound:
+            counts["sound"] += 1
+        else:
+            counts[seen.reading] += 1
+
+    def _note_the_wait(self, seen: Observation) -> None:
+        """Keeps the time to the first token as an honest one, unless a cache knew the prompt."""
         waited = seen.response.first_token
-        if not is_a_trial and seen.answered and waited and not seen.request.repeat:
+        if seen.answered and waited and not seen.request.repeat:
             self.honest.setdefault(seen.request.tokens, []).append(waited)
 
     def _weigh_the_count(self, seen: Observation, is_a_trial: bool) -> None:
+        """Counts a trial's wrong count of tokens as a symptom.
+
+        It ends the script if the error may only show that this engine counts otherwise than the
+        scan's did.
+        """
         if not seen.count_error or not seen.answered:
             return
         if not is_a_trial or (seen.count_error > 0 and not self.plan.judges_counts):
-            finish(5, "INCONCLUSIVE: this engine counts otherwise than the plan's sizes assume")
+            finish(
+                EXIT_INCONCLUSIVE,
+                "INCONCLUSIVE: this engine counts otherwise than the plan's sizes assume",
+            )
         self.certain["came with a wrong count of tokens"] += 1
 
     def _is_too_fast(self, seen: Observation) -> bool:
+        """Returns whether an answer began too soon, going by honest prompts that were no longer."""
         shorter = [tokens for tokens in self.honest if tokens <= seen.tokens]
         if not shorter or (waited := seen.response.first_token) is None:
             return False
-        length, shortest = max(shorter), self.honest[min(shorter)]
-        honest, overhead = min(self.honest[length]), min(map(min, self.honest.values()))
-        spread = max(shortest) - min(shortest)
+        length = max(shorter)
+        honest = min(self.honest[length])
+        overhead = min(map(min, self.honest.values()))
+        waits_of_the_shortest = self.honest[min(shorter)]
+        spread = max(waits_of_the_shortest) - min(waits_of_the_shortest)
         work = work_of_reading(seen.tokens, (length, honest), overhead, spread)
         return began_too_soon(seen, waited, honest, overhead, work, max(NOISE, spread))
 
     def end_if_certain(self) -> None:
+        """Ends the script if a symptom that needs no controls has come often enough."""
         for what, times in self.certain.items():
             if times >= FEWEST_EVENTS:
-                finish(4, f"SUSPECT: {times} answers {what}")
+                finish(EXIT_SUSPECT, f"SUSPECT: {times} answers {what}")
 
     def end_if_clear(self) -> None:
+        """Ends the script if the trials show clearly more symptoms than the controls."""
         trials, controls = tally_of(self.trials), tally_of(self.controls)
         if self.is_frequent and chance_at_any_look(trials, controls) <= SURE:
-            finish(4, f"SUSPECT: {trials} answers showed the fault, against {controls} controls")
+            finish(
+                EXIT_SUSPECT,
+                f"SUSPECT: {trials} answers showed the fault, against {controls} controls",
+            )
 
     @property
     def is_frequent(self) -> bool:
+        """Whether enough trials have shown a symptom to make controls worth sending."""
         trials = tally_of(self.trials)
         return trials.events >= FEWEST_EVENTS and trials.rate >= self.plan.least_share
 
@@ -144,12 +198,15 @@ class Evidence:
         is_known = usual.total >= MOST_CONTROLS and usual.rate < TOO_WEAK
         most = most_by_chance(trials.total, usual.rate, EXPLAINS_ALL) if is_known else 0
         is_too_many = trials.events > most or trials.events == trials.total
-        return (trials.events if is_too_many else 0) + self.certain.total()
+        symptoms = trials.events if is_too_many else 0
+        return symptoms + self.certain.total()
 
     @property
     def without_evidence(self) -> int:
+        """How many trials were not sound, not refused, and showed no symptom either."""
         return self.trials.total() - tally_of(self.trials).total - self.trials["refused"]
 
 
 def tally_of(counted: Counter[Any]) -> Tally:
+    """Returns the symptoms among the answers that could be judged."""
     return Tally(counted["symptom"], counted["symptom"] + counted["sound"])

@@ -6,6 +6,8 @@ from typing import Any
 
 from canary.client.dialects.encoding import BYPASS_CACHE
 
+TEMPLATE_ALLOWANCE = 24  # tokens that the budget allows for the chat template of each request
+
 
 @dataclass(frozen=True)
 class Send:
@@ -26,8 +28,8 @@ class Send:
     expects: str = "canary"
     labels: tuple[str, ...] = ()  # the slots of its markers
     account: int = 0
-    follows: int | None = None
-    after: int | None = None
+    follows: int | None = None  # the id of the request that it repeats or continues
+    after: int | None = None  # the id of the request that it comes after
     variant: int | None = None
     repeat: bool = False
     is_plain: bool = True  # so its length is known
@@ -36,12 +38,14 @@ class Send:
     route: str = ""
     method: str = ""  # given only for a stored object
     headers: dict[str, str] = field(default_factory=BYPASS_CACHE.copy)
-    is_kept: bool = False
+    is_kept: bool = False  # its reply is a document, which a later action reads
     extra: int = 0  # tokens that it may cost beyond its text and its limit
 
 
 @dataclass(frozen=True)
 class Together:
+    """Plays some lists of actions side by side, so many at once."""
+
     at_once: int
     jobs: list[list["Action"]]
 
@@ -70,6 +74,8 @@ Action = Send | Together | Appraise | Recall | float  # a number is a pause, in 
 
 @dataclass(frozen=True)
 class Plan:
+    """All that is particular to one script."""
+
     opening: list[Action]  # short prompts, which show the engine's overhead and its template
     sequence: list[Action]  # one round of trials
     control: list[Action]  # the same without the trigger; sent only after the fault has shown
@@ -87,8 +93,8 @@ class Plan:
     variants: int
     calibration: dict[str, Any] | None
     is_inexact: bool
-    fewest_tokens: int
-    seconds_in_prefill: float
+    fewest_tokens: int  # the lowest output limit that the API takes
+    seconds_in_prefill: float  # the longest that a request waits before it hangs up in prefill
     needs_two_keys: bool  # no trial can be made with one
     was_between_accounts: bool
     compared: list[Callable[[Any], bool | None]]  # the symptoms that are weighed against controls
@@ -100,7 +106,7 @@ class Plan:
 
 
 def actions_in(actions: list[Action]) -> Iterator[Action]:
-    """Yields them all, those inside a `Together` too."""
+    """Yields all the actions, those inside a `Together` too."""
     for action in actions:
         yield action
         if isinstance(action, Together):
@@ -109,10 +115,9 @@ def actions_in(actions: list[Action]) -> Iterator[Action]:
 
 
 def cost_of(actions: list[Action], plan: Plan) -> int:
-    """Returns the most tokens that they can use."""
-    for_a_template = 24
+    """Returns the most tokens that these actions can use."""
     return sum(
-        each.tokens + max(each.max_tokens, plan.fewest_tokens) + each.extra + for_a_template
+        each.tokens + max(each.max_tokens, plan.fewest_tokens) + each.extra + TEMPLATE_ALLOWANCE
         for each in actions_in(actions)
         if isinstance(each, Send)
     )
