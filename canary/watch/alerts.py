@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from canary.common.text import counted, listed, printable
-from canary.report.judged import audit_command
+from canary.report.commands import audit_command
 from canary.watch.state import Alert, Mark, Message, State, in_iso
 
 

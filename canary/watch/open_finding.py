@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import BaseModel
 
 from canary.judge.retest import TRIALS_TO_CLEAR
-from canary.report.brief import likely_cause
+from canary.report.diagnosis import likely_cause
 from canary.report.judged import Judged
 from canary.scanning.planning.rerun import Rerun
 

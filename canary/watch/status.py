@@ -12,7 +12,7 @@ from canary.common.errors import UsageError
 from canary.common.screen import Line, Screen, Section, Table, Tone, sentences
 from canary.common.text import counted, listed
 from canary.config.options import Options
-from canary.report.brief import verify_command
+from canary.report.commands import verify_command
 from canary.watch import alerts
 from canary.watch.config import Config, Target
 from canary.watch.ledger import Ledger
