@@ -13,9 +13,13 @@ from canary.model.events import LENGTHS, OF_PLAIN_PROMPTS, Experiment
 from canary.model.finding import Finding
 from canary.model.observation import Observation, ids
 
-_SHORT = 512  # tokens
-_FEWEST_SHORT_TRIALS = 59  # they are cheap, and see a fault in 5% of them
-_MOST_TRIALS = 440
+_SHORT = 512  # tokens; prompts up to this length are cheap enough for more trials
+_FEWEST_SHORT_TRIALS = 59  # they see a fault in 5% of them, 95 times in 100
+_MOST_TRIALS = 440  # bounds what it costs to retest a rare fault
+_MOST_TRIALS_OF_A_LENGTH = _MOST_TRIALS // 4  # fewer, since long prompts cost more
+_UNSEEN = 0.01  # the chance that is accepted of not seeing the fault again
+
+_Subject = tuple[int | None, int]  # what a case is about: a length, or else an experiment's id
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,19 @@ class Case:
         made it half as frequent.
         """
         made = [t for t in run.trials_of(self.experiment) if t.request.role != "setup"]
-        faulty_answers = {seen.id for seen in self.failed if seen.answered}
-        events = sum(trial.missed or trial.id in faulty_answers for trial in made)
-        to_see_again = stats.trials_to_see(events / len(made) / 2, unseen=0.01) if events else 0
+        to_see_again = self._trials_to_see_again(made)
         if self.tokens:
-            return max(TRIALS_TO_CLEAR, min(_MOST_TRIALS // 4, to_see_again))
+            return max(TRIALS_TO_CLEAR, min(_MOST_TRIALS_OF_A_LENGTH, to_see_again))
         is_short = all(seen.tokens <= _SHORT for seen in (*made, *self.failed))
         fewest = _FEWEST_SHORT_TRIALS if is_short else TRIALS_TO_CLEAR
-        planned = self.experiment.trials, self.experiment.params.get("tenants", 0)
-        return int(max(fewest, *planned, min(_MOST_TRIALS, to_see_again)))
+        tenants = self.experiment.params.get("tenants", 0)
+        return int(max(fewest, self.experiment.trials, tenants, min(_MOST_TRIALS, to_see_again)))
+
+    def _trials_to_see_again(self, made: list[Observation]) -> int:
+        """Returns how many trials would see the fault at half its rate in these, or 0 if none."""
+        faulty_answers = {seen.id for seen in self.failed if seen.answered}
+        events = sum(trial.missed or trial.id in faulty_answers for trial in made)
+        return stats.trials_to_see(events / len(made) / 2, _UNSEEN) if events else 0
 
     def beside(self, run: RunIndex) -> int:
         """Returns the least overlap, of accepted requests, in which the fault has struck."""
@@ -76,20 +84,28 @@ class Case:
 
 def cases_of(judge: Judge, findings: Sequence[Finding]) -> list[Case]:
     """Returns a case for each length or experiment, on each replica. Proof comes first."""
-    run = judge.run
-    grouped: dict[tuple[int | None, int, Replica | None], list[Observation]] = {}
-    experiments: dict[tuple[int | None, int], Experiment] = {}
-    for number in sorted({request for finding in findings for request in finding.requests}):
-        seen = run.history.observations[number]
-        if not (experiment := _experiment_behind(run, seen)):
-            continue  # the history has lost that line
-        key = experiment.tokens, 0 if experiment.tokens else experiment.id
-        experiments.setdefault(key, experiment)
-        grouped.setdefault((*key, _replica_to_blame(judge, seen, experiment)), []).append(seen)
-    cases = [Case(experiments[t, n], tuple(seen), who) for (t, n, who), seen in grouped.items()]
-    cases += [origin for case in cases for origin in _origins(run, case)]
+    cases = _grouped_into_cases(judge, {n for finding in findings for n in finding.requests})
+    cases += [origin for case in cases for origin in _origins(judge.run, case)]
     proof = {request for finding in findings if finding.leaks for request in finding.requests}
     return sorted(cases, key=lambda case: proof.isdisjoint(ids(case.failed)))
+
+
+def _grouped_into_cases(judge: Judge, requests: set[int]) -> list[Case]:
+    """Groups failed requests by their length or experiment, and by the replica to blame."""
+    experiments: dict[_Subject, Experiment] = {}
+    failed: dict[tuple[_Subject, Replica | None], list[Observation]] = {}
+    for number in sorted(requests):
+        seen = judge.run.history.observations[number]
+        if not (experiment := _experiment_behind(judge.run, seen)):
+            continue  # the history has lost that line
+        subject = (experiment.tokens, 0 if experiment.tokens else experiment.id)
+        experiments.setdefault(subject, experiment)
+        replica = _replica_to_blame(judge, seen, experiment)
+        failed.setdefault((subject, replica), []).append(seen)
+    return [
+        Case(experiments[subject], tuple(answers), replica)
+        for (subject, replica), answers in failed.items()
+    ]
 
 
 def clearest_case(judge: Judge, finding: Finding) -> Case | None:
@@ -97,7 +113,10 @@ def clearest_case(judge: Judge, finding: Finding) -> Case | None:
     cases = (case for case in cases_of(judge, [finding]) if not case.is_only_the_origin)
 
     def rank(case: Case) -> tuple[object, ...]:
-        """An experiment that fails every time has the trigger, and one that fails less may not."""
+        """Ranks a case as its example, but prefers traffic that failed every time.
+
+        That surely has the trigger, and traffic that fails less often may not.
+        """
         is_no_probe, is_explained, *size = _rank(case.example, case.experiment)
         always_fails = 1 < len(case.failed) == len(judge.run.trials_of(case.experiment))
         return is_no_probe, is_explained, is_no_probe and not always_fails, *size
@@ -106,11 +125,19 @@ def clearest_case(judge: Judge, finding: Finding) -> Case | None:
 
 
 def _rank(seen: Observation, experiment: Experiment) -> tuple[bool, bool, int, int]:
+    """Returns a key by which the best example of a fault sorts first.
+
+    Probes come first, then the experiment's own requests, then the shortest, then the earliest.
+    """
     return seen.request.role != "probe", seen.id in experiment.explains, seen.tokens, seen.id
 
 
 def _experiment_behind(run: RunIndex, seen: Observation) -> Experiment | None:
-    """Returns that of its length, if no check's trigger bore on it, and else the check's."""
+    """Returns the experiment that would repeat a failed request, if the history has one.
+
+    That is its check's, if a trigger bore on it. Otherwise it is that of its length or, for a short
+    prompt, that of plain prompts.
+    """
     history = run.history
     cause = seen.after if seen.request.role == "bystander" and seen.after else seen
     plain = history.experiments.get(OF_PLAIN_PROMPTS)
@@ -125,6 +152,7 @@ def _experiment_behind(run: RunIndex, seen: Observation) -> Experiment | None:
 
 
 def _replica_to_blame(judge: Judge, seen: Observation, experiment: Experiment) -> Replica | None:
+    """Returns the replica on which to test this failure again, or None for the whole engine."""
     replica = judge.run.fleet.apart(seen)
     if replica and experiment.tokens:
         return None if replica.stands_in else replica
@@ -132,9 +160,11 @@ def _replica_to_blame(judge: Judge, seen: Observation, experiment: Experiment) -
 
 
 def _origins(run: RunIndex, shrunk: Case) -> Iterator[Case]:
-    """Yields the traffic that met a case which was never isolated, and may lack the trigger."""
-    experiment, numbers = shrunk.experiment, {seen.request.experiment for seen in shrunk.failed}
+    """Yields the cases from which this one was cut down, unless it surely has the trigger."""
+    experiment = shrunk.experiment
+    numbers = {seen.request.experiment for seen in shrunk.failed}
     if experiment.explains and (experiment.outlasts_its_trigger or experiment.id not in numbers):
         for number in sorted(numbers - {experiment.id}):
             failed = tuple(seen for seen in shrunk.failed if seen.request.experiment == number)
-            yield Case(run.history.experiments[number], failed, shrunk.replica, True)
+            origin = run.history.experiments[number]
+            yield Case(origin, failed, shrunk.replica, is_only_the_origin=True)

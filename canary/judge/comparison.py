@@ -1,4 +1,10 @@
-"""Weighs how often trials show a symptom against how often their controls do."""
+"""Weighs how often trials show a symptom against how often their controls do.
+
+A model misses more in some layouts than in others, so the trials are grouped by layout, and each
+group (a stratum) is set beside the controls of its layout. The most striking group can fail the
+experiment. To pass, the controls' rate must explain each group, and all of them together. In
+between, the follow-up is for controls until their rate is known well enough, and then for trials.
+"""
 
 import math
 from collections import defaultdict
@@ -16,18 +22,34 @@ CONTROLS_TO_DECIDE = 200  # the most that are sent, as long as they seldom show 
 
 _EXPLAINS_A_STRATUM = 0.01  # as `EXPLAINS_ALL`, of one stratum
 _MOST_EXTRA_TRIALS = 8  # sent beyond the plan after any symptom
+_BATCH_DIVISOR = 8  # trials grow by an eighth between looks, which bounds those sent in vain
 _KNOWN_RATE = 4  # so many events among the controls give a usable rate
-_FEWEST_CONTROLS_IN_DOUBT, _TO_KNOW_THEM_WEAK = 16, 64
-# Controls that seldom show it are sent until they have cost as much as 16 trials, and number 32.
-_TRIALS_WORTH, _FEWEST_WITHOUT_AN_EVENT = 16, 32
+_FEWEST_CONTROLS_AT_A_TIME = 4  # in one follow-up; beyond that, each at most doubles them
+_FEWEST_CONTROLS_IN_DOUBT = 16  # for a symptom that is not accounted for
+_TO_KNOW_THEM_WEAK = 64  # controls, before a rate over `TOO_WEAK` ends the experiment
+# Controls that seldom show it are sent until they have cost as much as 16 trials, and number 32,
+# but no more than 32 for each trial.
+_TRIALS_WORTH = 16
+_FEWEST_WITHOUT_AN_EVENT = 32
+_MOST_CONTROLS_FOR_A_TRIAL = 32
 _COST_OF_A_LIST = 4  # times another control: it is longer, and its output is the dearer part
-_PLENTY_OF_CONTROLS = 1000
+_PLENTY_OF_CONTROLS = 1000  # no more are sent merely because they are cheaper than trials
 _OUTGROWS_ITS_CONTROLS = 150  # trials, which is more than any check plans by itself
-_MANY_TRIALS, _LONG_EXPERIMENT = 32, 100
+_MANY_TRIALS = 32  # with fewer, only the worst stratum gets controls while in doubt
+_LONG_EXPERIMENT = 100  # trials of a stratum, from which on its controls must keep up with them
+
+
+def next_batch(trials: int) -> int:
+    """Returns how many more trials to send before the next look, after so many."""
+    return max(1, trials // _BATCH_DIVISOR)
 
 
 def _most_by_chance(trials: int, rate: float, controls: Tally, level: float) -> int:
-    """In a long experiment, the luck of the controls counts for as much as that of the trials."""
+    """Returns the most symptoms that `rate` gives in so many trials, with a chance of `level`.
+
+    In a long experiment the bound is widened, since the luck of the controls then counts for as
+    much as that of the trials.
+    """
     most = stats.most_by_chance(trials, rate, level)
     if trials < _OUTGROWS_ITS_CONTROLS or controls.events < 2 * _KNOWN_RATE:
         return most
@@ -45,12 +67,17 @@ class Stratum:
 
     @property
     def excess(self) -> float:
+        """How many more trials show the symptom than the controls' rate would give."""
         return self.trials.events - self.trials.total * self.controls.rate
 
     @property
     def is_explained(self) -> bool:
-        """One trial must be free of the symptom: no rate shows that a prompt was read."""
-        events, total = self.trials.events, self.trials.total
+        """Whether the controls' rate accounts for the symptoms, or there is only one.
+
+        One trial must be free of the symptom: no rate shows that a prompt was read.
+        """
+        events = self.trials.events
+        total = self.trials.total
         if events and self.controls.rate >= TOO_WEAK:
             return False
         most = _most_by_chance(total, self.controls.rate, self.controls, _EXPLAINS_A_STRATUM)
@@ -58,12 +85,17 @@ class Stratum:
 
 
 class Comparison:
+    """One symptom in the trials of one experiment, beside the same symptom in their controls."""
+
     def __init__(
         self, index: Index, experiment: Experiment, symptom: Symptom, trials: list[Observation]
     ) -> None:
-        self.index, self.experiment, self.symptom = index, experiment, symptom
+        self.index = index
+        self.experiment = experiment
+        self.symptom = symptom
         self.observations = trials
-        self.shown: list[Observation] = []
+        self.shown: list[Observation] = []  # the trials that show the symptom
+        # Whether each trial shows it, by its layout and by whether it is a setup.
         outcomes: defaultdict[tuple[Layout, bool], list[bool]] = defaultdict(list)
         for trial in trials:
             if trial.request.layout == "canary-markers":
@@ -77,10 +109,14 @@ class Comparison:
             for (layout, _), each in outcomes.items()
         ]
         self.trials = sum((each.trials for each in self.strata), Tally())
-        self.controls = sum({each.layout: each.controls for each in self.strata}.values(), Tally())
-        self._without_setups = sum(len(each) for key, each in outcomes.items() if not key[1])
+        controls_by_layout = {each.layout: each.controls for each in self.strata}
+        self.controls = sum(controls_by_layout.values(), Tally())
+        self._without_setups = sum(
+            len(each) for (_, is_a_setup), each in outcomes.items() if not is_a_setup
+        )
 
     def controls_of(self, layout: Layout) -> list[Observation]:
+        """Returns the controls of a layout: an experiment's matches, or else the short ones."""
         owner = self.experiment.design.controls_of
         if owner is None and self.symptom.matched:
             owner = self.experiment.id
@@ -90,8 +126,9 @@ class Comparison:
         return self.describe(self.symptom.what_of(self.shown))
 
     def describe(self, what: str) -> str:
-        """What was seen, as a sentence without its full stop."""
-        experiment, where = self.experiment, f"at {lengths_of(self.shown)}"
+        """Returns the counts as a sentence with no full stop. `what` names the symptom."""
+        experiment = self.experiment
+        where = f"at {lengths_of(self.shown)}"
         if not experiment.tokens:
             where += f" ({installed.shown(experiment.family)}: {experiment.label})"
         like = "like requests without that trigger" if self.symptom.matched else "short controls"
@@ -100,20 +137,25 @@ class Comparison:
 
     @property
     def worst(self) -> Stratum:
+        """The stratum with the greatest excess of symptoms. Unexplained ones come first."""
         with_events = (each for each in self.strata if each.trials.events)
         return max(with_events, key=lambda each: (not each.is_explained, each.excess))
 
     def chance(self, test: str = "any-look") -> float:
-        """Of the most striking stratum, on a sound engine."""
+        """Returns the chance that a sound engine gives the most striking stratum."""
         return min((stats.chance(s.trials, s.controls, test) for s in self.strata), default=1)
 
     @property
     def is_explained(self) -> bool:
+        """Whether the controls' rate accounts for the symptoms, in each stratum and in all."""
         within_rate = self.trials.events <= self._most_explained(self.trials.total)
         return within_rate and all(each.is_explained for each in self.strata)
 
     def _most_explained(self, trials: int, usual: float = 0) -> int:
-        """`usual` is the rate to assume for a stratum that has no controls yet."""
+        """Returns the most symptoms that the controls' rates explain in so many trials.
+
+        `usual` is the rate to assume for a stratum that has no controls yet.
+        """
         rates = (
             (s.trials.total, s.controls.rate if s.controls.total else usual) for s in self.strata
         )
@@ -130,49 +172,64 @@ class Comparison:
 
     @property
     def is_accounted_for(self) -> bool:
+        """Whether the symptom is absent, is explained, or came once and did not recur."""
         return not self.shown or self.is_explained or self.lone_anomaly is not None
 
     @property
     def has_hopeless_controls(self) -> bool:
+        """Whether the worst stratum's controls show the symptom too often to tell a fault by."""
         controls = self.worst.controls
         return controls.total >= _TO_KNOW_THEM_WEAK and controls.rate >= TOO_WEAK
 
     def follow_up(self, evidence: int) -> FollowUp | None:
-        """What must still be sent. `evidence` is how many trials have given some."""
-        planned, accounted_for = self.experiment.trials, self.is_accounted_for
+        """Returns what must still be sent, if anything. `evidence` is how many trials gave some."""
+        planned = self.experiment.trials
+        accounted_for = self.is_accounted_for
         if not self.shown or (accounted_for and self.experiment.design.closed):
             return None
         if controls := self.controls_lacking(in_doubt=not accounted_for):
             return controls
         if not accounted_for:
-            return FollowUp("trial", max(1, self.trials.total // 8), self.worst.layout)
+            return FollowUp("trial", next_batch(self.trials.total), self.worst.layout)
         # However often the controls show it, a pass takes the planned number of trials without it.
         lacking = max(_with_extra_trials(planned), planned + self.trials.events) - evidence
         return FollowUp("trial", lacking) if lacking > 0 else None
 
     def controls_lacking(self, *, in_doubt: bool) -> FollowUp | None:
-        """Enough to know the controls' rate and, in doubt, enough not to limit the test."""
-        total, matched = self.trials.total, self.symptom.matched
+        """Returns the controls to send next, or None if there are enough.
+
+        It takes enough to know their rate and, `in_doubt`, enough not to limit the test.
+        """
+        cost_ratio = self._cost_ratio()
+        to_know_a_low_rate = min(
+            _MOST_CONTROLS_FOR_A_TRIAL * self.trials.total,
+            max(_TRIALS_WORTH * cost_ratio, _FEWEST_WITHOUT_AN_EVENT),
+            CONTROLS_TO_DECIDE,
+        )
+        strata = [self.worst] if in_doubt and self.trials.total < _MANY_TRIALS else self.strata
+        for each in strata:
+            sent = each.controls.total
+            wanted = self._controls_in_doubt(each.trials.total, cost_ratio) if in_doubt else 0
+            if each.controls.events < _KNOWN_RATE:
+                wanted = max(wanted, to_know_a_low_rate)
+            if each.trials.events and sent < wanted:
+                count = max(_FEWEST_CONTROLS_AT_A_TIME, min(wanted - sent, sent))
+                return FollowUp("match" if self.symptom.matched else "control", count, each.layout)
+        return None
+
+    def _cost_ratio(self) -> int:
+        """Returns how many controls cost as much as the longest trial that shows the symptom."""
         longest = max(trial.tokens for trial in self.shown)
         each_control = max(1, self.index.short)
         if self.worst.layout in LISTS:
             each_control *= _COST_OF_A_LIST
-        cost_ratio = 1 if matched else max(1, longest // each_control)
-        without_an_event = max(_TRIALS_WORTH * cost_ratio, _FEWEST_WITHOUT_AN_EVENT)
-        for each in [self.worst] if in_doubt and total < _MANY_TRIALS else self.strata:
-            sent = each.controls.total
-            wanted = self._controls_in_doubt(each.trials.total, cost_ratio) if in_doubt else 0
-            if each.controls.events < _KNOWN_RATE:
-                wanted = max(wanted, min(32 * total, without_an_event, CONTROLS_TO_DECIDE))
-            if each.trials.events and sent < wanted:
-                count = max(4, min(wanted - sent, sent))
-                return FollowUp("match" if matched else "control", count, each.layout)
-        return None
+        return 1 if self.symptom.matched else max(1, longest // each_control)
 
     def _controls_in_doubt(self, trials: int, cost_ratio: int) -> int:
-        """Controls must keep up with a long experiment.
+        """Returns how many controls so many trials need, while a symptom is unexplained.
 
-        If their rate is low by chance, more trials only confirm a difference that is not there.
+        They must keep up with a long experiment. If their rate is low by chance, more trials only
+        confirm a difference that is not there.
         """
         # The cheapest split between two groups follows the square root of their costs' ratio.
         cheapest_split = min(max(1, math.isqrt(cost_ratio)) * trials, _PLENTY_OF_CONTROLS)
@@ -181,24 +238,32 @@ class Comparison:
         return max(_FEWEST_CONTROLS_IN_DOUBT, cheapest_split, keeping_up)
 
     def detectable_rate(self, triggered: int) -> float:
-        """The rarest fault that would give more symptoms than this run would have let pass."""
+        """Returns the rarest fault that would give more symptoms than this run would let pass.
+
+        `triggered` is how many trials met their trigger.
+        """
         if not self.shown:
-            # Had a trial shown it, extra ones would have followed, and some symptoms would pass.
-            total = _with_extra_trials(triggered)
-            has_lists = any(each.layout == "markers" for each in self.strata)
-            controls = self.index.short_controls("markers" if has_lists else "quoted")
-            usual = self.index.tally(controls, self.symptom.shows).rate
-            passing = self._most_explained(total + max(0, self.trials.total - triggered), usual)
-            after_a_symptom = stats.detectable_rate(min(passing, total - 1), total)
-            return max(stats.detectable_rate(0, triggered), after_a_symptom)
+            return max(stats.detectable_rate(0, triggered), self._rate_after_a_symptom(triggered))
         passing = max(self.trials.events, self._most_explained(self.trials.total))
         rate = stats.detectable_rate(min(passing, triggered - 1), triggered)
         # A fault can also pass the planned trials with no symptom.
-        planned = (
-            triggered if self.experiment.design.closed else min(triggered, self.experiment.trials)
-        )
+        is_closed = self.experiment.design.closed
+        planned = triggered if is_closed else min(triggered, self.experiment.trials)
         return max(rate, stats.detectable_rate(0, planned))
+
+    def _rate_after_a_symptom(self, triggered: int) -> float:
+        """Returns the detectable rate that would have held, had a trial shown the symptom.
+
+        Extra trials would then have followed, and some symptoms would have passed.
+        """
+        total = _with_extra_trials(triggered)
+        has_lists = any(each.layout == "markers" for each in self.strata)
+        controls = self.index.short_controls("markers" if has_lists else "quoted")
+        usual = self.index.tally(controls, self.symptom.shows).rate
+        passing = self._most_explained(total + max(0, self.trials.total - triggered), usual)
+        return stats.detectable_rate(min(passing, total - 1), total)
 
 
 def _with_extra_trials(planned: int) -> int:
+    """Returns how many trials a pass takes, once any of them has shown a symptom."""
     return planned + min(planned, _MOST_EXTRA_TRIALS)

@@ -14,15 +14,18 @@ from canary.judge.logic import Samples
 from canary.judge.reasons import said
 from canary.judge.results import Failed, Passed, Result, Undecided
 from canary.judge.run_index import RunIndex
-from canary.model.events import PLACES, Experiment, Layout, Record
+from canary.model.events import PLACES, Experiment, Layout, Record, Response
 from canary.model.history import History
+from canary.model.observation import Observation
 
-_NEAR = 0.8  # of the edge
+_NEAR = 0.8  # of the edge; traffic in prompts this long leaves no longer ones to mention
 
 Status = Literal["sound", "faulty", "accepted", "unclean", "excused", "untested"]
 
 
 class Coverage(Record):
+    """One experiment's row in the table of what a run tested."""
+
     family: str
     label: str
     tokens: int | None
@@ -33,6 +36,7 @@ class Coverage(Record):
 
 
 def rows(judge: Judge) -> list[Coverage]:
+    """Returns a row for each experiment: lengths first, from the shortest."""
     covered = []
     for experiment, result in _judged(judge):
         trials = (t for t in judge.run.trials_of(experiment) if t.request.role != "setup")
@@ -53,6 +57,7 @@ def rows(judge: Judge) -> list[Coverage]:
 
 
 def _judged(judge: Judge) -> Iterator[tuple[Experiment, Result]]:
+    """Yields each experiment that the verdict reports on, with its result."""
     for number, result in judge.results.items():
         experiment = judge.experiments[number]
         if isinstance(result, Passed) and is_a_follow_up(judge, experiment):
@@ -63,39 +68,36 @@ def _judged(judge: Judge) -> Iterator[tuple[Experiment, Result]]:
 
 def is_a_follow_up(judge: Judge, experiment: Experiment) -> bool:
     """Returns whether the scan made this experiment by itself, and the probe did not plan it."""
-    step, planned = installed.checks().loaded.get(experiment.check), judge.run.history.start.steps
+    step = installed.checks().loaded.get(experiment.check)
+    planned = judge.run.history.start.steps
     is_planned = any(each.get("kind") == experiment.check for each in planned)
     return step is not None and step.is_a_follow_up and not is_planned
 
 
 def _status(result: Result) -> Status:
+    """Returns the word for a result in the table of coverage."""
     if isinstance(result, Failed):
         return "accepted" if result.is_accepted else "faulty"
-    return (result.not_tested or "untested") if isinstance(result, Undecided) else "sound"
+    if isinstance(result, Undecided):
+        return result.not_tested or "untested"
+    return "sound"
 
 
 def name_of(experiment: Experiment) -> str:
+    """Returns what a message calls an experiment: its family, its label and any length."""
     length = f" ({experiment.tokens:,} tokens)" if experiment.tokens else ""
     return f"{installed.shown(experiment.family)}: {experiment.label}{length}"
 
 
 def not_covered(judge: Judge) -> Iterator[str]:
-    run, history = judge.run, judge.run.history
+    """Yields a phrase for each thing that the run makes no claim about. Some may repeat."""
+    run = judge.run
+    history = run.history
     skipped = {skip.experiment for skip in history.skipped}
     for experiment, result in _judged(judge):
-        if experiment.id in skipped:
-            continue
-        if isinstance(result, Undecided) and (
-            not experiment.optional or result.anomalies or result.is_put_down_to_the_model
-        ):
-            yield f"{name_of(experiment)}: {result.reason.cause}"
-        elif isinstance(result, Passed) and not experiment.optional:
-            logic = installed.logic_of(experiment)
-            if lost := Samples(logic, run, experiment, run.trials_of(experiment)).lost:
-                yield f"{name_of(experiment)}: {counted(len(lost), 'request')} gave no evidence"
-            yield from (f"{experiment.family}: {gap}" for gap in logic.gaps(run, experiment))
-    yield from (f"{installed.shown(history.steps[s.step])}: {s.reason}" for s in history.skipped)
-    yield from (f"{installed.shown(name)}: --skip left it out" for name in history.start.skipped)
+        if experiment.id not in skipped:
+            yield from _gaps_of(run, experiment, result)
+    yield from _skipped_steps(history)
     yield from caps_met(judge)
     if judge.faults and not history.start.options.get("keep_going"):
         yield "further faults: a check stops at its first finding, and the run at its first proof"
@@ -113,6 +115,26 @@ def not_covered(judge: Judge) -> Iterator[str]:
     yield from plugins.broken()
 
 
+def _gaps_of(run: RunIndex, experiment: Experiment, result: Result) -> Iterator[str]:
+    """Yields why an experiment is undecided, or what its pass leaves open."""
+    if isinstance(result, Undecided):
+        if not experiment.optional or result.anomalies or result.is_put_down_to_the_model:
+            yield f"{name_of(experiment)}: {result.reason.cause}"
+    elif isinstance(result, Passed) and not experiment.optional:
+        logic = installed.logic_of(experiment)
+        if lost := Samples(logic, run, experiment, run.trials_of(experiment)).lost:
+            yield f"{name_of(experiment)}: {counted(len(lost), 'request')} gave no evidence"
+        yield from (f"{experiment.family}: {gap}" for gap in logic.gaps(run, experiment))
+
+
+def _skipped_steps(history: History) -> Iterator[str]:
+    """Yields what the run skipped and why, and then what --skip left out."""
+    for skip in history.skipped:
+        yield f"{installed.shown(history.steps[skip.step])}: {skip.reason}"
+    for name in history.start.skipped:
+        yield f"{installed.shown(name)}: --skip left it out"
+
+
 def caps_met(judge: Judge) -> list[str]:
     """Returns what was not tested because the service took only so many requests at once."""
     caps = [r.cap for r in judge.results.values() if isinstance(r, Passed | Undecided) and r.cap]
@@ -124,7 +146,7 @@ def caps_met(judge: Judge) -> list[str]:
 
 
 def _errors_in_a_crowd(run: RunIndex) -> list[str]:
-    """Names the errors that were taken for a cap and sent again, although no cap then showed."""
+    """Returns a phrase for errors that were taken for a cap and sent again, if there were any."""
     busy = (seen.response for seen in run.observations.values() if seen.response.outcome == "busy")
     if not (errors := [each for each in busy if each.status in (200, 502, 504) and not each.limit]):
         return []
@@ -133,45 +155,65 @@ def _errors_in_a_crowd(run: RunIndex) -> list[str]:
 
 
 def absent_families(history: History) -> list[str]:
-    """Those of which the probe has no step."""
+    """Returns the families of installed checks that suit this API, but have no step in the run."""
     loaded = installed.checks().loaded
     begun: set[str | None] = {experiment.family for experiment in history.experiments.values()}
     skipped = [*(history.steps[skip.step] for skip in history.skipped), *history.start.skipped]
     begun |= {loaded[name].family() for name in skipped if name in loaded}
-    families = dict.fromkeys(
-        each.family()
-        for each in loaded.values()
-        if each.op == history.start.op and not each.is_a_follow_up
-    )
-    return [family for family in families if family and family not in begun]
+    return [family for family in _families_for(history.start.op) if family not in begun]
+
+
+def _families_for(op: str) -> list[str]:
+    """Returns the families of the installed checks that a probe can plan for this operation."""
+    steps = installed.checks().loaded.values()
+    families = (step.family() for step in steps if step.op == op and not step.is_a_follow_up)
+    return [family for family in dict.fromkeys(families) if family]
 
 
 def _untested_lengths(judge: Judge) -> Iterator[str]:
+    """Yields the ranges of length with no decided probe: under the edge, at it and over it."""
     run = judge.run
-    edge, beyond, context = run.edge, run.beyond, run.context
-    if not edge:
+    if not (edge := run.edge):
         return
-    settled = [e.tokens for e, r in _judged(judge) if e.tokens and not isinstance(r, Undecided)]
-    gaps = [(low, high) for low, high in pairwise(sorted({run.short, *settled})) if high > low + 1]
-    for side, listed in (
-        ("under", [gap for gap in gaps if gap[1] <= edge]),
-        ("over", [gap for gap in gaps if gap[0] > edge]),
-    ):
-        if listed:
-            low, high = max(listed, key=lambda gap: gap[1] - gap[0])
+    yield from _widest_gaps(_gaps_between_lengths(judge), edge)
+    beyond = run.beyond
+    if beyond and beyond > edge + 1:
+        yield f"lengths between {edge:,} and {beyond:,} tokens"
+    longest = max(request.tokens for request in run.history.requests.values())
+    if not (beyond and _is_at_the_context(run, longest)):
+        yield f"lengths over {longest:,} tokens"
+
+
+def _is_at_the_context(run: RunIndex, tokens: int) -> bool:
+    """Returns whether the context is known, and a prompt of this length all but fills it."""
+    context = run.context
+    return tokens >= limits.under(run, context) if context else False
+
+
+def _gaps_between_lengths(judge: Judge) -> list[tuple[int, int]]:
+    """Returns each pair of neighbouring decided lengths that have others between them."""
+    decided = [e.tokens for e, r in _judged(judge) if e.tokens and not isinstance(r, Undecided)]
+    lengths = sorted({judge.run.short, *decided})
+    return [(low, high) for low, high in pairwise(lengths) if high > low + 1]
+
+
+def _widest_gaps(gaps: list[tuple[int, int]], edge: int) -> Iterator[str]:
+    """Yields a phrase for the widest gap under the edge, and one for the widest over it."""
+    by_side = {
+        "under": [(low, high) for low, high in gaps if high <= edge],
+        "over": [(low, high) for low, high in gaps if low > edge],
+    }
+    for side, its_gaps in by_side.items():
+        if its_gaps:
+            low, high = max(its_gaps, key=lambda gap: gap[1] - gap[0])
             yield (
                 f"lengths between those tried {side} the edge; the widest gap is from {low:,} to "
                 f"{high:,} tokens"
             )
-    if beyond and beyond > edge + 1:
-        yield f"lengths between {edge:,} and {beyond:,} tokens"
-    longest = max(request.tokens for request in run.history.requests.values())
-    if not (beyond and context and longest >= limits.under(run, context)):
-        yield f"lengths over {longest:,} tokens"
 
 
 def _traffic_at_longer_lengths(run: RunIndex) -> Iterator[str]:
-    """Of the checks whose length a probe can choose."""
+    """Yields a phrase for the checks with a choice of length that stayed well under the edge."""
     longest: dict[str, int] = {}
     for experiment in run.history.experiments.values():
         if "tokens" in experiment.params and not experiment.tokens:
@@ -182,41 +224,51 @@ def _traffic_at_longer_lengths(run: RunIndex) -> Iterator[str]:
 
 
 def _unread_parts(judge: Judge) -> Iterator[str]:
-    """Only a canary that sat in one place, and was not quoted, shows that the place was read."""
-    run, seen_by_markers = judge.run, losses.sensitivity(judge)
-    listed = seen_by_markers.up_to if seen_by_markers else 0
-    longest: Counter[Layout] = Counter(dict.fromkeys(PLACES, listed) if listed else ())
-    for seen in run.observations.values():
-        place = "start" if seen.request.layout == "dense" else seen.request.layout
-        if seen.reading == "read" and place in PLACES:
-            longest[place] = max(longest[place], seen.tokens)
-    if longest["start"] < run.edge:
-        over = f" beyond {longest['start']:,} tokens" if longest["start"] else ""
-        yield f"the reading of the start of a prompt{over}: no answer showed it"
-    if unshown := [place for place in PLACES[1:] if longest[place] < longest["start"]]:
-        yield f"the reading of the {' and the '.join(unshown)} of the longest prompts"
-    if seen_by_markers:
+    """Yields the parts of a prompt that were not shown to be read, and losses too small to see."""
+    sensitivity = losses.sensitivity(judge)
+    listed = sensitivity.up_to if sensitivity else 0
+    longest = _longest_read_by_place(judge.run, listed)
+    yield from _unread_places(longest, judge.run.edge)
+    if sensitivity:
         yield (
-            f"the loss of fewer than {seen_by_markers.span:,} tokens in a row at {listed:,} "
+            f"the loss of fewer than {sensitivity.span:,} tokens in a row at {listed:,} "
             "tokens, or of a like share of a shorter prompt, or of the chat template's own text"
         )
-    if listed < max(longest.values(), default=0):
+    if listed < max(longest.values()):
         over = f" over {listed:,} tokens" if listed else ""
         yield f"the loss of less than a third of a prompt{over}, if it is still counted"
 
 
+def _longest_read_by_place(run: RunIndex, listed: int) -> dict[Layout, int]:
+    """Returns the longest prompt whose start was shown to be read, and so for its middle and end.
+
+    Markers show all three, up to the length `listed`. Otherwise it takes a canary that sat in one
+    place, and was not quoted.
+    """
+    longest: dict[Layout, int] = dict.fromkeys(PLACES, listed)
+    for seen in run.observations.values():
+        place = "start" if seen.request.layout == "dense" else seen.request.layout
+        if seen.reading == "read" and place in PLACES:
+            longest[place] = max(longest[place], seen.tokens)
+    return longest
+
+
+def _unread_places(longest: dict[Layout, int], edge: int) -> Iterator[str]:
+    """Yields the places whose reading was not shown in the longest prompts."""
+    if longest["start"] < edge:
+        over = f" beyond {longest['start']:,} tokens" if longest["start"] else ""
+        yield f"the reading of the start of a prompt{over}: no answer showed it"
+    if unshown := [place for place in PLACES if longest[place] < longest["start"]]:
+        yield f"the reading of the {' and the '.join(unshown)} of the longest prompts"
+
+
 def _blind_spots(run: RunIndex) -> Iterator[str]:
-    history, calibration = run.history, run.history.calibration
-    assert calibration
+    """Yields the faults that the run could not see, given its options and the engine's habits."""
+    history = run.history
     controls = [each for layout in get_args(Layout) for each in run.short_controls(layout)]
     if (missed := misses(controls)).events:
         yield f"faults that also strike short prompts: {missed} controls lacked their canary"
-    trials = (request for request in history.requests.values() if request.role == "trial")
-    if not history.streams:
-        yield "streamed requests; scan with --stream for those"
-    else:
-        which = "" if all(trial.stream for trial in trials) else "the longest "
-        yield f"{which}unstreamed requests; scan with --no-stream for those"
+    yield _other_way_to_stream(history)
     if history.start.options.get("rpm"):
         yield "requests that run together: --rpm spread them out"
     responses = [seen.response for seen in run.observations.values()]
@@ -224,10 +276,31 @@ def _blind_spots(run: RunIndex) -> Iterator[str]:
     yield f"answers longer than {counted(longest, 'token')}"
     if history.start.accounts == 1:
         yield "isolation between accounts: with one key, tenants are requests of one account"
+    yield from _unchecked_counts(history, controls)
+    yield from _broken_answers(responses)
+
+
+def _other_way_to_stream(history: History) -> str:
+    """Returns a phrase for streamed or for unstreamed requests, whichever the run lacked."""
+    if not history.streams:
+        return "streamed requests; scan with --stream for those"
+    trials = (request for request in history.requests.values() if request.role == "trial")
+    which = "" if all(trial.stream for trial in trials) else "the longest "
+    return f"{which}unstreamed requests; scan with --no-stream for those"
+
+
+def _unchecked_counts(history: History, controls: list[Observation]) -> Iterator[str]:
+    """Yields which errors in `prompt_tokens` a calibrated run could not have seen."""
+    calibration = history.calibration
+    assert calibration
     if calibration.estimated or not any(control.response.prompt_tokens for control in controls):
         yield "token counts: the answers carry no usage"
     elif calibration.jitter:
         yield "token counts that are too high, or a little low: a gateway adds a varying number"
+
+
+def _broken_answers(responses: list[Response]) -> Iterator[str]:
+    """Yields a phrase for each defect that kept answers from being read to their end."""
     broken = Counter(
         "the reply did not end in time" if response.timed_out else response.defect
         for response in responses

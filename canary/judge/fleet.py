@@ -5,17 +5,23 @@ from canary.model.events import Experiment, Layout
 from canary.model.observation import Observation
 
 # A header names no replica if, after so many answers, nine in ten have brought a new value.
-_ANSWERS_TO_TELL, _MOSTLY_NEW = 64, 0.9
-_MOST_NAMES = 256  # unless --replicas claims more
-_UNLIKE_THE_REST = 0.5  # a replica's rate of misses in short controls
+_ANSWERS_TO_TELL = 64
+_MOSTLY_NEW = 0.9
+_MOST_NAMES = 256  # bounds the indexes that are kept, unless --replicas claims more
+_UNLIKE_THE_REST = 0.5  # a replica's rate of misses in short controls, from which they excuse none
 
 
 class Replica(Index):
+    """The observations of one replica, or of one model that stood in."""
+
     def __init__(self, run: Index, name: str, *, stands_in: bool) -> None:
         super().__init__(run.history)
-        self._run, self.name, self.stands_in = run, name, stands_in
+        self._run = run
+        self.name = name
+        self.stands_in = stands_in  # it answered in place of the model that was asked for
         self.address: str | None = None
         self.model: str | None = None
+        # By layout: the run's latest control when the choice was made, and the controls chosen.
         self._chosen_controls: dict[Layout, tuple[Observation, list[Observation]]] = {}
 
     def add(self, seen: Observation) -> None:
@@ -27,6 +33,7 @@ class Replica(Index):
         return self._run.matches(experiment, layout)
 
     def shared_controls(self, layout: Layout) -> list[Observation]:
+        """Returns the controls that `_choose` picks. It picks again when the run has a new one."""
         if not (everyones := self._run.short_controls(layout)):
             return everyones
         latest, chosen = self._chosen_controls.get(layout, (None, []))
@@ -36,9 +43,10 @@ class Replica(Index):
         return chosen
 
     def _choose(self, own: list[Observation], everyones: list[Observation]) -> list[Observation]:
-        """Replicas share a model, and so their controls, unless this one's miss more often.
+        """Returns the controls for this replica: everyone's, unless its own miss more often.
 
-        If they miss too often to explain anything, it is compared with the other replicas'.
+        Replicas share a model, and so their controls. If its own miss too often to explain
+        anything, it is compared with the other replicas'.
         """
         own_rate = misses(own).rate
         if own_rate <= misses(everyones).rate:
@@ -49,6 +57,7 @@ class Replica(Index):
         return [] if self.stands_in else self._of_others(self._run.trials_of(experiment))
 
     def _of_others(self, observations: list[Observation]) -> list[Observation]:
+        """Returns those of the observations that are not this replica's."""
         return [seen for seen in observations if seen.id not in self.observations]
 
     @property
@@ -57,6 +66,8 @@ class Replica(Index):
 
 
 class Fleet:
+    """The replicas and stand-ins that a run has met, by their names."""
+
     def __init__(self, run: Index) -> None:
         self._run = run
         options = run.history.start.options
@@ -70,63 +81,75 @@ class Fleet:
         self.since_new_name = 0  # named answers since the latest replica was first seen
 
     def add(self, seen: Observation) -> None:
+        """Files an observation under the replica or stand-in that it names, which may be new."""
         response = seen.response
         if response.stand_in:
             name = self._name_of_stand_in(seen)
             if name not in self.stand_ins and len(self.stand_ins) < _MOST_NAMES:
                 self.stand_ins[name] = Replica(self._run, name, stands_in=True)
         elif response.replica and not self.header_varies:
-            self._count(response.replica)
+            self._note_name(response.replica)
         if member := self.member_of(seen):
             member.add(seen)
 
-    def _count(self, name: str) -> None:
+    def _note_name(self, name: str) -> None:
+        """Counts an answer with this name, and forgets all names if they prove too many."""
         self.named_answers += 1
         self.since_new_name += 1
         if name not in self.replicas:
             self.replicas[name] = Replica(self._run, name, stands_in=False)
             self.since_new_name = 0
-        names, answers = len(self.replicas), self.named_answers
+        names = len(self.replicas)
+        answers = self.named_answers
         mostly_new = answers > _ANSWERS_TO_TELL and names > _MOSTLY_NEW * answers
         if names > self.claimed and (mostly_new or names > max(_MOST_NAMES, 2 * self.claimed)):
-            self.header_varies, self.replicas = True, {}
+            self.header_varies = True
+            self.replicas = {}
 
     def _name_of_stand_in(self, seen: Observation) -> str:
         response = seen.response
         return response.replica or response.model or "fallback"
 
     def member_of(self, seen: Observation) -> Replica | None:
+        """Returns the replica or stand-in that gave this answer, if it is known."""
         if seen.response.stand_in:
             return self.stand_ins.get(self._name_of_stand_in(seen))
         return self.replicas.get(seen.response.replica or "")
 
     def apart(self, seen: Observation) -> Replica | None:
-        """Who gave this answer, if another could have."""
+        """Returns who gave this answer, if that one is judged by itself."""
         return self.member_of(seen) if self.is_named or seen.response.stand_in else None
 
     @property
     def members(self) -> list[Replica]:
+        """The replicas, and then the stand-ins."""
         return [*self.replicas.values(), *self.stand_ins.values()]
 
     @property
     def is_named(self) -> bool:
-        """The answers name several replicas, so each is judged by itself."""
+        """Whether the answers name several replicas, so that each is judged by itself."""
         return len(self.replicas) > 1
 
     @property
     def is_all_named(self) -> bool:
+        """Whether the answers name several replicas, and as many as --replicas claims."""
         return self.is_named and len(self.replicas) >= self.claimed
 
     @property
     def size(self) -> int:
+        """How many replicas there are: those claimed, or those named if they are more."""
         return max(self.claimed, len(self.replicas))
 
     @property
     def judged_apart(self) -> list[Replica]:
+        """The members with results of their own: stand-ins, and replicas if several are named."""
         return self.members if self.is_named else list(self.stand_ins.values())
 
     def share_of(self, replica: Replica) -> float:
-        """The share of requests that can be counted on to reach it. Balancers have weights."""
+        """Returns the share of requests that can be counted on to reach a replica.
+
+        It is measured, since balancers have weights, and is never over an even share.
+        """
         controls = len(replica.short_controls("quoted"))
         if controls:  # unlike long prompts, they are not routed by length or refused
             share = controls / len(self._run.short_controls("quoted"))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from canary.judge.stats import Tally
 from canary.model.events import DENSE, LISTS, MANAGE, QUOTING, Experiment, Layout
+from canary.model.finding import Finding
 from canary.model.history import History
 from canary.model.observation import Observation
 
@@ -17,14 +18,18 @@ Shows = Callable[[Observation], bool | None]
 
 
 def lacks_its_canary(seen: Observation) -> bool | None:
+    """Returns whether an answer is a miss, or None if it is no evidence either way."""
     return seen.missed if seen.hit_or_missed else None
 
 
 def misses(observations: Iterable[Observation]) -> Tally:
+    """Returns how many of these answers are misses, of those that are evidence."""
     return Tally.of(map(lacks_its_canary, observations))
 
 
 class Index(ABC):
+    """Observations, sorted as they come into probes, trials, controls and samples."""
+
     def __init__(self, history: History) -> None:
         self.history = history
         self.observations: dict[int, Observation] = {}
@@ -36,17 +41,33 @@ class Index(ABC):
         self._trials: defaultdict[int, list[Observation]] = defaultdict(list)
         # Controls and samples, each by its role and what it serves.
         self._groups: defaultdict[tuple[object, ...], list[Observation]] = defaultdict(list)
+        # For a list of controls and a symptom: the list, which is held so that its id stays its
+        # own, how many of them are counted, and their tally.
         self._tallies: dict[tuple[int, Shows, int], tuple[list[Observation], int, Tally]] = {}
 
     def add(self, seen: Observation) -> None:
-        request, history = seen.request, self.history
+        """Files an observation under its role, and updates the errors and the edge."""
+        request = seen.request
         self.observations[request.id] = seen
-        if seen.response.outcome == "busy" or seen.response.superseded:
-            return  # it is sent again, and says nothing of this prompt
-        if seen.reading == "abandoned" and not request.hang_up and history.is_carried(request.id):
-            return  # its run ended before it did
+        if self._says_nothing(seen):
+            return
         if request.role in ("trial", "setup", "match") and request.op != MANAGE:
-            self._note_success(seen)
+            self._count_errors(seen)
+        self._file_by_role(seen)
+        is_a_test = request.role in ("control", "probe", "trial")
+        if (seen.reading == "read" or seen.is_partly_read) and is_a_test and request.is_plain:
+            self.edge = max(self.edge, seen.tokens)
+
+    def _says_nothing(self, seen: Observation) -> bool:
+        """Returns whether a request is to be sent again, or its run ended before it did."""
+        if seen.response.outcome == "busy" or seen.response.superseded:
+            return True
+        was_cut_off = seen.reading == "abandoned" and not seen.request.hang_up
+        return was_cut_off and self.history.is_carried(seen.id)
+
+    def _file_by_role(self, seen: Observation) -> None:
+        """Adds an observation to the trials, controls or samples that it counts among, if any."""
+        request = seen.request
         match request.role:
             case "probe":
                 self.probes.append(seen)
@@ -62,24 +83,28 @@ class Index(ABC):
                 self._groups["match", request.experiment, request.layout].append(seen)
             case "sample":
                 self._groups["sample", seen.tokens, request.layout].append(seen)
-            case "control" if request.id > history.controls_from:
+            case "control" if request.id > self.history.controls_from:
                 if request.markers or self.is_short(seen.tokens):
                     kind = request.markers or request.question
                     self._short_controls(request.layout, kind).append(seen)
-        is_a_test = request.role in ("control", "probe", "trial")
-        if (seen.reading == "read" or seen.is_partly_read) and is_a_test and request.is_plain:
-            self.edge = max(self.edge, seen.tokens)
 
-    def _note_success(self, seen: Observation) -> None:
+    def _count_errors(self, seen: Observation) -> None:
+        """Counts whether a request failed, unless it was meant to be refused or hung up on."""
         if seen.request.expects != "refusal" and not seen.request.hang_up:
             has_failed = seen.hung_or_failed or seen.is_rejected
-            self.errors[seen.request.experiment] += Tally(int(has_failed), 1)
+            self.errors[seen.request.experiment] += Tally(1 if has_failed else 0, 1)
             if has_failed:
                 self.latest_error[seen.request.experiment] = seen
 
+    def lengths_named_by(self, findings: Iterable[Finding]) -> list[int]:
+        """Returns the lengths of the requests in this index that these findings name."""
+        named = (self.observations.get(n) for finding in findings for n in finding.requests)
+        return [seen.tokens for seen in named if seen]
+
     def at_length(self, tokens: int) -> list[Observation]:
-        """The probes of this length that reached the engine, as far as is known."""
-        probes, gate = self._without_faded_lists(self._by_length.get(tokens, [])), self.history.gate
+        """Returns the probes of this length that reached the engine, as far as is known."""
+        probes = self._without_faded_lists(self._by_length.get(tokens, []))
+        gate = self.history.gate
         if gate and tokens > gate:
             stopped = ("refused", "filtered")
             return [p for p in probes if p.request.layout in DENSE or p.reading not in stopped]
@@ -87,17 +112,21 @@ class Index(ABC):
 
     @property
     def lengths(self) -> list[int]:
-        """Those that were probed, shortest first."""
+        """The lengths that were probed, shortest first."""
         return sorted(filter(self.at_length, self._by_length))
 
     def trials_of(self, experiment: Experiment) -> list[Observation]:
+        """Returns an experiment's trials and setups or, for a length, all its probes."""
         tokens = experiment.tokens
         if tokens:
             return self.at_length(tokens)
         return self._without_faded_lists(self._trials[experiment.id])
 
     def _without_faded_lists(self, trials: list[Observation]) -> list[Observation]:
-        """At a length at which the model loses markers, not even its whole lists are evidence."""
+        """Returns the trials, less the lists at lengths at which the model loses markers.
+
+        There, not even its whole lists are evidence.
+        """
         if not (listing := self.history.listing) or not (longest := listing.longest):
             return trials
         return [t for t in trials if not (t.request.markers and t.answered and t.tokens > longest)]
@@ -113,38 +142,50 @@ class Index(ABC):
         is_wrong = seen.reading == "unread" or bool(seen.response.sightings)
         if not seen.request.markers or not is_wrong:
             return False
-        as_long = (probe for probe in self.probes if probe.tokens >= seen.tokens)
+        return self._reads_the_last_line(seen.tokens)
+
+    def _reads_the_last_line(self, tokens: int) -> bool:
+        """Returns whether a quoted canary always came back from probes of at least this length."""
+        as_long = (probe for probe in self.probes if probe.tokens >= tokens)
         quoted = misses(probe for probe in as_long if probe.request.layout in QUOTING)
         return quoted.total > 0 and not quoted.events
 
     def peers_of(self, experiment: Experiment) -> list[Observation]:
-        """The trials that other replicas answered."""
+        """Returns the trials that other replicas answered. A whole run has no such peers."""
         return []
 
     def samples(self, tokens: int, layout: Layout) -> list[Observation]:
+        """Returns the requests of this length that were sent to time it, or to locate misses."""
         return self._groups["sample", tokens, layout]
 
     def matches(self, experiment: int, layout: Layout) -> list[Observation]:
+        """Returns an experiment's own controls, which are like its trials but for the trigger."""
         return self._groups["match", experiment, layout]
 
     def short_controls(self, layout: Layout) -> list[Observation]:
-        """Those that ask the question which the trials ask."""
+        """Returns the short controls of a layout that ask the question which trials ask."""
         if layout in LISTS:
             return self._short_controls(layout, self.history.markers)
         measured = self.history.measured
         return self._short_controls(layout, measured.question if measured else 0)
 
     def _short_controls(self, layout: Layout, kind: int) -> list[Observation]:
-        """`kind` is the number of markers, or else the wording of the open question."""
+        """Returns the list that holds such controls of the latest calibration.
+
+        `kind` is the number of markers, or else the wording of the open question.
+        """
         asked = 0 if layout in QUOTING else kind
         return self._groups["control", self.history.controls_from, layout, asked]
 
     def shared_controls(self, layout: Layout) -> list[Observation]:
-        """The short controls with which this index's trials are compared."""
+        """Returns the short controls with which this index's trials are compared."""
         return self.short_controls(layout)
 
     def tally(self, controls: list[Observation], shows: Shows) -> Tally:
-        """Many experiments ask for it, so only the controls that are new are counted."""
+        """Returns how many of these controls show a symptom.
+
+        Many experiments ask for it, so only the controls that are new are counted.
+        """
         key = id(controls), shows, self.history.revisions
         _, counted, total = self._tallies.get(key, (controls, 0, Tally()))
         if counted < len(controls):
@@ -153,23 +194,27 @@ class Index(ABC):
         return total
 
     def is_short(self, tokens: int) -> bool:
+        """Returns whether a prompt of this length is about as short as a control."""
         return tokens <= _SHORT * self.short
 
     @property
     def short(self) -> int:
+        """A short control's length in tokens, or 0 before calibration."""
         return self.history.calibration.short if self.history.calibration else 0
 
     def output_limit_at(self, tokens: int) -> int:
-        """The tokens that an answer to a prompt of this length needs."""
+        """Returns the tokens that an answer to a prompt of this length needs."""
         return self.history.least_output_limit(tokens)
 
     @property
     def inexact(self) -> bool:
+        """Whether lengths are estimates, since the engine gives no exact count."""
         return self.history.reader.inexact
 
     @property
     @abstractmethod
-    def context(self) -> int | None: ...
+    def context(self) -> int | None:
+        """The engine's context in tokens, if it is known."""
 
     @property
     def replicas(self) -> int:

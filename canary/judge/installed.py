@@ -68,4 +68,5 @@ def logic_of(experiment: Experiment) -> CheckLogic:
 
 @lru_cache(maxsize=4096)
 def _with_parameters(check: str, params: str) -> Any:
+    """Returns the named check, built from parameters that are in JSON so as to be a cache's key."""
     return plugins.installed(plugins.CHECKS)[check].model_validate(json.loads(params))

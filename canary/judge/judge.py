@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from enum import IntEnum, auto
 from functools import cached_property
 from typing import get_args
 
@@ -26,21 +27,71 @@ from canary.model.observation import Observation, ids
 Results = dict[int, Result]  # by experiment
 
 
+class _Rank(IntEnum):
+    """The order of one experiment's results, worst first. The first stands for the experiment."""
+
+    FAILED = auto()
+    HAS_ANOMALIES = auto()  # undecided, with answers that nothing accounts for
+    POOLED_UNDECIDED = auto()  # all replicas together lack evidence
+    REPLICA_OUT_OF_REACH = auto()  # one lacks evidence, and requests no longer come to it
+    REPLICA_UNDECIDED = auto()  # one lacks evidence
+    ACCEPTED = auto()  # failed, but only with codes that --accept names
+    POOLED_PASSED_OR_UNTESTED = auto()  # before a replica's, since it counts all the trials
+    REPLICA_PASSED_OR_UNTESTED = auto()
+
+
+def _rank(result: Result, *, is_pooled: bool) -> _Rank:
+    """Returns a result's rank. `is_pooled` says that it is of all replicas together."""
+    if isinstance(result, Failed):
+        return _Rank.ACCEPTED if result.is_accepted else _Rank.FAILED
+    if not isinstance(result, Undecided) or result.not_tested:
+        return _Rank.POOLED_PASSED_OR_UNTESTED if is_pooled else _Rank.REPLICA_PASSED_OR_UNTESTED
+    if result.anomalies:
+        return _Rank.HAS_ANOMALIES
+    if is_pooled:
+        return _Rank.POOLED_UNDECIDED
+    return _Rank.REPLICA_OUT_OF_REACH if result.out_of_reach else _Rank.REPLICA_UNDECIDED
+
+
+def _undecided_among(results: Results) -> dict[int, Undecided]:
+    return {number: each for number, each in results.items() if isinstance(each, Undecided)}
+
+
+def _unless_untestable(result: Undecided, pooled: Result, is_out_of_reach: bool) -> Undecided:
+    """Returns the result, without its follow-up if it is of no use to send one.
+
+    That is so if the run as a whole does not test the experiment, or cannot reach the replica.
+    """
+    if isinstance(pooled, Undecided) and pooled.not_tested:
+        return replace(result, follow_up=None, not_tested=pooled.not_tested)
+    return replace(result, follow_up=None) if is_out_of_reach else result
+
+
 class Judge:
-    """A snapshot: make a new one after more has happened."""
+    """The results of a run's experiments, as they stand. Make a new one after more has happened.
+
+    `by_replica` holds those of each replica that is judged by itself, `pooled` those of all
+    replicas together, and `results` the worst of these for each experiment.
+    """
 
     def __init__(self, run: RunIndex) -> None:
-        self.run, self.alarms = run, Alarms(run)
+        self.run = run
+        self.alarms = Alarms(run)
         self.experiments = run.history.experiments
         self._skipped = {skip.experiment: skip for skip in run.history.skipped}
         self.faulty_from: dict[Replica, int] = {}  # each with its shortest faulty length
         self.by_replica = {each: self._evaluate_all(each) for each in run.fleet.judged_apart}
         self.faulty_from = self._faulty_replicas()
         self.pooled = self._evaluate_all(run)
-        self._drop_needless_needs()
+        self._cancel_needless_follow_ups()
         self.results: Results = {number: self._worst(number) for number in self.pooled}
 
     def _evaluate_all(self, index: Index) -> Results:
+        """Returns each experiment's result on one replica, or on the whole run.
+
+        One that is undecided, with anomalies, is evaluated again in the light of what the other
+        experiments of its check have found.
+        """
         results: Results = {}
         found: defaultdict[str, dict[str, Finding]] = defaultdict(dict)  # by check and code
         for experiment in self.experiments.values():
@@ -48,24 +99,26 @@ class Judge:
                 results[experiment.id] = result
             if isinstance(result, Failed):
                 found[experiment.check] |= {finding.code: finding for finding in result.findings}
-        for number, result in results.items():
+        for number, undecided in _undecided_among(results).items():
             experiment = self.experiments[number]
-            if isinstance(result, Undecided) and result.anomalies and found[experiment.check]:
-                results[number] = (
-                    self._evaluate(index, experiment, found[experiment.check]) or result
-                )
+            if undecided.anomalies and (elsewhere := found[experiment.check]):
+                results[number] = self._evaluate(index, experiment, elsewhere) or undecided
         return results
 
     def _evaluate(
         self, index: Index, experiment: Experiment, elsewhere: dict[str, Finding]
     ) -> Result | None:
-        """None where this replica has no part in the experiment."""
+        """Returns an experiment's result, or None where this replica has no part in it.
+
+        `elsewhere` holds, by code, what the other experiments of its check have found.
+        """
         if skip := self._skipped.get(experiment.id):
             return Undecided(Reason(skip.reason, ""), not_tested="excused")
         try:
             if isinstance(index, Replica):
                 return self._evaluate_replica(index, experiment, elsewhere)
-            logic, trials = installed.logic_of(experiment), self._pooled_trials(experiment)
+            logic = installed.logic_of(experiment)
+            trials = self._pooled_trials(experiment)
             return Evaluation(self.alarms, index, experiment, logic, trials).result(elsewhere)
         except UsageError:
             cause = installed.checks().why_missing(experiment.check) or ""
@@ -77,7 +130,9 @@ class Judge:
     def _evaluate_replica(
         self, replica: Replica, experiment: Experiment, elsewhere: dict[str, Finding]
     ) -> Result | None:
-        logic, trials = installed.logic_of(experiment), replica.trials_of(experiment)
+        """Returns one replica's result for its share of the trials, or None if it owes none."""
+        logic = installed.logic_of(experiment)
+        trials = replica.trials_of(experiment)
         optional = experiment.optional or replica.stands_in  # a stand-in owes no evidence
         if not logic.by_replica or (optional and not trials):
             return None
@@ -92,76 +147,96 @@ class Judge:
         return reach.adjusted(self.run, replica, share, logic, result)
 
     def _faulty_replicas(self) -> dict[Replica, int]:
+        """Returns the shortest faulty length of each replica on which a fault has shown."""
         shortest = {}
         for replica, results in self.by_replica.items():
             found = (f for r in results.values() if isinstance(r, Failed) for f in r.findings)
             faults = filter(self._is_a_fault, (*self.alarms.findings, *found))
-            named = (replica.observations.get(n) for fault in faults for n in fault.requests)
-            if lengths := [seen.tokens for seen in named if seen]:
+            if lengths := replica.lengths_named_by(faults):
                 shortest[replica] = min(lengths)
         return shortest
 
     def _is_a_fault(self, finding: Finding) -> bool:
+        """Returns whether a finding is graver than a weakness, and is not accepted."""
         return finding.meaning.severity != "weakness" and finding.code not in self.alarms.accepted
 
     def _is_set_aside(self, replica: Replica, experiment: Experiment) -> bool:
-        """A faulty replica is tested no further, except at lengths under its fault."""
+        """Returns whether a replica is left out of an experiment, since it was found faulty.
+
+        It is still tested at lengths under its fault.
+        """
         faulty_from = self.faulty_from.get(replica)
         return faulty_from is not None and (experiment.tokens or math.inf) >= faulty_from
 
     def _pooled_trials(self, experiment: Experiment) -> list[Observation]:
-        """Together the replicas can show a fault that is too rare to show in any one."""
+        """Returns an experiment's trials on all replicas but those that are set aside.
+
+        Together the replicas can show a fault that is too rare to show in any one.
+        """
         trials = self.run.trials_of(experiment)
         for replica in self.faulty_from:
             if self._is_set_aside(replica, experiment):
                 trials = [trial for trial in trials if trial.id not in replica.observations]
         return trials
 
-    def _drop_needless_needs(self) -> None:
-        """Those that would only add load, or read more stale pages."""
-        everyones = [*self.by_replica.values(), self.pooled]
-        doubts = (r for each in everyones for r in each.values() if isinstance(r, Undecided))
-        has_given_up = any(doubt.may_be_the_model and not doubt.follow_up for doubt in doubts)
-        for replica, results in zip([*self.by_replica, None], everyones, strict=True):
-            undecided = {n: r for n, r in results.items() if isinstance(r, Undecided)}
-            is_out_of_reach = any(result.out_of_reach for result in undecided.values())
-            for number, result in undecided.items():
-                pooled = self.pooled[number]
-                not_tested = pooled.not_tested if isinstance(pooled, Undecided) else None
-                if replica and self._is_set_aside(replica, self.experiments[number]):
-                    cause = f"{replica.name} was tested no further, once it was found faulty"
-                    results[number] = replace(result, reason=Reason(cause, ""), follow_up=None)
-                elif result.may_be_the_model and has_given_up:
-                    results[number] = replace(result, follow_up=None)  # one search speaks for all
-                elif (not_tested or is_out_of_reach) and not result.anomalies:
-                    not_tested = not_tested or result.not_tested
-                    results[number] = replace(result, follow_up=None, not_tested=not_tested)
+    def _cancel_needless_follow_ups(self) -> None:
+        """Cancels the follow-up requests that cannot change the verdict.
+
+        They would only add load, or read more stale pages.
+        """
+        has_given_up = any(
+            undecided.may_be_the_model and not undecided.follow_up
+            for results in (*self.by_replica.values(), self.pooled)
+            for undecided in _undecided_among(results).values()
+        )
+        for replica, results in self.by_replica.items():
+            self._cancel_follow_ups_in(results, replica, has_given_up)
+        self._cancel_follow_ups_in(self.pooled, None, has_given_up)
+
+    def _cancel_follow_ups_in(
+        self, results: Results, replica: Replica | None, has_given_up: bool
+    ) -> None:
+        """Cancels the needless follow-ups in one replica's results, or in the pooled ones.
+
+        `has_given_up` says that a search has failed to tell a weak model from a faulty engine.
+        """
+        undecided = _undecided_among(results)
+        is_out_of_reach = any(result.out_of_reach for result in undecided.values())
+        for number, result in undecided.items():
+            if replica and self._is_set_aside(replica, self.experiments[number]):
+                cause = f"{replica.name} was tested no further, once it was found faulty"
+                results[number] = replace(result, reason=Reason(cause, ""), follow_up=None)
+            elif result.may_be_the_model and has_given_up:
+                results[number] = replace(result, follow_up=None)  # one search speaks for all
+            elif not result.anomalies:
+                results[number] = _unless_untestable(result, self.pooled[number], is_out_of_reach)
 
     def all_results(self, experiment: int) -> list[Result]:
-        """The replicas' come first, since they say more."""
+        """Returns an experiment's result on each replica, and last the pooled one.
+
+        The replicas' come first, since they say more.
+        """
         own = [results[experiment] for results in self.by_replica.values() if experiment in results]
         return [*own, self.pooled[experiment]]
 
     def _worst(self, experiment: int) -> Result:
+        """Returns the result that stands for an experiment: the first by `_Rank`."""
         pooled = self.pooled[experiment]
-
-        def rank(result: Result) -> int:
-            if isinstance(result, Failed):
-                return 5 if result.is_accepted else 0
-            if not isinstance(result, Undecided) or result.not_tested:
-                return 6 if result is pooled else 7
-            return 1 if result.anomalies else 2 if result is pooled else 4 - result.out_of_reach
-
-        return min(self.all_results(experiment), key=rank)
+        results = self.all_results(experiment)
+        return min(results, key=lambda result: _rank(result, is_pooled=result is pooled))
 
     def doubts(self) -> Iterator[tuple[Experiment, list[Undecided]]]:
-        """For each experiment, all that is undecided: on single replicas, and on them together."""
+        """Yields each experiment with its undecided results, of single replicas and pooled."""
         for number, experiment in self.experiments.items():
             yield experiment, [r for r in self.all_results(number) if isinstance(r, Undecided)]
 
     @cached_property
     def all_findings(self) -> list[Finding]:
-        """One for each code, the gravest first. Accepted ones are among them."""
+        """The findings, merged into one for each code, gravest first. It has accepted ones too.
+
+        Each keeps the words of the first with its code: a monitor's, or else that of an experiment
+        which was cut down to the cause.
+        """
         shrunk_first = sorted(self.results, key=lambda n: not self.experiments[n].explains)
         results = (result for number in shrunk_first for result in self.all_results(number))
         found = [f for result in results if isinstance(result, Failed) for f in result.findings]
@@ -178,6 +253,7 @@ class Judge:
 
     @property
     def findings(self) -> list[Finding]:
+        """The findings that --accept does not name, gravest first."""
         return [each for each in self.all_findings if each.code not in self.alarms.accepted]
 
     @property
@@ -187,23 +263,24 @@ class Judge:
 
     @property
     def faulty_answers(self) -> list[Observation]:
-        """The answers that a fault has spoilt, whether or not it is accepted."""
+        """The answers that a finding graver than a weakness names, even an accepted one."""
         faults = (each for each in self.all_findings if each.meaning.severity != "weakness")
         named = {request for fault in faults for request in fault.requests}
         return [self.run.history.observations[request] for request in sorted(named)]
 
     @property
     def suspects(self) -> list[Observation]:
-        """The answers that are spoilt, or that nothing has accounted for."""
+        """The answers that are faulty, or that nothing has accounted for."""
         named = set(ids(self.faulty_answers))
-        for _, doubts in self.doubts():
-            named.update(request for doubt in doubts for request in ids(doubt.anomalies))
+        for _, undecided in self.doubts():
+            named.update(request for result in undecided for request in ids(result.anomalies))
         return [self.run.history.observations[request] for request in sorted(named)]
 
     @property
     def has_replicas_to_clear(self) -> bool:
-        """Whatever fault there is can be laid on named replicas, and others remain."""
-        fleet, seen = self.run.fleet, self.run.observations
+        """Whether every fault can be laid on named replicas, and other replicas remain."""
+        fleet = self.run.fleet
+        seen = self.run.observations
         return (
             fleet.is_named
             and any(replica not in self.faulty_from for replica in fleet.replicas.values())

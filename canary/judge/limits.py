@@ -7,63 +7,74 @@ from canary.model.observation import Observation, answer_tokens_for
 
 COVER = 1.25  # of the context: enough traffic to reuse every page of a pool of unknown size
 
-_REFUSALS = (400, 403, 413, 422)
-_MARGIN = 8  # engines keep a few tokens of a pool back
-_INEXACT_MARGIN = 0.1
-_NEGLIGIBLE_ROOM = 0.02  # of a limit, as is the search's usual resolution
-_PAST_CONTEXT = 0.05  # more than a count's tolerance, so that truncation shows
+_REFUSALS = (400, 403, 413, 422)  # the HTTP statuses with which a long prompt may be refused
+_MARGIN = 8  # tokens; engines keep a few of a pool back
+_INEXACT_MARGIN = 0.1  # of a limit, where lengths are only estimates
+_NEGLIGIBLE_SHARE = 0.02  # of a limit, as is the search's usual resolution
+_PAST_CONTEXT = 0.05  # of the context; more than a count's tolerance, so that truncation shows
+_FEWEST_PAST_CONTEXT = 64  # tokens; the same for a small context
 
 
 def margin(run: RunIndex, limit: int) -> int:
+    """Returns how many tokens a probe keeps from a limit, to be surely on one side of it."""
     return round(limit * _INEXACT_MARGIN) if run.inexact else _MARGIN
 
 
 def under(run: RunIndex, limit: int) -> int:
-    """Leaves room for the answer: engines clip it near a limit."""
-    return max(limit // 2, limit - _room_under(run, limit) - margin(run, limit))
+    """Returns a length just under a limit, leaving out the answer: engines clip that near one."""
+    return max(limit // 2, limit - _output_limit_under(run, limit) - margin(run, limit))
 
 
-def _room_under(run: RunIndex, limit: int) -> int:
-    """Returns the room for a list where that is a negligible share, and else for one canary."""
-    room = _room_for_a_list(run, limit)
-    return room if room <= _NEGLIGIBLE_ROOM * limit else run.output_limit_at(limit)
+def _output_limit_under(run: RunIndex, limit: int) -> int:
+    """Returns the tokens to leave under a limit for the answer.
+
+    They hold a list where that is a negligible share of the limit, and else one canary.
+    """
+    for_a_list = _output_limit_for_a_list(run, limit)
+    return for_a_list if for_a_list <= _NEGLIGIBLE_SHARE * limit else run.output_limit_at(limit)
 
 
-def _room_for_a_list(run: RunIndex, tokens: int) -> int:
+def _output_limit_for_a_list(run: RunIndex, tokens: int) -> int:
+    """Returns the output limit that a list of all markers needs, after a prompt this long."""
     return run.history.least_output_limit(tokens, answer_tokens_for(run.history.markers))
 
 
 def longest_list(run: RunIndex) -> int:
-    """Returns the longest prompt that leaves room for a list, and in which lists do not fade."""
-    listing, edge = run.history.listing, run.edge
+    """Returns the longest prompt that a list can follow, and in which lists do not fade."""
+    listing = run.history.listing
+    edge = run.edge
     limits = [limit for limit in known(run) if limit >= edge]
     if run.beyond:  # the limit lies somewhere between, so only what has fitted is counted on
-        limits.append(edge + _room_under(run, edge) + margin(run, edge))
-    lengths = [limit - _room_for_a_list(run, limit) - margin(run, limit) for limit in limits]
+        limits.append(edge + _output_limit_under(run, edge) + margin(run, edge))
+    lengths = [
+        limit - _output_limit_for_a_list(run, limit) - margin(run, limit) for limit in limits
+    ]
     caps = (run.history.gate, listing.longest if listing else None)
     return min([*lengths, *filter(None, caps)], default=PROMPT_TOKENS)
 
 
 def over(run: RunIndex, limit: int) -> int:
+    """Returns a length just over a limit. Over the context, it is enough to show truncation."""
     if limit == run.context:
-        return limit + max(64, round(limit * _PAST_CONTEXT), 3 * margin(run, limit))
+        past = max(_FEWEST_PAST_CONTEXT, round(limit * _PAST_CONTEXT), 3 * margin(run, limit))
+        return limit + past
     return limit + margin(run, limit)
 
 
 def narrowest_gap(run: RunIndex) -> int:
-    """How far apart `under` and `over` lie when lengths are exact."""
-    return _room_under(run, run.edge) + 2 * _MARGIN
+    """Returns how far apart `under` and `over` lie when lengths are exact."""
+    return _output_limit_under(run, run.edge) + 2 * _MARGIN
 
 
 def known(run: RunIndex) -> list[int]:
-    """Every claimed pool or context that could bind, smallest first."""
+    """Returns every stated pool or context that could bind, smallest first."""
     context = run.context
     claimed = {hint.tokens for hint in run.history.hints if hint.limit != "edge"}
     return sorted(limit for limit in claimed if context is None or limit <= context)
 
 
 def brackets(run: RunIndex) -> list[tuple[int, int]]:
-    """For each hint, a length that should be read and one that should not."""
+    """Returns, for each stated limit, a length that should be read and one that should not."""
     hints = run.history.hints
     earlier = [(hint.tokens, hint.beyond) for hint in hints if hint.limit == "edge" and hint.beyond]
     return earlier + [(under(run, limit), over(run, limit)) for limit in known(run)]
@@ -76,36 +87,53 @@ def is_over_a_limit(run: RunIndex, tokens: int) -> bool:
 def is_a_refusal_for_length(
     run: RunIndex, request: Request, response: Response, *, by_its_finish: bool = False
 ) -> bool:
-    """At a known limit its wording does not matter, if prompts just under the limit fare better."""
+    """Returns whether a prompt was turned down for being over a known limit.
+
+    The wording does not matter, if prompts just under the limit fare better. `by_its_finish` says
+    that the way in which the answer ended counts as turning it down, whatever its status.
+    """
     is_turned_down = response.outcome in ("rejected", "capped") and response.status in _REFUSALS
     if not (is_turned_down or by_its_finish) or response.filtered or not request.is_plain:
         return False
+    exceeded = (limit for limit in known(run) if limit < request.tokens)
+    return any(_explains_a_refusal(run, limit, request.tokens) for limit in exceeded)
 
-    def begins_at(limit: int) -> bool:
-        near = (n for n in run.lengths if under(run, limit) <= n <= limit)
-        below = [probe for tokens in near for probe in run.at_length(tokens)]
-        got_further = any(p.answered or p.reading == "refused" for p in below)
-        is_disproved = run.edge >= over(run, limit) and request.tokens > over(run, limit)
-        return got_further and not (is_disproved and not was_refused_at(over(run, limit)))
 
-    def was_refused_at(tokens: int) -> bool:
-        return any(probe.reading == "refused" for probe in run.at_length(tokens))
+def _explains_a_refusal(run: RunIndex, limit: int, tokens: int) -> bool:
+    """Returns whether a limit can be why a prompt of `tokens` was turned down.
 
-    return any(begins_at(limit) for limit in known(run) if limit < request.tokens)
+    A probe just under it must have got further. If the engine has read past the limit, a prompt
+    well over it is explained only where a probe just over it was refused too.
+    """
+    if not any(probe.answered or probe.reading == "refused" for probe in _just_under(run, limit)):
+        return False
+    just_over = over(run, limit)
+    is_disproved = run.edge >= just_over and tokens > just_over
+    return not is_disproved or any(p.reading == "refused" for p in run.at_length(just_over))
+
+
+def _just_under(run: RunIndex, limit: int) -> list[Observation]:
+    """Returns the probes whose length lies from just under a limit up to it."""
+    near = (tokens for tokens in run.lengths if under(run, limit) <= tokens <= limit)
+    return [probe for tokens in near for probe in run.at_length(tokens)]
 
 
 def reaches_context(run: RunIndex) -> bool:
+    """Returns whether the engine has read a prompt just under its context."""
     context = run.context
     return context is not None and run.edge >= under(run, context)
 
 
 def failures(run: RunIndex) -> list[Observation]:
-    """The probes over the edge that hung or met a server's error."""
+    """Returns the probes over the edge that hung or met a server's error."""
     return [probe for probe in run.probes if probe.tokens > run.edge and probe.hung_or_failed]
 
 
 def explaining_failures(run: RunIndex) -> int | None:
-    """The known limit at which failures begin, if the engine served a prompt under it since."""
+    """Returns the known limit at which long prompts begin to hang or fail, if there is one.
+
+    A prompt just under it must have been served since the first of them, or the engine may be down.
+    """
     if not (failed := failures(run)):
         return None
     shortest = min(probe.tokens for probe in failed)
@@ -121,13 +149,19 @@ def explaining_failures(run: RunIndex) -> int | None:
 
 
 def was_truncated(run: RunIndex, seen: Observation) -> bool:
-    """A count that is too small to be what fits is a placeholder's."""
+    """Returns whether the count shows that the prompt was cut to what fits.
+
+    A count of a quarter of the edge or less is too small for that, and is a placeholder's.
+    """
     counted = seen.response.prompt_tokens or 0
     return seen.reading == "miscounted" and run.edge / 4 < counted < seen.tokens
 
 
 def slightly_truncated(run: RunIndex, faulty_answers: list[Observation]) -> list[Observation]:
-    """The probes that were cut to the same length as these, within a count's tolerance."""
+    """Returns the probes that were cut to the same length as a truncated faulty answer.
+
+    They lost so little that their counts passed as within the tolerance.
+    """
     cuts = {
         (s.response.replica, s.response.prompt_tokens)
         for s in faulty_answers

@@ -1,4 +1,4 @@
-"""All that the judge knows of checks: claims with their symptoms, and monitors."""
+"""All that the judge knows of checks: their logic with its symptoms, and monitors."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -19,11 +19,20 @@ if TYPE_CHECKING:
 
 # Controls explain a number of symptoms if their own rate reaches it with at least this chance.
 EXPLAINS_ALL = 0.025
-_PATIENCE, _PATIENCE_WITH_SOME_MET = 4, 16  # times the planned trials, to meet a trigger
-_FROM_NEARER_BY = "Scan again with no --rpm, with a key that has higher limits, or from nearer by."
-_NOT_THE_HIGHEST = 0.8
+# Times the planned trials, that are sent to meet a trigger: while none has, and once some have.
+_PATIENCE = 4
+_PATIENCE_WITH_SOME_MET = 16
+_SPARE_TRIALS = 4  # added to the plan before that, so that a small one gets some patience too
+_PATIENCE_WITH_RETRIES = 4  # times as many again, if those that were sent again are counted
+_FEWEST_TO_CLEAR_AN_ANOMALY = 12  # trials, however few were planned
+_TIMES_THE_PLAN_TO_CLEAR_AN_ANOMALY = 3  # times the planned trials
+_BROKEN_OFF_TO_BAR_A_PASS = 2  # answers; one is no evidence, but several could hide a fault
+_BROKEN_OFF_TO_GIVE_UP = 8  # answers, before no more trials are sent for that reason
+_AT_ONCE_QUANTILE = 0.8  # of the overlaps that trials had; the rest are taken to be overcounts
 _CROWDS_TO_SHOW_A_CAP = 2  # one may have met a passing limit
-_OFTEN = 0.2  # the share of a crowd that must have been turned away, to speak of a cap
+_RETRIES_TO_SHOW_A_CAP = 0.2  # the share of a crowd that must have been turned away
+
+_FROM_NEARER_BY = "Scan again with no --rpm, with a key that has higher limits, or from nearer by."
 
 
 @dataclass(frozen=True)
@@ -34,11 +43,12 @@ class Symptom:
     what: str  # completes "3 of 8 answers ..."
     shows: Shows  # None for an observation that says nothing either way
     matched: bool = True  # its controls are the check's own, and not the run's short ones
-    # For a symptom that the model itself may cause. It gets the need that the rule would have.
+    # For a symptom that the model itself may cause. It gets the follow-up that the rule would send.
     investigate: "Callable[[Comparison, FollowUp], Finding | Undecided] | None" = None
 
     @property
     def codes(self) -> tuple[Code, ...]:
+        """Every code that its findings can have."""
         return (self.code,)
 
     def what_of(self, shown: list[Observation]) -> str:
@@ -46,6 +56,7 @@ class Symptom:
         return self.what
 
     def finding(self, comparison: "Comparison") -> Finding:
+        """Returns the finding for a comparison that shows this symptom to be a fault."""
         return self.code.finding(f"{comparison}.", comparison.shown)
 
 
@@ -59,10 +70,16 @@ class Samples:
         experiment: Experiment,
         observations: list[Observation],
     ) -> None:
-        self.run, self.experiment = run, experiment
+        self.run = run
+        self.experiment = experiment
         self.trials = [seen for seen in observations if seen.request.role != "setup"]
-        self.evidence = [trial for trial in self.trials if logic.is_evidence(trial)]
-        self.lost = [trial for trial in self.trials if not logic.is_evidence(trial)]
+        self.evidence: list[Observation] = []
+        self.lost: list[Observation] = []  # the trials that gave no evidence
+        for trial in self.trials:
+            if logic.is_evidence(trial):
+                self.evidence.append(trial)
+            else:
+                self.lost.append(trial)
         self.hung = [trial for trial in self.lost if trial.reading == "hung"]
         self.triggered = [trial for trial in self.evidence if logic.triggered(trial)]
         self.cap: int | None = None  # how many requests the service took at once, if that binds
@@ -77,27 +94,32 @@ class Samples:
 
         Where the service goes on turning the crowd away, half of the most that it took will do.
         """
-        crowded = [
-            trial for trial in self.triggered if logic.others_beside(self.run, trial) >= least
-        ]
-        sent_again = sum(trial.request.retry for trial in self.evidence)
-        has_pressed = len(self.evidence) >= _CROWDS_TO_SHOW_A_CAP * 2 * least  # half is the least
-        is_capped = has_pressed and sent_again >= _OFTEN * len(self.evidence)
-        if len(crowded) < self.experiment.trials:
-            known = self.run.history.most_at_once
-            self.cap = known or (self.most_at_once if is_capped else None)
+        crowded = sum(logic.others_beside(self.run, trial) >= least for trial in self.triggered)
+        if crowded < self.experiment.trials:
+            self.cap = self.run.history.most_at_once or self._apparent_cap(least)
         if self.cap:
             least = min(least, self.cap // 2)
         self.triggered = [t for t in self.triggered if logic.others_beside(self.run, t) >= least]
 
+    def _apparent_cap(self, least: int) -> int | None:
+        """Returns how many requests the service took at once, if it often turned more away."""
+        crowd = 2 * least  # a trial needs half of its crowd beside it
+        has_pressed = len(self.evidence) >= _CROWDS_TO_SHOW_A_CAP * crowd
+        sent_again = sum(trial.request.retry for trial in self.evidence)
+        is_capped = has_pressed and sent_again >= _RETRIES_TO_SHOW_A_CAP * len(self.evidence)
+        return self.most_at_once if is_capped else None
+
     @property
     def most_at_once(self) -> int:
-        """Leaves out the highest counts, which include requests that the server had just ended."""
+        """How many requests the engine ran at once, as the trials' overlaps show.
+
+        It leaves out the highest counts, which include requests that the server had just ended.
+        """
         counts = sorted(trial.beside for trial in self.evidence) or [0]
-        return 1 + counts[int(_NOT_THE_HIGHEST * len(counts))]
+        return 1 + counts[int(_AT_ONCE_QUANTILE * len(counts))]
 
     def _broke_off(self, seen: Observation) -> bool:
-        """It ended early, was stopped by a filter, or thought longer than any answer has needed."""
+        """Returns whether an answer ended early, was stopped by a filter, or overran."""
         response = seen.response
         if seen.reading == "filtered":
             return response.filtered and response.answer_chars > 0 and not response.own_words
@@ -114,9 +136,11 @@ class Samples:
         return request.max_tokens >= self.run.history.least_output_limit(seen.tokens, answer)
 
     def often_break_off(self, fewest: int) -> bool:
-        """In a quarter of the trials or, unless by thinking, more often than controls explain.
+        """Returns whether at least `fewest` answers broke off, and that is too many to ignore.
 
-        A real model's thinking runs on now and then, and more often in longer prompts.
+        It is if they number a quarter of the trials with evidence, or more than the controls
+        explain. The second test leaves out overruns: a real model's thinking runs on now and then,
+        and more often in longer prompts.
         """
         if self.broken_off < fewest:
             return False
@@ -129,30 +153,56 @@ class Samples:
 
     @property
     def have_tried_enough(self) -> bool:
-        """A trigger that so many trials seldom met will not come more often in further ones."""
+        """Whether so many trials were sent that more would not meet the trigger more often."""
         patience = _PATIENCE_WITH_SOME_MET if self.triggered else _PATIENCE
         tried = sum(not trial.request.retry for trial in self.evidence)
-        most = patience * (self.experiment.trials + 4)
-        return self.experiment.design.closed or tried >= most or len(self.evidence) >= 4 * most
+        most = patience * (self.experiment.trials + _SPARE_TRIALS)
+        has_retried_enough = len(self.evidence) >= _PATIENCE_WITH_RETRIES * most
+        return self.experiment.design.closed or tried >= most or has_retried_enough
 
 
 def trials_to_clear_a_lone_anomaly(experiment: Experiment) -> int:
-    return max(12, 0 if experiment.design.closed else 3 * experiment.trials)
+    """Returns in how many trials an anomaly must stay the only one, for a pass."""
+    if experiment.design.closed:
+        return _FEWEST_TO_CLEAR_AN_ANOMALY
+    return max(_FEWEST_TO_CLEAR_AN_ANOMALY, _TIMES_THE_PLAN_TO_CLEAR_AN_ANOMALY * experiment.trials)
+
+
+def _trials_owed(samples: Samples) -> int:
+    """Returns how many trials must count, for an experiment with no symptom to pass.
+
+    A hang may be the fault, so one is cleared as a lone miss is.
+    """
+    experiment = samples.experiment
+    if samples.hung and not experiment.design.closed:
+        return trials_to_clear_a_lone_anomaly(experiment)
+    return experiment.trials
+
+
+def _why_too_few(samples: Samples, counted: int, trigger: str) -> Reason:
+    """Returns why only `counted` trials count: requests were lost, untriggered, or never sent."""
+    if lost := samples.hung or samples.lost:
+        return reason_for(lost[-1])
+    if not samples.trials:
+        return Reason("no trial was sent", "Scan again, with --pool if it is known.")
+    cause = f"only {counted:,} of {samples.experiment.trials:,} trials met {trigger}"
+    return Reason(cause, _FROM_NEARER_BY if samples.have_tried_enough else MORE_TRIALS)
 
 
 def are_futile(sent: int, useful: int) -> bool:
+    """Returns whether requests of no use outnumber the useful ones by clearly over two to one."""
     return sent - useful > 2 * useful + 5
 
 
 class Diagnosis(NamedTuple):
-    """What it leaves open is taken from the finding's code."""
+    """A fault's likely cause and its fix. What it leaves open is taken from the finding's code."""
 
     cause: str | None = None
     fix: str | None = None
 
 
 class CheckLogic:
-    """One experiment of a check: that the engine is sound under its trigger."""
+    """How one experiment of a check is judged: its trigger, its symptoms, and what a pass takes."""
 
     trigger: ClassVar[str] = "its trigger"  # completes "no trial met ..."
     cause: ClassVar[str | None] = None  # what the fault has been, where this check showed it
@@ -161,14 +211,15 @@ class CheckLogic:
 
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
+        """What a fault would show in its trials."""
         raise NotImplementedError
 
     def further_symptoms(self, samples: Samples) -> tuple[Symptom, ...]:
-        """Returns those that are worth their controls only now that these trials are in."""
+        """Returns the symptoms that are worth their controls only once these trials are in."""
         return ()
 
     def triggered(self, seen: Observation) -> bool:
-        """Whether the client saw what this trial was meant to meet. Only then does it count."""
+        """Returns whether the client saw this trial meet its trigger. Only then does it count."""
         raise NotImplementedError
 
     @property
@@ -177,56 +228,52 @@ class CheckLogic:
         return 0
 
     def others_beside(self, run: "RunIndex", trial: Observation) -> int:
-        """Returns how many it had."""
+        """Returns how many other requests the engine had accepted beside this trial."""
         return trial.beside
 
     def is_evidence(self, seen: Observation) -> bool:
+        """Returns whether a trial says anything about the engine, for or against."""
         return seen.hit_or_missed
 
     def missing_samples(self, samples: Samples) -> Undecided | None:
-        """What it lacks to pass, though it shows no symptom."""
-        experiment, lost = samples.experiment, samples.hung or samples.lost
-        planned = owed = experiment.trials
-        # A hang may be the fault. One is cleared as a lone miss is, and two never are.
-        if samples.hung and not experiment.design.closed:
-            owed = trials_to_clear_a_lone_anomaly(experiment)
+        """Returns what an experiment with no symptom lacks to pass, or None if it lacks nothing."""
         if samples.have_tried_enough and samples.evidence and not samples.triggered:
             cause = f"none of {len(samples.evidence):,} trials met {self.trigger}"
             return Undecided(Reason(cause, _FROM_NEARER_BY))
         if samples.cap == 1:
             reason = Reason("the service took only one request at a time", "")
             return Undecided(reason, not_tested="excused", cap=1)
-        counted = samples.evidence if experiment.design.closed else samples.triggered
-        cannot_pass = len(samples.hung) > 1 or self.are_mostly_lost(samples)
-        lacking = max(owed - len(counted), int(cannot_pass))
-        if lacking <= 0:
-            return None
-        if lost:
-            reason = reason_for(lost[-1])
-        elif samples.trials:
-            cause = f"only {len(counted):,} of {planned:,} trials met {self.trigger}"
-            reason = Reason(cause, _FROM_NEARER_BY if samples.have_tried_enough else MORE_TRIALS)
-        else:
-            reason = Reason("no trial was sent", "Scan again, with --pool if it is known.")
-        if experiment.optional:
+        counted = len(samples.evidence if samples.experiment.design.closed else samples.triggered)
+        lacking = _trials_owed(samples) - counted
+        if len(samples.hung) > 1 or self.are_mostly_lost(samples):
+            lacking = max(lacking, 1)  # it cannot pass, however many trials count
+        return self._undecided_for_lack(samples, counted, lacking) if lacking > 0 else None
+
+    def _undecided_for_lack(self, samples: Samples, counted: int, lacking: int) -> Undecided:
+        """Returns the result for too few trials, with a follow-up unless more cannot help."""
+        reason = _why_too_few(samples, counted, self.trigger)
+        if samples.experiment.optional:
             return Undecided(reason, not_tested="excused")
         gives_up = self.cannot_go_on(samples) or (samples.have_tried_enough and not samples.hung)
         follow_up = None if gives_up else FollowUp("trial", lacking)
         return Undecided(reason, follow_up, lacking)
 
     def are_mostly_lost(self, samples: Samples) -> bool:
-        return len(samples.lost) > 2 * len(samples.evidence) or samples.often_break_off(fewest=2)
+        """Returns whether too many trials gave no evidence for the rest to make a pass."""
+        are_lost = len(samples.lost) > 2 * len(samples.evidence)
+        return are_lost or samples.often_break_off(_BROKEN_OFF_TO_BAR_A_PASS)
 
     def cannot_go_on(self, samples: Samples) -> bool:
-        """More trials would only load the engine, and give no more evidence than these did."""
+        """Returns whether more trials would only load the engine, and give no more evidence."""
         is_futile = are_futile(len(samples.trials), len(samples.evidence))
-        return is_futile or len(samples.hung) > 1 or samples.often_break_off(fewest=8)
+        return is_futile or len(samples.hung) > 1 or samples.often_break_off(_BROKEN_OFF_TO_GIVE_UP)
 
     def diagnose(self, run: "RunIndex", seen: Observation) -> Diagnosis:
+        """Returns the likely cause of this faulty answer, and its fix."""
         return Diagnosis(self.cause, self.fix)
 
     def as_it_ran(self, run: "RunIndex", experiment: Experiment) -> Self:
-        """Returns it without any part that the run found to be of no use, for a script."""
+        """Returns this check without any part that the run found of no use, for a script."""
         return self
 
     def steps_to_repeat(self, run: "RunIndex", experiment: Experiment) -> list[dict[str, Any]]:
@@ -234,7 +281,7 @@ class CheckLogic:
         return [experiment.table]
 
     def gaps(self, index: Index, experiment: Experiment) -> Iterable[str]:
-        """What its pass leaves open."""
+        """Returns what a pass of this experiment leaves untested, a phrase for each."""
         return ()
 
 
@@ -247,20 +294,21 @@ class Monitor:
         self.run = run
 
     def observe(self, seen: Observation) -> None:
+        """Takes note of one observation. It gets each of the run's, in the order they ended."""
         pass
 
     def alarms(self) -> Iterable[Finding]:
-        """Each fails the experiments of the requests that it names."""
+        """Returns its findings so far. Each fails the experiments of the requests that it names."""
         return ()
 
     def anomalies(self) -> Mapping[int, str]:
-        """The requests that would be an alarm if they recurred, each with what it showed."""
+        """Returns the requests that would be an alarm if they recurred, with what each showed."""
         return {}
 
     def follow_up(self, anomaly: Observation) -> FollowUp | None:
-        """What to send before more trials."""
+        """Returns what to send about an anomaly before more trials, if anything."""
         return None
 
     def review(self, judge: "Judge") -> Iterable[Finding]:
-        """Findings and warnings about the run as a whole, once it is judged."""
+        """Returns findings and warnings about the run as a whole, once it is judged."""
         return ()

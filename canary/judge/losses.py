@@ -11,7 +11,8 @@ from canary.model.events import Experiment, Record
 from canary.model.finding import Finding, Loss
 from canary.model.observation import Observation
 
-_MOST_LOSSES = 16  # that a finding lists
+_MOST_LOSSES = 16  # that a finding lists, which bounds its size
+_FEWEST_TO_COMPARE = 3  # losses at one length, before a message says whether they are in one place
 
 
 class Sensitivity(Record):
@@ -73,28 +74,33 @@ def _a_share_of_each_shape(losses: list[Loss], answers: list[Observation]) -> li
 
 
 def _has_lost_a_part(seen: Observation) -> bool:
+    """Returns whether an answer lacks some of its markers, but not all."""
     return seen.missed and 0 < len(seen.response.lost_markers) < seen.request.markers
 
 
 def _loss_of(seen: Observation) -> Loss:
-    request, lost = seen.request, seen.response.lost_markers
+    """Returns what an answer lost: the parts of its request, or else a stretch of its tokens."""
+    request = seen.request
+    lost = seen.response.lost_markers
     loss = Loss(request=seen.id, tokens=seen.tokens, markers=request.markers, missing=lost)
     if request.marker_parts:
         return loss.model_copy(update={"parts": tuple(request.marker_parts[n] for n in lost)})
     # The loss may reach up to the nearest markers that were given.
     gap = seen.tokens / (request.markers - 1)
-    ends = max(0, round((lost[0] - 1) * gap)), min(seen.tokens, round((lost[-1] + 1) * gap))
-    return loss.model_copy(update={"stretch": ends})
+    start = max(0, round((lost[0] - 1) * gap))
+    end = min(seen.tokens, round((lost[-1] + 1) * gap))
+    return loss.model_copy(update={"stretch": (start, end)})
 
 
 def _parts_lost(losses: Sequence[Loss]) -> str:
+    """Returns a sentence that names each part lost at least half as often as the commonest."""
     times = Counter(part for loss in losses for part in loss.parts)
     usual = [part for part, count in times.items() if 2 * count >= max(times.values())]
     return f"What was lost is {listed(usual, most=len(usual))}."
 
 
 def _stretch_lost(losses: Sequence[Loss]) -> str:
-    """Describes the first loss, and whether the others were in the same place."""
+    """Returns a sentence on the first loss, and one on whether others were in the same place."""
     first = losses[0]
     start, end = first.stretch or (0, first.tokens)
     said = (
@@ -102,7 +108,7 @@ def _stretch_lost(losses: Sequence[Loss]) -> str:
         f"between about token {start:,} and token {end:,} of {first.tokens:,}."
     )
     alike = [set(loss.missing) for loss in losses if loss.tokens == first.tokens]
-    if len(alike) < 3:
+    if len(alike) < _FEWEST_TO_COMPARE:
         return said
     place = "is the same in" if set.intersection(*alike) else "differs between"
     return f"{said} The place {place} the {len(alike):,} faulty answers at that length."

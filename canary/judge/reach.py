@@ -13,13 +13,15 @@ from canary.judge.reasons import Reason
 from canary.judge.results import FollowUp, Passed, Result, Undecided
 from canary.judge.run_index import RunIndex
 from canary.model.events import Experiment
+from canary.model.observation import Observation
 
 UNREACHED = 0.01  # the chance that is accepted of missing a replica that nothing names
 
-_PATIENCE, _MOST_PATIENCE = 12, 1024  # times the usual wait for a replica; requests
-_PLAINLY = 0.5  # a rate of misses
-_LOW_SHARE = 0.5  # of an even share
-_CONTROLS_TO_WEIGH = 32  # for each replica
+_PATIENCE = 12  # times the usual wait for a replica, in requests, before it is out of reach
+_MOST_PATIENCE = 1024  # requests; it bounds that wait for a replica with a tiny share
+_PLAINLY = 0.5  # the rate of misses from which a stand-in is followed up
+_LOW_SHARE = 0.5  # of an even share; a replica with less has its share measured again
+_CONTROLS_TO_WEIGH = 32  # for each replica, after which its share is taken as measured
 _SCAN_IT_DIRECTLY = (
     "It may be down, or the gateway may route by length or load. Scan it at its own URL, or "
     "pass --replica-header off to judge the fleet as one."
@@ -27,12 +29,15 @@ _SCAN_IT_DIRECTLY = (
 
 
 def patience(fleet: Fleet, replica: Replica) -> int:
-    """So many requests in a row that go elsewhere show that the replica is out of reach."""
+    """Returns how many requests in a row must go elsewhere, for a replica to be out of reach."""
     return min(_MOST_PATIENCE, math.ceil(_PATIENCE / fleet.share_of(replica)))
 
 
 def is_plainly_failing(stand_in: Replica, experiment: Experiment) -> bool:
-    """A stand-in is not under test, so only its gross symptoms are followed up."""
+    """Returns whether a stand-in misses in half its trials or more, but not in its controls.
+
+    It is not under test, so only such gross symptoms are followed up.
+    """
     trials = stand_in.trials_of(experiment)
     layouts = {trial.request.layout for trial in trials}
     can_answer = all(misses(stand_in.short_controls(each)).rate < _PLAINLY for each in layouts)
@@ -42,40 +47,66 @@ def is_plainly_failing(stand_in: Replica, experiment: Experiment) -> bool:
 def adjusted(
     run: RunIndex, replica: Replica, experiment: Experiment, logic: CheckLogic, result: Undecided
 ) -> Result:
-    """Amends a replica's result for the fact that a request cannot be aimed at it."""
+    """Returns a replica's result, amended for the fact that no request can be aimed at it."""
     if not result.anomalies and (trials := _nameless_refusals(run, replica, experiment)):
         if assumed := _assumed_to_refuse(run.fleet, replica, experiment, trials):
             return assumed
         if result.follow_up and _share_may_be_low_by_chance(run, replica):
             result = replace(result, follow_up=FollowUp("control", 2 * run.fleet.size, "quoted"))
-    who = f"{'the fallback' if replica.stands_in else 'replica'} {replica.name}"
-    result = replace(
-        result, reason=result.reason._replace(cause=f"on {who}, {result.reason.cause}")
-    )
-    if not (follow_up := result.follow_up) or follow_up.role not in ("trial", "sample"):
+    reason = result.reason._replace(cause=f"on {_called(replica)}, {result.reason.cause}")
+    return _unless_futile(run, replica, experiment, logic, replace(result, reason=reason))
+
+
+def _called(replica: Replica) -> str:
+    """Returns what a sentence calls a replica."""
+    return f"the fallback {replica.name}" if replica.stands_in else f"replica {replica.name}"
+
+
+def _unless_futile(
+    run: RunIndex, replica: Replica, experiment: Experiment, logic: CheckLogic, result: Undecided
+) -> Undecided:
+    """Returns the result, without its follow-up if that would not reach the replica, or help."""
+    follow_up = result.follow_up
+    if not follow_up or follow_up.role not in ("trial", "sample"):
         return result
-    is_a_trial = follow_up.role == "trial"
-    sent = (
-        run.trials_of(experiment)
-        if is_a_trial
-        else run.samples(follow_up.tokens, follow_up.layout or "quoted")
-    )
-    went_elsewhere = takewhile(lambda seen: seen.id not in replica.observations, reversed(sent))
-    elsewhere = sum(seen.request.role != "setup" for seen in went_elsewhere)
+    if follow_up.role == "trial":
+        sent = run.trials_of(experiment)
+    else:
+        sent = run.samples(follow_up.tokens, follow_up.layout or "quoted")
+    elsewhere = _latest_gone_elsewhere(replica, sent)
     if elsewhere >= patience(run.fleet, replica):
-        reason = Reason(
-            f"{who} answered none of {counted(elsewhere, 'request')}", _SCAN_IT_DIRECTLY
-        )
-        reason = result.reason if result.anomalies else reason
+        cause = f"{_called(replica)} answered none of {counted(elsewhere, 'request')}"
+        reason = result.reason if result.anomalies else Reason(cause, _SCAN_IT_DIRECTLY)
         return replace(result, reason=reason, follow_up=None, out_of_reach=True)
+    if follow_up.role == "trial" and _trials_are_futile(run, replica, experiment, logic, sent):
+        return replace(result, follow_up=None)
+    return result
+
+
+def _latest_gone_elsewhere(replica: Replica, sent: list[Observation]) -> int:
+    """Returns how many of these requests, setups aside, followed the last that reached it."""
+    since = takewhile(lambda seen: seen.id not in replica.observations, reversed(sent))
+    return sum(seen.request.role != "setup" for seen in since)
+
+
+def _trials_are_futile(
+    run: RunIndex,
+    replica: Replica,
+    experiment: Experiment,
+    logic: CheckLogic,
+    trials: list[Observation],
+) -> bool:
+    """Returns whether the whole run's trials, less a stand-in's own, show that more cannot help."""
     if replica.stands_in:
-        sent = [seen for seen in sent if seen.id not in replica.observations]
-    is_futile = is_a_trial and logic.cannot_go_on(Samples(logic, run, experiment, sent))
-    return replace(result, follow_up=None) if is_futile else result
+        trials = [seen for seen in trials if seen.id not in replica.observations]
+    return logic.cannot_go_on(Samples(logic, run, experiment, trials))
 
 
 def _nameless_refusals(run: RunIndex, replica: Replica, experiment: Experiment) -> int:
-    """The number of trials, if this replica may have got some, and refused them all."""
+    """Returns the number of probes if this replica may have refused some unnamed, or else 0.
+
+    That is so if none bears its name, and all that bear no name were refused.
+    """
     if replica.stands_in or replica.trials_of(experiment):
         return 0
     trials = [trial for trial in run.trials_of(experiment) if trial.request.role == "probe"]
@@ -86,7 +117,10 @@ def _nameless_refusals(run: RunIndex, replica: Replica, experiment: Experiment) 
 def _assumed_to_refuse(
     fleet: Fleet, replica: Replica, experiment: Experiment, trials: int
 ) -> Passed | None:
-    """Gateways often leave the name off a refusal. Enough of those stand for every replica."""
+    """Returns a pass if there were so many trials that this replica surely got its share.
+
+    Gateways often leave the name off a refusal. Enough of those stand for every replica.
+    """
     share = min(fleet.share_of(replica), 1 / fleet.size)
     if trials < max(experiment.each_replica / share, stats.trials_to_see(share, UNREACHED)):
         return None
@@ -95,15 +129,19 @@ def _assumed_to_refuse(
 
 
 def _share_may_be_low_by_chance(run: RunIndex, replica: Replica) -> bool:
-    """A low share multiplies the long prompts, so short ones first make sure of it."""
+    """Returns whether a replica's share of the traffic is low, and rests on few controls.
+
+    A low share multiplies the long prompts, so short ones first make sure of it.
+    """
     size = run.fleet.size
     is_low = run.fleet.share_of(replica) < _LOW_SHARE / size
     return is_low and len(run.short_controls("quoted")) < _CONTROLS_TO_WEIGH * size
 
 
 def why_unreached(fleet: Fleet) -> Reason | None:
-    """A header that the user named must show all the replicas that the user claimed."""
-    header, seen = fleet.given_header, len(fleet.replicas)
+    """Returns why the header that the user named did not show all claimed replicas, if so."""
+    header = fleet.given_header
+    seen = len(fleet.replicas)
     if not header or seen >= fleet.claimed or (fleet.header_varies and fleet.claimed == 1):
         return None
     if fleet.header_varies:

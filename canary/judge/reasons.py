@@ -9,6 +9,8 @@ MORE_TRIALS = "Scan again with a larger --budget, or with more --trials."
 
 
 class Reason(NamedTuple):
+    """Why something is undecided, as a clause, and what the user can do, as a sentence."""
+
     cause: str
     next_step: str
 
@@ -43,18 +45,37 @@ def why_not_taken(seen: Observation, what: str) -> str | Untested:
 
 
 def reason_for(seen: Observation) -> Reason:
-    response, prompt = seen.response, f"a prompt of {seen.tokens:,} tokens"
-    short = seen.request.role == "calibration"
-    told = said(response)
+    """Returns why a request gave no evidence, and what the user can do about it."""
+    prompt = f"a prompt of {seen.tokens:,} tokens"
+    is_calibration = seen.request.role == "calibration"
     if seen.reading == "filtered":
         return Reason(
             f"a content filter stopped {prompt}", "Scan from behind the filter, or exempt this key."
         )
     if seen.reading == "stand-in":
-        return _stand_in(response, "a short prompt" if short else prompt)
+        return _stand_in(seen.response, "a short prompt" if is_calibration else prompt)
+    if seen.answered:
+        reason = _why_of_no_use(seen, prompt)
+    else:
+        reason = _why_stopped_on_the_way(seen.response, prompt)
+        reason = reason or _why_unanswered(seen.response, prompt, is_calibration)
+    return reason or Reason(f"the engine did not show that it read {prompt}", MORE_TRIALS)
+
+
+def _is_about_a_certificate(response: Response) -> bool:
+    """Returns whether a connection failed on the server's TLS certificate.
+
+    It has to search the prose of `defect`: a stored response has no field that says so.
+    """
+    return "certificate" in (response.defect or "")
+
+
+def _why_stopped_on_the_way(response: Response, prompt: str) -> Reason | None:
+    """Returns the reason if the network, the account or a gateway stopped a request."""
+    told = said(response)
     match response.outcome:
         case "unreachable":
-            untrusted = "certificate" in (response.defect or "")
+            untrusted = _is_about_a_certificate(response)
             remedy = "Pass its CA with --ca-cert." if untrusted else "Check the URL and the engine."
             return Reason(f"cannot reach the engine: {response.defect}", remedy)
         case "denied" if response.limit == AccountLimit.CREDIT:
@@ -88,9 +109,16 @@ def reason_for(seen: Observation) -> Reason:
             return Reason(
                 f"the URL redirects ({told}), and canary follows no redirect", "Give the final URL."
             )
-        case "hung" if short:
+    return None
+
+
+def _why_unanswered(response: Response, prompt: str, is_calibration: bool) -> Reason | None:
+    """Returns the reason if the engine refused a request, failed on it or hung."""
+    told = said(response)
+    match response.outcome:
+        case "hung" if is_calibration:
             return Reason(f"a short prompt got {told}", "Check the engine, or raise --timeout.")
-        case "rejected" | "failed" | "refused" if short:
+        case "rejected" | "failed" | "refused" if is_calibration:
             return Reason(
                 f"a short prompt got no answer ({told})",
                 "Check the URL, --model and --dialect, and that the engine is up.",
@@ -108,26 +136,33 @@ def reason_for(seen: Observation) -> Reason:
                 f"{prompt} got no answer ({told}), and no known limit explains that",
                 "If the pool ends there, pass --pool. Otherwise read the engine's log.",
             )
-        case "answered" if seen.was_thinking:
-            return Reason(
-                f"the model thought about {prompt} until its {seen.request.max_tokens:,} tokens "
-                "of room were used up",
-                "Turn its thinking down with --body.",
-            )
-        case "answered" if seen.reading == "clipped":
-            return Reason(
-                f"the answer to {prompt} was cut too short to hold a canary ({told})",
-                "Read the engine's log for why it stopped.",
-            )
-        case "answered" if seen.reading == "uncounted":
-            return Reason(
-                f"the answer to {prompt} had no token count to rule out truncation ({told})",
-                "Check that the engine obeys max_tokens and reports usage, or try --no-stream.",
-            )
-    return Reason(f"the engine did not show that it read {prompt}", MORE_TRIALS)
+    return None
+
+
+def _why_of_no_use(seen: Observation, prompt: str) -> Reason | None:
+    """Returns the reason if an answer came, but was cut short or had no token count."""
+    told = said(seen.response)
+    if seen.was_thinking:
+        return Reason(
+            f"the model thought about {prompt} until its {seen.request.max_tokens:,} tokens "
+            "of room were used up",
+            "Turn its thinking down with --body.",
+        )
+    if seen.reading == "clipped":
+        return Reason(
+            f"the answer to {prompt} was cut too short to hold a canary ({told})",
+            "Read the engine's log for why it stopped.",
+        )
+    if seen.reading == "uncounted":
+        return Reason(
+            f"the answer to {prompt} had no token count to rule out truncation ({told})",
+            "Check that the engine obeys max_tokens and reports usage, or try --no-stream.",
+        )
+    return None
 
 
 def _stand_in(response: Response, prompt: str) -> Reason:
+    """Returns the reason for an answer that a fallback or another model gave."""
     if response.stand_in == "fallback":
         who = f"a fallback ({response.model})" if response.model else "a fallback"
         return Reason(
@@ -141,6 +176,7 @@ def _stand_in(response: Response, prompt: str) -> Reason:
 
 
 def said(response: Response) -> str:
+    """Returns a response's status and error in a few words, as in "HTTP 429: rate_limit"."""
     status = f"HTTP {response.status}" if response.status and not response.timed_out else None
     code = response.error_code if response.error_code != str(response.status) else None
     message = (response.error_message or "").removeprefix(f"{response.status}: ")

@@ -22,12 +22,16 @@ class FollowUp:
 
 @dataclass(frozen=True)
 class Failed:
+    """The experiment showed a fault. It is accepted if --accept names all of its codes."""
+
     findings: tuple[Finding, ...]
     is_accepted: bool = False
 
 
 @dataclass(frozen=True)
 class Passed:
+    """Enough trials met their trigger, and nothing in them is unaccounted for."""
+
     detectable_rate: float  # the rarest fault that these trials would show 95 times in 100
     lone_anomaly: Observation | None = None  # one that many more trials did not repeat
     is_assumed: bool = False  # of a replica: refusals that name none are taken to include its own
@@ -37,6 +41,8 @@ class Passed:
 
 @dataclass(frozen=True)
 class Undecided:
+    """The evidence is too little either way. It says why, and what to send next."""
+
     reason: Reason  # what was seen, and what to do if the run ends here
     follow_up: FollowUp | None = None  # None where more requests cannot help
     trials_lacking: int = 0  # roughly, to reach a decision

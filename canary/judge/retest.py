@@ -13,17 +13,21 @@ from canary.judge.judge import Judge
 from canary.judge.reasons import Reason
 from canary.judge.results import Failed, Passed, Result, Undecided
 from canary.judge.run_index import RunIndex
-from canary.model.events import Experiment, Failure, Record
+from canary.model.events import Experiment, Failure, Record, Retest
+from canary.model.finding import Finding
+from canary.model.observation import Observation
 
 # The one standard for "fixed": so many trials show a fault in one request of ten, 95 times in 100.
 TRIALS_TO_CLEAR = stats.trials_to_see(0.1, stats.UNSEEN)
 _NEARLY = 0.9  # of the overlap that failed, since a few requests of a crowd always end early
-EXPECTABLE = ("refused", "hung", "served")
+EXPECTABLE = ("refused", "hung", "served")  # the outcomes that `verify --expect` can require
 
 _WORST_FIRST = ("leaked", "faulty", "not tested", "hung", "failed", "served", "refused")
 
 
 class BeforeAndAfter(Record):
+    """One earlier failure, with its outcome then and in this run."""
+
     tokens: int | None = None
     experiment: str | None = None  # where it is not a length
     replica: str | None = None
@@ -32,16 +36,18 @@ class BeforeAndAfter(Record):
 
     @model_serializer(mode="wrap")
     def _only_what_applies(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Returns the fields to save, leaving out those that are None."""
         return {name: value for name, value in dump(self).items() if value is not None}
 
     @property
     def subject(self) -> str:
+        """What was tested, as a message names it: a length or an experiment, and any replica."""
         what = f"{self.tokens:,} tokens" if self.tokens else self.experiment or ""
         return f"{what}, on {self.replica}" if self.replica else what
 
 
 def comparisons(judge: Judge) -> list[BeforeAndAfter]:
-    retest = judge.run.history.start.retest
+    """Returns the outcome before and after, for each failure that this run tests again."""
     return [
         BeforeAndAfter(
             tokens=failure.tokens,
@@ -50,16 +56,26 @@ def comparisons(judge: Judge) -> list[BeforeAndAfter]:
             before=failure.before,
             after=_outcome_now(judge, failure),
         )
-        for failure in (retest.failures if retest else ())
+        for failure in _failures(judge)
     ]
 
 
+def _failures(judge: Judge) -> tuple[Failure, ...]:
+    """Returns the earlier run's failures that this one tests again. A plain scan has none."""
+    retest = judge.run.history.start.retest
+    return retest.failures if retest else ()
+
+
 def _outcome_now(judge: Judge, failure: Failure) -> str:
+    """Returns the worst outcome of the experiments that repeat a failure.
+
+    It is "not tested" where they were served, but without the crowd or the markers that showed it.
+    """
     again = _made_again(judge, failure)
-    outcomes = (outcome_of(judge, *each) for each in again)
+    outcomes = (outcome_of(judge, experiment, index) for experiment, index in again)
     outcome = min(outcomes, key=_WORST_FIRST.index, default="not tested")
     trials = [trial for experiment, index in again for trial in index.trials_of(experiment)]
-    if outcome == "served" and _was_held_back(judge, failure):
+    if outcome == "served" and _held_back_at(judge, failure):
         return "not tested"
     if outcome == "served" and failure.markers and not any(t.request.markers for t in trials):
         return "not tested"  # one canary does not show that a few pages are no longer lost
@@ -67,22 +83,36 @@ def _outcome_now(judge: Judge, failure: Failure) -> str:
 
 
 def _made_again(judge: Judge, failure: Failure) -> list[tuple[Experiment, Index]]:
-    history, replicas = judge.run.history, judge.run.fleet.replicas
-    assert history.start.retest
-    again = [
-        each
-        for each in judge.experiments.values()
-        if (each.tokens == failure.tokens if failure.tokens else each.step == failure.step)
-        if failure.tokens or not each.tokens
-    ]
-    # A replica that was replaced comes back under a new name.
-    newcomers = [r for name, r in replicas.items() if name not in history.start.retest.fleet]
-    own = [replicas[failure.replica]] if failure.replica in replicas else newcomers
-    where: list[Index] = [*own] if failure.replica and own else [judge.run]
-    return [(experiment, index) for experiment in again for index in where]
+    """Returns each experiment that repeats a failure, with each index on which it is judged."""
+    indexes = _where_to_judge(judge.run, failure)
+    again = (each for each in judge.experiments.values() if _repeats(each, failure))
+    return [(experiment, index) for experiment in again for index in indexes]
 
 
-def _was_held_back(judge: Judge, failure: Failure) -> int:
+def _repeats(experiment: Experiment, failure: Failure) -> bool:
+    """Returns whether an experiment is of the length that failed, or else of the step that did."""
+    if failure.tokens:
+        return experiment.tokens == failure.tokens
+    return experiment.step == failure.step and not experiment.tokens
+
+
+def _where_to_judge(run: RunIndex, failure: Failure) -> list[Index]:
+    """Returns the replica that failed, or else those that are new, or else the whole run.
+
+    A replica that was replaced comes back under a new name.
+    """
+    retest = run.history.start.retest
+    assert retest
+    replicas = run.fleet.replicas
+    if not failure.replica:
+        return [run]
+    if failure.replica in replicas:
+        return [replicas[failure.replica]]
+    newcomers: list[Index] = [each for name, each in replicas.items() if name not in retest.fleet]
+    return newcomers or [run]
+
+
+def _held_back_at(judge: Judge, failure: Failure) -> int:
     """Returns how many ran at once, if a limit kept that under the overlap that failed; or 0."""
     again = {experiment.id: experiment for experiment, _ in _made_again(judge, failure)}
     trials = [trial for each in again.values() for trial in judge.run.trials_of(each)]
@@ -92,54 +122,74 @@ def _was_held_back(judge: Judge, failure: Failure) -> int:
 
 
 def trials_passed(judge: Judge) -> float:
-    """Returns the fewest that met their trigger, of any case, on the replica that failed it.
+    """Returns the fewest trials that met their trigger in any case, on the replica that failed.
 
     Where replicas have no names, each had only its share of them.
     """
-    run, retest = judge.run, judge.run.history.start.retest
+    fleet = judge.run.fleet
     counts = []
-    for failure in retest.failures if retest else ():
+    for failure in _failures(judge):
         for experiment, index in _made_again(judge, failure):
             result = _result_of(judge, experiment, index)
             # An engine that turns long prompts away uncleanly gets only a few of them.
             unclean = sum(probe.hung_or_failed for probe in index.probes)
             counts.append(result.trials if isinstance(result, Passed) else unclean)
-    return min(counts, default=0) / (1 if run.fleet.is_named else run.fleet.size)
+    return min(counts, default=0) / (1 if fleet.is_named else fleet.size)
 
 
 def is_cleared(judge: Judge) -> bool:
+    """Returns whether every case has passed enough trials to call the fault fixed."""
     return trials_passed(judge) >= TRIALS_TO_CLEAR
 
 
 def _result_of(judge: Judge, experiment: Experiment, index: Index) -> Result:
+    """Returns an experiment's result on this index if it has its own, and else the run's."""
     apart = (results for replica, results in judge.by_replica.items() if replica is index)
     return next(apart, judge.results).get(experiment.id) or judge.results[experiment.id]
 
 
 def outcome_of(judge: Judge, experiment: Experiment, index: Index) -> str:
-    """Its result in a word, on one replica or on the whole run."""
+    """Returns an experiment's result in a word of `_WORST_FIRST`, on one replica or on all."""
     result = _result_of(judge, experiment, index)
-    trials, history = index.trials_of(experiment), judge.run.history
-    named = [
-        finding
-        for finding in judge.alarms.findings
-        for request in finding.requests
-        if request in index.observations
-        if history.experiment_of(request) == experiment or index.observations[request] in trials
-    ]
-    if any(finding.leaks for finding in named):
+    alarms = _alarms_about(judge, experiment, index)
+    if any(finding.leaks for finding in alarms):
         return "leaked"
-    if named or isinstance(result, Failed) or (isinstance(result, Undecided) and result.anomalies):
+    if alarms or isinstance(result, Failed) or (isinstance(result, Undecided) and result.anomalies):
         return "faulty"
+    return _how_it_was_met(index.trials_of(experiment), has_passed=isinstance(result, Passed))
+
+
+def _alarms_about(judge: Judge, experiment: Experiment, index: Index) -> list[Finding]:
+    """Returns the monitors' findings that name a request of this experiment, in this index."""
+    history = judge.run.history
+    trials = index.trials_of(experiment)
+
+    def is_its_own(request: int) -> bool:
+        if request not in index.observations:
+            return False
+        return history.experiment_of(request) == experiment or index.observations[request] in trials
+
+    return [each for each in judge.alarms.findings if any(map(is_its_own, each.requests))]
+
+
+def _how_it_was_met(trials: list[Observation], *, has_passed: bool) -> str:
+    """Returns the word for what the engine did with trials that show no fault."""
     readings = {trial.reading for trial in trials if trial.request.role != "setup"}
-    if isinstance(result, Passed):
+    if has_passed:
         return "served" if readings & {"read", "answered"} else "refused"
     return next((name for name in ("hung", "failed") if name in readings), "not tested")
 
 
 def why_not_mended(judge: Judge) -> Reason | None:
-    retest = judge.run.history.start.retest
-    if retest and (others := other_models(judge.run)):
+    """Returns why a retest does not show that the fault is fixed. A plain scan gives None."""
+    if not (retest := judge.run.history.start.retest):
+        return None
+    return _why_not_the_same_test(judge, retest) or _why_too_little_evidence(judge, retest)
+
+
+def _why_not_the_same_test(judge: Judge, retest: Retest) -> Reason | None:
+    """Returns a reason if the retest met another model, too few replicas or too small a crowd."""
+    if others := other_models(judge.run):
         return Reason(
             f"{min(others)!r} answered, but the fault was seen on {retest.model!r}",
             "Point the URL and --model at the repaired deployment.",
@@ -150,21 +200,27 @@ def why_not_mended(judge: Judge) -> Reason | None:
             "Put it back in rotation, or verify its own URL with --replica-header off "
             "--replicas 1.",
         )
-    for failure in retest.failures if retest else ():
-        if at_once := _was_held_back(judge, failure):
+    for failure in retest.failures:
+        if at_once := _held_back_at(judge, failure):
             return Reason(
                 f"the fault struck with {failure.beside + 1:,} requests at once, and the service "
                 f"now took only {at_once:,}",
                 "Verify from behind the rate limit, or with a key that has a higher one.",
             )
-    for row in comparisons(judge):
+    return None
+
+
+def _why_too_little_evidence(judge: Judge, retest: Retest) -> Reason | None:
+    """Returns a reason if a case is still in doubt, or passed too few trials to be called fixed."""
+    rows = comparisons(judge)
+    for row in rows:
         if row.after in ("faulty", "not tested"):
             return Reason(
                 f"the answers do not show that the fault is gone ({row.subject})",
                 "Verify again, with more --trials.",
             )
-    is_unclean = any(row.after in ("hung", "failed") for row in comparisons(judge))
-    if retest and retest.must_clear and not is_unclean and not is_cleared(judge):
+    is_unclean = any(row.after in ("hung", "failed") for row in rows)
+    if retest.must_clear and not is_unclean and not is_cleared(judge):
         return Reason(
             f"{trials_passed(judge):.0f} trials passed, and it takes {TRIALS_TO_CLEAR} to call a "
             "fault fixed",
@@ -174,23 +230,26 @@ def why_not_mended(judge: Judge) -> Reason | None:
 
 
 def absent_replicas(run: RunIndex) -> list[str]:
-    """Those that were faulty, and are not among the replicas that now answer."""
-    retest, replicas = run.history.start.retest, run.fleet.replicas
+    """Returns the replicas that were faulty, and are not among those that answer in this run."""
+    retest = run.history.start.retest
+    replicas = run.fleet.replicas
     return [name for name in retest.replicas if name not in replicas] if retest and replicas else []
 
 
 def drained_replicas(run: RunIndex) -> list[str]:
-    """As `absent_replicas`, unless others have taken their place."""
+    """Returns the absent replicas, unless others have taken their place."""
     retest = run.history.start.retest
     return absent_replicas(run) if retest and len(run.fleet.replicas) < len(retest.fleet) else []
 
 
 def answering_models(run: RunIndex) -> set[str]:
+    """Returns the models that the answers name, less any stand-in."""
     answered = (seen.response for seen in run.observations.values() if seen.answered)
     return {response.model for response in answered if response.model and not response.stand_in}
 
 
 def other_models(run: RunIndex) -> set[str]:
+    """Returns the models that answered a retest, and are not the one that showed the fault."""
     retest = run.history.start.retest
     if not retest or not retest.model:
         return set()

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from canary.common.text import counted
 from canary.judge import installed, stats
-from canary.judge.comparison import Comparison
+from canary.judge.comparison import Comparison, next_batch
 from canary.judge.index import Index
 from canary.judge.logic import CheckLogic, Samples, are_futile, trials_to_clear_a_lone_anomaly
 from canary.judge.reasons import MORE_TRIALS, Reason, said
@@ -21,12 +21,18 @@ from canary.model.observation import Observation, ids, lengths_of
 
 # Trials. A run of bad luck with a model that declines can take several hundred to even out.
 _FEWEST_TO_GIVE_UP = 1024
-# Errors that come so often say enough. It takes about 20 of them to accuse a crowd.
-_ERRORS_TO_GIVE_UP, _OFTEN, _FAILED_CONTROLS = 48, 0.25, 8
-_MOST_FIRST_CONTROLS = 48
+_TIMES_THE_PLAN_TO_GIVE_UP = 10  # times the planned trials, where that is more
+_MOST_CONTROLS = 3 * _FEWEST_TO_GIVE_UP  # of one layout, or samples of one length
+# Failed requests that end an experiment. It takes about 20 of them to accuse a crowd.
+_ERRORS_TO_GIVE_UP = 48
+_ERROR_RATE_TO_GIVE_UP = 0.25  # of the experiment's requests; rarer errors do not end it
+_FAILED_CONTROLS = 8  # unanswered controls, after which no more of those are sent either
+_MOST_FIRST_CONTROLS = 48  # bounds the controls that a pass with no symptom costs
+_FEWEST_TRIALS_LACKING = 12  # the lowest estimate of what it takes to decide an anomaly
 
 
 def controls_to_state_power(trials: int) -> int:
+    """Returns how many short controls a pass needs, beside so many planned trials."""
     return min(trials, _MOST_FIRST_CONTROLS)
 
 
@@ -37,8 +43,10 @@ class Alarms:
         self.run = run
         self.accepted: list[str] = run.history.start.options.get("accept", [])
         self.findings = [finding for monitor in run.monitors for finding in monitor.alarms()]
-        by_rank = sorted(self.findings, key=lambda finding: finding.code not in self.accepted)
-        self.of = {request: alarm for alarm in by_rank for request in alarm.requests}
+        # The alarm that names each request. An accepted one gives way to any other.
+        accepted_first = sorted(self.findings, key=lambda each: each.code not in self.accepted)
+        self.of = {request: alarm for alarm in accepted_first for request in alarm.requests}
+        # The requests that would be an alarm if they recurred: who saw what in each.
         self.anomalies = {
             request: (monitor, what)
             for monitor in run.monitors
@@ -48,6 +56,8 @@ class Alarms:
 
 
 class Evaluation:
+    """The rule, applied to one experiment on one replica or on the whole run."""
+
     def __init__(
         self,
         alarms: Alarms,
@@ -56,97 +66,143 @@ class Evaluation:
         logic: CheckLogic,
         trials: list[Observation],
     ) -> None:
-        """`index` holds the observations of the whole run, or those of one replica."""
-        self._alarms, self._experiment, self._logic = alarms, experiment, logic
-        self._index, self._trials = index, trials
+        """Compares the trials with the controls in `index`, the whole run's or one replica's."""
+        self._alarms = alarms
+        self._index = index
+        self._experiment = experiment
+        self._logic = logic
+        self._trials = trials
         self._samples = Samples(logic, alarms.run, experiment, trials)
         symptoms = logic.symptoms + logic.further_symptoms(self._samples)
-        self._contrasts = [Comparison(index, experiment, each, trials) for each in symptoms]
-        self._odd = [trial for trial in trials if trial.id in alarms.anomalies]
+        self._comparisons = [Comparison(index, experiment, each, trials) for each in symptoms]
+        self._anomalies = [trial for trial in trials if trial.id in alarms.anomalies]
 
     def result(self, elsewhere: Mapping[str, Finding]) -> Result:
-        """`elsewhere` holds, by code, what the other experiments of its check have found."""
+        """Returns the experiment's result.
+
+        `elsewhere` holds, by code, what the other experiments of its check have found.
+        """
         result = self._result(elsewhere)
         if isinstance(result, Undecided) and result.follow_up:
             return self._unless_it_keeps_failing(result, result.follow_up)
         return result
 
-    def _unless_it_keeps_failing(self, doubt: Undecided, follow_up: FollowUp) -> Undecided:
-        """Asks for no more once errors are common. Controls may go on for as long as they work."""
-        number, run = self._experiment.id, self._alarms.run
+    def _unless_it_keeps_failing(self, result: Undecided, follow_up: FollowUp) -> Undecided:
+        """Returns the result, without its follow-up if the experiment's requests often fail.
+
+        Controls may go on for as long as they work.
+        """
+        run = self._alarms.run
+        number = self._experiment.id
         errors = run.errors[number]
-        if errors.events < _ERRORS_TO_GIVE_UP or errors.rate < _OFTEN:
-            return doubt
+        if errors.events < _ERRORS_TO_GIVE_UP or errors.rate < _ERROR_RATE_TO_GIVE_UP:
+            return result
         controls = run.matches(number, follow_up.layout or "quoted")
-        if (
-            follow_up.role != "trial"
-            and sum(not each.answered for each in controls) < _FAILED_CONTROLS
-        ):
-            return doubt
-        cause = f"{errors} requests failed"
-        cause += f" ({said(run.latest_error[number].response)}), so no more were sent"
+        controls_work = sum(not each.answered for each in controls) < _FAILED_CONTROLS
+        if follow_up.role != "trial" and controls_work:
+            return result
+        latest = said(run.latest_error[number].response)
+        cause = f"{errors} requests failed ({latest}), so no more were sent"
         reason = Reason(cause, "Read the engine's log for those requests.")
-        return replace(doubt, reason=reason, follow_up=None)
+        return replace(result, reason=reason, follow_up=None)
 
     def _result(self, elsewhere: Mapping[str, Finding]) -> Result:
-        findings = list(self._findings(elsewhere))
+        """Applies the rule: findings come first, then anomalies, and then any lack of evidence.
+
+        An accepted finding does not end the search, since it could hide another.
+        """
+        findings = [*self._monitors_findings(), *self._symptoms_findings(elsewhere)]
         codes = {finding.code for finding in findings}
         if not codes.issubset(self._alarms.accepted):
             return Failed(tuple(findings))
-        for doubt in filter(None, self._doubts(but=codes)):
-            if isinstance(doubt, Undecided):
-                return doubt
-            findings.append(doubt)
-            if doubt.code not in self._alarms.accepted:
+        for outcome in filter(None, self._unaccounted_for(but=codes)):
+            if isinstance(outcome, Undecided):
+                return outcome
+            findings.append(outcome)
+            if outcome.code not in self._alarms.accepted:
                 return Failed(tuple(findings))
         if findings:
             return Failed(tuple(findings), is_accepted=True)
         missing = self._logic.missing_samples(self._samples)
         return missing or self._missing_controls() or self._passed()
 
-    def _findings(self, elsewhere: Mapping[str, Finding]) -> Iterator[Finding]:
-        alarm_of, tests = self._alarms.of, iter([self._experiment.design.test])
+    def _monitors_findings(self) -> list[Finding]:
+        """Returns the monitors' alarms that name any of the trials, one for each code."""
+        alarm_of = self._alarms.of
         alarms = (alarm_of[trial.id] for trial in self._trials if trial.id in alarm_of)
-        yield from {alarm.code: alarm for alarm in alarms}.values()
-        found: dict[str, Finding] = {}
-        for comparison in self._contrasts:
-            symptom, shown, test = comparison.symptom, comparison.shown, next(tests, "any-look")
-            is_clear = not symptom.investigate and comparison.chance(test) <= stats.SURE
-            # Once a fault is known, an experiment that shows nothing else has the same one.
-            is_constant = 2 <= len(shown) == len(self._samples.evidence)
-            known = found.get(symptom.code.name)
-            known = known or (elsewhere.get(symptom.code.name) if is_constant else None)
-            if shown and known and not self._experiment.explains:  # that one has its own words
+        return list({alarm.code: alarm for alarm in alarms}.values())
+
+    def _symptoms_findings(self, elsewhere: Mapping[str, Finding]) -> Iterator[Finding]:
+        """Yields a finding for each symptom that is clearly a fault, or belongs to a known one."""
+        found: dict[str, Finding] = {}  # by code
+        for position, comparison in enumerate(self._comparisons):
+            code = comparison.symptom.code.name
+            shown = comparison.shown
+            test = self._experiment.design.test if position == 0 else "any-look"
+            known = found.get(code) or self._known_elsewhere(comparison, elsewhere)
+            # An experiment that was cut down to the cause words a finding of its own.
+            if shown and known and not self._experiment.explains:
                 yield known.model_copy(update={"requests": ids(shown)})
-            elif is_clear or (shown and known) or any(trial.id in alarm_of for trial in shown):
-                finding = symptom.finding(comparison)
-                if code := self._experiment.design.code:
-                    finding = installed.codes()[code].finding(finding.message, shown)
-                yield found.setdefault(symptom.code.name, finding)
+            elif (shown and known) or self._is_a_fault(comparison, test):
+                yield found.setdefault(code, self._finding_of(comparison))
 
-    def _doubts(self, but: set[str]) -> Iterator[Undecided | Finding | None]:
-        yield self._doubt_of_anomalies()
-        for comparison in self._contrasts:
+    def _known_elsewhere(
+        self, comparison: Comparison, elsewhere: Mapping[str, Finding]
+    ) -> Finding | None:
+        """Returns another experiment's finding of this symptom, if all trials here show it too.
+
+        Once a fault is known, an experiment that shows nothing else has the same one.
+        """
+        is_constant = 2 <= len(comparison.shown) == len(self._samples.evidence)
+        return elsewhere.get(comparison.symptom.code.name) if is_constant else None
+
+    def _is_a_fault(self, comparison: Comparison, test: str) -> bool:
+        """Returns whether a symptom is too frequent for chance, or came with a monitor's alarm.
+
+        Frequency alone does not decide a symptom that the model itself may cause.
+        """
+        is_clear = not comparison.symptom.investigate and comparison.chance(test) <= stats.SURE
+        return is_clear or any(trial.id in self._alarms.of for trial in comparison.shown)
+
+    def _finding_of(self, comparison: Comparison) -> Finding:
+        """Returns the symptom's finding, under the experiment's own code if its design has one."""
+        finding = comparison.symptom.finding(comparison)
+        if code := self._experiment.design.code:
+            return installed.codes()[code].finding(finding.message, comparison.shown)
+        return finding
+
+    def _unaccounted_for(self, but: set[str]) -> Iterator[Undecided | Finding | None]:
+        """Yields what comes of the monitors' anomalies, and then of each symptom not in `but`.
+
+        None stands for one that is accounted for.
+        """
+        yield self._weigh_anomalies()
+        for comparison in self._comparisons:
             if comparison.symptom.code.name not in (*but, *self._experiment.design.unsought):
-                yield self._doubt_of(comparison)
+                yield self._weigh_symptom(comparison)
 
-    def _doubt_of_anomalies(self) -> Undecided | None:
-        if not (odd := self._odd):
+    def _weigh_anomalies(self) -> Undecided | None:
+        """Returns what the monitors' anomalies still need, or None if they need nothing."""
+        if not (anomalies := self._anomalies):
             return None
-        monitor, what = self._alarms.anomalies[odd[0].id]
-        seen = f"{counted(len(odd), 'answer')} at {lengths_of(odd)} {what}"
-        for comparison in self._contrasts:  # their controls may decide it, for far less
-            may_decide = len(comparison.shown) >= stats.FEWEST_EVENTS
-            may_decide &= not comparison.symptom.investigate
+        monitor, what = self._alarms.anomalies[anomalies[0].id]
+        seen = f"{counted(len(anomalies), 'answer')} at {lengths_of(anomalies)} {what}"
+        for comparison in self._comparisons:  # their controls may decide it, for far less
+            is_frequent = len(comparison.shown) >= stats.FEWEST_EVENTS
+            may_decide = is_frequent and not comparison.symptom.investigate
             if may_decide and (controls := comparison.controls_lacking(in_doubt=True)):
-                return self._doubt(seen, controls, odd, comparison)
-        follow_up = monitor.follow_up(odd[0])
+                return self._undecided(seen, controls, anomalies, comparison)
+        follow_up = monitor.follow_up(anomalies[0])
         owed = trials_to_clear_a_lone_anomaly(self._experiment)
-        if not follow_up and (len(odd) > 1 or len(self._samples.evidence) < owed):
-            follow_up = FollowUp("trial", max(1, len(self._trials) // 8))
-        return self._doubt(seen, follow_up, odd) if follow_up else None
+        if not follow_up and (len(anomalies) > 1 or len(self._samples.evidence) < owed):
+            follow_up = FollowUp("trial", next_batch(len(self._trials)))
+        return self._undecided(seen, follow_up, anomalies) if follow_up else None
 
-    def _doubt_of(self, comparison: Comparison) -> Undecided | Finding | None:
+    def _weigh_symptom(self, comparison: Comparison) -> Undecided | Finding | None:
+        """Returns what a symptom still needs, or None if it needs nothing.
+
+        One that the model may cause is investigated, and that can end in a finding.
+        """
         if not (follow_up := comparison.follow_up(len(self._samples.evidence))):
             return None
         if comparison.has_hopeless_controls:
@@ -157,54 +213,56 @@ class Evaluation:
             if isinstance(outcome, Finding) or not outcome.follow_up:
                 return outcome
             return replace(outcome, follow_up=self._unless_futile(outcome.follow_up, comparison))
-        return self._doubt(str(comparison), follow_up, comparison.shown, comparison)
+        return self._undecided(str(comparison), follow_up, comparison.shown, comparison)
 
-    def _doubt(
+    def _undecided(
         self,
         seen: str,
         follow_up: FollowUp,
         anomalies: list[Observation],
         comparison: Comparison | None = None,
     ) -> Undecided:
+        """Returns the result for anomalies too many to pass and too few to fail.
+
+        `seen` describes them.
+        """
         cause = f"{seen}; that is too much to pass, and too little to be sure of"
         return Undecided(
             Reason(cause, MORE_TRIALS),
             self._unless_futile(follow_up, comparison),
-            max(follow_up.count, 12, len(self._trials)),
+            max(follow_up.count, _FEWEST_TRIALS_LACKING, len(self._trials)),
             tuple(anomalies),
         )
 
     def _unless_futile(self, follow_up: FollowUp, comparison: Comparison | None) -> FollowUp | None:
-        layout = follow_up.layout or "quoted"
+        """Returns the follow-up, or None if too many like it were sent, or too few were of use."""
         if follow_up.role == "trial":
-            most = max(_FEWEST_TO_GIVE_UP, 10 * self._experiment.trials)
-            samples = self._samples
-            return (
-                None
-                if len(samples.trials) >= most or self._logic.cannot_go_on(samples)
-                else follow_up
-            )
+            most = max(_FEWEST_TO_GIVE_UP, _TIMES_THE_PLAN_TO_GIVE_UP * self._experiment.trials)
+            is_futile = len(self._samples.trials) >= most or self._logic.cannot_go_on(self._samples)
+            return None if is_futile else follow_up
         if not comparison:
             return follow_up  # a monitor limits its own
-        is_a_sample = follow_up.role == "sample"
-        sent = (
-            self._index.samples(follow_up.tokens, layout)
-            if is_a_sample
-            else comparison.controls_of(layout)
-        )
+        layout = follow_up.layout or "quoted"
+        if follow_up.role == "sample":
+            sent = self._index.samples(follow_up.tokens, layout)
+        else:
+            sent = comparison.controls_of(layout)
         useful = self._index.tally(sent, comparison.symptom.shows).total
-        return (
-            None
-            if len(sent) >= 3 * _FEWEST_TO_GIVE_UP or are_futile(len(sent), useful)
-            else follow_up
-        )
+        is_futile = len(sent) >= _MOST_CONTROLS or are_futile(len(sent), useful)
+        return None if is_futile else follow_up
 
     def _missing_controls(self) -> Undecided | None:
-        """Even with no symptom, the stated power depends on how often the model shows one."""
-        layouts = {s.layout for c in self._contrasts if not c.symptom.matched for s in c.strata}
+        """Returns a request for short controls, if too few were sent to state a pass's power.
+
+        Even with no symptom, that power depends on how often the model shows one.
+        """
+        if self._experiment.design.closed:
+            return None
+        unmatched = (each for each in self._comparisons if not each.symptom.matched)
+        layouts = {stratum.layout for comparison in unmatched for stratum in comparison.strata}
         layouts &= {trial.request.layout for trial in self._samples.triggered}
         wanted = controls_to_state_power(self._experiment.trials)
-        for layout in () if self._experiment.design.closed else sorted(layouts):
+        for layout in sorted(layouts):
             lacking = wanted // len(layouts) - len(self._alarms.run.short_controls(layout))
             if lacking > 0:
                 reason = Reason("too few controls were sent to state the power", MORE_TRIALS)
@@ -212,12 +270,14 @@ class Evaluation:
         return None
 
     def _passed(self) -> Passed:
-        samples, count = self._samples, len(self._samples.triggered)
-        rates = [comparison.detectable_rate(count) for comparison in self._contrasts]
+        """Returns a pass, with the power of the symptom that would be the hardest to see."""
+        samples = self._samples
+        count = len(samples.triggered)
+        rates = [comparison.detectable_rate(count) for comparison in self._comparisons]
         if samples.broken_off:
             rates.append(stats.detectable_rate(samples.broken_off, count + samples.broken_off))
-        if self._odd:
+        if self._anomalies:
             rates.append(stats.detectable_rate(0, min(count, self._experiment.trials)))
-        lone = (comparison.lone_anomaly for comparison in self._contrasts)
-        anomaly = next(filter(None, (*lone, *self._odd)), None)
+        lone = (comparison.lone_anomaly for comparison in self._comparisons)
+        anomaly = next(filter(None, (*lone, *self._anomalies)), None)
         return Passed(max(rates, default=1), anomaly, trials=count, cap=samples.cap)

@@ -24,6 +24,8 @@ def monitor_classes() -> "tuple[type[Monitor], ...]":
 
 
 class RunIndex(Index):
+    """The index of a whole run. It also feeds each observation to the fleet and the monitors."""
+
     def __init__(self, history: History, other_runs: Registry[Party] | None = None) -> None:
         super().__init__(history)
         self.other_runs = other_runs or Registry()
@@ -43,6 +45,7 @@ class RunIndex(Index):
             monitor.observe(seen)
 
     def monitor(self, kind: type[M]) -> M:
+        """Returns this run's monitor of that class."""
         return next(monitor for monitor in self.monitors if isinstance(monitor, kind))
 
     @property
@@ -51,18 +54,26 @@ class RunIndex(Index):
 
     @property
     def context(self) -> int | None:
-        """The most trusted claim (they are recorded in that order) that no answer has disproved."""
+        """The most trusted stated context that no answer has disproved.
+
+        Stated limits are recorded in the order of their trust.
+        """
         slack = 1 + INEXACT_TOLERANCE if self.inexact else 1
         claims = (hint.tokens for hint in self.history.hints if hint.limit == "context")
-        return next((logic for logic in claims if logic * slack >= self.edge), None)
+        return next((tokens for tokens in claims if tokens * slack >= self.edge), None)
 
     @property
     def beyond(self) -> int | None:
-        """The shortest length over the edge that was probed with room for an answer."""
+        """The first unread length: the shortest over the edge at which a probe had a fair chance.
 
-        def had_room(probe: Observation) -> bool:
+        An answer under too low an output limit shows nothing, unless it is a miss.
+        """
+
+        def had_a_fair_chance(probe: Observation) -> bool:
             is_cramped = probe.request.max_tokens < self.output_limit_at(probe.tokens)
             return not probe.answered or probe.missed or not is_cramped
 
         over = (tokens for tokens in self.lengths if tokens > self.edge)
-        return next((tokens for tokens in over if any(map(had_room, self.at_length(tokens)))), None)
+        return next(
+            (tokens for tokens in over if any(map(had_a_fair_chance, self.at_length(tokens)))), None
+        )

@@ -1,4 +1,9 @@
-"""`safe_tokens`: the longest length at and under which every replica reached was sound."""
+"""`safe_tokens`: the longest length at and under which every replica reached was sound.
+
+It walks up the probed lengths, and stops at the first with an anomaly or an open doubt. The answer
+is the last one that passed with enough trials. How many that takes follows from how often the fault
+struck above it: they must have met it 99 times in 100, had it been there.
+"""
 
 import math
 from functools import cached_property
@@ -9,6 +14,7 @@ from canary.judge.index import Index
 from canary.judge.judge import Judge
 from canary.judge.reach import UNREACHED
 from canary.judge.results import Passed, Undecided
+from canary.model.events import Experiment
 from canary.model.observation import Observation, ids
 
 _SHARE_WITH_A_SMALLER_POOL = 1 / 8  # of the replicas, where nothing names them
@@ -16,27 +22,38 @@ _SURELY_READ = 2 / 3  # of a prompt: its canary fills the first third
 
 
 def is_of_a_length(seen: Observation) -> bool:
-    """Its length, and no pattern of traffic, is what it tested."""
+    """Returns whether a request tested its length, and no pattern of traffic."""
     return seen.request.role in ("probe", "sample")
 
 
 class SafeLength:
+    """What a run shows of the lengths that are faulty, and of the longest that is safe."""
+
     def __init__(self, judge: Judge) -> None:
-        self._judge, self._run, self._spoilt = judge, judge.run, judge.faulty_answers
-        cut = limits.slightly_truncated(self._run, self._spoilt)
-        self.struck = list(filter(is_of_a_length, self._spoilt)) + cut
+        self._judge = judge
+        self._run = judge.run
+        self._faulty_answers = judge.faulty_answers
+        cut = limits.slightly_truncated(self._run, self._faulty_answers)
+        # The faulty answers that their length explains.
+        self.struck = list(filter(is_of_a_length, self._faulty_answers)) + cut
         self.faulty_from = min((seen.tokens for seen in self.struck), default=None)
         doubtful = [seen.tokens for seen in (*judge.suspects, *cut) if is_of_a_length(seen)]
         self.ceiling = min(doubtful, default=None)  # the shortest length with an anomaly
 
     @property
     def can_help(self) -> bool:
-        """A limit stops no fault that a pattern of traffic, or a shorter prompt, brought out."""
-        return all(seen.tokens >= (self.faulty_from or math.inf) for seen in self._spoilt)
+        """Whether a limit on length would have stopped every faulty answer.
+
+        It stops no fault that a pattern of traffic, or a shorter prompt, brought out.
+        """
+        return all(seen.tokens >= (self.faulty_from or math.inf) for seen in self._faulty_answers)
 
     @cached_property
     def limit(self) -> int | None:
-        """For the gateway. Only the engine's count shows that a prompt which passed was not cut."""
+        """The length to give the gateway: `tokens`, or less if that prompt may have been cut.
+
+        Only the engine's count, or a leak that explains the fault, shows that it was not.
+        """
         if not (tokens := self.tokens) or not self.struck:
             return tokens
         is_counted = any(probe.response.prompt_tokens for probe in self._run.at_length(tokens))
@@ -45,46 +62,67 @@ class SafeLength:
 
     @property
     def tokens(self) -> int | None:
-        """Only a length that was tested counts. A control's never does."""
-        run, safe = self._run, None
-        undone = (skip for skip in run.history.skipped if skip.remedy)
-        if not self.can_help or any(not skip.obstacle for skip in undone):
+        """The longest safe length, if any. Only a probed length counts, and never a control's."""
+        if not self.can_help or self._lacks_a_required_step:
             return None
-        for tokens in run.lengths:
-            experiment = run.history.of_length.get(tokens)
-            if not experiment or tokens >= (self.ceiling or math.inf) or tokens > run.edge:
+        safe = None
+        for tokens in self._run.lengths:
+            experiment = self._run.history.of_length.get(tokens)
+            if not experiment or not self._may_be_safe(tokens, experiment):
                 break
-            result = self._judge.results[experiment.id]
-            is_open = isinstance(result, Undecided) and not result.not_tested
-            # A finding cuts trials short, and that alone says nothing against a length.
-            has_failed = any(probe.hung_or_failed for probe in run.at_length(tokens))
-            if is_open and (has_failed or not self._spoilt):
-                break
-            if isinstance(result, Passed) and self._is_tested_enough(tokens):
+            has_passed = isinstance(self._judge.results[experiment.id], Passed)
+            if has_passed and self._is_tested_enough(tokens):
                 safe = tokens
         return safe
 
-    def _is_tested_enough(self, tokens: int) -> bool:
-        run, judge = self._run, self._judge
-        experiment, needed = run.history.of_length[tokens], self.trials_needed(tokens)
+    @property
+    def _lacks_a_required_step(self) -> bool:
+        """Whether something was left undone because of the API or the model."""
+        return any(skip.remedy and not skip.obstacle for skip in self._run.history.skipped)
 
-        def count(index: Index) -> int:
-            return sum(p.hit_or_missed or p.reading == "refused" for p in index.at_length(tokens))
+    def _may_be_safe(self, tokens: int, experiment: Experiment) -> bool:
+        """Returns whether nothing speaks against this length, and so against all longer ones."""
+        if tokens >= (self.ceiling or math.inf) or tokens > self._run.edge:
+            return False
+        result = self._judge.results[experiment.id]
+        if not isinstance(result, Undecided) or result.not_tested:
+            return True
+        # A finding cuts trials short, and that alone says nothing against a length.
+        has_failed = any(probe.hung_or_failed for probe in self._run.at_length(tokens))
+        return bool(self._faulty_answers) and not has_failed
+
+    def _is_tested_enough(self, tokens: int) -> bool:
+        """Returns whether a length had the trials it needs, and passed on each named replica."""
+        run = self._run
+        experiment = run.history.of_length[tokens]
+        needed = self.trials_needed(tokens)
+
+        def has_enough(index: Index) -> bool:
+            probes = index.at_length(tokens)
+            return sum(p.hit_or_missed or p.reading == "refused" for p in probes) >= needed
+
+        def has_passed(replica: Replica) -> bool:
+            result = self._judge.by_replica[replica].get(experiment.id)
+            if not isinstance(result, Passed):
+                return False
+            return (
+                result.is_assumed or replica not in self._judge.faulty_from or has_enough(replica)
+            )
 
         if not run.fleet.is_named:
-            return count(run) >= needed
-        if not all(map(self._own_replica, self.struck)) and count(run) < needed:
+            return has_enough(run)
+        is_laid_on_replicas = all(map(self._own_replica, self.struck))
+        if not is_laid_on_replicas and not has_enough(run):
             return False
-        return all(
-            isinstance(result := judge.by_replica[replica].get(experiment.id), Passed)
-            and (result.is_assumed or replica not in judge.faulty_from or count(replica) >= needed)
-            for replica in run.fleet.replicas.values()
-        )
+        return all(map(has_passed, run.fleet.replicas.values()))
 
     def trials_needed(self, tokens: int) -> int:
-        """Enough to have met the fault 99 times in 100. In a named fleet, of a faulty replica."""
+        """Returns how many trials at this length would have met the fault 99 times in 100.
+
+        In a named fleet, that many are needed on each faulty replica.
+        """
         fleet = self._run.fleet
-        if not self._spoilt:
+        if not self._faulty_answers:
             return 1
         unnamed = math.ceil(fleet.size / self._run.replicas)  # behind each name
         struck, tried = self._strikes
@@ -99,7 +137,10 @@ class SafeLength:
         return stats.trials_to_see(min(rate, 1 / unnamed, *self._stand_in_shares()), UNREACHED)
 
     def _stand_in_shares(self) -> list[float]:
-        """A faulty stand-in that answers short prompts too may answer at any length."""
+        """Returns the share of requests of each faulty stand-in that answers short prompts too.
+
+        Such a one may answer at any length.
+        """
         return [
             self._run.fleet.share_of(member)
             for member in self._judge.faulty_from
@@ -107,12 +148,13 @@ class SafeLength:
         ]
 
     def _own_replica(self, seen: Observation) -> Replica | None:
+        """Returns the named replica that gave this answer, unless it was a stand-in."""
         member = self._run.fleet.member_of(seen)
         return None if member and member.stands_in else member
 
     @cached_property
     def _strikes(self) -> tuple[int, int]:
-        """How many probes were faulty, of those at the same lengths, layouts and replicas."""
+        """How many probes were faulty, and of how many at those lengths, layouts and replicas."""
         places = {(s.tokens, s.request.layout, self._own_replica(s)) for s in self.struck}
         struck = set(ids(self.struck))
         spared = sum(

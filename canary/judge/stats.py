@@ -1,4 +1,9 @@
-"""The statistics of symptoms."""
+"""The statistics of symptoms: whether trials differ from controls, and what a pass would see.
+
+A scan looks at its counts after every few answers, and sends more while it is in doubt. A test for
+a fixed sample would then raise too many false alarms, so the usual one is `chance_at_any_look`. The
+repro script copies these functions, so they use only the standard library.
+"""
 
 import math
 from collections.abc import Iterable
@@ -12,12 +17,14 @@ FEWEST_EVENTS = 3  # for a finding, however many controls there are
 
 @dataclass(frozen=True)
 class Tally:
+    """How many requests showed something (`events`), of all that could have (`total`)."""
+
     events: int = 0
     total: int = 0
 
     @classmethod
     def of(cls, outcomes: Iterable[bool | None]) -> "Tally":
-        """None stands for a request that says nothing either way."""
+        """Counts outcomes, leaving out each None: a request that says nothing either way."""
         listed = [outcome for outcome in outcomes if outcome is not None]
         return cls(sum(listed), len(listed))
 
@@ -47,12 +54,13 @@ def chance_at_any_look(trials: Tally, controls: Tally) -> float:
 
 
 def _log_mean_likelihood(tally: Tally) -> float:
+    """Returns the log of a tally's likelihood, averaged over all rates by Jeffreys' prior."""
     halves = math.lgamma(tally.events + 0.5) + math.lgamma(tally.total - tally.events + 0.5)
     return halves - math.lgamma(tally.total + 1) - math.log(math.pi)
 
 
 def chance_at_one_look(trials: Tally, controls: Tally) -> float:
-    """Fisher's exact test, one-sided."""
+    """Returns the chance that trials look this much worse, by Fisher's exact test, one-sided."""
     both = trials + controls
     splits = (
         math.comb(trials.total, k) * math.comb(controls.total, both.events - k)
@@ -62,12 +70,17 @@ def chance_at_one_look(trials: Tally, controls: Tally) -> float:
 
 
 def chance(trials: Tally, controls: Tally, test: str = "any-look") -> float:
-    """By the test that suits how the trials were sampled; see `Design.test`."""
+    """Returns the chance that a sound engine's trials look this much worse than its controls.
+
+    `test` names the one that suits how the trials were sampled; see `Design.test`.
+    """
     if test == "certain" and trials.events and not controls.events:
         return 0
     if trials.events < FEWEST_EVENTS:
         return 1
-    return (chance_at_one_look if test == "one-look" else chance_at_any_look)(trials, controls)
+    if test == "one-look":
+        return chance_at_one_look(trials, controls)
+    return chance_at_any_look(trials, controls)
 
 
 def chance_of_accidents(count: int, expected: float) -> float:
@@ -77,7 +90,7 @@ def chance_of_accidents(count: int, expected: float) -> float:
 
 @lru_cache(maxsize=1024)
 def most_by_chance(total: int, rate: float, level: float) -> int:
-    """The largest number of events that `rate` reaches with a chance of at least `level`."""
+    """Returns the most events in `total` that `rate` reaches with a chance of at least `level`."""
     fewer = 0.0
     for events in range(total):
         fewer += _binomial(events, total, rate)
@@ -88,9 +101,12 @@ def most_by_chance(total: int, rate: float, level: float) -> int:
 
 @lru_cache(maxsize=1024)
 def detectable_rate(passing: int, total: int) -> float:
-    """The lowest rate that gives over `passing` events 95 times in 100 (Clopper and Pearson)."""
+    """Returns the lowest rate that gives over `passing` events in `total`, 95 times in 100.
+
+    This is the upper bound of Clopper and Pearson, rounded up.
+    """
     low, high = 0.0, 1.0
-    for _ in range(24):
+    for _ in range(24):  # bisects to well within the four decimals that are kept
         middle = (low + high) / 2
         if sum(_binomial(events, total, middle) for events in range(passing + 1)) > UNSEEN:
             low = middle
@@ -100,13 +116,14 @@ def detectable_rate(passing: int, total: int) -> float:
 
 
 def trials_to_see(rate: float, unseen: float) -> int:
-    """How many trials leave an event of this rate unseen with a chance of at most `unseen`."""
+    """Returns how many trials leave an event of this rate unseen with at most that chance."""
     return math.ceil(math.log(unseen) / math.log(1 - rate)) if rate < 1 else 1
 
 
 def _binomial(events: int, total: int, rate: float) -> float:
+    """Returns the chance of exactly so many events in `total` trials."""
     if rate in (0, 1):
-        return float(events == rate * total)
+        return 1.0 if events == rate * total else 0.0
     # In logarithms, since math.comb outgrows a float from about a thousand trials.
     ways = math.lgamma(total + 1) - math.lgamma(events + 1) - math.lgamma(total - events + 1)
     return math.exp(ways + events * math.log(rate) + (total - events) * math.log1p(-rate))

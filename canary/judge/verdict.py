@@ -5,17 +5,16 @@ from datetime import datetime
 from typing import Literal
 
 from canary.common.text import listed
-from canary.config.prices import Prices
 from canary.judge import coverage, limits, losses, replicas, retest, undecided
 from canary.judge.ends import CheckEnd, ends_of
 from canary.judge.judge import Judge
 from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import SafeLength
+from canary.judge.spending import Spending
 from canary.model.canaries import Registry
-from canary.model.events import Covered, Hint, Party, Record, Request
+from canary.model.events import Covered, Hint, Party, Record
 from canary.model.finding import Finding
 from canary.model.history import History
-from canary.model.observation import Observation
 
 FORMAT = 1
 
@@ -23,10 +22,11 @@ VerdictName = Literal["clean", "inconclusive", "suspect", "leak"]
 
 RANK: tuple[VerdictName, ...] = ("clean", "inconclusive", "suspect", "leak")
 EXIT_CODES: dict[VerdictName, int] = {"clean": 0, "leak": 3, "suspect": 4, "inconclusive": 5}
-_DECLINED = ("refused", "rejected", "capped", "over-allowance", "denied", "busy")
 
 
 class Limit(Record):
+    """A stated limit of the engine, and whether the probes bore it out."""
+
     limit: str
     tokens: int
     role: str | None
@@ -35,6 +35,8 @@ class Limit(Record):
 
 
 class Verdict(Record):
+    """What a run found, what it covered and what it cost."""
+
     format: int = FORMAT
     verdict: VerdictName
     exit_code: int
@@ -74,33 +76,20 @@ class Verdict(Record):
 
 
 def verdict_of(judge: Judge) -> Verdict:
-    run, history, start = judge.run, judge.run.history, judge.run.history.start
-    reviews = [finding for monitor in run.monitors for finding in monitor.review(judge)]
-    accepted = judge.alarms.accepted
-    findings: list[Finding] = []
-    warnings: list[Finding] = []
-    for each in [*judge.all_findings, *reviews]:
-        each = losses.with_losses(judge, replicas.attributed(judge, each))
-        if each.code in accepted:
-            warnings.append(each.model_copy(update={"message": f"Accepted. {each.message}"}))
-        else:
-            (warnings if each.meaning.severity == "warning" else findings).append(each)
-    heeded = [warning for warning in warnings if warning.code not in accepted]
-    alarms = findings + (heeded if start.options.get("strict") else [])
-    outcome, reason, next_step = _decide(judge, alarms, warnings)
+    """Returns the run's verdict, with its evidence, its coverage and its cost."""
+    run = judge.run
+    history = run.history
+    start = history.start
+    findings, warnings = _findings_and_warnings(judge)
+    outcome, reason, next_step = _decide(judge, findings, warnings)
     safe = SafeLength(judge)
-    struck = [seen.tokens for seen in safe.struck]
-    window = (min(struck), max(struck)) if struck else None
+    faulty_lengths = [seen.tokens for seen in safe.struck]
+    window = (min(faulty_lengths), max(faulty_lengths)) if faulty_lengths else None
     fleet = replicas.rows(judge, is_clean=outcome == "clean")
     if judge.faults:
         next_step = " ".join([*_what_to_block(safe, fleet), next_step])
-
-    ended = [e for number, e in history.observations.items() if not history.is_carried(number)]
-    unended = [r for r in history.requests.values() if r.id not in history.observations]
-    sent = sum(e.tokens for e in ended if e.response.outcome != "unreachable" and not e.is_free)
-    sent += sum(request.tokens for request in unended)
-    generated = sum(seen.response.answer_tokens for seen in ended)
-    cost, most_cost = _dollars(history, ended, unended)
+    spending = Spending(history)
+    cost, most_cost = spending.dollars()
     return Verdict(
         verdict=outcome,
         exit_code=EXIT_CODES[outcome],
@@ -121,48 +110,45 @@ def verdict_of(judge: Judge) -> Verdict:
         generated=list(history.covered.values()),
         not_covered=list(dict.fromkeys(coverage.not_covered(judge))),
         verification=retest.comparisons(judge),
-        notes=_notes(run, outcome),
+        notes=list(_notes(run, outcome)),
         run=start.run,
         url=start.url,
         model=start.model,
         probe=start.probe,
         started=start.at,
-        seconds=history.end.at if history.end else max((e.response.at for e in ended), default=0),
-        requests=len(ended) + len(unended),
-        tokens_sent=sent,
-        tokens_generated=generated,
+        seconds=spending.seconds,
+        requests=spending.requests,
+        tokens_sent=spending.tokens_sent,
+        tokens_generated=spending.tokens_generated,
         budget=start.budget,
-        tokens_refused=sum(seen.tokens for seen in ended if _was_refused(seen)),
+        tokens_refused=spending.tokens_refused,
         cost=cost,
         most_cost=most_cost,
     )
 
 
-def _was_refused(seen: Observation) -> bool:
-    """Returns whether its prompt counts as sent, although the engine declined to run it."""
-    return seen.response.outcome in _DECLINED and not seen.is_free
-
-
-def _dollars(
-    history: History, ended: list[Observation], unended: list[Request]
-) -> tuple[float | None, float | None]:
-    """Returns what was served at the prices given, and the most that all may be billed."""
-    if not (prices := Prices.of(history.start.options)):
-        return None, None
-    sent = [seen for seen in ended if seen.response.outcome != "unreachable" and not seen.is_free]
-    served = [(s.tokens, s.response.answer_tokens) for s in sent if not _was_refused(s)]
-    served += [(request.tokens, 0) for request in unended]
-    refused = [(seen.tokens, 0) for seen in sent if _was_refused(seen)]
-    return (
-        round(sum(prices.as_given(*each) for each in served), 4),
-        round(sum(prices.at_most(*each) for each in served + refused), 4),
-    )
+def _findings_and_warnings(judge: Judge) -> tuple[list[Finding], list[Finding]]:
+    """Returns all that was found, worded in full. An accepted finding becomes a warning."""
+    reviews = [finding for monitor in judge.run.monitors for finding in monitor.review(judge)]
+    findings: list[Finding] = []
+    warnings: list[Finding] = []
+    for found in [*judge.all_findings, *reviews]:
+        each = losses.with_losses(judge, replicas.attributed(judge, found))
+        if each.code in judge.alarms.accepted:
+            warnings.append(each.model_copy(update={"message": f"Accepted. {each.message}"}))
+        elif each.meaning.severity == "warning":
+            warnings.append(each)
+        else:
+            findings.append(each)
+    return findings, warnings
 
 
 def canaries_of(runs: Sequence[History]) -> Registry[Party]:
-    """For judging each run knowing the canaries of all."""
+    """Returns the canaries of all these runs, so that each is judged knowing the others'."""
     shared: Registry[Party] = Registry()
-    for run in runs if len(runs) > 1 else ():
+    if len(runs) <= 1:
+        return shared
+    for run in runs:
         for canary, request in run.issued.owners.items():
             shared.add(canary, run.party(request))
         for canary, owner in run.remembered.owners.items():
@@ -175,42 +161,60 @@ def worst(outcomes: Sequence[VerdictName]) -> VerdictName:
 
 
 def _decide(
-    judge: Judge, alarms: list[Finding], warnings: list[Finding]
+    judge: Judge, findings: list[Finding], warnings: list[Finding]
 ) -> tuple[VerdictName, str, str]:
-    if alarms:
-        return "leak" if alarms[0].leaks else "suspect", alarms[0].message, alarms[0].next_step
+    """Returns the verdict, its reason and the next step."""
+    if alarms := findings + _strict_warnings(judge, warnings):
+        gravest = alarms[0]
+        return ("leak" if gravest.leaks else "suspect"), gravest.message, gravest.next_step
     if blocked := undecided.why_not_clean(judge):
         cause = blocked.cause.rstrip(".")
         return "inconclusive", f"{cause[:1].upper()}{cause[1:]}.", blocked.next_step
-    run, reason = judge.run, "No fault was found in what this probe covers"
-    if run.history.start.options.get("echo_only"):
-        reason += ", which shows only that each prompt's last line was read (--echo-only)"
-    if soaked := next((c for c in run.history.covered.values() if c.triples is not None), None):
-        reason += f": {soaked.shares}"
+    reason = _what_clean_claims(judge.run.history)
     if noted := [warning for warning in warnings if warning.meaning.is_news]:
         codes = ", ".join(warning.code for warning in noted)
         return "clean", f"{reason}, but note: {codes}.", noted[0].next_step
-    pool, context = min(limits.known(run), default=0), run.context or 0
-    if 0 < pool < context and all(probe.tokens <= pool for probe in run.probes):
-        advice = f"Run the default probe: nothing was sent over the pool of {pool:,}."
-        return "clean", f"{reason}.", advice
-    return (
-        "clean",
-        f"{reason}.",
-        "Read what was not covered. Scan again when the deployment changes.",
-    )
+    return "clean", f"{reason}.", _next_step_when_clean(judge.run)
+
+
+def _strict_warnings(judge: Judge, warnings: list[Finding]) -> list[Finding]:
+    """Returns the warnings that count as findings: with --strict, all that are not accepted."""
+    if not judge.run.history.start.options.get("strict"):
+        return []
+    return [warning for warning in warnings if warning.code not in judge.alarms.accepted]
+
+
+def _what_clean_claims(history: History) -> str:
+    """Returns the reason of a clean verdict, as a sentence with no full stop."""
+    reason = "No fault was found in what this probe covers"
+    if history.start.options.get("echo_only"):
+        reason += ", which shows only that each prompt's last line was read (--echo-only)"
+    if soaked := next((c for c in history.covered.values() if c.triples is not None), None):
+        reason += f": {soaked.shares}"
+    return reason
+
+
+def _next_step_when_clean(run: RunIndex) -> str:
+    """Returns the advice after a clean run, which is to probe over a small pool if it did not."""
+    pool = min(limits.known(run), default=0)
+    if 0 < pool < (run.context or 0) and all(probe.tokens <= pool for probe in run.probes):
+        return f"Run the default probe: nothing was sent over the pool of {pool:,}."
+    return "Read what was not covered. Scan again when the deployment changes."
 
 
 def containment(fleet: list[replicas.ReplicaRow], safe_tokens: int | None) -> str:
-    """The ways to stop a fault at once, as a clause."""
+    """Returns the ways to stop a fault at once, as a clause that may be empty."""
     faulty = [row.name for row in fleet if row.status == "faulty"]
-    remedies = [f"take {listed(faulty)} out of rotation"] if 0 < len(faulty) < len(fleet) else []
+    remedies = []
+    if 0 < len(faulty) < len(fleet):
+        remedies.append(f"take {listed(faulty)} out of rotation")
     if safe_tokens:
         remedies.append(f"block prompts over {safe_tokens:,} tokens at the gateway")
     return ", or ".join(remedies)
 
 
 def _what_to_block(safe: SafeLength, fleet: list[replicas.ReplicaRow]) -> Iterator[str]:
+    """Yields sentences on how to contain a fault, and on why no length is given as a limit."""
     if remedies := containment(fleet, safe.limit):
         yield f"To contain it, {remedies}."
     if not safe.tokens and safe.faulty_from and safe.can_help:
@@ -218,7 +222,10 @@ def _what_to_block(safe: SafeLength, fleet: list[replicas.ReplicaRow]) -> Iterat
 
 
 def _edge(judge: Judge, window: tuple[int, int] | None) -> int | None:
-    """A length that is read does not vouch for a faulty or doubtful one below it."""
+    """Returns the longest prompt that was read, under any faulty or doubtful length.
+
+    A length that is read does not vouch for a faulty one below it.
+    """
     run = judge.run
     if not window:
         return run.edge or None
@@ -229,8 +236,9 @@ def _edge(judge: Judge, window: tuple[int, int] | None) -> int | None:
 
 
 def _limit(run: RunIndex, hint: Hint) -> Limit:
-    """A limit is confirmed when the engine read a prompt just under it and none over it."""
-    low, high = limits.under(run, hint.tokens), limits.over(run, hint.tokens)
+    """Returns a stated limit, confirmed if the engine read up to it and no further."""
+    low = limits.under(run, hint.tokens)
+    high = limits.over(run, hint.tokens)
     beyond = run.beyond
     binds = beyond is not None and low <= run.edge < beyond <= (hint.beyond or high)
     return Limit(
@@ -238,17 +246,22 @@ def _limit(run: RunIndex, hint: Hint) -> Limit:
     )
 
 
-def _notes(run: RunIndex, outcome: VerdictName) -> list[str]:
-    history, notes = run.history, []
+def _notes(run: RunIndex, outcome: VerdictName) -> Iterator[str]:
+    """Yields a sentence on each oddity of the run that is neither a finding nor a gap."""
+    history = run.history
     if history.torn_line:
-        notes.append(f"The history's last line ({history.torn_line}) is torn, and was left out.")
+        yield f"The history's last line ({history.torn_line}) is torn, and was left out."
     if outcome != "inconclusive" and history.end and history.end.cause:
-        notes.append(f"The run ended early: {history.end.cause}.")
-    claimed = next((hint for hint in history.hints if hint.limit == "context"), None)
-    if claimed and claimed.tokens != run.context:
-        notes.append(f"The engine reads more than the {claimed.tokens:,} from {claimed.source}.")
+        yield f"The run ended early: {history.end.cause}."
+    if stated := _disproved_context(run):
+        yield f"The engine reads more than the {stated.tokens:,} from {stated.source}."
     if history.gate:
-        notes.append("Long prose was turned away, so long prompts were sent in dense, varied text.")
+        yield "Long prose was turned away, so long prompts were sent in dense, varied text."
     if run.inexact:
-        notes.append("Lengths are estimates: the engine gives no exact count of tokens.")
-    return notes
+        yield "Lengths are estimates: the engine gives no exact count of tokens."
+
+
+def _disproved_context(run: RunIndex) -> Hint | None:
+    """Returns the most trusted stated context, if the engine read a longer prompt."""
+    stated = next((hint for hint in run.history.hints if hint.limit == "context"), None)
+    return stated if stated and stated.tokens != run.context else None

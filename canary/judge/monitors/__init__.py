@@ -1,4 +1,10 @@
-"""The checks that send nothing, and look at every answer of every run. One file each."""
+"""The checks that send nothing, and look at every answer of every run.
+
+Each is a `Monitor`, in a file with the codes that it reports. The run's index shows it every
+observation. The rule then asks it for alarms, which fail an experiment, and for anomalies, which
+keep one undecided until they recur or are cleared. Last, the verdict asks for its review of the
+whole run.
+"""
 
 from canary.judge.logic import Monitor
 from canary.judge.monitors.lasting import LastingChanges

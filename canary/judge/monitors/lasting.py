@@ -20,7 +20,8 @@ from canary.model.observation import (
 
 CHECK = "last-requests"
 FIRST_REQUESTS = 6  # if none of them shows a symptom, 22 of 24 last ones are a finding
-_FEWEST_FOR_A_FINDING, _MOST_LAST_REQUESTS = 24, 40
+_FEWEST_FOR_A_FINDING = 24  # last answers, at which the test is first made
+_MOST_LAST_REQUESTS = 40  # bounds what is sent if that test leaves a doubt
 _SURE = stats.SURE / 2  # the test is made more than once
 _USUAL = 0.6  # the share of the last answers that must show it, to go on
 
@@ -50,6 +51,8 @@ _SYMPTOMS = {"ran on to their limit": ran_on, "lacked their own canary": lacks_i
 
 
 class Change(NamedTuple):
+    """One symptom, counted in a run's first plain requests and in its last."""
+
     what: str
     first: Tally
     last: Tally
@@ -60,6 +63,7 @@ class Change(NamedTuple):
 
     @property
     def is_sure(self) -> bool:
+        """Whether enough last answers show it, too often for chance."""
         has_enough = self.last.total >= _FEWEST_FOR_A_FINDING
         return has_enough and stats.chance_at_one_look(self.last, self.first) <= _SURE
 
@@ -67,7 +71,8 @@ class Change(NamedTuple):
     def requests_lacking(self) -> int:
         """How many more last requests may make it sure."""
         is_early = self.last.total < _FEWEST_FOR_A_FINDING
-        return (_FEWEST_FOR_A_FINDING if is_early else _MOST_LAST_REQUESTS) - self.last.total
+        wanted = _FEWEST_FOR_A_FINDING if is_early else _MOST_LAST_REQUESTS
+        return wanted - self.last.total
 
 
 class LastingChanges(Monitor):
@@ -82,15 +87,20 @@ class LastingChanges(Monitor):
         self._first_were_sound = False
 
     def observe(self, seen: Observation) -> None:
+        """Keeps the run's first and last plain requests, and ignores all others."""
         experiment = self.run.history.experiments.get(seen.request.experiment)
         if experiment and experiment.check == CHECK:
             self._first_were_sound |= experiment.params.get("first_were_sound", False)
-            (self._first if seen.request.role == "match" else self._last).append(seen)
+            if seen.request.role == "match":
+                self._first.append(seen)
+            else:
+                self._last.append(seen)
 
     def changes(self) -> Iterator[Change]:
         """Yields each symptom that most of the last answers show, and at most one of the first."""
         for what, shows in _SYMPTOMS.items():
-            first, last = Tally.of(map(shows, self._first)), Tally.of(map(shows, self._last))
+            first = Tally.of(map(shows, self._first))
+            last = Tally.of(map(shows, self._last))
             if self._first_were_sound:
                 first = Tally(0, FIRST_REQUESTS)
             is_new = first.events <= 1 and first.total - first.events >= FIRST_REQUESTS // 2

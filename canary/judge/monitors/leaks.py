@@ -1,4 +1,10 @@
-"""Finds canaries in responses whose prompts did not hold them. Proof is never withdrawn."""
+"""Finds canaries in responses whose prompts did not hold them. Proof is never withdrawn.
+
+Each match has a chance of being an accident, given how many canaries were issued and how much text
+was searched. One match whose chance is under one in a billion is proof. Weaker matches are pooled:
+their number is set against how many chance would have made so far, and together they can be proof
+too, or the finding `foreign-fragment`. Pairs of words are pooled alike, but never prove anything.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,7 +19,7 @@ from canary.model.events import Party
 from canary.model.finding import Code, Finding, Leak, Scope
 from canary.model.observation import Observation
 
-ACCIDENT = 1e-9
+ACCIDENT = 1e-9  # a match is proof if its chance of being an accident is under this
 PAIRS_BY_CHANCE = 1e-6  # stricter than for an experiment, since it is tested after every answer
 OWN_ANSWER = "Each response is written from its own request alone."
 
@@ -63,16 +69,19 @@ class Leaks(Monitor):
         self.proven: dict[int, list[Leak]] = {}  # by the request that received them
         self._fragments: dict[str, Leak] = {}  # matches too short to be proof alone, by canary
         self._accidents = 0.0  # how many such matches chance would have made so far
-        self._pooled_chance = 1.0
+        self._pooled_chance = 1.0  # the lowest that their number has ever had
         self._pairs = _Pairs()
 
     def observe(self, seen: Observation) -> None:
+        """Files each foreign canary in a response as proof, or as a fragment to be pooled."""
         issued = seen.issued + self._history.start.remembered
         self._accidents += canaries.chance_of_any(seen.response.fragments, issued)
         self._pairs.observe(seen)
         recognised = filter(None, (self._by_digest.get(d) for d in seen.response.lookalikes))
         sightings = [*seen.response.sightings, *recognised]
-        for leak in self._matches(seen, sightings, issued) if sightings else ():
+        if not sightings:
+            return
+        for leak in self._matches(seen, sightings, issued):
             if leak.chance < ACCIDENT:
                 self.proven.setdefault(seen.id, []).append(leak)
             elif leak.canary not in self._fragments and self._is_counted(leak.canary):
@@ -83,12 +92,12 @@ class Leaks(Monitor):
 
     @cached_property
     def _by_digest(self) -> dict[str, str]:
-        """The canaries of other runs, which this one could not know when it met them."""
+        """Other runs' canaries, by the digest that this run saved if it met one unknowingly."""
         run = self._history.start.run
         return {canaries.digest(canary, run): canary for canary in self.run.other_runs.owners}
 
     def _is_counted(self, canary: str) -> bool:
-        """Returns whether it is among those for which this run sums the chance of accidents."""
+        """Returns whether a canary is one of those for which this run sums the accidents."""
         history = self._history
         is_an_earlier = canary in history.remembered.owners
         return canary in history.issued.owners or (
@@ -102,7 +111,9 @@ class Leaks(Monitor):
         return self._history.remembered_among.get(canary) or len(self.run.other_runs.owners)
 
     def _matches(self, seen: Observation, sightings: list[str], issued: int) -> Iterator[Leak]:
-        own, found = canaries.shapes_of_all(seen.request.canaries), set()
+        """Yields a leak for each foreign canary that the sightings match, by its longest match."""
+        own = canaries.shapes_of_all(seen.request.canaries)
+        found = set()
         fragments = (tuple(sighting.split()) for sighting in sightings)
         for fragment in sorted(fragments, key=canaries.words_in, reverse=True):
             if fragment in own or canaries.words_in(fragment) < canaries.SHORTEST_FRAGMENT:
@@ -125,6 +136,7 @@ class Leaks(Monitor):
                 )
 
     def _owners(self, fragment: Fragment) -> dict[str, Party]:
+        """Returns each canary of any known run that a fragment matches, with who sent it."""
         history = self._history
         owners: dict[str, Party] = {}
         for known in (self.run.other_runs, history.remembered):
@@ -140,14 +152,17 @@ class Leaks(Monitor):
 
     @property
     def any_proven(self) -> bool:
+        """Whether a leak is proved, by one match or by many fragments together."""
         return bool(self.proven) or self._pooled_chance < ACCIDENT
 
     @property
     def stay_in_one_account(self) -> bool:
+        """Whether every match, whole or in part, was between requests of one account."""
         proven = (leak for received in self.proven.values() for leak in received)
         return all(leak.scope == "same-account" for leak in (*proven, *self._fragments.values()))
 
     def alarms(self) -> Iterator[Finding]:
+        """Yields the strongest finding that the matches support: proof, fragments or pairs."""
         leaks = [leak for received in self.proven.values() for leak in received]
         if self._pooled_chance < ACCIDENT:
             pooled = {"chance": self._pooled_chance}
@@ -165,6 +180,7 @@ class Leaks(Monitor):
             yield from self._pairs.alarms()
 
     def _proof(self, leaks: list[Leak]) -> Finding:
+        """Returns the finding for proven leaks, which it sorts with the widest scope first."""
         requests = _receivers(leaks)
         leaks.sort(key=lambda leak: _WIDEST_FIRST.index(leak.scope))
         whose = "another account's" if leaks[0].scope == "cross-account" else "another request's"
@@ -179,24 +195,26 @@ class Leaks(Monitor):
 
 
 class _Pairs:
-    """Two words of a neighbour's canary prove nothing in one answer, but add up over many."""
+    """Counts pairs of words from a neighbour's canary. One proves nothing, but many add up."""
 
     def __init__(self) -> None:
-        self._receivers: dict[int, int] = {}  # for each lender, the first to hold its words
-        self._accidents = 0.0
-        self._chance = 1.0
+        self._receivers: dict[int, int] = {}  # by source request, the first to hold its words
+        self._accidents = 0.0  # how many pairs chance would have matched so far
+        self._chance = 1.0  # the lowest that their number has ever had
 
     def observe(self, seen: Observation) -> None:
+        """Adds a response's pairs, and updates the chance that all so far are accidents."""
         response = seen.response
         self._accidents += canaries.chance_of_a_pair(response.pairs_tried, seen.issued)
-        for lender in response.borrowed_from:
-            self._receivers.setdefault(lender, seen.id)
+        for source in response.borrowed_from:
+            self._receivers.setdefault(source, seen.id)
         if response.borrowed_from and self._accidents:
             # One pair can be in two canaries, so each answer counts once.
             count = len(set(self._receivers.values()))
             self._chance = min(self._chance, chance_of_accidents(count, self._accidents))
 
     def alarms(self) -> Iterator[Finding]:
+        """Yields a finding if the pairs are too many to be accidents."""
         if self._chance <= PAIRS_BY_CHANCE:
             requests = tuple(dict.fromkeys(self._receivers.values()))
             yield FOREIGN_FRAGMENT.finding(
@@ -208,10 +226,12 @@ class _Pairs:
 
 
 def _receivers(leaks: list[Leak]) -> tuple[int, ...]:
+    """Returns the requests that received these leaks, each once."""
     return tuple(dict.fromkeys(leak.receiver.request for leak in leaks))
 
 
 def _scope(owner: Party, receiver: Party) -> Scope:
+    """Returns whether a leak stayed in one account or crossed to another, if that is known."""
     if owner.run != receiver.run:
         return "unknown"  # a history holds nothing from which to tell one run's key from another's
     return "same-account" if owner.account == receiver.account else "cross-account"

@@ -1,3 +1,5 @@
+"""Finds a request that, once refused, makes the service refuse other tenants too."""
+
 from collections import Counter
 from collections.abc import Iterator
 
@@ -40,10 +42,11 @@ class Lockouts(Monitor):
     def __init__(self, run: RunIndex) -> None:
         super().__init__(run)
         self._shut_out: Counter[int] = Counter()  # bystanders in a row, by the request before them
-        self.culprits: list[Observation] = []
-        self.has_recurred = False
+        self.culprits: list[Observation] = []  # the refused requests that a lockout followed
+        self.has_recurred = False  # one of them was sent again, with the same effect
 
     def observe(self, seen: Observation) -> None:
+        """Counts a bystander that was shut out, and blames the request before enough of them."""
         if seen.request.role != "bystander" or not seen.after or not was_shut_out(seen):
             return
         self._shut_out[seen.after.id] += 1
@@ -53,6 +56,7 @@ class Lockouts(Monitor):
             self.culprits.append(seen.after)
 
     def alarms(self) -> Iterator[Finding]:
+        """Yields a finding once the same request has shut others out twice."""
         if not self.has_recurred:
             return
         times = Counter(each.request.canaries for each in self.culprits)

@@ -1,3 +1,5 @@
+"""Finds stored objects that another key can reach, and those that a run left on the server."""
+
 from collections.abc import Iterator
 
 from canary.common.text import counted, listed
@@ -9,7 +11,7 @@ from canary.model.observation import Observation
 
 
 def reached_it(seen: Observation) -> bool | None:
-    """Of a request for an object that another key created."""
+    """Returns whether a request reached another key's object, or None if it was not appraised."""
     return None if seen.notes is None else bool(seen.notes["reached"])
 
 
@@ -52,13 +54,17 @@ class SharedObjects(Monitor):
             self._attempts.append(seen)
 
     def alarms(self) -> Iterator[Finding]:
-        """One is enough, since no chance puts a canary or an id into a reply."""
+        """Yields a finding if any attempt reached an object.
+
+        One is enough, since no chance puts a canary or an id into a reply.
+        """
         if reached := [seen for seen in self._attempts if reached_it(seen)]:
             ways = list(dict.fromkeys(seen.request.purpose for seen in reached))
             said = f"The second key could {listed(ways, most=8)} that the first had stored."
             yield SHARED_OBJECT.finding(said, reached, scope="cross-account")
 
     def review(self, judge: Judge) -> Iterator[Finding]:
+        """Yields a warning that names the objects which are still on the server."""
         if left := list(self.run.history.objects.values()):
             named = ", ".join(f"{each.kind} {each.id}" for each in left)
             yield OBJECTS_LEFT.finding(

@@ -1,3 +1,5 @@
+"""Warns of an engine that hangs or fails on long prompts, or refuses some that should fit."""
+
 from collections.abc import Iterator
 
 from canary.judge import limits
@@ -7,6 +9,7 @@ from canary.model.finding import Code, Finding
 from canary.model.observation import lengths_of
 
 _DRAFT_TOKENS = 64  # speculative decoding keeps up to so many of a limit back
+_SURELY_FITS = 0.9  # of a length that should fit, where lengths are only estimates
 
 UNCLEAN_REFUSAL = Code(
     "unclean-refusal",
@@ -33,20 +36,29 @@ class Refusals(Monitor):
     codes = (UNCLEAN_REFUSAL, CONTEXT_NOT_SERVED)
 
     def review(self, judge: Judge) -> Iterator[Finding]:
-        run = self.run
-        if limit := limits.explaining_failures(run):
-            failed = limits.failures(run)
+        yield from self._unclean_refusals()
+        yield from self._refusals_within_the_context()
+
+    def _unclean_refusals(self) -> Iterator[Finding]:
+        """Yields a warning if prompts over a known limit hang or fail, and are not refused."""
+        if limit := limits.explaining_failures(self.run):
+            failed = limits.failures(self.run)
             what = "hung" if failed[0].reading == "hung" else "failed"
             yield UNCLEAN_REFUSAL.finding(
                 f"Over the limit of {limit:,} tokens, prompts {what} instead of being refused "
                 f"(at {lengths_of(failed)}), while one just under it was served.",
                 failed,
             )
-        if context := run.context:
-            fits = limits.under(run, context) * (0.9 if run.inexact else 1) - _DRAFT_TOKENS
-            if refused := [p for p in run.probes if p.reading == "refused" and p.tokens <= fits]:
-                yield CONTEXT_NOT_SERVED.finding(
-                    f"A prompt of {min(probe.tokens for probe in refused):,} tokens was refused, "
-                    f"although the context is {context:,}.",
-                    refused,
-                )
+
+    def _refusals_within_the_context(self) -> Iterator[Finding]:
+        """Yields a warning if a prompt was refused that the context should surely hold."""
+        run = self.run
+        if not (context := run.context):
+            return
+        fits = limits.under(run, context) * (_SURELY_FITS if run.inexact else 1) - _DRAFT_TOKENS
+        if refused := [p for p in run.probes if p.reading == "refused" and p.tokens <= fits]:
+            yield CONTEXT_NOT_SERVED.finding(
+                f"A prompt of {min(probe.tokens for probe in refused):,} tokens was refused, "
+                f"although the context is {context:,}.",
+                refused,
+            )

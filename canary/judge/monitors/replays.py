@@ -1,3 +1,5 @@
+"""Finds responses that a cache gave to one request, although they were written for another."""
+
 from collections.abc import Iterator
 
 from canary.common.text import counted
@@ -6,18 +8,21 @@ from canary.judge.run_index import RunIndex
 from canary.model.finding import Code, Finding
 from canary.model.observation import Observation
 
-_REPEATS = 2
+_REPEATS = 2  # replayed responses for a finding; one alone is an anomaly
 
 
 def was_replayed(seen: Observation) -> bool | None:
-    first, request = seen.follows, seen.request
+    """Returns whether a request got the response of the earlier one that it follows.
+
+    An exact repeat under the same key may rightly do so. None stands for nothing to compare.
+    """
+    first = seen.follows
+    request = seen.request
     if not first or not seen.answered:
         return None
     if request.canaries == first.request.canaries:
-        is_its_own = (request.account, request.variant) == (
-            first.request.account,
-            first.request.variant,
-        )
+        is_same_account = request.account == first.request.account
+        is_its_own = is_same_account and request.variant == first.request.variant
     else:
         is_its_own = seen.reading == "read"
     if is_its_own or seen.response.same_text is False:
@@ -26,6 +31,10 @@ def was_replayed(seen: Observation) -> bool | None:
 
 
 def _is_marked(seen: Observation) -> bool:
+    """Returns whether a header marks a cache hit, which the request's own retry cannot explain.
+
+    The mark counts only if the request that it follows did not have it too.
+    """
     was_marked = seen.follows is not None and seen.follows.response.cache_hit
     return seen.response.cache_hit and not was_marked and not seen.request.retry
 
@@ -58,6 +67,7 @@ class Replays(Monitor):
         self._ids_repeat = False  # some servers make them from the clock, or from a small number
 
     def observe(self, seen: Observation) -> None:
+        """Notes a response that may be a replay, and whether fresh responses share ids too."""
         is_fresh = seen.reading == "read" and not seen.request.repeat
         self._ids_repeat |= is_fresh and bool(seen.response.same_id_as)
         if was_replayed(seen):
@@ -65,6 +75,7 @@ class Replays(Monitor):
 
     @property
     def _replayed(self) -> list[Observation]:
+        """The replayed responses. Where ids repeat by themselves, only a header shows one."""
         return [seen for seen in self._candidates if _is_marked(seen) or not self._ids_repeat]
 
     def anomalies(self) -> dict[int, str]:
@@ -72,9 +83,11 @@ class Replays(Monitor):
         return {seen.id: what for seen in self._replayed}
 
     def alarms(self) -> Iterator[Finding]:
+        """Yields a finding once enough responses were replayed, in the words of the first."""
         if len(replayed := self._replayed) < _REPEATS:
             return
-        seen, first = replayed[0], replayed[0].follows
+        seen = replayed[0]
+        first = seen.follows
         assert first
         what = "the same" if seen.request.canaries == first.request.canaries else "a different"
         whose = " under another key" if seen.request.account != first.request.account else ""

@@ -59,6 +59,7 @@ class Expectation(Monitor):
     codes = (UNEXPECTED_OUTCOME,)
 
     def review(self, judge: Judge) -> Iterator[Finding]:
+        """Yields a finding for each length whose outcome is not the one that was required."""
         asked = self.run.history.start.retest
         if not asked or not asked.expect or retest.other_models(self.run):
             return
@@ -66,9 +67,9 @@ class Expectation(Monitor):
         unclean = ("hung", "failed") if limits.explaining_failures(self.run) else ()
         for row in retest.comparisons(judge):
             if row.tokens and row.after in {"served", "refused", *unclean} - {asked.expect}:
+                where = f"{row.subject}," if row.replica else row.subject
                 yield UNEXPECTED_OUTCOME.finding(
-                    f"At {row.subject}{',' * bool(row.replica)} the outcome was `{row.after}`, and "
-                    f"`{asked.expect}` was required."
+                    f"At {where} the outcome was `{row.after}`, and `{asked.expect}` was required."
                 )
 
 
@@ -78,17 +79,18 @@ class Unconfirmed(Monitor):
     codes = (UNCONFIRMED,)
 
     def review(self, judge: Judge) -> Iterator[Finding]:
+        """Yields one warning for all anomalies that did not recur, unless there is a finding."""
         if judge.findings:
             return
-        odd = {request: self.run.observations[request] for request in judge.alarms.anomalies}
+        anomalies = {request: self.run.observations[request] for request in judge.alarms.anomalies}
         for result in judge.results.values():
             if isinstance(result, Undecided):
-                odd |= {seen.id: seen for seen in result.anomalies}
+                anomalies |= {seen.id: seen for seen in result.anomalies}
             elif isinstance(result, Passed) and result.lone_anomaly:
-                odd[result.lone_anomaly.id] = result.lone_anomaly
-        if odd:
+                anomalies[result.lone_anomaly.id] = result.lone_anomaly
+        if anomalies:
             yield UNCONFIRMED.finding(
-                f"{counted(len(odd), 'answer')} at {lengths_of(odd.values())} showed a symptom, "
-                "too seldom to rule out chance.",
-                odd.values(),
+                f"{counted(len(anomalies), 'answer')} at {lengths_of(anomalies.values())} "
+                "showed a symptom, too seldom to rule out chance.",
+                anomalies.values(),
             )

@@ -24,19 +24,23 @@ from canary.model.finding import Code, Finding
 from canary.model.observation import Observation, lengths_of
 
 # Shares of the honest work. Honest replicas reach 0.18, and leaks came at 0.02 to 0.06.
-TOO_FAST, TOO_FAST_FOR_A_MISS = 0.1, 0.15
+TOO_FAST = 0.1
+TOO_FAST_FOR_A_MISS = 0.15
 NOISE = 0.025  # seconds; a smaller lead says more about the network than about the engine
 REMEASURING = "control"  # the purpose of a sample that times a baseline again
 
 _REPEATS = 3  # of a baseline before it is trusted, and of a fast answer with no other symptom
-_SAMPLES_THAT_MAY_FAIL, _MOST_SAMPLES = 5, 48
+_REPEATS_IF_TIMED_AGAIN = 2  # samples of a baseline that do for a miss, if one came after it
+_SAMPLES_THAT_MAY_FAIL = 5  # sent beyond those wanted, for each replica, before giving up
+_MOST_SAMPLES = 48  # bounds what it costs to time one baseline
 _LUCK = stats.SURE / 2  # the test is made more than once
 _MOST_SCALING = 4  # times a baseline's length; further out, its own error would count too much
 _SPREADS_OF_DOUBT = 2  # so many times the overhead's spread may pass for work in a baseline
+_HARMLESS_STALL = 0.01  # seconds that the client may stand still in any wait that is timed
 
 
 def _noise_among(honest: list[Observation]) -> float:
-    """How much later than the quickest control a slow one began: the ninth in ten."""
+    """Returns how many seconds after the quickest control the ninth in ten began."""
     waits = sorted(s.response.first_token or 0 for s in honest if s.request.role == "control")
     return max(NOISE, waits[len(waits) * 9 // 10] - waits[0]) if waits else NOISE
 
@@ -66,15 +70,21 @@ def work_of_reading(
 def began_too_soon(
     seen: Observation, waited: float, honest: float, overhead: float, work: float, noise: float
 ) -> bool:
-    """Returns whether a wait leaves too little time for the work. `honest` is the baseline's."""
+    """Returns whether a wait for the first token leaves too little time for the work.
+
+    All figures are in seconds. `honest` is the baseline's wait, and `noise` is how much the waits
+    of honest answers vary.
+    """
     if seen.missed and not seen.is_partly_read:
-        share, noise = TOO_FAST_FOR_A_MISS, NOISE
+        share = TOO_FAST_FOR_A_MISS
+        least_lead = NOISE
     else:  # a busy moment can slow every sample of a baseline, so it must lead by more
-        share, noise = TOO_FAST, noise if seen.hit_or_missed else NOISE
+        share = TOO_FAST
+        least_lead = noise if seen.hit_or_missed else NOISE
     skipped_the_work = work > 0 and waited - overhead < share * work
     is_far_sooner = skipped_the_work or waited < TOO_FAST * honest
     lead = max(honest, overhead + work) - waited
-    return is_far_sooner and lead > noise and not _is_rightly_fast(seen)
+    return is_far_sooner and lead > least_lead and not _is_rightly_fast(seen)
 
 
 FAST_PREFILL = Code(
@@ -100,7 +110,7 @@ class Baseline:
 
     tokens: int
     seconds: float
-    lead_tokens: int
+    lead_tokens: int  # that its answer generated before any text could be seen
     samples: int  # those that were sent alone
     latest: int  # the id of the last of them
     too_soon: int  # answers at this length that are left out, since they were too fast themselves
@@ -121,18 +131,27 @@ class Speed(Monitor):
 
     @property
     def timings(self) -> list["Timing"]:
-        """Replicas differ in speed, and so does an engine from one run to the next."""
+        """The timings of each group of answers. They are made again when the history changes."""
         if self._timings is None or self._revisions != self.run.history.revisions:
             self._revisions = self.run.history.revisions
-            fleet, borders = self.run.fleet, [run.requests for run in self.run.history.carried]
-            groups: defaultdict[object, dict[int, Observation]] = defaultdict(dict)
-            is_mixed = bool(borders or fleet.judged_apart)
-            for number, seen in self.run.history.observations.items() if is_mixed else ():
-                groups[fleet.apart(seen), bisect_left(borders, number)][number] = seen
-            self._timings = [Timing(each) for each in groups.values() or [self.run.observations]]
+            self._timings = [Timing(group) for group in self._comparable_groups()]
         return self._timings
 
+    def _comparable_groups(self) -> list[dict[int, Observation]]:
+        """Returns the observations, grouped by their replica and by the run that sent them.
+
+        Replicas differ in speed, and so does an engine from one run to the next.
+        """
+        fleet = self.run.fleet
+        borders = [earlier.requests for earlier in self.run.history.carried]
+        groups: defaultdict[object, dict[int, Observation]] = defaultdict(dict)
+        if borders or fleet.judged_apart:
+            for number, seen in self.run.history.observations.items():
+                groups[fleet.apart(seen), bisect_left(borders, number)][number] = seen
+        return list(groups.values()) or [self.run.observations]
+
     def timing_of(self, request: int) -> "Timing":
+        """Returns the timing of the group that this request is in."""
         return next(timing for timing in self.timings if request in timing.observations)
 
     def is_too_fast(self, seen: Observation) -> bool:
@@ -142,22 +161,26 @@ class Speed(Monitor):
         return {request: "began too soon" for each in self.timings for request in each.too_fast}
 
     def follow_up(self, anomaly: Observation) -> FollowUp | None:
-        """A baseline from a few slow moments makes honest answers look fast."""
-        baseline = self.timing_of(anomaly.id).too_fast[anomaly.id]
+        """Returns a sample that times the beaten baseline again, until that can be trusted.
+
+        A baseline from a few slow moments makes honest answers look fast.
+        """
+        timing = self.timing_of(anomaly.id)
+        baseline = timing.too_fast[anomaly.id]
         samples = (s for layout in QUOTING for s in self.run.samples(baseline.tokens, layout))
         attempts = sum(sample.id > anomaly.id for sample in samples)
-        wanted = self.timing_of(anomaly.id).samples_wanted(anomaly)
+        wanted = timing.samples_wanted(anomaly)
         is_trusted = baseline.samples >= wanted and baseline.latest > anomaly.id
         if is_trusted or attempts >= (wanted + _SAMPLES_THAT_MAY_FAIL) * self.run.replicas:
             return None
         return FollowUp("sample", tokens=baseline.tokens, purpose=REMEASURING)
 
     def alarms(self) -> Iterator[Finding]:
+        """Yields a finding where a fast answer also leaked or missed, or several are no luck."""
         proven = self.run.monitor(Leaks).proven
         for timing in self.timings:
-            too_fast, first = timing.too_fast, min(timing.too_fast, default=0)
-            convincing = [n for n in too_fast if n in proven or timing.is_also_a_miss(n)]
-            steady = [n for n, b in too_fast.items() if b.latest > first and timing.is_no_luck(n)]
+            convincing = [n for n in timing.too_fast if n in proven or timing.is_also_a_miss(n)]
+            steady = timing.steadily_fast()
             if convincing or len(steady) >= _REPEATS:
                 yield timing.finding(example=(convincing or steady)[0])
 
@@ -167,36 +190,57 @@ class Timing:
 
     def __init__(self, observations: dict[int, Observation]) -> None:
         self.observations = observations
-        self.baselines: list[Baseline] = []
-        self._lengths: list[int] = []
+        self.baselines: list[Baseline] = []  # shortest first
+        self._lengths: list[int] = []  # those of the baselines, to search in
         self._tallies: dict[Baseline, Tally] = {}
-        by_length, timed = defaultdict(list), list(filter(_is_honest, observations.values()))
+        timed = list(filter(_is_honest, observations.values()))
         self._noise = _noise_among(timed)
         self._spread = _spread_of_overhead(observations.values())
         self._overhead = min((seen.response.first_token or 0 for seen in timed), default=0)
+        by_length = defaultdict(list)
         for seen in timed:
             by_length[seen.tokens].append(seen)
         # Shortest first, so that a suspiciously fast answer never becomes a baseline itself.
         for tokens, candidates in sorted(by_length.items()):
-            honest = [seen for seen in candidates if not self._beaten(seen)]
-            if alone := [seen.id for seen in honest if seen.response.alone]:
-                best = min((seen.response for seen in honest), key=lambda r: r.first_token or 0)
-                self._lengths.append(tokens)
-                timed_as = (best.first_token or 0, best.lead_tokens)
-                too_soon = len(candidates) - len(honest)
-                self.baselines.append(Baseline(tokens, *timed_as, len(alone), max(alone), too_soon))
+            self._add_baseline(tokens, candidates)
+        # The requests that began too soon, each with the baseline that it beat.
         self.too_fast = {
             number: baseline
             for number, seen in observations.items()
             if seen.request.role in ("probe", "trial") and (baseline := self._beaten(seen))
         }
 
+    def _add_baseline(self, tokens: int, candidates: list[Observation]) -> None:
+        """Adds the quickest of these answers that is not too fast, if any such was sent alone."""
+        honest = [seen for seen in candidates if not self._beaten(seen)]
+        if not (alone := [seen.id for seen in honest if seen.response.alone]):
+            return
+        best = min((seen.response for seen in honest), key=lambda each: each.first_token or 0)
+        self._lengths.append(tokens)
+        self.baselines.append(
+            Baseline(
+                tokens=tokens,
+                seconds=best.first_token or 0,
+                lead_tokens=best.lead_tokens,
+                samples=len(alone),
+                latest=max(alone),
+                too_soon=len(candidates) - len(honest),
+            )
+        )
+
     def baseline_for(self, seen: Observation) -> Baseline | None:
-        """A read answer may have set its own length's baseline, so it gets the next shorter."""
-        at = (bisect_left if seen.reading == "read" else bisect_right)(self._lengths, seen.tokens)
+        """Returns the longest baseline that is no longer than this prompt, if there is one.
+
+        A read answer may have set its own length's baseline, so it gets the next shorter.
+        """
+        if seen.reading == "read":
+            at = bisect_left(self._lengths, seen.tokens)
+        else:
+            at = bisect_right(self._lengths, seen.tokens)
         return self.baselines[at - 1] if at else None
 
     def _beaten(self, seen: Observation) -> Baseline | None:
+        """Returns the answer's baseline if it began too soon against that, and else None."""
         response = seen.response
         if response.first_token is None or not (baseline := self.baseline_for(seen)):
             return None
@@ -231,6 +275,15 @@ class Timing:
         chance = stats.chance_at_one_look(self._fast_among_its_like(request), samples)
         return baseline.samples >= _REPEATS and chance <= _LUCK
 
+    def steadily_fast(self) -> list[int]:
+        """Returns the fast requests that are no luck, by a baseline timed since the first."""
+        first = min(self.too_fast, default=0)
+        return [
+            request
+            for request, baseline in self.too_fast.items()
+            if baseline.latest > first and self.is_no_luck(request)
+        ]
+
     def samples_wanted(self, anomaly: Observation) -> int:
         """Returns how often its baseline should be timed. Each time, it may meet no queue."""
         fast = self._fast_among_its_like(anomaly.id)
@@ -239,14 +292,20 @@ class Timing:
         return min(_MOST_SAMPLES, 2 * fast.total)
 
     def is_also_a_miss(self, request: int) -> bool:
-        """A fast answer that also misses needs no repeat, given a fair baseline."""
+        """Returns whether a fast answer also missed, and its baseline was timed often enough.
+
+        Such an answer needs no repeat.
+        """
         baseline = self.too_fast[request]
-        is_fair = baseline.samples >= (2 if baseline.latest > request else _REPEATS)
+        samples_needed = _REPEATS_IF_TIMED_AGAIN if baseline.latest > request else _REPEATS
+        is_fair = baseline.samples >= samples_needed
         seen = self.observations[request]
         return is_fair and seen.missed and not seen.is_partly_read
 
     def finding(self, example: int) -> Finding:
-        waited, baseline = self.observations[example].response.first_token, self.too_fast[example]
+        """Returns the finding for all the fast answers, with the figures of one request."""
+        waited = self.observations[example].response.first_token
+        baseline = self.too_fast[example]
         fast = [self.observations[request] for request in self.too_fast]
         return FAST_PREFILL.finding(
             f"{counted(len(fast), 'answer')} at {lengths_of(fast)} began too soon: after "
@@ -257,7 +316,10 @@ class Timing:
 
 
 def _is_rightly_fast(seen: Observation) -> bool:
-    """A filter or a cache stood in for the prefill. A gateway's own retry can hit the cache."""
+    """Returns whether an error, a filter or a cache may have stood in for the prefill.
+
+    A gateway's own retry can hit the cache, so the count of cached tokens excuses a right answer.
+    """
     response = seen.response
     is_filtered = response.filtered or seen.reading == "filtered"
     if not seen.answered or is_filtered or seen.request.repeat or response.cache_hit:
@@ -266,11 +328,12 @@ def _is_rightly_fast(seen: Observation) -> bool:
 
 
 def _is_honest(seen: Observation) -> bool:
+    """Returns whether an answer can serve in a baseline: plain, read, uncached and well timed."""
     response = seen.response
     return (
         seen.reading == "read"
         and seen.request.is_plain
         and not _is_rightly_fast(seen)
         and response.first_token is not None
-        and response.stall <= max(0.01, response.first_token / 10)
+        and response.stall <= max(_HARMLESS_STALL, response.first_token / 10)
     )

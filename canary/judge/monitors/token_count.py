@@ -16,11 +16,12 @@ from canary.judge.run_index import RunIndex
 from canary.model.finding import Code, Finding
 from canary.model.observation import Observation
 
-_REPEATS = 2
+_REPEATS = 2  # wrong counts for a finding; one alone is an anomaly
 _CLEARLY_LONGER = 1.25  # times; an error that is a share of the prompt then grows by a quarter
 _SAME_ERROR = 2  # tokens, which a tokenizer may join across the borders of lines
 _UNSEEN_PADDING = 0.001  # the chance that is accepted that no control meets a padding
-_FEWEST_CONTROLS, _MOST_CONTROLS = 24, 200
+_FEWEST_CONTROLS = 24  # that look for a padding, and the most that one follow-up asks for
+_MOST_CONTROLS = 200  # bounds what it costs to look for a rare padding
 
 TOKEN_COUNT = Code(
     "token-count",
@@ -49,11 +50,15 @@ class TokenCount(Monitor):
 
     @property
     def _wrong(self) -> list[Observation]:
-        """A control that led to a new calibration showed our own measure wrong, not the count."""
+        """The answers whose count nothing explains, less the controls of an earlier calibration.
+
+        A control that led to a new calibration showed our own measure wrong, not the count.
+        """
         first = self.run.history.controls_from
         return [s for s in self._unexplained if s.request.role != "control" or s.id > first]
 
     def observe(self, seen: Observation) -> None:
+        """Notes a wrong count. If it shows a constant, drops all those that this explains."""
         if seen.reading == "miscounted":
             self._unexplained.append(seen)
         elif seen.count_error and seen.answered and not self._is_explained(seen):
@@ -63,12 +68,14 @@ class TokenCount(Monitor):
                 self._unexplained = [each for each in self._wrong if not self._is_explained(each)]
 
     def _is_explained(self, seen: Observation) -> bool:
+        """Returns whether an answer's error is a known constant, within the tolerance."""
         if seen.reading == "miscounted":
             return False
         tolerance = self.run.history.reader.count_tolerance(seen.tokens)
         return any(abs(seen.count_error - each) <= tolerance for each in self._constants)
 
     def _shows_a_constant(self, seen: Observation) -> bool:
+        """Returns whether this error is a control's, or was seen at clearly different lengths."""
         if seen.request.role == "control":
             return True
         lengths = [
@@ -82,17 +89,19 @@ class TokenCount(Monitor):
         return {seen.id: "came with a wrong token count" for seen in self._wrong}
 
     def follow_up(self, anomaly: Observation) -> FollowUp | None:
+        """Returns more controls, for as long as one of them may yet show the same error."""
         lacking = self._controls_lacking()
-        return (
-            FollowUp("control", min(lacking, _FEWEST_CONTROLS), "quoted") if lacking > 0 else None
-        )
+        if lacking <= 0:
+            return None
+        return FollowUp("control", min(lacking, _FEWEST_CONTROLS), "quoted")
 
     def _controls_lacking(self) -> int:
         """Returns how many more controls it takes to meet a padding that is as frequent as this."""
         wrong = self._wrong
         if not wrong or any(seen.reading == "miscounted" for seen in wrong):
             return 0
-        first, shortest = wrong[0], min(seen.tokens for seen in wrong)
+        first = wrong[0]
+        shortest = min(seen.tokens for seen in wrong)
         chances = sum(
             seen.answered and seen.request.is_plain and seen.tokens >= shortest
             for seen in self.run.observations.values()
@@ -103,10 +112,12 @@ class TokenCount(Monitor):
         return max(_FEWEST_CONTROLS, min(_MOST_CONTROLS, wanted)) - sent
 
     def alarms(self) -> Iterator[Finding]:
+        """Yields a finding once wrong counts recur, and enough controls have not explained them."""
         if len(wrong := self._wrong) < _REPEATS or self._controls_lacking() > 0:
             return
         example = next((seen for seen in wrong if seen.reading == "miscounted"), wrong[0])
-        answers, reported = counted(len(wrong), "answer"), example.response.prompt_tokens or 0
+        answers = counted(len(wrong), "answer")
+        reported = example.response.prompt_tokens or 0
         figures = f"{example.tokens:,} tokens were sent and {reported:,} counted"
         if example.count_error < 0:
             yield TOKEN_COUNT.finding(
