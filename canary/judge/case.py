@@ -69,6 +69,7 @@ class Case:
         trials = run.trials_of(self.experiment)
 
         def most_while_it_ran(seen: Observation) -> int:
+            """Returns the greatest overlap of any trial that began while this one ran."""
             meanwhile = (t for t in trials if seen.request.at <= t.request.at <= seen.response.at)
             return max((t.beside for t in meanwhile if t.was_accepted), default=0)
 

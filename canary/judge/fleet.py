@@ -25,11 +25,13 @@ class Replica(Index):
         self._chosen_controls: dict[Layout, tuple[Observation, list[Observation]]] = {}
 
     def add(self, seen: Observation) -> None:
+        """Files an observation, and keeps the latest address and model that it names."""
         super().add(seen)
         self.address = seen.response.replica_address or self.address
         self.model = seen.response.model or self.model
 
     def matches(self, experiment: int, layout: Layout) -> list[Observation]:
+        """Returns the whole run's matched controls, which all replicas share."""
         return self._run.matches(experiment, layout)
 
     def shared_controls(self, layout: Layout) -> list[Observation]:
@@ -54,6 +56,7 @@ class Replica(Index):
         return own if own_rate < _UNLIKE_THE_REST or self.stands_in else self._of_others(everyones)
 
     def peers_of(self, experiment: Experiment) -> list[Observation]:
+        """Returns the trials that others answered. A stand-in has no peers."""
         return [] if self.stands_in else self._of_others(self._run.trials_of(experiment))
 
     def _of_others(self, observations: list[Observation]) -> list[Observation]:

@@ -81,6 +81,7 @@ def brackets(run: RunIndex) -> list[tuple[int, int]]:
 
 
 def is_over_a_limit(run: RunIndex, tokens: int) -> bool:
+    """Returns whether a prompt of this length exceeds any known pool or context."""
     return any(limit < tokens for limit in known(run))
 
 

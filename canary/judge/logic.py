@@ -129,8 +129,8 @@ class Samples:
 
     def _overran(self, seen: Observation) -> bool:
         """Returns whether it thought to the end of a limit that is enough for most answers."""
-        request, response = seen.request, seen.response
-        if not seen.was_thinking or not response.marked_thinking:
+        request = seen.request
+        if not seen.was_thinking or not seen.response.marked_thinking:
             return False
         answer = answer_tokens_for(request.markers, request.layout)
         return request.max_tokens >= self.run.history.least_output_limit(seen.tokens, answer)

@@ -35,6 +35,7 @@ class RunIndex(Index):
             self.add(seen)
 
     def add(self, seen: Observation) -> None:
+        """Files an observation with its replica and with the run, and shows it to the monitors."""
         if any(seen.id == run.requests + 1 for run in self.history.carried):
             self.fleet.since_new_name = 0  # a new run looks afresh
         self.fleet.add(seen)

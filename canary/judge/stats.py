@@ -105,7 +105,8 @@ def detectable_rate(passing: int, total: int) -> float:
 
     This is the upper bound of Clopper and Pearson, rounded up.
     """
-    low, high = 0.0, 1.0
+    low = 0.0
+    high = 1.0
     for _ in range(24):  # bisects to well within the four decimals that are kept
         middle = (low + high) / 2
         if sum(_binomial(events, total, middle) for events in range(passing + 1)) > UNSEEN:

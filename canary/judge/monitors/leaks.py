@@ -97,7 +97,7 @@ class Leaks(Monitor):
         return {canaries.digest(canary, run): canary for canary in self.run.other_runs.owners}
 
     def _is_counted(self, canary: str) -> bool:
-        """Returns whether a canary is one of those for which this run sums the accidents."""
+        """Returns whether a canary is among those that the sum of expected accidents covers."""
         history = self._history
         is_an_earlier = canary in history.remembered.owners
         return canary in history.issued.owners or (

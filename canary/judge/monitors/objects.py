@@ -50,6 +50,7 @@ class SharedObjects(Monitor):
         self._attempts: list[Observation] = []
 
     def observe(self, seen: Observation) -> None:
+        """Keeps each attempt on a stored object, to be read once it is appraised."""
         if seen.request.role == "trial" and seen.request.parts == ("object",):
             self._attempts.append(seen)
 

@@ -127,6 +127,7 @@ class Speed(Monitor):
         self._revisions = 0
 
     def observe(self, seen: Observation) -> None:
+        """Drops the timings, since any answer may change a baseline."""
         self._timings = None
 
     @property
