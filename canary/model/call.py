@@ -25,6 +25,7 @@ class Part(NamedTuple):
 
     @classmethod
     def of(cls, kind: str, text: str) -> Self:
+        """Returns a part that holds this text once."""
         return cls(kind, ((text, 1),))
 
     @property
@@ -64,39 +65,44 @@ class BodyField(NamedTuple):
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win. Objects are merged, field by field."""
+    """Returns the layers as one mapping, in which later ones win. Objects merge field by field."""
     result: dict[str, Any] = {}
     for layer in layers:
         for name, value in layer.items():
-            both = name in result and isinstance(value, dict) and isinstance(result[name], dict)
-            result[name] = merged(result[name], value) if both else value
+            are_objects = isinstance(value, dict) and isinstance(result.get(name), dict)
+            result[name] = merged(result[name], value) if are_objects else value
     return result
 
 
 def slot(number: int) -> str:
-    """Stands for a call's part of that number, in a body."""
+    """Returns the text that stands for a call's part of that number, in a template."""
     return f"\0{number}\0"
 
 
 @dataclass(frozen=True)
 class Call:
+    """One request that a check wants sent, in terms that fit any API.
+
+    `events.Request` is what a history keeps of it.
+    """
+
     parts: tuple[Part, ...]
-    canaries: tuple[str, ...]
-    tokens: int
+    canaries: tuple[str, ...]  # those that its parts hold
+    tokens: int  # of its prompt, as the engine is expected to count them
     layout: Layout = "quoted"
     question: int = 0  # which wording of the open question it asks
     labels: tuple[str, ...] = ()  # the words of each of its markers, in their order
     marker_span: int = 0  # any stretch of so many tokens of its text holds a whole marker
     marker_parts: tuple[str, ...] = ()  # where each marker is in a part of its own, their names
-    op: str = GENERATE
+    op: str = GENERATE  # or SCORE or MANAGE
     expects: Expected = "canary"
-    max_tokens: int | None = None  # by default, the room that calibration found
+    max_tokens: int | None = None  # by default, the output limit that the run has learnt
     stream: bool = True  # where the run streams at all
     sampled: bool = False  # at temperature 1
     cacheable: bool = False  # a cache is invited, and not told to stand aside
     repeat: bool = False  # a cache may rightly know its opening, so it may be quick
     variant: int | None = None  # an index into --variant
-    hang_up: Phase | None = None
+    hang_up: Phase | None = None  # when to close the connection on purpose
     fields: Mapping[str, Any] = field(default_factory=dict)  # more of the body
     headers: Mapping[str, str] = field(default_factory=dict)  # the key and --header win over them
     template: Mapping[str, Any] | None = None  # has a slot for each part, in the dialect's place
@@ -107,8 +113,10 @@ class Call:
     conditions: tuple[str, ...] = ()  # of generated traffic
 
     def but(self, **changes: Any) -> Self:
+        """Returns a copy with these fields changed."""
         return type(self)(**vars(self) | changes)
 
     @property
     def kinds(self) -> tuple[str, ...]:
+        """The kind of each of its parts, in order."""
         return tuple(part.kind for part in self.parts)

@@ -1,4 +1,11 @@
-"""Draws canaries and recognises them, whole or altered, in text."""
+"""Draws canaries and recognises them, whole or altered, in text.
+
+A canary is six different words from a fixed list. A model may garble one, so it is also recognised
+by its *shapes*: with one word dropped or changed, or any four words in a row. A text is cut into
+*fragments*, the runs of list words that could be a shape of some canary, and a `Registry` says
+which issued canaries have that shape. Canaries are drawn uniformly, so the chance of a false match
+can be bounded.
+"""
 
 import hashlib
 import re
@@ -11,8 +18,8 @@ from itertools import chain, compress, count, islice, pairwise
 from typing import Generic, TypeVar
 
 WORDS = tuple(files("canary").joinpath("words.txt").read_text().split())
-LENGTH = 6
-SHORTEST_FRAGMENT = 4
+LENGTH = 6  # words in a canary
+SHORTEST_FRAGMENT = 4  # words
 NEIGHBOURS = 128  # the latest canaries, in which even two words in a row are looked for
 GAP = "_"  # stands for one word that the model changed
 
@@ -20,12 +27,13 @@ _LISTED = frozenset(WORDS)
 # How many different fragments of one canary hold this many of its words; see `shapes`.
 _SHAPES = {4: 3, 5: 10, 6: 1}
 _FRAGMENTS_A_WORD = 7  # that end in it: three runs, and four with a gap
-_BUCKETS = 2**15
+_BUCKETS = 2**15  # of a registry; more take memory, and fewer make each look-up slower
 # Raw JSON spells a line break as a backslash and a letter, which must not join the next word.
 _ESCAPE = re.compile(r"\\(?:[nrt]|u[0-9a-f]{4})")
 _WORD = re.compile(r"[^\W\d_]+")
 _ONLY_LETTERS = "".join(letter if letter.isalpha() else " " for letter in map(chr, range(128)))
-_STRETCH = re.compile(rb"\x01+(?:\x00\x01+)*")  # of list words, with single gaps
+# In a mask with a byte for each word, 1 if it is listed: list words with only single gaps.
+_STRETCH = re.compile(rb"\x01+(?:\x00\x01+)*")
 
 Fragment = tuple[str, ...]
 Pair = tuple[str, str]
@@ -42,13 +50,16 @@ def draw() -> str:
 
 
 def digest(words: str, run: str) -> str:
-    """Lets a run keep six words that may be another run's canary, or may be a customer's."""
+    """Returns a hash of six words, salted with the run's name.
+
+    It lets a run keep words that may be another run's canary, or may be a customer's.
+    """
     return hashlib.blake2b(f"{run} {words}".encode(), digest_size=8).hexdigest()
 
 
 @lru_cache(maxsize=64)
 def shapes(canary: str) -> frozenset[Fragment]:
-    """The canary whole, with one word dropped or changed, and any four words in a row."""
+    """Returns the canary whole, with one word dropped or changed, and any four words in a row."""
     words = tuple(canary.split())
     dropped = {words[:at] + words[at + 1 :] for at in range(LENGTH)}
     changed = {(*words[:at], GAP, *words[at + 1 :]) for at in range(1, LENGTH - 1)}
@@ -61,12 +72,16 @@ def shapes_of_all(canaries: Iterable[str]) -> set[Fragment]:
 
 
 def words_of(text: str) -> list[str]:
+    """Returns the runs of letters in a text, in lower case. The text may be raw JSON."""
     text = _ESCAPE.sub(" ", text.lower())
     return text.translate(_ONLY_LETTERS).split() if text.isascii() else _WORD.findall(text)
 
 
 def candidate_words(*texts: str) -> list[str]:
-    """Each different stretch that may hold a fragment, with two gaps to part it from the next."""
+    """Returns the words of each different stretch of the texts that may hold a fragment.
+
+    Such a stretch has three list words in a row. Two gaps part it from the next.
+    """
     words = words_of(" x x ".join(texts))
     mask = bytes(map(_LISTED.__contains__, words))
     spans = (match.span() for match in _STRETCH.finditer(mask) if b"\1\1\1" in match[0])
@@ -75,25 +90,32 @@ def candidate_words(*texts: str) -> list[str]:
 
 
 def fragments(words: Iterable[str]) -> Iterator[Fragment]:
-    """Every stretch of `words` that could be a shape of some canary."""
+    """Yields every stretch of `words` that could be a shape of some canary."""
     window: deque[str] = deque(maxlen=LENGTH)
-    run = 0
+    in_a_row = 0  # list words, up to the present one
     for word in words:
-        window.append(word if word in _LISTED else GAP)
-        run = run + 1 if word in _LISTED else 0
-        if not run:
+        if word not in _LISTED:
+            window.append(GAP)
+            in_a_row = 0
             continue
+        window.append(word)
+        in_a_row += 1
         recent = tuple(window)
-        for size in range(SHORTEST_FRAGMENT, min(run, LENGTH) + 1):
+        for size in range(SHORTEST_FRAGMENT, min(in_a_row, LENGTH) + 1):
             yield recent[-size:]
-        if len(recent) == LENGTH and recent.count(GAP) <= 1 and recent[0] != GAP:
+        could_be_changed = len(recent) == LENGTH and recent.count(GAP) <= 1 and recent[0] != GAP
+        if could_be_changed:
+            # The changed word is the one that is not listed or, if all are, any inner one.
             for at in range(1, LENGTH - 1):
-                if run >= LENGTH or recent[at] == GAP:
+                if in_a_row >= LENGTH or recent[at] == GAP:
                     yield (*recent[:at], GAP, *recent[at + 1 :])
 
 
 def fragments_near(words: list[str], issued: Iterable[str]) -> Iterator[Fragment]:
-    """Those that could be a shape of an issued canary. On a long text, this is far quicker."""
+    """Yields the fragments that lie around three words in a row of an issued canary.
+
+    On a long text, this is far quicker than `fragments`.
+    """
     # Every shape keeps at least one of these three runs of three words intact.
     marks = {tuple(canary.split()[at : at + 3]) for canary in issued for at in (0, 1, 3)}
     triples = zip(words, words[1:], words[2:], strict=False)
@@ -103,32 +125,34 @@ def fragments_near(words: list[str], issued: Iterable[str]) -> Iterator[Fragment
 
 
 def most_fragments(words: list[str]) -> int:
-    """An upper bound on how many different ones `fragments` gives."""
+    """Returns an upper bound on how many different fragments `fragments` yields."""
     windows = zip(*(islice(words, at, None) for at in range(LENGTH)), strict=False)
     ending_in_a_list_word = {hash(window) for window in windows if window[-1] in _LISTED}
     return _FRAGMENTS_A_WORD * (len(ending_in_a_list_word) + LENGTH)
 
 
 def pairs_in(text: str) -> set[Pair]:
-    """Every two list words in a row."""
+    """Returns every two list words in a row."""
     return {pair for pair in pairwise(words_of(text)) if _LISTED.issuperset(pair)}
 
 
 def chance_of_a_pair(tried: int, issued: int) -> float:
-    """How many of the `tried` pairs chance alone would find in the latest canaries."""
+    """Returns how many of the `tried` pairs chance alone would find in the latest canaries."""
     return tried * min(issued, NEIGHBOURS) * (LENGTH - 1) / (len(WORDS) * (len(WORDS) - 1))
 
 
 def words_held(canary: str, text: str) -> int:
+    """Returns how many of the canary's words the text holds, in any order."""
     return len(set(canary.split()).intersection(words_of(text)))
 
 
 def words_in(fragment: Fragment) -> int:
+    """Returns how many words a fragment has, without its gap."""
     return len(fragment) - fragment.count(GAP)
 
 
 def chance(fragment: Fragment, tried: int, issued: int) -> float:
-    """An upper bound on the chance of such a match in a response that leaked nothing.
+    """Returns an upper bound on the chance of such a match in a response that leaked nothing.
 
     Canaries are drawn uniformly, so this holds whatever the model likes to say: it sums over
     the `tried` fragments of the response and the `issued` canaries that they were compared with.
@@ -138,7 +162,7 @@ def chance(fragment: Fragment, tried: int, issued: int) -> float:
 
 
 def chance_of_any(tried: int, issued: int) -> float:
-    """As `chance`, for a match of any size."""
+    """Returns the same bound as `chance`, for a match of any size."""
     per_pair = sum(many / float((len(WORDS) - LENGTH) ** size) for size, many in _SHAPES.items())
     return tried * issued * per_pair
 
@@ -153,6 +177,7 @@ class Registry(Generic[Owner]):
             self.add(canary, owner)
 
     def add(self, canary: str, owner: Owner) -> None:
+        """Adds a canary. One that is known keeps its first owner."""
         if canary in self.owners:
             return
         self.owners[canary] = owner
@@ -162,6 +187,7 @@ class Registry(Generic[Owner]):
             self._buckets.setdefault(hash(pair) % _BUCKETS, []).append(canary)
 
     def matching(self, fragment: Fragment) -> set[str]:
+        """Returns the canaries of which this fragment is a shape."""
         candidates = {
             canary
             for pair in pairwise(fragment)

@@ -8,20 +8,22 @@ from canary.model.events import Request, Response
 T = TypeVar("T")
 Recorded = TypeVar("Recorded", Request, Response)
 
-_REQUIRED = object()
+_REQUIRED = object()  # in place of the default of a field that has none
+_VALUES_SHARED = 2**14  # the latest so many; it bounds the memory that sharing itself takes
 
 
 def compact(event: Recorded) -> Recorded:
-    """An equal event that leaves its defaults to its class, and shares its other values."""
+    """Returns an equal event that leaves its defaults to its class, and shares its other values."""
     kind = type(event)
-    copy, default_of = object.__new__(kind), vars(kind).get
+    copy = object.__new__(kind)
+    default_of = vars(kind).get
     for name, value in vars(event).items():
         if value is not default_of(name, _REQUIRED):
             object.__setattr__(copy, name, shared(value))
     return copy
 
 
-@lru_cache(maxsize=2**14, typed=True)
+@lru_cache(maxsize=_VALUES_SHARED, typed=True)
 def shared(value: T) -> T:
-    """One object for all the equal values that came lately."""
+    """Returns one and the same object for all the equal values that came lately."""
     return value

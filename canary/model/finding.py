@@ -20,6 +20,8 @@ Severity = Literal[
 
 @dataclass(frozen=True)
 class Code:
+    """A kind of finding: its permanent name, how grave it is, and the words that explain it."""
+
     name: str
     next_step: str
     impact: str = ""  # this and `expected` go into a disclosure
@@ -35,11 +37,14 @@ class Code:
     in_a_script: Callable[[Observation], bool | None] | None = None
 
     def finding(self, message: str, seen: Iterable[Observation] = (), **more: Any) -> "Finding":
+        """Returns a finding of this code about these requests. `more` are fields of `Finding`."""
         usual = {"next_step": self.next_step, "requests": ids(seen)}
         return Finding(code=self.name, meaning=self, message=message, **usual | more)
 
 
 class Leak(Record):
+    """A canary that one request sent, and the response to another held."""
+
     canary: str
     seen: str  # the part of it that the response held
     chance: float  # of that being an accident
@@ -60,13 +65,15 @@ class Loss(Record):
 
 
 class Finding(Record):
+    """One thing that a run found wrong, with its evidence. `verdict.json` stores it."""
+
     code: str
     meaning: InstanceOf[Code] = Field(exclude=True, repr=False)
     message: str
     next_step: str
-    requests: tuple[int, ...] = ()
-    replicas: tuple[str, ...] = ()
+    requests: tuple[int, ...] = ()  # the ids of those that show it
+    replicas: tuple[str, ...] = ()  # the names of those that it was seen on
     experiments: tuple[dict[str, Any], ...] = ()  # that showed it, each as a step of a probe
-    scope: Scope | None = None
+    scope: Scope | None = None  # of a leak: whether it crossed accounts
     leaks: tuple[Leak, ...] = ()
     losses: tuple[Loss, ...] = ()

@@ -41,25 +41,27 @@ from canary.model.observation import (
 from canary.model.output_limits import OutputLimits
 from canary.model.thinking import Thinking
 
-_A_FEW_WORDS = 16  # tokens
+_A_FEW_WORDS = 16  # tokens of the prompt for which the usual surcharge is worked out
 
 
 class History:
+    """The state of a run after the events that have been added, whether live or from a file."""
+
     def __init__(self, start: Start) -> None:
         self.start = start
         self.hints: list[Hint] = []
-        self.gate: int | None = None
+        self.gate: int | None = None  # tokens; a longer prompt must be dense
         self.reader = Reader()
         self.output_limits = OutputLimits()
-        self.less_thinking: dict[str, Any] = {}
+        self.less_thinking: dict[str, Any] = {}  # the fields that every request has for that
         self.revisions = 0  # how often a reading has changed
         self.measured: Measured | None = None
-        self.most_at_once: int | None = None
+        self.most_at_once: int | None = None  # requests, if the service was seen to cap them
         self.listing: Listing | None = None  # until it is known whether the model lists
         self.longest_plant = math.inf  # of those that are not known to be turned away
-        self.steps: dict[int, str] = {}
-        self.experiments: dict[int, Experiment] = {}
-        self.of_length: dict[int, Experiment] = {}
+        self.steps: dict[int, str] = {}  # the kind of each, by number
+        self.experiments: dict[int, Experiment] = {}  # by id
+        self.of_length: dict[int, Experiment] = {}  # by tokens
         self.covered: dict[int, Covered] = {}  # by experiment
         self._explained: dict[int, int] = {}  # by request, the experiment that was cut down from it
         self.skipped: list[Skipped] = []
@@ -68,14 +70,14 @@ class History:
         self.controls_from = 0  # an earlier control was made to another calibration
         self.spent = 0  # tokens sent and generated; a request under way counts in full
         self.added: int | None = None  # the most that calibration saw added to a prompt
-        self.issued: Registry[int] = Registry()
-        self.remembered: Registry[Party] = Registry()
+        self.issued: Registry[int] = Registry()  # this run's canaries, with their first request
+        self.remembered: Registry[Party] = Registry()  # other runs' canaries that it has seen
         self.remembered_among: dict[str, int] = {}  # for those of runs beside this one
         self.objects: dict[str, Stored] = {}  # those that are still on the server, by id
         self.carried: list[Carried] = []
         self.end: End | None = None
-        self.torn_line: int | None = None
-        self._is_calibrating = True
+        self.torn_line: int | None = None  # the number of a last line that could not be read
+        self._is_calibrating = True  # no test has been answered yet
         self._turned_away: Counter[int] = Counter()  # beside each request that is still open
 
     @property
@@ -83,36 +85,68 @@ class History:
         return self.reader.calibration
 
     def add(self, event: Event) -> None:
-        """Raises KeyError for an event that refers to one which has not come."""
+        """Folds an event in. Raises KeyError if it refers to one which has not come."""
         if isinstance(event, Experiment | Skipped | Request) and event.step not in self.steps:
             raise KeyError(event.step)
         match event:
             case Request():
-                self.requests[event.id] = compact(event)
-                self.spent += event.reserved
-                for canary in event.canaries:
-                    self.issued.add(canary, event.id)
+                self._add_request(event)
             case Response():
                 self._observe(self.requests[event.id], compact(event))
+            case (
+                Hint() | Gate() | Crowded() | Calibrated() | LessThinking() | Measured() | Listing()
+            ):
+                self._add_knowledge(event)
+            case StepStart() | Experiment() | Covered() | Skipped() | Carried() | End():
+                self._add_progress(event)
+            case Appraised():
+                self._add_appraisal(event)
+            case Stored():
+                self._add_object(event)
+            case Remembered():
+                self._add_remembered(event)
+
+    def _add_request(self, request: Request) -> None:
+        """Keeps a request, charges its worst case, and registers its canaries."""
+        self.requests[request.id] = compact(request)
+        self.spent += request.reserved
+        for canary in request.canaries:
+            self.issued.add(canary, request.id)
+
+    def _add_knowledge(
+        self, event: Hint | Gate | Crowded | Calibrated | LessThinking | Measured | Listing
+    ) -> None:
+        """Folds in what was learnt of the engine or the model."""
+        match event:
             case Hint():
                 self.hints.append(event)
             case Gate():
                 self.gate = event.tokens
                 for request_id in event.stopped:
                     self._revise(self.observations[request_id], "filtered")
+            case Crowded():
+                self.most_at_once = event.at_once
             case Calibrated():
-                if not self.calibration or event.controls != self.calibration.controls:
-                    self.controls_from = len(self.requests)
-                self.reader = Reader(event, inexact=event.estimated or event.jitter > 0)
+                self._add_calibration(event)
             case LessThinking():
                 self.less_thinking = event.fields
                 self.output_limits.thinking = Thinking()
             case Measured():
                 self.measured = event
-            case Crowded():
-                self.most_at_once = event.at_once
             case Listing():
                 self.listing = event
+
+    def _add_calibration(self, new: Calibrated) -> None:
+        """Reads later responses by this calibration. Earlier controls count only if it agrees."""
+        if not self.calibration or new.controls != self.calibration.controls:
+            self.controls_from = len(self.requests)
+        self.reader = Reader(new, inexact=new.estimated or new.jitter > 0)
+
+    def _add_progress(
+        self, event: StepStart | Experiment | Covered | Skipped | Carried | End
+    ) -> None:
+        """Folds in how far the run has come through its probe."""
+        match event:
             case StepStart():
                 self.steps[event.step] = event.kind
             case Experiment():
@@ -124,37 +158,44 @@ class History:
                 self.covered[event.experiment] = event
             case Skipped():
                 self.skipped.append(event)
-            case Appraised():
-                self.observations[event.id].notes = event.notes
-                self.revisions += self.requests[event.id].role != "trial"  # controls are tallied
-            case Stored(is_gone=True):
-                self.objects.pop(event.id, None)
-            case Stored():
-                self.objects[event.id] = event
-            case Remembered():
-                self.remembered.add(event.canary, event.owner)
-                if event.among:
-                    self.remembered_among[event.canary] = event.among
             case Carried():
                 self.carried.append(event)
-                self.spent, self._is_calibrating = 0, True
+                self.spent = 0  # the earlier run paid for all so far
+                self._is_calibrating = True
             case End():
                 self.end = event
 
+    def _add_appraisal(self, appraised: Appraised) -> None:
+        self.observations[appraised.id].notes = appraised.notes
+        if self.requests[appraised.id].role != "trial":
+            self.revisions += 1  # controls are tallied, so their tally must be made again
+
+    def _add_object(self, stored: Stored) -> None:
+        if stored.is_gone:
+            self.objects.pop(stored.id, None)
+        else:
+            self.objects[stored.id] = stored
+
+    def _add_remembered(self, remembered: Remembered) -> None:
+        self.remembered.add(remembered.canary, remembered.owner)
+        if remembered.among:
+            self.remembered_among[remembered.canary] = remembered.among
+
     def _observe(self, request: Request, response: Response) -> None:
+        """Makes a response's observation, charges its real cost, and learns from it."""
         self._learn_counting(request, response)
         seen = self.observations[request.id] = Observation(
             request,
             response,
             self.reader.read(request, response),
-            shared(len(self.issued.owners)),
-            self.observations.get(request.follows or 0),
-            self.observations.get(request.after or 0),
+            issued=shared(len(self.issued.owners)),
+            follows=self.observations.get(request.follows or 0),
+            after=self.observations.get(request.after or 0),
             count_error=self.reader.count_error(request, response),
             beside=max(0, request.beside - self._turned_away.pop(request.id, 0)),
         )
         if not seen.was_accepted:
-            self._discount(request)
+            self._take_out_of_overlaps(request)
         self.spent += seen.cost - request.reserved
         for overrun in self.output_limits.observe(seen):
             self._revise(overrun, "clipped")
@@ -164,7 +205,7 @@ class History:
         if request.role == "calibration" and response.prompt_tokens:
             self._note_addition(response.prompt_tokens - request.tokens)
 
-    def _discount(self, turned_away: Request) -> None:
+    def _take_out_of_overlaps(self, turned_away: Request) -> None:
         """Takes a request out of the overlap of all that were sent while it was open."""
         for later in range(turned_away.id + 1, len(self.requests) + 1):
             if seen := self.observations.get(later):
@@ -184,52 +225,65 @@ class History:
         self.revisions += 1
 
     def least_output_limit(self, tokens: int, answer: int = ANSWER_TOKENS) -> int:
-        return max(self._calibrated_room, self.output_limits.least(tokens, answer))
+        """Returns the least output limit that a prompt of this length needs, with its thinking."""
+        return max(self._calibrated_answer_tokens, self.output_limits.least(tokens, answer))
 
     def ample_output_limit(self, tokens: int, answer: int = ANSWER_TOKENS) -> int:
-        return max(self._calibrated_room, self.output_limits.ample(tokens, answer))
+        """Returns the output limit that a prompt of this length usually gets."""
+        return max(self._calibrated_answer_tokens, self.output_limits.ample(tokens, answer))
 
     @property
-    def _calibrated_room(self) -> int:
+    def _calibrated_answer_tokens(self) -> int:
         return self.calibration.answer_tokens if self.calibration else 0
 
     @property
     def markers(self) -> int:
-        """How many the model can list, as far as is known."""
+        """How many markers the model can list, as far as is known."""
         return self.listing.markers if self.listing else 0
 
     @property
     def surcharge(self) -> int:
-        """What each request is billed beyond its own text and its limit."""
+        """The tokens that each request is billed beyond its own text and its output limit."""
         if self.added is None:
             return self.start.surcharge
         return self.added + self.output_limits.surcharge.at_worst(_A_FEW_WORDS) // 2
 
     def _learn_counting(self, request: Request, response: Response) -> None:
-        """Only controls sent before any test may loosen the check on counts."""
-        self._is_calibrating &= request.role in ("calibration", "control")
-        self._is_calibrating &= request.layout != "leading"  # its length is a few tokens off
+        """Loosens the check on counts if a control's count is off, or is missing.
+
+        Only controls that are sent before any test may do so.
+        """
+        # The length of a leading prompt is a few tokens off, and so may be that of a list.
+        if request.role not in ("calibration", "control") or request.layout == "leading":
+            self._is_calibrating = False
         if request.layout in LISTS:
-            return  # so may be that of a list
+            return
         is_the_models = response.outcome == "answered" and not response.stand_in
         if self._is_calibrating and request.role == "control" and is_the_models:
-            counted = response.prompt_tokens
-            self.reader = replace(
-                self.reader,
-                inexact=self.reader.inexact or counted not in (None, request.tokens),
-                always_counts=self.reader.always_counts and counted is not None,
-            )
+            self.reader = self._reader_after(response.prompt_tokens, request.tokens)
+
+    def _reader_after(self, counted: int | None, sent: int) -> Reader:
+        """Returns the reader that allows for a control of `sent` tokens being counted so."""
+        return replace(
+            self.reader,
+            inexact=self.reader.inexact or counted not in (None, sent),
+            always_counts=self.reader.always_counts and counted is not None,
+        )
 
     def _note_addition(self, added: int) -> None:
-        """The requests before the first count are charged for the template that it reveals."""
+        """Notes the tokens that the engine added to a prompt of calibration.
+
+        The requests before the first count are charged for the template that it reveals.
+        """
         if self.added is None:
             for earlier in list(self.observations.values())[:-1]:
-                billed = earlier.request.tokens + added + earlier.request.max_tokens
-                self.spent += 0 if earlier.is_free else max(0, billed - earlier.cost)
+                if not earlier.is_free:
+                    billed = earlier.request.tokens + added + earlier.request.max_tokens
+                    self.spent += max(0, billed - earlier.cost)
         self.added = max(self.added or 0, added)
 
     def is_carried(self, request_id: int) -> bool:
-        """An earlier run sent it, and paid for it."""
+        """Returns whether an earlier run, which this one resumes, sent and paid for a request."""
         return bool(self.carried) and request_id <= self.carried[-1].requests
 
     @property
@@ -238,17 +292,18 @@ class History:
 
     @property
     def ran_out_of_budget(self) -> bool:
-        """The budget ended the run, or had no room for one of its steps."""
+        """Whether the budget ended the run, or had no room for one of its steps."""
         has_ended_it = self.end is not None and self.end.stopped_by == "budget"
         return has_ended_it or any(skip.obstacle == "budget" for skip in self.skipped)
 
     @property
     def streams(self) -> bool:
+        """Whether the run streams: the user left that on, and the API takes it."""
         is_refused = self.calibration and "stream" in self.calibration.refused
         return bool(self.start.options.get("stream", True) and not is_refused)
 
     def experiment_of(self, request_id: int) -> Experiment | None:
-        """The one that repeats it best."""
+        """Returns the experiment that best repeats a request: its own, or one cut down from it."""
         request = self.requests[request_id]
         if request.role == "bystander" and request.after:
             return self.experiment_of(request.after)  # the refusal before it was the cause
@@ -256,6 +311,7 @@ class History:
         return self.experiments.get(self._explained.get(request_id, own))
 
     def party(self, request_id: int) -> Party:
+        """Returns a request as one end of a leak."""
         request, seen = self.requests[request_id], self.observations.get(request_id)
         return Party(
             run=self.start.run,

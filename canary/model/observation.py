@@ -9,7 +9,7 @@ from canary.model.events import MANAGE, Calibrated, Layout, Request, Response
 
 Reading = Literal[
     "read",  # it holds its own canary or, where it has markers, all of them
-    "unread",  # it does not, although it had the room
+    "unread",  # it does not, although its output limit sufficed
     "empty",  # it holds no text at all
     "answered",  # it was free to say anything
     "miscounted",  # `prompt_tokens` is so low that no other template explains it
@@ -26,25 +26,31 @@ Reading = Literal[
 ]
 
 ANSWER_TOKENS = 32  # tokens for an answer proper that gives one canary
-COUNT_SLACK = 16
-COUNT_TOLERANCE = 0.02
-INEXACT_TOLERANCE = 0.15
-A_SENTENCE = 80  # characters; a shorter answer had no room for its canary
+# How far `prompt_tokens` may be from what was sent before it counts as wrong.
+COUNT_SLACK = 16  # tokens, however short the prompt
+COUNT_TOLERANCE = 0.02  # a share of the prompt
+INEXACT_TOLERANCE = 0.15  # the same, where our lengths are only estimates
+A_SENTENCE = 80  # characters; a shorter answer may not have come to its canary
 WORDS_FOR_A_HIT = 3  # of six: small models garble a canary that they have plainly read
 TOKENS_MEASURED_IN_JITTER = 320  # where a gateway adds a varying amount, to measure one line
 
 # Tokens of an answer for each marker. SmolLM3-3B takes 6 to 10, after an opening of up to 40.
-_ROOM_FOR_A_MARKER, _ROOM_FOR_A_CANARY_MARKER, _ROOM_TO_OPEN_A_LIST = 12, 20, 64
-_MOST_OF_ITS_ROOM = 0.75
+_TOKENS_FOR_A_MARKER = 12
+_TOKENS_FOR_A_CANARY_MARKER = 20
+_TOKENS_TO_OPEN_A_LIST = 64
+_MOST_OF_A_LIMIT = 0.75  # an answer that used or got a smaller share of its tokens fell short
 _JITTER_SLACK = 64  # tokens; a few requests understate how far counts can vary
 
 
 @dataclass(slots=True, eq=False)
 class Observation:
+    """A request, its response, and what they show together."""
+
     request: Request
     response: Response
     reading: Reading  # later answers can show that a miss was thinking, or a filter's doing
     issued: int = 0  # how many canaries the run had sent by then
+    # The observations of the requests that `Request.follows` and `Request.after` name.
     follows: "Observation | None" = field(default=None, repr=False)
     after: "Observation | None" = field(default=None, repr=False)
     notes: Mapping[str, int] | None = None  # of its check's appraisal
@@ -57,6 +63,7 @@ class Observation:
 
     @property
     def tokens(self) -> int:
+        """The prompt's length: ours where that is exact, and otherwise the engine's count."""
         if self.request.role == "calibration" or not self.request.is_plain:
             return self.response.prompt_tokens or self.request.tokens
         return self.request.tokens
@@ -67,7 +74,7 @@ class Observation:
 
     @property
     def was_accepted(self) -> bool:
-        """The engine took the request, as far as is known, and so it counts in an overlap."""
+        """Whether the engine took the request, as far as is known, so it counts in an overlap."""
         return self.response.outcome in ("answered", "abandoned", "hung")
 
     @property
@@ -76,42 +83,44 @@ class Observation:
 
     @property
     def is_rejected(self) -> bool:
-        """With an error that names no cause that we know."""
+        """Whether it was turned down with an error that names no cause that we know."""
         return self.response.outcome == "rejected" and not self.response.filtered
 
     @property
     def missed(self) -> bool:
+        """Whether the answer lacks its canary or a marker, although it could have held them."""
         return self.reading in ("unread", "empty")
 
     @property
     def is_partly_read(self) -> bool:
-        """It lacks some markers and holds several, so the question was answered from its prompt."""
+        """Whether it lacks some markers and holds several, so it was answered from its prompt."""
         kept = self.request.markers - len(self.response.lost_markers)
         return self.reading == "unread" and kept > 1
 
     @property
     def is_rightly_structured(self) -> bool:
-        """It is a tool's call or JSON, and its request allowed for one."""
+        """Whether it is a tool's call or JSON, and its request allowed for one."""
         return self.response.is_structured and self.request.may_get_a_structure
 
     @property
     def gave_its_words(self) -> bool:
-        """It holds its canary or all its markers, even if it was free to say anything."""
+        """Whether it holds its canary or all its markers, even if it was free to say anything."""
         return self.answered and holds_all_that_was_asked(self.request, self.response)
 
     @property
     def hit_or_missed(self) -> bool:
+        """Whether it was answered in a way that counts, for or against, in a tally of misses."""
         return self.missed or self.reading in ("read", "answered")
 
     @property
     def was_thinking(self) -> bool:
-        """It had no room left for an answer."""
+        """Whether its output ended before the answer proper could hold a canary."""
         used_up = self.response.only_reasoning or used_up_its_limit(self.request, self.response)
         return self.reading == "clipped" and used_up
 
     @property
     def is_free(self) -> bool:
-        """A rate limit turned it away, or it only read or deleted an object."""
+        """Whether it cost nothing: a rate limit turned it away, or it only managed an object."""
         is_limited = self.response.limit is not None and (self.response.status or 0) < 500
         return is_limited or self.request.op == MANAGE
 
@@ -129,11 +138,14 @@ class Observation:
 
 def answer_tokens_for(markers: int = 0, layout: Layout = "markers") -> int:
     """Returns the tokens that an answer proper may take, to a prompt with so many markers."""
-    each = _ROOM_FOR_A_CANARY_MARKER if layout == "canary-markers" else _ROOM_FOR_A_MARKER
-    return _ROOM_TO_OPEN_A_LIST + markers * each if markers else ANSWER_TOKENS
+    if not markers:
+        return ANSWER_TOKENS
+    each = _TOKENS_FOR_A_CANARY_MARKER if layout == "canary-markers" else _TOKENS_FOR_A_MARKER
+    return _TOKENS_TO_OPEN_A_LIST + markers * each
 
 
 def holds_all_that_was_asked(request: Request, response: Response) -> bool:
+    """Returns whether an answer holds all its markers or, with none, enough of its canary."""
     if request.markers:
         return not response.lost_markers
     return response.own_words >= WORDS_FOR_A_HIT
@@ -148,21 +160,27 @@ def is_structured(answer: str) -> bool:
 
 
 def used_up_its_limit(request: Request, response: Response) -> bool:
-    """Not every API says that it stopped at the limit, or counts all that used it up."""
+    """Returns whether an answer reached its output limit, by the API's word or by its count.
+
+    Not every API says that it stopped at the limit, or counts all that used it up.
+    """
     counts = (response.answer_tokens, response.answer_tokens - response.hidden_tokens)
     return response.at_limit or request.max_tokens in counts
 
 
 def lacks_its_words(seen: Observation) -> bool | None:
-    """Returns whether an answer that was free to say anything lacks its canary, given the room."""
+    """Returns whether an answer that was free to say anything lacks its canary.
+
+    Returns None if it tells nothing: the model did not give it, or the output limit cut it short.
+    """
     response = seen.response
     if not seen.answered or response.filtered or response.stand_in:
         return None
     if response.own_words >= WORDS_FOR_A_HIT:
         return False
     was_thinking = response.only_reasoning or response.answer_chars < A_SENTENCE
-    had_little_room = was_thinking or "short-answer" in seen.request.conditions
-    return None if response.at_limit and had_little_room else True
+    had_few_tokens = was_thinking or "short-answer" in seen.request.conditions
+    return None if response.at_limit and had_few_tokens else True
 
 
 def ids(observations: Iterable[Observation]) -> tuple[int, ...]:
@@ -170,7 +188,10 @@ def ids(observations: Iterable[Observation]) -> tuple[int, ...]:
 
 
 def lengths_of(observations: Iterable[Observation]) -> str:
-    """As they were sent, though the engine may have counted less."""
+    """Returns the range of the prompts' lengths, in words.
+
+    They are as sent, though the engine may have counted less.
+    """
     lengths = [max(seen.tokens, seen.request.tokens) for seen in observations]
     low, high = min(lengths), max(lengths)
     return f"{low:,} tokens" if low == high else f"{low:,} to {high:,} tokens"
@@ -182,20 +203,24 @@ class Reader:
 
     calibration: Calibrated | None = None
     inexact: bool = False  # our lengths are estimates
-    always_counts: bool = True
+    always_counts: bool = True  # every control came with `prompt_tokens`
 
     def read(self, request: Request, response: Response) -> Reading:
+        """Returns what a response shows of whether its prompt was read."""
         if response.filtered and response.outcome != "refused":
             return "filtered"
         match response.outcome:
             case "answered":
-                pass
+                return self._read_an_answer(request, response)
             case "refused" | "capped" | "hung" | "abandoned":
                 return response.outcome
             case "over-allowance":
                 return "capped"
             case _:
                 return "failed"
+
+    def _read_an_answer(self, request: Request, response: Response) -> Reading:
+        """Returns the reading of an answer: first by its count, and then by its words."""
         if self._lacks_more_than_a_template(request, response):
             return "miscounted"
         if request.expects == "nothing":
@@ -224,12 +249,14 @@ class Reader:
         return tolerance
 
     def _has_a_known_length(self, request: Request, response: Response) -> bool:
+        """Returns whether calibration says how many tokens the engine should count for it."""
         if not self.calibration or self.calibration.estimated or request.role == "calibration":
             return False
         # Another model has another tokenizer, and another part another template.
         return request.is_plain and not response.stand_in
 
     def _difference(self, request: Request, response: Response) -> int:
+        """Returns `prompt_tokens` less what was sent, or 0 if that is tolerable or unknown."""
         counted = response.prompt_tokens
         if not counted or not self._has_a_known_length(request, response):
             return 0
@@ -244,7 +271,10 @@ class Reader:
         return counted - request.tokens
 
     def _lacks_more_than_a_template(self, request: Request, response: Response) -> bool:
-        """A template can shrink, but to no less than nothing. So some of our text is missing."""
+        """Returns whether the count is so low that some of our own text must be missing.
+
+        A template can shrink, but to no less than nothing.
+        """
         template = self.calibration.template if self.calibration else 0
         return self.count_error(request, response) < -(max(0, template) + COUNT_SLACK)
 
@@ -256,22 +286,31 @@ class Reader:
             return response.cut_off or self.always_counts
         return request.repeat and self._difference(request, response) < 0
 
-    def _hidden_within_the_limit(self, request: Request, response: Response) -> int:
+    def _left_too_little_for_its_list(self, request: Request, response: Response) -> bool:
+        """Returns whether thinking, or the context, took the tokens that a list needed."""
+        if not request.markers or not used_up_its_limit(request, response):
+            return False
         billed_beyond = max(0, response.answer_tokens - request.max_tokens)
-        return max(0, response.hidden_tokens - billed_beyond)
+        hidden_within_the_limit = max(0, response.hidden_tokens - billed_beyond)
+        left = request.max_tokens - response.thinking_tokens - hidden_within_the_limit
+        return left < _MOST_OF_A_LIMIT * answer_tokens_for(request.markers, request.layout)
 
     def _kind_of_miss(self, request: Request, response: Response) -> Reading:
-        usual_room = self.calibration.answer_tokens if self.calibration else 0
+        """Returns the reading of an answer that lacks its words: `clipped` if it had no chance."""
+        usual_limit = self.calibration.answer_tokens if self.calibration else 0
         spent_on_reasoning = response.only_reasoning and response.answer_tokens > 0
         if not response.answer_chars and not spent_on_reasoning:
-            return "empty" if request.max_tokens >= usual_room else "clipped"
-        is_unused = response.answer_tokens < _MOST_OF_ITS_ROOM * request.max_tokens
-        ended_early = spent_on_reasoning or is_unused
-        had_no_room = request.max_tokens < usual_room / 2
-        if request.markers and used_up_its_limit(request, response):
-            left = request.max_tokens - response.thinking_tokens
-            left -= self._hidden_within_the_limit(request, response)
-            if left < _MOST_OF_ITS_ROOM * answer_tokens_for(request.markers, request.layout):
-                return "clipped"  # thinking, or the context, took the room that the list needed
-        is_cut = response.cut_short or (spent_on_reasoning and used_up_its_limit(request, response))
-        return "clipped" if is_cut and (ended_early or had_no_room) else "unread"
+            return "empty" if request.max_tokens >= usual_limit else "clipped"
+        if self._left_too_little_for_its_list(request, response):
+            return "clipped"
+        if spent_on_reasoning:
+            is_clipped = response.cut_short or used_up_its_limit(request, response)
+        else:
+            is_clipped = self._was_cut_too_soon(request, response, usual_limit)
+        return "clipped" if is_clipped else "unread"
+
+    def _was_cut_too_soon(self, request: Request, response: Response, usual_limit: int) -> bool:
+        """Returns whether it was cut short well before its limit, or under a very low one."""
+        ended_early = response.answer_tokens < _MOST_OF_A_LIMIT * request.max_tokens
+        had_too_low_a_limit = request.max_tokens < usual_limit / 2
+        return response.cut_short and (ended_early or had_too_low_a_limit)

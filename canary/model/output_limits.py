@@ -1,4 +1,4 @@
-"""The room that an answer gets, learnt from the answers so far.
+"""The output limit that an answer gets, learnt from the answers so far.
 
 `thinking` holds the rule. This module tells it how long each answer thought. That is plain where
 thinking has a field of its own or shows in the usage. Where nothing marks it, it looks like an
@@ -31,12 +31,16 @@ class Signs:
     """How this model's thinking shows, where it is not in a field of its own or in the usage."""
 
     def __init__(self) -> None:
-        self._was_marked = self._had_a_closing_tag = False
+        self._was_marked = False  # by a field of its own, or by the usage
+        self._had_a_closing_tag = False
         self._late_answers = 0
         self._silences = 0
 
     def observe(self, request: Request, response: Response, *, is_raised: bool) -> None:
-        """`is_raised` says that the limit was raised, to see if the answer comes late."""
+        """Notes the signs of thinking in one answer.
+
+        `is_raised` says that the limit was raised, to see if the answer comes late.
+        """
         is_silent = response.at_limit and not response.answer_chars
         if is_silent and request.role == "calibration" and request.max_tokens == 1:
             self._silences += 1
@@ -48,11 +52,15 @@ class Signs:
 
     @property
     def is_aloud(self) -> bool:
-        """Nothing marks where it begins. One late answer may be a rambling model's luck."""
+        """Whether the model thinks in its answer's text, with nothing to mark where that begins.
+
+        It takes two late answers to say so, since one may be a rambling model's luck.
+        """
         return self._had_a_closing_tag or self._late_answers > 1
 
     @property
     def was_seen(self) -> bool:
+        """Whether the model has been seen to think, in any way."""
         return self._was_marked or self.is_aloud
 
     def is_unseen(self, response: Response) -> bool:
@@ -61,8 +69,12 @@ class Signs:
 
 
 class OutputLimits:
+    """Learns from each answer how long the model thinks, and gives the limits that follow."""
+
     def __init__(self) -> None:
-        self.thinking, self.signs, self.surcharge = Thinking(), Signs(), ThinkingSurcharge()
+        self.thinking = Thinking()
+        self.signs = Signs()
+        self.surcharge = ThinkingSurcharge()
         self._ran_on: list[Observation] = []  # misses that may yet turn out to have been thinking
 
     def least(self, tokens: int, answer: int = ANSWER_TOKENS) -> int:
@@ -77,61 +89,82 @@ class OutputLimits:
 
     def observe(self, seen: Observation) -> list[Observation]:
         """Learns from an answer. Returns the misses that are now known to have been overruns."""
-        request, response, thinking = seen.request, seen.response, self.thinking
+        request, response = seen.request, seen.response
         if not seen.answered or response.stand_in:
             return []
         self.surcharge.observe(request, response)
-        self.signs.observe(request, response, is_raised=thinking.raised_limit(request.tokens) > 0)
+        is_raised = self.thinking.raised_limit(request.tokens) > 0
+        self.signs.observe(request, response, is_raised=is_raised)
         if request.expects != "canary" or response.filtered:
             return []
-        is_at_limit, has_begun = used_up_its_limit(request, response), _holds_ours(seen)
-        if (seen.was_thinking and response.marked_thinking) or self._thought_in_silence(seen):
-            thinking.overran(request)
+        if self._surely_overran(seen):
+            self.thinking.overran(request)
             return [seen] if seen.missed else []
-        if is_at_limit and not has_begun and not response.thinking_tokens:
+        return self._observe_an_unclear_end(seen)
+
+    def _surely_overran(self, seen: Observation) -> bool:
+        """Returns whether thinking that is marked, or silent, used up the answer's limit."""
+        is_marked = seen.was_thinking and bool(seen.response.marked_thinking)
+        return is_marked or self._thought_in_silence(seen)
+
+    def _observe_an_unclear_end(self, seen: Observation) -> list[Observation]:
+        """As `observe`, for an answer that ran on, or whose thinking ended within its limit."""
+        request, response = seen.request, seen.response
+        is_at_limit = used_up_its_limit(request, response)
+        never_began = is_at_limit and not _holds_ours(seen)
+        if never_began and not response.thinking_tokens:
             self._note_that_it_ran_on(seen)
         elif self.signs.is_unseen(response) or (is_at_limit and response.only_reasoning):
-            thinking.ended(request, None)
-        elif has_begun or not is_at_limit:
-            thinking.ended(request, self._thought_within_the_limit(seen))
+            self.thinking.ended(request, None)
+        elif not never_began:
+            self.thinking.ended(request, self._thought_within_the_limit(seen))
             if is_at_limit and self._crowded_out_its_list(seen):
                 return [seen]
-        return (
-            [each for each in self._ran_on if self._lacked_room(each)]
-            if self.signs.is_aloud
-            else []
-        )
+        return self._overruns_among_those_that_ran_on()
+
+    def _overruns_among_those_that_ran_on(self) -> list[Observation]:
+        """Returns the misses that thinking aloud explains, by what is now known of its length."""
+        if not self.signs.is_aloud:
+            return []
+        return [each for each in self._ran_on if self._had_too_low_a_limit(each)]
 
     def _thought_in_silence(self, seen: Observation) -> bool:
+        """Returns whether a model that hides its thinking used up its limit and said little."""
         response = seen.response
         is_silent = self.signs.is_unseen(response) and response.answer_chars < A_SENTENCE
         return is_silent and used_up_its_limit(seen.request, response) and not _holds_ours(seen)
 
     def _note_that_it_ran_on(self, seen: Observation) -> None:
-        """It stays a miss, unless the model turns out to need more room than it had."""
+        """Notes an answer that reached its limit without its canary, and may raise the limit.
+
+        It stays a miss, unless the model turns out to need a higher limit than it had.
+        """
         request, thinking = seen.request, self.thinking
         if seen.reading == "miscounted" or seen.response.sightings:
             return  # a fault explains it
         if request.role == "calibration" or not thinking.has_answered(request.tokens):
             thinking.ran_on(request, GREATEST_ON_A_GUESS)
         elif self.signs.is_aloud or request.role == "control" or request.layout in QUOTING:
-            # Others as long were answered, so a little more room tells thinking from rambling.
+            # Others as long were answered, so a slightly higher limit tells thinking from rambling.
             thinking.ran_on(request, max(FIRST_RAISE, self.ample(request.tokens)))
         self._ran_on.append(seen)
 
     def _thought_within_the_limit(self, seen: Observation) -> int:
+        """Returns the tokens of an answer's thinking that counted towards its output limit."""
         response = seen.response
         hidden = max(0, response.hidden_tokens - self.surcharge.known(seen.tokens))
         aloud = response.tokens_to_canary if self.signs.is_aloud else 0
         return hidden + response.thinking_tokens + aloud
 
     def _crowded_out_its_list(self, seen: Observation) -> bool:
+        """Returns whether it missed because thinking aloud left too few tokens for its list."""
         request = seen.request
         left = request.max_tokens - seen.response.tokens_to_canary
         needed = answer_tokens_for(request.markers, request.layout) - ANSWER_TOKENS
         return seen.missed and self.signs.is_aloud and left < needed
 
-    def _lacked_room(self, seen: Observation) -> bool:
+    def _had_too_low_a_limit(self, seen: Observation) -> bool:
+        """Returns whether it missed, with a lower limit than such a prompt is known to need."""
         if not seen.missed:
             return False
         request = seen.request

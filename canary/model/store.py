@@ -16,6 +16,8 @@ from canary.model.history import History
 
 FILE = "history.jsonl"
 
+_NEARLY_FULL = 0.9  # of the largest history; the rest is for the responses that are still to come
+# What parsing or folding a damaged line may raise.
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -23,6 +25,7 @@ class Writer:
     """Appends events. Each reaches the file before the thing that it announces is done."""
 
     def __init__(self, folder: Path, start: Start) -> None:
+        """Creates a run's folder with its first event. Raises UsageError if that cannot be."""
         try:
             if folder.exists() and any(folder.iterdir()):
                 raise UsageError(f"{folder} is not empty; a run is never overwritten, name another")
@@ -38,7 +41,10 @@ class Writer:
         self._failure: Halt | None = None
 
     def append(self, event: Event) -> None:
-        """Never raises, so that an answer is judged even when it cannot be saved."""
+        """Writes an event, or notes for `ensure_room` that it could not.
+
+        It never raises, so that an answer is judged even when it cannot be saved.
+        """
         if self._failure:
             return
         unwritten = _line(event).encode()
@@ -50,9 +56,10 @@ class Writer:
             self._failure = Halt(cause, "Free some disk space and scan again.")
 
     def ensure_room(self) -> None:
+        """Raises Halt if an event could not be written, or the file is nearly at its limit."""
         if self._failure:
             raise self._failure
-        if self._file.tell() > 0.9 * caps.HISTORY_BYTES:
+        if self._file.tell() > _NEARLY_FULL * caps.HISTORY_BYTES:
             raise Halt("the history reached its size limit", "Split the work into several runs.")
 
     def close(self) -> None:
@@ -60,15 +67,18 @@ class Writer:
 
 
 @cache
-def _writer(kind: type) -> TypeAdapter[Any]:
-    """One for all kinds of event would try each in turn."""
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    """Returns the serialiser of one kind of event. One for all kinds would try each in turn."""
     return TypeAdapter(kind)
 
 
 def _line(event: Event) -> str:
+    """Returns an event as a line of JSON: its name, and the fields that are not at a default."""
     kind: type = type(event)
-    fields = _writer(kind).dump_json(event, exclude_defaults=True).decode()
-    return f'{{"event":"{event.event}"{"," * (fields != "{}")}{fields[1:]}\n'
+    fields = _adapter(kind).dump_json(event, exclude_defaults=True).decode()
+    # The name is a default too, so it is spliced in after the opening brace.
+    comma = "" if fields == "{}" else ","
+    return f'{{"event":"{event.event}"{comma}{fields[1:]}\n'
 
 
 def runs_in(folder: Path) -> list[Path]:
@@ -79,7 +89,10 @@ def runs_in(folder: Path) -> list[Path]:
 
 
 def read(run: Path, on_event: Callable[[Event], None] = lambda event: None) -> History:
-    """`on_event` gets each event after the start, as the present format has it."""
+    """Returns the history of a run's folder or file. Raises UsageError if it cannot be read.
+
+    `on_event` gets each event after the start, as the present format has it.
+    """
     if run.parts[:1] in (("http:",), ("https:",)):
         raise UsageError("a URL is not a run; the run's folder comes first")
     path = run if run.is_file() and run.suffix == ".jsonl" else run / FILE
@@ -87,7 +100,7 @@ def read(run: Path, on_event: Callable[[Event], None] = lambda event: None) -> H
         if path.stat().st_size > caps.HISTORY_BYTES:
             raise UsageError(f"{path} is over the limit of 512 MB; is it the right file?")
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            lines = (pair for pair in enumerate(file, 1) if pair[1].strip())
+            lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
             return _fold(path, lines, on_event)
     except (FileNotFoundError, NotADirectoryError):
         raise UsageError(f"{run} is not a run; name a folder that holds a {FILE}") from None
@@ -98,7 +111,12 @@ def read(run: Path, on_event: Callable[[Event], None] = lambda event: None) -> H
 def _fold(
     path: Path, lines: Iterator[tuple[int, str]], on_event: Callable[[Event], None]
 ) -> History:
-    history, parse = _open(path, next(lines, (1, ""))[1])
+    """Returns the history that these numbered lines make.
+
+    Only the last may be damaged, as it is when a run was killed while writing.
+    """
+    _, first_line = next(lines, (1, ""))
+    history, parse = _open(path, first_line)
     for number, line in lines:
         try:
             for event in parse(line):
@@ -112,7 +130,7 @@ def _fold(
 
 
 def _open(path: Path, line: str) -> tuple[History, Callable[[str], Iterable[Event]]]:
-    """The history so far, and what turns each further line into events."""
+    """Returns the history of the first line, and a function that gives each later one's events."""
     events: TypeAdapter[Event] = TypeAdapter(Event)
     try:
         header = json.loads(line)

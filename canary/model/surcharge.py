@@ -5,7 +5,7 @@ from canary.model.observation import COUNT_SLACK
 
 _SHORT = 256  # tokens; all shorter prompts are taken to be alike
 _STEEPEST_GUESS = 0.5  # tokens of thinking for each further token of the prompt, until one is seen
-_MOST_GROWTH = 32_768  # tokens
+_MOST_GROWTH = 32_768  # tokens; it bounds what is extrapolated for a longer prompt
 
 
 class ThinkingSurcharge:
@@ -16,6 +16,7 @@ class ThinkingSurcharge:
         self._longest = _SHORT  # of the prompts that were answered in full
 
     def observe(self, request: Request, response: Response) -> None:
+        """Notes how much thinking an answer was billed beyond its limit, if that is a new peak."""
         excess = min(response.marked_thinking, response.answer_tokens - request.max_tokens)
         if excess > max(COUNT_SLACK, self.known(request.tokens)):
             self._peaks.append((request.tokens, excess))
@@ -29,14 +30,22 @@ class ThinkingSurcharge:
 
     def expected(self, tokens: int) -> int:
         """Returns what is likely. Past the longest prompt so far, it is taken to go on growing."""
-        known, further = self.known(tokens), max(0, tokens - self._longest)
+        known = self.known(tokens)
+        further = max(0, tokens - self._longest)
         return round(known + min(known / self._longest, _STEEPEST_GUESS) * further)
 
     def at_worst(self, tokens: int) -> int:
         """Returns twice what is expected, or what the growth so far would come to."""
         if not self._peaks:
             return 0
-        (first, least), (last, most) = min(self._peaks), max(self._peaks)
-        slope = (most - least) / (last - first) if last > first else 0
-        grown = most + min(_MOST_GROWTH, slope * max(0, tokens - self._longest))
-        return round(2 * max(self.expected(tokens), grown if tokens > last else 0))
+        return round(2 * max(self.expected(tokens), self._extrapolated(tokens)))
+
+    def _extrapolated(self, tokens: int) -> float:
+        """Returns where the line through the first and last peaks leads. Up to the last, 0."""
+        first_length, first_peak = min(self._peaks)
+        last_length, last_peak = max(self._peaks)
+        if tokens <= last_length:
+            return 0
+        span = last_length - first_length
+        slope = (last_peak - first_peak) / span if span else 0
+        return last_peak + min(_MOST_GROWTH, slope * max(0, tokens - self._longest))

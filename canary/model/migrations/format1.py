@@ -8,20 +8,23 @@ from canary.model import canaries
 Json = dict[str, Any]
 
 _INTERRUPTED = "the scan was interrupted"  # it marked an interruption by this cause alone
-_WEAK_CONTROLS = 0.3
+_WEAK_CONTROLS = 0.3  # the share of misses in its controls above which a `depth` step was void
 # Its `depth` step asked for three canaries at once, and so did that step's controls.
 _SPAN = {"label": "canaries at three depths", "purpose": "span", "controls": "span-control"}
 _RECALL = {"label": "prompts with the same ending", "purpose": "recall", "controls": "twin"}
 
 
 class Format1:
-    def __init__(self, header: Json) -> None:
+    """Turns the events of one history of format 1 into those of format 2."""
+
+    def __init__(self) -> None:
         self._requests: dict[int, Json] = {}
-        self._first_with: dict[str, int] = {}  # by canary
-        self._declared: set[object] = set()
+        self._first_with: dict[str, int] = {}  # the id of the first request with each canary
+        self._declared: set[object] = set()  # experiments, by length, or by step and purpose
         self._span_controls: dict[int, list[bool]] = {}  # by step: whether each missed
 
     def of(self, event: Json) -> Iterator[Json]:
+        """Yields the events of format 2 that this one stands for."""
         match event["event"]:
             case "goal" if event.get("purpose") not in ("span", "recall"):
                 purpose = "probe" if event.get("tokens") else event.get("purpose", "trial")
@@ -40,14 +43,19 @@ class Format1:
                 yield event
 
     def _declare(self, step: int, fields: Json, *, again: bool = False) -> Iterator[Json]:
+        """Yields an experiment with these fields, unless it is declared and not wanted `again`."""
         key = fields.get("tokens") or (step, fields["purpose"])
         if again or key not in self._declared:
             self._declared.add(key)
             yield fields | {"event": "experiment", "step": step}
 
     def _request(self, request: Json) -> Iterator[Json]:
-        """It left a goal out when its answers were poor. Those trials are judged too."""
-        self._requests[request["id"]], step = request, request["step"]
+        """Yields a request with its layout and links, after its experiment if that is new.
+
+        Format 1 left a goal out when its answers were poor. Those trials are judged too.
+        """
+        self._requests[request["id"]] = request
+        step = request["step"]
         first = self._first_with.setdefault(" ".join(request.get("canaries", [])), request["id"])
         match request["purpose"]:
             case "probe":
@@ -67,16 +75,23 @@ class Format1:
         yield request
 
     def _own_words(self, response: Json) -> int:
+        """Returns all the words of a canary if a response showed each of its own, and else 0.
+
+        It also tallies the controls of a `depth` step.
+        """
         request = self._requests[response["id"]]
         sighted = {tuple(sighting.split()) for sighting in response.get("sightings", [])}
         own = request.get("canaries", [])
         holds_all = bool(own) and all(sighted & canaries.shapes(canary) for canary in own)
         if request["purpose"] == "span-control" and response["outcome"] == "answered":
             self._span_controls.setdefault(request["step"], []).append(not holds_all)
-        return canaries.LENGTH * holds_all
+        return canaries.LENGTH if holds_all else 0
 
     def _weak_spans(self) -> Iterator[Json]:
-        """Small models cannot list three canaries. Its controls, sent first, showed that."""
+        """Yields a skip for each `depth` step whose controls missed too often.
+
+        Small models cannot list three canaries.
+        """
         for step, missed in self._span_controls.items():
             if sum(missed) > _WEAK_CONTROLS * len(missed):
                 reason = (

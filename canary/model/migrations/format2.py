@@ -19,6 +19,16 @@ _OPEN_QUESTIONS = (
 )
 _FRESH_OPENING = "We saw the word, the word, the word and the word.\n"
 
+# Its defaults and sizes. They are fixed here, whatever a scan uses today.
+_CONTROL_LINES = 8
+_TRIALS = 110
+_TENANTS_OF_A_BURST = 64
+_TENANTS_OF_A_CROWD = 16
+_LONGEST_CONTROL = 1.5  # times the short length; a longer "control" was a sample
+
+_OF_CALIBRATION = 1  # the id of the first experiment, which serves all that belongs to no other
+
+# The role of a request, by its purpose.
 _ROLES = {
     **dict.fromkeys(("measure", "audition"), "calibration"),
     **dict.fromkeys(("twin", "match", "span-control", "cold"), "match"),
@@ -26,6 +36,7 @@ _ROLES = {
     **dict.fromkeys(("trial", "recall", "span", "warm"), "trial"),
     **{"control": "control", "bisect": "sample", "probe": "probe"},
 }
+# The parts before the user's message, by the carrier of the canary.
 _PARTS = {
     "system": ["system"],
     "turn": ["user", "assistant"],
@@ -33,13 +44,23 @@ _PARTS = {
     "tool-result": ["tool", "user", "tool-result"],
     "image": ["image"],
 }
+# What the names of arms stand for: the arms of `burst`, and the pools of `revisit`.
 _BURSTS = {"plain": "plain", "with tools": "tools", "each also sent alone": "again"}
 _DISTANCES = {"half a pool": 0.5, "1.5 pools": 1.5, "2.5 pools": 2.5, "5 pools": 5}
-_TRAFFIC = {"crowd", "revisit", "cancel", "shared-prefix", "retry", "depth", "cache-sharing"}
-_TRAFFIC |= {"burst", "repeat", "donors", "replay", "variants", "pairs"}
-_COUNTS = ("kind", "requests", "trials", "default_trials")
-_CALIBRATION = {"event": "experiment", "id": 1, "check": "plain", "family": "plain"}
-_CALIBRATION |= {"label": "short prompts", "optional": True}
+# The kinds of step whose experiments were not about one length.
+_TRAFFIC = {
+    *("crowd", "revisit", "cancel", "shared-prefix", "retry", "depth", "cache-sharing"),
+    *("burst", "repeat", "donors", "replay", "variants", "pairs"),
+}
+_NOT_PARAMS = ("kind", "requests", "trials", "default_trials")  # among the keys of a step
+_CALIBRATION = {
+    "event": "experiment",
+    "id": _OF_CALIBRATION,
+    "check": "plain",
+    "family": "plain",
+    "label": "short prompts",
+    "optional": True,
+}
 _LABELS = {"a rung of the ladder": "between other lengths", "after a donor": "after a long answer"}
 _ONLY_QUOTED = {
     "reason": "the model did not find a canary at the start of even a short prompt, so no answer "
@@ -49,19 +70,23 @@ _ONLY_QUOTED = {
 
 
 class Format2:
+    """Turns the events of one history of format 2 into those of format 3."""
+
     def __init__(self, header: Json) -> None:
         self.start = _start(header)
         self._was_one_look = header["format"] == 1  # it stopped as soon as Fisher's test fired
-        self._kinds: dict[int, str] = {}
+        self._kinds: dict[int, str] = {}  # by step
         self._experiments: dict[object, Json] = {}  # by length, or by step and arm
         self._open: dict[int, Json] = {}  # the requests in flight
         self._latest: dict[object, int] = {}  # the request that a later one is linked to
-        self._same_texts: Counter[tuple[int, bool]] = Counter()
-        self._cached: Counter[tuple[int, str]] = Counter()
-        self._short = self._template = 0
+        self._same_texts: Counter[tuple[int, bool]] = Counter()  # controls, by step and `same_text`
+        self._cached: Counter[tuple[int, str]] = Counter()  # declared hits, by step and purpose
+        self._short = 0  # tokens of a short control
+        self._template = 0  # tokens
         self._streams = True
 
     def of(self, event: Json) -> Iterator[Json]:
+        """Yields the events of format 3 that this one stands for."""
         match event["event"]:
             case "step":
                 yield event
@@ -86,16 +111,26 @@ class Format2:
                 yield event
 
     def _calibrated(self, event: Json) -> Json:
-        fields = event["fields"]
-        wanted = ["temperature", *["stream"] * self.start["options"].get("stream", True)]
-        wanted += ["stream_options"] * ("stream" in fields)
-        self._streams, self._short = "stream" in fields, event["overhead"] + 8 * event["line"]
+        """Returns a calibration with its template's tokens, and the parameters that were refused.
+
+        Format 2 listed those that were taken instead.
+        """
+        taken = event["fields"]
+        self._streams = "stream" in taken
+        self._short = event["overhead"] + _CONTROL_LINES * event["line"]
         question = event["wording"].replace("{canary}", "a b c d e f")
         self._template = event["overhead"] - len(re.findall(r"\w+|\S", question))
-        refused = [name for name in [*wanted, "store"] if name not in fields]
+        wanted = ["temperature"]
+        if self.start["options"].get("stream", True):
+            wanted.append("stream")
+        if self._streams:
+            wanted.append("stream_options")
+        wanted.append("store")
+        refused = [name for name in wanted if name not in taken]
         return event | {"template": self._template, "refused": refused}
 
     def _measured(self, event: Json) -> Json:
+        """Returns the event with its two measures filed under the text of their lines."""
         question = _OPEN_QUESTIONS[event.get("question", 0)]
         lines = {
             question: max(1, event["overhead"] - self._template),
@@ -103,131 +138,145 @@ class Format2:
         }
         return event | {"lines": lines}
 
+    @property
+    def _next_id(self) -> int:
+        """The id that a new experiment would get."""
+        return _OF_CALIBRATION + len(self._experiments) + 1
+
     def _declare(self, key: object, fields: Json, **design: Any) -> Json:
-        earlier = self._experiments.get(key, {"id": len(self._experiments) + 2})
+        """Returns the event of an experiment, which keeps its id if its key is known."""
+        earlier = self._experiments.get(key)
         test = "one-look" if self._was_one_look else "any-look"
-        design = {"closed": True, "test": test} | design
         self._experiments[key] = fields | {
             "event": "experiment",
-            "id": earlier["id"],
-            "design": design,
+            "id": earlier["id"] if earlier else self._next_id,
+            "design": {"closed": True, "test": test} | design,
         }
         return self._experiments[key]
 
     def _length(self, event: Json) -> Iterator[Json]:
-        tokens, layouts, step = event["tokens"], event.get("layouts", ["quoted"]), event["step"]
+        """Yields the experiment of one length, and a skip if it never asked the open question."""
+        tokens, step = event["tokens"], event["step"]
+        layouts = event.get("layouts", ["quoted"])
         params = {"tokens": [str(tokens)], "layouts": layouts}
         event = event | {"label": _LABELS.get(event["label"], event["label"])}
         yield self._declare(
             tokens, event | {"check": "lengths", "family": "overflow", "params": params}
         )
         is_planned = not event.get("optional") and self._kinds[step] != "safe-length"
-        if (
-            is_planned
-            and not self._was_one_look
-            and tokens >= self._short
-            and "start" not in layouts
-        ):
+        lacks_the_open_question = tokens >= self._short and "start" not in layouts
+        if is_planned and lacks_the_open_question and not self._was_one_look:
             yield {"event": "skipped", "step": step} | _ONLY_QUOTED
 
     def _traffic(self, event: Json) -> Iterator[Json]:
-        step, purpose = event["step"], event.get("purpose", "trial")
-        kind, arm = self._kinds[step], "ending" if purpose == "recall" else event.get("arm", "")
+        """Yields the experiment of one arm of a step, and a skip if a part could not be tested."""
+        step = event["step"]
+        kind = self._kinds[step]
+        purpose = event.get("purpose", "trial")
+        arm = "ending" if purpose == "recall" else event.get("arm", "")
         if purpose in ("prime", "cold") and kind != "donors":
-            return  # those requests now count in the experiment that they serve
-        design: Json = {"unsought": ["errors-under-load"]}
-        controls = event.get("controls", "control")
-        if controls == "span-control":
-            design |= {"code": "unread-span", "controls_of": len(self._experiments) + 2}
-        elif kind in ("cache-sharing", "variants") or controls == "twin":
-            # The arms of a step shared their controls.
-            design["controls_of"] = self._first_of(step) or len(self._experiments) + 2
-            design |= {} if controls == "twin" else {"test": "one-look"}
-        elif controls == "control" and kind in ("revisit", "shared-prefix", "retry"):
-            design["controls_of"] = 0
+            return  # those requests count in the experiment that they serve
+        design = self._design(step, kind, event.get("controls", "control"))
         fields = event | {"check": kind, "family": kind, "params": self._params(event, kind, arm)}
         yield self._declare((step, arm), fields, **design)
         if kind == "cancel" and not self._streams:
             reason = "answers arrived in one piece, so none was hung up on in decoding"
             yield {"event": "skipped", "step": step, "reason": reason}
 
+    def _design(self, step: int, kind: str, controls: str) -> Json:
+        """Returns how an experiment of traffic was sampled. `controls` is the purpose of those."""
+        design: Json = {"unsought": ["errors-under-load"]}
+        if controls == "span-control":
+            design |= {"code": "unread-span", "controls_of": self._next_id}
+        elif kind in ("cache-sharing", "variants") or controls == "twin":
+            # The arms of a step shared their controls.
+            design["controls_of"] = self._first_of(step) or self._next_id
+            if controls != "twin":
+                design["test"] = "one-look"
+        elif controls == "control" and kind in ("revisit", "shared-prefix", "retry"):
+            design["controls_of"] = 0
+        return design
+
     def _first_of(self, step: int) -> int | None:
-        own = (
-            e["id"] for e in self._experiments.values() if e["step"] == step and "tokens" not in e
-        )
-        return next(own, None)
+        """Returns the id of a step's first experiment that is not about a length."""
+        for experiment in self._experiments.values():
+            if experiment["step"] == step and "tokens" not in experiment:
+                return int(experiment["id"])
+        return None
 
     def _params(self, event: Json, kind: str, arm: str) -> Json:
-        options, tables = self.start["options"], self.start["steps"][event["step"] - 1 :]
-        table = tables[0] if tables and tables[0].get("kind") == kind else {}
-        params = {key: value for key, value in table.items() if key not in _COUNTS}
-        tenants = table.get("tenants") or options.get("tenants")
-        trials = event.get("trials") or table.get("requests") or options.get("trials") or 110
-        match kind:
-            case "burst":
-                return params | {"arms": [_BURSTS[arm]], "tenants": tenants or 64}
-            case "crowd":
-                return params | {"tenants": min(tenants or 16, trials)}
-            case "depth":
-                crowd = {"tenants": min(tenants or 16, trials)} if table.get("crowd") else {}
-                is_format_1 = event.get("controls") == "span-control"
-                places = ["start", "middle", "end", "quoted"] if is_format_1 else None
-                return params | crowd | {"places": places or event.get("layouts", ["quoted"])}
-            case "pairs":
-                return params | {"carriers": [arm]}
-            case "revisit" if arm:
-                return params | {"pools": [_DISTANCES[arm]]}
-            case "shared-prefix":
-                return params | {"shared": [arm or "opening"]}
-            case "retry":
-                return params | {"beside": ["sharers"]}
-            case "variants":
-                return params | {"when": [arm]}
-        return params
+        """Returns the keys of a step that would run just this experiment."""
+        from_its_step_on = self.start["steps"][event["step"] - 1 :]
+        table = from_its_step_on[0] if from_its_step_on else {}
+        if table.get("kind") != kind:
+            table = {}  # the step was not one of the probe's own
+        params = {key: value for key, value in table.items() if key not in _NOT_PARAMS}
+        if kind == "burst":
+            params["arms"] = [_BURSTS[arm]]
+        return params | self._tenants(event, kind, table) | _params_of_an_arm(event, kind, arm)
+
+    def _tenants(self, event: Json, kind: str, table: Json) -> Json:
+        """Returns the key `tenants` of a step that sent many requests at once, and else nothing."""
+        tenants = table.get("tenants") or self.start["options"].get("tenants")
+        if kind == "burst":
+            return {"tenants": tenants or _TENANTS_OF_A_BURST}
+        if kind == "crowd" or (kind == "depth" and table.get("crowd")):
+            return {"tenants": min(tenants or _TENANTS_OF_A_CROWD, self._trials(event, table))}
+        return {}
+
+    def _trials(self, event: Json, table: Json) -> int:
+        """Returns an experiment's trials: its own, its step's, the option's, or the default."""
+        options = self.start["options"]
+        return event.get("trials") or table.get("requests") or options.get("trials") or _TRIALS
 
     def _request(self, old: Json) -> Iterator[Json]:
-        step, purpose, arm = old["step"], old["purpose"], old.get("arm", "")
-        kind, role = self._kinds[step], _ROLES[purpose]
-        parts = _PARTS.get(old.get("carrier", ""), ["tool"] * old.get("tools", False))
-        request = (
-            old | old.get("manner", {}) | {"parts": [*parts, "user"], "beside": len(self._open)}
-        )
-        if purpose in ("plant", "measure"):
-            request["expects"] = "nothing"
-        if role == "control" and old["tokens"] > 1.5 * self._short:
+        """Yields a request with its role, parts and links, after any experiment that it changes."""
+        kind = self._kinds[old["step"]]
+        role = _ROLES[old["purpose"]]
+        if role == "control" and old["tokens"] > _LONGEST_CONTROL * self._short:
             role = "sample"
-        if purpose == "probe":
-            request["experiment"] = self._experiments[old["tokens"]]["id"]
-        elif (
-            kind not in _TRAFFIC
-            or role in ("calibration", "control", "sample")
-            or arm == "nonsense"
-        ):
-            request["experiment"] = 1
-        else:
-            arm = "ending" if purpose == "recall" else arm
-            arm = "each also sent alone" if (kind, purpose) == ("burst", "prime") else arm
-            if (step, arm) not in self._experiments and not (not arm and self._first_of(step)):
-                sought = {"step": step, "arm": arm, "label": "met on the way", "optional": True}
-                yield from self._traffic(sought)
-            own = self._experiments.get((step, arm))
-            first = self._first_of(step)
-            request["experiment"] = own["id"] if own and purpose != "twin" else first
-        request["role"] = role
+        request: Json = old | old.get("manner", {})
+        request |= {"role": role, "parts": _parts(old), "beside": len(self._open)}
+        if old["purpose"] in ("plant", "measure"):
+            request["expects"] = "nothing"
+        yield from self._assign(request, kind)
         if role != "calibration":
             yield from self._link(request, kind)
         self._open[old["id"]] = request
         yield request
 
+    def _assign(self, request: Json, kind: str) -> Iterator[Json]:
+        """Gives a request its experiment, and yields that if it was never declared."""
+        is_shared = request["role"] in ("calibration", "control", "sample")
+        if request["purpose"] == "probe":
+            request["experiment"] = self._experiments[request["tokens"]]["id"]
+        elif kind not in _TRAFFIC or is_shared or request.get("arm") == "nonsense":
+            request["experiment"] = _OF_CALIBRATION
+        else:
+            yield from self._assign_to_an_arm(request, kind)
+
+    def _assign_to_an_arm(self, request: Json, kind: str) -> Iterator[Json]:
+        """As `_assign`, for traffic. A twin, or one with no arm, serves its step's first."""
+        step, purpose = request["step"], request["purpose"]
+        arm = _arm_of(request, kind)
+        serves_the_first = not arm and self._first_of(step)
+        if (step, arm) not in self._experiments and not serves_the_first:
+            sought = {"step": step, "arm": arm, "label": "met on the way", "optional": True}
+            yield from self._traffic(sought)
+        own = self._experiments.get((step, arm))
+        request["experiment"] = own["id"] if own and purpose != "twin" else self._first_of(step)
+
     def _link(self, request: Json, kind: str) -> Iterator[Json]:
-        """Finds, from the order of the requests, the one that made this one's trigger."""
+        """Links a request to the one that made its trigger, which their order shows.
+
+        Yields the experiment of the donors again, if the request adds a length to it.
+        """
         step, purpose, number = request["step"], request["purpose"], request["id"]
-        latest = self._latest.get
         match kind, purpose:
             case "cancel", "trial":
-                request["after"] = latest("ended hang-up")
+                request["after"] = self._latest.get("ended hang-up")
             case "retry", "trial":
-                request |= {"after": latest("hang-up"), "follows": None}
+                request |= {"after": self._latest.get("hang-up"), "follows": None}
             case "shared-prefix", "trial" | "recall":
                 request["follows"] = self._latest.setdefault((step, purpose), number)
             case "pairs", "warm":
@@ -235,52 +284,127 @@ class Format2:
             case "variants", "match":
                 request["role"] = "setup"
             case "variants" | "cache-sharing", "prime" | "cold" | "trial" | "warm":
-                unseen = step, request.get("variant"), request["account"], request["tokens"]
-                request["after"] = (
-                    latest(unseen) or request.get("follows") or latest((step, "prime"))
-                )
-                if purpose == "cold" or (kind == "variants" and purpose == "prime"):
-                    self._latest[unseen] = number
-                    request["role"] = "setup"
-                    if request["experiment"] > 1:
-                        request |= {"role": "match", "experiment": self._first_of(step)}
-            case "donors", "probe" if donor := self._latest.pop((step, "prime"), None):
-                donors = self._experiments[step, ""]
-                lengths = sorted({*donors["params"].get("lengths", []), request["tokens"]})
-                donors["params"] = donors["params"] | {"lengths": lengths}
-                yield donors
-                request |= {"after": donor, "experiment": donors["id"]}
-        if purpose in ("prime", "cancelled"):
-            self._latest[(step, "prime") if purpose == "prime" else "hang-up"] = number
+                self._link_in_a_cache_test(request, kind)
+            case "donors", "probe":
+                yield from self._link_to_a_donor(request)
+        if purpose == "prime":
+            self._latest[step, "prime"] = number
+        elif purpose == "cancelled":
+            self._latest["hang-up"] = number
+
+    def _link_in_a_cache_test(self, request: Json, kind: str) -> None:
+        """Links a request to the latest like it that no cache had seen. Such a one is a control."""
+        step, purpose = request["step"], request["purpose"]
+        unseen = step, request.get("variant"), request["account"], request["tokens"]
+        request["after"] = (
+            self._latest.get(unseen) or request.get("follows") or self._latest.get((step, "prime"))
+        )
+        if purpose == "cold" or (kind == "variants" and purpose == "prime"):
+            self._latest[unseen] = request["id"]
+            if request["experiment"] > _OF_CALIBRATION:
+                request |= {"role": "match", "experiment": self._first_of(step)}
+            else:
+                request["role"] = "setup"
+
+    def _link_to_a_donor(self, probe: Json) -> Iterator[Json]:
+        """Links a probe to an unused donor before it, and yields their experiment, grown by it."""
+        step = probe["step"]
+        donor = self._latest.pop((step, "prime"), None)
+        if not donor:
+            return
+        donors = self._experiments[step, ""]
+        lengths = sorted({*donors["params"].get("lengths", []), probe["tokens"]})
+        donors["params"] = donors["params"] | {"lengths": lengths}
+        yield donors
+        probe |= {"after": donor, "experiment": donors["id"]}
 
     def _response(self, response: Json) -> Iterator[Json]:
+        """Yields a response, and then its experiment again if it shows how that was judged."""
         request = self._open.pop(response["id"])
         if phase := request.get("hang_up"):
             self._latest["ended hang-up"] = request["id"]
-            if response["outcome"] == "abandoned":
-                later = "decode" if response.get("answer_chars") else "prefill"
-                response = response | {"hung_up": phase if phase == "upload" else later}
+            response = _with_hang_up(response, phase)
         yield response
-        step, kind = request["step"], self._kinds[request["step"]]
+        kind = self._kinds[request["step"]]
         if kind == "replay" and request["role"] == "match" and "same_text" in response:
-            # Where sampled answers did not vary, it went by ids and headers alone.
-            self._same_texts[step, response["same_text"]] += 1
-            varies = self._same_texts[step, True] < self._same_texts[step, False]
-            replay = self._experiments[step, ""]
-            yield replay | {"params": replay["params"] | {"by_text": varies}}
-        is_declared = response.get("cached_tokens", 0) > request["tokens"] / 2
-        if kind == "cache-sharing" and is_declared and not request.get("retry"):
-            # It stopped at the first hit that the engine declared for no unseen prompt.
-            self._cached[step, request["purpose"]] += 1
-            is_certain = self._cached[step, "warm"] and not self._cached[step, "cold"]
-            sharing = self._experiments[step, ""]
-            yield sharing | {
-                "design": sharing["design"] | {"test": "certain" if is_certain else "one-look"}
-            }
+            yield self._replay_after(request, response)
+        declares_a_hit = response.get("cached_tokens", 0) > request["tokens"] / 2
+        if kind == "cache-sharing" and declares_a_hit and not request.get("retry"):
+            yield self._sharing_after(request)
+
+    def _replay_after(self, control: Json, response: Json) -> Json:
+        """Tallies a control, and returns the experiment with whether it went by the answers' text.
+
+        Where sampled answers did not vary, it went by ids and headers alone.
+        """
+        step = control["step"]
+        self._same_texts[step, response["same_text"]] += 1
+        varies = self._same_texts[step, True] < self._same_texts[step, False]
+        replay = self._experiments[step, ""]
+        return replay | {"params": replay["params"] | {"by_text": varies}}
+
+    def _sharing_after(self, hit: Json) -> Json:
+        """Tallies a declared cache hit, and returns the experiment with the test that then held.
+
+        It stopped at the first hit, if the engine had declared none for an unseen prompt.
+        """
+        step = hit["step"]
+        self._cached[step, hit["purpose"]] += 1
+        is_certain = self._cached[step, "warm"] and not self._cached[step, "cold"]
+        test = "certain" if is_certain else "one-look"
+        sharing = self._experiments[step, ""]
+        return sharing | {"design": sharing["design"] | {"test": test}}
+
+
+def _params_of_an_arm(event: Json, kind: str, arm: str) -> Json:
+    """Returns the keys that narrow a step of this kind to one experiment."""
+    match kind:
+        case "depth" if event.get("controls") == "span-control":  # from format 1
+            return {"places": ["start", "middle", "end", "quoted"]}
+        case "depth":
+            return {"places": event.get("layouts", ["quoted"])}
+        case "pairs":
+            return {"carriers": [arm]}
+        case "revisit" if arm:
+            return {"pools": [_DISTANCES[arm]]}
+        case "shared-prefix":
+            return {"shared": [arm or "opening"]}
+        case "retry":
+            return {"beside": ["sharers"]}
+        case "variants":
+            return {"when": [arm]}
+    return {}
+
+
+def _parts(request: Json) -> list[str]:
+    """Returns the kinds of a request's parts, from its carrier or from whether it had tools."""
+    otherwise = ["tool"] if request.get("tools") else []
+    return [*_PARTS.get(request.get("carrier", ""), otherwise), "user"]
+
+
+def _arm_of(request: Json, kind: str) -> str:
+    """Returns the arm that a request served. Two purposes did not name theirs."""
+    if request["purpose"] == "recall":
+        return "ending"
+    if (kind, request["purpose"]) == ("burst", "prime"):
+        return "each also sent alone"
+    arm: str = request.get("arm", "")
+    return arm
+
+
+def _with_hang_up(response: Json, planned: str) -> Json:
+    """Returns a response with the phase in which its hang-up really came, if it came at all."""
+    if response["outcome"] != "abandoned":
+        return response
+    if planned == "upload":
+        return response | {"hung_up": "upload"}
+    return response | {"hung_up": "decode" if response.get("answer_chars") else "prefill"}
 
 
 def _start(header: Json) -> Json:
-    options, withheld = dict(header["options"]), []
+    """Returns the first event, with the options that lost a secret named, and its retest recast."""
+    options = dict(header["options"])
+    withheld = []
     if header["probe"] == "overflow":
         options["probe"] = "overflow"  # it was the default
     # A secret in --body was left out with no trace, but for the digest of all that was not saved.
@@ -298,7 +422,7 @@ def _start(header: Json) -> Json:
 
 
 def _blanked(value: Any) -> Any:
-    """A secret in a --variant was saved as `hidden-N`."""
+    """Returns a value with each secret marked as format 3 does. Format 2 wrote `hidden-N`."""
     if isinstance(value, list):
         return [_blanked(each) for each in value]
     if isinstance(value, dict):

@@ -11,6 +11,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
+# The fields that a skip gains, by the opening words of its reason.
 _OBSTACLES: dict[str, Json] = {
     "the budget has no room": {"obstacle": "budget", "remedy": "Raise --budget."},
     "it needs two keys": {"obstacle": "one-key"},
@@ -19,21 +20,37 @@ _OBSTACLES: dict[str, Json] = {
 
 
 class Format3:
+    """Turns the events of one history of format 3 into those of format 4."""
+
     def __init__(self, *, has_ordered_events: bool) -> None:
-        """An older history does not show reliably which requests were open at once."""
+        """`has_ordered_events` says that their order shows which requests were open at once.
+
+        In a history that was migrated from an older format, it does not do so reliably.
+        """
         self._has_ordered_events = has_ordered_events
         self._open_requests = 0
 
     def of(self, event: Json) -> Json:
-        if event["event"] == "skipped":
-            known = (v for k, v in _OBSTACLES.items() if event["reason"].startswith(k))
-            return next(known, {}) | event
-        if event["event"] == "response":
-            self._open_requests -= 1
-        if event["event"] == "request":
-            if self._has_ordered_events:
-                event = event | {"beside": min(event.get("beside", 0), self._open_requests)}
-            self._open_requests += 1
-            if event.get("expects") == "same-text":
-                return event | {"expects": "canary"}
+        """Returns the event as format 4 has it."""
+        match event["event"]:
+            case "skipped":
+                return _obstacle_of(event["reason"]) | event
+            case "request":
+                return self._request(event)
+            case "response":
+                self._open_requests -= 1
         return event
+
+    def _request(self, request: Json) -> Json:
+        """Returns a request that counts only open ones beside it, and expects no exact text."""
+        if self._has_ordered_events:
+            request = request | {"beside": min(request.get("beside", 0), self._open_requests)}
+        self._open_requests += 1
+        if request.get("expects") == "same-text":
+            return request | {"expects": "canary"}
+        return request
+
+
+def _obstacle_of(reason: str) -> Json:
+    """Returns the fields that say what a skip's reason said in words, if it is a known one."""
+    return next((fields for words, fields in _OBSTACLES.items() if reason.startswith(words)), {})

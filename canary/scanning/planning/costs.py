@@ -52,7 +52,8 @@ def estimate_check(check: FullCheck, cost: Cost) -> None:
 
 async def likely_cost(session: Session, check: FullCheck) -> Cost:
     """Returns a check's usual cost on this engine, with its replicas and as far as it is known."""
-    cost, fleet = Cost(session.engine_size), session.run.fleet
+    cost = Cost(session.engine_size)
+    fleet = session.run.fleet
     lab = DryRun(session.engine_size, session.history, session.dialect, session.accounts)
     await _add_a_dry_run(check, lab, cost)
     if session.prompts.splits_words and check.needs_exact_lengths(session):
@@ -75,7 +76,8 @@ async def _add_a_dry_run(check: FullCheck, lab: DryRun, cost: Cost) -> None:
         if await narrowed.why_untestable(lab):
             continue
         _add_calls(cost, lab, lab.sent[begun:])
-        begun, planned = len(lab.sent), narrowed.planned_trials(lab)
+        begun = len(lab.sent)
+        planned = narrowed.planned_trials(lab)
         asked = min(planned, _MOST_TRIALS_OF_A_DRY_RUN)
         await narrowed.send(lab, FollowUp("trial", asked))
         trials = sum(seen.request.role in ("trial", "probe") for seen in lab.seen)
@@ -85,10 +87,16 @@ async def _add_a_dry_run(check: FullCheck, lab: DryRun, cost: Cost) -> None:
 def _add_calls(cost: Cost, lab: DryRun, calls: list[Sent], times: float = 1) -> None:
     """Adds these calls so many times. One that only manages an object is free."""
     billed = [sent.call for sent in calls if sent.call.op != MANAGE]
-    tokens = sum(call.tokens + call.unsure_tokens for call in billed)
-    tokens += sum(c.max_tokens or lab.usual_answer(c) for c in billed if c.op == GENERATE)
-    cost.add(times * len(billed), times * tokens)
+    generating = [call for call in billed if call.op == GENERATE]
+    prompts = sum(call.tokens + call.unsure_tokens for call in billed)
+    answers = sum(call.max_tokens or lab.usual_answer(call) for call in generating)
+    cost.add(times * len(billed), times * (prompts + answers))
     cost.longest = max([cost.longest, *(sent.call.tokens for sent in calls)])
+
+
+def _required_tokens(step: Step, cost: Cost) -> int:
+    """Returns a step's usual tokens, or 0 if it can give way to a tight budget."""
+    return 0 if step.scales_down or cost.is_short else cost.tokens
 
 
 @dataclass(frozen=True)
@@ -101,7 +109,9 @@ class ProbeCost:
     are_short: tuple[bool, ...] = ()  # a tight budget may leave the step out
     required: tuple[int, ...] = ()  # the tokens that the step cannot do without
     in_all: int = 0  # the usual tokens of all the steps
-    to_cross_the_edge: int = 0  # or 0, if the probe does not, or the pool is unknown
+    # The tokens of calibration and of one prompt on each side of the edge. It is 0 if the probe
+    # does not cross the edge, or the pool is unknown.
+    to_cross_the_edge: int = 0
     is_open_ended: bool = False  # a step runs for a time, so the sums leave it out
 
     @classmethod
@@ -109,20 +119,18 @@ class ProbeCost:
         """Returns the cost of these steps, on an engine of this size."""
         probed: Counter[int] = Counter()
         costs = [cost_of(step, engine_size, probed) for step in steps]
-        crosses_the_edge = probed[engine_size.beyond] > 0 and not engine_size.holds_context
+        to_cross_the_edge = 0
+        if probed[engine_size.beyond] > 0 and not engine_size.holds_context:
+            calibration = costs[0].tokens
+            to_cross_the_edge = calibration + engine_size.edge + engine_size.beyond
         return cls(
             steps=tuple(cost.tokens for cost in costs),
             worst_cases=tuple(cost.worst_case for cost in costs),
             requests_by_step=tuple(round(cost.requests) for cost in costs),
             are_short=tuple(cost.is_short for cost in costs),
-            required=tuple(
-                0 if step.scales_down or cost.is_short else cost.tokens
-                for step, cost in zip(steps, costs, strict=True)
-            ),
+            required=tuple(map(_required_tokens, steps, costs)),
             in_all=sum(cost.tokens for cost in costs),
-            to_cross_the_edge=(
-                costs[0].tokens + engine_size.edge + engine_size.beyond if crosses_the_edge else 0
-            ),
+            to_cross_the_edge=to_cross_the_edge,
             is_open_ended=any(step.fills_its_time for step in steps),
         )
 

@@ -8,11 +8,13 @@ from canary.common.errors import UsageError
 from canary.config.options import Options
 from canary.judge import limits
 from canary.judge.judge import Judge
-from canary.judge.verdict import verdict_of
+from canary.judge.run_index import RunIndex
+from canary.judge.verdict import Verdict, verdict_of
 from canary.model.events import Hint
 
 
 def given_hints(options: Options) -> list[Hint]:
+    """Returns the limits that --context and --pool give. Raises UsageError for a tiny one."""
     hints = []
     if options.context:
         hints.append(Hint(limit="context", tokens=options.context, source="--context"))
@@ -25,24 +27,36 @@ def given_hints(options: Options) -> list[Hint]:
 
 
 def gathered(options: Options, found: Discovery, earlier: Sequence[Hint]) -> list[Hint]:
+    """Returns the limits that the user and the engine state, and others from earlier runs."""
     hints = given_hints(options) + found.hints
     known = {hint.limit for hint in hints}
     return hints + [hint for hint in earlier if hint.limit not in known]
 
 
 def hints_from(judge: Judge) -> list[Hint]:
-    """What a finished run can tell the next about the engine's limits."""
+    """Returns what a finished run can tell the next about the engine's limits."""
     run, verdict = judge.run, verdict_of(judge)
-    source, edge, beyond = f"run {verdict.run}", verdict.edge, run.beyond
+    source = f"run {verdict.run}"
     hints = [Hint(limit="context", tokens=run.context, source=source)] if run.context else []
-    if edge and verdict.window and edge < run.edge:
+    if edge_hint := _hint_of_the_edge(run, verdict, source):
+        hints.append(edge_hint)
+    return hints
+
+
+def _hint_of_the_edge(run: RunIndex, verdict: Verdict, source: str) -> Hint | None:
+    """Returns the edge that a run found, or the pool that explains it.
+
+    Returns None if the run did not look for the edge, or the context explains it.
+    """
+    edge, beyond = verdict.edge, run.beyond
+    if not edge:
+        return None
+    if verdict.window and edge < run.edge:
         # The window lies under a length that was read, so no search would come upon it.
-        return [*hints, Hint(limit="edge", tokens=edge, beyond=verdict.window[0], source=source)]
-    if not edge or not beyond or beyond - edge > max(beyond / 4, limits.narrowest_gap(run)):
-        return hints  # that run did not look for the edge
+        return Hint(limit="edge", tokens=edge, beyond=verdict.window[0], source=source)
+    if not beyond or beyond - edge > max(beyond / 4, limits.narrowest_gap(run)):
+        return None
     for limit in limits.known(run):
         if limits.under(run, limit) <= edge and beyond <= limits.over(run, limit):
-            if limit != run.context:
-                hints.append(Hint(limit="pool", tokens=limit, source=source))
-            return hints
-    return [*hints, Hint(limit="edge", tokens=edge, beyond=beyond, source=source)]
+            return None if limit == run.context else Hint(limit="pool", tokens=limit, source=source)
+    return Hint(limit="edge", tokens=edge, beyond=beyond, source=source)

@@ -1,4 +1,4 @@
-"""Which models a pattern stands for, what each one's folder is called, and which API it speaks."""
+"""Which model or models to scan, what each one's folder is called, and which API it speaks."""
 
 import hashlib
 import re
@@ -8,14 +8,15 @@ from fnmatch import fnmatchcase
 from canary.client.discovery import Discovery
 from canary.client.endpoint import Endpoint
 from canary.common.errors import UsageError
-from canary.common.text import listed, printable
+from canary.common.text import listed, nearest, printable
 from canary.config.options import Options
 from canary.model.events import GENERATE, SCORE
 from canary.model.history import History
 
-_MOST_MODELS = 500
-_MOST_NAMED = 60
-_LONGEST_FOLDER = 48
+_MOST_MODELS = 500  # that one pattern may stand for
+_MOST_NAMED = 60  # models, in one message
+_LONGEST_NAME = 80  # characters of a model's name that a message shows
+_LONGEST_FOLDER = 48  # characters of a model's name that its folder keeps
 _ONLY_FOR_CHAT = ("probe", "skip", "lengths", "from_run", "request", "variant", "duration", "seed")
 
 
@@ -24,7 +25,43 @@ def is_a_pattern(model: str | None) -> bool:
 
 
 def named(models: Sequence[str]) -> str:
+    """Returns the models as a list for a message, cut short if there are many."""
     return listed(models, most=_MOST_NAMED)
+
+
+def shown_names(endpoint: Endpoint, models: Sequence[str]) -> list[str]:
+    """Returns the names that an engine listed, made safe to print and free of secrets."""
+    return [printable(endpoint.scrub(model)[:_LONGEST_NAME]) for model in models]
+
+
+def chosen_model(endpoint: Endpoint, found: Discovery, origin: str = "") -> str | None:
+    """Returns the model that was named, or else the only one served, or None if none is listed.
+
+    Raises UsageError if the choice is unclear, or the engine surely lacks that model. `origin`
+    follows the model's name in that message, and says where the name came from.
+    """
+    model, served = endpoint.model, found.models
+    names = shown_names(endpoint, served)
+    if model is None and len(served) > 1:
+        raise UsageError(
+            f"the engine serves several models; pass --model '*' for all, or one of {named(names)}"
+        )
+    if model and _is_surely_unserved(model, endpoint, found):
+        raise UsageError(f"the engine does not serve {model!r}{origin}; {nearest(model, names)}")
+    return model or next(iter(served), None)
+
+
+def _is_surely_unserved(model: str, endpoint: Endpoint, found: Discovery) -> bool:
+    """Returns whether the engine lists all its models, and not this one.
+
+    A suffix after a colon picks a tag or a route, and a gateway may not list its aliases.
+    """
+    if not found.models or not found.lists_every_model:
+        return False
+    if endpoint.given_in_full or model in found.aliases:
+        return False
+    stems = {name.partition(":")[0] for name in found.models}
+    return model.partition(":")[0] not in stems
 
 
 def matching(endpoint: Endpoint, found: Discovery, skipped: Sequence[str]) -> list[str]:
@@ -33,16 +70,10 @@ def matching(endpoint: Endpoint, found: Discovery, skipped: Sequence[str]) -> li
     Raises UsageError where that leaves none, or too many.
     """
     pattern = endpoint.model or "*"
-    served = [
-        model
-        for model in found.models
-        if not is_a_pattern(model) and not endpoint.credentials.has_a_key(model)
-    ]
-    if not served:
-        raise UsageError(found.trouble or "it lists no models at /v1/models")
+    served = _scannable(endpoint, found)
     models = [model for model in served if fnmatchcase(model, pattern)]
     if not models:
-        names = named([printable(endpoint.scrub(model)[:80]) for model in served])
+        names = named(shown_names(endpoint, served))
         raise UsageError(f"it lists no model that matches {pattern!r}, only {names}")
     kept = [model for model in models if not any(fnmatchcase(model, each) for each in skipped)]
     if not kept:
@@ -50,6 +81,21 @@ def matching(endpoint: Endpoint, found: Discovery, skipped: Sequence[str]) -> li
     if len(kept) > _MOST_MODELS:
         raise UsageError(f"it lists over {_MOST_MODELS} models; narrow the pattern")
     return kept
+
+
+def _scannable(endpoint: Endpoint, found: Discovery) -> list[str]:
+    """Returns the listed models, but for patterns and names that hold a key.
+
+    Raises UsageError if there is none.
+    """
+    served = [
+        model
+        for model in found.models
+        if not is_a_pattern(model) and not endpoint.credentials.has_a_key(model)
+    ]
+    if not served:
+        raise UsageError(found.trouble or "it lists no models at /v1/models")
+    return served
 
 
 def folder_of(model: str) -> str:

@@ -1,6 +1,7 @@
 """Works out, from a run with findings, which experiments show whether they are gone."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from canary.common.errors import UsageError
@@ -20,98 +21,162 @@ Table = dict[str, Any]  # a step, as a probe file gives it
 
 
 class Rerun(Record):
-    """A watch stores this, so it needs nothing of the run's folder."""
+    """What it takes to repeat the failures of a run.
+
+    A watch stores this, so it needs nothing of the run's folder.
+    """
 
     start: Start | None  # of that run, unless it is lost
     steps: tuple[Table, ...]  # that of the lengths comes first, if any failed
     retest: Retest  # its steps are numbered as in `steps`, from 1
-    codes: tuple[str, ...] = ()
-    crosses_accounts: bool = False
+    codes: tuple[str, ...] = ()  # of its findings
+    crosses_accounts: bool = False  # a leak did, so it takes two keys
     stream_modes: tuple[bool, ...] = ()  # in which the fault showed
     takes_short_prompts: bool = True  # each faulty replica does, so calibration meets it
     missed_controls: Tally = Tally()  # of the layouts that failed
 
     @property
     def lengths(self) -> list[int]:
+        """The lengths that failed, in tokens, from the shortest."""
         return sorted({failure.tokens for failure in self.retest.failures if failure.tokens})
 
     @property
     def of_traffic(self) -> tuple[Table, ...]:
-        return self.steps[bool(self.lengths) :]
+        """The steps other than that of the lengths."""
+        return self.steps[1:] if self.lengths else self.steps
 
     def retest_at(self, numbers: list[int]) -> Retest:
-        """`numbers` are those that its steps have in a probe."""
+        """Returns its retest with the steps renumbered. `numbers` are theirs in a probe."""
         at = dict(enumerate(numbers, 1))
         failures = tuple(
-            each.model_copy(update={"step": each.step and at[each.step]})
+            each.model_copy(update={"step": at[each.step] if each.step else each.step})
             for each in self.retest.failures
         )
         open_steps = tuple(at[step] for step in self.retest.open_steps)
         return self.retest.model_copy(update={"failures": failures, "open_steps": open_steps})
 
 
+@dataclass
+class _Repeats:
+    """The steps that repeat a run's cases, as they are gathered. They are numbered from 1."""
+
+    judge: Judge
+    steps: list[Table] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    open_steps: list[int] = field(default_factory=list)
+
+    def add_lengths(self, cases: list[Case]) -> None:
+        """Adds one step for these cases, which each failed at a length."""
+        ends = _ends_of_each_window(cases)
+        lengths = sorted({case.tokens or 0 for case in ends})
+        self.steps.append({"kind": LENGTHS, "tokens": lengths, "trials": self._trials(ends)})
+        self.failures += [_failure(self.judge, case, None) for case in ends]
+        self._note_if_open(cases)
+
+    def add_experiment(self, experiment: Experiment, cases: list[Case]) -> None:
+        """Adds the step that makes an experiment again, after any that it builds on."""
+        *before, own = installed.logic_of(experiment).steps_to_repeat(self.judge.run, experiment)
+        self.steps += [*before, own | {"default_trials": self._trials(cases)}]
+        self.failures += [_failure(self.judge, case, len(self.steps)) for case in cases]
+        self._note_if_open(cases)
+
+    def _trials(self, cases: list[Case]) -> int:
+        return max(case.trials(self.judge.run) for case in cases)
+
+    def _note_if_open(self, cases: list[Case]) -> None:
+        """Marks the latest step as open, if no question that failed had quoted its canary."""
+        if all(seen.request.layout not in QUOTING for case in cases for seen in case.failed):
+            self.open_steps.append(len(self.steps))
+
+
 def rerun_of(judge: Judge, verdict: Verdict) -> Rerun:
+    """Returns what repeats a run's failures. Raises UsageError if it had none."""
     run, history = judge.run, judge.run.history
     findings = to_retest(verdict, judge)
-    if not (cases := cases_of(judge, findings)):
+    cases = cases_of(judge, findings)
+    if not cases:
         raise UsageError(f"run {verdict.run} is {verdict.verdict}: it has no failure to repeat")
-    steps: list[Table] = []
-    retested: list[Failure] = []
-    open_steps: list[int] = []
-    if ends := _ends_of_each_window([case for case in cases if case.tokens]):
-        lengths = sorted({case.tokens or 0 for case in ends})
-        trials = max(case.trials(run) for case in ends)
-        steps.append({"kind": LENGTHS, "tokens": lengths, "trials": trials})
-        retested += [_failure(judge, case, None) for case in ends]
-        if _were_asked_openly(case for case in cases if case.tokens):
-            open_steps.append(1)
-    for experiment, alike in _by_experiment(case for case in cases if not case.tokens):
-        *before, own = installed.logic_of(experiment).steps_to_repeat(run, experiment)
-        steps += [*before, own | {"default_trials": max(case.trials(run) for case in alike)}]
-        retested += [_failure(judge, case, len(steps)) for case in alike]
-        if _were_asked_openly(alike):
-            open_steps.append(len(steps))
-
-    failures = [seen for case in cases for seen in case.failed]
-    faulty = tuple(row.name for row in verdict.replicas if row.status == "faulty")
-    members = (member for member in run.fleet.members if member.name in faulty)
-    controls = (s for s in run.observations.values() if s.request.role in ("control", "match"))
-    layouts = {seen.request.layout for seen in failures}
+    repeats = _repeats_of(judge, cases)
+    failed = [seen for case in cases for seen in case.failed]
+    asked = _retest(run, verdict, repeats, failed)
     return Rerun(
         start=history.start,
-        steps=tuple(steps),
-        retest=Retest(
-            run=verdict.run,
-            verdict=verdict.verdict,
-            model=_faulty_model(run, failures),
-            failures=tuple(retested),
-            replicas=faulty,
-            fleet=tuple(row.name for row in verdict.replicas),
-            open_steps=tuple(open_steps),
-        ),
+        steps=tuple(repeats.steps),
+        retest=asked,
         codes=tuple(finding.code for finding in findings),
         crosses_accounts=any(finding.scope == "cross-account" for finding in findings),
-        stream_modes=tuple({history.streams and seen.request.stream for seen in failures}),
-        takes_short_prompts=all(member.short_controls("quoted") for member in members),
-        missed_controls=misses(each for each in controls if each.request.layout in layouts),
+        stream_modes=tuple({history.streams and seen.request.stream for seen in failed}),
+        takes_short_prompts=_answered_short_controls(run, asked.replicas),
+        missed_controls=_missed_controls(run, failed),
+    )
+
+
+def _repeats_of(judge: Judge, cases: list[Case]) -> _Repeats:
+    """Returns one step for all the lengths that failed, and then those of each other experiment."""
+    repeats = _Repeats(judge)
+    if of_lengths := [case for case in cases if case.tokens]:
+        repeats.add_lengths(of_lengths)
+    for experiment, its_cases in _by_experiment(case for case in cases if not case.tokens):
+        repeats.add_experiment(experiment, its_cases)
+    return repeats
+
+
+def _retest(
+    run: RunIndex, verdict: Verdict, repeats: _Repeats, failed: list[Observation]
+) -> Retest:
+    """Returns what the next run records of this one."""
+    return Retest(
+        run=verdict.run,
+        verdict=verdict.verdict,
+        model=_faulty_model(run, failed),
+        failures=tuple(repeats.failures),
+        replicas=tuple(row.name for row in verdict.replicas if row.status == "faulty"),
+        fleet=tuple(row.name for row in verdict.replicas),
+        open_steps=tuple(repeats.open_steps),
+    )
+
+
+def _answered_short_controls(run: RunIndex, replicas: tuple[str, ...]) -> bool:
+    """Returns whether each replica of these names was given a short control."""
+    members = (member for member in run.fleet.members if member.name in replicas)
+    return all(member.short_controls("quoted") for member in members)
+
+
+def _missed_controls(run: RunIndex, failed: list[Observation]) -> Tally:
+    """Returns the misses among the run's controls of the layouts that failed."""
+    layouts = {seen.request.layout for seen in failed}
+    return misses(
+        seen
+        for seen in run.observations.values()
+        if seen.request.role in ("control", "match") and seen.request.layout in layouts
     )
 
 
 def to_retest(verdict: Verdict, judge: Judge) -> list[Finding]:
-    """An anomaly that a clean run put down to chance is no failure. One left undecided is."""
+    """Returns a run's findings or, if it has none, the warnings that count as failures.
+
+    An anomaly that a clean run put down to chance is no failure. One left undecided is.
+    """
     warnings = (w for w in verdict.warnings if w.meaning.is_news or verdict.verdict != "clean")
     return verdict.findings or [w for w in warnings if w.code not in judge.alarms.accepted]
 
 
 def _ends_of_each_window(cases: list[Case]) -> list[Case]:
-    """Returns each replica's shortest and longest. An engine that hangs is sent only three."""
+    """Returns each replica's shortest and longest case.
+
+    Those between are left out, since an engine that hangs is sent only three.
+    """
     by_replica: dict[Replica | None, list[Case]] = {}
     for case in sorted(cases, key=lambda each: each.tokens or 0):
         by_replica.setdefault(case.replica, []).append(case)
-    return [case for own in by_replica.values() for case in (own[:1] + own[1:][-1:])]
+    ends = []
+    for own in by_replica.values():
+        ends += [own[0], own[-1]] if len(own) > 1 else own
+    return ends
 
 
 def _by_experiment(cases: Iterable[Case]) -> list[tuple[Experiment, list[Case]]]:
+    """Returns each experiment with its cases, in the order in which they first came."""
     grouped: dict[int, list[Case]] = {}
     for case in cases:
         grouped.setdefault(case.experiment.id, []).append(case)
@@ -133,11 +198,11 @@ def _failure(judge: Judge, case: Case, step: int | None) -> Failure:
     )
 
 
-def _were_asked_openly(cases: Iterable[Case]) -> bool:
-    return all(seen.request.layout not in QUOTING for case in cases for seen in case.failed)
+def _faulty_model(run: RunIndex, failed: list[Observation]) -> str | None:
+    """Returns the model that gave the faulty answers, which may be a stand-in.
 
-
-def _faulty_model(failed: RunIndex, failures: list[Observation]) -> str | None:
-    """A fault of a stand-in is not mended by testing the model that was asked."""
-    stand_ins = {s.response.model for s in failures if s.response.stand_in and s.response.model}
-    return min(stand_ins or retest.answering_models(failed), default=None)
+    A fault of a stand-in is not mended by testing the model that was asked.
+    """
+    responses = (seen.response for seen in failed)
+    stand_ins = {response.model for response in responses if response.stand_in and response.model}
+    return min(stand_ins or retest.answering_models(run), default=None)

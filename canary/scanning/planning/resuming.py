@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from canary.judge.judge import Judge
 from canary.judge.run_index import RunIndex
@@ -33,6 +33,7 @@ class Earlier:
 
     @classmethod
     def read(cls, run: Path) -> Self:
+        """Reads a run's folder, and keeps its events too if it may be resumed."""
         earlier = cls(Judge(RunIndex(store.read(run))), [])
         if earlier.was_cut_short:
             store.read(run, earlier.events.append)
@@ -44,6 +45,7 @@ class Earlier:
 
     @property
     def was_cut_short(self) -> bool:
+        """Whether a budget, a time limit or Ctrl-C stopped it, calibrated and with no fault."""
         end = self.history.end
         was_stopped = end is not None and (end.stopped_by or self.history.ran_out_of_budget)
         return bool(was_stopped and self.history.calibration) and not self.judge.faults
@@ -51,22 +53,19 @@ class Earlier:
     def objection(
         self, start: Start, disclosed: list[Hint], route_of: Callable[[str], str]
     ) -> str | None:
-        """Why its evidence cannot count in the run that `start` begins."""
-        history, earlier = self.history, self.history.start
+        """Returns why its evidence cannot count in the run that `start` begins, or None.
+
+        `disclosed` are the limits that the engine states now. `route_of` gives the digest that the
+        present route would have had in a run of a given name.
+        """
+        history = self.history
         if cause := why_not_resumable(self.judge.run):
             return cause
-        if earlier.format != FORMAT or len(history.observations) < max(history.requests, default=1):
+        lacks_responses = len(history.observations) < max(history.requests, default=1)
+        if history.start.format != FORMAT or lacks_responses:
             return "its history is incomplete, or of an older format"
-        if (earlier.url, earlier.model, earlier.dialect) != (start.url, start.model, start.dialect):
-            return "it tested another URL or model"
-        if earlier.steps != start.steps:
-            return f"it ran another probe, {earlier.probe}"
-        if differing := _differences(earlier.options, start.options):
-            return f"it had another --{min(differing).replace('_', '-')}"
-        if earlier.route != route_of(earlier.run):
-            return "it had another header, query or hidden field"
-        if earlier.accounts != start.accounts:
-            return "it had another number of keys"
+        if difference := _how_it_differed(history.start, start, route_of):
+            return difference
         if any(hint not in history.hints for hint in disclosed):
             return "the engine's limits have changed"
         began = history.party(min(history.requests)).at
@@ -75,7 +74,7 @@ class Earlier:
         return None
 
     def carried_into(self, start: Start) -> Iterator[Event]:
-        """Its events, on the new run's clock. The new run records its own hints."""
+        """Yields its events, on the new run's clock. The new run records its own hints."""
         shift = (self.history.start.at - start.at).total_seconds()
         for event in self.events:
             if isinstance(event, Request | Response):
@@ -87,5 +86,17 @@ class Earlier:
         yield Carried(run=self.history.start.run, requests=len(self.history.requests))
 
 
-def _differences(earlier: dict[str, Any], now: dict[str, Any]) -> set[str]:
-    return {name for name in {*earlier, *now} - _MAY_DIFFER if earlier.get(name) != now.get(name)}
+def _how_it_differed(earlier: Start, now: Start, route_of: Callable[[str], str]) -> str | None:
+    """Returns the first way in which an earlier run's target or requests differed, or None."""
+    if (earlier.url, earlier.model, earlier.dialect) != (now.url, now.model, now.dialect):
+        return "it tested another URL or model"
+    if earlier.steps != now.steps:
+        return f"it ran another probe, {earlier.probe}"
+    names = {*earlier.options, *now.options} - _MAY_DIFFER
+    if differing := {name for name in names if earlier.options.get(name) != now.options.get(name)}:
+        return f"it had another --{min(differing).replace('_', '-')}"
+    if earlier.route != route_of(earlier.run):
+        return "it had another header, query or hidden field"
+    if earlier.accounts != now.accounts:
+        return "it had another number of keys"
+    return None

@@ -24,7 +24,7 @@ from canary.model.history import History
 from canary.scanning.planning.hints import hints_from
 from canary.scanning.planning.plan import Plan, make_plan
 from canary.scanning.planning.probe import Probe, steps_from
-from canary.scanning.planning.rerun import Rerun, rerun_of
+from canary.scanning.planning.rerun import Rerun, Table, rerun_of
 from canary.scanning.sending.replicas import trials_for_each
 
 # Saved options that say how to test. Keys, headers and URLs never come from a saved run.
@@ -37,32 +37,57 @@ _INHERITED = (
 async def plan_verification(
     failed: History, url: str, options: Options, expect: str | None
 ) -> Plan:
+    """Returns the plan that repeats a run's failures against the engine at `url`.
+
+    `expect` is what --expect demands of the lengths that had failed.
+    """
     if expect not in (None, *retest.EXPECTABLE):
         raise UsageError(f"cannot expect {expect!r}; {nearest(expect, retest.EXPECTABLE)}")
     if options.skip:
         raise UsageError("verify: skip does not apply, since all that failed must be made again")
-    judge, start = Judge(RunIndex(failed)), failed.start
+    start = failed.start
+    judge = Judge(RunIndex(failed))
     rerun = rerun_of(judge, verdict_of(judge))
     if expect and not rerun.lengths:
         raise UsageError(f"--expect is about lengths, and run {start.run} failed at none")
 
-    tables = [{"kind": "plant"}, rerun.steps[0]] if rerun.lengths else []
-    tables += [{"kind": "overflow"}] * (bool(rerun.lengths) or builds_on_overflow(rerun))
-    tables += [*rerun.of_traffic, *[{"kind": "ladder"}] * bool(rerun.lengths)]
-    probe = Probe("verify", steps_from(tables, f"run {start.run}"))
-
+    probe = Probe("verify", steps_from(_steps_to_verify(rerun), f"run {start.run}"))
     options = with_saved(start, url, options)
     plan = await make_plan(url, options, probe, hints_from(judge), usual_model=start.model)
     asked = rerun.retest_at([probe.number_of(table) for table in rerun.steps])
-    unsent = {name.lower() for name in start.options.get("header", [])}
-    unsent -= {line.partition(":")[0].strip().lower() for line in options.header}
+    unsent = _headers_not_sent_again(start, options)
     return replace(
         plan,
         budget=_budget_to_clear(rerun, plan),
         retest=asked.model_copy(update={"expect": expect, "must_clear": True}),
         unfit=tuple(why_unfit(rerun, plan)),
-        notes=tuple(f"run {start.run} also sent the header {name}" for name in sorted(unsent)),
+        notes=tuple(f"run {start.run} also sent the header {name}" for name in unsent),
     )
+
+
+def _steps_to_verify(rerun: Rerun) -> list[Table]:
+    """Returns the steps that repeat the failures, among those that they need.
+
+    Where lengths failed, the search and the ladder run too, since a fix may only move the window.
+    """
+    if rerun.lengths:
+        return [
+            {"kind": "plant"},
+            rerun.steps[0],
+            {"kind": "overflow"},
+            *rerun.of_traffic,
+            {"kind": "ladder"},
+        ]
+    if builds_on_overflow(rerun):
+        return [{"kind": "overflow"}, *rerun.of_traffic]
+    return list(rerun.of_traffic)
+
+
+def _headers_not_sent_again(start: Start, options: Options) -> list[str]:
+    """Returns the names of the headers that the saved run sent, and these options do not."""
+    sent_then = {name.lower() for name in start.options.get("header", [])}
+    sent_now = {line.partition(":")[0].strip().lower() for line in options.header}
+    return sorted(sent_then - sent_now)
 
 
 def _budget_to_clear(rerun: Rerun, plan: Plan) -> int:
@@ -70,47 +95,72 @@ def _budget_to_clear(rerun: Rerun, plan: Plan) -> int:
     replicas = max(len(rerun.retest.fleet), plan.options.replicas)
     if plan.options.token_cap is not None or replicas == 1:
         return plan.budget
-    each = sum(rerun.lengths) + len(rerun.steps) * SHORT_REQUEST
-    return plan.budget + trials_for_each(replicas, TRIALS_TO_CLEAR) * each
+    one_trial_of_each = sum(rerun.lengths) + len(rerun.steps) * SHORT_REQUEST
+    return plan.budget + trials_for_each(replicas, TRIALS_TO_CLEAR) * one_trial_of_each
 
 
 def builds_on_overflow(rerun: Rerun) -> bool:
+    """Returns whether a step that is to be repeated needs the overflow step before it."""
     return any(installed_steps()[table["kind"]].follows for table in rerun.of_traffic)
 
 
 def with_saved(start: Start, url: str, given: Options) -> Options:
+    """Returns the given options, filled in with those of a saved run that say how to test.
+
+    Raises UsageError if that run sent a secret field which is not given again.
+    """
     saved = {name: start.options[name] for name in _INHERITED if name in start.options}
     if (trials := start.options.get("trials")) and trials > TRIALS:
         saved["trials"] = trials  # fewer than usual may have found the fault by luck
     fields = given.model_dump(exclude_unset=True)
     if "body" in start.withheld and "body" in fields:
         fields["body"] = merged(saved.get("body", {}), fields["body"])
+    options = saved | fields
     for name in start.withheld:
-        blanked = list(_blanked((saved | fields).get(name)))
-        if blanked or (name not in fields and not _has_the_same_route(start, url, saved | fields)):
-            which = f"the field {listed(blanked)}" if blanked else "a secret field"
+        if lacking := _secret_lacking(start, url, options, name, is_given=name in fields):
             raise UsageError(
-                f"run {start.run} sent {which} in --{name}, and did not save its value; "
+                f"run {start.run} sent {lacking} in --{name}, and did not save its value; "
                 f"pass --{name} again, as you did then"
             )
-    return Options.model_validate(saved | fields)
+    return Options.model_validate(options)
+
+
+def _secret_lacking(
+    start: Start, url: str, options: dict[str, Any], name: str, *, is_given: bool
+) -> str | None:
+    """Returns words for the secret that the option `name` still lacks, or None if it is whole."""
+    if blanked := list(_blanked(options.get(name))):
+        return f"the field {listed(blanked)}"
+    if not is_given and not _has_the_same_route(start, url, options):
+        return "a secret field"
+    return None
 
 
 def _has_the_same_route(start: Start, url: str, options: dict[str, Any]) -> bool:
-    """Then the headers and the query account for all that the run did not save."""
+    """Returns whether the digest of the unsaved settings is that of the saved run.
+
+    Then the headers and the query account for all that the run did not save.
+    """
     digest = Endpoint(url, Options.model_validate(options)).route_digest(start.run)
     return bool(start.route) and digest == start.route
 
 
 def _blanked(value: Any) -> Iterator[str]:
-    for name, each in value.items() if isinstance(value, dict) else ():
-        is_blank = HIDDEN in (each if isinstance(each, list) else [each])
-        yield from [repr(name)] if is_blank else _blanked(each)
-    for each in value if isinstance(value, list | tuple) else ():
-        yield from _blanked(each)
+    """Yields, in quotes, the name of each field at any depth whose value was saved as hidden."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            items = inner if isinstance(inner, list) else [inner]
+            if HIDDEN in items:
+                yield repr(name)
+            else:
+                yield from _blanked(inner)
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _blanked(inner)
 
 
 def why_unfit(rerun: Rerun, plan: Plan) -> Iterator[Reason]:
+    """Yields each reason why this plan's options could not show that the faults are gone."""
     options = plan.options
     if plan.endpoint.accounts < 2 and rerun.crosses_accounts:
         yield Reason(

@@ -24,25 +24,30 @@ if TYPE_CHECKING:
     from canary.scanning.sending.session import Session
 
 LONGEST_LOCK = 120  # seconds to wait for one to lift; 9router's lasts 30
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8  # seconds between two looks at a lock
+_FIRST_PAUSE = 0.5  # seconds between two bystanders while a lock lasts; it doubles each time
+_LONGEST_PAUSE = 8  # seconds
 _REFUSALS = ("refused", "capped", "over-allowance", "busy", "rejected", "failed")
 _ALWAYS_SHORT = 512  # tokens; the short checks stay under it, and no context is smaller
 
 
 class Bystanders:
+    """Sends a bystander after a refusal, and holds back requests that shut others out."""
+
     def __init__(self, session: "Session") -> None:
         self._session = session
         self._lockouts = session.run.monitor(Lockouts)
         self._followed: set[tuple[object, ...]] = set()  # kinds of refusal
         self._barred: list[frozenset[str]] = []  # the features of requests that shut others out
         self._one_at_a_time = asyncio.Lock()
-        self._may_send, self._has_drained = asyncio.Event(), asyncio.Event()
+        self._may_send = asyncio.Event()  # no bystander is out
         self._may_send.set()
+        self._has_drained = asyncio.Event()  # none of our other requests is under way
         self._has_drained.set()
         self._under_way = 0
 
     @property
     def found_a_lock(self) -> bool:
+        """Whether one and the same prompt has shut other tenants out twice."""
         return self._lockouts.has_recurred
 
     @asynccontextmanager
@@ -67,34 +72,46 @@ class Bystanders:
                 self._has_drained.set()
 
     async def shut_others_out(self, seen: Observation, call: Call, *, is_a_repeat: bool) -> bool:
-        """Returns whether this request did. By then they have been let in again."""
+        """Returns whether this request shut other tenants out. By then they are let in again.
+
+        `is_a_repeat` says that an earlier attempt at the same call did.
+        """
         if not self._is_to_be_followed(seen, call, is_a_repeat):
             return False
         async with self._one_at_a_time:
             self._may_send.clear()
             try:
                 await self._has_drained.wait()
-                return await self._look(seen, call)
+                return await self._look_for_a_lock(seen, call)
             finally:
                 self._may_send.set()
 
     def _is_to_be_followed(self, seen: Observation, call: Call, is_a_repeat: bool) -> bool:
-        request, response, session = seen.request, seen.response, self._session
-        is_ours_to_judge = request.role not in ("calibration", "bystander") and not call.route
-        if not is_ours_to_judge or request.op != GENERATE or not session.history.calibration:
+        """Returns whether to send a bystander, and notes that this kind of refusal has had one."""
+        if not self._is_a_refusal_in_a_test(seen, call):
             return False
-        if response.outcome not in _REFUSALS or not response.status or response.superseded:
-            return False
-        size = max(call.tokens, _ALWAYS_SHORT).bit_length()
-        kind = (response.status, response.limit, size, None if response.limit else _features(call))
+        response = seen.response
+        size_class = max(call.tokens, _ALWAYS_SHORT).bit_length()
+        features = None if response.limit else _features(call)  # a rate limit is blind to them
+        kind = (response.status, response.limit, size_class, features)
         is_new = kind not in self._followed
         self._followed.add(kind)
         return is_new or is_a_repeat or (self.found_a_lock and not response.limit)
 
-    async def _look(self, refused: Observation, call: Call) -> bool:
+    def _is_a_refusal_in_a_test(self, seen: Observation, call: Call) -> bool:
+        """Returns whether the server turned down a request for text, once calibration was done."""
+        request, response = seen.request, seen.response
+        if request.role in ("calibration", "bystander") or not self._session.history.calibration:
+            return False
+        if call.route or request.op != GENERATE:
+            return False
+        return response.outcome in _REFUSALS and bool(response.status) and not response.superseded
+
+    async def _look_for_a_lock(self, refused: Observation, call: Call) -> bool:
+        """Sends bystanders, and returns whether all were shut out. If so, waits for that to end."""
         is_like_any_other = not _features(call) and self._session.run.is_short(call.tokens)
         for _ in range(REFUSALS_IN_A_ROW):
-            if not was_shut_out(await self._send(refused)) or is_like_any_other:
+            if not was_shut_out(await self._send_a_bystander(refused)) or is_like_any_other:
                 return False
         if self.found_a_lock:
             self._bar(call)
@@ -102,11 +119,13 @@ class Bystanders:
         return True
 
     async def _wait_until_let_in(self, refused: Observation) -> None:
-        session, pause = self._session, _FIRST_PAUSE
-        gives_up = session.elapsed + LONGEST_LOCK
-        while session.elapsed < gives_up:
+        """Sends bystanders until one is answered. Raises Halt if none is in `LONGEST_LOCK`."""
+        session = self._session
+        pause = _FIRST_PAUSE
+        deadline = session.elapsed + LONGEST_LOCK
+        while session.elapsed < deadline:
             await session.pause(pause)
-            if (last := await self._send(refused)).answered:
+            if (last := await self._send_a_bystander(refused)).answered:
                 return
             pause = min(2 * pause, _LONGEST_PAUSE)
         raise Halt(
@@ -116,13 +135,17 @@ class Bystanders:
         )
 
     def _bar(self, call: Call) -> None:
-        guard, edge = self._session.guard, self._session.run.edge
-        if (features := _features(call)) and call.tokens <= max(edge, _ALWAYS_SHORT):
+        """Bars later calls that have this one's features or, if its length did it, any as long."""
+        guard = self._session.guard
+        longest_harmless = max(self._session.run.edge, _ALWAYS_SHORT)
+        features = _features(call)
+        if features and call.tokens <= longest_harmless:
             self._barred.append(features)
         else:  # a search would only find shorter prompts that do the same
-            guard.barred_from = min(guard.barred_from, call.tokens, max(edge, _ALWAYS_SHORT) + 1)
+            guard.barred_from = min(guard.barred_from, call.tokens, longest_harmless + 1)
 
-    async def _send(self, refused: Observation) -> Observation:
+    async def _send_a_bystander(self, refused: Observation) -> Observation:
+        """Sends a short plain prompt, under the next key after the one that was refused."""
         session = self._session
         tenant = Tenant("bystander", (refused.request.account + 1) % session.accounts)
         call = await session.prompts.prompt(session.prompts.short, canary=draw())

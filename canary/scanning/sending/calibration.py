@@ -1,5 +1,12 @@
-"""Learns how the engine counts, what the model will echo, and how to make it think less."""
+"""Learns how the engine counts, what the model will echo, and how to make it think less.
 
+Each wording of the question is tried in two echo tests, of few and of many lines. Their counts give
+the tokens of one line and of the rest of a prompt, from which any length can be made. The first
+wording that the model also echoes in short controls is kept. If the controls' counts are not as
+predicted, all is measured again with an allowance for jitter.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -24,25 +31,33 @@ if TYPE_CHECKING:
     from canary.scanning.sending.session import Session
 
 _SMALLEST_PROMPT = "Hi"
-_FEW_LINES, _MANY_LINES = 3, 9
-_ROUNDS_WITH_MORE_ROOM = 6
-_ROOM_TO_COMPARE = 512  # tokens, for each way to turn thinking down
+# The lines of the two echo tests. The difference of their counts gives the tokens of one line.
+_FEW_LINES = 3
+_MANY_LINES = 9
+_ROUNDS_WITH_A_HIGHER_LIMIT = 6  # bounds the tries of one wording, for a model that thinks
+_LIMIT_TO_COMPARE = 512  # tokens of output, for each way to turn thinking down
 _MERGED_TOKENS = 2  # a tokenizer may join so many across the borders of a prompt's lines
-_WORDS_SAVED = 512
+_WORDS_SAVED = 512  # of those that are one token each; it bounds the size of the event
 
 
 class Calibration:
+    """The requests that fit a session's prompts and parameters to its engine and model."""
+
     def __init__(self, session: "Session") -> None:
-        self._session, self._counter = session, Counter(session)
-        self._counts = False  # the engine does
-        self._has_adapted = False
+        self._session = session
+        self._counter = Counter(session)
+        self._engine_counts = False  # it reports `prompt_tokens`
+        self._has_adapted = False  # to a model that thinks
 
     async def count_the_smallest_request(self) -> None:
-        """Until the engine has counted one, what a gateway or the model adds is not known."""
+        """Sends a one-word prompt, to learn what a gateway or the model adds to each request."""
         await self._counter.count(_SMALLEST_PROMPT)
 
     async def meet_caches_with_canaries(self) -> None:
-        """A semantic cache keeps the first answer that it sees, which must hold a canary."""
+        """Sends a cacheable echo test as a tenant and as a prober.
+
+        A semantic cache keeps the first answer that it sees, which must hold a canary.
+        """
         session = self._session
         for tenant in (session.tenant(0), session.prober()):
             book = session.prompts.book
@@ -53,7 +68,10 @@ class Calibration:
             await session.let_store()
 
     async def run(self) -> None:
-        """Replicas' templates, or a gateway's additions, can look steady for a few requests."""
+        """Finds a wording that the model echoes, and does so again if the counts then vary.
+
+        Replicas' templates, or a gateway's additions, can look steady for a few requests.
+        """
         prompts = self._session.prompts
         await self._find_a_wording()
         if prompts.jitter or not any(errors := self._errors_of_counts()):
@@ -64,12 +82,13 @@ class Calibration:
             await self._find_a_wording()
 
     def _errors_of_counts(self) -> list[int]:
+        """Returns, for each short control, how many more tokens were counted than we expected."""
         controls = self._session.run.short_controls("quoted")
         counted = (c for c in controls if c.response.prompt_tokens and not c.response.stand_in)
         return [(each.response.prompt_tokens or 0) - each.tokens for each in counted]
 
     async def learn_stream_modes(self) -> None:
-        """Some APIs only stream."""
+        """Sends one unstreamed request, and records it if the API only streams."""
         session = self._session
         parameters, calibration = session.wire.parameters, session.history.calibration
         if calibration and session.streams:
@@ -81,13 +100,18 @@ class Calibration:
                 session.record(calibration.model_copy(update={"refused": refused}))
 
     async def find_an_open_question(self) -> None:
-        """A model may echo what it will not tell, so the canary's other names are tried too."""
+        """Chooses a wording of the open question that the model answers, if there is one.
+
+        A model may echo what it will not tell, so the canary's other names are tried too, unless
+        tests have already used this one.
+        """
         session, prompts = self._session, self._session.prompts
         tests = (r for r in session.history.requests.values() if r.role in ("trial", "probe"))
         has_begun = any(not request.markers for request in tests)
         if await choose_open_question(session) or has_begun:
             return
-        for book in map(Phrasebook, SUBJECTS[SUBJECTS.index(prompts.book.subject) + 1 :]):
+        untried_subjects = SUBJECTS[SUBJECTS.index(prompts.book.subject) + 1 :]
+        for book in map(Phrasebook, untried_subjects):
             call = _echo_test(book, draw(), _FEW_LINES, book.open_questions[0])
             if (await retry_until_answered(session, call, "audition")).reading == "read":
                 await self._find_a_wording(first=book.subject)
@@ -95,22 +119,29 @@ class Calibration:
                     return
 
     async def _find_a_wording(self, first: str = "") -> None:
+        """Tries each wording of each subject until the model echoes. Raises Halt if it never does.
+
+        A subject is a name for the canary. `first` is tried first, or else the present one.
+        """
         session, prompts = self._session, self._session.prompts
-        self._counts = await prompts.start(self._counter.count)
+        self._engine_counts = await prompts.start(self._counter.count)
         if not session.run.context:
             # Ollama states its context only once a request has loaded the model.
             for hint in (await discover(session.wire.endpoint, session.options.timeout)).hints:
                 if hint not in session.history.hints:
                     session.record(hint)
-        for book in map(Phrasebook, dict.fromkeys([first or prompts.book.subject, *SUBJECTS])):
+        subjects = dict.fromkeys([first or prompts.book.subject, *SUBJECTS])
+        for book in map(Phrasebook, subjects):
             ten_times, once, begun = book.wordings
-            for wording in (once, ten_times, begun) if self._has_adapted else book.wordings:
+            wordings = (once, ten_times, begun) if self._has_adapted else book.wordings
+            for wording in wordings:
                 prompts.book, prompts.wording = book, wording
                 if await self._measure_wording() and await echoes_often(session):
                     return
         raise self._why_no_echo()
 
     def _why_no_echo(self) -> Halt:
+        """Returns the halt that explains, from the last answer, why no wording worked."""
         answers = reversed(self._session.run.observations.values())
         last = next(seen for seen in answers if seen.request.purpose != "measure")
         if last.reading == "filtered" or last.was_thinking or not last.answered:
@@ -121,47 +152,59 @@ class Calibration:
                 "model",
                 "Test that cache with --probe caches, and the engine with a key that bypasses it.",
             )
-        return Halt(
+        cause = (
             "the model will not echo its canary, so an answer cannot show that a prompt was read"
-            + (f" ({last.response.defect})" if last.response.defect else ""),
-            "Try an instruction-tuned model.",
         )
+        if last.response.defect:
+            cause += f" ({last.response.defect})"
+        return Halt(cause, "Try an instruction-tuned model.")
 
     async def _measure_wording(self) -> bool:
-        """Returns whether the model echoed. It is asked again for as long as it gets more room."""
-        session, prompts = self._session, self._session.prompts
-        for _ in range(_ROUNDS_WITH_MORE_ROOM):
-            few, short = await self._try(_FEW_LINES)
-            many, long = await self._try(_MANY_LINES)
-            cut = [seen for seen in (short, long) if _ran_out(seen)]
-            gets_more = any(session.output_limit_for(s.tokens) > s.request.max_tokens for s in cut)
+        """Returns whether the model echoes the present wording. If so, records its measures.
+
+        The model is asked again for as long as that would give it a higher output limit.
+        """
+        prompts = self._session.prompts
+        for _ in range(_ROUNDS_WITH_A_HIGHER_LIMIT):
+            short_tokens, short = await self._send_an_echo_test(_FEW_LINES)
+            long_tokens, long = await self._send_an_echo_test(_MANY_LINES)
+            gets_more = self._would_get_more(short) or self._would_get_more(long)
             if not await self._adapt_to_thinking() and not gets_more:
                 break
         if "read" not in (short.reading, long.reading) or not (short.answered and long.answered):
             return False
-        prompts.line = max(1, round((many - few) / (_MANY_LINES - _FEW_LINES)))
-        prompts.overhead = few - _FEW_LINES * prompts.line
+        prompts.line = max(1, round((long_tokens - short_tokens) / (_MANY_LINES - _FEW_LINES)))
+        prompts.overhead = short_tokens - _FEW_LINES * prompts.line
         if prompts.jitter:
             await prompts.measure_in_jitter()
         self._record()
         return True
 
-    async def _try(self, lines: int) -> tuple[int, Observation]:
-        """Gives what the prompt would have cost had no word of its canary been split."""
+    def _would_get_more(self, seen: Observation) -> bool:
+        """Returns whether an answer ran out of tokens, and would get a higher limit next time."""
+        if not _ran_out(seen):
+            return False
+        return self._session.output_limit_for(seen.tokens) > seen.request.max_tokens
+
+    async def _send_an_echo_test(self, lines: int) -> tuple[int, Observation]:
+        """Sends an echo test of so many lines, and returns its tokens and its observation.
+
+        The tokens are what the prompt would have cost had no word of its canary been split.
+        """
         prompts = self._session.prompts
         canary = await prompts.canary()
         call = _echo_test(prompts.book, canary, lines, prompts.wording)
         text = call.parts[0].text
         by_words = prompts.template + call.tokens + 2 * lines
-        guess = by_words if self._counts else prompts.estimate(text)
+        guess = by_words if self._engine_counts else prompts.estimate(text)
         seen = await retry_until_answered(self._session, call.but(tokens=guess), "audition")
         counted = None
-        if self._counts and seen.answered:
+        if self._engine_counts and seen.answered:
             counted = seen.response.prompt_tokens or await self._counter.count(text, (canary,))
         return (counted or guess) - prompts.extra(canary) * text.count(canary), seen
 
     async def _adapt_to_thinking(self) -> bool:
-        """Done once, when thinking is first seen. Returns whether that was now."""
+        """Makes the model think less, when thinking is first seen. Returns whether that was now."""
         session, prompts = self._session, self._session.prompts
         if self._has_adapted or not session.history.output_limits.signs.was_seen:
             return False
@@ -174,43 +217,56 @@ class Calibration:
             parameters.encoder = replace(parameters.encoder, less_thinking=fields)
             session.record(LessThinking(fields=fields))
             # The switch may have changed the chat template, so all is measured again.
-            self._counts = await prompts.start(self._counter.count)
+            self._engine_counts = await prompts.start(self._counter.count)
         return True
 
     async def _way_to_think_less(self) -> Json:
-        """Returns the fields that at least halve it, if any do. A choice made with --body stands.
+        """Returns the fields that at least halve the model's thinking, if any do.
 
         SmolLM3-3B thinks from 180 to 500 tokens about one question. So fields that only seem to
         shorten it are tried again, against a second answer without them.
         """
-        ways, given = self._session.dialect.less_thinking, self._session.options.body
-        if not ways or any(merged(way, given) != merged(given, way) for way in ways):
+        ways = self._ways_to_try()
+        if not ways:
             return {}
         best: Json = {}
         least = await self._thinking_with(best) or 0
         for way in ways:
-            thought = await self._thinking_with(way) if least else None
-            if thought and thought <= least / 2:
+            if not least:
+                break
+            thought = await self._thinking_with(way)
+            if thought is None:
+                continue
+            if 0 < thought <= least / 2:
                 least = min(least, await self._thinking_with(best) or least)
                 thought = max(thought, await self._thinking_with(way) or thought)
-            if thought is not None and thought <= least / 2:
-                least, best = thought, way
+            if thought <= least / 2:
+                least = thought
+                best = way
         return best
 
+    def _ways_to_try(self) -> Sequence[Json]:
+        """Returns the dialect's ways to think less, or none if --body has made a choice."""
+        ways, given = self._session.dialect.less_thinking, self._session.options.body
+        conflicts = any(merged(way, given) != merged(given, way) for way in ways)
+        return () if conflicts else ways
+
     async def _thinking_with(self, fields: Json) -> int | None:
+        """Returns the tokens of thinking in an echo test with these fields, or None if unknown."""
         session, prompts = self._session, self._session.prompts
         call = _echo_test(prompts.book, draw(), _FEW_LINES, prompts.wording)
-        call = call.but(fields=fields, max_tokens=_ROOM_TO_COMPARE)
+        call = call.but(fields=fields, max_tokens=_LIMIT_TO_COMPARE)
         seen = await session.send(call, role="calibration", purpose="audition")
         response = seen.response
-        if seen.reading == "read":
-            late = response.tokens_to_canary
-            return response.hidden_tokens + (
-                response.thinking_tokens or late * (late > ANSWER_TOKENS)
-            )
-        return response.answer_tokens if _ran_out(seen) else None
+        if seen.reading != "read":
+            return response.answer_tokens if _ran_out(seen) else None
+        shown = response.thinking_tokens
+        if not shown and response.tokens_to_canary > ANSWER_TOKENS:
+            shown = response.tokens_to_canary  # it thought aloud
+        return response.hidden_tokens + shown
 
     def _record(self) -> None:
+        """Records the present wording, measures and parameters as the run's calibration."""
         prompts, parameters = self._session.prompts, self._session.wire.parameters
         whole_words = sorted(prompts.whole_words)[:_WORDS_SAVED] if prompts.splits_words else ()
         self._session.record(
@@ -221,7 +277,7 @@ class Calibration:
                 template=prompts.template,
                 line=prompts.line,
                 answer_tokens=ANSWER_TOKENS,
-                estimated=not self._counts,
+                estimated=not self._engine_counts,
                 limit_field=parameters.encoder.limit_field,
                 fewest_tokens=parameters.fewest_tokens,
                 refused=parameters.encoder.refused,
@@ -232,10 +288,15 @@ class Calibration:
 
 
 def _echo_test(book: Phrasebook, canary: str, lines: int, wording: str) -> Call:
+    """Returns a call that gives a canary in so many lines, and asks for it.
+
+    Its length is only its count of words.
+    """
     message = Part("user", (*book.lines(canary, lines), (wording.format(canary=canary), 1)))
     return Call((message,), (canary,), len(message.text.split()))
 
 
 def _ran_out(seen: Observation) -> bool:
+    """Returns whether an answer reached its output limit before it gave its canary."""
     lacks_it = seen.missed or seen.reading == "clipped"
     return lacks_it and used_up_its_limit(seen.request, seen.response) and not seen.response.defect

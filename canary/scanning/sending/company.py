@@ -42,6 +42,7 @@ class Share:
 
     @property
     def left(self) -> float:
+        """What this scan may still spend, if all the others use what they were promised."""
         others = (max(each.promised, each.spent) for each in self.everyone if each is not self)
         return self.cap - self.spent - sum(others)
 
@@ -63,6 +64,7 @@ class Company:
 
     @classmethod
     def of_one(cls, options: Options) -> Self:
+        """Returns the company of a scan that runs by itself."""
         return cls(RateLimit(options.rpm, options.tpm))
 
     @asynccontextmanager

@@ -12,16 +12,22 @@ from canary.model.events import LISTS, QUOTING, Layout
 if TYPE_CHECKING:
     from canary.scanning.sending.session import Session
 
-
-_FIRST, _FIRST_OPEN, _IN_DOUBT = 4, 3, 8
-_TOP_UPS = 4  # a control in which the model ran out of room is sent again, with more
+# Controls in all. A few come first, and more only if those leave a doubt.
+_FIRST_QUOTED = 4  # of a wording that quotes the canary
+_FIRST_OPEN = 3  # of any other layout or question
+_IN_DOUBT = 8
+_STILL_IN_DOUBT = 3 * _IN_DOUBT
+_FEWEST_ECHOES = 3 / 8  # the share of its controls that a wording must pass
+_TOP_UPS = 4  # rounds; a control whose thinking used up its output limit is sent again
+_PLAIN_QUESTION = 0  # the index of a wording of the open question
+_QUESTION_WITH_A_CUE = 1
 
 
 async def send_controls(
     session: "Session", count: int, layout: Layout, *, alone: bool = False
 ) -> None:
+    """Sends so many short controls of one layout: a few at once, or one by one if `alone`."""
     at_once = 1 if alone else min(session.options.tenants or CONTROLS_AT_ONCE, CONTROLS_AT_ONCE)
-
     tokens = session.prompts.short
     if layout in LISTS:  # a control has all the markers that any trial has
         tokens = max(tokens, await session.marker_prompts.shortest(session.markers))
@@ -33,8 +39,12 @@ async def send_controls(
 
 
 async def echoes_often(session: "Session") -> bool:
-    await send_controls(session, _FIRST, "quoted")
-    if hits(session, "quoted") < _FIRST / 2:
+    """Sends controls, and returns whether the model echoes enough of them.
+
+    Raises Halt if none could be made to its length, or the model answered none.
+    """
+    await send_controls(session, _FIRST_QUOTED, "quoted")
+    if _hits(session, "quoted") < _FIRST_QUOTED / 2:
         await _top_up(session, _IN_DOUBT, "quoted")
     if not (controls := session.run.short_controls("quoted")):
         raise Halt(
@@ -43,21 +53,31 @@ async def echoes_often(session: "Session") -> bool:
         )
     if not any(control.answered and not control.response.stand_in for control in controls):
         raise Halt(*reason_for(controls[-1]))
-    return hits(session, "quoted") >= max(1, _asked(session, "quoted") * 3 / 8)
+    return _hits(session, "quoted") >= max(1, _asked(session, "quoted") * _FEWEST_ECHOES)
 
 
 async def usable(session: "Session", wanted: Sequence[Layout]) -> list[Layout]:
-    """Each layout is decided once, from its controls, before its first trial."""
+    """Returns the layouts in which the model finds the canary more often than not.
+
+    Each layout is decided once, from its controls, before its first trial.
+    """
     decided = session.usable_layouts
     for layout in wanted:
         if layout not in decided:
-            for controls in (_FIRST_OPEN, _IN_DOUBT, 3 * _IN_DOUBT):
-                await _top_up(session, controls, layout)
-                found, asked = hits(session, layout), _asked(session, layout)
-                if 3 * found >= 2 * asked or (not found and asked >= _IN_DOUBT):
-                    break
-            decided[layout] = 2 * found > asked
+            decided[layout] = await _is_usable(session, layout)
     return [layout for layout in wanted if decided[layout]]
+
+
+async def _is_usable(session: "Session", layout: Layout) -> bool:
+    """Sends controls until the result is clear, and returns whether most of them passed."""
+    for controls in (_FIRST_OPEN, _IN_DOUBT, _STILL_IN_DOUBT):
+        await _top_up(session, controls, layout)
+        found, asked = _hits(session, layout), _asked(session, layout)
+        finds_two_in_three = 3 * found >= 2 * asked
+        never_finds_it = not found and asked >= _IN_DOUBT
+        if finds_two_in_three or never_finds_it:
+            break
+    return 2 * found > asked
 
 
 async def choose_open_question(session: "Session") -> bool:
@@ -67,32 +87,35 @@ async def choose_open_question(session: "Session") -> bool:
     """
 
     async def hits_with(question: int, controls: int) -> int:
+        """Switches to this wording, tops its controls up, and returns how many passed."""
         session.prompts.open_question = question
         session.record(session.prompts.measured)
         await _top_up(session, controls, "start")
-        return hits(session, "start")
+        return _hits(session, "start")
 
     if any(probe.request.layout not in (*QUOTING, *LISTS) for probe in session.run.probes):
         return True  # the run that this one resumes has chosen
-    if await hits_with(0, _FIRST_OPEN) < _FIRST_OPEN:
-        plain = await hits_with(0, _IN_DOUBT)
-        if plain >= _IN_DOUBT - 1 or await hits_with(1, _IN_DOUBT) <= plain:
-            await hits_with(0, _IN_DOUBT)
-    return 2 * hits(session, "start") > _asked(session, "start")
+    if await hits_with(_PLAIN_QUESTION, _FIRST_OPEN) < _FIRST_OPEN:
+        plain = await hits_with(_PLAIN_QUESTION, _IN_DOUBT)
+        if plain >= _IN_DOUBT - 1 or await hits_with(_QUESTION_WITH_A_CUE, _IN_DOUBT) <= plain:
+            await hits_with(_PLAIN_QUESTION, _IN_DOUBT)
+    return 2 * _hits(session, "start") > _asked(session, "start")
 
 
 async def _top_up(session: "Session", controls: int, layout: Layout) -> None:
+    """Sends controls until this layout has so many that did not end while the model thought."""
     for _ in range(_TOP_UPS):
         sent = sum(not each.was_thinking for each in session.run.short_controls(layout))
         await send_controls(session, controls - sent, layout)
 
 
-def hits(session: "Session", layout: Layout) -> int:
+def _hits(session: "Session", layout: Layout) -> int:
+    """Returns how many short controls of this layout held their canary."""
     missed = misses(session.run.short_controls(layout))
     return missed.total - missed.events
 
 
 def _asked(session: "Session", layout: Layout) -> int:
-    """How many controls of this layout the model itself had the chance to answer."""
+    """Returns how many controls of this layout the model itself had the chance to answer."""
     controls = session.run.short_controls(layout)
     return sum(each.reading != "stand-in" and not each.was_thinking for each in controls)

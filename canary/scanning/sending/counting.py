@@ -1,4 +1,4 @@
-"""Has the engine count a text, and insists on an answer to a short prompt."""
+"""Has the engine count a text, and retries a short prompt until it is answered."""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,10 @@ from canary.model.observation import Observation
 if TYPE_CHECKING:
     from canary.scanning.sending.session import Session
 
-_TRIES, _TRIES_IF_FILTERED = 3, 8
+# How often one prompt is sent, at most.
+_TRIES = 3  # where it hangs or fails
+_TRIES_IF_MALFORMED = 2  # where the reply has a defect
+_TRIES_IF_FILTERED = 8  # where a filter or a stand-in takes it
 
 
 def measuring(text: str, canaries: tuple[str, ...] = ()) -> Call:
@@ -23,13 +26,17 @@ def measuring(text: str, canaries: tuple[str, ...] = ()) -> Call:
 
 
 class Counter:
-    """Some engines report usage only when they do not stream."""
+    """Asks the engine how many tokens a text has.
+
+    It stops streaming if it has to, since some engines report usage only then.
+    """
 
     def __init__(self, session: "Session") -> None:
         self._session = session
         self._streams = True
 
     async def count(self, text: str, canaries: tuple[str, ...] = ()) -> int | None:
+        """Returns the engine's count of a prompt with this text, or None if it gives none."""
         session, call = self._session, measuring(text, canaries)
         if self._streams:
             seen = await retry_until_answered(session, call, "measure")
@@ -42,37 +49,50 @@ class Counter:
         return None if seen.response.stand_in else self._own_count(seen)
 
     def _own_count(self, seen: Observation) -> int | None:
+        """Returns the response's count, unless a cache gave that of another prompt."""
         return None if is_of_another_prompt(self._session, seen) else seen.response.prompt_tokens
 
 
 async def retry_until_answered(session: "Session", call: Call, purpose: str) -> Observation:
-    """Gives an answer, or a rejection, since a filter may let another wording through."""
+    """Sends a call of calibration until it is answered or rejected. Otherwise raises Halt.
+
+    A rejection is returned, since a filter may let another wording through.
+    """
     for attempt in range(1, _TRIES_IF_FILTERED + 1):
         seen = await session.send(call.but(repeat=attempt > 1), role="calibration", purpose=purpose)
-        response = seen.response
-        is_counted = call.expects == "nothing" and response.prompt_tokens
-        if (response.filtered and not is_counted) or seen.reading == "stand-in":
-            continue
-        may_pass = seen.hung_or_failed and not response.timed_out
-        if not may_pass or attempt >= (2 if response.defect else _TRIES):
+        if attempt >= _tries_for(call, seen):
             break
-    if seen.reading == "stand-in" or response.outcome not in ("answered", "rejected"):
+    if seen.reading == "stand-in" or seen.response.outcome not in ("answered", "rejected"):
         raise Halt(*reason_for(seen))
     return seen
 
 
+def _tries_for(call: Call, seen: Observation) -> int:
+    """Returns how many tries in all a call is worth, after such a response."""
+    response = seen.response
+    has_served = call.expects == "nothing" and response.prompt_tokens  # only its count was wanted
+    if (response.filtered and not has_served) or seen.reading == "stand-in":
+        return _TRIES_IF_FILTERED
+    if seen.hung_or_failed and not response.timed_out:
+        return _TRIES_IF_MALFORMED if response.defect else _TRIES
+    return 1
+
+
 def is_of_another_prompt(session: "Session", seen: Observation) -> bool:
-    """A semantic cache gave it, and its count is that of an earlier prompt of another length."""
+    """Returns whether a cache gave this response, with the count of a prompt of another length."""
     response, everything = seen.response, session.run.observations
+
+    def has_its_count(other: Observation) -> bool:
+        is_of_another_length = other.request.tokens != seen.request.tokens
+        return is_of_another_length and other.response.prompt_tokens == response.prompt_tokens
+
+    if response.cache_hit:
+        return any(map(has_its_count, everything.values()))
     source = everything.get(response.same_id_as or 0)
-    candidates = everything.values() if response.cache_hit else [source] if source else []
-    if not any(
-        other.request.tokens != seen.request.tokens
-        and other.response.prompt_tokens == response.prompt_tokens
-        for other in candidates
-    ):
+    if not source or not has_its_count(source):
         return False
+    # A repeated id shows a cache only if the engine does not give all its responses the same one.
     with_own_id = sum(
         each.answered and not each.response.same_id_as for each in everything.values()
     )
-    return response.cache_hit or with_own_id > 1
+    return with_own_id > 1

@@ -10,6 +10,8 @@ from canary.config.options import Options
 
 @dataclass(frozen=True)
 class Deadlines:
+    """When the server must be up, and when the run must end. The default sets no bounds."""
+
     ready: float = -math.inf  # until then, a server that fails is taken to be starting
     end: float = math.inf
 
@@ -21,8 +23,10 @@ class Deadlines:
 
     @property
     def wait_left(self) -> float:
+        """The seconds that are left of --wait."""
         return max(0, self.ready - time.monotonic())
 
     @property
     def time_left(self) -> float:
+        """The seconds that are left of --time-limit, which may be infinite."""
         return max(0, self.end - time.monotonic())

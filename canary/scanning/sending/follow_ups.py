@@ -1,7 +1,13 @@
-"""The one loop: while an experiment is undecided, send what the judge says it needs."""
+"""The one loop: while an experiment is undecided, send what the judge says it needs.
+
+The judge gives each undecided result a follow-up, such as more trials or controls. Each round picks
+the most urgent one, has its step send it, and asks the judge again. An experiment whose follow-ups
+add no evidence is given up, and stays undecided.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from enum import IntEnum
 
 from canary.checks.engine_size import CONTROLS_AT_ONCE
 from canary.checks.full_check import FullCheck
@@ -14,10 +20,19 @@ from canary.scanning.sending.controls import send_controls
 from canary.scanning.sending.replicas import rule_out_hangs
 from canary.scanning.sending.session import Session
 
-_ROUNDS_FOR_ANOTHER_ACCOUNT = 3
+_ROUNDS_FOR_ANOTHER_ACCOUNT = 3  # of trials; it bounds the further reads of a leaking engine
 _TRIES_FOR_A_LAYOUT = 8  # a control's length is drawn, and its layout may follow from that
 
 Sender = Callable[[Session, Experiment, FollowUp], Awaitable[None]]
+_Doubts = list[tuple[Experiment, list[Undecided]]]
+
+
+class _Rank(IntEnum):
+    """Why a result is undecided. The lowest is followed up first."""
+
+    ANOMALY = 0
+    MAY_BE_THE_MODEL = 1
+    TOO_LITTLE_EVIDENCE = 2
 
 
 async def send_follow_up(session: Session, experiment: Experiment, follow_up: FollowUp) -> None:
@@ -44,7 +59,7 @@ async def send_for_check(session: Session, check: FullCheck, follow_up: FollowUp
 
 
 async def send_shared(session: Session, follow_up: FollowUp, *, alone: bool) -> None:
-    """Short controls and samples are the same for every check."""
+    """Sends short controls or samples, which are the same for every check."""
     layout = follow_up.layout or "quoted"
     if follow_up.role == "control":
         await send_controls(session, follow_up.count, layout, alone=alone)
@@ -64,27 +79,31 @@ async def run_until_decided(
     *,
     to_the_end: bool = True,
 ) -> None:
-    """Ends when the chosen experiments are decided, one has failed, or sending cannot help.
+    """Sends follow-ups until the chosen experiments are decided, one fails, or none helps.
 
     With `to_the_end`, a fault does not end it under --keep-going, or while replicas remain.
     """
     stuck: set[int] = set()
     in_vain = 0
     while True:
-        _narrow_the_claim_where_lists_fade(session)
-        if not (next_up := _next_need(session, chosen, stuck, to_the_end)):
+        _stop_listing_where_lists_fade(session)
+        if not (next_up := _next_follow_up(session, chosen, stuck, to_the_end)):
             return
         experiment, follow_up = next_up
         before = _progress(session, experiment, follow_up)
         await send(session, experiment, follow_up)
         in_vain = in_vain + 1 if _progress(session, experiment, follow_up) == before else 0
-        if in_vain >= (_TRIES_FOR_A_LAYOUT if follow_up.role == "match" else 1):
+        most_in_vain = _TRIES_FOR_A_LAYOUT if follow_up.role == "match" else 1
+        if in_vain >= most_in_vain:
             in_vain = 0
             stuck.add(experiment.id)  # a guard held it back, or it could not be built
 
 
-def _narrow_the_claim_where_lists_fade(session: Session) -> None:
-    """From half that length on, lists are no evidence, and the open question takes their place."""
+def _stop_listing_where_lists_fade(session: Session) -> None:
+    """Records a longest prompt for lists, if the model's lists fade at some length.
+
+    From half that length on, lists are no evidence, and the open question takes their place.
+    """
     fading = [
         seen.tokens
         for _, doubts in session.judge.doubts()
@@ -97,6 +116,7 @@ def _narrow_the_claim_where_lists_fade(session: Session) -> None:
 
 
 async def decide_experiment(session: Session, experiment: Experiment) -> None:
+    """Sends follow-ups for this one experiment until it is decided."""
     await run_until_decided(session, lambda each: each.id == experiment.id)
 
 
@@ -110,55 +130,73 @@ async def prove_between_accounts(session: Session, experiment: Experiment) -> No
 
 
 def _progress(session: Session, experiment: Experiment, follow_up: FollowUp) -> object:
-    run, layout = session.run, follow_up.layout or "quoted"
+    """Returns a value that changes whenever such a follow-up has added evidence."""
+    run = session.run
     if follow_up.role == "trial":
         trials = sum(seen.request.role != "setup" for seen in run.trials_of(experiment))
         return trials, session.gate
-    return len(
-        run.matches(experiment.id, layout) if follow_up.role == "match" else run.observations
-    )
+    if follow_up.role == "match":
+        return len(run.matches(experiment.id, follow_up.layout or "quoted"))
+    return len(run.observations)
 
 
-def _next_need(
+def _next_follow_up(
     session: Session, chosen: Callable[[Experiment], bool], stuck: set[int], to_the_end: bool
 ) -> tuple[Experiment, FollowUp] | None:
+    """Returns the most urgent follow-up and its experiment, or None if the loop is to end."""
     judge = session.judge
     doubts = [(experiment, each) for experiment, each in judge.doubts() if chosen(experiment)]
-    results = (judge.results[experiment.id] for experiment, _ in doubts)
-    has_failed = any(isinstance(result, Failed) and not result.is_accepted for result in results)
+    has_failed = any(_is_a_fault(judge.results[experiment.id]) for experiment, _ in doubts)
     if has_failed and not (to_the_end and session.may_go_on):
         return None
     # After a fault, an anomaly in a search is followed up only to tell which replicas have it.
     skips_optional = has_failed and not judge.has_replicas_to_clear
-    waiting = [
-        (experiment, with_needs)
-        for experiment, each in doubts
-        if (with_needs := [doubt for doubt in each if doubt.follow_up])
-        if experiment.id not in stuck and not (skips_optional and experiment.optional)
-    ]
+    waiting = _waiting(doubts, stuck, skips_optional)
     if not waiting:
         return None
-    experiment, with_needs = min(waiting, key=lambda each: _urgency(*each))
-    return experiment, _first_need(session, with_needs)
+    experiment, its_doubts = min(waiting, key=lambda each: _urgency(*each))
+    return experiment, _first_follow_up(session, its_doubts)
 
 
-def _urgency(experiment: Experiment, doubts: list[Undecided]) -> tuple[int, int]:
-    """Anomalies go first, and short prompts before long ones.
+def _is_a_fault(result: object) -> bool:
+    return isinstance(result, Failed) and not result.is_accepted
 
-    A model is told from the engine at the longest length, where that takes the fewest trials.
+
+def _waiting(doubts: _Doubts, stuck: set[int], skips_optional: bool) -> _Doubts:
+    """Returns the experiments that may be followed up, each with the doubts that ask for that."""
+    waiting = []
+    for experiment, its_doubts in doubts:
+        if experiment.id in stuck or (skips_optional and experiment.optional):
+            continue
+        if with_follow_ups := [doubt for doubt in its_doubts if doubt.follow_up]:
+            waiting.append((experiment, with_follow_ups))
+    return waiting
+
+
+def _urgency(experiment: Experiment, doubts: list[Undecided]) -> tuple[_Rank, int]:
+    """Returns a key that sorts the most urgent experiment first: by rank, then the shortest.
+
+    But a model is told from the engine at the longest length, where that takes the fewest trials.
     """
     tokens = experiment.tokens or 0
-    return min(
-        (1, -tokens) if doubt.may_be_the_model else (0 if doubt.anomalies else 2, tokens)
-        for doubt in doubts
-    )
+
+    def of_one(doubt: Undecided) -> tuple[_Rank, int]:
+        if doubt.may_be_the_model:
+            return _Rank.MAY_BE_THE_MODEL, -tokens
+        if doubt.anomalies:
+            return _Rank.ANOMALY, tokens
+        return _Rank.TOO_LITTLE_EVIDENCE, tokens
+
+    return min(map(of_one, doubts))
 
 
-def _first_need(session: Session, doubts: list[Undecided]) -> FollowUp:
-    """A trial lands on any replica, so one batch serves all that lack the same."""
-    first, *others = (
-        d.follow_up for d in sorted(doubts, key=lambda d: not d.anomalies) if d.follow_up
-    )
+def _first_follow_up(session: Session, doubts: list[Undecided]) -> FollowUp:
+    """Returns the follow-up to send first, of one experiment's: that of an anomaly, if any.
+
+    A trial lands on any replica, so one batch is made large enough for all that lack the same.
+    """
+    anomalies_first = sorted(doubts, key=lambda doubt: not doubt.anomalies)
+    first, *others = (doubt.follow_up for doubt in anomalies_first if doubt.follow_up)
     if first.role != "trial" or not session.run.fleet.is_named:
         return first
     alike = [

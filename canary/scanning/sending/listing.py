@@ -1,4 +1,7 @@
-"""Finds out how many markers the model can list."""
+"""Finds out how many markers the model can list.
+
+It tries each count in turn with short controls, and keeps the first that the model lists steadily.
+"""
 
 from canary.judge import limits
 from canary.judge.index import misses
@@ -11,9 +14,9 @@ from canary.scanning.sending.session import Session
 # A model that lacks a marker in half its lists passes 1 time in 28, and one that lacks it in a
 # tenth 4 times in 5. The first two turn a weak model away cheaply.
 _ROUNDS = (2, 8)  # controls in all
-_MOST_MISSES = 1
+_MOST_MISSES = 1  # controls that lack a marker
 _SHARE_OF_BUDGET = 0.1  # the most that this may take; a tighter one goes to the long prompts
-_TRIES = 5  # to get that many, where answers overrun or are filtered
+_TRIES = 5  # to get a round's controls, where answers overrun or are filtered
 
 
 async def calibrate_markers(session: Session) -> None:
@@ -28,8 +31,8 @@ async def calibrate_markers(session: Session) -> None:
         return
     result = Listing(markers=0, is_untried=True)
     try:
-        each = session.prompts.short + history.surcharge + answer_tokens_for(COUNTS[0])
-        if _ROUNDS[-1] * each <= _SHARE_OF_BUDGET * session.remaining:
+        one_control = session.prompts.short + history.surcharge + answer_tokens_for(COUNTS[0])
+        if _ROUNDS[-1] * one_control <= _SHARE_OF_BUDGET * session.remaining:
             result = Listing(markers=await _most_listed(session))
     finally:  # also if the run ends here, or the count that was being tried would stand
         if result != history.listing:
@@ -37,16 +40,18 @@ async def calibrate_markers(session: Session) -> None:
 
 
 async def _most_listed(session: Session) -> int:
+    """Returns the most markers that the model lists steadily, or 0."""
     lines = MEASURED_LINES  # side by side, since each takes two round trips
     at_once = min(session.options.tenants or len(lines), len(lines))
     await session.together(at_once, len(lines), lambda job: session.prompts.cost(lines[job]))
     for count in COUNTS:
-        if await _lists(session, count):
+        if await _lists_steadily(session, count):
             return count
     return 0
 
 
-async def _lists(session: Session, count: int) -> bool:
+async def _lists_steadily(session: Session, count: int) -> bool:
+    """Sends controls with so many markers, and returns whether nearly all list every one."""
     run = session.run
     tokens = await session.marker_prompts.shortest(count) + answer_tokens_for(count)
     if any(tokens > limit / 2 for limit in limits.known(run)):
