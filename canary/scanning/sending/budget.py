@@ -54,7 +54,7 @@ class Budget:
         return min(self._max_cost - self._money.spent, self._money.left)
 
     def observe(self, seen: Observation) -> None:
-        """Charges a request's real dollars for its worst case, and learns what templates add."""
+        """Replaces a request's worst case with its real dollars, and learns what templates add."""
         request = seen.request
         counted = seen.response.prompt_tokens
         if counted or seen.is_free or seen.is_rejected:  # any other may have cost its worst case

@@ -108,7 +108,10 @@ class Bystanders:
         return response.outcome in _REFUSALS and bool(response.status) and not response.superseded
 
     async def _look_for_a_lock(self, refused: Observation, call: Call) -> bool:
-        """Sends bystanders, and returns whether all were shut out. If so, waits for that to end."""
+        """Sends bystanders, and returns whether all were shut out. If so, waits for that to end.
+
+        A short plain request is like a bystander itself, so it is never taken for the cause.
+        """
         is_like_any_other = not _features(call) and self._session.run.is_short(call.tokens)
         for _ in range(REFUSALS_IN_A_ROW):
             if not was_shut_out(await self._send_a_bystander(refused)) or is_like_any_other:
