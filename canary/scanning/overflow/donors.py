@@ -1,3 +1,5 @@
+"""The check that a refused prompt is not answered from the request before it, the donor."""
+
 from collections.abc import AsyncIterator
 from typing import Annotated
 
@@ -12,17 +14,17 @@ from canary.judge.results import FollowUp, Undecided
 from canary.model.events import Experiment, Layout
 from canary.model.observation import Observation
 from canary.scanning.experiments import run_check
-from canary.scanning.overflow.experiments import decide_lengths, explain_failures
+from canary.scanning.overflow.experiments import explain_failures
 from canary.scanning.overflow.logic import LengthLogic
-from canary.scanning.overflow.planting import seek_proof
-from canary.scanning.overflow.search import record_length
+from canary.scanning.overflow.planting import plant_for_proof
+from canary.scanning.overflow.search import decide_lengths, record_length
 from canary.scanning.planning.costs import estimate_check
 from canary.scanning.procedure import Procedure
 from canary.scanning.sending.follow_ups import send_for_check
 from canary.scanning.sending.session import Session
 
-_LONG_ANSWER = 96  # tokens beyond the usual room
-_ONE_FAR_OVER_IN = 16  # the rest go just over the edge, and so count as trials of that length
+_LONG_ANSWER = 96  # tokens that a donor's answer may take beyond the usual output limit
+_ONE_FAR_OVER_IN = 16  # trials; the rest go just over the edge, and count for that length too
 
 
 class Donors(LengthLogic, FullCheck, Procedure):
@@ -59,6 +61,7 @@ class Donors(LengthLogic, FullCheck, Procedure):
         return True
 
     def trial_count(self, engine_size: EngineSize) -> int:
+        """Returns the trials that it plans. --trials can lower that number, but not raise it."""
         stated = self.requests or self.usual_trials
         return min(stated, engine_size.options.trials or stated)
 
@@ -66,31 +69,39 @@ class Donors(LengthLogic, FullCheck, Procedure):
         await run_check(session, self, self._seek_proof)
 
     def estimate(self, cost: Cost) -> None:
+        """Adds its cost as a check's, and notes its trials just over the edge for later steps."""
         estimate_check(self, cost)
         trials = self.trial_count(cost.engine_size)
-        cost.probed[cost.engine_size.beyond] += trials - len(range(1, trials, _ONE_FAR_OVER_IN))
+        far_over = len(range(1, trials, _ONE_FAR_OVER_IN))
+        cost.probed[cost.engine_size.beyond] += trials - far_over
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
+        """Yields one experiment, of the first and the last of the given or the refused lengths."""
         lengths = self.lengths or lab.refused_lengths
         yield self.where(lengths=sorted({*lengths[:1], *lengths[-1:]}))
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
-        nothing = "no prompt over the edge was refused cleanly, so none followed a long answer"
-        return None if self.lengths else nothing
+        if self.lengths:
+            return None
+        return "no prompt over the edge was refused cleanly, so none followed a long answer"
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
+        """Sends each trial just after a donor's long answer, for as long as they are refused."""
         for _ in range(follow_up.count):
-            tokens = self.lengths[-1 if lab.turn() % _ONE_FAR_OVER_IN == 1 else 0]
-            call, output_limit = await lab.prompt(tokens), lab.output_limit + _LONG_ANSWER
+            goes_far_over = lab.turn() % _ONE_FAR_OVER_IN == 1
+            call = await lab.prompt(self.lengths[-1] if goes_far_over else self.lengths[0])
+            output_limit = lab.output_limit + _LONG_ANSWER
             donor = await lab.ask(
                 lab.prompts.short, role="setup", purpose="prime", max_tokens=output_limit
             )
-            if (await lab.send(call, lab.prober(), role="probe", after=donor)).reading != "refused":
+            seen = await lab.send(call, lab.prober(), role="probe", after=donor)
+            if seen.reading != "refused":
                 return  # the judge says whether more may follow
 
     async def send_follow_up(
         self, session: Session, experiment: Experiment, follow_up: FollowUp
     ) -> None:
+        """Sends what the judge asks for, with the care that any probe of these lengths takes."""
         for tokens in set(self.lengths) - session.history.of_length.keys():
             record_length(session, tokens, "after a long answer", ["quoted"], optional=True)
         if not session.guard.forbids(self.length):
@@ -98,12 +109,15 @@ class Donors(LengthLogic, FullCheck, Procedure):
         await explain_failures(session)
 
     def triggered(self, seen: Observation) -> bool:
+        """Returns whether the donor before it was answered."""
         return seen.after is not None and seen.after.answered
 
     def missing_layout(self, samples: Samples) -> Undecided | None:
+        """Returns None: its trials need no other layout than the quoting one."""
         return None
 
     async def _seek_proof(self, session: Session, check: FullCheck, experiment: Experiment) -> None:
+        """Decides the lengths that its trials met, and plants if one of them is suspect."""
         await decide_lengths(session)
         if self.prove:
-            await seek_proof(session)
+            await plant_for_proof(session)

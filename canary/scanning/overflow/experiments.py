@@ -1,4 +1,10 @@
-"""Experiments on the length of a prompt: how they are declared, and how their trials are sent."""
+"""Experiments on the length of a prompt: how they are declared, and how their trials are sent.
+
+A step declares a length with its number of trials and its layouts. The judge then asks for the
+trials that are lacking. The first goes alone and the rest in growing batches, and a hang or an
+error is explained before more are sent. Behind a balancer the replicas' edges may differ, and the
+last functions here search for those.
+"""
 
 import random
 from collections import Counter
@@ -10,7 +16,9 @@ from canary.judge import limits, stats
 from canary.judge.fleet import Replica
 from canary.judge.reasons import OVER_BUDGET
 from canary.judge.results import FollowUp, Passed
+from canary.judge.run_index import RunIndex
 from canary.model.events import DENSE, PLACES, Layout
+from canary.model.observation import Observation
 from canary.scanning.overflow.search import (
     any_not_read,
     attempt,
@@ -23,92 +31,133 @@ from canary.scanning.overflow.search import (
     probe,
     record_length,
 )
+from canary.scanning.overflow.search import decide_lengths as decide_lengths
 from canary.scanning.sending.budget import most_tokens
 from canary.scanning.sending.controls import send_controls
-from canary.scanning.sending.follow_ups import run_until_decided
 from canary.scanning.sending.replicas import each_replica_at_a_length, likely_trials
 from canary.scanning.sending.session import Session
 
 _MOST_TRIES_AT_A_LENGTH = 35  # reaches one replica of eight 99 times in 100
-_INEXACT_GAP = 0.15
+_UNSEEN_REPLICA = 0.01  # the chance that is accepted, at each length, of missing the smaller pool
+_INEXACT_GAP = 0.15  # of a length: where lengths are only estimated, a bisection ends at this gap
 
 
 async def declare(
     session: Session, tokens: int, trials: int, label: str, places: tuple[Layout, ...] = ()
 ) -> None:
-    """Records the claim that this length is sound, unless a stronger one is on record."""
+    """Declares the experiment of this length, unless one with as many trials is on record.
+
+    `places` are the layouts that a probe file asks for, if any.
+    """
     earlier = session.history.of_length.get(tokens)
-    in_all = max(trials, _carried_at(session, tokens, trials) + 1)
+    in_all = max(trials, _resumed_trials(session, tokens, trials) + 1)
     if earlier and not earlier.optional and earlier.trials >= in_all:
         return
-    layouts: list[Layout] = ["quoted"]
-    if tokens >= session.run.short:  # or it is too short to have three thirds
-        every_place = trials >= len(PLACES) and session.may_go_on
-        if places and "markers" not in places:
-            layouts = await open_layouts(session, places)
-        else:
-            layouts = await layouts_to_ask(session, tokens, PLACES if every_place else ["start"])
+    layouts = await _layouts_to_plan(session, tokens, trials, places)
     each_replica = each_replica_at_a_length(session, tokens, trials)
     record_length(session, tokens, label, layouts, trials=in_all, each_replica=each_replica)
 
 
-def _carried_at(session: Session, tokens: int, trials: int) -> int:
-    """The engine may have changed since an earlier run, so a decisive length gets a new trial."""
+async def _layouts_to_plan(
+    session: Session, tokens: int, trials: int, places: tuple[Layout, ...]
+) -> list[Layout]:
+    """Returns the layouts for a length's trials: those asked for, or as many as they can cover."""
+    if tokens < session.run.short:
+        return ["quoted"]  # it is too short to have three thirds
+    if places and "markers" not in places:
+        return await open_layouts(session, places)
+    covers_every_place = trials >= len(PLACES) and session.may_go_on
+    return await layouts_to_ask(session, tokens, PLACES if covers_every_place else ["start"])
+
+
+def _resumed_trials(session: Session, tokens: int, trials: int) -> int:
+    """Returns how many trials an earlier run gave at this length, or 0 if it is not decisive.
+
+    The engine may have changed since, so a decisive length gets one trial more than those.
+    """
     run = session.run
     if trials == 1 and tokens not in (run.edge, run.beyond):
         return 0
-    evidence = (p for p in run.at_length(tokens) if p.hit_or_missed or p.reading == "refused")
-    return sum(session.history.is_carried(each.id) for each in evidence)
+    return sum(session.history.is_carried(each.id) for each in _evidence_at(run, tokens))
 
 
-async def decide_lengths(session: Session) -> None:
-    await run_until_decided(session, lambda experiment: experiment.tokens is not None)
+def _evidence_at(run: RunIndex, tokens: int) -> list[Observation]:
+    """Returns the probes of this length that were hits, misses or refusals for length."""
+    probes = run.at_length(tokens)
+    return [each for each in probes if each.hit_or_missed or each.reading == "refused"]
 
 
 async def send_trials(
     session: Session, tokens: int, planned: tuple[Layout, ...], follow_up: FollowUp
 ) -> None:
-    """The first goes alone. The rest go in batches, so that a symptom is seen before many more."""
+    """Sends one batch of the trials that a length lacks, and looks into any that go wrong.
+
+    The first goes alone. The rest go in batches, so that a symptom is seen before many more.
+    """
     run = session.run
     if session.guard.forbids(tokens):
         return
-    if planned == ("markers",) and not _suits_markers(session, tokens):
-        every_place = session.history.of_length[tokens].trials >= len(PLACES)
-        planned = tuple(await open_layouts(session, PLACES if every_place else ["start"]))
-    earlier, layouts = (
-        list(run.at_length(tokens)),
-        _layouts_for(session, tokens, planned, follow_up),
-    )
-    tenants, begun = session.options.tenants or TENANTS, len(run.probes)
+    planned = await _still_suitable(session, tokens, planned)
+    earlier = list(run.at_length(tokens))
+    layouts = _layouts_for(session, tokens, planned, follow_up)
+    if earlier and earlier[-1].hung_or_failed and await _explain_failures(session, tokens):
+        return
+    batch = await _send_batch(session, tokens, layouts[: _batch_size(session, earlier)])
+    if any(each.hung_or_failed for each in batch):
+        await _explain_failures(session, tokens)
+    elif any(each.is_rejected for each in batch):
+        await _probe_under_a_limit(session, tokens)
+
+
+def _batch_size(session: Session, earlier: list[Observation]) -> int:
+    """Returns the most trials that may be sent together, after these of the same length."""
+    if not earlier or earlier[-1].hung_or_failed:  # a failure may have come from the load
+        return 1
+    return max(session.options.tenants or TENANTS, len(earlier) // 2)
+
+
+async def _send_batch(session: Session, tokens: int, layouts: list[Layout]) -> list[Observation]:
+    """Sends a probe in each layout, until one hangs or meets a cap. Returns all that were sent."""
+    run = session.run
+    begun = len(run.probes)
 
     async def trial(job: int) -> None:
         batch = run.probes[begun:]
         if not any(p.reading in ("hung", "capped") or p.response.timed_out for p in batch):
             await probe(session, tokens, layouts[job])
 
-    if earlier and earlier[-1].hung_or_failed and await _explain_failures(session, tokens):
-        return
-    begun = len(run.probes)
-    is_routine = earlier and not earlier[-1].hung_or_failed  # after a failure, it may be the load
-    count = min(len(layouts), max(tenants, len(earlier) // 2)) if is_routine else 1
     # Those that may hang go one by one anyway, and must not be queued behind one that does.
+    tenants = session.options.tenants or TENANTS
     at_once = 1 if session.guard.may_hang(tokens, probing=True) else tenants
-    await session.together(at_once, count, trial)
-    if any(each.hung_or_failed for each in run.probes[begun:]):
-        await _explain_failures(session, tokens)
-    elif any(each.is_rejected for each in run.probes[begun:]):
-        await _probe_under_a_limit(session, tokens)
+    await session.together(at_once, len(layouts), trial)
+    return run.probes[begun:]
+
+
+async def _still_suitable(
+    session: Session, tokens: int, planned: tuple[Layout, ...]
+) -> tuple[Layout, ...]:
+    """Returns the planned layouts, or the open question's if markers no longer suit."""
+    if planned != ("markers",) or _suits_markers(session, tokens):
+        return planned
+    covers_every_place = session.history.of_length[tokens].trials >= len(PLACES)
+    return tuple(await open_layouts(session, PLACES if covers_every_place else ["start"]))
 
 
 def _suits_markers(session: Session, tokens: int) -> bool:
-    """Since its trials were planned, lists may have faded, or an engine have cut them short."""
+    """Returns whether this length can still be tested with markers.
+
+    Since its trials were planned, lists may have faded, or an engine have cut them short.
+    """
     lists = [each for each in session.run.at_length(tokens) if each.request.markers]
     are_cut = len(lists) > 1 and all(each.reading == "clipped" for each in lists)
     return session.can_list(tokens) and not are_cut
 
 
 async def _probe_under_a_limit(session: Session, tokens: int) -> None:
-    """A rejection over a known limit is a refusal for length, if one just under it fares better."""
+    """Probes just under the largest stated limit below this length, unless that has been done.
+
+    A rejection over a known limit is a refusal for length, if one just under it fares better.
+    """
     run = session.run
     under = [limits.under(run, limit) for limit in limits.known(run) if limit < tokens]
     if under and not run.at_length(under[-1]) and not session.guard.forbids(under[-1]):
@@ -118,29 +167,32 @@ async def _probe_under_a_limit(session: Session, tokens: int) -> None:
 def _layouts_for(
     session: Session, tokens: int, planned: tuple[Layout, ...], follow_up: FollowUp
 ) -> list[Layout]:
-    """The first trial takes the first layout. Later ones cover them evenly, in random order.
+    """Returns a layout for each trial of a follow-up.
 
+    The first trial takes the first that is planned. Later ones cover them evenly, in random order.
     Where a refusal is likely, one trial is dense, to see that it is the engine's and not a gate's.
     """
+    run = session.run
     if follow_up.layout:
         return [follow_up.layout] * follow_up.count
-    trials = session.run.at_length(tokens)
-    used = Counter(t.request.layout for t in trials if t.hit_or_missed or t.reading == "refused")
+    used = Counter(trial.request.layout for trial in _evidence_at(run, tokens))
     first, *others = planned
-    order = sorted([first, *random.sample(others, len(others))], key=used.__getitem__)
-    is_untried = not any(trial.request.layout in DENSE for trial in trials)
-    dense: list[Layout] = ["dense-quoted"] * (is_untried and is_likely_refused(session.run, tokens))
-    return [*dense, *islice(cycle(order), follow_up.count - len(dense))]
+    least_used_first = sorted([first, *random.sample(others, len(others))], key=used.__getitem__)
+    layouts: list[Layout] = []
+    was_dense = any(trial.request.layout in DENSE for trial in run.at_length(tokens))
+    if not was_dense and is_likely_refused(run, tokens):
+        layouts.append("dense-quoted")
+    return [*layouts, *islice(cycle(least_used_first), follow_up.count - len(layouts))]
 
 
 async def explain_failures(session: Session) -> None:
-    """For the hangs and errors that a search has met."""
+    """Finds out whether a known limit explains the hangs and errors that a search has met."""
     if failed := limits.failures(session.run):
         await _explain_failures(session, min(each.tokens for each in failed))
 
 
 async def _explain_failures(session: Session, tokens: int) -> bool:
-    """Finds out whether a known limit explains the hangs or errors at this length."""
+    """Probes around a known limit, and returns whether it explains the failures at this length."""
     run = session.run
     if tokens > run.edge and not limits.explaining_failures(run):
         if limits.is_over_a_limit(run, tokens):
@@ -154,21 +206,20 @@ async def _explain_failures(session: Session, tokens: int) -> bool:
 
 
 async def find_lowest_edge(session: Session) -> None:
-    """Where some replicas refuse a length that others read, a window may lie just under it."""
+    """Bisects for the shortest length that some unnamed replica does not read.
+
+    Where some replicas refuse a length that others read, a window may lie just under it.
+    """
     run = session.run
     if run.fleet.is_all_named:
         return  # `find_own_edges` does it for each
     if run.inexact and session.options.replicas == 1:
         return  # prompts of one estimated length differ in their real one, which mixes outcomes too
-    for tokens in run.lengths:
-        readings = [each.reading for each in run.at_length(tokens)]
-        turned_away = readings.count("refused") + max(0, readings.count("failed") - 1)
-        if turned_away and tokens <= run.edge:
-            break
-    else:
+    mixed = (tokens for tokens in run.lengths if tokens <= run.edge and _turned_away(run, tokens))
+    if (lowest := next(mixed, None)) is None:
         return
-    share = turned_away / (len(readings) + 1)
-    tries = min(_MOST_TRIES_AT_A_LENGTH, stats.trials_to_see(share, unseen=0.01))
+    share = _turned_away(run, lowest) / (len(run.at_length(lowest)) + 1)
+    tries = min(_MOST_TRIES_AT_A_LENGTH, stats.trials_to_see(share, _UNSEEN_REPLICA))
     tries = max(tries, session.options.trials_to_reach_each_replica)
 
     async def is_bad(length: int) -> bool:
@@ -181,19 +232,35 @@ async def find_lowest_edge(session: Session) -> None:
         await decide_lengths(session)
         return found
 
-    await narrow(longest_always_read(run, tokens, tries), tokens, is_bad, partial(_gap, session))
+    await narrow(longest_always_read(run, lowest, tries), lowest, is_bad, partial(_gap, session))
+
+
+def _turned_away(run: RunIndex, tokens: int) -> int:
+    """Counts the probes of this length that were refused or failed. One failure may be chance."""
+    readings = [each.reading for each in run.at_length(tokens)]
+    return readings.count("refused") + max(0, readings.count("failed") - 1)
 
 
 def _gap(session: Session, length: int) -> float:
-    inexact = session.run.inexact
-    return _INEXACT_GAP * length if inexact else session.options.resolution_at(length)
+    """Returns how many tokens apart a bisection near this length may end."""
+    if session.run.inexact:
+        return _INEXACT_GAP * length
+    return session.options.resolution_at(length)
 
 
 async def find_own_edges(session: Session, trials: int) -> None:
     """Finds and tests the edge of each named replica that refuses what another reads."""
+    fleet = session.run.fleet
+    if fleet.is_named:
+        for replica in list(fleet.replicas.values()):
+            await _find_own_edge(session, replica, trials)
+
+
+async def _find_own_edge(session: Session, replica: Replica, trials: int) -> None:
+    """Bisects for this replica's edge, if it is under the fleet's, and tests just over it."""
     run = session.run
 
-    async def is_over_its_edge(replica: Replica, length: int) -> bool:
+    async def is_over_its_edge(length: int) -> bool:
         cost = likely_trials(run.fleet, 1) * most_tokens(run, length)
         if session.remaining <= 2 * cost:
             session.skip(OVER_BUDGET)
@@ -202,22 +269,22 @@ async def find_own_edges(session: Session, trials: int) -> None:
             await decide_lengths(session)
         return replica.edge < length
 
-    for replica in list(run.fleet.replicas.values()) if run.fleet.is_named else ():
-        results, of_length = session.judge.by_replica[replica], session.history.of_length
-        refused = [
-            tokens
-            for tokens in run.lengths
-            if replica.edge < tokens <= run.edge
-            if isinstance(results.get(of_length[tokens].id), Passed)
-        ]
-        if refused and _is_worth_probing(session, replica):
-            is_bad = partial(is_over_its_edge, replica)
-            edge = max(replica.edge, run.short)
-            _, over = await narrow(edge, refused[0], is_bad, partial(_gap, session))
-            if _is_worth_probing(session, replica):
-                await declare(session, over, trials, "just over a replica's edge")
-                await decide_lengths(session)
+    results = session.judge.by_replica[replica]
+    refused = [
+        tokens
+        for tokens in run.lengths
+        if replica.edge < tokens <= run.edge
+        if isinstance(results.get(session.history.of_length[tokens].id), Passed)
+    ]
+    if not refused or not _is_worth_probing(session, replica):
+        return
+    edge = max(replica.edge, run.short)
+    _, over = await narrow(edge, refused[0], is_over_its_edge, partial(_gap, session))
+    if _is_worth_probing(session, replica):
+        await declare(session, over, trials, "just over a replica's edge")
+        await decide_lengths(session)
 
 
 def _is_worth_probing(session: Session, replica: Replica) -> bool:
+    """Returns whether the run may go on, and this replica has shown no fault yet."""
     return session.may_go_on and replica not in session.judge.faulty_from

@@ -6,58 +6,88 @@ turned away at a length at which dense text gets through, the search goes on in 
 
 from collections.abc import Awaitable, Callable
 
+from canary.judge.run_index import RunIndex
 from canary.model.events import DENSE, Gate, Layout
 from canary.model.observation import Observation, ids
 from canary.scanning.overflow import reserve
 from canary.scanning.sending.session import Session
 
 _UNDER_A_GATE = 0.8  # of the longest prose that passed: layouts differ in characters a token
-# So many times in turn, prose must be stopped and dense text get through.
-_ROUNDS_IF_FILTERED, _ROUNDS_IF_DECLINED = 2, 3
+# So many times in turn, prose must be stopped and dense text get through. Fewer would cost less,
+# and take chance for a gate more often.
+_ROUNDS_IF_FILTERED = 2
+_ROUNDS_IF_DECLINED = 3
 
 Probe = Callable[[Layout], Awaitable[Observation]]
 
 
 async def look_for_a_gate(session: Session, latest: Observation, probe: Probe) -> bool:
-    """Returns whether one was found. `probe` sends one more of the latest probe's length."""
+    """Records a gate if the probes of the latest one's length show it, and returns whether they do.
+
+    `probe` sends one more of that length.
+    """
     run, tokens = session.run, latest.tokens
     if session.gate or tokens <= run.short:
         return False
-    if latest.request.layout not in DENSE and _is_in_doubt(session, latest):
+    if not _is_dense(latest) and _is_worth_comparing(session, latest):
         await _compare(session, latest, probe)
-    dense = [p for p in run.at_length(tokens) if p.request.layout in DENSE]
-    prose = [p for p in run.at_length(tokens) if p.request.layout not in DENSE]
-    if not prose or not all(map(_was_stopped, prose)):
+    dense = [each for each in run.at_length(tokens) if _is_dense(each)]
+    prose = [each for each in run.at_length(tokens) if not _is_dense(each)]
+    if not _only_dense_got_through(dense, prose):
         return False
-    dense = [p for p in dense if not _met_another_replica(p, prose)]
-    if sum(_got_through(p, prose) for p in dense) < max(map(_rounds, prose)):
-        return False
-    passed = (p for p in run.probes if p.request.layout not in DENSE and not _was_stopped(p))
-    longest = max((p.tokens for p in passed if p.answered and p.tokens < tokens), default=0)
-    stopped = ids(each for each in prose if each.reading != "refused")
-    session.record(Gate(tokens=max(run.short, round(_UNDER_A_GATE * longest)), stopped=stopped))
+    session.record(_gate_under(run, tokens, prose))
     return True
 
 
-def _is_in_doubt(session: Session, seen: Observation) -> bool:
-    """A refusal for length gets its dense trial later, once the edge has been found."""
-    is_new_ground = seen.tokens > session.run.edge and not session.proven
-    was_tried = any(p.request.layout in DENSE for p in session.run.at_length(seen.tokens))
-    is_the_engines = seen.missed and any(
-        p.missed and p.request.layout in DENSE and p.tokens <= seen.tokens
-        for p in session.run.probes
-    )
-    is_unexplained = _was_stopped(seen) and seen.reading != "refused"
+def _is_dense(seen: Observation) -> bool:
+    return seen.request.layout in DENSE
+
+
+def _only_dense_got_through(dense: list[Observation], prose: list[Observation]) -> bool:
+    """Returns whether all the prose was stopped, and dense text got through often enough."""
+    if not prose or not all(map(_was_stopped, prose)):
+        return False
+    comparable = [each for each in dense if not _met_another_replica(each, prose)]
+    return sum(_got_through(each, prose) for each in comparable) >= max(map(_rounds, prose))
+
+
+def _gate_under(run: RunIndex, tokens: int, stopped_prose: list[Observation]) -> Gate:
+    """Returns the event for a gate that stopped this length, with a length that prose may have."""
+    passed = (each for each in run.probes if not _is_dense(each) and not _was_stopped(each))
+    longest = max((p.tokens for p in passed if p.answered and p.tokens < tokens), default=0)
+    stopped = ids(each for each in stopped_prose if each.reading != "refused")
+    return Gate(tokens=max(run.short, round(_UNDER_A_GATE * longest)), stopped=stopped)
+
+
+def _is_worth_comparing(session: Session, seen: Observation) -> bool:
+    """Returns whether this prose, over the edge, was stopped by what may be a gate.
+
+    A refusal for length gets its dense trial later, once the edge has been found.
+    """
+    run = session.run
     if seen.missed and not reserve.is_cheap(session, seen.tokens):
-        return False  # what is left of the budget is for settling the miss
+        return False  # what is left of the budget is for deciding the miss
+    is_new_ground = seen.tokens > run.edge and not session.proven
+    is_unexplained = _was_stopped(seen) and seen.reading != "refused"
+    was_tried = any(map(_is_dense, run.at_length(seen.tokens)))
+    is_the_engines = seen.missed and _has_dense_missed(run, up_to=seen.tokens)
     return is_new_ground and is_unexplained and not was_tried and not is_the_engines
 
 
+def _has_dense_missed(run: RunIndex, up_to: int) -> bool:
+    """Returns whether a dense probe of at most this length lacked its canary."""
+    return any(each.missed and _is_dense(each) and each.tokens <= up_to for each in run.probes)
+
+
 async def _compare(session: Session, first: Observation, probe: Probe) -> None:
-    """Both quote their canary, so that a weak model cannot tell them apart."""
-    for done in range(_rounds(first)):
-        is_owed = done or (first.missed and first.request.layout != "quoted")
-        if is_owed and not _was_stopped(await probe("quoted")):
+    """Sends prose and dense text in turn, for as long as only the dense text gets through.
+
+    Both quote their canary, so that a weak model cannot tell them apart. So `first` serves as the
+    first round's prose, unless it is a miss of another question.
+    """
+    for rounds_done in range(_rounds(first)):
+        needs_prose = rounds_done > 0 or (first.missed and first.request.layout != "quoted")
+        if needs_prose and not _was_stopped(await probe("quoted")):
             return
         if session.guard.forbids(first.tokens):
             return
@@ -66,6 +96,7 @@ async def _compare(session: Session, first: Observation, probe: Probe) -> None:
 
 
 def _was_stopped(seen: Observation) -> bool:
+    """Returns whether it was turned away: by an error, a filter, or an answer that declines."""
     if seen.reading == "unread":
         return seen.response.declined and not seen.response.sightings
     return seen.reading in ("refused", "capped", "filtered") or seen.response.outcome == "rejected"
@@ -80,6 +111,7 @@ def _met_another_replica(dense: Observation, prose: list[Observation]) -> bool:
 
 
 def _got_through(dense: Observation, prose: list[Observation]) -> bool:
+    """Returns whether it fared better than the prose. Where that was declined, it must be read."""
     if any(each.missed for each in prose):
         return dense.reading == "read"
     is_turned_away = dense.reading in ("refused", "capped", "filtered", "stand-in")
@@ -87,7 +119,10 @@ def _got_through(dense: Observation, prose: list[Observation]) -> bool:
 
 
 def _rounds(stopped: Observation) -> int:
-    """An error says what stopped it. A filter or a model may have done so by chance."""
+    """Returns how often dense text must get through, to show that a gate stopped this prose.
+
+    An error says what stopped it. A filter or a model may have done so by chance.
+    """
     if stopped.missed:
         return _ROUNDS_IF_DECLINED
     return _ROUNDS_IF_FILTERED if stopped.answered else 1

@@ -1,3 +1,5 @@
+"""The step that probes given lengths."""
+
 from typing import Annotated
 
 from pydantic import Field
@@ -20,9 +22,10 @@ from canary.judge.results import FollowUp
 from canary.judge.run_index import RunIndex
 from canary.model.events import Experiment, Layout
 from canary.model.observation import Observation
-from canary.scanning.overflow.experiments import decide_lengths, declare, send_trials
+from canary.scanning.overflow.experiments import declare, send_trials
 from canary.scanning.overflow.logic import LengthLogic
 from canary.scanning.overflow.reserve import would_cost_the_finding
+from canary.scanning.overflow.search import decide_lengths
 from canary.scanning.overflow.step import LengthStep
 from canary.scanning.sending.follow_ups import send_shared
 from canary.scanning.sending.replicas import trials_at_a_length
@@ -41,7 +44,11 @@ _ADMITTED_OVER_THE_POOL = Diagnosis(
 
 
 class Lengths(LengthStep, LengthLogic):
-    """Probe the given lengths. On a symptom, plant for proof."""
+    """Probe the given lengths. On a symptom, plant for proof.
+
+    Whichever step declares a length, its experiment is stored as a `Lengths` of that one length.
+    So this class also judges every length, and sends its follow-ups.
+    """
 
     name = "lengths"
     runs_again = True
@@ -52,6 +59,7 @@ class Lengths(LengthStep, LengthLogic):
 
     @property
     def length(self) -> int:
+        """The length of a stored experiment, which has only one."""
         return int(self.tokens[0])
 
     @property
@@ -67,25 +75,27 @@ class Lengths(LengthStep, LengthLogic):
             engine_size.planned(length, may_exceed=True)
 
     def estimate(self, cost: Cost) -> None:
+        """Adds the trials of each length, and their controls."""
         engine_size = cost.engine_size
-        for length in self.tokens:
-            tokens = engine_size.planned(length, may_exceed=True)
-            cost.top_up(tokens, engine_size.options.trials_for(self.trials))
+        trials = engine_size.options.trials_for(self.trials)
+        lengths = [engine_size.planned(length, may_exceed=True) for length in self.tokens]
+        for tokens in lengths:
+            cost.top_up(tokens, trials)
         cost.send(24)  # controls
-        costs = [
-            engine_size.planned(length, may_exceed=True) + SHORT_REQUEST for length in self.tokens
-        ]
-        probing = (engine_size.options.trials_for(self.trials) + 3) * sum(costs) + REPEATS * max(
-            costs
-        )
+        requests = [tokens + SHORT_REQUEST for tokens in lengths]
+        probing = (trials + 3) * sum(requests) + REPEATS * max(requests)
         cost.worst_case = (
             probing + FIRST_CONTROLS_COST + engine_size.proof_cost + engine_size.search_cost
         )
 
     async def probe(self, session: Session) -> None:
+        """Tests each length with one trial, and then with all.
+
+        One trial of each comes first, while the pages still hold what was planted.
+        """
         lengths = sorted(set(map(session.tokens, self.tokens)))
-        # One trial of each comes first, while the pages still hold what was planted.
-        for trials in (1, max(trials_at_a_length(session, self.trials), session.trials_to_clear)):
+        in_all = max(trials_at_a_length(session, self.trials), session.trials_to_clear)
+        for trials in (1, in_all):
             for tokens in lengths:
                 await declare(session, tokens, trials, "a given length", self.layouts)
             if session.may_go_on:
@@ -94,6 +104,10 @@ class Lengths(LengthStep, LengthLogic):
     async def send_follow_up(
         self, session: Session, experiment: Experiment, follow_up: FollowUp
     ) -> None:
+        """Sends the trials, controls or samples that the judge asks for.
+
+        A trial goes in place of a sample to be timed, if the budget cannot pay for both.
+        """
         is_timing = follow_up.role == "sample" and follow_up.purpose == REMEASURING
         if is_timing and would_cost_the_finding(session, follow_up.tokens, self.length):
             follow_up = FollowUp("trial", 1, "quoted")
@@ -103,9 +117,12 @@ class Lengths(LengthStep, LengthLogic):
             await send_shared(session, follow_up, alone=False)
 
     async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
-        """A search sent much else. What counts is to fill the pages, and then to overflow."""
+        """Fills the pages, and then probes the length, as a repro script is to do.
+
+        The search that found the fault sent much else, which the script does not need.
+        """
         tokens = min(lab.engine_size.edge, lab.gate or lab.engine_size.edge)
-        if lab.can_list(tokens):  # it repeats no line, so it passes a filter that stops a plant
+        if lab.can_list(tokens):  # a list repeats no line, so it passes a filter that stops a plant
             await lab.ask(tokens, "markers", role="setup", purpose="prime")
         plants = [await lab.plant(tokens) for _ in range(lab.engine_size.plants(tokens))]
         for _ in range(follow_up.count):
@@ -113,6 +130,7 @@ class Lengths(LengthStep, LengthLogic):
             await lab.ask(self.length, layout, lab.prober(), role="probe", after=plants[-1])
 
     def diagnose(self, run: RunIndex, seen: Observation) -> Diagnosis:
+        """Returns the likely cause of a faulty answer: truncation, lost pages or a small pool."""
         if limits.was_truncated(run, seen):
             return _CUT_TO_THE_CONTEXT
         is_over_a_pool = limits.is_over_a_limit(run, seen.tokens)

@@ -1,8 +1,10 @@
+"""The step that fills the pages with canaries."""
+
 from canary.checks.engine_size import Cost
 from canary.config.units import Tenants
 from canary.judge import limits
 from canary.scanning.overflow.planting import plant
-from canary.scanning.overflow.search import has_lost_a_stretch
+from canary.scanning.overflow.search import ends_for_lost_pages
 from canary.scanning.procedure import Procedure
 from canary.scanning.sending.session import Session
 
@@ -12,7 +14,7 @@ class Plant(Procedure):
 
     name = "plant"
     tenants: Tenants | None = None
-    always: bool = True  # if false, only where the edge lies below the context
+    always: bool = True  # if false, it plants only where the edge lies below the context
 
     @property
     def most_tenants(self) -> int:
@@ -23,16 +25,16 @@ class Plant(Procedure):
         return {"tenants"}
 
     def estimate(self, cost: Cost) -> None:
+        """Adds as many prompts of the edge's length as `plant` would send."""
         engine_size = cost.engine_size
         if self.always or not engine_size.holds_context:
-            fewest = (
-                1 if engine_size.holds_context else engine_size.options.tenants or self.tenants or 1
-            )
+            tenants = engine_size.options.tenants or self.tenants or 1
+            fewest = 1 if engine_size.holds_context else tenants
             cost.send(max(fewest, engine_size.plants(engine_size.edge)), engine_size.edge)
         cost.worst_case = engine_size.planting_cost(self.tenants)
 
     async def run(self, session: Session) -> None:
-        if has_lost_a_stretch(session):
+        if ends_for_lost_pages(session):
             return  # its proof takes another kind of planting
         if self.always or not limits.reaches_context(session.run):
             await plant(session, session.run.edge, self.tenants)

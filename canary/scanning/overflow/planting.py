@@ -1,10 +1,15 @@
-"""Fills the KV pages with canaries, and uses them to turn a sign into proof."""
+"""Fills the KV pages with canaries, and uses them to turn an anomaly into proof.
+
+An answer from stale pages is proof only if those pages held a canary of ours. So other tenants
+first send enough prompts, each with a canary in every line, to cover every page. The suspect length
+is then probed again. A round that proves nothing is followed by one with more planting. Where only
+a few pages of a prompt were lost, both the plants and the probes hold markers that are canaries.
+"""
 
 from canary.checks.engine_size import PROOF_ROUNDS, SHORT_REQUEST, TENANTS
 from canary.checks.lab import Tenant
 from canary.judge import limits, stats
 from canary.judge.index import misses
-from canary.judge.limits import was_truncated
 from canary.judge.results import FollowUp
 from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import is_of_a_length
@@ -24,14 +29,21 @@ from canary.scanning.sending.follow_ups import send_follow_up
 from canary.scanning.sending.replicas import likely_trials, trials_at_a_length
 from canary.scanning.sending.session import Session
 
-_NEAR = 0.2  # planting prompts far shorter than the probe do not come back in its answer
-_MOST_TRIES = 16
+# Of the probe's length: how far under it a plant may be. Far shorter ones do not come back.
+_PLANTING_GAP = 0.2
+_MOST_TRIES = 16  # probes of one length, in the search for the longest that can be planted
+_UNSEEN_FAULT = 0.05  # the chance that is accepted there, of taking a faulty length for sound
 _TRIES_FOR_A_LOSS = 6  # on a real model, about every other answer then holds a foreign canary
+_ROUNDS_IN_RESERVE = 3  # times a round's cost must be left, in a fleet of named replicas
 
 
 async def plant(session: Session, tokens: int, tenants: int | None = None, times: int = 1) -> None:
-    """Freed pages are reused in a ring, so one request is not enough: all must be covered."""
-    run, tokens = session.run, min(tokens, session.gate or tokens)
+    """Sends enough prompts of this length to cover every page `times` over, as the budget allows.
+
+    Freed pages are reused in a ring, so one request is not enough.
+    """
+    run = session.run
+    tokens = min(tokens, session.gate or tokens)
     # Planting is worth nothing without the probes that follow it.
     probes = 1 if session.judge.faults else stats.FEWEST_EVENTS
     spare = session.remaining - probes * (most_tokens(run, run.beyond or tokens) + SHORT_REQUEST)
@@ -39,29 +51,23 @@ async def plant(session: Session, tokens: int, tenants: int | None = None, times
     tenants = session.options.tenants or tenants
     at_once = tenants or TENANTS
 
-    async def one(job: int) -> None:
+    async def plant_one(job: int) -> None:
         number = job % at_once
         await session.plant(tokens, Tenant(f"planter-{number + 1}", number % planting_accounts))
 
     # Prompts as long as the context are a heavy load, so there only what is needed is sent.
-    fewest = 1 if limits.reaches_context(run) else tenants or 1
+    fewest = 1 if limits.reaches_context(run) else (tenants or 1)
     needed = max(fewest, session.engine_size.plants(tokens, times))
-    await session.together(at_once, min(needed, spare // (tokens + SHORT_REQUEST)), one)
+    affordable = spare // (tokens + SHORT_REQUEST)
+    await session.together(at_once, min(needed, affordable), plant_one)
 
 
-async def seek_proof(session: Session) -> None:
+async def plant_for_proof(session: Session) -> None:
     """Plants, and probes the shortest suspect length, with more planting in each round."""
-    run = session.run
     for times in PROOF_ROUNDS[session.proof_rounds :]:
-        if session.proven or not _suspects(session) or (times > 1 and not session.judge.faults):
+        if not _is_worth_a_round(session, times):
             return
-        probing = likely_trials(run.fleet, 2 * TENANTS) * _suspects(session)[0].tokens
-        if (
-            run.fleet.is_named
-            and 3 * (times * session.engine_size.pages + probing) > session.remaining
-        ):
-            return  # the rest of the budget is for the other replicas, and for a safe length
-        if losses := list(filter(run.lost_some_pages, _suspects(session))):
+        if losses := list(filter(session.run.lost_some_pages, _suspects(session))):
             session.proof_rounds += 1
             await _ask_for_planted_markers(session, losses[0], times)
             continue
@@ -70,15 +76,39 @@ async def seek_proof(session: Session) -> None:
             return
         session.proof_rounds += 1
         await plant(session, planting_length, times=times)
-        target, replica = suspects[0], run.fleet.apart(suspects[0])
-        layout = await layout_to_repeat(session, target)
-        # One by one, since the first may be proof.
-        for _ in range(trials_at_a_length(session, TENANTS)):
-            if session.proven or session.guard.forbids(target.tokens):
-                return
-            seen = await probe_replica(session, target.tokens, layout, replica)
-            if seen.reading == "hung":
-                return
+        if not await _probe_again(session, suspects[0]):
+            return
+
+
+def _is_worth_a_round(session: Session, times: int) -> bool:
+    """Returns whether to cover the pages so many times. More than once takes a confirmed fault."""
+    fleet = session.run.fleet
+    if session.proven or not (suspects := _suspects(session)):
+        return False
+    if times > 1 and not session.judge.faults:
+        return False
+    if not fleet.is_named:
+        return True
+    # The rest of the budget is for the other replicas, and for a safe length.
+    planting = times * session.engine_size.pages
+    probing = likely_trials(fleet, 2 * TENANTS) * suspects[0].tokens
+    return _ROUNDS_IN_RESERVE * (planting + probing) <= session.remaining
+
+
+async def _probe_again(session: Session, suspect: Observation) -> bool:
+    """Repeats a suspect probe on its replica, and returns whether another round may follow.
+
+    They go one by one, since the first may be proof. Proof, a hang or a guard ends the rounds.
+    """
+    replica = session.run.fleet.apart(suspect)
+    layout = await layout_to_repeat(session, suspect)
+    for _ in range(trials_at_a_length(session, TENANTS)):
+        if session.proven or session.guard.forbids(suspect.tokens):
+            return False
+        seen = await probe_replica(session, suspect.tokens, layout, replica)
+        if seen.reading == "hung":
+            return False
+    return True
 
 
 async def _ask_for_planted_markers(session: Session, loss: Observation, times: int) -> None:
@@ -99,11 +129,7 @@ async def _ask_for_planted_markers(session: Session, loss: Observation, times: i
 async def prove_a_loss(session: Session, experiment: Experiment) -> None:
     """If markers were lost under a check's trigger, plants, and makes its trials with canaries."""
     for times in PROOF_ROUNDS:
-        faulty_answers = (
-            session.judge.faulty_answers if session.judge.faults and not session.proven else []
-        )
-        own = (seen for seen in faulty_answers if seen.request.experiment == experiment.id)
-        losses = [seen for seen in own if seen.missed and seen.request.marker_span]
+        losses = _unproven_losses(session, experiment)
         if not losses or not reserve.is_cheap(session, times * session.engine_size.pages):
             return
         with session.working_on(experiment), session.asking_as("canary-markers"):
@@ -113,8 +139,19 @@ async def prove_a_loss(session: Session, experiment: Experiment) -> None:
         )
 
 
+def _unproven_losses(session: Session, experiment: Experiment) -> list[Observation]:
+    """Returns this experiment's faulty answers that lack markers, while a fault lacks its proof."""
+    if not session.judge.faults or session.proven:
+        return []
+    return [
+        seen
+        for seen in session.judge.faulty_answers
+        if seen.request.experiment == experiment.id and seen.missed and seen.request.marker_span
+    ]
+
+
 def _suspects(session: Session) -> list[Observation]:
-    """Missed answers that may have come from stale pages, shortest first."""
+    """Returns the missed answers that may have come from stale pages, the shortest first."""
     missed = [
         seen
         for seen in session.judge.suspects
@@ -125,25 +162,31 @@ def _suspects(session: Session) -> list[Observation]:
 
 
 def _counts_a_placeholder(seen: Observation, run: RunIndex) -> bool:
-    """Truncation explains a poor answer, and no other wrong count does."""
-    return seen.reading == "miscounted" and not was_truncated(run, seen)
+    """Returns whether its `prompt_tokens` is wrong in a way that truncation does not explain."""
+    return seen.reading == "miscounted" and not limits.was_truncated(run, seen)
 
 
 async def _just_under_the_fault(session: Session) -> int:
-    """A faulty replica computes, and so stores, only the prompts under its own edge."""
+    """Searches for a length that is always read, close under the shortest suspect, and returns it.
+
+    A faulty replica computes, and so stores, only the prompts under its own edge.
+    """
     run = session.run
     if run.edge < _suspects(session)[0].tokens:
         await find_edge(session)
-    if not (suspects := _suspects(session)) or run.edge < suspects[0].tokens:
+    suspects = _suspects(session)
+    if not suspects or run.edge < suspects[0].tokens:
         return run.edge
     lowest, layout = suspects[0].tokens, suspects[0].request.layout
     replica = run.fleet.apart(suspects[0])
-    missed = misses(p for p in (replica or run).at_length(lowest) if p.request.layout == layout)
+    index = replica or run
+    missed = misses(each for each in index.at_length(lowest) if each.request.layout == layout)
     share = max(1, missed.events) / (missed.total + 1)
-    tries = min(_MOST_TRIES, stats.trials_to_see(share, unseen=0.05))
+    tries = min(_MOST_TRIES, stats.trials_to_see(share, _UNSEEN_FAULT))
 
     async def is_bad(tokens: int) -> bool:
         return await any_not_read(session, tokens, layout, tries, replica)
 
-    read = longest_always_read(replica or run, lowest, tries)
-    return (await narrow(read, lowest, is_bad, lambda tokens: _NEAR * tokens))[0]
+    read = longest_always_read(index, lowest, tries)
+    read, _ = await narrow(read, lowest, is_bad, lambda tokens: _PLANTING_GAP * tokens)
+    return read

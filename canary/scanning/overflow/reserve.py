@@ -1,4 +1,4 @@
-"""Keeps a search from spending the tokens that it would take to settle or prove what it finds."""
+"""Keeps a search from spending the tokens that it would take to decide or prove what it finds."""
 
 from canary.checks.engine_size import SHORT_REQUEST
 from canary.judge import limits
@@ -8,46 +8,56 @@ from canary.model.events import QUOTING, Layout
 from canary.scanning.sending.budget import most_tokens
 from canary.scanning.sending.session import Session
 
+# The probes to allow for, where a miss must also be told from the model's own.
 _MISSES_WITH_THE_OPEN_QUESTION = FEWEST_EVENTS + 2
-_MOST_FOR_CONTROLS = 0.25  # of what is left
-_CHEAP = 1 / 6  # of what is left
+_MOST_FOR_CONTROLS = 0.25  # of the remaining budget: the most that is kept from the probes
+_CHEAP = 1 / 6  # of the remaining budget: a request that takes no more may go without a reserve
 
 
 def _left_for_probes(session: Session) -> float:
+    """Returns the tokens that remain, less those for the controls that decide a miss."""
     run = session.run
     controls = CONTROLS_TO_DECIDE * (most_tokens(run, run.short) + run.output_limit_at(run.short))
     return session.remaining - min(controls, _MOST_FOR_CONTROLS * session.remaining)
 
 
 def _longest_for(session: Session, probes: int) -> int:
+    """Returns the longest length at which the budget pays for so many probes."""
     run = session.run
-    output_limit = _left_for_probes(session) / probes - run.output_limit_at(run.edge)
-    return max(0, int(output_limit * SHORT_REQUEST / most_tokens(run, SHORT_REQUEST)))
+    for_each_prompt = _left_for_probes(session) / probes - run.output_limit_at(run.edge)
+    # A prompt may be charged more than its length. The ratio is taken from a short request.
+    return max(0, int(for_each_prompt * SHORT_REQUEST / most_tokens(run, SHORT_REQUEST)))
 
 
 def is_cheap(session: Session, tokens: int) -> bool:
+    """Returns whether so many tokens of prompt take only a small share of the remaining budget."""
     return most_tokens(session.run, tokens) <= _CHEAP * session.remaining
 
 
-def longest_to_settle(session: Session, after: int = 0) -> int:
-    """The longest prompt whose miss could become a finding, with `after` more tokens spent."""
+def longest_to_decide(session: Session, after: int = 0) -> int:
+    """Returns the longest prompt whose miss could become a finding, once `after` more are spent."""
     return _longest_for(session, FEWEST_EVENTS) - after // FEWEST_EVENTS
 
 
 def layout_for(session: Session, tokens: int) -> Layout | None:
-    """A miss of the open question may be the model's, and a tight budget cannot find that out.
+    """Returns "quoted" if the budget can decide a miss at this length only so, and else None.
 
-    The open question stays where a hint says that the prompt fits, since it shows more.
+    A miss of the open question may be the model's, and a tight budget cannot find that out. The
+    open question stays where a stated limit says that the prompt fits, since it shows more.
     """
     if any(tokens == under for under, _ in limits.brackets(session.run)):
         return None
     is_tight = tokens > _longest_for(session, _MISSES_WITH_THE_OPEN_QUESTION)
-    return "quoted" if is_tight and tokens <= longest_to_settle(session) else None
+    return "quoted" if is_tight and tokens <= longest_to_decide(session) else None
 
 
 def would_cost_the_proof(session: Session, tokens: int) -> bool:
-    """Once a length has missed, planting and probing it matter more than its exact edge."""
-    run, beyond = session.run, session.run.beyond
+    """Returns whether a probe of this length would leave too little to prove a miss over the edge.
+
+    Once a length has missed, planting and probing it matter more than its exact edge.
+    """
+    run = session.run
+    beyond = run.beyond
     if not beyond or not any(probe.missed for probe in run.at_length(beyond)):
         return False
     proof = limits.COVER * (run.context or beyond) + most_tokens(run, beyond)
@@ -55,9 +65,13 @@ def would_cost_the_proof(session: Session, tokens: int) -> bool:
 
 
 def would_cost_the_finding(session: Session, baseline: int, tokens: int) -> bool:
-    """Timing `baseline` again may settle nothing, where the misses still owed at `tokens` would."""
+    """Returns whether timing a prompt of length `baseline` would leave too little for a finding.
+
+    That timing may decide nothing, where the misses still owed at `tokens` would.
+    """
     probes = session.run.at_length(tokens)
-    if not probes or not all(p.missed and p.request.layout in QUOTING for p in probes):
+    if not probes or not all(each.missed and each.request.layout in QUOTING for each in probes):
         return False
     owed = (FEWEST_EVENTS - len(probes)) * most_tokens(session.run, tokens)
-    return 0 < owed <= session.remaining < owed + baseline
+    can_be_paid = 0 < owed <= session.remaining
+    return can_be_paid and session.remaining < owed + baseline

@@ -1,4 +1,9 @@
-"""After a finding: looks for a safe length that is at least half of the shortest faulty one."""
+"""After a finding: looks for a safe length that is at least half of the shortest faulty one.
+
+The ceiling is the shortest length with an anomaly. A length within half of it that has been read
+only needs more trials. If there is none, the search climbs through the ceiling's halvings. Each
+length gets the trials that would have met the fault, and one that shows it lowers the ceiling.
+"""
 
 import math
 
@@ -6,6 +11,7 @@ from canary.checks.engine_size import SHORT_REQUEST
 from canary.judge import stats
 from canary.judge.index import misses
 from canary.judge.results import FollowUp
+from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import SafeLength, is_of_a_length
 from canary.model.events import PLACES, Experiment, Layout
 from canary.scanning.overflow.search import open_layouts, probe, record_length
@@ -16,20 +22,24 @@ from canary.scanning.sending.session import Session
 
 STEP = "safe-length"
 
-_FACTOR = 2
-_TRIES_ALONE = 16
+_FACTOR = 2  # the search ends once the ceiling is at most so many times the safe length
+_TRIES_ALONE = 16  # probes, to see whether the length of a plant that leaked is faulty by itself
 _LIKELY_FAULTY = 0.05  # misses with no more chance than this end the trials at a length
+_CONTROLS_A_TRIAL = 3  # short requests that the budget must also pay for, with each trial
 
 
 async def narrow_safe_length(session: Session) -> None:
-    """Climbs from below, so that at most one new length reads stale pages."""
+    """Tests lengths under a fault, until a safe one is near enough or the budget is short.
+
+    It climbs from below, so that at most one new length reads stale pages.
+    """
     await _probe_where_a_plant_leaked(session)
     if session.judge.faults and SafeLength(session.judge).faulty_from:
         await look_for_smaller_pools(session)
-    tried: set[tuple[int, int]] = set()
+    tried: set[tuple[int, int]] = set()  # each a length and its trials
     while session.judge.faults:
         safe = SafeLength(session.judge)
-        if not (tokens := _next_length(session, safe, {length for length, _ in tried})):
+        if not (tokens := _next_length(session.run, safe, {length for length, _ in tried})):
             return
         trials = safe.trials_needed(tokens)
         if (tokens, trials) in tried or not _is_affordable(session, tokens, trials):
@@ -41,14 +51,14 @@ async def narrow_safe_length(session: Session) -> None:
 
 
 async def _probe_where_a_plant_leaked(session: Session) -> None:
-    """Plants go together, so only a probe by itself shows that their length is the cause."""
-    faulty_answers = session.judge.faulty_answers if session.judge.faults else []
-    others = [seen for seen in faulty_answers if not is_of_a_length(seen)]
-    if not others or any(seen.request.expects != "nothing" for seen in others):
+    """Probes the length of a plant that leaked, if that is the shortest at which a fault showed.
+
+    Plants go together, so only a probe by itself shows that their length is the cause.
+    """
+    if (tokens := _shortest_faulty_plant(session)) is None:
         return
-    tokens, faulty_from = min(s.tokens for s in others), SafeLength(session.judge).faulty_from
-    is_shortest = session.run.short < tokens < (faulty_from or math.inf)
-    if is_shortest and _is_affordable(session, tokens, _TRIES_ALONE):
+    faulty_from = SafeLength(session.judge).faulty_from or math.inf
+    if session.run.short < tokens < faulty_from and _is_affordable(session, tokens, _TRIES_ALONE):
         session.begin(STEP)
         for _ in range(_TRIES_ALONE):
             if session.guard.forbids(tokens) or SafeLength(session.judge).can_help:
@@ -56,14 +66,31 @@ async def _probe_where_a_plant_leaked(session: Session) -> None:
             await probe(session, tokens, "quoted")
 
 
-def _next_length(session: Session, safe: SafeLength, tried: set[int]) -> int | None:
-    run, ceiling, known = session.run, safe.ceiling, safe.tokens or 0
+def _shortest_faulty_plant(session: Session) -> int | None:
+    """Returns its length, or None if no plant was faulty or a check's own traffic was too."""
+    if not session.judge.faults:
+        return None
+    not_probes = [seen for seen in session.judge.faulty_answers if not is_of_a_length(seen)]
+    if any(seen.request.expects != "nothing" for seen in not_probes):
+        return None
+    return min((seen.tokens for seen in not_probes), default=None)
+
+
+def _next_length(run: RunIndex, safe: SafeLength, tried: set[int]) -> int | None:
+    """Returns the next length to test, or None if the search is over or no limit would help."""
+    ceiling = safe.ceiling
     if not ceiling or not safe.faulty_from or not safe.can_help:
         return None
     if ceiling < safe.faulty_from and ceiling not in tried and run.at_length(ceiling):
         return ceiling  # the finding cut its follow-up short, and its anomaly may be chance
-    if _FACTOR * known >= ceiling:
+    known_safe = safe.tokens or 0
+    if _FACTOR * known_safe >= ceiling:
         return None
+    return _next_under(run, ceiling, known_safe, is_first=not tried)
+
+
+def _next_under(run: RunIndex, ceiling: int, known_safe: int, *, is_first: bool) -> int | None:
+    """Returns a length near the ceiling that was read, or else its first halving not known safe."""
     near = [
         tokens
         for tokens in run.lengths
@@ -72,34 +99,37 @@ def _next_length(session: Session, safe: SafeLength, tried: set[int]) -> int | N
     ]
     if near:
         # A length that was read only lacks trials. If one such has failed, the shortest is next.
-        return near[0] if tried else near[-1]
+        return near[-1] if is_first else near[0]
     halvings = (math.ceil(ceiling / _FACTOR**n) for n in range(ceiling.bit_length(), 0, -1))
-    return next((tokens for tokens in halvings if tokens > max(known, run.short)), None)
+    return next((tokens for tokens in halvings if tokens > max(known_safe, run.short)), None)
 
 
 def _is_affordable(session: Session, tokens: int, trials: int) -> bool:
+    """Returns whether the budget pays for the trials that a length lacks, and for controls."""
     run = session.run
     lacking = max(1, likely_trials(run.fleet, trials) - len(run.at_length(tokens)))
     cost = lacking * (most_tokens(run, tokens) + run.output_limit_at(tokens))
-    return cost + 3 * trials * SHORT_REQUEST <= session.remaining
+    return cost + _CONTROLS_A_TRIAL * trials * SHORT_REQUEST <= session.remaining
 
 
 async def _layout_of_the_fault(session: Session, safe: SafeLength, tokens: int) -> Layout:
-    """Markers show all that the open question does, and that all that the quoting one does."""
+    """Returns a layout that would show the fault at this length, if it were there.
+
+    Markers show all that the open question does, and that shows all that the quoting one does.
+    """
     if session.can_list(tokens):
         return "markers"
-    at_fault = (
-        each.request.layout for each in session.judge.suspects if each.tokens == safe.ceiling
-    )
-    if place := next((layout for layout in at_fault if layout in PLACES), None):
-        return place
+    for suspect in session.judge.suspects:
+        if suspect.tokens == safe.ceiling and suspect.request.layout in PLACES:
+            return suspect.request.layout
     return (await open_layouts(session))[0]
 
 
 async def _test(session: Session, tokens: int, trials: int, layout: Layout) -> None:
-    run, earlier = session.run, session.history.of_length.get(tokens)
+    """Declares a length, and sends its trials one by one until it is decided or likely faulty."""
+    earlier = session.history.of_length.get(tokens)
     label = earlier.label if earlier and not earlier.optional else "under the fault"
-    each_replica = trials if run.fleet.is_named else 1
+    each_replica = trials if session.run.fleet.is_named else 1
     record_length(session, tokens, label, [layout], trials=trials, each_replica=each_replica)
 
     async def send_one(session: Session, experiment: Experiment, follow_up: FollowUp) -> None:
@@ -112,7 +142,10 @@ async def _test(session: Session, tokens: int, trials: int, layout: Layout) -> N
 
 
 def _is_likely_faulty(session: Session, experiment: Experiment) -> bool:
-    """A limit only has to be safe, so a likely fault is not followed up until it is certain."""
+    """Returns whether its trials miss more than their controls, in any layout on any replica.
+
+    A limit only has to be safe, so a likely fault is not followed up until it is certain.
+    """
     for index in (session.run, *session.run.fleet.judged_apart):
         trials = index.trials_of(experiment)
         for layout in {trial.request.layout for trial in trials if trial.missed}:

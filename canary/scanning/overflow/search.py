@@ -1,4 +1,10 @@
-"""Probes single lengths, to find where the engine's behaviour changes."""
+"""Probes single lengths, to find where the engine's behaviour changes.
+
+The edge is the longest prompt that is read. If nothing states the pool's size, `climb` doubles the
+length from a short one until a prompt is not read or the context is reached. `find_edge` then tries
+just under and just over each stated limit, and bisects the gap that is left. One request does not
+decide a length: `attempt` repeats an outcome that may have been bad luck.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -18,11 +24,13 @@ from canary.scanning.sending.follow_ups import run_until_decided
 from canary.scanning.sending.session import Session
 
 FAMILY = "overflow"
-FIRST_GUESS = 512
+FIRST_GUESS = 512  # tokens: the shortest length that a climb tries
 
-_LARGE_STEP, _WORTH_A_STEP = 4, 1.2  # ratios of lengths
-_FAR_PAST = 4
-_DRAWS = 8
+_LARGE_STEP = 4  # times the edge: how far a climb goes at once, while that is cheap
+_WORTH_A_STEP = 1.2  # the least ratio of two lengths that is worth a probe of each
+_FAR_PAST = 4  # times the stated context: an edge over this ends a search that met no limit
+_TRIES = 3  # the most probes of one attempt
+_DRAWS = 8  # the most canaries that are drawn, to find one that fits a length
 _CANNOT_SHOW_A_READING = Reason(
     "the model does not find a canary at the start of even a short prompt, so no answer can show "
     "that a long one was read",
@@ -34,6 +42,7 @@ _CANNOT_SHOW_A_READING = Reason(
 def record_length(
     session: Session, tokens: int, label: str, layouts: Sequence[Layout], **fields: object
 ) -> Experiment:
+    """Declares the experiment of this length, in place of any that it has already."""
     return session.declare(
         session.history.of_length.get(tokens),
         check=LENGTHS,
@@ -53,7 +62,10 @@ async def layouts_to_ask(
 
 
 async def open_layouts(session: Session, places: Sequence[Layout] = ("start",)) -> list[Layout]:
-    """Those of the open question that the model can answer. Without the start, no pass."""
+    """Returns those of `places` in which the model answers the open question, or else "quoted".
+
+    If it cannot answer in the first, no length can pass, and the step is recorded as left undone.
+    """
     if session.echo_only:
         return ["quoted"]
     usable = await session.usable(places)
@@ -70,16 +82,24 @@ async def layout_to_repeat(session: Session, faulty: Observation) -> Layout:
     layout = faulty.request.layout
     if session.run.lost_some_pages(faulty):
         return "markers"
-    return (await open_layouts(session))[0] if layout in (*DENSE, *LISTS) else layout
+    if layout in (*DENSE, *LISTS):
+        return (await open_layouts(session))[0]
+    return layout
 
 
 def is_likely_refused(run: RunIndex, tokens: int) -> bool:
-    overs = [over for _, over in limits.brackets(run)] + ([run.beyond] if run.beyond else [])
-    return any(run.edge < over <= tokens for over in overs)
+    """Returns whether this length is past a stated limit, or one that was tried and not read."""
+    too_long = [over for _, over in limits.brackets(run)]
+    if run.beyond:
+        too_long.append(run.beyond)
+    return any(run.edge < length <= tokens for length in too_long)
 
 
 async def probe(session: Session, tokens: int, layout: Layout) -> Observation:
-    """If it shows a gate, the result is that of a dense prompt, which reached the engine."""
+    """Sends one probe of this length, and looks for a gate if it is turned away.
+
+    If that finds one, it returns the last dense prompt instead, since that reached the engine.
+    """
     seen = await _send_probe(session, tokens, layout)
     if await look_for_a_gate(session, seen, partial(_send_probe, session, seen.tokens)):
         await open_layouts(session, ["dense"])
@@ -88,7 +108,10 @@ async def probe(session: Session, tokens: int, layout: Layout) -> Observation:
 
 
 async def _send_probe(session: Session, tokens: int, layout: Layout) -> Observation:
-    """Every probed length is an experiment, so that no anomaly is left without a judge."""
+    """Sends one prompt as a trial of its length's experiment.
+
+    A length that has none gets an optional one, so that no anomaly is left without a judge.
+    """
     for _ in range(_DRAWS):
         call = await session.prompt(tokens, layout)
         if call.tokens == tokens:
@@ -100,134 +123,68 @@ async def _send_probe(session: Session, tokens: int, layout: Layout) -> Observat
 
 
 async def attempt(session: Session, tokens: int, layout: Layout | None = None) -> Observation:
-    """Probes one length, alone, repeating an outcome that may have been bad luck."""
-    run, hangs = session.run, 0
-    usual = layout or (await layouts_to_ask(session, tokens))[0]
-    first = "dense-quoted" if is_likely_refused(run, tokens) and not layout else usual
-    over_a_limit = limits.is_over_a_limit(run, tokens)
-    # The last try quotes the canary, so that a weak model does not pass for the engine's edge.
-    for tries, asked in enumerate((first, usual, layout or "quoted"), 1):
+    """Probes one length alone, and returns the last of up to three tries.
+
+    It tries again only after an outcome that may have been bad luck.
+    """
+    run = session.run
+    layouts = [layout] * _TRIES if layout else await _layouts_of_an_attempt(session, tokens)
+    is_over_a_limit = limits.is_over_a_limit(run, tokens)
+    hangs = 0
+    for tries, asked in enumerate(layouts, 1):
         seen = await probe(session, tokens, asked if tokens >= run.short else "quoted")
-        hangs += seen.reading == "hung"
-        match seen.reading:
-            case "clipped" if seen.was_thinking and _fills_the_context(run, seen):
-                again = False  # only a shorter prompt can show how long the model thinks
-            case "unread" if seen.is_partly_read:
-                again = False  # it is under the edge, and the judge follows up what it lacks
-            case "unread" | "empty" | "clipped" | "uncounted" | "filtered" | "stand-in":
-                again = not session.proven and not run.monitor(Speed).is_too_fast(seen)
-            case "failed":
-                # A router retries too, and may trip its circuit breaker.
-                again = tries < 2 and not seen.request.retry
-            case "hung":
-                again = not over_a_limit and session.guard.hangs == hangs == 1
-            case _:
-                again = False
-        if not again:
+        if seen.reading == "hung":
+            hangs += 1
+            is_the_runs_first = hangs == 1 and session.guard.hangs == 1
+            tries_again = is_the_runs_first and not is_over_a_limit
+        else:
+            tries_again = _may_be_bad_luck(session, seen, tries)
+        if not tries_again:
             break
     return seen
 
 
+async def _layouts_of_an_attempt(session: Session, tokens: int) -> list[Layout]:
+    """Returns a layout for each try. Where a refusal is likely, the first is dense.
+
+    The last quotes the canary, so that a weak model does not pass for the engine's edge.
+    """
+    usual = (await layouts_to_ask(session, tokens))[0]
+    first = "dense-quoted" if is_likely_refused(session.run, tokens) else usual
+    return [first, usual, "quoted"]
+
+
+def _may_be_bad_luck(session: Session, seen: Observation, tries: int) -> bool:
+    """Returns whether a probe that did not hang is worth repeating, after so many tries."""
+    run = session.run
+    match seen.reading:
+        case "clipped" if seen.was_thinking and _fills_the_context(run, seen):
+            return False  # only a shorter prompt can show how long the model thinks
+        case "unread" if seen.is_partly_read:
+            return False  # it is under the edge, and the judge follows up what it lacks
+        case "unread" | "empty" | "clipped" | "uncounted" | "filtered" | "stand-in":
+            return not session.proven and not run.monitor(Speed).is_too_fast(seen)
+        case "failed":
+            # A router retries too, and may trip its circuit breaker.
+            return tries == 1 and not seen.request.retry
+        case _:
+            return False
+
+
 def _fills_the_context(run: RunIndex, seen: Observation) -> bool:
+    """Returns whether the prompt and its output limit together take the whole context."""
     return seen.tokens + seen.request.max_tokens == run.context
-
-
-async def climb(session: Session) -> None:
-    """Where nothing says how large the pool is, the search begins on the cheap side."""
-    run = session.run
-    if any(hint.limit != "context" for hint in run.history.hints):
-        return
-    while run.beyond is None and not session.guard.exhausted and (tokens := _next_step_up(session)):
-        if not await _try_length(session, tokens):
-            return
-        if any(map(run.lost_some_pages, run.at_length(tokens))):
-            # It costs least to follow up here, and it decides what longer prompts are asked.
-            await run_until_decided(session, lambda experiment: experiment.tokens is not None)
-            if not session.may_go_on:
-                return
-
-
-def _next_step_up(session: Session) -> int | None:
-    run, edge = session.run, session.run.edge
-    if _is_far_past_the_context(run) or limits.reaches_context(run):
-        return None
-    tokens = max(FIRST_GUESS, 2 * edge)
-    if session.options.token_cap and reserve.is_cheap(session, _LARGE_STEP * edge):
-        tokens = max(FIRST_GUESS, _LARGE_STEP * edge)
-    affordable = reserve.longest_to_settle(session)
-    is_last = reserve.longest_to_settle(session, after=tokens) < _WORTH_A_STEP * tokens
-    if is_last and affordable > _WORTH_A_STEP * edge:
-        tokens = affordable  # no later step could be settled, so this one goes as far as it can
-    top = limits.under(run, run.context) if run.context else None
-    if top and (top <= tokens or (top < _WORTH_A_STEP * tokens and tokens != affordable)):
-        return top
-    return tokens
-
-
-def has_lost_a_stretch(session: Session) -> bool:
-    """Returns whether the run is to end for a fault that spoils only a part of each prompt."""
-    return not session.may_go_on and any(
-        map(session.run.lost_some_pages, session.judge.faulty_answers)
-    )
-
-
-async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
-    run = session.run
-    while not session.guard.exhausted and (tokens := _next_length(run, session.options)):
-        if has_lost_a_stretch(session):
-            return  # the fault lies under the edge, so longer prompts would only draw more of it
-        if stop_at_limit and any(
-            under <= run.edge and tokens == over for under, over in limits.brackets(run)
-        ):
-            return
-        if reserve.would_cost_the_proof(session, tokens) or not await _try_length(session, tokens):
-            return
-
-
-async def _try_length(session: Session, tokens: int) -> bool:
-    """Returns whether the search should go on."""
-    if session.run.at_length(tokens):
-        return False
-    seen = await attempt(session, tokens, reserve.layout_for(session, tokens))
-    is_cut = seen.reading == "miscounted" and (seen.response.prompt_tokens or 0) < tokens
-    return not is_cut  # the count has told us where the prompt is cut
-
-
-def _is_far_past_the_context(run: RunIndex) -> bool:
-    """An engine that reads far past every claimed context may have no limit at all."""
-    claims = (hint.tokens for hint in run.history.hints if hint.limit == "context")
-    return 0 < _FAR_PAST * max(claims, default=0) < run.edge
-
-
-def _next_length(run: RunIndex, options: Options) -> int | None:
-    edge, beyond, context = run.edge, run.beyond, run.context
-    for bracket in limits.brackets(run):
-        for tokens in bracket:
-            if edge < tokens < (beyond or tokens + 1):
-                return tokens
-    if beyond is None:
-        return None if context or _is_far_past_the_context(run) else max(FIRST_GUESS, 2 * edge)
-    if context and not run.inexact:
-        beyond = min(beyond, context)
-    close_enough = max(options.resolution_at(beyond), limits.narrowest_gap(run))
-    return (edge + beyond) // 2 if beyond - edge > close_enough else None
-
-
-async def narrow(
-    good: int, bad: int, is_bad: Callable[[int], Awaitable[bool]], gap: Callable[[int], float]
-) -> tuple[int, int]:
-    """Bisects, in either direction, until the two lengths are at most `gap(bad)` apart."""
-    while abs(bad - good) > max(1, gap(bad)):
-        middle = (good + bad) // 2
-        good, bad = (good, middle) if await is_bad(middle) else (middle, bad)
-    return good, bad
 
 
 async def probe_replica(
     session: Session, tokens: int, layout: Layout, replica: Replica | None
 ) -> Observation:
-    """Probes until that replica answers, a request hangs or the replica is out of reach."""
-    for _ in range(reach.patience(session.run.fleet, replica) if replica else 1):
+    """Probes until that replica answers, a request hangs or the replica is out of reach.
+
+    Without a replica, it probes once.
+    """
+    tries = reach.patience(session.run.fleet, replica) if replica else 1
+    for _ in range(tries):
         seen = await probe(session, tokens, layout)
         if replica and seen.id in replica.observations:
             return replica.observations[seen.id]
@@ -239,7 +196,10 @@ async def probe_replica(
 async def any_not_read(
     session: Session, tokens: int, layout: Layout, tries: int, replica: Replica | None = None
 ) -> bool:
-    """Among replicas, one answer that is read speaks for one replica only."""
+    """Probes up to `tries` times, and returns whether one was not read, or could not be sent.
+
+    Among replicas, one answer that is read speaks for one replica only.
+    """
     for _ in range(tries):
         if session.guard.forbids(tokens):
             return True
@@ -249,10 +209,146 @@ async def any_not_read(
     return False
 
 
-def longest_always_read(run: Index, below: int, fewest_probes: int) -> int:
-    for tokens in reversed(run.lengths):
-        probes = run.at_length(tokens)
-        always_read = all(probe.reading == "read" for probe in probes)
+def longest_always_read(index: Index, below: int, fewest_probes: int) -> int:
+    """Returns the longest length under `below` with enough probes, all of which were read.
+
+    If there is none, it returns a control's length.
+    """
+    for tokens in reversed(index.lengths):
+        probes = index.at_length(tokens)
+        always_read = all(each.reading == "read" for each in probes)
         if tokens < below and len(probes) >= fewest_probes and always_read:
             return tokens
-    return run.short
+    return index.short
+
+
+async def narrow(
+    good: int, bad: int, is_bad: Callable[[int], Awaitable[bool]], gap: Callable[[int], float]
+) -> tuple[int, int]:
+    """Bisects, in either direction, until the two lengths are at most `gap(bad)` apart.
+
+    Returns the good length and the bad one.
+    """
+    while abs(bad - good) > max(1, gap(bad)):
+        middle = (good + bad) // 2
+        if await is_bad(middle):
+            bad = middle
+        else:
+            good = middle
+    return good, bad
+
+
+async def climb(session: Session) -> None:
+    """Probes ever longer prompts, until one is not read or the context is reached.
+
+    It does so only where nothing says how large the pool is, so as to begin on the cheap side.
+    """
+    run = session.run
+    if any(hint.limit != "context" for hint in run.history.hints):
+        return
+    while run.beyond is None and not session.guard.exhausted and (tokens := _next_step_up(session)):
+        if not await _try_length(session, tokens):
+            return
+        if any(map(run.lost_some_pages, run.at_length(tokens))):
+            # It costs least to follow up here, and it decides what longer prompts are asked.
+            await decide_lengths(session)
+            if not session.may_go_on:
+                return
+
+
+async def decide_lengths(session: Session) -> None:
+    """Sends what the judge asks for, until the experiment of every length is decided."""
+    await run_until_decided(session, lambda experiment: experiment.tokens is not None)
+
+
+def _next_step_up(session: Session) -> int | None:
+    """Returns the next length of a climb, or None if it has gone as far as it should."""
+    run = session.run
+    if _is_far_past_the_context(run) or limits.reaches_context(run):
+        return None
+    tokens = _usual_step_up(session)
+    affordable = reserve.longest_to_decide(session)
+    is_last = reserve.longest_to_decide(session, after=tokens) < _WORTH_A_STEP * tokens
+    if is_last and affordable > _WORTH_A_STEP * run.edge:
+        tokens = affordable  # no later step could be decided, so this one goes as far as it can
+    if not run.context:
+        return tokens
+    top = limits.under(run, run.context)
+    can_stretch_to_the_top = top < _WORTH_A_STEP * tokens and tokens != affordable
+    if top and (top <= tokens or can_stretch_to_the_top):
+        return top
+    return tokens
+
+
+def _usual_step_up(session: Session) -> int:
+    """Returns twice the edge, or a larger step if the user's budget makes that cheap."""
+    edge = session.run.edge
+    if session.options.token_cap and reserve.is_cheap(session, _LARGE_STEP * edge):
+        return max(FIRST_GUESS, _LARGE_STEP * edge)
+    return max(FIRST_GUESS, 2 * edge)
+
+
+def ends_for_lost_pages(session: Session) -> bool:
+    """Returns whether the run is to end for a fault that loses only a part of each prompt."""
+    return not session.may_go_on and any(
+        map(session.run.lost_some_pages, session.judge.faulty_answers)
+    )
+
+
+async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
+    """Probes around each stated limit, and bisects until the edge is known to --resolution.
+
+    With `stop_at_limit`, it ends before the first prompt over a limit that the edge has reached.
+    """
+    run = session.run
+    while not session.guard.exhausted and (tokens := _next_length(run, session.options)):
+        if ends_for_lost_pages(session):
+            return  # the fault lies under the edge, so longer prompts would only draw more of it
+        if stop_at_limit and _is_just_over_a_reached_limit(run, tokens):
+            return
+        if reserve.would_cost_the_proof(session, tokens) or not await _try_length(session, tokens):
+            return
+
+
+def _is_just_over_a_reached_limit(run: RunIndex, tokens: int) -> bool:
+    return any(under <= run.edge and tokens == over for under, over in limits.brackets(run))
+
+
+async def _try_length(session: Session, tokens: int) -> bool:
+    """Probes a length unless it has been probed, and returns whether the search should go on."""
+    if session.run.at_length(tokens):
+        return False
+    seen = await attempt(session, tokens, reserve.layout_for(session, tokens))
+    is_cut = seen.reading == "miscounted" and (seen.response.prompt_tokens or 0) < tokens
+    return not is_cut  # the count has told us where the prompt is cut
+
+
+def _is_far_past_the_context(run: RunIndex) -> bool:
+    """Returns whether the edge lies far past every stated context, so there may be no limit."""
+    stated = (hint.tokens for hint in run.history.hints if hint.limit == "context")
+    largest = max(stated, default=0)
+    return largest > 0 and run.edge > _FAR_PAST * largest
+
+
+def _next_length(run: RunIndex, options: Options) -> int | None:
+    """Returns the next length in the search for the edge, or None once that is known."""
+    edge, beyond, context = run.edge, run.beyond, run.context
+    if tokens := _next_beside_a_limit(run, edge, beyond):
+        return tokens
+    if beyond is None:
+        if context or _is_far_past_the_context(run):
+            return None
+        return max(FIRST_GUESS, 2 * edge)
+    if context and not run.inexact:
+        beyond = min(beyond, context)
+    close_enough = max(options.resolution_at(beyond), limits.narrowest_gap(run))
+    return (edge + beyond) // 2 if beyond - edge > close_enough else None
+
+
+def _next_beside_a_limit(run: RunIndex, edge: int, beyond: int | None) -> int | None:
+    """Returns the first length, just under or over a stated limit, between these two."""
+    for bracket in limits.brackets(run):
+        for tokens in bracket:
+            if edge < tokens and (not beyond or tokens < beyond):
+                return tokens
+    return None

@@ -4,7 +4,7 @@ from abc import abstractmethod
 
 from canary.checks.step import OF_THE_EDGE
 from canary.checks.symptoms import UNREAD_OPENLY
-from canary.scanning.overflow.planting import seek_proof
+from canary.scanning.overflow.planting import plant_for_proof
 from canary.scanning.overflow.search import FAMILY
 from canary.scanning.procedure import Procedure
 from canary.scanning.sending.listing import calibrate_markers
@@ -12,7 +12,7 @@ from canary.scanning.sending.session import Session
 
 
 class LengthStep(Procedure):
-    """It probes lengths and then, if an answer is suspect, plants to prove a leak."""
+    """A step that probes lengths and then, if an answer is suspect, plants to prove a leak."""
 
     codes = UNREAD_OPENLY.codes
 
@@ -30,7 +30,8 @@ class LengthStep(Procedure):
         await calibrate_markers(session)
         await self.probe(session)
         if self.prove:
-            await seek_proof(session)
+            await plant_for_proof(session)
 
     @abstractmethod
-    async def probe(self, session: Session) -> None: ...
+    async def probe(self, session: Session) -> None:
+        """Declares the step's lengths, and sends their trials until they are decided."""
