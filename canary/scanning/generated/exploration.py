@@ -1,14 +1,20 @@
-"""Sends generated rows, learns what the API refuses, and hands on what they show."""
+"""Sends generated rows, learns what the API refuses, and hands on what they show.
+
+`open` tries by itself each condition that earlier steps have not sent. `try_out` then sends one row
+at a time, and notes the conditions that came about. A row that is turned down is cut down to the
+conditions that cause it, which are banned. A wrong answer, to the row's own request or to one
+around it, goes to `Leads`. So does a monitor's finding, with the rows that may have caused it.
+"""
 
 import random
 from collections import deque
-from collections.abc import Iterator
 
-from canary.checks.generated.conditions import BULK, FIRST, Conditions, described
+from canary.checks.generated.conditions import BULK, FIRST, Condition, Conditions, described
 from canary.checks.generated.prompts import PAGE
 from canary.checks.generated.rows import NEIGHBOURS, Row, RowSender, came_about
 from canary.checks.symptoms import is_an_error
 from canary.common.errors import Halt, Withheld
+from canary.judge.index import Shows
 from canary.judge.reasons import said
 from canary.model.events import Covered, Experiment
 from canary.model.observation import Observation, lacks_its_words
@@ -18,88 +24,124 @@ from canary.scanning.generated.space import Space
 from canary.scanning.sending.session import Session
 
 _ROWS_IN_RESERVE = 3  # times a row's cost must be left, to follow up what it shows
-_SHARE_IN_RESERVE, _MOST_IN_RESERVE = 0.05, 50_000  # of the budget; tokens
+_SHARE_IN_RESERVE = 0.05  # of the budget: what open-ended traffic keeps for a late lead
+_MOST_IN_RESERVE = 50_000  # tokens: a cap on that share
 _GROWTH = 1.25  # the run is judged each time it has grown so much, which takes linear time in all
-_SECONDS_A_REPORT, _ROWS_A_REPORT = 3, 16
+# Coverage is recorded after every so many rows, but no more often than every so many seconds.
+_ROWS_A_REPORT = 16
+_SECONDS_A_REPORT = 3
 _ROWS_THAT_LINGER = 2  # their traffic may still bear on a later one
-_TRIES_TO_REACH_IT = 3
-_HAVE_CRASHED = ("n", "logprobs", "top_k")  # engines; a pass names these first
-_REMEMBERED_ROWS, _MOST_FINDINGS = 4096, 8
+_TRIES_TO_REACH_IT = 3  # plain requests that must fail, before the engine counts as down
+_HAVE_CRASHED = ("n", "logprobs", "top_k")  # fields that have crashed engines; they are named first
+_REMEMBERED_ROWS = 4096  # bounds the memory that it takes to trace a request to its row
+_MOST_FINDINGS = 8  # under --keep-going
+_FEWEST_TO_GENERALISE = 3  # rows with a wrong answer, before a report names what they all had
+_PAGE_CONDITIONS = {0: "fills-a-page", 1: "past-a-page"}  # by the tokens past a page's end
 
 
 class Exploration:
+    """One step's generated traffic: what it has sent, what was refused, and the faults it found."""
+
     def __init__(self, session: Session, experiment: Experiment, seed: int) -> None:
-        self._session, self._experiment, self._seed = session, experiment, seed
+        self._session = session
+        self._experiment = experiment
+        self._seed = seed
         self.known_conditions = Conditions.of(session)
         self._sender = RowSender(session, self.known_conditions)
         self._leads = Leads(session, self._sender)
-        self._refused: list[str] = []
-        self._failing: list[str] = []
+        self._refused: list[str] = []  # for the report, each with what the API said
+        self._failing: list[str] = []  # likewise, for those that hang or get a server's error
         self._left_out: list[str] = []  # factors
         self._hanging: set[str] = set()  # factors
         self._recent: deque[tuple[int, Row]] = deque(maxlen=_REMEMBERED_ROWS)  # by first request
-        self._rows = self._judged_at = 0
+        self._rows = 0  # how many have been tried out
+        self._judged_at = 0  # how many requests the run had, when it was last judged
         self._reported_at = session.elapsed
         self.space = Space(self.known_conditions, [], 2)  # until it is opened
-        self.found: list[Row] = []
+        self.found: list[Row] = []  # the conditions of each fault
 
     async def open(self, strength: int, *, with_bulk: bool) -> Space:
-        """Keeps the conditions that the API takes. One that is new to it is tried by itself."""
-        session, known_conditions = self._session, self.known_conditions
+        """Returns the space of the conditions that the API takes. A new one is tried by itself."""
+        known_conditions = self.known_conditions
+        answered = _parts_answered(self._session)
         taken: list[str] = []
-        answered = _parts_answered(session)
         for name, condition in known_conditions.items():
-            field = condition.field
-            if condition.is_minor and strength == 2 and not (field and field.is_invalid):
-                self._left_out += [condition.factor] if field else []
-                continue
-            if name == FIRST:
-                continue
-            if condition.factor == BULK and not (with_bulk and schedule.can_be_sent(name, session)):
-                continue
-            is_known = condition.kind in answered and not condition.is_minor
-            if condition.about != "request" or is_known or await self._is_taken(name):
+            if condition.is_minor and strength == 2 and not _is_meant_to_fail(condition):
+                if condition.field:
+                    self._left_out.append(condition.factor)
+            elif await self._can_be_drawn(condition, answered, with_bulk=with_bulk):
                 taken.append(name)
-        taken = [name for name in taken if (known_conditions[name].needs or name) in taken]
+        taken = _whose_needs_are_met(taken, known_conditions)
         if not self._sender.refused:
             taken.remove("after-an-error")
         self.space = Space(known_conditions, taken, strength)
         return self.space
 
-    async def _is_taken(self, name: str) -> bool:
-        field, names = self.known_conditions[name].field, self.known_conditions.ordered([name])
-        is_meant_to_fail = bool(field and field.is_invalid)
-        if (factor := self.known_conditions[name].factor) in self._hanging:
+    async def _can_be_drawn(
+        self, condition: Condition, answered: set[str], *, with_bulk: bool
+    ) -> bool:
+        """Returns whether rows may have this condition, after a try if the API may not take it.
+
+        `answered` are the kinds of part that the API is known to take.
+        """
+        if condition.name == FIRST:
             return False
-        if is_meant_to_fail and self._session.bystanders.found_a_lock:
+        if condition.factor == BULK and not (
+            with_bulk and schedule.can_be_sent(condition.name, self._session)
+        ):
             return False
+        is_known = condition.kind in answered and not condition.is_minor
+        return condition.about != "request" or is_known or await self._is_taken(condition)
+
+    async def _is_taken(self, condition: Condition) -> bool:
+        """Sends a request with this condition alone, and returns whether rows may have it."""
+        name = condition.name
+        if condition.factor in self._hanging:
+            return False
+        if _is_meant_to_fail(condition) and self._session.bystanders.found_a_lock:
+            return False
+        row = Row(self.known_conditions.ordered([name]))
         try:
-            first = await self._send(Row(names), may_hang=True)
+            first = await self._send(row, may_hang=True)
         except Withheld:
             self._failing.append(f"{name} (it shuts others out)")
             return False
         if _hangs(first):  # it holds pages and a slot, so nothing like it is sent again
-            self._hanging.add(factor)
+            self._hanging.add(condition.factor)
             self._failing.append(f"{name} (the request hung)")
             return False
-        if not (refusal := await self._refusal_of(Row(names), first)):
-            return not is_meant_to_fail
+        if refusal := await self._refusal_of(row, first):
+            self._note_refusal(condition, row, refusal)
+            return False
+        return not _is_meant_to_fail(condition)
+
+    def _note_refusal(self, condition: Condition, row: Row, refusal: Observation) -> None:
+        """Notes a refused condition for the report, and as a way to bring about "after-an-error".
+
+        For that, one which is meant to fail is preferred.
+        """
+        is_meant_to_fail = _is_meant_to_fail(condition)
         may_be_repeated = refusal.is_rejected and not self._session.bystanders.found_a_lock
         if may_be_repeated and (is_meant_to_fail or not self._sender.refused):
-            self._sender.refused = names
+            self._sender.refused = row.conditions
         if not is_meant_to_fail:
-            self._refused.append(f"{name} ({said(refusal.response)})")
-        return False
+            self._refused.append(f"{condition.name} ({said(refusal.response)})")
 
     async def _refusal_of(self, row: Row, first: Observation | None = None) -> Observation | None:
-        """Some engines turn a feature down with a 500, which must then come twice."""
+        """Sends a row, unless `first` is its answer, and returns the error if it is turned down.
+
+        Some engines turn a feature down with a 500, which must then come twice.
+        """
         seen = first or await self._send(row)
         if _is_turned_down(seen) and not seen.is_rejected and not seen.request.retry:
             seen = await self._send(row)
         return seen if _is_turned_down(seen) else None
 
-    def has_room_for(self, row: Row, *, is_open_ended: bool = False) -> bool:
-        """Traffic that goes on until the budget ends must keep some back for a late lead."""
+    def can_afford(self, row: Row, *, is_open_ended: bool = False) -> bool:
+        """Returns whether the budget pays for this row, and for following up what it shows.
+
+        Traffic that goes on until the budget ends must keep some back for a late lead.
+        """
         session = self._session
         wanted = _ROWS_IN_RESERVE * (row.cost(session.engine_size) + session.history.surcharge)
         if is_open_ended:
@@ -108,33 +150,55 @@ class Exploration:
         return session.remaining - session.set_aside >= wanted
 
     async def try_out(self, row: Row) -> None:
+        """Sends the next row, notes what it covered, and follows up whatever went wrong."""
         session = self._session
         self._rows += 1
-        rng = random.Random(self._rows)  # a ban may have come since it was drawn
-        allowed = (self.space.allowed(names, rng) for names in (row.conditions, row.others))
-        row = row.but(self.known_conditions, *allowed)
+        row = self._without_banned(row)
         begun = len(session.seen)
-        seen = await self._send(row)
-        others = [each for each in session.seen[begun:] if each is not seen]
-        if seen.answered and seen.request.role == "trial":
-            self.space.note(row.conditions, (n for n in row.conditions if not came_about(n, seen)))
+        own = await self._send(row)
+        others = [each for each in session.seen[begun:] if each is not own]
+        self._note_coverage(row, own)
         is_due = len(session.history.requests) >= _GROWTH * self._judged_at
-        if (is_due or self._has_foreign_words()) and await self.explain_monitor_findings():
+        if (is_due or self._saw_foreign_words()) and await self.explain_monitor_findings():
             return
-        sign = is_an_error if _is_turned_down(seen) else lacks_its_words
-        if sign is is_an_error and await self._learn_a_refusal(row):
+        is_turned_down = _is_turned_down(own)
+        if is_turned_down and await self._learn_a_refusal(row):
             return
-        if sign(seen):
-            self._found(await self._leads.follow(row, sign, self._rows))
-        if (victim := self._row_of_a_wrong_answer(row, seen, others)) and not self.is_over:
-            self._found(await self._leads.follow(victim, lacks_its_words, self._rows))
-        if self._has_foreign_words():
+        await self._follow_leads(
+            row, own, others, is_an_error if is_turned_down else lacks_its_words
+        )
+        if self._saw_foreign_words():
             await self.explain_monitor_findings()
-        if (
-            self._rows % _ROWS_A_REPORT == 0
-            and session.elapsed > self._reported_at + _SECONDS_A_REPORT
-        ):
-            self.report()
+        self._report_if_due()
+
+    def _without_banned(self, row: Row) -> Row:
+        """Returns the row without any conditions that have been banned since it was drawn."""
+        rng = random.Random(self._rows)
+        conditions = self.space.allowed(row.conditions, rng)
+        others = self.space.allowed(row.others, rng)
+        return row.but(self.known_conditions, conditions, others)
+
+    def _note_coverage(self, row: Row, own: Observation) -> None:
+        """Counts the conditions that came about, if the row's own request was answered."""
+        if own.answered and own.request.role == "trial":
+            unmet = (name for name in row.conditions if not came_about(name, own))
+            self.space.note(row.conditions, unmet)
+
+    async def _follow_leads(
+        self, row: Row, own: Observation, others: list[Observation], shows: Shows
+    ) -> None:
+        """Follows up the row's own answer if it `shows` a symptom, and then a wrong one near it."""
+        if shows(own):
+            self._note_fault(await self._leads.follow(row, shows, self._rows))
+        wrong = next(filter(self._is_a_wrong_answer, others), None)
+        if wrong and not self.is_over:
+            victim = self._row_of_a_neighbour(wrong, row, own)
+            self._note_fault(await self._leads.follow(victim, lacks_its_words, self._rows))
+
+    def _is_a_wrong_answer(self, seen: Observation) -> bool:
+        """Returns whether a request around a row's own was asked for its canary, and lacks it."""
+        was_asked = seen.request.expects == "anything" and not seen.request.hang_up
+        return bool(was_asked and lacks_its_words(seen) and self._was_free_text(seen))
 
     def _was_free_text(self, seen: Observation) -> bool:
         """Returns False for JSON or a tool's call that the request may have asked for."""
@@ -146,19 +210,17 @@ class Exploration:
         may_be_bound = any(each.field and not each.leaves_free_text for each in known)
         return not (seen.is_rightly_structured or (may_be_bound and seen.response.is_structured))
 
-    def _row_of_a_wrong_answer(
-        self, row: Row, own: Observation, others: list[Observation]
-    ) -> Row | None:
-        """If another request of this row got a wrong answer, returns the row that it was in."""
-        asked = (s for s in others if s.request.expects == "anything" and not s.request.hang_up)
-        wrong = next((s for s in asked if lacks_its_words(s) and self._was_free_text(s)), None)
-        if not wrong:
-            return None
-        known_conditions, conditions = self.known_conditions, wrong.request.conditions
+    def _row_of_a_neighbour(self, neighbour: Observation, row: Row, own: Observation) -> Row:
+        """Returns a row whose own request is placed as this neighbour of `own` was.
+
+        Unless the neighbour ended alone before it, requests like `own` join the new row's.
+        """
+        known_conditions = self.known_conditions
+        conditions = neighbour.request.conditions
         victim = Row(tokens=row.tokens)
-        if not conditions and not self._session.run.is_short(wrong.request.tokens // 2):
+        if not conditions and not self._session.run.is_short(neighbour.request.tokens // 2):
             conditions = ("long",)
-        if wrong.response.at < own.request.at and wrong.response.alone:
+        if neighbour.response.at < own.request.at and neighbour.response.alone:
             return victim.but(known_conditions, conditions)
         crowd = [name for name in row.conditions if name in NEIGHBOURS and name != "beside-a-long"]
         joining = known_conditions.without(
@@ -168,121 +230,161 @@ class Exploration:
             known_conditions, (*conditions, *(crowd or ["beside-another"]), FIRST), joining
         )
 
-    def _has_foreign_words(self) -> bool:
-        """Since it was last asked."""
-        session = self._session
-        found = any(map(holds_foreign_words, session.seen))
-        session.seen.clear()
+    def _saw_foreign_words(self) -> bool:
+        """Returns whether an answer since the last call held another's words, and forgets those."""
+        found = any(map(holds_foreign_words, self._session.seen))
+        self._session.seen.clear()
         return found
 
     async def _send(self, row: Row, *, may_hang: bool = False) -> Observation:
-        """A row that hangs is sent once more. It may be what stops an engine."""
-        session = self._session
-        self._recent.append((len(session.history.requests) + 1, row))
+        """Sends a row, and returns its own request's observation.
+
+        Unless it `may_hang`, a row that hangs is sent once more, and a second hang halts the run.
+        """
+        self._recent.append((len(self._session.history.requests) + 1, row))
         for _ in range(2):
-            begun = len(session.seen)
-            try:
-                seen = await self._sender.send(row)
-                has_hung = any(map(_hangs, session.seen[begun:]))
-                is_alive = seen.answered or seen.is_rejected or await self._still_answers()
-            except Halt as halt:
-                last = next(reversed(session.history.observations.values()))
-                is_silent = last.response.outcome in ("hung", "unreachable")
-                stays_down = last.request.role == "bystander" and not last.answered
-                if halt.stopped_by or not (is_silent or stays_down):
-                    raise
-                raise self._lead("the engine stopped answering after", row) from None
-            if not is_alive:
-                raise self._lead("the engine stopped answering after", row)
+            seen, has_hung = await self._send_once(row)
             if may_hang or not has_hung:
                 return seen
-        raise self._lead("twice, no answer came to", row)
+        raise self._halt_for("twice, no answer came to", row)
+
+    async def _send_once(self, row: Row) -> tuple[Observation, bool]:
+        """Sends a row, and returns its own observation and whether any of its requests hung.
+
+        If the engine then stops answering, it raises a Halt that names the row.
+        """
+        session = self._session
+        begun = len(session.seen)
+        try:
+            seen = await self._sender.send(row)
+            has_hung = any(map(_hangs, session.seen[begun:]))
+            is_alive = seen.answered or seen.is_rejected or await self._still_answers()
+        except Halt as halt:
+            if not _is_for_a_silent_engine(halt, session):
+                raise
+            raise self._halt_for("the engine stopped answering after", row) from None
+        if not is_alive:
+            raise self._halt_for("the engine stopped answering after", row)
+        return seen, has_hung
 
     async def _still_answers(self) -> bool:
+        """Sends a few plain requests, and returns True at the first that is answered."""
         session = self._session
         for _ in range(_TRIES_TO_REACH_IT):
             if (await session.ask(session.prompts.short, role="control")).answered:
                 return True
         return False
 
-    def _lead(self, what: str, row: Row) -> Halt:
+    def _halt_for(self, what: str, row: Row) -> Halt:
+        """Returns a Halt that names this row as a lead."""
         return Halt(
             f"{what} {row}",
             f"That is a lead: read the engine's log. --seed {self._seed} repeats the traffic.",
         )
 
     async def _learn_a_refusal(self, row: Row) -> bool:
-        """If the request is turned down by itself, bans the fewest of its conditions that do it."""
+        """Bans the fewest conditions that get this request turned down, with no traffic around it.
+
+        Returns whether it found such conditions.
+        """
         known_conditions = self.known_conditions
-        row = row.but(
-            known_conditions,
-            tuple(n for n in row.conditions if known_conditions[n].about != "traffic"),
-        )
+        own = tuple(name for name in row.conditions if known_conditions[name].about != "traffic")
+        row = row.but(known_conditions, own)
         if not row.conditions or not (refusal := await self._refusal_of(row)):
             return False
-        for name in row.conditions:
-            fewer = row.but(known_conditions, known_conditions.without(row.conditions, [name]))
-            if fewer.conditions and fewer != row and (again := await self._refusal_of(fewer)):
-                row, refusal = fewer, again
+        row, refusal = await self._smallest_refused(row, refusal)
         if not refusal.is_rejected and not known_conditions.of_the_request(row.conditions):
             return False  # a length that fails by itself is no feature that the API lacks
         self.space.ban(row.conditions)
         named = f"{' with '.join(row.conditions)} ({said(refusal.response)})"
-        (self._refused if refusal.is_rejected else self._failing).append(named)
+        if refusal.is_rejected:
+            self._refused.append(named)
+        else:
+            self._failing.append(named)
         return True
 
+    async def _smallest_refused(self, row: Row, refusal: Observation) -> tuple[Row, Observation]:
+        """Returns the row, less each condition that its refusal does not need, and that refusal."""
+        known_conditions = self.known_conditions
+        for name in row.conditions:
+            fewer = row.but(known_conditions, known_conditions.without(row.conditions, [name]))
+            if fewer.conditions and fewer != row and (again := await self._refusal_of(fewer)):
+                row, refusal = fewer, again
+        return row, refusal
+
     async def explain_monitor_findings(self) -> bool:
-        """Explains any finding that names a generated request."""
+        """Finds the conditions behind any finding that names a generated request.
+
+        Returns whether there was such a finding.
+        """
         self._judged_at = len(self._session.history.requests)
         if not (named := self._unexplained()):
             return False
-        self._found(await self._leads.explain(list(self._causes_of(named[0])), self._unexplained))
+        self._note_fault(await self._leads.explain(self._causes_of(named[0]), self._unexplained))
         return True
 
     def _unexplained(self) -> tuple[int, ...]:
-        history, number = self._session.history, self._experiment.id
+        """Returns the requests that a fault names, and that are still of this step's experiment."""
+        history = self._session.history
         named = {request for fault in self._session.judge.faults for request in fault.requests}
-        return tuple(n for n in sorted(named) if (e := history.experiment_of(n)) and e.id == number)
+        return tuple(
+            request
+            for request in sorted(named)
+            if (experiment := history.experiment_of(request))
+            if experiment.id == self._experiment.id
+        )
 
-    def _causes_of(self, request: int) -> Iterator[Row]:
-        """Its row, with what chance added to it. Then the same after what went before it."""
-        earlier = [row for first, row in self._recent if first <= request] or [self._recent[0][1]]
-        row, known_conditions = earlier[-1], self.known_conditions
-        offset = (self._session.run.observations[request].response.prompt_tokens or 2) % PAGE
-        by_chance = [
-            name
-            for name in ("fills-a-page", "past-a-page")[offset : offset + 1]
-            if name in known_conditions
-        ]
-        yield (row := row.but(known_conditions, (*by_chance, *row.conditions)))
-        for previous in earlier[-2 : -_ROWS_THAT_LINGER - 2 : -1]:
+    def _causes_of(self, request: int) -> list[Row]:
+        """Returns the rows that may have caused this request's fault, the likeliest first.
+
+        The first is its own, with what chance added to it. The others add what went before it.
+        """
+        known_conditions = self.known_conditions
+        sent = [row for first, row in self._recent if first <= request] or [self._recent[0][1]]
+        *earlier, row = sent
+        row = row.but(known_conditions, (*self._met_by_chance(request), *row.conditions))
+        causes = [row]
+        for previous in reversed(earlier[-_ROWS_THAT_LINGER:]):
             if before := [n for n in previous.conditions if known_conditions[n].factor == "before"]:
-                yield row.but(known_conditions, (*row.conditions, *before), previous.others)
-        for previous in earlier[-2:-1]:
-            others = known_conditions.of_the_request(previous.conditions)
-            yield row.but(known_conditions, (*row.conditions, "after-another"), others)
+                causes.append(
+                    row.but(known_conditions, (*row.conditions, *before), previous.others)
+                )
+        if earlier:
+            others = known_conditions.of_the_request(earlier[-1].conditions)
+            causes.append(row.but(known_conditions, (*row.conditions, "after-another"), others))
+        return causes
 
-    def _found(self, row: Row | None) -> None:
+    def _met_by_chance(self, request: int) -> list[str]:
+        """Returns the condition on the end of a page that this request's length met, if any."""
+        counted = self._session.run.observations[request].response.prompt_tokens
+        name = _PAGE_CONDITIONS.get(counted % PAGE) if counted else None
+        return [name] if name and name in self.known_conditions else []
+
+    def _note_fault(self, row: Row | None) -> None:
+        """Notes the conditions of a fault, if one was found, and keeps later rows from them."""
         if row:
             self.found.append(row)
             self.space.ban(row.conditions)
 
     @property
     def is_over(self) -> bool:
-        """With --keep-going, it goes on around each fault, unless a plain request meets it."""
+        """Whether a fault has ended the traffic.
+
+        With --keep-going, it goes on around each fault, unless a plain request meets it.
+        """
         most = _MOST_FINDINGS if self._session.options.keep_going else 1
         return len(self.found) >= most or not all(row.conditions for row in self.found)
 
+    def _report_if_due(self) -> None:
+        is_due = self._rows % _ROWS_A_REPORT == 0
+        if is_due and self._session.elapsed > self._reported_at + _SECONDS_A_REPORT:
+            self.report()
+
     def report(self) -> None:
-        session, space = self._session, self.space
-        self._reported_at = session.elapsed
-        unmet = [n for n in space.names if n not in space.seen]
-        left_out = set(self._left_out) - {
-            self.known_conditions[name].factor for name in space.names
-        }
-        unread = self._leads.as_the_controls
-        shared = [name for name in space.names if all(name in each for each in unread)]
-        session.record(
+        """Records what the traffic has covered so far, and what it could not."""
+        space = self.space
+        self._reported_at = self._session.elapsed
+        self._session.record(
             Covered(
                 experiment=self._experiment.id,
                 seed=self._seed,
@@ -291,15 +393,37 @@ class Exploration:
                 triples=space.share(3),
                 refused=tuple(self._refused),
                 failing=tuple(self._failing),
-                unmet=tuple(described([name]) for name in unmet),
-                left_out=tuple(
-                    sorted(left_out, key=lambda name: (name not in _HAVE_CRASHED, name))
-                ),
-                unread=len(unread),
-                unread_with=described(shared) if shared and len(unread) > 2 else None,
+                unmet=tuple(described([name]) for name in space.names if name not in space.seen),
+                left_out=self._factors_left_out(),
+                unread=len(self._leads.like_their_controls),
+                unread_with=self._common_to_unread_rows(),
                 lone=self._leads.lone,
             )
         )
+
+    def _factors_left_out(self) -> tuple[str, ...]:
+        """Returns the minor fields that are never sent, those that have crashed engines first."""
+        sent = {self.known_conditions[name].factor for name in self.space.names}
+        left_out = set(self._left_out) - sent
+        return tuple(sorted(left_out, key=lambda name: (name not in _HAVE_CRASHED, name)))
+
+    def _common_to_unread_rows(self) -> str | None:
+        """Describes the conditions that all rows had whose controls got wrong answers too."""
+        unread = self._leads.like_their_controls
+        if len(unread) < _FEWEST_TO_GENERALISE:
+            return None
+        shared = [name for name in self.space.names if all(name in each for each in unread)]
+        return described(shared) if shared else None
+
+
+def _is_meant_to_fail(condition: Condition) -> bool:
+    """Returns whether it is an invalid field, which is sent only to draw a refusal."""
+    return condition.field is not None and condition.field.is_invalid
+
+
+def _whose_needs_are_met(names: list[str], known_conditions: Conditions) -> list[str]:
+    """Returns those of these conditions that need no other, or one that is among them."""
+    return [name for name in names if (known_conditions[name].needs or name) in names]
 
 
 def _parts_answered(session: Session) -> set[str]:
@@ -314,10 +438,19 @@ def _parts_answered(session: Session) -> set[str]:
     return answered - turned_down - {"user"}
 
 
+def _is_for_a_silent_engine(halt: Halt, session: Session) -> bool:
+    """Returns whether the run halted because the engine no longer answers."""
+    last = next(reversed(session.history.observations.values()))
+    is_silent = last.response.outcome in ("hung", "unreachable")
+    stays_down = last.request.role == "bystander" and not last.answered
+    return not halt.stopped_by and (is_silent or stays_down)
+
+
 def _hangs(seen: Observation) -> bool:
-    """Before its answer, or in the middle of it."""
+    """Returns whether it hung before its answer, or in the middle of it."""
     return seen.response.outcome == "hung" or seen.response.timed_out
 
 
 def _is_turned_down(seen: Observation) -> bool:
+    """Returns whether it got an error with an HTTP status, and not a broken connection."""
     return bool(is_an_error(seen)) and seen.response.status is not None

@@ -1,12 +1,20 @@
-"""Follows up what a generated request showed: first cheaply, then as an experiment, then shrunk."""
+"""Follows up what a generated request showed: first cheaply, then as an experiment, then shrunk.
+
+A lead is one wrong answer or error. Among thousands of rows a sound engine gives some, so a lead is
+first rerun a few times beside its control. Only if it recurs clearly more often than there does it
+become an experiment for the judge. If that fails, the row is shrunk, and the smaller row is tested
+in turn. What a monitor has found is certain already, so its row is shrunk at once.
+"""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from canary.checks.generated.combination import Combination
-from canary.checks.generated.conditions import Conditions, Names
+from canary.checks.generated.conditions import Names
 from canary.checks.generated.rows import Row, RowSender
 from canary.checks.symptoms import is_an_error
 from canary.judge import stats
+from canary.judge.index import Shows
 from canary.judge.results import Failed, FollowUp
 from canary.judge.rule import Alarms
 from canary.judge.stats import Tally
@@ -17,98 +25,103 @@ from canary.scanning.generated.shrinking import shrink
 from canary.scanning.sending.follow_ups import decide_experiment, send_follow_up
 from canary.scanning.sending.session import Session
 
-Sign = Callable[[Observation], bool | None]
-
-_FEWEST_RERUNS, _MOST_RERUNS = 6, 32
+_FEWEST_RERUNS = 6  # that a lead gets, before it is dropped for never recurring
+_MOST_RERUNS = 32
 _RERUNS_A_ROW = 0.3  # on average, where leads are common
+_PATIENCE = 3  # times its reruns, for a lead that has recurred
 _WORTH_AN_EXPERIMENT = 0.01  # the chance of a lead's reruns, against their controls
 _LEADS_AT_THAT_LEVEL = 8  # it then falls, so that a model which often declines costs no more
-_CONTROLS_A_RERUN = _MISSES_OF_THE_MODEL = 3
-_FIRST_TRIES, _HITS_FOR_A_RATE = 16, 3
-_FEWEST_TRIES, _MOST_TRIES = 5, 24
-_MOST_TO_SHRINK = 2000  # requests
+_CONTROLS_A_RERUN = 3  # once a lead has recurred often enough for a finding
+_ROWS_IN_RESERVE = 8  # times a row's cost must be left, to send it again
+_MISSES_OF_THE_MODEL = 3  # in a row, under one condition, before the model is taken to be unable
+
+# The first tries of a row that is to be shrunk end at so many hits, which give the fault's rate.
+_FIRST_TRIES = 16
+_HITS_FOR_A_RATE = 3
+# Tries for each hit that a smaller row must show. Fewer would keep conditions that are not needed.
+_FEWEST_TRIES = 5
+_MOST_TRIES = 24
+_MOST_TO_SHRINK = 2000  # requests; each step draws a faulty answer or two
 _TO_FORGET = 4  # plain requests, after which an engine is taken not to recall earlier traffic
 
 
 def holds_foreign_words(seen: Observation) -> bool:
+    """Returns whether the answer holds another request's canary, or words borrowed from one."""
     return bool(seen.response.sightings or seen.response.borrowed_from)
 
 
 class Leads:
+    """Follows up leads, and counts those that came to nothing."""
+
     def __init__(self, session: Session, sender: RowSender) -> None:
-        self._session, self._sender = session, sender
-        self.followed = 0
-        self.as_the_controls: list[Names] = []  # rows whose symptom came without their traffic too
-        self.lone = 0  # those whose symptom did not recur often enough to tell
+        self._session = session
+        self._sender = sender
+        self._followed = 0
+        self.like_their_controls: list[Names] = []  # rows whose symptom came without traffic too
+        self.lone = 0  # how many had a symptom that did not recur often enough to tell
 
-    async def _send(self, row: Row, role: Role = "trial") -> tuple[Observation, list[Observation]]:
-        """Its own request, and all that it took."""
-        begun = len(self._session.seen)
-        own = await self._sender.send(row, role=role)
-        return own, self._session.seen[begun:]
+    async def _tally(self, row: Row, shows: Shows, role: Role = "trial") -> Tally:
+        """Sends a row once, and counts whether its own request shows the symptom."""
+        return Tally.of([shows(await self._sender.send(row, role=role))])
 
-    def _can_afford(self, row: Row, times: int = 2) -> bool:
-        session = self._session
-        return times * row.cost(session.engine_size) <= session.remaining - session.set_aside
-
-    async def follow(self, row: Row, sign: Sign, rows_so_far: int) -> Row | None:
-        """Gives the conditions of a fault, if there is one."""
-        if await self._recurs(row, sign, rows_so_far):
-            return await self._test(row, sign)
+    async def follow(self, row: Row, shows: Shows, rows_so_far: int) -> Row | None:
+        """Follows up a row that showed a symptom. Returns the conditions of a fault, if any."""
+        if await self._recurs(row, shows, rows_so_far):
+            return await self._test(row, shows)
+        # Its controls shared its length, so the length by itself may be at fault.
         bare = row.bare(self._sender.known_conditions)
-        if (
-            bare != row
-            and bare.own_tokens
-            and self._can_afford(bare, 8)
-            and sign((await self._send(bare))[0])
-        ):
-            return await self.follow(bare, sign, rows_so_far)  # its control shared its length
+        is_worth_a_try = bare != row and bare.own_tokens and _can_afford(self._session, bare)
+        if is_worth_a_try and (await self._tally(bare, shows)).events:
+            return await self.follow(bare, shows, rows_so_far)
         return None
 
-    async def _recurs(self, row: Row, sign: Sign, rows_so_far: int) -> bool:
-        """More often than in its controls. The rarer leads are, the more reruns each gets."""
-        self.followed += 1
+    async def _recurs(self, row: Row, shows: Shows, rows_so_far: int) -> bool:
+        """Reruns a row, and returns whether it shows the symptom more often than its controls.
+
+        The rarer leads are, the more reruns each gets.
+        """
+        session = self._session
+        self._followed += 1
         self.lone += 1  # until more is known
-        controls = Tally.of([sign((await self._send(row, "match"))[0])])
-        reruns, trials = round(_RERUNS_A_ROW * rows_so_far / self.followed), Tally()
+        controls = await self._tally(row, shows, "match")
+        trials = Tally()
+        reruns = round(_RERUNS_A_ROW * rows_so_far / self._followed)
         reruns = max(_FEWEST_RERUNS, min(_MOST_RERUNS, reruns))
-        level = _WORTH_AN_EXPERIMENT * min(1, _LEADS_AT_THAT_LEVEL / self.followed)
-        for sent in range(3 * reruns):
+        level = _WORTH_AN_EXPERIMENT * min(1, _LEADS_AT_THAT_LEVEL / self._followed)
+        for sent in range(_PATIENCE * reruns):
             if controls.events and trials.rate < 2 * controls.rate:
                 self.lone -= 1
-                self.as_the_controls.append(
-                    self._sender.known_conditions.of_the_request(row.conditions)
-                )
+                own = self._sender.known_conditions.of_the_request(row.conditions)
+                self.like_their_controls.append(own)
                 return False
-            is_over = sent >= reruns and not trials.events
-            if is_over or self._session.leaks.any_proven or not self._can_afford(row, 8):
-                break
-            trials += Tally.of([sign((await self._send(row))[0])])
-            is_striking = trials.events >= stats.FEWEST_EVENTS
-            for _ in range(_CONTROLS_A_RERUN if is_striking else int(trials.events > 0)):
-                controls += Tally.of([sign((await self._send(row, "match"))[0])])
-            if is_striking and stats.chance_at_one_look(trials, controls) <= level:
+            never_recurred = sent >= reruns and not trials.events
+            if never_recurred or session.leaks.any_proven or not _can_afford(session, row):
+                return False
+            trials += await self._tally(row, shows)
+            for _ in range(_controls_after_a_rerun(trials)):
+                controls += await self._tally(row, shows, "match")
+            if _is_clearly_worse(trials, controls, level):
                 self.lone -= 1
                 return True
         return False
 
-    async def _test(self, row: Row, sign: Sign) -> Row | None:
-        """Makes an experiment of a lead. If it fails, gives the conditions that it needs."""
+    async def _test(self, row: Row, shows: Shows) -> Row | None:
+        """Makes an experiment of a lead. If that fails, returns the conditions that it needs."""
         session = self._session
-        if not (failure := await self._failure_of(row, sign)):
+        if not (failure := await self._failure_of(row, shows)):
             return None
-        smaller = await self._shrunk([row], lambda seen: bool(sign(seen)), hits=2)
-        if smaller == row or not (again := await self._failure_of(smaller, sign)):
+        smaller = await _Shrinker(session, self._sender, shows, is_an_alarm=False).smallest([row])
+        if smaller == row or not (again := await self._failure_of(smaller, shows)):
             return row
         experiment = session.history.experiments[again[0].request.experiment]
         session.record(experiment.model_copy(update={"explains": ids(failure)}))
         return smaller
 
-    async def _failure_of(self, row: Row, sign: Sign) -> list[Observation]:
+    async def _failure_of(self, row: Row, shows: Shows) -> list[Observation]:
+        """Runs a row as an experiment. If it fails, returns the trials that its findings name."""
         session = self._session
-        check = Combination.of(
-            row, self._sender, unread=sign is is_an_error and await self._is_unread(row)
-        )
+        unread = shows is is_an_error and await self._is_unread(row)
+        check = Combination.of(row, self._sender, unread=unread)
         if not (experiment := await admit(session, check)):
             return []
         # Only its symptoms count, since the soak makes no claim that rests on it.
@@ -123,101 +136,168 @@ class Leads:
         return [seen for seen in session.run.trials_of(experiment) if seen.id in named]
 
     async def _is_unread(self, row: Row) -> bool:
-        """Whether one of its conditions by itself leaves the model no way to say its canary."""
+        """Returns whether one of its conditions alone leaves the model no way to say its canary."""
         known_conditions = self._sender.known_conditions
         for name in known_conditions.of_the_request(row.conditions):
             alone = Row(known_conditions.ordered([name]))
-            if alone.conditions == row.conditions or not self._can_afford(alone, 8):
+            if alone.conditions == row.conditions:
                 continue  # its misses may be the fault's
-            for _ in range(_MISSES_OF_THE_MODEL):
-                if lacks_its_words((await self._send(alone, "setup"))[0]) is False:
-                    break
-            else:
+            if _can_afford(self._session, alone) and await self._never_says_its_canary(alone):
                 return True
         return "short-answer" in row.conditions
+
+    async def _never_says_its_canary(self, row: Row) -> bool:
+        """Sends a row a few times, and returns False at the first answer that holds its canary."""
+        for _ in range(_MISSES_OF_THE_MODEL):
+            if lacks_its_words(await self._sender.send(row, role="setup")) is False:
+                return False
+        return True
 
     async def explain(self, rows: Sequence[Row], named: Callable[[], tuple[int, ...]]) -> Row:
         """Makes an experiment of what a monitor has found in the requests that `named` gives.
 
-        `rows` may each have been the cause, the likeliest first. Gives the conditions under which
-        the fault now shows.
+        `rows` may each have been the cause, the likeliest first. Returns the conditions under which
+        the fault shows from here on.
         """
-        session, row = self._session, rows[0]
+        session = self._session
         is_a_leak = any(holds_foreign_words(session.run.observations[n]) for n in named())
 
         def is_flagged(seen: Observation) -> bool:
             return holds_foreign_words(seen) if is_a_leak else seen.id in Alarms(session.run).of
 
-        unread = is_lasting = False
+        row = rows[0]
+        unread = False
+        is_lasting = False
         try:
-            row = await self._shrunk(rows, is_flagged, hits=1)
-            # An engine that stays spoilt shows the fault with any request, whatever spoilt it.
-            if is_lasting := not row.conditions and any(each.conditions for each in rows):
-                row = max(rows, key=self._comes_after_traffic)
+            row = await _Shrinker(session, self._sender, is_flagged, is_an_alarm=True).smallest(
+                rows
+            )
+            # An engine that stays faulty shows it with any request, whatever brought that about.
+            is_lasting = not row.conditions and any(each.conditions for each in rows)
+            if is_lasting:
+                row = next(filter(self._comes_after_traffic, rows), rows[0])
             unread = await self._is_unread(row)
-        finally:
+        finally:  # even after a halt, the finding gets the experiment that repeats it
             check = Combination.of(row, self._sender, unread=unread)
             known = {"explains": named(), "outlasts_its_trigger": is_lasting}
-            session.record(experiment := session.declare_check(check).model_copy(update=known))
+            experiment = session.declare_check(check).model_copy(update=known)
+            session.record(experiment)
         session.begin_experiment()
-        if self._can_afford(row, experiment.trials):
+        if _can_afford(session, row, experiment.trials):
             await send_follow_up(session, experiment, FollowUp("trial", experiment.trials))
             await decide(session, check, experiment)
         return Row() if is_lasting else row
 
     def _comes_after_traffic(self, row: Row) -> bool:
+        """Returns whether one of its conditions names what goes just before its request."""
         return any(
             self._sender.known_conditions[name].factor == "before" for name in row.conditions
         )
 
-    async def _shrunk(
-        self, rows: Sequence[Row], sign: Callable[[Observation], bool], hits: int
-    ) -> Row:
-        """Each step draws a faulty answer or two, so there is a limit on the requests."""
-        session, known_conditions = self._session, self._sender.known_conditions
-        last = len(session.history.requests) + _MOST_TO_SHRINK
-        accepted: list[Row] = []
 
-        async def tally(row: Row, most: int, enough: int) -> Tally:
-            seen = Tally()
-            for _ in range(
-                _TO_FORGET * (not accepted or _lacks_traffic(row, accepted[-1], known_conditions))
-            ):
-                await self._send(Row())
-            while seen.events < enough and seen.total < most and may_go_on(row):
-                own, sent = await self._send(row)
-                seen += Tally(any(map(sign, sent if hits == 1 else [own])), 1)
-            return seen
+def _can_afford(session: Session, row: Row, times: int = _ROWS_IN_RESERVE) -> bool:
+    """Returns whether this step's part of the budget pays for a row so many times."""
+    return times * row.cost(session.engine_size) <= session.remaining - session.set_aside
 
-        def may_go_on(row: Row) -> bool:
-            has_room = self._can_afford(row, Combination.usual_trials + 2)
-            return has_room and len(session.history.requests) < last
 
-        async def shows(row: Row) -> bool:
-            if not may_go_on(row) or (await tally(row, hits * tries, hits)).events < hits:
-                return False
-            accepted.append(row)
-            return True
+def _controls_after_a_rerun(trials: Tally) -> int:
+    """Returns how many controls to send: none until the lead recurs, and more once it often has."""
+    if trials.events >= stats.FEWEST_EVENTS:
+        return _CONTROLS_A_RERUN
+    return 1 if trials.events else 0
 
-        for row in filter(may_go_on, rows):
-            if (first := await tally(row, _FIRST_TRIES, _HITS_FOR_A_RATE)).events >= hits:
-                accepted.append(row)
-                break
-        else:
+
+def _is_clearly_worse(trials: Tally, controls: Tally, level: float) -> bool:
+    """Returns whether the trials showed it often enough, with a chance of at most `level`."""
+    is_often_enough = trials.events >= stats.FEWEST_EVENTS
+    return is_often_enough and stats.chance_at_one_look(trials, controls) <= level
+
+
+class _Shrinker:
+    """Shrinks one row on the live engine, where a fault may fire only sometimes."""
+
+    def __init__(
+        self, session: Session, sender: RowSender, shows: Shows, *, is_an_alarm: bool
+    ) -> None:
+        """A monitor's alarm counts in any request of a row, and one hit is enough.
+
+        Any other symptom counts only in the row's own request, and must come twice.
+        """
+        self._session = session
+        self._sender = sender
+        self._shows = shows
+        self._is_an_alarm = is_an_alarm
+        self._hits = 1 if is_an_alarm else 2
+        self._last_request = len(session.history.requests) + _MOST_TO_SHRINK
+        self._accepted: list[Row] = []  # each showed it, and is smaller than the one before
+
+    async def smallest(self, rows: Sequence[Row]) -> Row:
+        """Returns the first of these rows that shows the symptom, cut down to what that needs.
+
+        If none shows it, it returns the first as it is.
+        """
+        if (first := await self._accept_first_that_shows(rows)) is None:
             return rows[0]
         tries = stats.trials_to_see(first.events / (first.total + 2), stats.UNSEEN)
-        tries = max(_FEWEST_TRIES, min(_MOST_TRIES, tries))
-        await shrink(accepted[0], known_conditions, shows)
-        # A step may have shown it only by chance, or through what came before it.
-        while accepted[1:] and may_go_on(accepted[-1]):
-            if (await tally(accepted[-1], 3 * hits * tries, 2 * hits)).events >= 2 * hits:
-                break
-            accepted.pop()
-        return accepted[-1]
+        tries = self._hits * max(_FEWEST_TRIES, min(_MOST_TRIES, tries))
+        accepts = partial(self._accept_if_it_shows, tries)
+        await shrink(self._accepted[0], self._sender.known_conditions, accepts)
+        await self._take_back_unconfirmed(tries)
+        return self._accepted[-1]
 
+    async def _accept_first_that_shows(self, rows: Sequence[Row]) -> Tally | None:
+        """Tries each row in turn, and returns the tally of the first that shows the symptom."""
+        for row in filter(self._may_go_on, rows):
+            tally = await self._tally(row, _FIRST_TRIES, _HITS_FOR_A_RATE)
+            if tally.events >= self._hits:
+                self._accepted.append(row)
+                return tally
+        return None
 
-def _lacks_traffic(row: Row, earlier: Row, known_conditions: Conditions) -> bool:
-    gone = set(earlier.conditions) - set(row.conditions)
-    return earlier.others != row.others or any(
-        known_conditions[name].about == "traffic" for name in gone
-    )
+    async def _accept_if_it_shows(self, tries: int, row: Row) -> bool:
+        """Returns whether a smaller row shows the symptom in so many tries, and if so keeps it."""
+        if not self._may_go_on(row):
+            return False
+        if (await self._tally(row, tries, self._hits)).events < self._hits:
+            return False
+        self._accepted.append(row)
+        return True
+
+    async def _take_back_unconfirmed(self, tries: int) -> None:
+        """Undoes the last steps, until one shows twice the hits in three times the tries.
+
+        A step may have shown it only by chance, or through what came before it.
+        """
+        hits = 2 * self._hits
+        while len(self._accepted) > 1 and self._may_go_on(self._accepted[-1]):
+            if (await self._tally(self._accepted[-1], 3 * tries, hits)).events >= hits:
+                return
+            self._accepted.pop()
+
+    async def _tally(self, row: Row, most_tries: int, enough_hits: int) -> Tally:
+        """Sends a row until it has had enough hits or tries, and counts them."""
+        if self._could_gain_from_earlier_traffic(row):
+            for _ in range(_TO_FORGET):
+                await self._sender.send(Row(), role="trial")
+        tally = Tally()
+        while tally.events < enough_hits and tally.total < most_tries and self._may_go_on(row):
+            begun = len(self._session.seen)
+            own = await self._sender.send(row, role="trial")
+            judged = self._session.seen[begun:] if self._is_an_alarm else [own]
+            tally += Tally.of([any(map(self._shows, judged))])
+        return tally
+
+    def _could_gain_from_earlier_traffic(self, row: Row) -> bool:
+        """Returns whether it may lack traffic that was just sent, and that the engine recalls."""
+        if not self._accepted:
+            return True
+        earlier = self._accepted[-1]
+        gone = set(earlier.conditions) - set(row.conditions)
+        return earlier.others != row.others or any(
+            self._sender.known_conditions[name].about == "traffic" for name in gone
+        )
+
+    def _may_go_on(self, row: Row) -> bool:
+        """Returns whether requests are left, and tokens for another try and an experiment after."""
+        is_affordable = _can_afford(self._session, row, Combination.usual_trials + 2)
+        return is_affordable and len(self._session.history.requests) < self._last_request

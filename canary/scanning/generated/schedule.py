@@ -1,18 +1,23 @@
-"""The order of rows: pairs, then triples, then swarm draws, with bulky ones among them."""
+"""The order of rows: pairs, then triples, then swarm draws, with bulky ones among them.
+
+Short rows come from a covering array of the pairs, then one of the triples, and then at random.
+Each bulky condition, such as a long prompt or a flood, has a queue of its own, which meets the
+pairs and then draws at random. The queues take turns so that each spends its share of the tokens.
+"""
 
 import math
 import random
 from collections.abc import Iterable, Iterator
-from itertools import chain, count, islice
+from itertools import chain, count
 
 from canary.checks.generated.conditions import Conditions, Names
 from canary.checks.generated.rows import Row
 from canary.checks.lab import Lab
 from canary.scanning.generated.space import Space
 
-SHORT = "short"
+SHORT = "short"  # the queue of rows that have no bulky condition
 # Of the tokens. A long prompt costs as much as dozens of short ones, so it needs the most.
-SHARES = {
+_SHARES = {
     SHORT: 0.33,
     "long": 0.47,
     "medium": 0.06,
@@ -22,93 +27,117 @@ SHARES = {
     "after-an-overlong": 0.03,
 }
 
-_LONG = (0.52, 0.85)  # of the edge; filling the last page may add an eighth
-_MEDIUM = (300, 9000)  # tokens; prefill is commonly cut into chunks of 512 to 8,192
-_TOP_UP = 0.25  # of an array's rows
+# Of the edge. Filling the last page may add an eighth.
+_SHORTEST_LONG = 0.52
+_LONGEST_LONG = 0.85
+# In tokens. Prefill is commonly cut into chunks of 512 to 8,192.
+_SHORTEST_MEDIUM = 300
+_LONGEST_MEDIUM = 9000
+_TOP_UP = 0.25  # of an array's rows: the most that are added for what it left open
+_QUEUES_AFTER_TRAFFIC = ("after-a-flood", "after-an-overlong")
 
 
 def can_be_sent(name: str, lab: Lab) -> bool:
-    """Of a bulky condition."""
+    """Returns whether this bulky condition can be brought about on the engine."""
     if name == "after-an-overlong":
         return bool(lab.refused_lengths)
-    return name == "in-a-throng" or lab.engine_size.edge > 2 * _MEDIUM[0]
+    return name == "in-a-throng" or lab.engine_size.edge > 2 * _SHORTEST_MEDIUM
 
 
 class Schedule:
-    """Each lane has its own dice, so that a seed gives the same rows however long each takes."""
+    """Draws the rows of each queue.
+
+    Each has random numbers of its own, so that a seed gives the same rows however long each takes.
+    """
 
     def __init__(self, lab: Lab, known_conditions: Conditions, space: Space, seed: int) -> None:
-        self._lab, self._known_conditions, self._space, self._seed = (
-            lab,
-            known_conditions,
-            space,
-            seed,
-        )
+        self._lab = lab
+        self._known_conditions = known_conditions
+        self._space = space
+        self._seed = seed
         self._pairs = space.covering(2, self._rng("pairs"))
 
-    def _rng(self, lane: str) -> random.Random:
-        return random.Random(f"{self._seed} {lane}")
+    def _rng(self, purpose: str) -> random.Random:
+        """Returns a generator that depends only on the seed and on its purpose."""
+        return random.Random(f"{self._seed} {purpose}")
 
     def one_pass(self, strength: int) -> Iterator[Row]:
+        """Yields short rows that meet every combination of so many values."""
         return self._rows(SHORT, self._arrays([strength]))
 
     def endless(self) -> dict[str, Iterator[Row]]:
-        """By lane."""
-        bulky = (name for name in SHARES if name in self._space.names)
-        lanes = {name: self._rows(name, chain(self._pairs, self._swarm(name))) for name in bulky}
-        return {SHORT: self._rows(SHORT, chain(self._arrays([2, 3]), self._swarm(SHORT))), **lanes}
+        """Returns the rows of each queue, by its name. None of them ever ends."""
+        queues = {SHORT: self._rows(SHORT, chain(self._arrays([2, 3]), self._swarm(SHORT)))}
+        for name in _SHARES:
+            if name in self._space.names:
+                queues[name] = self._rows(name, chain(self._pairs, self._swarm(name)))
+        return queues
 
     def _arrays(self, strengths: Iterable[int]) -> Iterator[list[str]]:
+        """Yields a covering array of each strength, and after each some rows for what it missed."""
         for strength in strengths:
             rng = self._rng(str(strength))
             array = self._pairs if strength == 2 else self._space.covering(strength, rng)
             yield from array
             yield from self._space.topping_up(strength, round(_TOP_UP * len(array)), rng)
 
-    def _swarm(self, lane: str) -> Iterator[list[str]]:
-        rng = self._rng(f"{lane} swarm")
+    def _swarm(self, queue: str) -> Iterator[list[str]]:
+        """Yields random draws of conditions, without end."""
+        rng = self._rng(f"{queue} swarm")
         return (self._space.swarm(rng) for _ in count())
 
-    def _rows(self, lane: str, drawn: Iterable[list[str]]) -> Iterator[Row]:
-        """The other requests of a row are plain, like it, or like the row before it."""
-        rng, known_conditions = self._rng(lane), self._known_conditions
+    def _rows(self, queue: str, drawn: Iterable[list[str]]) -> Iterator[Row]:
+        """Yields a row for each draw of values, with the queue's own condition added.
+
+        The other requests of a row are plain, like it, or like the row before it.
+        """
+        known_conditions = self._known_conditions
+        rng = self._rng(queue)
         previous: Names = ()
         for values in drawn:
-            clashing = ("before",) if lane.startswith("after") else ()
-            kept = (
-                v
-                for v in values
-                if v not in known_conditions or known_conditions[v].factor not in clashing
-            )
-            names = self._space.allowed([*kept, lane], rng)
+            kept = (value for value in values if not self._clashes(value, queue))
+            names = self._space.allowed([*kept, queue], rng)
             own = known_conditions.without(
                 known_conditions.of_the_request(names), ["second-key", "long-answer"]
             )
             others = self._space.allowed(rng.choice([(), own, previous]), rng)
-            yield Row(names, others, self._tokens(lane, rng)).but(known_conditions, names)
+            yield Row(names, others, self._tokens(queue, rng)).but(known_conditions, names)
             previous = own
 
-    def _tokens(self, lane: str, rng: random.Random) -> int:
-        edge, (low, high) = self._lab.engine_size.edge, _LONG
-        if lane == "medium":
-            shortest, longest = _MEDIUM[0], min(_MEDIUM[1], edge / 2)
-            return round(shortest * math.pow(longest / shortest, rng.random()))
-        if lane == "after-an-overlong":
+    def _clashes(self, value: str, queue: str) -> bool:
+        """Returns whether this value and the queue both say what goes just before a request."""
+        condition = self._known_conditions.get(value)
+        goes_before = condition is not None and condition.factor == "before"
+        return goes_before and queue in _QUEUES_AFTER_TRAFFIC
+
+    def _tokens(self, queue: str, rng: random.Random) -> int:
+        """Draws the length of a row's prompt that is not short. Returns 0 if it has none."""
+        edge = self._lab.engine_size.edge
+        if queue == "after-an-overlong":
             return min(self._lab.refused_lengths)
-        is_long = lane not in (SHORT, "in-a-throng")
-        return round(edge * (low + (high - low) * rng.random() ** 4)) * is_long
+        draw = rng.random()  # a short row takes one too; the rows of a seed depend on that
+        if queue in (SHORT, "in-a-throng"):
+            return 0
+        if queue == "medium":  # evenly on a logarithmic scale
+            longest = min(_LONGEST_MEDIUM, edge / 2)
+            return round(_SHORTEST_MEDIUM * math.pow(longest / _SHORTEST_MEDIUM, draw))
+        # The power keeps most long prompts near the cheap end.
+        return round(edge * (_SHORTEST_LONG + (_LONGEST_LONG - _SHORTEST_LONG) * draw**4))
 
 
-def by_their_shares(lanes: dict[str, Iterator[Row]], lab: Lab) -> Iterator[tuple[str, Row]]:
-    """A row's turn comes when its lane's share covers it. A lane that is removed gets no more."""
-    spent, waiting = dict.fromkeys(lanes, 0), dict[str, Row]()
-    while lanes:
-        waiting |= {
-            lane: row for lane in lanes if lane not in waiting for row in islice(lanes[lane], 1)
-        }
+def by_their_shares(queues: dict[str, Iterator[Row]], lab: Lab) -> Iterator[tuple[str, Row]]:
+    """Yields rows with their queue's name, always from the one that is furthest under its share.
+
+    The caller ends a queue by removing it from `queues`.
+    """
+    spent = dict.fromkeys(queues, 0)
+    waiting: dict[str, Row] = {}
+    while queues:
+        for name, rows in queues.items():
+            if name not in waiting:
+                waiting[name] = next(rows)
         engine_size = lab.engine_size
-        lane = min(
-            lanes, key=lambda each: (spent[each] + waiting[each].cost(engine_size)) / SHARES[each]
-        )
-        spent[lane] += waiting[lane].cost(engine_size)
-        yield lane, waiting.pop(lane)
+        with_its_next = {name: spent[name] + waiting[name].cost(engine_size) for name in queues}
+        queue = min(queues, key=lambda name: with_its_next[name] / _SHARES[name])
+        spent[queue] = with_its_next[queue]
+        yield queue, waiting.pop(queue)

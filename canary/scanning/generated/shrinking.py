@@ -1,6 +1,10 @@
-"""Cuts a row down to the conditions that its symptom needs."""
+"""Cuts a row down to the conditions that its symptom needs.
 
-from collections.abc import Awaitable, Callable, Iterator
+It first tries to drop all the other requests' conditions at once. Then it drops one condition at a
+time, or puts a simpler one in its place, and keeps each change under which the symptom still shows.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
 
 from canary.checks.generated.conditions import FIRST, Conditions
@@ -14,28 +18,48 @@ _MEDIUM = 4  # times shorter than a long prompt
 
 
 async def shrink(row: Row, known_conditions: Conditions, shows: Test) -> Row:
-    """A test that fails costs several tries, so conditions go one by one, and not by halves."""
-    for leap in _leaps(row, known_conditions):
-        if leap != row and await shows(leap):
-            row = leap
-            break
+    """Returns the smallest row that it finds to show the symptom.
+
+    A test that fails costs several tries, so conditions go one by one, and not by halves.
+    """
+    leaps = (leap for leap in _leaps(row, known_conditions) if leap != row)
+    row = await _first_that_shows(leaps, shows) or row
     for _ in range(_PASSES):
-        for name in row.conditions:
-            for smaller in _steps(row, name, known_conditions) if name in row.conditions else ():
-                if await shows(smaller):
-                    row = smaller
-                    break
-        for name in row.others:
-            smaller = row.but(
-                known_conditions, row.conditions, known_conditions.without(row.others, [name])
-            )
-            if smaller != row and await shows(smaller):
-                row = smaller
+        row = await _with_fewer_conditions(row, known_conditions, shows)
+        row = await _with_plainer_others(row, known_conditions, shows)
+    return row
+
+
+async def _first_that_shows(rows: Iterable[Row], shows: Test) -> Row | None:
+    for row in rows:
+        if await shows(row):
+            return row
+    return None
+
+
+async def _with_fewer_conditions(row: Row, known_conditions: Conditions, shows: Test) -> Row:
+    """Returns the row after one try to drop or simplify each of its own conditions."""
+    for name in row.conditions:
+        if name in row.conditions:  # or it went with one that it needs
+            row = await _first_that_shows(_steps(row, name, known_conditions), shows) or row
+    return row
+
+
+async def _with_plainer_others(row: Row, known_conditions: Conditions, shows: Test) -> Row:
+    """Returns the row after one try to drop each condition of the requests around it."""
+    for name in row.others:
+        others = known_conditions.without(row.others, [name])
+        smaller = row.but(known_conditions, row.conditions, others)
+        if smaller != row and await shows(smaller):
+            row = smaller
     return row
 
 
 def _leaps(row: Row, known_conditions: Conditions) -> Iterator[Row]:
-    """The others may be plain, or it may be one of them that meets the fault."""
+    """Yields the row with plain others, and then with their conditions in place of its own.
+
+    The others may play no part, or it may be one of them that meets the fault.
+    """
     yield row.but(known_conditions, row.conditions, ())
     if row.others:
         own = (*known_conditions.of_the_request(row.conditions), FIRST)
@@ -44,12 +68,14 @@ def _leaps(row: Row, known_conditions: Conditions) -> Iterator[Row]:
 
 
 def _steps(row: Row, name: str, known_conditions: Conditions) -> Iterator[Row]:
-    """Without the condition, and then with each simpler one in its place, the simplest first."""
+    """Yields the row without a condition, then with each simpler one instead, simplest first."""
     rest = known_conditions.without(row.conditions, [name])
     yield row.but(known_conditions, rest)
-    simpler = [name]
-    while (following := known_conditions[simpler[0]].simpler) in known_conditions:
-        simpler.insert(0, str(following))
-    for each in simpler[:-1]:
+    ever_simpler = []
+    simpler = known_conditions[name].simpler
+    while simpler and simpler in known_conditions:
+        ever_simpler.append(simpler)
+        simpler = known_conditions[simpler].simpler
+    for each in reversed(ever_simpler):
         shorter = replace(row, tokens=row.tokens // _MEDIUM) if each == "medium" else row
         yield shorter.but(known_conditions, (*rest, each))

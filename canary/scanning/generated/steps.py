@@ -28,10 +28,15 @@ from canary.scanning.procedure import Procedure
 from canary.scanning.sending.follow_ups import send_for_check
 from canary.scanning.sending.session import Session
 
-_USUAL_TOKENS = {2: 15_500, 3: 130_000}  # of one pass, by its strength
+# Of one pass, by its strength. They stand in for a dry run, in a plan's cost.
+_USUAL_TOKENS = {2: 15_500, 3: 130_000}
 _USUAL_REQUESTS = {2: 100, 3: 900}
-_WITH_LEADS = 4  # times that
-_LONGEST_PROMPTS_AN_HOUR, _TOKENS_AN_HOUR = 300, 6_000_000  # they set a soak's default budget
+_WITH_LEADS = 4  # times the usual tokens: the worst case of a pass
+# A soak's default budget pays for both of these.
+_LONGEST_PROMPTS_AN_HOUR = 300
+_TOKENS_AN_HOUR = 6_000_000
+_SEEDS = 10**6  # a seed that is drawn lies under this
+_USUAL_CONDITIONS = ("unstreamed", "sampled", "repeated", "in-a-crowd")
 
 
 class Generated(FullCheck, Procedure):
@@ -40,9 +45,10 @@ class Generated(FullCheck, Procedure):
     name = "generated"
     shown_as = "generated traffic"
     usual_trials = 1
-    tests_response_caches = mixes_stream_modes = True
+    tests_response_caches = True
+    mixes_stream_modes = True
     takes_turns = False
-    with_bulk: ClassVar[bool] = False
+    with_bulk: ClassVar[bool] = False  # it also sends long prompts, floods and large crowds
 
     strength: Literal[2, 3] = 2
     seed: int | None = None
@@ -57,7 +63,7 @@ class Generated(FullCheck, Procedure):
 
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
-        """Only the monitors judge it. Any other sign is a lead, with an experiment of its own."""
+        """None: only the monitors judge it. Any other anomaly is a lead, tested by itself."""
         return ()
 
     @property
@@ -80,16 +86,18 @@ class Generated(FullCheck, Procedure):
         cost.worst_case = _WITH_LEADS * _USUAL_TOKENS[self.strength]
 
     async def run(self, session: Session) -> None:
-        has_room = session.remaining - session.set_aside >= _USUAL_TOKENS[2]
-        if not has_room and not self.with_bulk:
+        """Sends the traffic as one experiment, and records its coverage however it ends."""
+        can_afford_the_pairs = session.remaining - session.set_aside >= _USUAL_TOKENS[2]
+        if not can_afford_the_pairs and not self.with_bulk:
             session.skip(OVER_BUDGET)
             return
-        seeds = (self.seed, session.options.seed, secrets.randbelow(10**6))
+        seeds = (self.seed, session.options.seed, secrets.randbelow(_SEEDS))
         seed = next(each for each in seeds if each is not None)
         experiment = session.declare_check(self.where(seed=seed))
         session.begin_experiment()
         exploration = Exploration(session, experiment, seed)
-        went_past_proof, session.goes_past_proof = session.goes_past_proof, True
+        went_past_proof = session.goes_past_proof
+        session.goes_past_proof = True  # a leak is still to be shrunk to its conditions
         try:
             with session.working_on(experiment):
                 await self._explore(session, exploration, seed)
@@ -109,10 +117,10 @@ class Generated(FullCheck, Procedure):
         await send_for_check(session, self, follow_up)
 
     async def _explore(self, session: Session, exploration: Exploration, seed: int) -> None:
+        """Tries out one row after another, until they end or a fault ends them."""
         space = await exploration.open(self.strength, with_bulk=self.with_bulk)
-        for row in self._rows(
-            session, Schedule(session, exploration.known_conditions, space, seed), exploration
-        ):
+        schedule = Schedule(session, exploration.known_conditions, space, seed)
+        for row in self._rows(session, schedule, exploration):
             if exploration.is_over:
                 return
             try:
@@ -125,36 +133,40 @@ class Generated(FullCheck, Procedure):
     def _rows(
         self, session: Session, schedule: Schedule, exploration: Exploration
     ) -> Iterator[Row]:
+        """Yields the rows of one pass. If the budget ends first, the step is left undone."""
         for row in schedule.one_pass(self.strength):
-            if not exploration.has_room_for(row):
+            if not exploration.can_afford(row):
                 session.skip(OVER_BUDGET)
                 return
             yield row
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """For a replica that got no row, or an anomaly that needs more trials."""
-        known_conditions, rng = Conditions.of(lab), lab.random
-        usual = [
-            name
-            for name in ("unstreamed", "sampled", "repeated", "in-a-crowd")
-            if name in known_conditions
-        ]
-        await RowSender(lab, known_conditions).send(
-            Row(known_conditions.ordered(rng.sample(usual, 2))), number
-        )
+        """Sends a row with two usual conditions, drawn at random.
+
+        It is for a replica that got no row, or an anomaly that needs more trials.
+        """
+        known_conditions = Conditions.of(lab)
+        usual = [name for name in _USUAL_CONDITIONS if name in known_conditions]
+        sender = RowSender(lab, known_conditions)
+        await sender.send(Row(known_conditions.ordered(lab.random.sample(usual, 2))), number)
 
     def gaps(self, index: Index, experiment: Experiment) -> Iterator[str]:
+        """Yields what the traffic did not cover, and what the API refused."""
         covered = index.history.covered.get(experiment.id)
-        yield from covered.gaps if covered else ()
-        if covered and covered.refused:
+        if not covered:
+            return
+        yield from covered.gaps
+        if covered.refused:
             yield f"the API refuses {listed(covered.refused, most=len(covered.refused))}"
 
 
 class Soak(Generated):
     """Generated traffic of every length: pairs, triples, then random draws, until its time ends."""
 
-    name = shown_as = "soak"
-    fills_its_time = with_bulk = True
+    name = "soak"
+    shown_as = "soak"
+    fills_its_time = True
+    with_bulk = True
 
     strength: Literal[2, 3] = 3
     duration: Duration = 600
@@ -168,6 +180,7 @@ class Soak(Generated):
         return {"seed", "duration"}
 
     def estimate(self, cost: Cost) -> None:
+        """Adds two passes over the pairs, and a worst case that grows with its duration."""
         engine_size = cost.engine_size
         cost.add(2 * _USUAL_REQUESTS[2], 2 * _USUAL_TOKENS[2])  # the least that is of use
         hours = (engine_size.options.duration or self.duration) / 3600
@@ -178,17 +191,22 @@ class Soak(Generated):
     def _rows(
         self, session: Session, schedule: Schedule, exploration: Exploration
     ) -> Iterator[Row]:
-        """Stopping short of the budget is its normal end, and no run that was cut short."""
+        """Yields rows of every queue, until its time or its budget ends.
+
+        Stopping short of the budget is its normal end, and no run that was cut short. A bulky queue
+        ends by itself at its first row that cannot be sent.
+        """
         options = session.options
         is_until_spent = options.token_cap and not options.duration
         ends = math.inf if is_until_spent else session.elapsed + (options.duration or self.duration)
-        for lane, row in by_their_shares(lanes := schedule.endless(), session):
+        queues = schedule.endless()
+        for queue, row in by_their_shares(queues, session):
             if session.elapsed >= ends or len(session.history.requests) >= caps.REQUESTS:
                 return
-            has_room = exploration.has_room_for(row, is_open_ended=True)
-            if has_room and not session.guard.forbids(row.tokens):
+            is_affordable = exploration.can_afford(row, is_open_ended=True)
+            if is_affordable and not session.guard.forbids(row.tokens):
                 yield row
-            elif lane == SHORT:
+            elif queue == SHORT:
                 return
             else:
-                del lanes[lane]
+                del queues[queue]
