@@ -1,4 +1,14 @@
-"""Makes prompts of an exact length, from the engine's own count of a few short ones."""
+"""Makes prompts of an exact length, from the engine's own count of a few short ones.
+
+No tokenizer is needed. The engine counts a base text, which gives the cost of its template. It then
+counts that text with several copies of a line, which gives the cost of the line. A prompt is a sum
+of such lines, made up to the last token with a one-token word.
+
+A canary's words must be one token each for that sum to hold, so they are *screened*: counted in a
+batch before they are used. Where the tokenizer splits some, each canary is counted by itself, and
+what it costs beyond its words is taken off the filler. Where a gateway adds a varying number of
+tokens, the *jitter*, no word can be screened, and the least of several counts is used.
+"""
 
 import asyncio
 import random
@@ -15,19 +25,24 @@ from canary.model.observation import TOKENS_MEASURED_IN_JITTER
 from canary.prompts import phrases
 from canary.prompts.filler import DIFFERENT_LINES, SAMPLE_LINE, filler_pieces
 
-_LEAD = "The word is"
+_BASE = "The word is"  # every text that is counted holds this, and is compared with it alone
+_PADDING_MEASURED = 8  # words, to find the cost of one
+_PADDED_BASE = _BASE + phrases.FILLER * _PADDING_MEASURED
 _BATCH_WORDS = 120  # screened at once; the request must fit the smallest context
 _MOST_SCREENINGS = 64  # for one prompt's markers, where a tokenizer splits most words
-_MOST_DRAWN = 256  # canaries, for one screening
-_FEWEST_LINES = 2
+_MOST_DRAWN = 256  # canaries, for one screening; it ends the draw once few words are unknown
+_FEWEST_LINES = 2  # with the canary: one that is never padded, and one that may be
 _LINES_MEASURED = (4, 3, 5, 6, 7)  # in turn, until two counts give a line the same cost
 _COUNTS_IN_JITTER = 6  # where a gateway adds a varying amount, a text is counted at least so often
 _MOST_OF_THE_JITTER = 0.75  # counts that differ by this share of it include one near the least
 _RECOUNTS = 3  # of words that seem split; a padding in one request of five strikes all 1 in 600
-_COUNTS_TO_FIND_JITTER = 24
+_COUNTS_TO_FIND_JITTER = 24  # the most requests that are spent on counting one text
 
 _MOST_REPEATS = 32  # of the canary's line, unless it is planted; filters allow about 50
-_WORDS_IN_A_STRETCH = 16
+_SHARED_WORDS = 16  # of a shared text: one for each marker that a prompt can have
+_OWN_LINES = (2, 3, 4, 6)  # one is drawn, for a prompt that is otherwise shared
+
+_EngineCount = Callable[[str], Awaitable[int | None]]  # None if the engine gives no count
 
 
 class SharedText(NamedTuple):
@@ -39,68 +54,94 @@ class SharedText(NamedTuple):
 
 
 class PromptBuilder:
+    """Draws canaries and builds prompts, from the costs in tokens that it has measured."""
+
     def __init__(
         self,
         estimate: Callable[[str], int],
         on_measured: Callable[[Measured], None] = lambda measured: None,
     ) -> None:
-        self.estimate, self._on_measured = estimate, on_measured
+        """`estimate` counts a text's tokens locally. `on_measured` hears of each new cost."""
+        self.estimate = estimate
+        self._on_measured = on_measured
         self.random = random.Random(random.getrandbits(64))  # for choices, never for canaries
         self.book = phrases.Phrasebook()
-        self.wording = self.book.wordings[0]
+        self.wording = self.book.wordings[0]  # of the question that quotes the canary
         self.open_question = 0  # an index into the book's open questions
-        self.overhead = 0
-        self.line = 1
-        self.jitter = 0  # how far the engine's counts of one text differ
-        self.whole_words: set[str] = set()
-        self.splits_words = False
-        self._count: Callable[[str], Awaitable[int]] = self._count_locally
-        self._lead = 0
-        self._filler = 1
-        self._ready: list[str] = []
-        self._always_screens = True
-        self._unscreened: set[str] = set()
+        self.overhead = 0  # tokens of the template and the quoting question
+        self.line = 1  # tokens of the sentence that holds a canary
+        self.jitter = 0  # tokens by which the engine's counts of one text differ
+        self.whole_words: set[str] = set()  # those that are known to be one token
+        self.splits_words = False  # some word was found to be more
         self.words_at_once = _BATCH_WORDS  # to screen; more, once longer prompts have been read
-        self._extra: dict[str, int] = {}  # for a canary with split words, what they add
-        self._costs: dict[str, int] = {}
+        self._count: Callable[[str], Awaitable[int]] = self._count_locally
+        self._base_tokens = 0  # of `_BASE`, with the template
+        self._padding_cost = 1  # tokens of one word of padding
+        self._ready: list[str] = []  # canaries that are screened, and not yet used
+        self._always_screens = True
+        self._unscreened: set[str] = set()  # canaries that were used without it
+        self._extra: dict[str, int] = {}  # for a canary with split words, the tokens that they add
+        self._costs: dict[str, int] = {}  # tokens, by line
         self._screening = asyncio.Lock()
         self._measuring: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by line
 
-    async def start(self, count: Callable[[str], Awaitable[int | None]]) -> bool:
-        """Learns to count by `count`. False when the engine does not count, and we must."""
+    async def start(self, count: _EngineCount) -> bool:
+        """Measures the template and the padding by `count`, and forgets the costs of all lines.
+
+        Returns whether the engine's counts grow with the text. If not, texts are counted locally.
+        """
 
         async def by_engine(text: str) -> int:
-            return await count(text) or self._lead + self.estimate(text) - self.estimate(_LEAD)
+            if counted := await count(text):
+                return counted
+            return self._base_tokens + self.estimate(text) - self.estimate(_BASE)
 
-        leads = [await count(_LEAD)]
-        if leads[0]:
-            leads += [await count(_LEAD) for _ in range(2)]
-        if self.jitter or len(set(leads)) > 1:
-            leads += await self._counts_in_jitter(count, _LEAD)
-        seen = [lead for lead in leads if lead]
-        lead = min(seen, default=None)
-        self.jitter = max(self.jitter, max(seen) - min(seen)) if seen else 0
-        self._costs, self._extra = {}, {}
-        padded = lead and (lead + 8 if self.jitter else await count(_LEAD + phrases.FILLER * 8))
-        counts = bool(lead and padded and padded > lead)
-        self._count = by_engine if counts else self._count_locally
-        self._lead = lead if lead and counts else self.estimate(_LEAD)
-        if not counts:
-            padded = self.estimate(_LEAD + phrases.FILLER * 8)
-        self._filler = max(1, round(((padded or 0) - self._lead) / 8))
-        return counts
+        base = await self._count_the_base(count)
+        self._costs = {}
+        self._extra = {}
+        if base:
+            padded = base + _PADDING_MEASURED if self.jitter else await count(_PADDED_BASE)
+            if padded and padded > base:
+                self._count_with(by_engine, base, padded)
+                return True
+        self._count_with(self._count_locally, self.estimate(_BASE), self.estimate(_PADDED_BASE))
+        return False
+
+    async def _count_the_base(self, count: _EngineCount) -> int | None:
+        """Returns the least of several counts of the base text, and notes how far they differ."""
+        counts = [await count(_BASE)]
+        if counts[0]:
+            counts += [await count(_BASE) for _ in range(2)]
+        if self.jitter or len(set(counts)) > 1:
+            counts += await self._counts_in_jitter(count, _BASE)
+        given = [each for each in counts if each]
+        if not given:
+            self.jitter = 0
+            return None
+        self.jitter = max(self.jitter, max(given) - min(given))
+        return min(given)
+
+    def _count_with(self, count: Callable[[str], Awaitable[int]], base: int, padded: int) -> None:
+        """Adopts a way to count, with its counts of the base text, bare and padded."""
+        self._count = count
+        self._base_tokens = base
+        self._padding_cost = max(1, round((padded - base) / _PADDING_MEASURED))
 
     async def look_for_jitter(self) -> int:
-        """How far the counts of one text differ, as they do between replicas' templates."""
+        """Counts the base text many times, and returns the first difference that it meets, or 0.
+
+        Counts of one text differ where replicas have different templates.
+        """
         for _ in range(_COUNTS_TO_FIND_JITTER):
-            if difference := abs(await self._count(_LEAD) - self._lead):
+            if difference := abs(await self._count(_BASE) - self._base_tokens):
                 return difference
         return 0
 
-    async def _counts_in_jitter(
-        self, by_engine: Callable[[str], Awaitable[int | None]], text: str
-    ) -> list[int]:
-        """Counts a text until both ends of the jitter have shown. The least count is its own."""
+    async def _counts_in_jitter(self, by_engine: _EngineCount, text: str) -> list[int]:
+        """Counts a text until both ends of the jitter have shown, and returns all the counts.
+
+        The least is the text's own.
+        """
         counts: list[int] = []
         for sent in range(1, _COUNTS_TO_FIND_JITTER + 1):
             if counted := await by_engine(text):
@@ -115,24 +156,28 @@ class PromptBuilder:
 
     @property
     def template(self) -> int:
-        return self._lead - len(_LEAD.split())
+        """The tokens that the engine adds to a prompt of one message."""
+        return self._base_tokens - len(_BASE.split())
 
     @property
     def short(self) -> int:
-        """The length of a control."""
+        """The length of a control, in tokens."""
         return self.overhead + CONTROL_LINES * self.line
 
     @property
     def measured(self) -> Measured:
+        """The event that records the open question in use, and the cost of each line so far."""
         return Measured(question=self.open_question, lines={**self._costs})
 
     @contextmanager
     def screening(self, *, always: bool) -> Iterator[None]:
-        """Unless `always`, short prompts may be a little longer than planned while this lasts.
+        """Sets, while it lasts, whether each canary is screened even if that takes a request.
 
-        A tokenizer that splits some words makes each canary take a request to count.
+        It does where a tokenizer splits some words. Without `always`, short prompts may then be a
+        little longer than planned.
         """
-        before, self._always_screens = self._always_screens, always
+        before = self._always_screens
+        self._always_screens = always
         try:
             yield
         finally:
@@ -145,25 +190,31 @@ class PromptBuilder:
     def slack(self, call: Call) -> int:
         """Returns the most tokens that a call's unscreened canaries may add to its length."""
         unscreened = self._unscreened.intersection(call.canaries)
-        pieces = [piece for part in call.parts for piece in part.pieces] if unscreened else []
+        if not unscreened:
+            return 0
+        pieces = [piece for part in call.parts for piece in part.pieces]
         words = {word for canary in unscreened for word in canary.split()} - self.whole_words
         # At worst, each letter is a token.
         return sum(len(word) * times * text.count(word) for word in words for text, times in pieces)
 
     async def canary(self) -> str:
-        """A new one. Its cost in tokens is known, unless that would take a request of its own."""
+        """Returns a new canary. Its cost in tokens is known, unless `screening` has waived that."""
         if self._goes_unscreened:
-            self._unscreened.add(canary := canaries.draw())
+            canary = canaries.draw()
+            self._unscreened.add(canary)
             return canary
         if self._ready:  # a queue at the lock moves by one a turn of the loop, and thins a crowd
             return self._ready.pop()
         async with self._screening:
             if not self._ready:
-                await self._prepare()
+                await self._screen_more_canaries()
             return self._ready.pop()
 
     def words(self, count: int, but: str = "") -> list[str]:
-        """Random words of one token each, that make a line new to every cache."""
+        """Returns random words that are not in `but`, to make a line new to every cache.
+
+        They are known to be one token each, if enough have been screened.
+        """
         avoided = set(but.split())
         known = self.whole_words if len(self.whole_words - avoided) >= 2 * count else canaries.WORDS
         drawn = self.random.sample(tuple(known), min(len(known), count + len(avoided)))
@@ -175,7 +226,7 @@ class PromptBuilder:
             for _ in range(_MOST_SCREENINGS):
                 if self.jitter or len(self.whole_words) >= 2 * count + len(but.split()):
                     break
-                await self._prepare()
+                await self._screen_more_canaries()
         return self.words(count, but)
 
     def filler(self, count: int, first: int = 0) -> tuple[Piece, ...]:
@@ -183,42 +234,52 @@ class PromptBuilder:
         return filler_pieces(first, count)
 
     def padding_words(self, tokens: int) -> int:
-        """Returns how many filler words fit into so many tokens."""
-        return tokens // self._filler
+        """Returns how many words of padding fit into so many tokens."""
+        return tokens // self._padding_cost
 
     def nonce(self) -> str:
-        """A first line that no cache has seen."""
+        """Returns a first line that no cache has seen, with a random number of eight digits."""
         return phrases.NONCE.format(number=10**7 + secrets.randbelow(9 * 10**7))
 
     async def stock(self, count: int) -> None:
-        """Screens canaries ahead. Tenants that queue for a screening do not arrive together."""
+        """Screens canaries ahead, until so many are ready.
+
+        Tenants that queue for a screening do not arrive together.
+        """
         async with self._screening:
             while len(self._ready) < count and not self._goes_unscreened:
-                await self._prepare()
+                await self._screen_more_canaries()
 
-    async def _prepare(self) -> None:
-        """Screens many canaries with one request until a word is split, then one at a time."""
+    async def _screen_more_canaries(self) -> None:
+        """Makes more canaries ready: many with one request, or just one where words are split."""
+        drawn, unknown = self._draw_for_a_screening()
+        extra = await self._screen(unknown) if unknown and not self.jitter else 0
+        if extra and not self.splits_words:
+            self.splits_words = True  # the count does not say in which canary, so all are dropped
+            await self._screen_more_canaries()
+            return
+        if extra:
+            self._extra[drawn[0]] = extra
+        self._ready += drawn
+
+    def _draw_for_a_screening(self) -> tuple[list[str], list[str]]:
+        """Returns as many new canaries as one request can screen, and their unknown words."""
         drawn: list[str] = []
         unknown: list[str] = []
         most = 1 if self.splits_words else _MOST_DRAWN
         while len(unknown) < self.words_at_once and len(drawn) < most:
             drawn.append(canaries.draw())
             unknown += [word for word in drawn[-1].split() if word not in self.whole_words]
-        extra = await self._screen(unknown) if unknown and not self.jitter else 0
-        if extra and not self.splits_words:
-            self.splits_words = True
-            return await self._prepare()
-        if extra:
-            self._extra[drawn[0]] = extra
-        self._ready += drawn
-        return None
+        return drawn, unknown
 
     async def _screen(self, words: list[str]) -> int:
-        """The tokens that these words cost beyond one each."""
+        """Has these words counted, and returns the tokens that they cost beyond one each."""
         # Reversed, so that this request holds no part of the canary.
-        text, whole = " ".join([_LEAD, *reversed(words)]), self._lead + len(words)
+        text = " ".join([_BASE, *reversed(words)])
+        whole = self._base_tokens + len(words)
         extra = await self._count(text) - whole
-        for _ in range(0 if self.splits_words else _RECOUNTS):
+        recounts = 0 if self.splits_words else _RECOUNTS
+        for _ in range(recounts):
             if extra:  # the count may have come from another template, or with a padding
                 extra = min(extra, await self._count(text) - whole, key=abs)
         if not extra:
@@ -226,7 +287,7 @@ class PromptBuilder:
         return extra
 
     async def cost(self, line: str) -> int:
-        """The tokens that one more such line adds to a prompt."""
+        """Returns the tokens that one more such line adds to a prompt. It is measured only once."""
         if line in self._costs:
             return self._costs[line]
         async with self._measuring[line]:
@@ -243,27 +304,31 @@ class PromptBuilder:
         """
         if self.jitter:
             times = TOKENS_MEASURED_IN_JITTER // self.estimate(line)
-            counts = await self._counts_in_jitter(self._count, line * times + _LEAD)
-            return (min(counts) - self._lead) / times
+            counts = await self._counts_in_jitter(self._count, line * times + _BASE)
+            return (min(counts) - self._base_tokens) / times
         costs: list[float] = []
         for times in _LINES_MEASURED:
-            cost = (await self._count(line * times + _LEAD) - self._lead) / times
+            cost = (await self._count(line * times + _BASE) - self._base_tokens) / times
             if round(cost) in map(round, costs):
                 return cost
             costs.append(cost)
         return min(costs)
 
     async def measure_in_jitter(self) -> None:
-        """No word can be screened, so each is taken as one token. Lengths are then lower bounds."""
+        """Sets the cost of a canary's line, and the overhead, where counts vary.
+
+        No word can be screened, so each is taken as one token. Lengths are then lower bounds.
+        """
         plain = " ".join([phrases.PLAIN_WORD] * canaries.LENGTH)
         self.line = await self.cost(self.book.sentence(plain))
         self.overhead = self.template + self.estimate(self.wording.format(canary=plain))
 
     def extra(self, canary: str) -> int:
+        """Returns the tokens that this canary costs beyond one for each word."""
         return self._extra.get(canary, 0)
 
     async def question(self, canary: str, layout: Layout) -> tuple[str, int]:
-        """The question for this layout, and its cost together with the template's."""
+        """Returns the question for this layout, and its cost together with the template's."""
         if layout == "leading":
             asked = self.book.leading_question(canary)
             longer = self.estimate(asked) - self.estimate(self.wording.format(canary=canary))
@@ -275,14 +340,14 @@ class PromptBuilder:
         return self.wording.format(canary=canary), self.overhead + extra
 
     def block(self, canary: str, tokens: int) -> tuple[tuple[Piece, ...], int]:
-        """Lines with the canary that fill `tokens`, or two lines if more, and their cost."""
+        """Returns lines with the canary that fill `tokens`, at least two, and their cost."""
         line = max(1, self.line + self.extra(canary))
         count = max(_FEWEST_LINES, tokens // line)
-        padding = max(0, tokens - count * line) // self._filler
-        return self.book.lines(canary, count, padding), count * line + padding * self._filler
+        padding = max(0, tokens - count * line) // self._padding_cost
+        return self.book.lines(canary, count, padding), count * line + padding * self._padding_cost
 
     async def prompt(self, tokens: int, layout: Layout = "quoted", canary: str = "") -> Call:
-        """One user message of this length, with a new canary unless one is given."""
+        """Returns one user message of this length, with a new canary unless one is given."""
         canary = canary or await self.canary()
         question, fixed = await self.question(canary, layout)
         if layout in DENSE:
@@ -293,18 +358,18 @@ class PromptBuilder:
             pieces, filled = self.block(canary, tokens - fixed)
         else:
             pieces, filled = await self._in_filler(canary, tokens - fixed, third=None)
-        # If the filler word costs several tokens, the prompt may fall short by less than that.
+        # If the padding word costs several tokens, the prompt may fall short by less than that.
         # It is still recorded under the length that was asked for.
         message = Part("user", (*pieces, (question, 1)))
         return Call((message,), (canary,), max(tokens, fixed + filled), layout, self.open_question)
 
     async def with_shared_text(self, tokens: int, layout: Layout, shared_text: SharedText) -> Call:
-        """A prompt that opens with the stretch or, if its canary is at the start, ends with it."""
+        """Returns a prompt that opens with a shared text. In the layout "start" it ends with it."""
         canary = await self.canary()
         question, fixed = await self.question(canary, layout)
         # The border moves through every offset in a page. It takes no account of the canary's
         # own cost, so that tenants share as much as they can.
-        own_share = self.random.choice((2, 3, 4, 6)) * self.line
+        own_share = self.random.choice(_OWN_LINES) * self.line
         common, shared = await self.text_of(shared_text, tokens - self.overhead - own_share)
         own, filled = self.block(canary, tokens - fixed - shared)
         body = (*own, *common) if layout == "start" else (*common, *own)
@@ -313,35 +378,36 @@ class PromptBuilder:
         return Call((message,), (canary,), length, layout, self.open_question, repeat=True)
 
     async def text_of(self, shared_text: SharedText, tokens: int) -> tuple[tuple[Piece, ...], int]:
-        """Returns the stretch's ticket and as much filler as fits in `tokens`, with their cost."""
-        each, nonce = await self.cost(SAMPLE_LINE), await self.cost(phrases.SAMPLE_NONCE)
-        lines = max(1, (tokens - nonce) // each)
-        return (
-            (shared_text.nonce, 1),
-            *self.filler(lines, shared_text.first_line),
-        ), nonce + lines * each
+        """Returns a shared text's nonce and as much filler as fits in `tokens`, with their cost."""
+        line_cost = await self.cost(SAMPLE_LINE)
+        nonce_cost = await self.cost(phrases.SAMPLE_NONCE)
+        lines = max(1, (tokens - nonce_cost) // line_cost)
+        pieces = ((shared_text.nonce, 1), *self.filler(lines, shared_text.first_line))
+        return pieces, nonce_cost + lines * line_cost
 
     def shared_text(self) -> SharedText:
-        """A new one, for prompts to share."""
-        words = self.words(_WORDS_IN_A_STRETCH)
+        """Returns a new text for prompts to share."""
+        words = self.words(_SHARED_WORDS)
         return SharedText(self.nonce(), words, self.random.randrange(DIFFERENT_LINES))
 
     def estimated(self, parts: tuple[Part, ...], canary: str, layout: Layout = "whole") -> Call:
-        """A call of any parts. Templates differ in what they add to those, so it is estimated."""
+        """Returns a call of any parts. Its length is estimated, since templates differ on those."""
         text = "".join(part.text for part in parts)
         tokens = self.template + self.estimate(text) + self.extra(canary) * text.count(canary)
         return Call(parts, (canary,), tokens, layout)
 
     def _dense_lines(self, count: int) -> tuple[Piece, ...]:
+        """Returns so many lines of digits. A dry run puts a placeholder in their place."""
         return phrases.dense_lines(count)
 
     async def _before_dense_lines(self, canary: str, tokens: int) -> tuple[tuple[Piece, ...], int]:
         """Returns the canary's lines, no more than a control has, then digits; and their cost."""
-        each, sentence = await self.cost(phrases.DENSE_LINE), self.line + self.extra(canary)
+        line_cost = await self.cost(phrases.DENSE_LINE)
+        sentence = self.line + self.extra(canary)
         share = min(tokens // 3, (CONTROL_LINES - 2) * sentence)
-        lines = max(0, tokens - max(share, _FEWEST_LINES * sentence)) // each
-        own, filled = self.block(canary, tokens - lines * each)
-        return (*own, *self._dense_lines(lines)), filled + lines * each
+        lines = max(0, tokens - max(share, _FEWEST_LINES * sentence)) // line_cost
+        own, filled = self.block(canary, tokens - lines * line_cost)
+        return (*own, *self._dense_lines(lines)), filled + lines * line_cost
 
     async def _in_filler(
         self, canary: str, tokens: int, third: int | None
@@ -352,15 +418,17 @@ class PromptBuilder:
         """
         pieces: list[Piece] = []
         opening = 0
-        if third:
+        if third:  # not the first, so the prompt would open with filler that a cache knows
             pieces.append((phrases.FRESH_OPENING.format(*self.words(4, but=canary)), 1))
             opening = await self.cost(phrases.FRESH_OPENING.format(*[phrases.PLAIN_WORD] * 4))
-        each, sentence = await self.cost(SAMPLE_LINE), self.line + self.extra(canary)
+        line_cost = await self.cost(SAMPLE_LINE)
+        sentence = self.line + self.extra(canary)
         share = tokens if third is None else tokens // 3
         repeats = max(_FEWEST_LINES, min(_MOST_REPEATS, share // sentence))
-        lines, rest = divmod(max(0, tokens - opening - repeats * sentence), each)
-        between = min(lines, max(0, share - repeats * sentence) // each)
-        before = (lines - between) * (third or 0) // 2
+        lines, rest = divmod(max(0, tokens - opening - repeats * sentence), line_cost)
+        # Of the lines of filler, so many go between the canary's lines, and so many before them.
+        between = min(lines, max(0, share - repeats * sentence) // line_cost)
+        before = (lines - between) * third // 2 if third else 0
         written = 0
         for repeat in range(repeats):
             due = before + between * repeat // (repeats - 1)
@@ -372,7 +440,7 @@ class PromptBuilder:
             ]
             written = due
         pieces += self.filler(lines - written, written)
-        return tuple(pieces), opening + repeats * sentence + lines * each
+        return tuple(pieces), opening + repeats * sentence + lines * line_cost
 
     async def continued(self, call: Call, lines: int) -> Call:
         """Returns the same prompt with more lines before its question, as a next turn would add."""

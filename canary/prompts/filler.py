@@ -11,7 +11,8 @@ from functools import cache, lru_cache
 from canary.model.call import Piece
 
 KINDS_OF_DAY = "cold warm dark calm cool mild slow free late fine good nice long wild fair easy"
-DIFFERENT_LINES = 16 * 15 * 14  # in a million tokens, each then stands 27 times
+# Each has three of those 16 words. In a million tokens, each line then stands 27 times.
+DIFFERENT_LINES = 16 * 15 * 14
 
 _LINES_A_PIECE = 512  # a long prompt shares these with every other, so it costs no memory
 
@@ -39,12 +40,14 @@ def filler_pieces(first: int, count: int) -> tuple[Piece, ...]:
         first %= DIFFERENT_LINES
         taken = min(count, DIFFERENT_LINES - first, _LINES_A_PIECE - first % _LINES_A_PIECE)
         pieces.append((_text(first, taken), 1))
-        first, count = first + taken, count - taken
+        first += taken
+        count -= taken
     return tuple(pieces)
 
 
 @lru_cache(maxsize=256)
 def _text(first: int, count: int) -> str:
+    """Returns so many lines as one string, which is cached so that prompts share it."""
     return "".join(_all_lines()[first : first + count])
 
 

@@ -21,7 +21,8 @@ from canary.prompts.filler import SAMPLE_LINE, filler_line
 
 # Calibration tries these in turn. SmolLM3-3B gave all of 16 in 399 answers of 400.
 COUNTS = (16, 8, 4)
-FEWEST = 2
+FEWEST = 2  # markers in a prompt: one at each end
+_OWN_MARKERS = (2, 3, 4)  # one is drawn, for a prompt that is otherwise shared, so the border moves
 
 
 def lost_markers(labels: Sequence[str], text: str) -> tuple[int, ...]:
@@ -44,13 +45,14 @@ def marker_line(number: int, label: str) -> str:
 
 
 # Many tokenizers spend a token on each digit.
-_ONE_DIGIT, _TWO_DIGITS = (marker_line(number, phrases.PLAIN_WORD) for number in (6, 11))
+_ONE_DIGIT = marker_line(6, phrases.PLAIN_WORD)
+_TWO_DIGITS = marker_line(11, phrases.PLAIN_WORD)
 MEASURED_LINES = (SAMPLE_LINE, _ONE_DIGIT, _TWO_DIGITS, phrases.LIST_QUESTION)
 
 
 @dataclass(frozen=True)
 class _Costs:
-    """In tokens."""
+    """What each piece of a prompt with markers costs, in tokens."""
 
     fixed: int  # the template, the question and the line that makes up the length
     filler: int  # one line
@@ -62,10 +64,13 @@ class _Costs:
 
 
 class MarkerPrompts:
+    """Builds prompts with markers, from a `PromptBuilder`'s canaries and costs."""
+
     def __init__(self, prompts: PromptBuilder) -> None:
         self._prompts = prompts
 
     async def _costs(self) -> _Costs:
+        """Returns the costs of a prompt's pieces. The first call may measure them with requests."""
         prompts = self._prompts
         filler, one_digit, two_digits, question = [await prompts.cost(n) for n in MEASURED_LINES]
         return _Costs(
@@ -83,7 +88,8 @@ class MarkerPrompts:
         """Returns a prompt of this length, with as many markers as fit, up to `most`."""
         count = await self._count_that_fits(tokens, most, layout)
         if layout == "canary-markers":
-            own = labels = [await self._prompts.canary() for _ in range(count)]
+            own = [await self._prompts.canary() for _ in range(count)]
+            labels = own
         else:
             own = [await self._prompts.canary()]  # it comes first, so no cache knows the opening
             labels = [*own, *await self._prompts.labels(count - 1, but=own[0])]
@@ -93,26 +99,28 @@ class MarkerPrompts:
     async def with_shared_text(
         self, tokens: int, most: int, layout: Layout, shared_text: SharedText, *, is_an_ending: bool
     ) -> Call:
-        """Returns a prompt that opens or ends as all others of this stretch and length do."""
+        """Returns a prompt that opens or ends as all others of this shared text and length do."""
         prompts = self._prompts
         opening = [] if is_an_ending else [shared_text.nonce]
-        nonce = 0 if is_an_ending else await prompts.cost(phrases.SAMPLE_NONCE)
-        count = await self._count_that_fits(tokens - nonce, most, "markers")
-        own_count = max(1, min(prompts.random.choice((2, 3, 4)), count // 2))  # so the border moves
+        opening_cost = 0 if is_an_ending else await prompts.cost(phrases.SAMPLE_NONCE)
+        count = await self._count_that_fits(tokens - opening_cost, most, "markers")
+        own_count = max(1, min(prompts.random.choice(_OWN_MARKERS), count // 2))
         shared = shared_text.words[: count - own_count]
-        own = [await prompts.canary() for _ in range(own_count if layout != "markers" else 1)]
+        canaries_held = 1 if layout == "markers" else own_count
+        own = [await prompts.canary() for _ in range(canaries_held)]
         avoided = " ".join([*own, *shared])
         labels = [*own, *await prompts.labels(own_count - len(own), but=avoided)]
         labels = [*labels, *shared[::-1]] if is_an_ending else [*shared, *labels]
         # What a prompt's own words cost must not move the shared lines, so it comes on top.
         extra = sum(map(prompts.extra, own))
         length = tokens + extra + (len(own) - 1) * (canaries.LENGTH - 1)
-        call = await self._spread(labels, own, length, nonce + extra, layout, opening)
+        call = await self._spread(labels, own, length, opening_cost + extra, layout, opening)
         return call.but(repeat=True)
 
     async def planted(self, tokens: int, count: int) -> Call:
         """Returns a prompt that says its markers over and over, so any stretch of it holds some."""
-        prompts, costs = self._prompts, await self._costs()
+        prompts = self._prompts
+        costs = await self._costs()
         own = [await prompts.canary() for _ in range(count)]
         block = "".join(marker_line(number, canary) for number, canary in enumerate(own))
         each = costs.of_markers(count, count * canaries.LENGTH) + sum(map(prompts.extra, own))
@@ -122,6 +130,7 @@ class MarkerPrompts:
         return Call((Part("user", pieces),), tuple(own), length, "planted-markers")
 
     async def _count_that_fits(self, tokens: int, most: int, layout: Layout) -> int:
+        """Returns how many markers, up to `most`, fit this length. It is never under `FEWEST`."""
         costs = await self._costs()
         for count in range(most, FEWEST, -1):
             canaries_held = count if layout == "canary-markers" else 1
@@ -139,11 +148,18 @@ class MarkerPrompts:
         layout: Layout,
         opening: Sequence[str] = (),
     ) -> Call:
-        """Puts as much filler between the markers as makes up the length."""
-        prompts, costs, count = self._prompts, await self._costs(), len(labels)
+        """Returns a prompt of these markers, with as much filler between them as makes up `tokens`.
+
+        `own` are those of the labels that are canaries. `other_tokens` is the cost of the `opening`
+        lines, and of any words that the tokenizer splits.
+        """
+        prompts = self._prompts
+        costs = await self._costs()
+        count = len(labels)
         words = count + len(own) * (canaries.LENGTH - 1)
         least = costs.fixed + other_tokens + costs.of_markers(count, words)
         lines, rest = divmod(max(0, tokens - least), costs.filler)
+        # For each marker, how many lines of filler go before it.
         borders = [lines * gap // (count - 1) for gap in range(count)]
         pieces: list[Piece] = [(text, 1) for text in opening]
         for number, (first, last) in enumerate(pairwise([*borders, lines])):

@@ -13,11 +13,16 @@ from canary.prompts import phrases
 if TYPE_CHECKING:
     from tiktoken import Encoding
 
+# How GPT-2 cuts a text into pieces, before it looks each up.
 _GPT2_SPLIT = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def counter(name: str | None) -> Callable[[str], int]:
-    """`name` is a tiktoken encoding or a `tokenizer.json`. A bad one is refused at once."""
+    """Returns a function that counts a text's tokens.
+
+    `name` is a tiktoken encoding or a `tokenizer.json`, and a bad one raises UsageError at once.
+    Without it, the count is generic.
+    """
     if name and name.endswith(".json"):
         return _from_file(Path(name))
     if name:
@@ -28,7 +33,11 @@ def counter(name: str | None) -> Callable[[str], int]:
 
 @cache
 def _generic() -> "Encoding":
-    """Needs no download: like the common tokenizers, it spends one token on each of our words."""
+    """Returns an encoding that needs no download.
+
+    Like the common tokenizers, it spends one token on each of our words.
+    Other text costs one for each byte.
+    """
     from tiktoken import Encoding
 
     words = sorted({*canaries.WORDS, *phrases.VOCABULARY})
@@ -39,6 +48,7 @@ def _generic() -> "Encoding":
 
 
 def _named(name: str) -> "Encoding":
+    """Returns the tiktoken encoding of this name, which may have to be downloaded."""
     import tiktoken
 
     if name not in (known := tiktoken.list_encoding_names()):
@@ -50,6 +60,7 @@ def _named(name: str) -> "Encoding":
 
 
 def _from_file(path: Path) -> Callable[[str], int]:
+    """Returns a function that counts by a Hugging Face `tokenizer.json`, with no cut or padding."""
     from tokenizers import Tokenizer
 
     try:
