@@ -1,4 +1,9 @@
-"""A lab that sends nothing. It gives a check's cost, and the calls that a repro script replays."""
+"""A lab that sends nothing. It gives a check's cost, and the calls that a repro script replays.
+
+A check runs against `DryRun` as it would against a live session. Each call is noted as an action,
+and answered at once as a sound engine would answer it. Prompts hold placeholders for all that is
+random, which a repro script fills in afresh each time that it runs.
+"""
 
 import itertools
 import math
@@ -26,25 +31,35 @@ from canary.prompts import phrases
 from canary.prompts.builder import PromptBuilder
 from canary.prompts.markers import COUNTS
 
-_USUAL_TEMPLATE, _USUAL_QUESTION, _USUAL_LINE = 11, 20, 12
-_USUAL_MARKER = 8  # tokens of an answer
+# In tokens. They are assumed where no calibration has measured them.
+_USUAL_TEMPLATE = 11
+_USUAL_QUESTION = 20
+_USUAL_LINE = 12  # the sentence that holds a canary
+
+_USUAL_MARKER = 8  # tokens of an answer, for each marker; SmolLM3-3B takes 6 to 10
 _TOKEN = re.compile(r"<\w+>|[A-Za-z]+|\S|\n")
 
 
 @dataclass(frozen=True)
 class Sent:
+    """The action of sending a call, with the observation that stood in for its answer."""
+
     call: Call
     seen: Observation
 
 
 @dataclass(frozen=True)
 class Together:
+    """The action of running jobs concurrently, so many at once. Each is a list of actions."""
+
     at_once: int
     jobs: list[list["Action"]]
 
 
 @dataclass(frozen=True)
 class Appraise:
+    """The action of having a check's function look at an answer, beside those in `among`."""
+
     seen: Observation
     by: Appraiser
     among: Sequence[Observation]
@@ -53,6 +68,8 @@ class Appraise:
 
 @dataclass(frozen=True)
 class Recall:
+    """The action of picking text from an answer, to stand for `placeholder` in later calls."""
+
     seen: Observation
     by: Picker
     otherwise: str
@@ -69,15 +86,19 @@ class _Placeholders(PromptBuilder):
         super().__init__(_estimate)
         self.random.seed(0)  # so that a plan has the same cost each time
         self._numbers = itertools.count(1)
-        template, self.line = _USUAL_TEMPLATE, _USUAL_LINE
-        self.overhead = template + _USUAL_QUESTION
+        self._template = _USUAL_TEMPLATE
+        self.overhead = _USUAL_TEMPLATE + _USUAL_QUESTION
+        self.line = _USUAL_LINE
         if history and (known := history.calibration):
-            template, self.overhead, self.line = known.template, known.overhead, known.line
-            self.book, self.wording = phrases.Phrasebook(known.subject), known.wording
+            self._template = known.template
+            self.overhead = known.overhead
+            self.line = known.line
+            self.book = phrases.Phrasebook(known.subject)
+            self.wording = known.wording
             self.jitter = known.jitter
         if history and history.measured:
-            self.open_question, self._costs = history.measured.question, {**history.measured.lines}
-        self._template = template
+            self.open_question = history.measured.question
+            self._costs = {**history.measured.lines}
 
     @property
     def template(self) -> int:
@@ -102,18 +123,21 @@ class _Placeholders(PromptBuilder):
         return ((f"<digits>{count}</digits>", 1),)
 
     async def stock(self, count: int) -> None:
+        """Does nothing, since a placeholder needs no screening."""
         pass
 
     async def cost(self, line: str) -> int:
+        """Returns a line's tokens as an earlier run measured them, or else an estimate."""
         return self._costs.get(line) or _estimate(line)
 
 
 def _estimate(text: str) -> int:
+    """Returns a rough count of tokens, in which a canary's placeholder counts as its words."""
     return len(_TOKEN.findall(text)) + (canaries.LENGTH - 1) * text.count("<c")
 
 
 class DryRun(Lab):
-    """Every call is answered as a sound engine would answer it."""
+    """A lab that notes each call, and answers it as a sound engine would."""
 
     def __init__(
         self,
@@ -127,7 +151,8 @@ class DryRun(Lab):
         super().__init__(
             engine_size.options, dialect or engine_size.dialect, accounts, _Placeholders(history)
         )
-        self._engine_size, self._history = engine_size, history
+        self._engine_size = engine_size
+        self._history = history
         self.actions: list[Action] = []
         self.sent: list[Sent] = []
         self._objects: dict[str, Stored] = {}
@@ -138,7 +163,7 @@ class DryRun(Lab):
 
     @property
     def markers(self) -> int:
-        """Until calibration has shown otherwise, the model is taken to list the most."""
+        """How many the model can list. Until calibration has shown otherwise, it is the most."""
         listing = self._history.listing if self._history else None
         return listing.markers if listing else COUNTS[0]
 
@@ -148,11 +173,14 @@ class DryRun(Lab):
 
     @property
     def longest_list(self) -> int:
+        """The longest prompt that leaves room for a list, passes any gate, and does not fade."""
         listing = self._history.listing if self._history else None
         fits = self.engine_size.context - answer_tokens_for(self.markers)
-        return min(fits, self.gate or fits, (listing and listing.longest) or fits)
+        caps = (self.gate, listing.longest if listing else None)
+        return min([fits, *filter(None, caps)])
 
     def output_limit_for(self, tokens: int, answer: int = ANSWER_TOKENS) -> int:
+        """Returns the output limit for a prompt of this length, cut to what the context leaves."""
         output_limit = self._history.ample_output_limit(tokens, answer) if self._history else answer
         left = self.engine_size.context - tokens
         return min(output_limit, max(left, ANSWER_TOKENS)) if left > 0 else output_limit
@@ -179,7 +207,9 @@ class DryRun(Lab):
         follows: Observation | None = None,
         after: Observation | None = None,
     ) -> Observation:
-        number, role = len(self.sent) + 1, role or self.role
+        """Notes a call, and returns the observation that a sound engine would give."""
+        number = len(self.sent) + 1
+        role = role or self.role
         request = self.request_for(call, tenant, role, purpose)
         request |= {"id": number, "at": 0, "step": 0, "reserved": 0, "canaries": ()}
         response = Response(
@@ -195,24 +225,34 @@ class DryRun(Lab):
         )
         recorded = Request(**request)
         object.__setattr__(recorded, "canaries", call.canaries)  # placeholders would not validate
-        is_too_long = role == "probe" and call.tokens > self.engine_size.edge
-        reading: Reading = "abandoned" if call.hang_up else "refused" if is_too_long else "read"
-        seen = Observation(recorded, response, reading, 0, follows, after)
+        seen = Observation(recorded, response, self._reading_of(call, role), 0, follows, after)
         self.sent.append(Sent(call, seen))
         self.actions.append(self.sent[-1])
         self.seen.append(seen)
         return seen
 
+    def _reading_of(self, call: Call, role: Role) -> Reading:
+        """Returns what a sound engine makes of a call: it reads all but a probe over its edge."""
+        if call.hang_up:
+            return "abandoned"
+        is_too_long = role == "probe" and call.tokens > self.engine_size.edge
+        return "refused" if is_too_long else "read"
+
     async def together(
         self, at_once: int, jobs: int, work: Callable[[int], Awaitable[Any]]
     ) -> None:
-        outer, group = self.actions, Together(min(at_once, jobs), [])
+        """Runs the jobs one by one, and notes them as one action if they would have overlapped."""
+        outer = self.actions
+        group = Together(min(at_once, jobs), [])
         for job in range(jobs):
             self.actions = []
             await work(job)
             group.jobs.append(self.actions)
         self.actions = outer
-        outer += [group] if group.at_once > 1 else [each for job in group.jobs for each in job]
+        if group.at_once > 1:
+            self.actions.append(group)
+        else:
+            self.actions.extend(action for job in group.jobs for action in job)
 
     def appraise(
         self, seen: Observation, by: Appraiser, among: Sequence[Observation] = (), text: str = ""
@@ -221,7 +261,9 @@ class DryRun(Lab):
         self.actions.append(Appraise(seen, by, among, text))
 
     def recall(self, seen: Observation, by: Picker, otherwise: str = "") -> str:
-        self.actions.append(Recall(seen, by, otherwise, placeholder := f"<r{seen.id}>"))
+        """Notes that text is picked from an answer, and returns a placeholder for it."""
+        placeholder = f"<r{seen.id}>"
+        self.actions.append(Recall(seen, by, otherwise, placeholder))
         return placeholder
 
     @property
@@ -236,7 +278,9 @@ class DryRun(Lab):
         self._objects[stored.id] = stored
 
     async def pause(self, seconds: float) -> None:
-        self.actions += [seconds] if seconds else []
+        if seconds:
+            self.actions.append(seconds)
 
     async def usable(self, layouts: Sequence[Layout]) -> list[Layout]:
+        """Returns all of these layouts, as for a model that can answer in any."""
         return list(layouts)

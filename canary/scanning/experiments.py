@@ -20,18 +20,26 @@ from canary.scanning.sending.session import Session
 
 ProofSeeker = Callable[[Session, FullCheck, Experiment], Awaitable[None]]
 
-_ROUNDS_FOR_PROOF = 16
+_ROUNDS_FOR_PROOF = 16  # of a check's `trials_for_proof`; it bounds the faulty answers drawn
 
 
 async def seek_proof(session: Session, check: FullCheck, experiment: Experiment) -> None:
     """Tries to turn a decided experiment's symptom into another request's canary."""
-    for _ in range(_ROUNDS_FOR_PROOF if check.trials_for_proof else 0):
-        faulty = session.judge.faulty_answers if session.judge.faults else []
-        if session.proven or all(seen.request.experiment != experiment.id for seen in faulty):
-            break
-        await send_follow_up(session, experiment, FollowUp("trial", check.trials_for_proof))
+    if check.trials_for_proof:
+        for _ in range(_ROUNDS_FOR_PROOF):
+            if not _has_a_fault(session, experiment) or session.proven:
+                break
+            await send_follow_up(session, experiment, FollowUp("trial", check.trials_for_proof))
     await prove_a_loss(session, experiment)
     await prove_between_accounts(session, experiment)
+
+
+def _has_a_fault(session: Session, experiment: Experiment) -> bool:
+    """Returns whether a fault is confirmed, and one of this experiment's answers is faulty."""
+    judge = session.judge
+    if not judge.faults:
+        return False
+    return any(seen.request.experiment == experiment.id for seen in judge.faulty_answers)
 
 
 async def run_check(session: Session, check: FullCheck, prove: ProofSeeker = seek_proof) -> None:
@@ -44,6 +52,7 @@ async def run_check(session: Session, check: FullCheck, prove: ProofSeeker = see
 
 
 async def _make_experiments(session: Session, check: FullCheck, prove: ProofSeeker) -> None:
+    """Admits and decides each of a check's experiments in turn, unless the budget leaves it out."""
     if check.may_be_left_out and await _is_left_out(session, check):
         session.skip(OVER_BUDGET)
         return
@@ -56,9 +65,14 @@ async def _make_experiments(session: Session, check: FullCheck, prove: ProofSeek
         await decide(session, narrowed, experiment, prove)
         result = session.judge.results[experiment.id]
         _keep_to_a_cap(session, result)
-        has_failed = isinstance(result, Failed) and check.stops_at_a_fault
-        if (has_failed or session.proven) and not session.may_go_on:
+        if _ends_the_check(session, check, result):
             return
+
+
+def _ends_the_check(session: Session, check: FullCheck, result: Result) -> bool:
+    """Returns whether this result, or proof of a leak, leaves its other experiments unmade."""
+    has_failed = isinstance(result, Failed) and check.stops_at_a_fault
+    return (has_failed or session.proven) and not session.may_go_on
 
 
 async def _is_left_out(session: Session, check: FullCheck) -> bool:
@@ -96,13 +110,15 @@ async def admit(session: Session, check: FullCheck) -> Experiment | None:
     if session.was_skipped:
         return None
     if (trials := check.planned_trials(session)) > experiment.trials:
-        session.record(experiment := experiment.model_copy(update={"trials": trials}))
+        experiment = experiment.model_copy(update={"trials": trials})
+        session.record(experiment)
     return experiment
 
 
 async def _why_untestable(
     session: Session, check: FullCheck, experiment: Experiment
 ) -> WhyUntested | None:
+    """Asks the check why its experiment cannot be made, which may take requests. None if it can."""
     screening = session.prompts.screening(always=check.needs_exact_lengths(session))
     with session.working_on(experiment), screening:
         try:
@@ -128,7 +144,10 @@ def _as_required(why: WhyUntested) -> Reason | Untested:
 
 
 def _keep_to_a_cap(session: Session, result: Result) -> None:
-    """Has later crowds stay within a cap that this one met. A retest must press for its overlap."""
+    """Records the cap on requests at once that this result met, so that later crowds keep to it.
+
+    A retest does not, since it must press for its overlap.
+    """
     cap = None if isinstance(result, Failed) else result.cap
     if cap and not session.history.most_at_once and not session.history.start.retest:
         session.record(Crowded(at_once=cap))

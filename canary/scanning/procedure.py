@@ -10,7 +10,10 @@ from canary.scanning.sending.session import Session
 
 
 class Procedure(Step):
-    """Unlike a check, it reads the judge as it goes, so no dry run can give its cost."""
+    """A step that chooses what to send from what the judge says as it goes.
+
+    So, unlike a check's, its cost cannot come from a dry run.
+    """
 
     @abstractmethod
     def estimate(self, cost: Cost) -> None:

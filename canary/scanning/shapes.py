@@ -1,4 +1,9 @@
-"""Before the model is blamed for misses under a shape, it is asked to quote under that shape."""
+"""Before the model is blamed for misses under a shape, it is asked to quote under that shape.
+
+A shape is a request's parts and fields, apart from their text. After each step, its wrong answers
+are grouped by shape. Each such shape gets a few requests to quote a canary, which any model can do.
+If one of those misses too, the shape becomes an experiment, or else one feature of it that fails.
+"""
 
 from collections import defaultdict
 
@@ -12,76 +17,111 @@ from canary.scanning.experiments import decide
 from canary.scanning.sending.follow_ups import send_follow_up
 from canary.scanning.sending.session import Session
 
-_MISSES_TO_ASK = 2
+_MISSES_TO_ASK = 2  # wrong answers under one shape; a single one may well be chance
+
+_PartsAndConditions = tuple[Names, Names]
 
 
 async def ask_to_quote(session: Session, since: int) -> None:
-    """Tests each shape under which the requests after this one got wrong answers."""
+    """Tests each shape under which the requests after number `since` got wrong answers."""
     if session.dialect.op != GENERATE or not session.history.calibration:
         return
     known_conditions = Conditions.of(session)
     for shape in _shapes_that_missed(session, since, known_conditions):
         if session.judge.faults and not session.options.keep_going:
             return
-        if not await _misses(session, shape):
-            continue
-        # The finding is to name no more of the shape than it takes.
-        for simpler in shape.simpler(known_conditions):
-            if await _misses(session, simpler) and await _fails(session, simpler):
-                break
-        else:
-            await _fails(session, shape)
+        if await _misses(session, shape):
+            await _decide_the_simplest(session, shape, known_conditions)
+
+
+async def _decide_the_simplest(
+    session: Session, shape: Shape, known_conditions: Conditions
+) -> None:
+    """Tests each feature of a shape alone until one fails, and the whole shape if none does.
+
+    The finding is to name no more of the shape than it takes.
+    """
+    for simpler in shape.simpler(known_conditions):
+        if await _misses(session, simpler) and await _fails(session, simpler):
+            return
+    await _fails(session, shape)
 
 
 def _shapes_that_missed(session: Session, since: int, known_conditions: Conditions) -> list[Shape]:
-    """Returns those that have not been tested, the simplest first."""
-    history = session.history
-    missed: defaultdict[tuple[Names, Names], list[Observation]] = defaultdict(list)
-    for number in range(since + 1, len(history.requests) + 1):
-        seen = session.run.observations.get(number)
-        if (
-            seen
-            and _is_wrong(seen)
-            and (key := _parts_and_conditions(seen.request, known_conditions))
-        ):
-            missed[key].append(seen)
-    shapes = []
-    for (parts, conditions), answers in missed.items():
-        # Generated traffic sends each condition by itself just once.
-        is_a_lead = len(answers) >= _MISSES_TO_ASK or len(conditions) == 1
-        if all(not seen.request.stream for seen in answers) and "unstreamed" in known_conditions:
-            conditions = known_conditions.ordered([*conditions, "unstreamed"])
-        if is_a_lead and (parts or conditions):
-            fields = {"parts": parts, "conditions": conditions}
-            shapes.append(Shape.model_validate({k: v for k, v in fields.items() if v}))
+    """Returns the untested shapes that got wrong answers after that request, the simplest first."""
+    shapes = [
+        shape
+        for key, answers in _wrong_answers(session, since, known_conditions).items()
+        if (shape := _shape_to_test(key, answers, known_conditions))
+    ]
     if not session.markers:  # a model too weak to list can lose its way among several features
-        alone = (each for shape in shapes for each in shape.simpler(known_conditions) or [shape])
-        shapes = list({each.label: each for each in alone}.values())
-    tested = [each.params for each in history.experiments.values() if each.check == Shape.name]
+        shapes = _one_feature_each(shapes, known_conditions)
+    tested = [each.params for each in _shape_experiments(session)]
     untested = (shape for shape in shapes if shape.params not in tested)
     return sorted(untested, key=lambda shape: len(shape.parts) + len(shape.conditions))
 
 
+def _wrong_answers(
+    session: Session, since: int, known_conditions: Conditions
+) -> dict[_PartsAndConditions, list[Observation]]:
+    """Returns the wrong answers after that request, grouped by the shape of their requests."""
+    wrong: defaultdict[_PartsAndConditions, list[Observation]] = defaultdict(list)
+    for number in range(since + 1, len(session.history.requests) + 1):
+        seen = session.run.observations.get(number)
+        if not seen or not _is_wrong(seen):
+            continue
+        if key := _parts_and_conditions(seen.request, known_conditions):
+            wrong[key].append(seen)
+    return wrong
+
+
+def _shape_to_test(
+    key: _PartsAndConditions, answers: list[Observation], known_conditions: Conditions
+) -> Shape | None:
+    """Returns the shape of these wrong answers, or None if they are too few or it is plain."""
+    parts, conditions = key
+    # Generated traffic sends each condition by itself just once.
+    if len(answers) < _MISSES_TO_ASK and len(conditions) != 1:
+        return None
+    if not any(seen.request.stream for seen in answers) and "unstreamed" in known_conditions:
+        conditions = known_conditions.ordered([*conditions, "unstreamed"])
+    fields = {"parts": parts, "conditions": conditions}
+    given = {name: value for name, value in fields.items() if value}
+    return Shape.model_validate(given) if given else None
+
+
+def _one_feature_each(shapes: list[Shape], known_conditions: Conditions) -> list[Shape]:
+    """Returns a shape for each feature that any of these has, with no two alike."""
+    alone = (each for shape in shapes for each in shape.simpler(known_conditions) or [shape])
+    return list({each.label: each for each in alone}.values())
+
+
 def _is_wrong(seen: Observation) -> bool:
+    """Returns whether it was asked for its words, and gave none with no good reason."""
     request = seen.request
-    was_asked = request.expects == "canary" or bool(request.conditions or request.markers)
-    is_a_miss = was_asked and request.expects != "refusal" and lacks_its_words(seen)
     if seen.response.timed_out:
         return False  # a request that hangs is not sent again
-    return bool(is_a_miss) and not seen.is_rightly_structured and not seen.is_partly_read
+    was_asked = request.expects == "canary" or bool(request.conditions or request.markers)
+    if not was_asked or request.expects == "refusal" or not lacks_its_words(seen):
+        return False
+    return not seen.is_rightly_structured and not seen.is_partly_read
 
 
 def _parts_and_conditions(
     request: Request, known_conditions: Conditions
-) -> tuple[Names, Names] | None:
-    """Returns as much of a request's shape as leaves a model free to quote."""
+) -> _PartsAndConditions | None:
+    """Returns as much of a request's shape as leaves a model free to quote.
+
+    It is None for a request that is not generated, and does not end in a user's message.
+    """
     if request.conditions:
         known = (name for name in request.conditions if name in known_conditions)
         free = (name for name in known if known_conditions[name].leaves_free_text)
         return (), known_conditions.ordered(name for name in free if name != "unstreamed")
     if request.parts[-1:] != ("user",):
         return None
-    return request.parts[:-1], ("sampled",) if request.sampled else ()
+    conditions = ("sampled",) if request.sampled else ()
+    return request.parts[:-1], conditions
 
 
 async def _misses(session: Session, shape: Shape) -> bool:
@@ -94,13 +134,22 @@ async def _misses(session: Session, shape: Shape) -> bool:
 
 
 async def _fails(session: Session, shape: Shape) -> bool:
+    """Sends until the shape's experiment is decided, and returns whether it failed."""
     experiment = _experiment_of(session, shape)
     await decide(session, shape, experiment)
     return isinstance(session.judge.results[experiment.id], Failed)
 
 
 def _experiment_of(session: Session, shape: Shape) -> Experiment:
-    """Only its symptoms count, since the run makes no claim that rests on it."""
-    alike = (each for each in session.history.experiments.values() if each.check == Shape.name)
-    known = next((each for each in alike if each.params == shape.params), None)
-    return known or session.declare_check(shape, optional=True)
+    """Returns the shape's experiment, and declares it if it has none.
+
+    It is optional: only its symptoms count, since the run makes no claim that rests on it.
+    """
+    for experiment in _shape_experiments(session):
+        if experiment.params == shape.params:
+            return experiment
+    return session.declare_check(shape, optional=True)
+
+
+def _shape_experiments(session: Session) -> list[Experiment]:
+    return [each for each in session.history.experiments.values() if each.check == Shape.name]
