@@ -20,8 +20,8 @@ from canary.model.history import History
 from canary.model.observation import Observation
 from canary.model.store import Writer
 from canary.scanning.experiments import run_check
-from canary.scanning.overflow.experiments import decide_lengths
 from canary.scanning.overflow.safe_length import STEP, narrow_safe_length
+from canary.scanning.overflow.search import decide_lengths
 from canary.scanning.planning.names import is_the_safe_length
 from canary.scanning.planning.plan import Plan
 from canary.scanning.procedure import Procedure

@@ -23,7 +23,7 @@ from canary.config.options import Names, Options
 from canary.config.reading import Settings, read_toml, validate
 from canary.config.units import Duration, OneOrMany, Size, parse_size
 from canary.prompts import tokenizer
-from canary.scanning.overflow.edge import Edge
+from canary.scanning.overflow.search import Edge
 from canary.scanning.planning.hints import given_hints
 from canary.scanning.planning.models import is_a_pattern
 from canary.scanning.planning.names import split

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from canary.checks.step import Step
 from canary.common.errors import UsageError
 from canary.scanning.overflow.lengths import Lengths
-from canary.scanning.overflow.plant import Plant
+from canary.scanning.overflow.planting import Plant
 from canary.scanning.planning.names import steps_to_skip
 from canary.scanning.planning.plan import Plan, costed
 from canary.scanning.planning.probe import step_from

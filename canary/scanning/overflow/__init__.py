@@ -20,4 +20,11 @@ judge says whether each passes, fails or needs more trials, by the rules of `Len
 Two things can mislead a search. A gate in front of the engine may turn prose away for its
 characters, which looks like an edge, so dense text is tried beside it. And a search can spend the
 budget before it has confirmed what it met, so it keeps a reserve for that.
+
+- `search`: single probes, the climb and the bisections; the steps `edge` and `threshold`.
+- `gate` and `reserve`: those two safeguards of a search.
+- `experiments`: how a length is declared and judged, and how its trials are sent.
+- `lengths`: the steps `overflow`, `ladder` and `lengths`.
+- `planting`: the step `plant`, and the rounds of proof.
+- `donors` and `safe_length`: one step each.
 """

@@ -14,8 +14,7 @@ from canary.judge.results import FollowUp, Undecided
 from canary.model.events import Experiment, Layout
 from canary.model.observation import Observation
 from canary.scanning.experiments import run_check
-from canary.scanning.overflow.experiments import explain_failures
-from canary.scanning.overflow.logic import LengthLogic
+from canary.scanning.overflow.experiments import LengthLogic, explain_failures
 from canary.scanning.overflow.planting import plant_for_proof
 from canary.scanning.overflow.search import decide_lengths, record_length
 from canary.scanning.planning.costs import estimate_check

@@ -6,8 +6,9 @@ is then probed again. A round that proves nothing is followed by one with more p
 a few pages of a prompt were lost, both the plants and the probes hold markers that are canaries.
 """
 
-from canary.checks.engine_size import PROOF_ROUNDS, SHORT_REQUEST, TENANTS
+from canary.checks.engine_size import PROOF_ROUNDS, SHORT_REQUEST, TENANTS, Cost
 from canary.checks.lab import Tenant
+from canary.config.units import Tenants
 from canary.judge import limits, stats
 from canary.judge.index import misses
 from canary.judge.results import FollowUp
@@ -18,12 +19,14 @@ from canary.model.observation import Observation
 from canary.scanning.overflow import reserve
 from canary.scanning.overflow.search import (
     any_not_read,
+    ends_for_lost_pages,
     find_edge,
     layout_to_repeat,
     longest_always_read,
     narrow,
     probe_replica,
 )
+from canary.scanning.procedure import Procedure
 from canary.scanning.sending.budget import most_tokens
 from canary.scanning.sending.follow_ups import send_follow_up
 from canary.scanning.sending.replicas import likely_trials, trials_at_a_length
@@ -35,6 +38,37 @@ _MOST_TRIES = 16  # probes of one length, in the search for the longest that can
 _UNSEEN_FAULT = 0.05  # the chance that is accepted there, of taking a faulty length for sound
 _TRIES_FOR_A_LOSS = 6  # on a real model, about every other answer then holds a foreign canary
 _ROUNDS_IN_RESERVE = 3  # times a round's cost must be left, in a fleet of named replicas
+
+
+class Plant(Procedure):
+    """Fill the pages with canaries: concurrent tenants send prompts just under the edge."""
+
+    name = "plant"
+    tenants: Tenants | None = None
+    always: bool = True  # if false, it plants only where the edge lies below the context
+
+    @property
+    def most_tenants(self) -> int:
+        return self.tenants or 0
+
+    @property
+    def reads(self) -> set[str]:
+        return {"tenants"}
+
+    def estimate(self, cost: Cost) -> None:
+        """Adds as many prompts of the edge's length as `plant` would send."""
+        engine_size = cost.engine_size
+        if self.always or not engine_size.holds_context:
+            tenants = engine_size.options.tenants or self.tenants or 1
+            fewest = 1 if engine_size.holds_context else tenants
+            cost.send(max(fewest, engine_size.plants(engine_size.edge)), engine_size.edge)
+        cost.worst_case = engine_size.planting_cost(self.tenants)
+
+    async def run(self, session: Session) -> None:
+        if ends_for_lost_pages(session):
+            return  # its proof takes another kind of planting
+        if self.always or not limits.reaches_context(session.run):
+            await plant(session, session.run.edge, self.tenants)
 
 
 async def plant(session: Session, tokens: int, tenants: int | None = None, times: int = 1) -> None:

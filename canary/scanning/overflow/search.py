@@ -4,11 +4,16 @@ The edge is the longest prompt that is read. If nothing states the pool's size, 
 length from a short one until a prompt is not read or the context is reached. `find_edge` then tries
 just under and just over each stated limit, and bisects the gap that is left. One request does not
 decide a length: `attempt` repeats an outcome that may have been bad luck.
+
+The step `Edge` runs that search. `Threshold` bisects likewise for the ends of a faulty window.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
+from canary.checks.engine_size import SHORT_REQUEST, Cost
+from canary.checks.step import OF_THE_EDGE
 from canary.config.options import Options
 from canary.judge import limits, reach
 from canary.judge.fleet import Replica
@@ -20,7 +25,9 @@ from canary.model.events import DENSE, LENGTHS, LISTS, Experiment, Layout
 from canary.model.observation import Observation
 from canary.scanning.overflow import reserve
 from canary.scanning.overflow.gate import look_for_a_gate
+from canary.scanning.procedure import Procedure
 from canary.scanning.sending.follow_ups import run_until_decided
+from canary.scanning.sending.listing import calibrate_markers
 from canary.scanning.sending.session import Session
 
 FAMILY = "overflow"
@@ -37,6 +44,100 @@ _CANNOT_SHOW_A_READING = Reason(
     "Scan a stronger model on the same engine. Or pass --echo-only for the narrower claim, that "
     "each prompt's last line is read.",
 )
+
+
+class Edge(Procedure):
+    """Find the longest prompt that the engine proves it has read."""
+
+    name = "edge"
+    search: bool = True  # if false, it does not climb, and starts from the stated limits
+
+    @classmethod
+    def is_about_now(cls, table: Mapping[str, Any]) -> bool:
+        """Returns whether it does not search, so that its evidence is of no use to a later run."""
+        return table.get("search") is False
+
+    @property
+    def needs_edge(self) -> bool:
+        return False
+
+    @property
+    def reads(self) -> set[str]:
+        return set(OF_THE_EDGE)
+
+    def estimate(self, cost: Cost) -> None:
+        """Adds a probe at the edge and, where it must climb, one for each doubling up to that."""
+        engine_size = cost.engine_size
+        if self.search and all(hint.limit == "context" for hint in engine_size.hints):
+            for halvings in range(1, (engine_size.edge // FIRST_GUESS).bit_length()):
+                cost.top_up(engine_size.edge >> halvings, 1)
+        cost.top_up(engine_size.edge, 1)
+        if self.search:
+            cost.worst_case = engine_size.search_cost
+        else:
+            cost.worst_case = 2 * (engine_size.edge + SHORT_REQUEST)
+
+    async def run(self, session: Session) -> None:
+        """Searches for the edge, and stops short of going over a stated limit.
+
+        The first prompt over one waits until canaries fill the pages that it might read.
+        """
+        await calibrate_markers(session)
+        if self.search:
+            await climb(session)
+        await find_edge(session, stop_at_limit=True)
+
+
+class Threshold(Procedure):
+    """Find both ends of the faulty window, to --resolution."""
+
+    name = "threshold"
+    follows = "overflow"
+
+    def estimate(self, cost: Cost) -> None:
+        """Gives only a worst case, since a sound engine has no window."""
+        engine_size = cost.engine_size
+        resolution = engine_size.options.resolution_at(engine_size.edge)
+        halvings = (engine_size.context // resolution).bit_length() + 1
+        cost.worst_case = 4 * halvings * engine_size.longest
+
+    async def run(self, session: Session) -> None:
+        """Bisects below the shortest suspect probe, and above the longest."""
+        run = session.run
+        faulty = [seen for seen in session.judge.suspects if seen.request.role == "probe"]
+        if not faulty or not session.judge.faulty_answers:
+            return
+        layout = await layout_to_repeat(session, faulty[0])
+        is_faulty = partial(_shows_the_fault, session, layout, run.fleet.apart(faulty[0]))
+        lengths = [seen.tokens for seen in faulty]
+        await _narrow_the_window(session, min(lengths), max(lengths), is_faulty)
+
+
+async def _narrow_the_window(
+    session: Session, low: int, high: int, is_faulty: Callable[[int], Awaitable[bool]]
+) -> None:
+    """Bisects from each of these faulty lengths to the nearest probed one outside them."""
+    run = session.run
+
+    async def is_past_the_window(tokens: int) -> bool:
+        return not await is_faulty(tokens)
+
+    below = max((tokens for tokens in run.lengths if tokens < low), default=run.short)
+    await narrow(below, low, is_faulty, session.options.resolution_at)
+    if above := min((tokens for tokens in run.lengths if tokens > high), default=None):
+        await narrow(high, above, is_past_the_window, session.options.resolution_at)
+
+
+async def _shows_the_fault(
+    session: Session, layout: Layout, replica: Replica | None, tokens: int
+) -> bool:
+    """Probes this length, and returns whether the answer missed, was too fast or miscounted."""
+    if replica:
+        seen = await probe_replica(session, tokens, layout, replica)
+    else:
+        seen = await attempt(session, tokens, layout)
+    is_too_fast = session.run.monitor(Speed).is_too_fast(seen)
+    return seen.missed or is_too_fast or seen.reading == "miscounted"
 
 
 def record_length(

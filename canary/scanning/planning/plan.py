@@ -21,7 +21,7 @@ from canary.judge import installed
 from canary.judge.reasons import Reason
 from canary.model.events import FORMAT, Hint, Retest, Start, Stored
 from canary.prompts import tokenizer
-from canary.scanning.overflow.edge import Edge
+from canary.scanning.overflow.search import Edge
 from canary.scanning.planning.costs import ProbeCost
 from canary.scanning.planning.hints import gathered, given_hints, hints_from
 from canary.scanning.planning.models import is_a_pattern, named

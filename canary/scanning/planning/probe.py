@@ -13,8 +13,8 @@ from canary.common.text import nearest
 from canary.config.options import DEFAULT_PROBE, Options
 from canary.config.reading import Settings, read_toml, validate
 from canary.scanning.calibrate import Calibrate
-from canary.scanning.overflow.edge import Edge
-from canary.scanning.overflow.step import LengthStep
+from canary.scanning.overflow.lengths import LengthStep
+from canary.scanning.overflow.search import Edge
 from canary.scanning.planning.names import split, steps_called, steps_to_skip
 
 _BUILT_IN = Path(__file__).parents[2] / "probes"
