@@ -49,8 +49,6 @@ def audit(
     for frame in frames.values():
         for column in frame.select_dtypes("datetime"):
             frame[column] = frame[column].dt.tz_localize("UTC")
-    summary, text = (
-        done.summary,
-        report.screen(done.summary, done.folder, verbose=True).text(UNWRAPPED),
-    )
+    summary = done.summary
+    text = report.screen(summary, done.folder, verbose=True).text(UNWRAPPED)
     return Audit(summary.verdict, summary.exit_code, done.folder, _text=text, **frames)

@@ -30,7 +30,7 @@ _HARMLESS = re.compile(
     r"promptcachemisstokens$|cachecreationephemeral|cachetokensdetails"
     r"|cache(?:d|hit|status|key|control|ttl|age|salt|id|name|type)$|cost|price|secs?$|ms$"
 )
-_DEEPEST = 3
+_DEEPEST = 3  # levels of nested objects; bounds the search in each record
 
 
 @lru_cache(maxsize=256)
@@ -48,6 +48,7 @@ def leaves_out_the_cached(count: str, named: Mapping[str, str]) -> bool:
 
 @lru_cache(maxsize=4096)
 def may_count_a_cache(name: str) -> bool:
+    """Returns whether a field of this name may hold a count of cached tokens."""
     return "cache" in plain(name) and not _HARMLESS.search(plain(name))
 
 
@@ -59,6 +60,7 @@ def unplaced_counts(
         path = f"{at}{name}"
         if not value or plain(path) in known:
             continue
+        # "ache" finds both "cache" and "Cache", and spares other strings the parsing.
         inner = decoded(value) if isinstance(value, str) and "ache" in value else value
         if isinstance(inner, dict):
             if path.count(".") < _DEEPEST:

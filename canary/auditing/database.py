@@ -15,17 +15,18 @@ from canary.common.errors import UsageError
 Database = duckdb.DuckDBPyConnection
 
 _SETTINGS: dict[str, Any] = {
-    "memory_limit": "350MB",
+    "memory_limit": "350MB",  # DuckDB's part of the 600 MB in which an audit works
     "threads": min(4, os.cpu_count() or 1),  # each needs memory of its own
     "autoinstall_known_extensions": False,
     "enable_external_file_cache": False,
     "preserve_insertion_order": False,
 }
-_BATCH = 50_000
+_BATCH = 50_000  # rows; trades the memory that Python holds against the cost of each append
 
 
 @contextmanager
 def scratch_database() -> Iterator[Database]:
+    """Opens a database in a temporary folder, and explains its errors of disk and memory."""
     with (
         tempfile.TemporaryDirectory(prefix="canary-audit-") as folder,
         duckdb.connect(config=_SETTINGS | {"temp_directory": folder}) as database,
@@ -53,13 +54,17 @@ def _explained(error: Exception, folder: Path) -> BaseException:
 
 
 def scratch_file(database: Database, number: int) -> Path:
+    """Returns a path in the database's temporary folder, for the log of this number."""
     [folder] = one_row(database, "SELECT current_setting('temp_directory')")
     return Path(folder, f"{number}.parquet")
 
 
 @contextmanager
 def in_order(database: Database) -> Iterator[None]:
-    """One thread keeps the order of rows, and needs no memory to do so."""
+    """Makes the queries inside it keep the order of their rows.
+
+    One thread needs no memory to do so.
+    """
     database.execute("SET threads = 1; SET preserve_insertion_order = true")
     try:
         yield
@@ -70,7 +75,7 @@ def in_order(database: Database) -> Iterator[None]:
 
 
 def database_without_files() -> Database:
-    """For reading text, which must never be spilled to disk."""
+    """Returns a database for reading text, which must never be spilled to disk."""
     unspilled: dict[str, Any] = {
         "temp_directory": "",
         "preserve_insertion_order": True,
@@ -80,14 +85,17 @@ def database_without_files() -> Database:
 
 
 def literal(value: object) -> str:
+    """Returns a value as SQL."""
     return exp.convert(value).sql("duckdb")
 
 
 def identifier(name: str) -> str:
+    """Returns a name as SQL, in quotes."""
     return exp.to_identifier(name, quoted=True).sql("duckdb")
 
 
 def one_row(database: Database, query: str) -> tuple[Any, ...]:
+    """Runs a query that gives exactly one row, and returns that row."""
     [row] = database.execute(query).fetchall()
     return row
 
@@ -96,17 +104,21 @@ class Appender:
     """Makes a table, and fills it a batch at a time."""
 
     def __init__(self, database: Database, table: str, columns: dict[str, str]) -> None:
-        self._database, self._table, self._names = database, table, list(columns)
+        self._database = database
+        self._table = table
+        self._names = list(columns)
         self._rows: list[Sequence[object]] = []
         typed = ", ".join(f"{name} {kind}" for name, kind in columns.items())
         database.execute(f"CREATE TABLE {table} ({typed})")
 
     def add(self, rows: Sequence[Sequence[object]]) -> None:
+        """Adds rows, which may not reach the table until `flush`."""
         self._rows += rows
         if len(self._rows) >= _BATCH:
             self.flush()
 
     def flush(self) -> None:
+        """Writes the rows that are waiting."""
         if self._rows:
             import pandas
 

@@ -11,14 +11,20 @@ from canary.auditing.results import in_the_period
 from canary.auditing.source import Page, Source
 from canary.common.text import counted, listed, printable
 
-_QUIET_SPELL, _LONG_WEEKEND = timedelta(days=1), timedelta(days=4)
+_QUIET_SPELL = timedelta(days=1)  # any log may be idle for so long
+_LONG_WEEKEND = timedelta(days=4)  # the most that a recurring gap excuses
 _USUAL_GAPS = 10  # in a row, before a sparse log is taken to have a hole
+# Each two minutes with a request that have none between them.
+_GAPS = (
+    "(SELECT lag(minute) OVER (ORDER BY minute) AS earlier, minute, minute - earlier AS gap "
+    "FROM (SELECT DISTINCT minute FROM minutes) QUALIFY gap IS NOT NULL)"
+)
 
 
 def doubts_of(
     database: Database, sources: Sequence[Source], fault: Fault, options: AuditOptions
 ) -> Iterator[str]:
-    """Each is a clause that can follow "but"."""
+    """Yields each doubt, as a clause that can follow "but"."""
     yield from filter(None, [missing_pages(sources), _uncovered_period(database, options)])
     yield from _unplaced_counts(sources)
     yield from _unfollowed_rejections(sources)
@@ -34,18 +40,24 @@ def doubts_of(
 
 
 def missing_pages(sources: Sequence[Source]) -> str | None:
-    """The pages of one export may be spread over several files."""
+    """Returns a clause on the pages that an export lacks, or None if it is whole.
+
+    The pages of one export may be spread over several files.
+    """
     pages = {page for source in sources for page in source.pages}
     # A log may grow between its pages, so other totals mean other exports only if numbers repeat.
     is_one_export = len({page.number for page in pages}) == len(pages)
     exports: defaultdict[object, list[Page]] = defaultdict(list)
     for page in pages:
-        exports[is_one_export or (page.total, page.last)].append(page)
+        export = None if is_one_export else (page.total, page.last)
+        exports[export].append(page)
     return next(filter(None, map(_missing_from, exports.values())), None)
 
 
 def _missing_from(pages: list[Page]) -> str | None:
-    held, total = sum(page.rows for page in pages), max(page.total for page in pages)
+    """Returns a clause on what the pages of one export lack, or None."""
+    held = sum(page.rows for page in pages)
+    total = max(page.total for page in pages)
     if held < total:
         return f"these pages hold only {held:,} of the log's {total:,} rows"
     if len(pages) < (last := max(page.last for page in pages)):
@@ -56,35 +68,50 @@ def _missing_from(pages: list[Page]) -> str | None:
 
 
 def _uncovered_period(database: Database, options: AuditOptions) -> str | None:
+    """Returns a clause on a part of --since to --until that the logs leave out, or None."""
     since, until = options.period
     if not since and not until:
         return None
-    gaps = (
-        "(SELECT lag(minute) OVER (ORDER BY minute) AS earlier, minute, minute - earlier AS gap "
-        "FROM (SELECT DISTINCT minute FROM minutes) QUALIFY gap IS NOT NULL)"
-    )
-    longest = database.execute(f"FROM {gaps} ORDER BY gap DESC LIMIT 2").fetchall()
     first, last = one_row(database, "SELECT min(minute), max(minute) FROM minutes")
     if not first:
         return None
-    slack = _QUIET_SPELL
-    for *_, recurring in longest[1:]:
-        [usual] = one_row(database, f"SELECT quantile_disc(gap, 0.5) FROM {gaps}")
-        slack = max(slack, min(2 * recurring, _LONG_WEEKEND), _USUAL_GAPS * usual)
+    longest = database.execute(f"FROM {_GAPS} ORDER BY gap DESC LIMIT 2").fetchall()
+    slack = _longest_idle_time(database, [gap for *_, gap in longest])
     now = datetime.now(UTC).replace(tzinfo=None)
-    start, end = since or first, min(until or last, now)
-    before, after = max(start, first) - start, end - min(end, last)
+    start = since or first
+    end = min(until or last, now)
+    before = max(start, first) - start
+    after = end - min(end, last)
     if before + after > slack:
         if before > after:
             return f"the logs begin on {first:%Y-%m-%d}, well after --since"
         return f"the logs end on {last:%Y-%m-%d}, well before --until"
-    for earlier, later, _ in longest[:1]:
-        if min(later, end) - max(earlier, start) > slack:
-            return f"the logs hold nothing between {earlier:%Y-%m-%d} and {later:%Y-%m-%d}"
+    return _hole(longest[0], start, end, slack) if longest else None
+
+
+def _longest_idle_time(database: Database, longest_gaps: list[timedelta]) -> timedelta:
+    """Returns how long these logs may be silent without lacking anything.
+
+    The longest gap is the one in doubt, so the second longest shows what recurs.
+    """
+    if len(longest_gaps) < 2:
+        return _QUIET_SPELL
+    usual: timedelta = one_row(database, f"SELECT quantile_disc(gap, 0.5) FROM {_GAPS}")[0]
+    return max(_QUIET_SPELL, min(2 * longest_gaps[1], _LONG_WEEKEND), _USUAL_GAPS * usual)
+
+
+def _hole(
+    gap: tuple[datetime, datetime, timedelta], start: datetime, end: datetime, slack: timedelta
+) -> str | None:
+    """Returns a clause on a gap, if more than `slack` of it lies between `start` and `end`."""
+    earlier, later, _ = gap
+    if min(later, end) - max(earlier, start) > slack:
+        return f"the logs hold nothing between {earlier:%Y-%m-%d} and {later:%Y-%m-%d}"
     return None
 
 
 def _unplaced_counts(sources: Sequence[Source]) -> Iterator[str]:
+    """Yields a clause for each file that has a count about a cache, of unknown meaning."""
     for source in sources:
         if source.unplaced:
             name = printable(min(source.unplaced))[:80]
@@ -95,29 +122,40 @@ def _unplaced_counts(sources: Sequence[Source]) -> Iterator[str]:
             )
 
 
+def _one_for_each_node(sources: Sequence[Source]) -> list[Source]:
+    """Returns the last file of each node, since the files of a rotated log share one."""
+    return list({id(source.node): source for source in sources}.values())
+
+
 def _unfinished(database: Database, sources: Sequence[Source]) -> Iterator[str]:
-    """Another log may tell how a request ended."""
-    for source in {id(source.node): source for source in sources}.values():
-        ids = sorted(source.node.unfinished - source.node.rejected.keys())
-        query = "SELECT count(*) FROM unnest(?::TEXT[]) AS t(request_id) ANTI JOIN logged_requests "
-        [[count]] = (
-            database.execute(f"{query}USING (request_id)", [ids]).fetchall() if ids else [[0]]
-        )
+    """Yields a clause for each node that received requests whose end no log shows."""
+    query = (
+        "SELECT count(*) FROM unnest(?::TEXT[]) AS t(request_id) "
+        "ANTI JOIN logged_requests USING (request_id)"
+    )
+    for source in _one_for_each_node(sources):
+        if not (ids := sorted(source.node.unfinished - source.node.rejected.keys())):
+            continue
+        [[count]] = database.execute(query, [ids]).fetchall()
         if count:
             yield f"{source.path} shows the start of {counted(count, 'request')} and no end"
 
 
 def _unfollowed_rejections(sources: Sequence[Source]) -> Iterator[str]:
-    """Decode's log, or a gateway's, would show whether they were answered all the same."""
+    """Yields a clause for each prefill node that rejected prompts, if only prefill was logged.
+
+    Decode's log, or a gateway's, would show whether they were answered all the same.
+    """
     if any(source.requests and source.node.role != "prefill" for source in sources):
         return
-    for source in {id(source.node): source for source in sources}.values():
+    for source in _one_for_each_node(sources):
         if source.node.role == "prefill" and (rejected := len(source.node.rejected)):
             prompts = counted(rejected, "prompt")
             yield f"{source.path} does not say what became of {prompts} that prefill rejected"
 
 
 def _unsettled(database: Database, fault: Fault, options: AuditOptions) -> Iterator[str]:
+    """Yields a clause on failed requests, maybe of a faulty length, whose answer may have begun."""
     conditions = ["unsettled", "answered IS NOT TRUE", "computed IS NOT TRUE"]
     conditions += in_the_period(options)
     if window := fault.window:
@@ -134,8 +172,11 @@ def _unsettled(database: Database, fault: Fault, options: AuditOptions) -> Itera
 
 
 def _outside_the_nodes_log(database: Database, fault: Fault) -> Iterator[str]:
-    """A node may have had another pool before its log begins, or after it ends."""
-    if not fault.window or not fault.window.is_a_nodes:
+    """Yields a clause on requests from outside the time of the node's log that gave the pool.
+
+    A node may have had another pool before its log begins, or after it ends.
+    """
+    if not fault.window or not fault.window.is_from_a_node:
         return
     [count] = one_row(
         database,
@@ -148,5 +189,6 @@ def _outside_the_nodes_log(database: Database, fault: Fault) -> Iterator[str]:
 
 
 def unjudged_replicas(database: Database) -> dict[str, int]:
+    """Returns, for each replica that the run did not judge, its requests of a faulty length."""
     query = "SELECT replica, count(*) FROM unjudged_out GROUP BY 1 ORDER BY 1"
     return dict(database.execute(query).fetchall())

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from canary.auditing.node_log import MARGIN
+from canary.auditing.node_log import MARGIN, Node
 from canary.auditing.options import AuditOptions
 from canary.auditing.source import Source
 from canary.common import caps
 
+if TYPE_CHECKING:
+    from canary.report.judged import Judged
+
 # Others' data in the answers; wrong answers, which may hold it; or only cut prompts and no answers.
 Harm = Literal["leak", "wrong", "loss"]
 
-_NO_END = 10**4 * caps.PROMPT_TOKENS
-_NODES_LOG = "the pool in the node's log"
+_NO_END = 10**4 * caps.PROMPT_TOKENS  # tokens; longer than any prompt, for a window that is open
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,8 @@ class Window:
     first: int
     last: int
     gap_to: int
-    source: str
-
-    @property
-    def is_a_nodes(self) -> bool:
-        return self.source == _NODES_LOG
+    source: str  # in words
+    is_from_a_node: bool = False  # only a node's log gave the pool
 
     @property
     def has_an_end(self) -> bool:
@@ -43,6 +42,8 @@ class Window:
 
 @dataclass(frozen=True)
 class Fault:
+    """All that is known of the fault, and of the deployment that had it."""
+
     window: Window | None = None
     context: int | None = None
     decode_pool: int | None = None
@@ -55,7 +56,7 @@ class Fault:
 
 
 def fault_of(options: AuditOptions) -> Fault:
-    """As far as the options tell."""
+    """Returns the fault as far as --run, or --pool and the other flags, tell of it."""
     if options.run:
         return _from_run(options)
     window = _over(options.pool, options.context, "--pool") if options.pool else None
@@ -63,57 +64,110 @@ def fault_of(options: AuditOptions) -> Fault:
 
 
 def with_what_nodes_say(fault: Fault, sources: Sequence[Source]) -> Fault:
+    """Returns the fault, with any window, context or decode pool that only the nodes' logs give."""
     nodes = [source.node for source in sources]
     context = fault.context or max((n for node in nodes for n in node.contexts), default=None)
-    pools = [n for node in nodes if node.role != "decode" for n in node.pools]
-    decode_pools = [n for node in nodes if node.role != "prefill" for n in node.pools if node.role]
-    window = _over(min(pools), context, _NODES_LOG) if pools else None
-    decode_pool = fault.decode_pool or max(decode_pools, default=None)
-    return replace(fault, window=fault.window or window, context=context, decode_pool=decode_pool)
+    return replace(
+        fault,
+        window=fault.window or _window_of_nodes(nodes, context),
+        context=context,
+        decode_pool=fault.decode_pool or _decode_pool_of(nodes),
+    )
+
+
+def _window_of_nodes(nodes: list[Node], context: int | None) -> Window | None:
+    """Returns the lengths over the smallest pool that a node which reads prompts has stated."""
+    pools = [pool for node in nodes if node.role != "decode" for pool in node.pools]
+    if not pools:
+        return None
+    return replace(_over(min(pools), context, "the pool in the node's log"), is_from_a_node=True)
+
+
+def _decode_pool_of(nodes: list[Node]) -> int | None:
+    """Returns the largest pool of the nodes that state a role other than prefill."""
+    decoding = (node for node in nodes if node.role and node.role != "prefill")
+    return max((pool for node in decoding for pool in node.pools), default=None)
 
 
 def _over(pool: int, context: int | None, source: str) -> Window:
-    """An answer to a prompt over the context is as doubtful as one just under the pool."""
+    """Returns the window from just over a pool up to the context.
+
+    An answer to a prompt over the context is as doubtful as one just under the pool.
+    """
     return Window(pool - MARGIN, pool + 1, context or _NO_END, _NO_END, source)
 
 
 def _from_run(options: AuditOptions) -> Fault:
-    from canary.judge.limits import was_truncated
+    """Returns the fault that the run of --run has found. Other flags overrule its limits."""
     from canary.model import store
     from canary.report.judged import Judged
 
     assert options.run
     run = Judged.of(options.run, store.read(options.run))
-    verdict, window = run.verdict, None
-    if verdict.window:
-        first, last = verdict.window
-        sound = [row.tokens for row in verdict.coverage if row.tokens and row.status == "sound"]
-        read = {answer.tokens for answer in run.judge.run.probes if answer.reading == "read"}
-        # A length that the scan saw refused clears nothing: the log's request was answered.
-        read_above = min((n for n in sound if n > last and n in read), default=_NO_END)
-        # In a fleet, the edge may be that of a sound replica.
-        is_a_fleet = len(verdict.replicas) > 1
-        sound_to = verdict.safe_tokens if is_a_fleet else verdict.safe_tokens or verdict.edge
-        window = Window((sound_to or 0) + 1, first, last, read_above - 1, "the run")
-        pools = (each.tokens for each in verdict.limits if each.limit == "pool" and each.confirmed)
-        pool, context = min(pools, default=_NO_END), options.context or verdict.context
-        if pool < first and read_above == _NO_END:
-            # The fault begins where the pool ends, so it is the pool's, at any length over it.
-            window = _over(pool, context and max(context, last), "the pool that the run confirmed")
+    verdict = run.verdict
+    context = options.context or verdict.context
+    window = _window_of_run(run, context)
     decode_pools = (limit.tokens for limit in verdict.limits if limit.role == "decode")
-    responses = (seen.response for seen in run.history.observations.values())
-    faulty_answers = run.judge.faulty_answers
-    are_lost = (
-        seen.reading == "empty" or was_truncated(run.judge.run, seen) for seen in faulty_answers
-    )
+    response_ids = {seen.response.provider_id for seen in run.history.observations.values()}
     return Fault(
-        window,
-        options.context or verdict.context,
-        options.decode_pool or max(decode_pools, default=None),
-        verdict.model,
-        [replica.name for replica in verdict.replicas if replica.status == "sound"],
-        [replica.name for replica in verdict.replicas if replica.status == "faulty"],
-        sorted({response.provider_id for response in responses if response.provider_id}),
-        harm="leak" if run.leaks or not faulty_answers else "loss" if all(are_lost) else "wrong",
-        strikes_at_any_length=bool(faulty_answers) and not window,
+        window=window,
+        context=context,
+        decode_pool=options.decode_pool or max(decode_pools, default=None),
+        model=verdict.model,
+        sound_replicas=_replicas_that_are("sound", run),
+        faulty_replicas=_replicas_that_are("faulty", run),
+        own_requests=sorted(filter(None, response_ids)),
+        harm=_harm_of(run),
+        strikes_at_any_length=bool(run.judge.faulty_answers) and not window,
     )
+
+
+def _replicas_that_are(status: str, run: "Judged") -> list[str]:
+    return [replica.name for replica in run.verdict.replicas if replica.status == status]
+
+
+def _window_of_run(run: "Judged", context: int | None) -> Window | None:
+    """Returns the lengths that a run found faulty, with the untested ones on each side."""
+    verdict = run.verdict
+    if not verdict.window:
+        return None
+    first, last = verdict.window
+    sound_from = _first_sound_length_over(last, run)
+    pools = (each.tokens for each in verdict.limits if each.limit == "pool" and each.confirmed)
+    pool = min(pools, default=_NO_END)
+    if pool < first and sound_from == _NO_END:
+        # The fault begins where the pool ends, so it is the pool's, at any length over it.
+        return _over(
+            pool, max(context, last) if context else None, "the pool that the run confirmed"
+        )
+    return Window(_sound_up_to(run) + 1, first, last, sound_from - 1, "the run")
+
+
+def _sound_up_to(run: "Judged") -> int:
+    """Returns the length up to which the run found prompts sound, or 0."""
+    verdict = run.verdict
+    if verdict.safe_tokens:
+        return verdict.safe_tokens
+    is_a_fleet = len(verdict.replicas) > 1  # whose edge may be that of a sound replica
+    return 0 if is_a_fleet else (verdict.edge or 0)
+
+
+def _first_sound_length_over(tokens: int, run: "Judged") -> int:
+    """Returns the shortest length over `tokens` that the run saw read and sound, or `_NO_END`.
+
+    A length that the scan saw refused clears nothing: the log's request was answered.
+    """
+    sound = [row.tokens for row in run.verdict.coverage if row.tokens and row.status == "sound"]
+    read = {answer.tokens for answer in run.judge.run.probes if answer.reading == "read"}
+    return min((n for n in sound if n > tokens and n in read), default=_NO_END)
+
+
+def _harm_of(run: "Judged") -> Harm:
+    """Returns what the run's faulty answers did. If it had none, the worst is assumed."""
+    from canary.judge.limits import was_truncated
+
+    faulty = run.judge.faulty_answers
+    if run.leaks or not faulty:
+        return "leak"
+    are_lost = all(seen.reading == "empty" or was_truncated(run.judge.run, seen) for seen in faulty)
+    return "loss" if are_lost else "wrong"

@@ -1,4 +1,8 @@
-"""Opens a log, and gives its records in turn. Nothing is unpacked to disk."""
+"""Opens a log, and gives its records in turn. Nothing is unpacked to disk.
+
+A file's name says nothing. Its first bytes tell gzip and Parquet, and its first lines tell whether
+a container has wrapped it, and whether it is a node's log, JSON Lines, one JSON document or a CSV.
+"""
 
 import csv
 import gzip
@@ -24,39 +28,56 @@ from canary.common.errors import UsageError
 
 Numbered = Iterator[tuple[int, Any]]  # a record that cannot be read is anything but a dict
 
+_Kind = Literal["node", "lines", "document", "table", "empty"]
+
 T = TypeVar("T")
 
-_GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
+_GZIP = b"\x1f\x8b"  # the first bytes of such a file
+_PARQUET = b"PAR1"
 _DELIMITERS = ",;\t|"
-_TITLE_ROWS, _HEADER_CHARS, _FIRST_CHARS = 20, 2**16, 2**20
-_BLOCK_BYTES = 2**18
-_LINES_SAMPLED = 1000
+_TITLE_ROWS = 20  # the lines among which a header, or a first line of JSON, is sought
+_HEADER_CHARS = 2**16  # bounds how much of each of those is tried as a header
+_FIRST_CHARS = 2**20  # bounds how much is read to tell a file's kind
+_BLOCK_BYTES = 2**18  # read at a time, when bytes are only counted
+_LINES_SAMPLED = 1000  # of JSON Lines, for its keys; one that first comes later costs a second try
 _CRI_PREFIX = re.compile(r"\d{4}-\d\d-\d\dT\S{8,30} std(?:out|err) ([FP]) ?")
 _LISTS = ("result", "data")  # where an API's reply keeps its records
 
 
 def logs_among(paths: Iterable[Path]) -> list[Path]:
-    """A folder stands for every file under it that is neither hidden nor an audit's."""
+    """Returns the files that these paths name, each once.
+
+    A folder stands for every file under it that is neither hidden nor an audit's.
+    """
     found = (file for path in paths for file in (_files_under(path) if path.is_dir() else [path]))
     return list({path.resolve(): path for path in found}.values())
 
 
 def _files_under(folder: Path) -> list[Path]:
-    """What cannot be opened, such as a dangling link, is not passed over."""
+    """Returns the logs under a folder, in order, following links.
+
+    What cannot be opened, such as a dangling link, is not passed over.
+    """
 
     def refuse(error: OSError) -> None:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}")
 
-    found, visited = [], set()
+    found: list[Path] = []
+    visited = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(Path(parent).resolve())
-        new = (name for name in folders if Path(parent, name).resolve() not in visited)
-        folders[:] = [name for name in new if not name.startswith(".")]
-        shown = (Path(parent, name) for name in names if not name.startswith("."))
-        found += [path for path in shown if not is_an_audits(path)]
+        folders[:] = [
+            path.name for path in _shown(parent, folders) if path.resolve() not in visited
+        ]
+        found += [path for path in _shown(parent, names) if not is_an_audits(path)]
     if not found:
         raise UsageError(f"{folder} holds no file")
     return sorted(found)
+
+
+def _shown(parent: str, names: list[str]) -> list[Path]:
+    """Returns the paths of the names that are not hidden."""
+    return [Path(parent, name) for name in names if not name.startswith(".")]
 
 
 def is_parquet(path: Path) -> bool:
@@ -64,6 +85,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def _starts_with(path: Path, mark: bytes) -> bool:
+    """Returns whether a file begins with these bytes. Raises UsageError if it cannot be read."""
     try:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is not a file; name the logs themselves")
@@ -81,7 +103,7 @@ class PlainTable(NamedTuple):
     """A file with one record a row or a line."""
 
     names: list[str]  # of its columns, or the keys in its first lines
-    first: dict[str, Any]
+    first: dict[str, Any]  # its first record
     is_gzipped: bool
     header_line: int = 0  # of a CSV
     delimiter: str = ""
@@ -92,16 +114,19 @@ class PlainTable(NamedTuple):
 
 
 class _Opened(NamedTuple):
-    kind: Literal["node", "lines", "document", "table", "empty"]
+    """An open log, and what its first lines have shown."""
+
+    kind: _Kind
     first: list[str]  # its first lines
-    whole: Iterator[str]
-    header: "_Header"
-    is_wrapped: bool
-    lines: "_Lines"
+    whole: Iterator[str]  # all its lines, from the first
+    header: "_Header"  # if it is a CSV
+    is_wrapped: bool  # by Docker or Kubernetes; `first` and `whole` are unwrapped
+    lines: "_Lines"  # the file itself, after `first`
 
 
 @contextmanager
 def _opened(path: Path, named: Iterable[str]) -> Iterator[_Opened]:
+    """Opens a log as text, and works out its kind. `named` are the names that --column gave."""
     with _opener(path)(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
         lines = _Lines(path, file)
         first = list(lines.up_to(_FIRST_CHARS))
@@ -111,26 +136,37 @@ def _opened(path: Path, named: Iterable[str]) -> Iterator[_Opened]:
         if "\0" in opening[:200]:
             raise UsageError(f"{path} is not UTF-8 text; save it as CSV or JSON Lines, in UTF-8")
         whole: Iterator[str] = chain(first, lines)
-        if is_wrapped := bool(first) and _output_of_a_container(first[0]) is not None:
-            whole = _unwrapped(whole)
-            first = list(islice(whole, len(first)))
-            opening, whole = "".join(first).lstrip(), chain(first, whole)
+        is_wrapped = bool(first) and _output_of_a_container(first[0]) is not None
+        if is_wrapped:
+            unwrapped = _unwrapped(whole)
+            first = list(islice(unwrapped, len(first)))
+            whole = chain(first, unwrapped)
         header = _header(first, named)
-        found = _Opened("table" if opening else "empty", first, whole, header, is_wrapped, lines)
-        if is_a_node_log(first) and len(header.known) < len(REQUIRED):
-            yield found._replace(kind="node")
-        elif _is_json_lines(first):
-            yield found._replace(kind="lines")
-        else:
-            yield found._replace(kind="document") if opening[:1] in ("{", "[") else found
+        yield _Opened(_kind_of(first, header), first, whole, header, is_wrapped, lines)
+
+
+def _kind_of(first: list[str], header: "_Header") -> _Kind:
+    """Returns the kind of log that begins with these lines."""
+    if is_a_node_log(first) and len(header.known) < len(REQUIRED):
+        return "node"
+    if _is_json_lines(first):
+        return "lines"
+    opening = "".join(first).lstrip()
+    if opening.startswith(("{", "[")):
+        return "document"
+    return "table" if opening else "empty"
 
 
 def _opener(path: Path) -> Callable[..., Any]:
+    """Returns the function that opens this file: `gzip.open` or `open`."""
     return gzip.open if _starts_with(path, _GZIP) else open
 
 
 def records_in(source: Source, named: Iterable[str]) -> Numbered:
-    """`named` are the names that --column gave. It fills in the source's node and pages."""
+    """Yields each record with its line's number, and fills in the source's node and pages.
+
+    `named` are the names that --column gave. Raises EOFError at the end of a broken archive.
+    """
     with _opened(source.path, named) as file:
         match file.kind:
             case "node":
@@ -147,26 +183,39 @@ def records_in(source: Source, named: Iterable[str]) -> Numbered:
 
 
 def plain_table(path: Path, named: Iterable[str]) -> PlainTable | None:
+    """Returns the layout of a CSV or of JSON Lines, or None for any other log, or a wrapped one."""
     with _opened(path, named) as file:
-        header, is_gzipped = file.header, _starts_with(path, _GZIP)
-        if file.kind == "lines" and not file.is_wrapped:
-            records = [decoded(line) for line in file.first[:_LINES_SAMPLED] if line.strip()]
-            names = dict.fromkeys(key for r in records if isinstance(r, dict) for key in r)
-            is_plain = isinstance(records[0], dict) and len({*map(plain, names)}) == len(names)
-            return PlainTable(list(names), records[0], is_gzipped) if is_plain else None
-        if file.kind == "table" and not file.is_wrapped:
+        is_gzipped = _starts_with(path, _GZIP)
+        if file.is_wrapped:
+            return None
+        if file.kind == "lines":
+            return _plain_json_lines(file.first, is_gzipped)
+        if file.kind == "table":
+            header = file.header
             _, first = next(_table(path, header, _csv_rows(header, iter(file.first))), (0, None))
             if first:
                 return PlainTable(header.names, first, is_gzipped, header.line, header.delimiter)
     return None
 
 
+def _plain_json_lines(first: list[str], is_gzipped: bool) -> PlainTable | None:
+    """Returns their layout, unless the first is no object or two keys have one plain name."""
+    records = [decoded(line) for line in first[:_LINES_SAMPLED] if line.strip()]
+    names = dict.fromkeys(key for each in records if isinstance(each, dict) for key in each)
+    is_plain = isinstance(records[0], dict) and len(set(map(plain, names))) == len(names)
+    return PlainTable(list(names), records[0], is_gzipped) if is_plain else None
+
+
 def records_at(source: Source, named: Iterable[str], places: list[int], total: int) -> Numbered:
-    """Only these records of a plain table. Raises Miscounted unless it has `total` in all."""
+    """Yields only the records at these places of a plain table.
+
+    Raises Miscounted unless it has `total` records in all.
+    """
     with _opened(source.path, named) as file:
         is_csv = file.kind == "table"
-        if not places and _count(source.path, b"\n") == total + file.header.line * is_csv:
-            return
+        header_lines = file.header.line if is_csv else 0
+        if not places and _count(source.path, b"\n") == header_lines + total:
+            return  # a count of the lines agrees, which is far quicker than parsing them
         if is_csv:
             rows = _csv_rows(file.header, file.whole)
             yield from _table(source.path, file.header, _picked(rows, places, total))
@@ -177,6 +226,7 @@ def records_at(source: Source, named: Iterable[str], places: list[int], total: i
 
 
 def _picked(records: Iterator[T], places: list[int], total: int) -> Iterator[T]:
+    """Yields the records at these ascending places. Raises Miscounted unless there are `total`."""
     after = -1
     for place in places:
         if (record := next(islice(records, place - after - 1, None), None)) is None:
@@ -188,29 +238,41 @@ def _picked(records: Iterator[T], places: list[int], total: int) -> Iterator[T]:
 
 
 def has_the_same_keys_throughout(path: Path, lines: int) -> bool:
-    """Of JSON Lines, by a count that is far quicker than parsing."""
+    """Returns whether JSON Lines has as many colons as if each line were like the first.
+
+    That count is far quicker than parsing.
+    """
     with _opener(path)(path, "rb") as file:
         in_the_first: int = file.readline(caps.LOG_LINE_CHARS).count(b":")
     return _count(path, b":") == lines * in_the_first
 
 
 def _count(path: Path, byte: bytes) -> int | None:
-    """As if the file ended in a line break. None for a broken archive."""
-    count, block = 0, b"\n"
+    """Returns how often a byte occurs in a file, or None for a broken archive.
+
+    It counts as if the file ended in a line break.
+    """
+    count = 0
+    block = b"\n"
     try:
         with _opener(path)(path, "rb") as file:
             for block in iter(partial(file.read, _BLOCK_BYTES), b""):
                 count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(byte)))
     except (EOFError, OSError, zlib.error):
         return None
-    return count + (byte == b"\n" and not block.endswith(byte))
+    lacks_the_last_break = byte == b"\n" and not block.endswith(byte)
+    return count + 1 if lacks_the_last_break else count
 
 
 class _Lines:
-    """Keeps what came before the damage in a broken archive."""
+    """A file's lines.
+
+    In a broken archive it gives those before the damage, and sets `broke_off`.
+    """
 
     def __init__(self, path: Path, file: TextIO) -> None:
-        self._path, self._next = path, partial(file.readline, caps.LOG_LINE_CHARS)
+        self._path = path
+        self._next = partial(file.readline, caps.LOG_LINE_CHARS)
         self.broke_off = False
 
     def __iter__(self) -> Iterator[str]:
@@ -223,6 +285,7 @@ class _Lines:
             self.broke_off = True
 
     def up_to(self, chars: int) -> Iterator[str]:
+        """Yields whole lines until they have at least so many characters."""
         for line in self:
             yield line
             if (chars := chars - len(line)) <= 0:
@@ -230,7 +293,10 @@ class _Lines:
 
 
 def _output_of_a_container(line: str) -> str | None:
-    """Docker wraps each piece of output in JSON. Kubernetes gives it a prefix, P if more follow."""
+    """Returns the output that a line of a container's log wraps, or None for any other line.
+
+    Docker wraps each piece of output in JSON. Kubernetes gives it a prefix, P if more follow.
+    """
     if prefix := _CRI_PREFIX.match(line):
         piece = line[prefix.end() :]
         return piece.rstrip("\r\n") if prefix[1] == "P" else piece
@@ -240,7 +306,7 @@ def _output_of_a_container(line: str) -> str | None:
 
 
 def _unwrapped(lines: Iterable[str]) -> Iterator[str]:
-    """A long line comes in several pieces."""
+    """Yields the lines that a container wrote. Its log has a long one in several pieces."""
     pieces: list[str] = []
     for line in lines:
         piece = _output_of_a_container(line)
@@ -248,7 +314,8 @@ def _unwrapped(lines: Iterable[str]) -> Iterator[str]:
         if pieces[-1].endswith("\n"):
             yield "".join(pieces)
             pieces = []
-    yield from ["".join(pieces)] if pieces else ()
+    if pieces:
+        yield "".join(pieces)
 
 
 def _too_large(path: Path) -> UsageError:
@@ -256,7 +323,10 @@ def _too_large(path: Path) -> UsageError:
 
 
 def _is_json_lines(first: list[str]) -> bool:
-    """A line of an indented document can be valid JSON too, but it does not begin its line."""
+    """Returns whether one of the first lines is a whole JSON object or list.
+
+    A line of an indented document can be valid JSON too, but it does not begin its line.
+    """
     lines = [line for line in first if line.strip()][:_TITLE_ROWS]
     is_a_list = bool(lines) and lines[0].strip() == "["
     whole = (line for line in lines if line[0] in "{[" or line is lines[0])
@@ -264,24 +334,31 @@ def _is_json_lines(first: list[str]) -> bool:
 
 
 def _filled(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Returns the lines that are not blank, each with its number."""
     return ((number, line) for number, line in enumerate(lines, 1) if not line.isspace())
 
 
 def _json_lines(source: Source, lines: Iterable[tuple[int, str]]) -> Numbered:
+    """Yields the records of each line, with that line's number."""
     for number, line in lines:
-        yield from ((number, record) for record in _listed(source, decoded(line)))
+        yield from ((number, record) for record in _records_of(source, decoded(line)))
 
 
 def _document(source: Source, text: str) -> Numbered:
+    """Returns the records of a file that is one JSON document, numbered from 1."""
     path = source.path
     if len(text) >= caps.LOG_LINE_CHARS:
         raise _too_large(path)
     if (document := decoded(text)) is text:
         raise UsageError(f"{path} begins like JSON, but is neither one document nor JSON Lines")
-    return enumerate(_listed(source, document), 1)
+    return enumerate(_records_of(source, document), 1)
 
 
-def _listed(source: Source, value: Any) -> list[Any]:
+def _records_of(source: Source, value: Any) -> list[Any]:
+    """Returns the records in a JSON value: a list, a page of an API's reply, or one record.
+
+    A page is noted in `source`.
+    """
     if isinstance(value, dict) and not Record(value).has(*FIELDS["time"], *FIELDS["prompt_tokens"]):
         rows = next((value[name] for name in _LISTS if isinstance(value.get(name), list)), None)
         if rows is not None:
@@ -291,6 +368,7 @@ def _listed(source: Source, value: Any) -> list[Any]:
 
 
 def _page(reply: Record, rows: list[Any]) -> Page:
+    """Returns what an API's reply says of its place among the pages."""
     about = [reply, *map(reply.part, ("result_info", "meta", "pagination"))]
 
     def stated(*names: str) -> Any:
@@ -305,14 +383,16 @@ def _page(reply: Record, rows: list[Any]) -> Page:
 
 
 class _Header(NamedTuple):
+    """A line that may be a CSV's header, as one delimiter splits it."""
+
     line: int
     delimiter: str
     names: list[str]
-    known: list[str]
+    known: list[str]  # the plain names of those that name a field
 
 
 def _header(first: list[str], named: Iterable[str]) -> _Header:
-    """The row, and the delimiter, that give the most known names."""
+    """Returns the row, and the delimiter, that give the most known names."""
     known = {plain(name) for name in chain(named, *FIELDS.values())}
     candidates = [_Header(0, ",", [], [])]
     for number, line in enumerate(first[:_TITLE_ROWS], 1):
@@ -329,9 +409,10 @@ def _header(first: list[str], named: Iterable[str]) -> _Header:
 
 
 def _csv_rows(header: _Header, lines: Iterator[str]) -> Iterator[tuple[int, int, list[str]]]:
-    """Each with its first line and its last."""
+    """Yields each row after the header, with the numbers of its first line and its last."""
     csv.field_size_limit(caps.LOG_LINE_CHARS)
-    body, ended = islice(lines, header.line, None), header.line
+    body = islice(lines, header.line, None)
+    ended = header.line
     rows = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     while True:
         try:
@@ -340,18 +421,22 @@ def _csv_rows(header: _Header, lines: Iterator[str]) -> Iterator[tuple[int, int,
             return
         except csv.Error:
             row = ["a quote was left open"]
-        began, ended = ended + 1, header.line + rows.line_num
+        began = ended + 1
+        ended = header.line + rows.line_num
         if row:
             yield began, ended, row
 
 
 def _table(path: Path, header: _Header, rows: Iterator[tuple[int, int, list[str]]]) -> Numbered:
+    """Yields a CSV's rows as records, and None for each line of a row of the wrong width.
+
+    It leaves out blank rows, and any repeat of the header.
+    """
     names = header.names
     if len(names) < len(REQUIRED):
         yield 1, {}
         return
-    if twice := next((name for name in header.known if header.known.count(name) > 1), None):
-        raise UsageError(f"{path} has two columns named {twice}; rename one")
+    _refuse_repeated_names(path, header)
     fewest = max(number for number, name in enumerate(names, 1) if name.strip())
     for began, ended, row in rows:
         if row == names or not any(map(str.strip, row)):
@@ -361,3 +446,9 @@ def _table(path: Path, header: _Header, rows: Iterator[tuple[int, int, list[str]
             yield began, dict(zip(names, row, strict=False))
         else:
             yield from ((number, None) for number in range(began, ended + 1))
+
+
+def _refuse_repeated_names(path: Path, header: _Header) -> None:
+    """Raises UsageError if two columns have the same known name."""
+    if twice := next((name for name in header.known if header.known.count(name) > 1), None):
+        raise UsageError(f"{path} has two columns named {twice}; rename one")

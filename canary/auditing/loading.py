@@ -1,4 +1,9 @@
-"""Reads every log into `logged_requests`: one row for each request, however many tell of it."""
+"""Reads every log into `logged_requests`: one row for each request, however many tell of it.
+
+Each file goes to the fastest reader that can take it. Then the halves of a split engine's requests
+are paired by their room, which is SGLang's name for the id that prefill and decode share. Last, the
+rows that several logs have of one request are joined by its id.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,6 +21,7 @@ from canary.auditing.request import COLUMNS
 from canary.auditing.source import Source
 from canary.common.model_names import same_model
 
+# Further columns, which only a node's own log fills.
 _OF_A_NODE = {"room": "TEXT", "is_prefill": "BOOLEAN", "rejected_tokens": "BIGINT"}
 _MOST_SET_APART = 100_000  # ids; with more, all the requests are joined
 
@@ -96,18 +102,11 @@ FROM joined UNION ALL BY NAME SELECT {columns} FROM parts WHERE NOT ({is_repeate
 def load(
     database: Database, paths: Sequence[Path], fault: Fault, options: AuditOptions
 ) -> list[Source]:
+    """Makes the view `logged_requests`, and returns what came of reading each file."""
     nodes: defaultdict[str, Node] = defaultdict(Node)  # only its first file says what a node is
-    sources = [Source(path, node=nodes[node_name(path)]) for path in paths]
     loader = _Loader(database, options)
-    for number, source in enumerate(sources):
-        if files.is_parquet(source.path):
-            loader.read_parquet(source, number)
-        elif not loader.read_in_bulk(source, number):
-            source = sources[number] = Source(source.path, node=source.node)
-            loader.add(source, number, files.records_in(source, options.column.values()))
-    for field in options.column.keys() - {f for each in sources for f in each.columns_found}:
-        if any(source.requests for source in sources):
-            raise no_column(sources[0], [field], options)
+    sources = [loader.read(path, nodes[node_name(path)], n) for n, path in enumerate(paths)]
+    _refuse_absent_columns(sources, options)
     loader.finish()
     if len(paths) == 1 and loader.in_place and files.is_parquet(paths[0]):
         database.execute(f"CREATE VIEW logged_requests AS {loader.in_place[0]}")
@@ -116,39 +115,61 @@ def load(
     return sources
 
 
+def _refuse_absent_columns(sources: list[Source], options: AuditOptions) -> None:
+    """Raises UsageError if the logs have requests, and none has a column that --column named."""
+    absent = options.column.keys() - {field for each in sources for field in each.columns_found}
+    if absent and any(source.requests for source in sources):
+        raise no_column(sources[0], [absent.pop()], options)
+
+
 class _Loader:
-    """Rows that Python has read go into the table `logged`. Others are queried where they lie."""
+    """Reads files. What Python reads goes into `logged`, and the rest is queried where it lies."""
 
     def __init__(self, database: Database, options: AuditOptions) -> None:
-        self._database, self._options = database, options
+        self._database = database
+        self._options = options
         kinds = COLUMNS | _OF_A_NODE
         columns = {name: kinds[name] for name in Row._fields} | {"file": "INTEGER"}
         self._logged = Appender(database, "logged", columns)
         self._fingerprints = Fingerprints(database) if options.read_text else None
         self.in_place: dict[int, str] = {}  # queries, by the number of the file
 
-    def add(
+    def read(self, path: Path, node: Node, number: int) -> Source:
+        """Reads one file with the fastest reader that can take it, and returns what came of it."""
+        source = Source(path, node=node)
+        if files.is_parquet(path):
+            self._read_parquet(source, number)
+        elif not self._read_in_bulk(source, number):
+            source = Source(path, node=node)  # without what the failed try had noted
+            self._add(source, number, files.records_in(source, self._options.column.values()))
+        return source
+
+    def _add(
         self, source: Source, number: int, records: files.Numbered, chosen: Format | None = None
     ) -> None:
+        """Reads records in Python, and adds their rows and any fingerprints of their text."""
         for row, request in rows_of(source, records, self._options, chosen):
             self._logged.add([(*row, number)])
             if self._fingerprints and row.request_id:
                 self._fingerprints.add(row.request_id, request.prompt, request.response)
 
-    def read_parquet(self, source: Source, number: int) -> None:
+    def _read_parquet(self, source: Source, number: int) -> None:
+        """Leaves a Parquet file where it lies if SQL can read it, and else reads it in Python."""
         if query := parquet.query_for(self._database, source, self._options):
             self.in_place[number] = query
         else:
-            self.add(source, number, parquet.records_in(source))
+            self._add(source, number, parquet.records_in(source))
 
-    def read_in_bulk(self, source: Source, number: int) -> bool:
-        """Returns whether that could be done."""
-        database, named = self._database, self._options.column.values()
-        table, store = files.plain_table(source.path, named), scratch_file(database, number)
+    def _read_in_bulk(self, source: Source, number: int) -> bool:
+        """Has DuckDB read a plain table, and Python its unusual rows. Returns whether it could."""
+        database = self._database
+        named = self._options.column.values()
+        table = files.plain_table(source.path, named)
+        store = scratch_file(database, number)
         if not table or not (read := bulk.read(database, source, table, self._options, store)):
             return False
         try:
-            self.add(
+            self._add(
                 source, number, files.records_at(source, named, read.unusual, read.records), TABLE
             )
         except files.Miscounted:
@@ -159,21 +180,29 @@ class _Loader:
         return True
 
     def finish(self) -> None:
+        """Writes the rows that are still waiting."""
         self._logged.flush()
         if self._fingerprints:
             self._fingerprints.flush()
 
 
 def _join(database: Database, in_place: dict[int, str], fault: Fault, model: str | None) -> None:
-    """Joining takes a sort, so a request whose id comes only once is spared it."""
+    """Makes `logged_requests` from all the files' rows, with one row for each request.
+
+    Joining takes a sort, so a request whose id comes only once is spared it.
+    """
     database.execute(_PAIRS)
     columns = ", ".join(COLUMNS)
     queries = (f"SELECT *, {number} AS file FROM ({query})" for number, query in in_place.items())
     others = " UNION ALL ".join([f"SELECT {columns}, file FROM paired", *queries])
     database.execute(_PARTS.format(others=others, columns=columns))
     [repeated] = one_row(database, "SELECT count(*) FROM repeated")
-    is_repeated = "hash(request_id) IN (FROM repeated)" if repeated else "FALSE"
-    is_repeated = "TRUE" if repeated > _MOST_SET_APART else is_repeated
+    if repeated > _MOST_SET_APART:
+        is_repeated = "TRUE"
+    elif repeated:
+        is_repeated = "hash(request_id) IN (FROM repeated)"
+    else:
+        is_repeated = "FALSE"
     named = "SELECT DISTINCT model FROM parts WHERE model IS NOT NULL"
     logged = database.execute(named).fetchall() if model and repeated else []
     names = {

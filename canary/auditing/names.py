@@ -14,12 +14,15 @@ _MOST_MODELS = 1000  # whose names are compared with each other
 
 @dataclass(frozen=True)
 class Names:
+    """The models and replicas that the fault bears on, as the logs spell them."""
+
     models: list[str] = field(default_factory=list)  # those in doubt; empty for all
     aliases: dict[str, str] = field(default_factory=dict)  # for one name of a model, its first
     faulty_replicas: list[str] = field(default_factory=list)  # empty if any may be
 
 
 def names_in(database: Database, fault: Fault, options: AuditOptions) -> Names:
+    """Returns the names that the logs have for the models and replicas in doubt."""
     query = "SELECT DISTINCT model FROM logged_requests WHERE model IS NOT NULL ORDER BY 1"
     logged = [name for [name] in database.execute(query).fetchall()]
     compared = logged[:_MOST_MODELS]
@@ -29,21 +32,31 @@ def names_in(database: Database, fault: Fault, options: AuditOptions) -> Names:
 
 
 def _in_doubt(logged: list[str], fault: Fault, options: AuditOptions) -> list[str]:
+    """Returns the logs' names for the model of --model or of the run; with none, all are in doubt.
+
+    Raises UsageError if the logs lack that model, since nothing would then be found.
+    """
     asked = options.model or fault.model
-    matching = [name for name in logged if asked and same_model(asked, name)]
-    if options.model and not matching:
+    if not asked:
+        return []
+    if matching := [name for name in logged if same_model(asked, name)]:
+        return matching
+    if options.model:
         have = f"they have {listed(logged)}" if logged else "name it with --column model=NAME"
         raise UsageError(f"these logs have no model {asked!r:.80}; {have}")
-    if asked and logged and not matching:
+    if logged:
         raise UsageError(
             f"the run tested {asked!r:.80}, and these logs have {listed(logged)}; if one of those "
             "is the same model, pass it as --model"
         )
-    return matching
+    return []
 
 
 def _faulty_replicas(database: Database, fault: Fault) -> list[str]:
-    """If the logs call the replicas something else, nothing says which of them was faulty."""
+    """Returns the run's faulty replicas, or none if the logs have no name that the run had.
+
+    If the logs call the replicas something else, nothing says which of them was faulty.
+    """
     if not fault.faulty_replicas:
         return []
     logged = database.execute("SELECT DISTINCT replica FROM logged_requests").fetchall()

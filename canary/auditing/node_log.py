@@ -22,22 +22,26 @@ _REJECTION = re.compile(
 _ID = re.compile(r"""\brid(?:": "|=\[?')([^"']{1,256})""")
 _NOT_A_CUSTOMERS = re.compile(r"""rid(?:": "|=')HEALTH_CHECK|bootstrap_host\W{1,5}2\.2\.2\.2""")
 _REFUSAL = re.compile(r'INFO: .{0,100}"POST [^"]{0,200}" 4\d\d')
+# A refusal this soon after a request is taken to be that request's. Stamps are in whole seconds.
 _AT_ONCE = timedelta(seconds=1)
 _ROLE = re.compile(r"disaggregation_mode'?[=:] ?'(\w+)'")
 _ROTATION = re.compile(r"(?:[-_.]\d{4}-?\d\d-?\d\d[-_T\d]*)?(?:\.(?:log|jsonl?|txt|out|gz)\b.*)?$")
 _FIGURES = r"'(\w+_tokens|\w+_ts|first_token_latency)': ([\d.]+)"
 
-MARGIN = 6  # SGLang rejects a prompt from this many tokens under its pool
+MARGIN = 6  # tokens; SGLang rejects a prompt from this many under its pool
 
 
 def is_a_node_log(lines: Iterable[str]) -> bool:
-    """A collector may put its own prefix before each line, but not inside a JSON string."""
+    """Returns whether any of these lines is one that an SGLang node writes.
+
+    A collector may put its own prefix before each line, but not inside a JSON string.
+    """
     found = (_OF_A_NODE.search(line[:400]) for line in lines)
     return any(match and '"' not in match.string[: match.start()] for match in found)
 
 
 def node_name(path: Path) -> str:
-    """The same for each file into which one node's log was rotated."""
+    """Returns a name that is the same for each file into which one node's log was rotated."""
     return str(path.with_name(_ROTATION.sub("", path.name, count=1) or path.name))
 
 
@@ -53,8 +57,12 @@ class Node:
     _latest: tuple[str, datetime] | None = None  # the id of the last one received, and when
 
     def requests_in(self, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
-        """Each finished request with its line's number. One that is broken stays a string."""
+        """Yields each finished request with its line's number, and notes what else the node says.
+
+        One that is broken stays a string.
+        """
         for number, line in enumerate(lines, 1):
+            # A line may hold a whole prompt, so most patterns are tried only on its beginning.
             if not (match := _MESSAGE.search(line[:800])):
                 if "meta_info" in line:  # a finished request that has lost its beginning
                     yield number, line
@@ -78,11 +86,15 @@ class Node:
                 self.pools.add(int(rejection[2]) + MARGIN)
 
     def _note_a_refusal(self, stamp: str) -> None:
-        """The web server's line has no id. A node refuses a request as soon as it has it."""
+        """Takes the last request that was received as ended, if this 4xx came right after it.
+
+        The web server's line has no id. A node refuses a request as soon as it has it.
+        """
         if self._latest and datetime.fromisoformat(stamp) - self._latest[1] <= _AT_ONCE:
             self.unfinished.discard(self._latest[0])
 
     def _note_its_start(self, stamp: str, line: str) -> None:
+        """Notes a customer's request as unfinished, until a later line ends it."""
         found = _ID.search(line)
         if found and not _NOT_A_CUSTOMERS.search(line):
             self.unfinished.add(found[1])
@@ -90,7 +102,10 @@ class Node:
 
 
 def _as_an_event(stamp: str, line: str) -> dict[str, Any] | str:
-    """The text format. A prompt comes before these fields, so the last match is the real one."""
+    """Returns a "Finish:" line as the JSON format's event, or as it is if it was cut off.
+
+    A prompt comes before these fields, so the last match is the real one.
+    """
 
     def last(pattern: str, part: str) -> str | None:
         return next(reversed(re.findall(pattern, part)), None)

@@ -15,10 +15,16 @@ from canary.config.units import Size, Tokens
 
 
 def _columns(value: object) -> object:
+    """Returns what --column gave, as a column's name for each field.
+
+    Raises ValueError for a slip.
+    """
     pairs = [value] if isinstance(value, str) else value
     if isinstance(pairs, list | tuple):
         pairs = _by_field(pairs)
-    for field, name in pairs.items() if isinstance(pairs, dict) else ():
+    if not isinstance(pairs, dict):
+        return pairs  # pydantic refuses it
+    for field, name in pairs.items():
         if not name:
             raise ValueError("write it as FIELD=NAME, as in prompt_tokens=tokens_in")
         if field not in FIELDS:
@@ -27,6 +33,7 @@ def _columns(value: object) -> object:
 
 
 def _by_field(pairs: Iterable[object]) -> dict[str, str]:
+    """Returns a dictionary of FIELD=NAME pairs. Raises ValueError if a field has two names."""
     names: dict[str, str] = {}
     for field, _, name in (str(pair).partition("=") for pair in pairs):
         if names.setdefault(field.strip(), name.strip()) != name.strip():
@@ -35,9 +42,11 @@ def _by_field(pairs: Iterable[object]) -> dict[str, str]:
 
 
 def _moment(value: object) -> datetime | date:
+    """Parses --since or --until, as a time or else as a whole day."""
     text = str(value).strip()
+    has_a_time = len(text) > len("2026-08-01")
     try:
-        return datetime.fromisoformat(text) if text[10:] else date.fromisoformat(text)
+        return datetime.fromisoformat(text) if has_a_time else date.fromisoformat(text)
     except ValueError:
         raise ValueError(
             f"{text!r:.40} is not a time; write 2026-08-01 or 2026-08-01T14:30Z"
@@ -48,6 +57,8 @@ Moment = Annotated[datetime | date, BeforeValidator(_moment)]
 
 
 class AuditOptions(Settings):
+    """The flags of `canary audit`."""
+
     run: Path | None = None
     pool: Tokens | None = None
     context: Tokens | None = None
@@ -61,6 +72,7 @@ class AuditOptions(Settings):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
+        """Refuses flags that contradict each other."""
         if self.run and self.pool:
             raise ValueError("--run and --pool both give the faulty window; pass one")
         start, end = self.period
@@ -70,14 +82,16 @@ class AuditOptions(Settings):
 
     @property
     def zone(self) -> tzinfo:
+        """The zone of any time that names none."""
         return self.timezone or UTC
 
     @property
     def period(self) -> tuple[datetime | None, datetime | None]:
-        """In UTC, with both ends included. A date stands for its whole day."""
+        """--since and --until in UTC, with both ends included. A date stands for its whole day."""
         return self._in_utc(self.since, time.min), self._in_utc(self.until, time.max)
 
     def _in_utc(self, moment: datetime | date | None, time_of_day: time) -> datetime | None:
+        """Returns the moment in UTC, with no zone attached. A date is given `time_of_day`."""
         if moment is None:
             return None
         exact = moment if isinstance(moment, datetime) else datetime.combine(moment, time_of_day)

@@ -6,9 +6,13 @@ from canary.auditing.database import Database
 from canary.auditing.fault import Fault
 from canary.common.text import counted
 
-_FEWEST, _IN_AN_HOUR = 5, 20
-_MOST_CALLERS = 20
+_FEWEST = 5  # affected requests; fewer make no pattern
+_IN_AN_HOUR = 20  # affected requests, from which their rate alone stands out
+_JUST_OVER = 1.05  # times the shortest faulty length, where a search for it would end up
+_MOST_CALLERS = 20  # bounds the summary
 
+# For each caller: its affected requests, those just over the window's start, the most of one
+# length, and the most in one hour.
 _CALLERS = """
 WITH own AS (FROM affected WHERE NOT own AND customer IS NOT NULL)
 SELECT customer, count(*) AS total, count(*) FILTER (prompt_tokens <= {just_over}),
@@ -21,8 +25,8 @@ FROM own GROUP BY customer HAVING total >= {fewest} ORDER BY total DESC, custome
 
 
 def callers(database: Database, fault: Fault) -> dict[str, str]:
-    """Each caller that stands out, with the reason. A pattern is a lead, and no proof of intent."""
-    just_over = 1.05 * fault.window.first if fault.window else 0
+    """Returns each caller that stands out, with the reason. That is no proof of intent."""
+    just_over = _JUST_OVER * fault.window.first if fault.window else 0
     rows = database.execute(_CALLERS.format(just_over=just_over, fewest=_FEWEST)).fetchall()
     found = [
         (name, f"Of {counted(total, 'affected request')}, {' and '.join(signs)}.")
@@ -33,6 +37,7 @@ def callers(database: Database, fault: Fault) -> dict[str, str]:
 
 
 def _signs(total: int, just_over: int, of_one_length: int, in_an_hour: int) -> Iterator[str]:
+    """Yields a clause for each way in which one caller's counts stand out."""
     if just_over >= max(_FEWEST, total / 2):
         yield f"{just_over:,} were within 5% of the shortest faulty length"
     if of_one_length >= max(_FEWEST, total / 2):
@@ -42,6 +47,6 @@ def _signs(total: int, just_over: int, of_one_length: int, in_an_hour: int) -> I
 
 
 def own_probes(database: Database) -> dict[str, int]:
-    """By caller."""
+    """Returns, by caller, how many affected requests were the run's own probes."""
     query = "SELECT coalesce(customer, ''), count(*) FROM affected WHERE own GROUP BY 1 ORDER BY 1"
     return dict(database.execute(query).fetchall())

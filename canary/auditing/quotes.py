@@ -1,5 +1,9 @@
 """Proof from the text: a response quotes words that only another customer had sent.
 
+A *run* is four words in a row, not counting the commonest. Each prompt's runs go into `sent`. Each
+response's go into `said`, apart from what echoes its own prompt. A run that is in both, from two
+customers, is a match, and a match with a second sign is proof.
+
 Text is reduced to salted hashes as it is read, and the salt is never written down.
 """
 
@@ -14,7 +18,7 @@ from canary.auditing.record import decoded
 
 _RUN = 4  # words, not counting the commonest
 _RUNS_WITH_NO_OTHER_SIGN = 5  # so eight words
-_SURE = 1e-6
+_SURE = 1e-6  # the chance under which it is no accident that only the longest prompts have matches
 _COMMONEST = frozenset(
     """
     a about after all also am an and any are as at be because been before but by can could did do
@@ -34,6 +38,8 @@ _UNSEEN_FIELDS = ("previous_response_id", "image_url", "file_id", "file_data", "
 
 
 class Fingerprints:
+    """Fills the tables `sent` and `said` with hashes of runs, and `readable` with requests' ids."""
+
     def __init__(self, database: Database) -> None:
         columns = {"request_id": "TEXT", "run": "BIGINT"}
         self._sent = Appender(database, "sent", columns)
@@ -42,6 +48,7 @@ class Fingerprints:
         self._salt = secrets.token_hex()
 
     def add(self, request_id: str, prompt: object, response: object) -> None:
+        """Adds the runs of a request's prompt and, if the log has all of that, of its response."""
         parts = list(_prompt_parts(prompt))
         turns = [(role, _words(text)) for role, text in parts]
         # An earlier answer that is sent back is the model's text, not the customer's.
@@ -60,6 +67,7 @@ class Fingerprints:
         self._said.add([(request_id, run) for run in said])
 
     def _runs(self, words: list[str]) -> Iterator[int]:
+        """Returns the salted hash of each run of these words that could prove something."""
         runs = (words[start : start + _RUN] for start in range(len(words) - _RUN + 1))
         return (hash(" ".join([self._salt, *run])) for run in runs if _is_telling(run))
 
@@ -69,22 +77,30 @@ class Fingerprints:
 
 
 def _words(text: str) -> list[str]:
+    """Returns a text's words in lower case, without the commonest."""
     return [word for word in re.findall(r"[^\W_]+", text.lower()) if word not in _COMMONEST]
 
 
 def _is_telling(run: list[str]) -> bool:
-    """Any model can count, or list the alphabet."""
+    """Returns whether the words all differ, and at most one is very short.
+
+    Any model can count, or list the alphabet.
+    """
     return len(set(run)) == _RUN and sum(len(word) > 2 for word in run) >= _RUN - 1
 
 
 def _stretches_without(words: list[str], own: set[tuple[str, str]]) -> Iterator[list[str]]:
-    """Leaves out each two words in a row that the response's own prompt has too."""
+    """Yields the stretches that are left once each pair of words in `own` is taken out."""
     echoed = {at + n for at, pair in enumerate(pairwise(words)) if pair in own for n in (0, 1)}
     for after, before in pairwise([-1, *sorted(echoed), len(words)]):
         yield words[after + 1 : before]
 
 
 def _prompt_parts(value: object, role: object = None) -> Iterator[tuple[object, str]]:
+    """Yields each text and key in a prompt of any shape, with the role that it stands under.
+
+    A field that points to something which the log lacks, such as an image, gives "[truncated]".
+    """
     match decoded(value):
         case str(text):
             yield role, text
@@ -101,6 +117,7 @@ def _prompt_parts(value: object, role: object = None) -> Iterator[tuple[object, 
 
 
 def _response_parts(value: object) -> Iterator[str]:
+    """Yields each text that the model wrote, in a response of any usual shape."""
     match value:
         case str(text):
             yield text
@@ -177,4 +194,5 @@ def prove(database: Database, *, has_a_window: bool) -> None:
 
 
 def prove_nothing(database: Database) -> None:
+    """Makes `quotes` empty, for an audit that reads no text."""
     database.execute("CREATE TABLE quotes (request_id TEXT, owner TEXT, source TEXT)")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from canary.auditing import cached, values
 from canary.auditing.files import Numbered
-from canary.auditing.formats import FORMATS, SGLANG, TABLE, Format
+from canary.auditing.formats import SGLANG, TABLE, Format, format_of
 from canary.auditing.node_log import node_name
 from canary.auditing.options import AuditOptions
 from canary.auditing.record import Record, plain
@@ -16,12 +16,17 @@ from canary.auditing.source import Source
 from canary.common.errors import UsageError
 from canary.common.text import listed
 
-_TRIES_TO_RECOGNISE = 100  # records
+_TRIES_TO_RECOGNISE = 100  # records; bounds the search for one that has the needed fields
 _MOST_UNPLACED = 8  # columns of one file that are named
 _NAME_OF_A_COLUMN = re.compile(r"[A-Za-z_][\w.-]{0,30}( \w{1,15}){0,2}")
 
 
 class Row(NamedTuple):
+    """One request, as the table `logged` has it.
+
+    `request.COLUMNS` and `Logged` explain the fields.
+    """
+
     time: datetime
     request_id: str | None
     customer: str | None
@@ -42,8 +47,14 @@ class Row(NamedTuple):
 def rows_of(
     source: Source, records: Numbered, options: AuditOptions, chosen: Format | None = None
 ) -> Iterator[tuple[Row, Logged]]:
-    """Unless a format is chosen, the first record decides it."""
-    clock, lacking, found = values.Clock(options.zone), [], []
+    """Yields each request's row, with its values as they were logged, and fills in `source`.
+
+    Unless a format is chosen, the first record that has the needed fields decides it. Raises
+    UsageError if none has.
+    """
+    clock = values.Clock(options.zone)
+    lacking: list[str] = []  # the fields that the last record to be tried did not have
+    found: list[str] = []  # the names that it had instead
     known = known_names(options)
     try:
         for line, fields in records:
@@ -52,16 +63,15 @@ def rows_of(
                 continue
             record = Record(fields)
             if not chosen:
-                likely = next(each for each in FORMATS if each.recognises(record))
+                likely = format_of(record)
                 if likely is TABLE and (lacking := missing_fields(record, options)):
                     source.lose(line, f"it has no {lacking[0]}")
                     found = list(fields)
                     if source.unreadable.total() >= _TRIES_TO_RECOGNISE:
                         break
                     continue
-                chosen, source.format = likely, likely.name
-                has_status = "status" in options.column or record.has(*FIELDS["status"])
-                source.lacks_status = chosen is TABLE and not has_status
+                chosen = likely
+                _note_the_format(source, chosen, record, options)
             if chosen is TABLE and len(source.unplaced) < _MOST_UNPLACED:
                 source.unplaced.update(cached.unplaced_counts(fields, known))
             yield from _rows_in(source, line, record, chosen, options, clock)
@@ -72,7 +82,15 @@ def rows_of(
     source.lacked_a_zone |= clock.lacked_a_zone
 
 
+def _note_the_format(source: Source, chosen: Format, first: Record, options: AuditOptions) -> None:
+    """Notes a file's format in `source`, and whether it is a table with no status."""
+    has_status = "status" in options.column or first.has(*FIELDS["status"])
+    source.format = chosen.name
+    source.lacks_status = chosen is TABLE and not has_status
+
+
 def missing_fields(record: Record, options: AuditOptions) -> list[str]:
+    """Returns the required fields that a table's record has no column for."""
     return [field for field in REQUIRED if not record.has(*names_of(field, options))]
 
 
@@ -105,7 +123,10 @@ def _add_cached_counts(logged: Logged, row: Record, options: AuditOptions) -> No
 def no_column(
     source: Source, fields: Sequence[str], options: AuditOptions, found: Sequence[str] = ()
 ) -> UsageError:
-    """Where a file has no header, its first row is a customer's data, and is not shown."""
+    """Returns the error for a file that lacks these fields. `found` are the names that it has.
+
+    Where a file has no header, its first row is a customer's data, and is not shown.
+    """
     names = [names_of(field, options)[0] for field in fields]
     is_a_header = found and all(_NAME_OF_A_COLUMN.fullmatch(name.strip()) for name in found)
     has = f", only {listed(found, most=20)}" if is_a_header else ""
@@ -123,6 +144,10 @@ def _rows_in(
     options: AuditOptions,
     clock: values.Clock,
 ) -> Iterator[tuple[Row, Logged]]:
+    """Yields the row of each request in one line or document, and counts those that are lost.
+
+    Raises UsageError for a value that has two readings.
+    """
     try:
         read = [(record, format.read(record)) for record in format.unwrap(whole)]
     except (TypeError, AttributeError, KeyError, ValueError):
@@ -151,7 +176,9 @@ def _rows_in(
 
 
 def _add_what_the_node_says(source: Source, logged: Logged) -> None:
-    node, request_id = source.node, str(logged.request_id)
+    """Fills in what the rest of a node's log says of a request, and notes that it has ended."""
+    node = source.node
+    request_id = str(logged.request_id)
     node.unfinished.discard(request_id)
     logged.node = node_name(source.path)
     logged.is_prefill |= node.role == "prefill"
@@ -161,6 +188,11 @@ def _add_what_the_node_says(source: Source, logged: Logged) -> None:
 
 
 def _row(logged: Logged, clock: values.Clock) -> Row:
+    """Parses a request's values. Raises Unreadable or Ambiguous for one that it cannot.
+
+    The wait for the first token is the one that is stated, or else follows from that token's time.
+    The length is the whole prompt's, with any cached part that its count leaves out.
+    """
     time = clock.read(logged.time)
     waited = values.seconds(logged.first_token)
     waited = values.seconds(logged.first_token_ms, in_milliseconds=True) or waited
@@ -170,12 +202,15 @@ def _row(logged: Logged, clock: values.Clock) -> Row:
     # Gateways give a failure's own time as that of its first text, so only a stated wait counts.
     stated_wait = waited if values.is_absent(logged.first_token_at) else None
     generated = None if answered else values.count(logged.completion_tokens)
-    read, written = values.count(logged.cache_read_tokens), values.count(logged.cache_write_tokens)
+
+    read = values.count(logged.cache_read_tokens)
+    written = values.count(logged.cache_write_tokens)
     from_a_cache = values.count(logged.cached_tokens) if read is None else read
     if (length := values.count(logged.prompt_tokens)) is not None:
         if read is None and (from_a_cache or 0) > length:
             read = from_a_cache  # it cannot be a part of that count
         length += (read or 0) + (written or 0)
+
     return Row(
         time,
         values.text(logged.request_id),
@@ -186,9 +221,9 @@ def _row(logged: Logged, clock: values.Clock) -> Row:
         length or None,
         from_a_cache,
         waited,
-        answered and not values.is_true(logged.from_gateway_cache),
-        not answered and values.may_have_begun(logged.status, stated_wait, generated),
-        str(logged.user_agent).startswith(OWN_USER_AGENT),
+        answered and not values.is_true(logged.from_gateway_cache),  # answered
+        not answered and values.may_have_begun(logged.status, stated_wait, generated),  # unsettled
+        str(logged.user_agent).startswith(OWN_USER_AGENT),  # from_canary
         values.text(logged.room),
         logged.is_prefill,
         logged.rejected_tokens,

@@ -48,7 +48,7 @@ OWN_USER_AGENT = "canary/"
 
 @dataclass(slots=True)
 class Logged:
-    """The values are as the log has them. `values` makes sense of them."""
+    """One request, with its values as the log has them. `values` makes sense of them."""
 
     time: object = None
     request_id: object = None

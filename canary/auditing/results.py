@@ -8,8 +8,8 @@ from canary.auditing.lists import GRADES, RANKS
 from canary.auditing.names import Names
 from canary.auditing.options import AuditOptions
 
-TABLES = ("affected", "exposed", "customers")
-FILES = (*TABLES, "unjudged")
+TABLES = ("affected", "exposed", "customers")  # that `canary.audit` returns
+FILES = (*TABLES, "unjudged")  # that are written as CSV
 
 _VIEWS = """
 CREATE VIEW affected_out AS
@@ -58,6 +58,7 @@ GROUP BY ALL
 
 
 def make(database: Database, fault: Fault, names: Names, options: AuditOptions) -> None:
+    """Makes NAME_out for each name in `FILES`, once the lists and the quotes are there."""
     database.execute(
         "CREATE TABLE unjudged_out AS SELECT request_id, customer AS user, time, prompt_tokens, "
         f"replica FROM served WHERE {_on_an_unjudged_replica(fault, names, options)} "
@@ -69,7 +70,10 @@ def make(database: Database, fault: Fault, names: Names, options: AuditOptions) 
 
 
 def _on_an_unjudged_replica(fault: Fault, names: Names, options: AuditOptions) -> str:
-    """The run says nothing of such a replica, so its requests are neither blamed nor cleared."""
+    """Returns the SQL test for a request of a faulty length on a replica that was not judged.
+
+    The run says nothing of such a replica, so its requests are neither blamed nor cleared.
+    """
     if not names.faulty_replicas or not fault.window:
         return "FALSE"
     judged = (*names.faulty_replicas, *fault.sound_replicas)
@@ -81,12 +85,13 @@ def _on_an_unjudged_replica(fault: Fault, names: Names, options: AuditOptions) -
 
 
 def in_the_period(options: AuditOptions) -> list[str]:
-    """The conditions in SQL that --since and --until set."""
+    """Returns the conditions in SQL that --since and --until set."""
     bounds = zip((">=", "<="), options.period, strict=True)
     return [f"time {comparison} {literal(bound)}" for comparison, bound in bounds if bound]
 
 
 def write_csv(database: Database, table: str, path: Path) -> None:
+    """Writes one of `FILES`, in its order, and with cells that are safe in a spreadsheet."""
     described = database.execute(f"DESCRIBE {table}_out").fetchall()
     cells = ", ".join(f'{_cell(name, kind)} AS "{name}"' for name, kind, *_ in described)
     database.execute("SET preserve_insertion_order = true")
@@ -94,7 +99,10 @@ def write_csv(database: Database, table: str, path: Path) -> None:
 
 
 def _cell(name: str, kind: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula. Some also split cells at `;`."""
+    """Returns the SQL that gives a column's cells: times in ISO 8601, and text made harmless.
+
+    A spreadsheet runs a cell that starts like a formula. Some also split cells at `;`.
+    """
     if kind == "TIMESTAMP":
         return f"strftime(\"{name}\", '%Y-%m-%dT%H:%M:%S.%fZ')"
     if kind != "VARCHAR":

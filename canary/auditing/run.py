@@ -22,6 +22,8 @@ from canary.common.files import write_atomically
 
 @dataclass(frozen=True)
 class Audited:
+    """A finished audit, whose database is still open."""
+
     summary: Summary
     folder: Path
     database: Database
@@ -29,7 +31,7 @@ class Audited:
 
 @contextmanager
 def audited(logs: Sequence[Path], options: AuditOptions, out: Path | None) -> Iterator[Audited]:
-    """The database stays open for the caller to read the lists from."""
+    """Audits the logs, writes the folder, and keeps the database open for the caller to read."""
     if not logs:
         raise UsageError("name at least one log")
     folder = out or Path("reports", f"audit-{datetime.now(UTC):%Y%m%d-%H%M%S}-{token_hex(3)}")
@@ -54,6 +56,7 @@ def audited(logs: Sequence[Path], options: AuditOptions, out: Path | None) -> It
 
 
 def _save(database: Database, summary: Summary, fault: Fault, folder: Path) -> None:
+    """Writes the summary, the report and the lists. Raises UsageError if it cannot."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / SUMMARY, summary.model_dump_json(indent=2) + "\n")

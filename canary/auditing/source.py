@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from canary.auditing.node_log import Node
 
-_LINES_SHOWN = 5
+_LINES_SHOWN = 5  # for each cause; bounds the note on a file's unreadable lines
 
 
 class Page(NamedTuple):
@@ -23,6 +23,8 @@ class Page(NamedTuple):
 
 @dataclass
 class Source:
+    """One log: how much of it could be read, and what it lacks. The readers fill it in."""
+
     path: Path
     format: str = "empty"
     requests: int = 0
@@ -37,6 +39,7 @@ class Source:
     node: Node = field(default_factory=Node)
 
     def lose(self, line: int, cause: str) -> None:
+        """Counts a line that could not be read."""
         self.unreadable[cause] += 1
         if self.unreadable[cause] <= _LINES_SHOWN:
             self.first_unreadable.setdefault(cause, []).append(line)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel
 
@@ -19,7 +19,8 @@ Outcome = Literal["none", "proven", "affected", "inconclusive"]
 Time = Annotated[datetime, AfterValidator(lambda time: time.replace(tzinfo=UTC))]
 
 _EXIT_CODES: dict[Outcome, int] = {"none": 0, "proven": 3, "affected": 4, "inconclusive": 5}
-_MOST_LOST = 0.01  # of one file's records, or of the answered requests
+# The share of a file's records, or of the answered requests, that may be lost from whole lists.
+_MOST_LOST = 0.01
 _WHAT_TO_LOG = (
     "Log each request's time, response id, customer, replica, status, prompt tokens, cached tokens "
     "and time to first token. On SGLang, keep both nodes' output, with --log-requests "
@@ -28,6 +29,8 @@ _WHAT_TO_LOG = (
 
 
 class Log(BaseModel):
+    """One file that was read."""
+
     path: str
     format: str
     requests: int
@@ -35,6 +38,8 @@ class Log(BaseModel):
 
 
 class Summary(BaseModel):
+    """An audit's result. Its fields are a stored format."""
+
     format: int = 1
     verdict: Outcome
     exit_code: int
@@ -77,7 +82,16 @@ class _Traffic:
     last: datetime | None
 
 
+class _Decision(NamedTuple):
+    """An audit's verdict, with its reason and what to do about it."""
+
+    outcome: Outcome
+    reason: str
+    next_step: str
+
+
 def _traffic(database: Database) -> _Traffic:
+    """Returns the totals of the table `minutes`."""
     names = ("requests", "uncounted", "computed", "placeholders", "left_out")
     figures = [f"coalesce(sum({name}), 0)" for name in names]
     figures += [f"{end}(minute) FILTER (requests > 0)" for end in ("min", "max")]
@@ -87,19 +101,18 @@ def _traffic(database: Database) -> _Traffic:
 def summary_of(
     database: Database, sources: Sequence[Source], fault: Fault, options: AuditOptions
 ) -> Summary:
+    """Returns the audit's result, from the finished lists and what came of reading each file."""
     traffic = _traffic(database)
     counts = "SELECT count(*), count(DISTINCT customer), min(time), max(time) FROM"
     affected, customers, first, last = one_row(database, f"{counts} affected WHERE NOT own")
     exposed, exposed_customers, *_ = one_row(database, f"{counts} exposed")
-    by_rank = dict(
-        database.execute("SELECT grade, count(*) FROM affected WHERE NOT own GROUP BY 1").fetchall()
-    )
-    grades = {name: by_rank.get(rank, 0) for rank, name in GRADES.items()}
+    grades = _grades(database)
     outcome, reason, next_step = _decide(grades, traffic, sources, fault)
     open_ends = list(doubts.doubts_of(database, sources, fault, options))
     doubt = _doubt_of_none(database, traffic, sources, options) or next(iter(open_ends), None)
     if outcome == "none" and doubt:
-        outcome, reason = "inconclusive", f"No response was shown to be affected, but {doubt}."
+        outcome = "inconclusive"
+        reason = f"No response was shown to be affected, but {doubt}."
         next_step = f"Look into that first. {_WHAT_TO_LOG}"
     harm = _harm(database, grades, fault)
     cut_off = round(one_row(database, "FROM cut_off")[0]) if affected and harm != "loss" else None
@@ -126,17 +139,9 @@ def summary_of(
         answered=traffic.answered,
         first_logged=traffic.first,
         last_logged=traffic.last,
-        logs=[
-            Log(
-                path=str(s.path),
-                format=s.format,
-                requests=s.requests,
-                unreadable=s.unreadable.total(),
-            )
-            for s in sources
-        ],
+        logs=list(map(_log_of, sources)),
         notes=[
-            *(f"{each[0].upper()}{each[1:]}." for each in open_ends),
+            *map(_as_a_sentence, open_ends),
             *(note for source in sources for note in _notes_on_a_file(source, options)),
             *_notes_on_the_lists(database, traffic, fault, affected),
             *(_notes_on_the_text(database, traffic) if options.read_text else ()),
@@ -144,8 +149,15 @@ def summary_of(
     )
 
 
+def _grades(database: Database) -> dict[str, int]:
+    """Returns how many affected responses have each grade, without the run's own probes."""
+    query = "SELECT grade, count(*) FROM affected WHERE NOT own GROUP BY 1"
+    by_rank = dict(database.execute(query).fetchall())
+    return {name: by_rank.get(rank, 0) for rank, name in GRADES.items()}
+
+
 def _harm(database: Database, grades: dict[str, int], fault: Fault) -> Harm:
-    """The logs may show worse than the run did."""
+    """Returns the harm that the run found, or a worse one if the logs show that."""
     if grades["proven"] or grades["certain"]:
         return "leak"
     [reads] = one_row(database, "SELECT count(*) FROM reads")
@@ -154,51 +166,60 @@ def _harm(database: Database, grades: dict[str, int], fault: Fault) -> Harm:
 
 def _decide(
     grades: dict[str, int], traffic: _Traffic, sources: Sequence[Source], fault: Fault
-) -> tuple[Outcome, str, str]:
-    total = sum(grades.values())
-    each = ", ".join(f"{count:,} {name}" for name, count in grades.items() if count)
-    found = (
-        f"{total:,} of {counted(traffic.answered, 'response')} {'was' if total == 1 else 'were'}"
-    )
-    found += f" affected: {each}."
+) -> _Decision:
+    """Returns the verdict that the lists give. A doubt may yet overturn a `none`."""
+    loss = _loss(traffic, sources)
+    mend = f"Mend or export those logs again. {_WHAT_TO_LOG}"
+    if not any(grades.values()):
+        if loss:
+            return _Decision("inconclusive", _as_a_sentence(loss), mend)
+        return _decide_with_none_affected(traffic, fault)
+    found = _count_of_affected(grades, traffic.answered)
+    if loss:
+        reason = f"{found} The lists are incomplete: {loss}."
+        return _Decision("proven" if grades["proven"] else "inconclusive", reason, mend)
     tell = (
         "Tell the customers in customers.csv, and purge the affected responses where you keep them."
     )
-    if loss := _loss(traffic, sources):
-        reason = (
-            f"{found} The lists are incomplete: {loss}."
-            if total
-            else f"{loss[0].upper()}{loss[1:]}."
-        )
-        mend = f"Mend or export those logs again. {_WHAT_TO_LOG}"
-        return "proven" if grades["proven"] else "inconclusive", reason, mend
-    if total:
-        return "proven" if grades["proven"] else "affected", found, tell
+    return _Decision("proven" if grades["proven"] else "affected", found, tell)
+
+
+def _count_of_affected(grades: dict[str, int], answered: int) -> str:
+    """Returns a sentence that counts the affected responses, in all and by grade."""
+    total = sum(grades.values())
+    verb = "was" if total == 1 else "were"
+    each = ", ".join(f"{count:,} {name}" for name, count in grades.items() if count)
+    return f"{total:,} of {counted(answered, 'response')} {verb} affected: {each}."
+
+
+def _decide_with_none_affected(traffic: _Traffic, fault: Fault) -> _Decision:
+    """Returns `none` if these logs could have shown an affected response, else `inconclusive`."""
     if not traffic.answered:
         reason = "These logs hold no answered request in the period."
-        return "inconclusive", reason, f"Check the files, --since and --until. {_WHAT_TO_LOG}"
+        next_step = f"Check the files, --since and --until. {_WHAT_TO_LOG}"
+        return _Decision("inconclusive", reason, next_step)
     if fault.strikes_at_any_length:
         reason = "The run's fault does not depend on length, so any response may have met it."
         next_step = (
             "Treat all who used the faulty replicas in that time as affected. Only --read-text, "
             "on a log of prompts and responses, can name some of them."
         )
-        return "inconclusive", reason, next_step
+        return _Decision("inconclusive", reason, next_step)
     if not fault.window and traffic.computed < traffic.answered:
         reason = "Nothing says which lengths were faulty, so these logs could not show a response."
         next_step = f"Pass --run or --pool, or add the prefill node's log. {_WHAT_TO_LOG}"
-        return "inconclusive", reason, next_step
+        return _Decision("inconclusive", reason, next_step)
     reason = f"None of {counted(traffic.answered, 'response')} was affected."
-    return "none", reason, "Check that these logs cover every replica and the whole period."
+    next_step = "Check that these logs cover every replica and the whole period."
+    return _Decision("none", reason, next_step)
 
 
 def _doubt_of_none(
     database: Database, traffic: _Traffic, sources: Sequence[Source], options: AuditOptions
 ) -> str | None:
-    if empty := [str(source.path) for source in sources if not source.requests]:
-        return f"no request was found in {listed(empty)}"
-    if torn := next((source for source in sources if source.unreadable), None):
-        return f"{counted(torn.unreadable.total(), 'row')} of {torn.path} could not be read"
+    """Returns a clause on any row that could hide a victim, or None if there is no such row."""
+    if unread := _unread_files(sources):
+        return unread
     if traffic.uncounted:
         return f"{counted(traffic.uncounted, 'answered request')} had no count of prompt tokens"
     if traffic.placeholders:
@@ -212,7 +233,17 @@ def _doubt_of_none(
     return None
 
 
+def _unread_files(sources: Sequence[Source]) -> str | None:
+    """Returns a clause on the files that gave no request, or on the first that lost a row."""
+    if empty := [str(source.path) for source in sources if not source.requests]:
+        return f"no request was found in {listed(empty)}"
+    if torn := next((source for source in sources if source.unreadable), None):
+        return f"{counted(torn.unreadable.total(), 'row')} of {torn.path} could not be read"
+    return None
+
+
 def _loss(traffic: _Traffic, sources: Sequence[Source]) -> str | None:
+    """Returns a clause on why too much is lacking for the lists to be whole, or None."""
     for source in sources:
         lost = source.unreadable.total()
         records = lost + source.requests
@@ -229,6 +260,7 @@ def _loss(traffic: _Traffic, sources: Sequence[Source]) -> str | None:
 
 
 def _cut_off(tokens: int, fault: Fault) -> str:
+    """Returns the sentences that say which requests count as exposed."""
     pool = (
         "decode's pool"
         if fault.decode_pool
@@ -241,10 +273,25 @@ def _cut_off(tokens: int, fault: Fault) -> str:
     )
 
 
+def _log_of(source: Source) -> Log:
+    return Log(
+        path=str(source.path),
+        format=source.format,
+        requests=source.requests,
+        unreadable=source.unreadable.total(),
+    )
+
+
+def _as_a_sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."
+
+
 def _notes_on_a_file(source: Source, options: AuditOptions) -> Iterator[str]:
+    """Yields a note on each thing that could not be read in a file, or had to be assumed."""
     for cause, times in source.unreadable.most_common():
-        lines = ", ".join(map(str, shown := source.first_unreadable.get(cause, [])))
-        where = f" (at {lines}{', ...' * (times > len(shown))})" if shown else ""
+        lines = source.first_unreadable.get(cause, [])
+        more = ", ..." if times > len(lines) else ""
+        where = f" (at {', '.join(map(str, lines))}{more})" if lines else ""
         yield f"{source.path}: {counted(times, 'line')} could not be read{where}: {cause}."
     if source.lacked_a_zone and not options.timezone:
         yield f"{source.path}: its times have no zone, so UTC was assumed; see --timezone."
@@ -257,13 +304,18 @@ def _notes_on_a_file(source: Source, options: AuditOptions) -> Iterator[str]:
 def _notes_on_the_lists(
     database: Database, traffic: _Traffic, fault: Fault, affected: int
 ) -> Iterator[str]:
+    """Yields a note on each thing that the lists leave out, or had to assume."""
     if traffic.uncounted:
         yield f"{counted(traffic.uncounted, 'answered request')} had no count of prompt tokens."
     if traffic.left_out:
         requests = counted(traffic.left_out, "request")
         yield f"Left out: {requests} of a faulty length, in another period, model or replica."
-    if not affected:
-        return
+    if affected:
+        yield from _notes_on_the_affected(database, fault)
+
+
+def _notes_on_the_affected(database: Database, fault: Fault) -> Iterator[str]:
+    """Yields a note on each limit of the list of affected responses, which must not be empty."""
     claimed = "FROM served SEMI JOIN affected USING (request_id) WHERE from_canary AND NOT own"
     if count := one_row(database, f"SELECT count(*) {claimed}")[0]:
         yield (
@@ -276,12 +328,12 @@ def _notes_on_the_lists(
         yield "No faulty window is known, so more may be affected. Pass --run or --pool."
     names = "SELECT list(DISTINCT model) FILTER (model IS NOT NULL), count(customer), "
     names += "count(*) FILTER (engine = coalesce(model, '')) FROM affected"
-    models, named, unplaced = one_row(database, names)
+    models, named, without_a_replica = one_row(database, names)
     if len(models or ()) > 1:
         yield f"The window was applied to {listed(sorted(models))}. --model keeps it to one."
     if not named:
         yield "These logs name no customer. Add the gateway's log, or --column user=NAME."
-    if unplaced:
+    if without_a_replica:
         yield "These logs name no replica, so all requests to a model were taken to share one."
     alone = "FROM affected WHERE request_id IN (SELECT request_id FROM logged WHERE is_prefill)"
     if count := one_row(database, f"SELECT count(*) {alone}")[0]:
@@ -289,6 +341,7 @@ def _notes_on_the_lists(
 
 
 def _notes_on_the_text(database: Database, traffic: _Traffic) -> Iterator[str]:
+    """Yields notes on the responses whose text could not be weighed, or fell short of proof."""
     query = "SELECT count(*) FROM served WHERE in_scope AND request_id IN (FROM readable)"
     if unread := traffic.answered - one_row(database, query)[0]:
         yield f"{counted(unread, 'response')} could prove nothing: the log lacks some of the text."

@@ -11,7 +11,7 @@ from canary.auditing.values import FILTERED, HUNG_UP, HUNG_UP_CODE
 
 
 def columns_among(names: Iterable[str], options: AuditOptions) -> dict[str, str]:
-    """For each field that a table has, the name of its column."""
+    """Returns, for each field that a table has, the name of its column."""
     present = {plain(name): name for name in names}
     found = {
         field: [present[plain(name)] for name in names_of(field, options) if plain(name) in present]
@@ -21,7 +21,11 @@ def columns_among(names: Iterable[str], options: AuditOptions) -> dict[str, str]
 
 
 def selection(columns: dict[str, str], time: str, answered: str, *, adds_cached: bool) -> str:
-    """Returns the SELECT of the audit's columns. `adds_cached` is for a count that lacks those."""
+    """Returns the SELECT of the audit's columns, from the table's `columns` for each field.
+
+    `time` and `answered` are SQL. `adds_cached` is for a prompt's count that leaves out the cached
+    tokens.
+    """
     given = {field: identifier(name) for field, name in columns.items()}
     given["customer"] = given.get("user", "NULL")
     if "first_token_ms" in given:
@@ -46,21 +50,24 @@ def selection(columns: dict[str, str], time: str, answered: str, *, adds_cached:
 
 def _add_cached_counts(given: dict[str, str], adds_cached: bool) -> None:
     """Sets the prompt's whole length and its cached part, as the Python reader does."""
-    count, read = given["prompt_tokens"], given.get("cache_read_tokens")
+    count = given["prompt_tokens"]
+    read = given.get("cache_read_tokens")
     parts = [given[name] for name in ("cached_tokens", "cache_read_tokens") if name in given]
     if adds_cached:
         parts.reverse()
-    cached = f"COALESCE({', '.join(parts)})" if parts[1:] else next(iter(parts), "NULL")
+    cached = f"COALESCE({', '.join(parts)})" if len(parts) > 1 else next(iter(parts), "NULL")
+    # A cached count that exceeds the prompt's cannot be a part of it.
     added = [f"CASE WHEN {cached} > {count} THEN {cached} ELSE 0 END"] if parts else []
     if adds_cached and read:
         added = [f"COALESCE({read}, {added[0]})"]
     if adds_cached and "cache_write_tokens" in given:
         added.append(f"COALESCE({given['cache_write_tokens']}, 0)")
-    given["prompt_tokens"], given["cached_tokens"] = " + ".join([count, *added]), cached
+    given["prompt_tokens"] = " + ".join([count, *added])
+    given["cached_tokens"] = cached
 
 
 def _may_have_begun(given: dict[str, str]) -> str:
-    """As `values.may_have_begun` has it."""
+    """Returns the SQL for `values.may_have_begun`."""
     word = f"LOWER(CAST({given.get('status', 'NULL')} AS TEXT))"
     generated, waited = (
         f"CAST({given.get(name, 'NULL')} AS DOUBLE)"
@@ -73,4 +80,5 @@ def _may_have_begun(given: dict[str, str]) -> str:
 
 
 def _hung_up(word: str) -> str:
+    """Returns the SQL for `values.hung_up`, of a status in lower case."""
     return f"({word} LIKE '{HUNG_UP_CODE}%' OR {word} IN {literal(HUNG_UP)})"

@@ -14,6 +14,7 @@ from canary.auditing.names import Names
 from canary.auditing.options import AuditOptions
 from canary.auditing.reading import missing_fields, no_column
 from canary.auditing.record import Record
+from canary.auditing.request import WAITS
 from canary.auditing.source import Source
 from canary.auditing.tables import columns_among, selection
 from canary.common.errors import UsageError
@@ -30,38 +31,56 @@ _LAST_LINES = {
 
 
 def sql(logs: Sequence[Path], dialect: str, options: AuditOptions) -> str:
-    """The log is the table's name, or a sample of it in a file that is named after it."""
+    """Returns the audit's query in a warehouse's dialect.
+
+    The log is the table's name, or a sample of it in a file that is named after it.
+    """
     dialect = dialect.lower().replace("postgresql", "postgres")
     if dialect not in DIALECTS:
         raise UsageError(f"--sql: unknown dialect {dialect!r:.40}; {nearest(dialect, DIALECTS)}")
     if len(logs) != 1 or options.read_text:
         raise UsageError("--sql takes one table, and cannot be used with --read-text")
-    table, columns = _table_and_columns(logs[0], options)
-    if options.model and "model" not in columns:
-        raise UsageError("--model needs a column; name it with --column model=NAME")
-    fault, timed = fault_of(options), bool({"first_token", "first_token_ms"} & columns.keys())
-    if not fault.window and not timed:
-        raise UsageError("this query could find nothing; give the window with --pool or --run")
-    adds = cached.leaves_out_the_cached(columns["prompt_tokens"], options.column)
-    time, answered = identifier(columns["time"]), _answered(columns.get("status"))
-    rows = selection(columns, time, answered, adds_cached=adds)
-    source = ".".join(map(identifier, table.split(".")))
-    whole = lists.query(
-        fault, options, Names([options.model] if options.model else []), timed=timed
-    )
-    first, steps = sqlglot.parse_one(f"{rows} FROM {source}", "duckdb"), whole.ctes
-    whole = whole.with_("logged_requests", first, append=False)
-    for step in steps:
-        whole = whole.with_(step.alias, step.this, copy=False)
-    if dialect == "bigquery":  # it would get a DATETIME, which it cannot compare with a TIMESTAMP
-        for cast in whole.find_all(exp.Cast):
-            if cast.to.is_type("timestamp", "timestampntz", "datetime"):
-                cast.set("to", exp.DataType.build("timestamptz"))
-    text = whole.sql(dialect, pretty=True, identify=True)
+    query = _query(*_table_and_columns(logs[0], options), options)
+    if dialect == "bigquery":
+        _cast_times_with_a_zone(query)
+    text = query.sql(dialect, pretty=True, identify=True)
     return f"{text}{_LAST_LINES.get(dialect, '')}\n"
 
 
+def _query(table: str, columns: dict[str, str], options: AuditOptions) -> exp.Query:
+    """Returns the query of both lists, with a first step that reads the warehouse's table."""
+    if options.model and "model" not in columns:
+        raise UsageError("--model needs a column; name it with --column model=NAME")
+    fault = fault_of(options)
+    timed = not columns.keys().isdisjoint(WAITS)
+    if not fault.window and not timed:
+        raise UsageError("this query could find nothing; give the window with --pool or --run")
+    adds = cached.leaves_out_the_cached(columns["prompt_tokens"], options.column)
+    answered = _answered(columns.get("status"))
+    rows = selection(columns, identifier(columns["time"]), answered, adds_cached=adds)
+    source = ".".join(map(identifier, table.split(".")))
+    names = Names([options.model] if options.model else [])
+    query = lists.query(fault, options, names, timed=timed)
+    steps = query.ctes
+    first = sqlglot.parse_one(f"{rows} FROM {source}", "duckdb")
+    query = query.with_("logged_requests", first, append=False)
+    for step in steps:
+        query = query.with_(step.alias, step.this, copy=False)
+    return query
+
+
+def _cast_times_with_a_zone(query: exp.Query) -> None:
+    """Makes each cast to a time one with a zone.
+
+    BigQuery would otherwise get a DATETIME, which it cannot compare with a TIMESTAMP.
+    """
+    for cast in query.find_all(exp.Cast):
+        if cast.to.is_type("timestamp", "timestampntz", "datetime"):
+            cast.set("to", exp.DataType.build("timestamptz"))
+
+
 def _table_and_columns(log: Path, options: AuditOptions) -> tuple[str, dict[str, str]]:
+    """Returns the table's name, and its column for each field: a sample's, or the usual ones."""
     if not log.exists() and not _FILE_ENDING.search(log.name):
         return str(log), {name: name for name in _USUAL_COLUMNS} | options.column
     source = Source(log)
@@ -77,6 +96,7 @@ def _table_and_columns(log: Path, options: AuditOptions) -> tuple[str, dict[str,
 
 
 def _answered(status: str | None) -> str:
+    """Returns the SQL for whether a status means an answer, in a form that every dialect has."""
     if not status:
         return "TRUE"
     word = f"LOWER(CAST({identifier(status)} AS TEXT))"

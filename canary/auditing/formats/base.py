@@ -1,3 +1,5 @@
+"""What a format of request logs has to provide."""
+
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -7,6 +9,8 @@ from canary.auditing.request import Logged
 
 @dataclass(frozen=True)
 class Format:
+    """How to recognise the records of one kind of log, and read a request from each."""
+
     name: str
     recognises: Callable[[Record], bool]
     read: Callable[[Record], Logged | None]  # None for what is no request to a language model

@@ -6,6 +6,7 @@ from canary.auditing.request import FIELDS, Logged
 
 
 def _read(row: Record) -> Logged:
+    """Returns the request that one entry of the log tells of."""
     return Logged(
         time=row.get("created_at"),
         request_id=row.get("id"),

@@ -11,15 +11,18 @@ _NOBODY = "default_user_id"  # the owner of the master key
 
 
 def _read(row: Record) -> Logged | None:
+    """Returns the request that a payload or a row tells of, or None if it generated no text."""
     if _NO_GENERATION.search(str(row.get("call_type"))):
         return None
-    first_text, request = row.get("completionStartTime"), row.part("proxy_server_request")
+    first_text = row.get("completionStartTime")
+    request = row.part("proxy_server_request")
     is_streamed = row.get("stream") if row.has("stream") else first_text != row.get("endTime")
     agent = re.search(r"User-Agent: (\w+/)", str(row.get("request_tags")))
     # The spend log leaves `messages` empty, and keeps the prompt with the request.
     prompt = request.get("messages", "input", "prompt") or row.get("messages")
     extras = ("tools", "system", "instructions", "previous_response_id")
     settings = {name: request.get(name) or row.get(f"model_parameters.{name}") for name in extras}
+    has_a_prompt = prompt and prompt != "{}"
     return Logged(
         time=row.get("startTime"),
         request_id=row.get("request_id", "id"),
@@ -32,13 +35,14 @@ def _read(row: Record) -> Logged | None:
         cached_tokens=row.get("metadata.usage_object.prompt_tokens_details.cached_tokens"),
         first_token_at=first_text if is_streamed else None,
         user_agent=row.get("user_agent", "metadata.user_agent") or (agent and agent[1]),
-        prompt=prompt and prompt != "{}" and {"messages": prompt} | settings,
+        prompt={"messages": prompt} | settings if has_a_prompt else None,
         response=row.get("response"),
         from_gateway_cache=row.get("cache_hit"),
     )
 
 
 def _customer(row: Record) -> object:
+    """Returns the end user, or else the key's user, team or alias, or the start of its hash."""
     owners = (f"metadata.user_api_key_{name}" for name in ("user_id", "team_id", "alias"))
     named = map(row.get, ("end_user", "user", "team_id", *owners))
     # A key that failed can be logged as it was sent, so only a hash may stand for a customer.

@@ -17,6 +17,7 @@ _ERROR = ("2", "ERROR", "STATUS_CODE_ERROR")
 
 
 def _spans(batch: Record) -> Iterator[Record]:
+    """Yields each span of an OTLP batch, with its resource. Any other record is one span."""
     if not batch.has("resourceSpans"):
         yield batch
     for source in batch.get("resourceSpans") or ():
@@ -26,7 +27,10 @@ def _spans(batch: Record) -> Iterator[Record]:
 
 
 def _attributes(owner: Record) -> Record:
-    """OTLP lists them, each with a value under the name of its type."""
+    """Returns the attributes of a span or a resource or, if it is flat, the record itself.
+
+    OTLP lists them, each with a value under the name of its type.
+    """
     given: Any = decoded(owner.get("attributes", "SpanAttributes"))
     if isinstance(given, list):
         given = {each["key"]: next(iter(each.get("value", {}).values()), None) for each in given}
@@ -34,47 +38,57 @@ def _attributes(owner: Record) -> Record:
 
 
 def _read(span: Record) -> Logged | None:
-    said, source = _attributes(span), _attributes(span.part("resource"))
-    if not said.has(*_TOKENS, "gen_ai.request.model"):
-        if any(map(_MAY_COUNT_A_PROMPT.search, said.names)):
+    """Returns the request that a span tells of, or None if it generated no text.
+
+    Raises ValueError for a span that may count a prompt under a name that is not known.
+    """
+    attributes = _attributes(span)
+    resource = _attributes(span.part("resource"))
+    if not attributes.has(*_TOKENS, "gen_ai.request.model"):
+        if any(map(_MAY_COUNT_A_PROMPT.search, attributes.names)):
             raise ValueError("it counts a prompt, under a name that is not known")
         return None
-    if _NO_GENERATION.search(
-        str(said.get("gen_ai.operation.name", "openinference.span.kind")).lower()
-    ):
+    operation = attributes.get("gen_ai.operation.name", "openinference.span.kind")
+    if _NO_GENERATION.search(str(operation).lower()):
         return None
     status = span.get("status.code", "status.status_code", "StatusCode")
-    prompt = said.get("gen_ai.input.messages", "gen_ai.prompt")
-    extras = [said.get("gen_ai.system_instructions"), said.get("gen_ai.tool.definitions")]
+    has_failed = attributes.get("error.type") or str(status).upper() in _ERROR
+    if attributes.has("gen_ai.latency.e2e", "gen_ai.latency.time_to_first_token"):
+        replica = resource.get("service.instance.id", "k8s.pod.name", "host.name", "upstream_host")
+    else:  # a client's span, whose resource names its own host
+        replica = attributes.get("upstream_host", "server.address")
+    prompt = attributes.get("gen_ai.input.messages", "gen_ai.prompt")
+    extras = [
+        attributes.get("gen_ai.system_instructions"),
+        attributes.get("gen_ai.tool.definitions"),
+    ]
     return Logged(
         time=span.get("startTimeUnixNano", "start_time", "timestamp", "time"),
-        request_id=said.get("gen_ai.response.id", "gen_ai.request.id", "x-request-id")
+        request_id=attributes.get("gen_ai.response.id", "gen_ai.request.id", "x-request-id")
         or span.get("spanId", "context.span_id"),
-        prompt_tokens=said.get(*_TOKENS),
-        completion_tokens=said.get("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
-        user=said.get("user.id", "enduser.id"),
-        status=False
-        if said.get("error.type") or str(status).upper() in _ERROR
-        else said.get("response_code") or True,
-        replica=source.get("service.instance.id", "k8s.pod.name", "host.name", "upstream_host")
-        if said.has("gen_ai.latency.e2e", "gen_ai.latency.time_to_first_token")
-        else said.get("upstream_host", "server.address"),  # a client's span names its own host
-        model=said.get("gen_ai.request.model", "gen_ai.response.model"),
-        cached_tokens=said.get("gen_ai.usage.cache_read.input_tokens", *_CACHED),
-        first_token=said.get(
+        prompt_tokens=attributes.get(*_TOKENS),
+        completion_tokens=attributes.get(
+            "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"
+        ),
+        user=attributes.get("user.id", "enduser.id"),
+        status=False if has_failed else (attributes.get("response_code") or True),
+        replica=replica,
+        model=attributes.get("gen_ai.request.model", "gen_ai.response.model"),
+        cached_tokens=attributes.get("gen_ai.usage.cache_read.input_tokens", *_CACHED),
+        first_token=attributes.get(
             "gen_ai.response.time_to_first_chunk", "gen_ai.latency.time_to_first_token"
         ),
-        user_agent=said.get("user_agent.original"),
+        user_agent=attributes.get("user_agent.original"),
         prompt=prompt and [prompt, *extras],
-        response=said.get("gen_ai.output.messages", "gen_ai.completion"),
+        response=attributes.get("gen_ai.output.messages", "gen_ai.completion"),
     )
 
 
 def _is_a_span(record: Record) -> bool:
-    is_a_span = record.has("spanId", "context.span_id") and record.has(
-        "attributes", "SpanAttributes"
-    )
-    return is_a_span or record.has("resourceSpans", *_TOKENS)
+    """Returns whether the record is a span, a batch of them, or a span's attributes alone."""
+    if record.has("spanId", "context.span_id") and record.has("attributes", "SpanAttributes"):
+        return True
+    return record.has("resourceSpans", *_TOKENS)
 
 
 SPANS = Format("OpenTelemetry", _is_a_span, _read, _spans)

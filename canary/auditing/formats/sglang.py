@@ -6,18 +6,20 @@ from canary.auditing.formats.base import Format
 from canary.auditing.record import Record
 from canary.auditing.request import Logged
 
-_WARM_UP_HOST = "2.2.2.2"
+_WARM_UP_HOST = "2.2.2.2"  # the bootstrap host of a node's own warm-up requests
 _HEALTH_CHECK = "HEALTH_CHECK"
 
 
 def _read(event: Record) -> Logged | None:
+    """Returns the request that an event tells of, or None unless it ends a customer's request."""
     if event.get("event") not in (None, "request.finished"):
         return None
     sent = event.part("obj" if event.has("obj") else "request_parameters")
     outputs = event.get("out")
     out = Record(_first(outputs)) if outputs else event
     meta = out.part("meta_info") if outputs else event
-    request_id, room = meta.get("id") or event.get("rid"), _first(sent.get("bootstrap_room"))
+    request_id = meta.get("id") or event.get("rid")
+    room = _first(sent.get("bootstrap_room"))
     if _HEALTH_CHECK in str(request_id) or _first(sent.get("bootstrap_host")) == _WARM_UP_HOST:
         return None
     finish = meta.part("finish_reason")
@@ -38,6 +40,7 @@ def _read(event: Record) -> Logged | None:
 
 
 def _first(value: Any) -> Any:
+    """Returns the first item of a batch, or a single value as it is."""
     return value[0] if isinstance(value, list) and value else value
 
 
