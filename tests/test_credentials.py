@@ -19,8 +19,8 @@ from canary.client.discovery import Discovery
 from canary.client.endpoint import Endpoint
 from canary.client.reply import Reply
 from canary.config.options import Options
+from canary.scanning.planning.models import matching
 from canary.watch.config import Target
-from canary.watch.models import matching
 
 KEY = "Zq81mmx04Kd7Pw3rTy9LbV5n"
 
@@ -82,7 +82,10 @@ def test_a_model_keeps_its_name_beside_a_header_that_shares_a_word(mock):
 @pytest.mark.parametrize("header", ["baggage: team=llama", "X-Provider: llama-3-70b"])
 def test_a_header_takes_no_model_out_of_a_watch(header):
     target = Target(name="t", url="http://host", daily_budget=1, model="*", header=header)
-    assert matching(target, Discovery(["llama-3-70b", "qwen3"])) == ["llama-3-70b", "qwen3"]
+    assert matching(Endpoint(target.url, target), Discovery(["llama-3-70b", "qwen3"]), ()) == [
+        "llama-3-70b",
+        "qwen3",
+    ]
 
 
 def test_replicas_whose_names_are_hidden_stay_apart():

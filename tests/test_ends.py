@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import ClassVar
 
 import pytest
-from canary.watch.shelf import root_of
 from support import faults
 from support.engines import cli, history_of, probe_file, saved_verdict
 from support.story import Story
@@ -17,6 +16,7 @@ from canary.checks.step import installed_steps
 from canary.judge import installed
 from canary.scanning.planning.names import steps_called
 from canary.scanning.planning.probe import load_probe
+from canary.watch.store import root_of
 
 
 def ends(run):

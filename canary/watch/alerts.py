@@ -8,49 +8,75 @@ from canary.common.text import counted, listed, printable
 from canary.report.judged import audit_command
 from canary.watch.state import Alert, Mark, Message, State, in_iso
 
+_MOST_REPLICAS_NAMED = 16  # bounds the length of a message
+
 
 def action(state: State) -> str:
-    """What to do now, or nothing."""
+    """Returns what an operator should do now, or an empty string."""
     finding = state.gravest
     if not finding:
         return state.remedy if state.alert == "inconclusive" else ""
-    faults = [each for each in state.findings if each.spoils_answers]
-    if not faults:
+    if not any(each.spoils_answers for each in state.findings):
         return finding.next_step
-    faulty, ways = state.replicas_that_are("faulty"), []
-    if all(each.replicas for each in faults) and len(faulty) < len(state.replicas):
-        ways.append(f"take {listed(faulty, most=16)} out of rotation")
+    clause = ", or ".join(_ways_to_contain(state))
+    if not clause:
+        clause = f"take {state.model or 'the model'} out of service"
+    return f"{clause[0].upper()}{clause[1:]}."
+
+
+def _ways_to_contain(state: State) -> Iterator[str]:
+    """Yields a clause for each way to stop the open faults, short of stopping the model.
+
+    Unlike `containment` in the judge, it weighs several findings, and names more replicas.
+    """
+    faulty = state.replicas_that_are("faulty")
+    each_has_its_replicas = all(each.replicas for each in state.findings if each.spoils_answers)
+    if each_has_its_replicas and len(faulty) < len(state.replicas):
+        yield f"take {listed(faulty, most=_MOST_REPLICAS_NAMED)} out of rotation"
     if state.safe_tokens:
-        ways.append(f"block prompts over {state.safe_tokens:,} tokens at the gateway")
-    said = ", or ".join(ways) or f"take {state.model or 'the model'} out of service"
-    return f"{said[0].upper()}{said[1:]}."
+        yield f"block prompts over {state.safe_tokens:,} tokens at the gateway"
 
 
 def of_state(name: str, was: Alert, state: State, remark: str) -> Message:
-    again = " again" if state.alert == "clean" else ""
-    where = f" at {state.url}" if state.url else ""
-    headline = f"canary: {name}{where} is {state.alert.upper()}{again} (was {was})"
-    if was == state.alert:
-        headline = f"canary: {name}{where} is {state.alert.upper()}, as before"
-    if again and (sound := state.replicas_that_are("sound"))[1:]:
-        headline += f", on all {counted(len(sound), 'replica')}"
-    rows = (f"{label.capitalize()}: {text}." for label, text in described(state))
-    first = action(state) or ("All clear." if again else "")
-    text = " ".join([first, f"{headline}.", state.reason, remark, *rows])
+    """Returns the message about a target's state. Its text begins with what to do."""
+    first = action(state)
+    if not first and state.alert == "clean":
+        first = "All clear."
+    details = (f"{label.capitalize()}: {text}." for label, text in described(state))
+    text = " ".join([first, f"{_headline(name, was, state)}.", state.reason, remark, *details])
     return {"text": _for_slack(text), "previous": was} | fields(name, state)
 
 
+def _headline(name: str, was: Alert, state: State) -> str:
+    """Returns a sentence, without its full stop, that gives the state and the one before."""
+    is_clean = state.alert == "clean"
+    where = f" at {state.url}" if state.url else ""
+    headline = f"canary: {name}{where} is {state.alert.upper()}"
+    if was == state.alert:
+        headline += ", as before"
+    elif is_clean:
+        headline += f" again (was {was})"
+    else:
+        headline += f" (was {was})"
+    sound = state.replicas_that_are("sound")
+    if is_clean and len(sound) > 1:
+        headline += f", on all {counted(len(sound), 'replica')}"
+    return headline
+
+
 def on_an_all_clear(never_retested: list[str]) -> str:
+    """Returns the remark that ends an incident, with any faulty replicas that were not retested."""
     if not never_retested:
         return "What had failed was tested again, and passed."
+    absent = listed(never_retested, most=_MOST_REPLICAS_NAMED)
     return (
-        f"The replicas now in rotation passed what had failed. The faulty "
-        f"{listed(never_retested, most=16)} did not answer, and was not tested: keep it out of "
-        "rotation until it passes `canary verify`."
+        f"The replicas now in rotation passed what had failed. The faulty {absent} did not answer, "
+        "and was not tested: keep it out of rotation until it passes `canary verify`."
     )
 
 
 def of_preflight(name: str, state: State) -> Message:
+    """Returns the message that a target's preflight has turned unsafe, or no longer is."""
     if state.unsafe:
         first = "Block prompts that are longer than the pool, or mend the node."
         text = f"{first} canary: the preflight of {name} is UNSAFE: {state.unsafe}."
@@ -62,6 +88,7 @@ def of_preflight(name: str, state: State) -> Message:
 
 
 def of_a_test() -> Message:
+    """Returns the message that `--test-alert` sends."""
     text = (
         "canary: this is a test of the watch's alerts. Nothing is wrong, and nothing needs doing."
     )
@@ -70,17 +97,17 @@ def of_a_test() -> Message:
 
 
 def of_a_new_name(former: str, was: Alert, name: str, state: State) -> Message:
-    """It closes the incident of the former name. The new name opens its own."""
+    """Returns the message that a finding has moved to another name.
+
+    It closes the incident of the former name. The new name opens its own.
+    """
     text = f"canary: {former} is now watched as {name}, and its finding stands there."
     return fields(former, state) | {"state": "unknown", "previous": was, "text": _for_slack(text)}
 
 
 def fields(name: str, state: State) -> Message:
-    """For a program to read, in a message and in `--status --json`."""
+    """Returns the state as fields for a program, in a message and in `--status --json`."""
     finding = state.gravest
-    # A run knows only the replicas that were faulty then, so each finding has its own audit.
-    audited = (each for each in state.findings if each.verdict == "leak" or each.window)
-    audits = (audit_command(each.run, each.window) for each in audited if each.run)
     return {
         "target": name,
         "state": state.alert,
@@ -97,41 +124,57 @@ def fields(name: str, state: State) -> Message:
         **_run_and_time("last_clean", state.last_clean),
         **_run_and_time("first_bad", state.first_bad),
         "changed_between": state.changes and list(map(printable, state.changes)),
-        "who_was_affected": "; ".join(audits) or None,
+        "who_was_affected": _audit_commands(state) or None,
         "evidence": state.evidence,
     }
 
 
-def _run_and_time(name: str, mark: Mark | None) -> Message:
-    at = in_iso(mark.at if mark else None)
-    return {f"{name}_run": Path(mark.run).name if mark and mark.run else None, f"{name}_at": at}
+def _audit_commands(state: State) -> str:
+    """Returns the command that audits each finding, with semicolons between them.
+
+    A run knows only the replicas that were faulty then, so each finding has its own audit.
+    """
+    audited = (each for each in state.findings if each.verdict == "leak" or each.window)
+    return "; ".join(audit_command(each.run, each.window) for each in audited if each.run)
+
+
+def _run_and_time(prefix: str, mark: Mark | None) -> Message:
+    """Returns the fields PREFIX_run and PREFIX_at, which are None where they are not known."""
+    run = Path(mark.run).name if mark and mark.run else None
+    return {f"{prefix}_run": run, f"{prefix}_at": in_iso(mark.at if mark else None)}
 
 
 def described(state: State) -> Iterator[tuple[str, str]]:
-    """What an on-call engineer asks next, in words."""
-    finding, given = state.gravest, fields("", state)
+    """Yields a label and a text for each known fact that an on-call engineer asks for next."""
+    facts: dict[str, object] = {"model": state.model}
+    for status in ("faulty", "sound", "undecided"):
+        names = state.replicas_that_are(status)
+        facts[f"{status} replicas"] = listed(names, most=_MOST_REPLICAS_NAMED)
+    facts |= _extent_of_the_fault(state)
+    facts["last clean run"] = state.last_clean or "none on record"
+    facts["first bad run"] = state.first_bad
+    if state.changes is not None:
+        facts["changed between"] = "; ".join(state.changes) or "nothing that shows"
+    facts["who was affected"] = _audit_commands(state)
+    if state.alert != "clean":
+        facts["evidence"] = state.evidence
+    return ((label, printable(str(fact))) for label, fact in facts.items() if fact)
+
+
+def _extent_of_the_fault(state: State) -> dict[str, object]:
+    """Returns, by label, the faulty lengths, the count of faulty answers and the safe length."""
+    facts: dict[str, object] = {}
     low, high = state.window or (0, 0)
-    limit = f"{state.safe_tokens:,} tokens" if state.safe_tokens else "not known"
-    rows = {
-        "model": state.model,
-        **{
-            f"{status} replicas": listed(names, most=16)
-            for status in ("faulty", "sound", "undecided")
-            if (names := given[f"{status}_replicas"])
-        },
-        "faulty at": low and (f"{low:,} to {high:,} tokens" if high > low else f"{low:,} tokens"),
-        "faulty answers": finding and finding.faulty_answers,
-        "safe up to": finding and finding.spoils_answers and limit,
-        "last clean run": state.last_clean or "none on record",
-        "first bad run": state.first_bad,
-        "changed between": state.changes is not None
-        and ("; ".join(state.changes) or "nothing that shows"),
-        "who was affected": given["who_was_affected"],
-        "evidence": state.alert != "clean" and state.evidence,
-    }
-    return ((label, printable(str(text))) for label, text in rows.items() if text)
+    if low:
+        facts["faulty at"] = f"{low:,} to {high:,} tokens" if high > low else f"{low:,} tokens"
+    if finding := state.gravest:
+        facts["faulty answers"] = finding.faulty_answers
+        if finding.spoils_answers:
+            safe = state.safe_tokens
+            facts["safe up to"] = f"{safe:,} tokens" if safe else "not known"
+    return facts
 
 
 def _for_slack(text: str) -> str:
-    """It reads <...> as a link or a mention."""
+    """Returns the text on one line and escaped, since Slack reads <...> as a link or a mention."""
     return html.escape(printable(" ".join(text.split())), quote=False)

@@ -25,14 +25,14 @@ from canary.config.units import Duration, OneOrMany, Size, parse_size
 from canary.prompts import tokenizer
 from canary.scanning.overflow.edge import Edge
 from canary.scanning.planning.hints import given_hints
-from canary.scanning.planning.models import is_a_pattern
+from canary.scanning.planning.models import folder_of, is_a_pattern
 from canary.scanning.planning.names import split
 from canary.scanning.planning.plan import chosen_probe, validate_accepted
 from canary.scanning.planning.probe import Probe
 from canary.scanning.planning.shapes import Shape, read_shape
 from canary.watch.webhook import Service, Webhook, service_at
 
-_MOST_TARGETS = 500
+_MOST_TARGETS = 500  # the schedule's limits on open files are made for so many
 _NO_ROUTING_KEY = (
     "PagerDuty will refuse every alert: export its routing key as PAGERDUTY_ROUTING_KEY, or under "
     "the name in routing_key_env"
@@ -40,6 +40,8 @@ _NO_ROUTING_KEY = (
 
 
 class Target(Options):
+    """One [[target]] table: a scan's options, and the keys that only the watch has."""
+
     name: str
     url: str = Field(repr=False)
     daily_budget: Size
@@ -59,7 +61,7 @@ class Target(Options):
 
     @field_validator("short_checks", mode="before")
     @classmethod
-    def _a_size_or_none(cls, value: object) -> int:
+    def _a_size_or_off(cls, value: object) -> int:
         return 0 if str(value).strip().lower() in ("0", "false", "off") else parse_size(value)
 
     @field_validator("name")
@@ -73,24 +75,36 @@ class Target(Options):
 
     @property
     def has_many_models(self) -> bool:
+        """Whether its `model` is a pattern."""
         return is_a_pattern(self.model)
 
-    def for_model(self, name: str, model: str) -> Self:
-        return self.model_copy(update={"name": name, "model": model})
+    def for_model(self, model: str) -> Self:
+        """Returns the target for one model of this one's pattern.
+
+        Its name, which becomes a folder, has a plus sign. No configured name can have one.
+        """
+        return self.model_copy(update={"name": f"{self.name}+{folder_of(model)}", "model": model})
 
     @property
     def between_preflights(self) -> float:
+        """The seconds between two preflights: by default a minute, or a tenth of the interval."""
         return self.preflight_interval or min(60, self.interval / 10)
 
     @property
     def scan_options(self) -> Options:
-        """Without the watch's own keys, since a run saves its options and a URL may be secret."""
+        """The options for a pass.
+
+        They lack the watch's own keys, since a run saves its options and a URL may be secret.
+        """
         given = self.model_dump(include=self.model_fields_set & Options.model_fields.keys())
         probe = {} if self.lengths else {"probe": self.probe}
         return Options.model_validate(given | probe | {"keep_going": False})
 
     def load_probe(self) -> Probe:
-        """Unattended, a probe may search for a lost edge, and seeks proof only if told to."""
+        """Returns the target's probe, adapted to run unattended.
+
+        It may search for a lost edge, and seeks proof only with `escalate`.
+        """
         probe = chosen_probe(self.scan_options)
         steps = [Edge() if isinstance(step, Edge) else step for step in probe.steps]
         return replace(
@@ -106,6 +120,8 @@ class Target(Options):
 
 
 class _File(Settings):
+    """The top level of the config file, as it is written."""
+
     state: str | None = None
     listen: str | int | None = None
     textfile: str | None = None
@@ -120,6 +136,8 @@ class _File(Settings):
 
 @dataclass(frozen=True)
 class Config:
+    """A config file that has been read and checked, with its paths resolved."""
+
     path: Path
     targets: list[Target]
     state: Path
@@ -133,33 +151,56 @@ class Config:
 
     def target_of(self, name: str) -> Target | None:
         """Returns the target under which the model of this folder's name is watched."""
-        own, plus, _ = name.partition("+")
+        configured_name, plus, _ = name.partition("+")
         is_of_a_pattern = bool(plus)
-        fitting = (
-            t for t in self.targets if t.name == own and t.has_many_models == is_of_a_pattern
-        )
-        return next(fitting, None)
+        for target in self.targets:
+            if target.name == configured_name and target.has_many_models == is_of_a_pattern:
+                return target
+        return None
 
     def command(self, flag: str, name: str) -> str:
+        """Returns the command line that applies a flag, such as `resume`, to a target."""
         return f"canary watch {shlex.quote(str(self.path))} --{flag} {name}"
 
 
 def load_config(path: Path, *, to_connect: bool = True, to_alert: bool = False) -> Config:
-    """Checks all that can be checked without a network. Paths are relative to the file.
+    """Reads a config, and checks all that can be checked without a network.
 
-    Without `to_connect` it asks for no key, which an on-call engineer's shell may not have.
-    With `to_alert` it still reads the webhooks.
+    Paths are relative to the file. Without `to_connect` it asks for no key, which an on-call
+    engineer's shell may not have. With `to_alert` it still reads the webhooks.
     """
+    file = _read_file(path)
+    targets = _targets(file, path, to_connect)
+    webhooks = _webhooks(file, path) if to_connect or to_alert else []
+    warnings = _warnings(targets if to_connect else [], webhooks)
+    default_listen = "off" if file.textfile else "127.0.0.1:9477"
+    return Config(
+        path=path,
+        targets=targets,
+        state=_beside(path, file.state or f"{path.stem}-state"),
+        listen=_address(str(file.listen or default_listen), path),
+        textfile=_beside(path, file.textfile) if file.textfile else None,
+        webhooks=webhooks,
+        warnings=warnings,
+    )
+
+
+def _read_file(path: Path) -> _File:
+    """Returns the file's top level. Raises UsageError for a key or a table that is out of place."""
     content = _underscored(read_toml(path))
     if not isinstance(content.get("target", []), list):
         raise UsageError(f"{path}: write each target as [[target]], with double brackets")
-    for key in content.keys() & Target.model_fields.keys():
-        raise UsageError(f"{path}: {key} belongs under [defaults] or a [[target]]")
+    if misplaced := content.keys() & Target.model_fields.keys():
+        raise UsageError(f"{path}: {misplaced.pop()} belongs under [defaults] or a [[target]]")
     if not isinstance(content.get("defaults", {}), dict):
         raise UsageError(
             f"{path}: write the defaults as one [defaults] table, with single brackets"
         )
-    file = validate(_File, content, str(path))
+    return validate(_File, content, str(path))
+
+
+def _targets(file: _File, path: Path, to_connect: bool) -> list[Target]:
+    """Returns the file's targets, each with the defaults filled in and a name of its own."""
     if not 0 < len(file.target) <= _MOST_TARGETS:
         raise UsageError(f"{path}: a config needs 1 to {_MOST_TARGETS} [[target]] tables")
     defaults = _defaults(file.defaults, path)
@@ -171,35 +212,31 @@ def load_config(path: Path, *, to_connect: bool = True, to_alert: bool = False) 
     for name, times in Counter(target.name.lower() for target in targets).items():
         if times > 1:
             raise UsageError(f"{path}: name: {name!r} is a duplicate; give each target its own")
-    webhooks = _webhooks(file, path) if to_connect or to_alert else []
-    lacks_key = any(each.service == "pagerduty" and not each.routing_key for each in webhooks)
-    unread = [
-        f"{target.name}: {warning}"
-        for target in (targets if to_connect else ())
-        for warning in target.load_probe().unread_options(target)
-    ]
-    return Config(
-        path=path,
-        targets=targets,
-        state=_beside(path, file.state or f"{path.stem}-state"),
-        listen=_address(str(file.listen or ("off" if file.textfile else "127.0.0.1:9477")), path),
-        textfile=_beside(path, file.textfile) if file.textfile else None,
-        webhooks=webhooks,
-        warnings=[_NO_ROUTING_KEY, *unread] if lacks_key else unread,
-    )
+    return targets
+
+
+def _warnings(targets: list[Target], webhooks: list[Webhook]) -> list[str]:
+    """Returns a warning for a missing routing key, and for each option that no step reads."""
+    warnings = []
+    if any(each.service == "pagerduty" and not each.routing_key for each in webhooks):
+        warnings.append(_NO_ROUTING_KEY)
+    for target in targets:
+        warnings += [f"{target.name}: {w}" for w in target.load_probe().unread_options(target)]
+    return warnings
 
 
 def _underscored(table: dict[str, Any]) -> dict[str, Any]:
-    """Keys may be spelt as the flags are."""
+    """Returns the table with its keys spelt as fields, since they may be spelt as the flags are."""
     return {"from_run" if key == "from" else key.replace("-", "_"): v for key, v in table.items()}
 
 
 def _beside(config: Path, name: object) -> Path:
+    """Returns the path that a name in the config stands for, relative to that file."""
     return config.parent / Path(str(name)).expanduser()
 
 
 def _defaults(table: dict[str, Any], path: Path) -> dict[str, Any]:
-    """They are checked by themselves, so that a slip is reported where it was made."""
+    """Returns the [defaults] table, checked by itself so that a slip is reported where it is."""
     where = f"{path}, [defaults]"
     table = _prepared(table, path, where)
     if "name" in table:
@@ -212,12 +249,18 @@ def _defaults(table: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _prepared(table: dict[str, Any], path: Path, where: str) -> dict[str, Any]:
+    """Returns a target's table, or the defaults, with its keys respelt and its paths resolved.
+
+    Raises UsageError for a key that belongs at the top, or that holds a secret.
+    """
     table = _underscored(table)
-    for key in table.keys() & _File.model_fields.keys():
-        raise UsageError(f"{where}: {key} belongs above the first [defaults] or [[target]]")
-    for key in table.keys() & {"key", "api_key", "token"}:
+    if misplaced := table.keys() & _File.model_fields.keys():
         raise UsageError(
-            f"{where}: {key}: a key never goes in a file; name its variable in key_env"
+            f"{where}: {misplaced.pop()} belongs above the first [defaults] or [[target]]"
+        )
+    if secrets := table.keys() & {"key", "api_key", "token"}:
+        raise UsageError(
+            f"{where}: {secrets.pop()}: a key never goes in a file; name its variable in key_env"
         )
     for key in table.keys() & {"tokenizer", "ca_cert", "from_run", "request"}:
         if key != "tokenizer" or Path(str(table[key])).suffix:
@@ -231,8 +274,11 @@ def _prepared(table: dict[str, Any], path: Path, where: str) -> dict[str, Any]:
 def _target(
     defaults: dict[str, Any], table: dict[str, Any], path: Path, number: int, to_connect: bool
 ) -> Target:
+    """Returns the target of one table. With `to_connect`, it tries all that a pass will load."""
     where = f"{path}, target {table.get('name', number)!r:.70}"
     target = validate(Target, defaults | _prepared(table, path, where), where)
+    if not to_connect:
+        return target
     checks: dict[str, Callable[[], object]] = {
         "key_env": lambda: read_keys(target.key_env),
         "url": lambda: parse_url(target.url),
@@ -244,7 +290,7 @@ def _target(
         "pool or context": lambda: given_hints(target),
         "header, dialect or ca_cert": lambda: Endpoint(target.url, target),
     }
-    for key, check in checks.items() if to_connect else ():
+    for key, check in checks.items():
         try:
             check()
         except UsageError as error:
@@ -253,11 +299,13 @@ def _target(
 
 
 def _shape_of(target: Target) -> Shape:
+    """Reads the file that the target's `request` names."""
     assert target.request
     return read_shape(target.request, Endpoint(target.url, target).dialect)
 
 
 def _address(listen: str, path: Path) -> tuple[str, int] | None:
+    """Returns the host and the port that `listen` gives, or None for "off"."""
     if listen == "off":
         return None
     host, _, port = listen.rpartition(":")
@@ -267,28 +315,40 @@ def _address(listen: str, path: Path) -> tuple[str, int] | None:
 
 
 def _webhooks(file: _File, path: Path) -> list[Webhook]:
-    """Those of `webhook_env` come first."""
-    for variable in filter(None, file.webhook_env):
-        if not os.environ.get(variable, "").strip():
-            named = variable if is_name_of_a_variable(variable) else "that variable"
-            raise UsageError(f"{path}: webhook_env: {named} is not set; export it")
-    from_variables = (os.environ[name].strip() for name in filter(None, file.webhook_env))
-    urls = list(dict.fromkeys([*from_variables, *filter(None, file.webhook)]))
+    """Returns the file's webhooks. Each has the service that is given, or that its URL suggests."""
+    urls = _webhook_urls(file, path)
     formats = file.webhook_format
     if len(formats) not in (0, 1, len(urls)):
         raise UsageError(f"{path}: webhook_format: give one for all the webhooks, or one for each")
     webhooks = []
     for at, url in enumerate(urls):
-        name = f"webhook {at + 1}" if urls[1:] else "the webhook"
+        name = f"webhook {at + 1}" if len(urls) > 1 else "the webhook"
         try:
             parsed = parse_url(url)
-            ca_cert = _beside(path, file.webhook_ca_cert) if file.webhook_ca_cert else None
-            ca_cert = ca_cert and ca_cert.absolute()  # its TLS context is cached by this path
-            tls_context(ca_cert)
+            ca_cert = _webhook_ca_cert(file, path)
         except UsageError as error:
             raise UsageError(f"{path}: {name.removeprefix('the ')}: {error}") from None
-        in_path = re.search(r"/integration/(\w+)/enqueue", parsed.path)
-        key = os.environ.get(file.routing_key_env, in_path[1] if in_path else "").strip()
+        key_in_path = re.search(r"/integration/(\w+)/enqueue", parsed.path)
+        key = os.environ.get(file.routing_key_env, key_in_path[1] if key_in_path else "").strip()
         service = formats[at % len(formats)] if formats else service_at(parsed)
         webhooks.append(Webhook(parsed, service, ca_cert, key, name))
     return webhooks
+
+
+def _webhook_urls(file: _File, path: Path) -> list[str]:
+    """Returns each distinct URL, those of `webhook_env` first."""
+    urls = []
+    for variable in filter(None, file.webhook_env):
+        if not (url := os.environ.get(variable, "").strip()):
+            named = variable if is_name_of_a_variable(variable) else "that variable"
+            raise UsageError(f"{path}: webhook_env: {named} is not set; export it")
+        urls.append(url)
+    return list(dict.fromkeys([*urls, *filter(None, file.webhook)]))
+
+
+def _webhook_ca_cert(file: _File, path: Path) -> Path | None:
+    """Returns the webhooks' private CA, if any. Raises UsageError if TLS cannot be set up."""
+    # The path is made absolute because the TLS context is cached by it.
+    ca_cert = _beside(path, file.webhook_ca_cert).absolute() if file.webhook_ca_cert else None
+    tls_context(ca_cert)
+    return ca_cert

@@ -13,12 +13,10 @@ from canary.common.errors import UsageError
 from canary.common.text import printable
 from canary.model import store
 from canary.watch.ledger import Entry, Event
-from canary.watch.state import State
+from canary.watch.state import ALARMS, State
 from canary.watch.store import load_state
 
-ALARMS = ("suspect", "leak")
-
-_LONGEST_TEXT = 300  # characters
+_LONGEST_TEXT = 300  # characters; bounds the size of a row
 _USUAL_INTERVAL = 3600  # seconds; an older state does not hold its own
 _AS_FAR_AS_KNOWN = "A later pass was clean. The finding may have ended before it."
 
@@ -31,18 +29,22 @@ def digest_of(run: Path) -> str | None:
 
 
 def _short(text: str | None) -> str | None:
+    """Returns the text, made printable and cut to fit a row."""
     return text and printable(text)[:_LONGEST_TEXT]
 
 
 def of_an_event(
     name: str, state: State, event: Event, detail: str, run: str | None = None
 ) -> Entry:
-    model, run = _short(state.model), run and Path(run).name
-    return Entry(name, time.time(), event, model, state.alert, _short(detail), run)
+    """Returns the row of something that has happened to a target just now."""
+    run_name = run and Path(run).name
+    return Entry(
+        name, time.time(), event, _short(state.model), state.alert, _short(detail), run_name
+    )
 
 
 def of_a_pass(name: str, run: Path, verdict: dict[str, Any], interval: float) -> Entry:
-    """`verdict` is as the run's verdict.json has it."""
+    """Returns the row of a pass. `verdict` is as the run's verdict.json has it."""
     sound = [row for row in verdict["coverage"] if row["status"] in ("sound", "accepted")]
     is_clean = verdict["verdict"] == "clean"
     return Entry(
@@ -70,7 +72,8 @@ def of_no_run(name: str, state: State, interval: float) -> Entry:
 
 def held_in(folder: Path, interval: float | None = None) -> list[Entry]:
     """Returns the rows that a target's folder can still give: from its runs, and from its state."""
-    name, interval = folder.name, interval or _USUAL_INTERVAL
+    name = folder.name
+    interval = interval or _USUAL_INTERVAL
     try:
         state = load_state(folder / "state.json")
     except UsageError:
@@ -88,6 +91,7 @@ def held_in(folder: Path, interval: float | None = None) -> list[Entry]:
 
 
 def _kept_passes(folder: Path, interval: float) -> Iterator[Entry]:
+    """Yields the row of each run in a target's folder whose verdict can be read."""
     for path in folder.glob("runs/[!.]*/verdict.json"):
         with suppress(OSError, ValueError, LookupError, TypeError):
             yield of_a_pass(folder.name, path.parent, json.loads(path.read_bytes()), interval)
@@ -95,7 +99,7 @@ def _kept_passes(folder: Path, interval: float) -> Iterator[Entry]:
 
 def _alerts_behind(name: str, passes: list[Entry], state: State) -> Iterator[Entry]:
     """Yields the opening of each incident that the passes show, and its end unless it stands."""
-    stands_since = state.first_bad.at if state.findings and state.first_bad else time.time()
+    stands_since = _start_of_the_open_incident(state)
     is_open = False
     for each in passes:
         event = Entry(name, each.at, "alert", each.model, each.verdict, each.detail, each.run)
@@ -106,7 +110,12 @@ def _alerts_behind(name: str, passes: list[Entry], state: State) -> Iterator[Ent
             is_open = False
             yield event._replace(event="all-clear", detail=_AS_FAR_AS_KNOWN)
     if state.findings:
-        standing = of_an_event(name, state, "alert", state.reason, state.evidence)
-        yield standing._replace(at=stands_since)
+        still_open = of_an_event(name, state, "alert", state.reason, state.evidence)
+        yield still_open._replace(at=stands_since)
     elif is_open and state.runs:  # a state that was lost or is damaged ends nothing
         yield of_an_event(name, state, "dismissal", "The finding has ended; how is not on record.")
+
+
+def _start_of_the_open_incident(state: State) -> float:
+    """Returns when the open findings began, or the present time if that is not known."""
+    return state.first_bad.at if state.findings and state.first_bad else time.time()

@@ -17,15 +17,16 @@ from canary.watch.config import Config, Target
 from canary.watch.model_list import ModelList
 from canary.watch.passes import Planner
 from canary.watch.plan import DailyPlan, one_probe, passes_asked, short_checks_asked
-from canary.watch.slots import LOOKS_AT_ONCE
+from canary.watch.schedule import PREFLIGHTS_AT_ONCE
 from canary.watch.store import StateStore
 from canary.watch.watcher import Watcher
 
-_GLANCE = 2  # seconds; a dead target must not hold up the others
-_MOST_FOR_COUNTING = 100_000  # tokens
+_DISCOVERY_TIMEOUT = 2  # seconds; a dead target must not hold up the others
+_MOST_FOR_COUNTING = 100_000  # tokens; bounds what `--check` spends to count a target's replicas
 
 
 def too_small(config: Config, target: Target, found: Discovery | None = None) -> str | None:
+    """Returns why a target's budget cannot pay for one probe, or None if it can."""
     needed = one_probe(given_hints(target) + (found.hints if found else []))
     for key, cap in (("daily_budget", target.daily_budget), ("budget", target.token_cap)):
         if cap is not None and cap < needed:
@@ -37,8 +38,9 @@ def too_small(config: Config, target: Target, found: Discovery | None = None) ->
 
 
 async def forecast(config: Config, *, may_send: bool) -> list[str]:
-    """Refuses a budget that is too small for one probe, and describes the others."""
-    states, slots = StateStore(config), asyncio.Semaphore(2 * LOOKS_AT_ONCE)
+    """Returns the lines that `--check` prints. Raises UsageError for a budget that is too small."""
+    states = StateStore(config)
+    slots = asyncio.Semaphore(2 * PREFLIGHTS_AT_ONCE)
 
     async def of_target(target: Target) -> list[str]:
         async with slots:
@@ -54,7 +56,8 @@ async def forecast(config: Config, *, may_send: bool) -> list[str]:
 async def _of_target(
     config: Config, states: StateStore, target: Target, may_send: bool
 ) -> list[str]:
-    found = await discover(Endpoint(target.url, target), _GLANCE)
+    """Returns a line on one target's cost, and under it each model's plan and any warnings."""
+    found = await discover(Endpoint(target.url, target), _DISCOVERY_TIMEOUT)
     if refusal := too_small(config, target, found):
         raise UsageError(refusal)
     line = f"{target.name}: at most {target.daily_budget:,} tokens a day{_dollars([target])}"
@@ -66,6 +69,13 @@ async def _of_target(
         planners = [await _planner(watcher, may_send) for watcher in watchers]
     except UsageError as error:
         return [line, f"  warning: {error}"]
+    return _with_the_plans(line, target, watchers, planners)
+
+
+def _with_the_plans(
+    line: str, target: Target, watchers: list[Watcher], planners: list[Planner]
+) -> list[str]:
+    """Returns a target's line, then each model's plan, and any warnings about the budget."""
     # Each model's share depends on the others' sizes, which are all known only now.
     plans = [watcher.daily_plan for watcher in watchers]
     lines = [f"  {_described(*each)}" for each in zip(planners, plans, strict=True)]
@@ -78,7 +88,8 @@ async def _of_target(
 
 def _described(planner: Planner, day: DailyPlan) -> str:
     """Returns one model's plan, in a line."""
-    endpoint, target = planner.plan.endpoint, planner.target
+    endpoint = planner.plan.endpoint
+    target = planner.target
     model = printable(endpoint.scrub(endpoint.model or "its model"))
     if not day.has_short_checks:
         return f"{model}: the probe for {endpoint.dialect.name} in every pass"
@@ -99,13 +110,14 @@ def _described(planner: Planner, day: DailyPlan) -> str:
 def _watchers(
     config: Config, states: StateStore, target: Target, found: Discovery
 ) -> list[Watcher]:
+    """Returns a watcher for the target's model, or for each that its pattern matches."""
     if not target.has_many_models:
         return [Watcher(config, states, target)]
     return list(ModelList(config, states, target).watchers_of(found).values())
 
 
 async def _planner(watcher: Watcher, may_send: bool) -> Planner:
-    """Only answers name the replicas, so a target that has had no pass gets a few short prompts."""
+    """Returns the watcher's planner, after counting its replicas if that is needed and allowed."""
     state, target = watcher.state, watcher.target
     if watcher.is_damaged:
         raise UsageError(state.cause)
@@ -113,9 +125,20 @@ async def _planner(watcher: Watcher, may_send: bool) -> Planner:
     is_uncounted = target.replica_header not in (None, "off") and target.replicas == 1
     if not may_send or not is_uncounted or state.passed_long_prompts or target.has_many_models:
         return planner
-    probe = replace(planner.plan.probe, steps=planner.plan.probe.steps[:1])
-    plan = costed(replace(planner.plan, probe=probe))
-    folder, budget = watcher.runs / new_run_name(), min(_MOST_FOR_COUNTING, planner.left)
+    await _count_replicas(watcher, planner)
+    return await watcher.planner()
+
+
+async def _count_replicas(watcher: Watcher, planner: Planner) -> None:
+    """Sends a few short prompts, since only answers name the replicas, and notes their names.
+
+    Raises UsageError if even those show a fault.
+    """
+    state = watcher.state
+    calibration_only = replace(planner.plan.probe, steps=planner.plan.probe.steps[:1])
+    plan = costed(replace(planner.plan, probe=calibration_only))
+    folder = watcher.runs / new_run_name()
+    budget = min(_MOST_FOR_COUNTING, planner.left)
     run = conclude(await execute(replace(plan, budget=budget), folder, folder.name), folder)
     state.spending.charge(run.history.spent)
     state.passed_long_prompts = dict.fromkeys(run.judge.run.fleet.replicas)
@@ -124,29 +147,39 @@ async def _planner(watcher: Watcher, may_send: bool) -> Planner:
         raise UsageError(f"{run.verdict.verdict.upper()}: {run.verdict.reason} See --status")
     watcher.save()
     shutil.rmtree(folder)
-    return await watcher.planner()
 
 
 def _warnings(target: Target, plans: list[DailyPlan]) -> Iterator[str]:
-    budget, asked = target.daily_budget, passes_asked(target)
+    """Yields the gravest way, if any, in which the budget falls short of what the config asks."""
+    budget = target.daily_budget
+    asked = passes_asked(target)
     a_round = sum(plan.calibration + plan.long_prompts for plan in plans)
     if budget < a_round:
         yield f"the budget does not last for one pass, which takes about {a_round:,} tokens"
         return
     affordable = 1 + (budget - a_round) // sum(plan.cheapest_pass for plan in plans)
-    of_chat = [plan for plan in plans if plan.has_short_checks]
     if affordable < asked or any(plan.passes < asked for plan in plans):
         hours = min(affordable, asked) * target.interval / 3600
         yield (
             f"at this interval the budget lasts {hours:.1f} hours a day at most, so passes will "
             "come further apart; raise daily_budget, or the interval"
         )
-    elif any(plan.short_checks < short_checks_asked(target) for plan in of_chat):
-        enough = len(of_chat) * asked * target.short_checks + 2 * a_round
+    else:
+        yield from _warning_of_fewer_short_checks(target, plans, a_round)
+
+
+def _warning_of_fewer_short_checks(
+    target: Target, plans: list[DailyPlan], a_round: int
+) -> Iterator[str]:
+    """Yields a warning if they get less than the config asks. `a_round` is for all the models."""
+    of_chat = [plan for plan in plans if plan.has_short_checks]
+    if any(plan.short_checks < short_checks_asked(target) for plan in of_chat):
+        enough = len(of_chat) * passes_asked(target) * target.short_checks + 2 * a_round
         yield f"the short checks are thinned to fit; all of them take a budget of about {enough:,}"
 
 
 def _dollars(targets: list[Target]) -> str:
+    """Returns the price of the daily budgets in brackets, or nothing unless each has a price."""
     if not all(target.price for target in targets):
         return ""
     return f" (${sum(t.daily_budget * (t.price or 0) for t in targets) / 1e6:,.2f})"

@@ -28,6 +28,8 @@ _SCHEMA = """
 
 
 class Entry(NamedTuple):
+    """One row of the ledger. Its fields are a stored format."""
+
     target: str
     at: float  # seconds since 1970; for a pass, its start
     event: Event
@@ -51,19 +53,23 @@ class Damaged(Exception):
 
 
 class Ledger:
-    """Any method may raise `Damaged`, or OSError for a trouble that can pass."""
+    """The ledger's file. Any method may raise `Damaged`, or OSError for a trouble that can pass."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE
 
     @contextmanager
     def _connection(self, mode: Literal["rw", "rwc"]) -> Iterator[sqlite3.Connection]:
-        """A reader asks to write too, since it may have to undo what a killed watch had begun."""
+        """Opens the file, and turns SQLite's errors into `Damaged` or OSError.
+
+        A reader asks to write too, since it may have to undo what a killed watch had begun.
+        """
         uri = f"{self.path.resolve().as_uri()}?mode={mode}"
         try:
             with closing(sqlite3.connect(uri, _WAIT_FOR_A_LOCK, uri=True)) as connection:
                 yield connection
         except sqlite3.DatabaseError as error:
+            # The low byte of an extended result code is the primary one.
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
                 raise Damaged(str(error)) from None
@@ -74,6 +80,10 @@ class Ledger:
         return self.path.is_file() and self.path.stat().st_size > 0
 
     def add(self, entries: Iterable[Entry]) -> None:
+        """Adds the rows in one transaction, and ignores any that are there.
+
+        It may create the file.
+        """
         marks = ", ".join("?" * len(Entry._fields))
         with self._connection("rwc") as connection:
             connection.executescript(f"BEGIN IMMEDIATE; {_SCHEMA}")
@@ -107,6 +117,7 @@ class Ledger:
         return sorted(path for path in aside if not path.name.endswith("-journal"))
 
     def _entries(self, condition: str, *values: object) -> list[Entry]:
+        """Returns the rows that a clause of SQL selects. `values` fill its placeholders."""
         if not self.exists:
             return []
         with self._connection("rw") as connection:
@@ -114,7 +125,10 @@ class Ledger:
             return list(map(Entry._make, rows))
 
     def latest_of_each_target(self) -> list[Entry]:
-        """It steps from name to name, so that a year of rows takes no longer than a day's."""
+        """Returns each target's newest row.
+
+        It steps from name to name, so that a year of rows takes no longer than a day's.
+        """
         latest: list[Entry] = []
         name = ""
         while following := self._entries("WHERE target > ? ORDER BY target LIMIT 1", name):

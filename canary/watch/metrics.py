@@ -15,6 +15,9 @@ from canary.watch.budget import DailyBudget
 from canary.watch.state import Alert
 from canary.watch.watcher import Watcher
 
+_LONGEST_MODEL_NAME = 200  # characters; bounds a label whose value the engine chose
+
+# For each name, its help text and how to read it. A watcher that gives None has no series.
 _GAUGES: dict[str, tuple[str, Callable[[Watcher], float | None]]] = {
     "last_conclusive_timestamp_seconds": (
         "When a probe last reached a verdict other than inconclusive, or the watch began.",
@@ -43,36 +46,39 @@ _GAUGES: dict[str, tuple[str, Callable[[Watcher], float | None]]] = {
 
 
 class Metrics(Collector):
+    """Makes the metrics afresh at each scrape, from the watchers that are shown at that time."""
+
     def __init__(self, watchers: Callable[[], Sequence[Watcher]]) -> None:
         self._watchers = watchers
 
     def collect(self) -> Iterator[Metric]:
+        """Yields every family of metrics."""
         for name, (text, read) in _GAUGES.items():
             gauge = GaugeMetricFamily(f"canary_{name}", text, labels=["target"])
             for watcher in self._watchers():
                 if (value := read(watcher)) is not None:
                     gauge.add_metric([watcher.target.name], value)
             yield gauge
-        yield self._split(
+        yield self._by_label(
             GaugeMetricFamily(
                 "canary_state", "1 for the current state.", labels=["target", "state"]
             ),
             get_args(Alert),
             lambda watcher: {watcher.state.alert: 1},
         )
-        yield self._split(
+        yield self._by_label(
             GaugeMetricFamily(
                 "canary_preflight", "1 for the last result.", labels=["target", "status"]
             ),
             get_args(Status),
-            lambda watcher: {watcher.looks.status: 1},
+            lambda watcher: {watcher.preflights.status: 1},
         )
-        yield self._split(
+        yield self._by_label(
             CounterMetricFamily("canary_runs", "Probes, by verdict.", labels=["target", "verdict"]),
             RANK,
             lambda watcher: watcher.state.runs,
         )
-        yield self._split(
+        yield self._by_label(
             CounterMetricFamily(
                 "canary_errors", "The watch's own troubles.", labels=["target", "kind"]
             ),
@@ -83,9 +89,10 @@ class Metrics(Collector):
         yield from self._spending()
 
     def _spending(self) -> Iterator[Metric]:
-        """Gives each model its own part, so that the series add up to each target's total.
+        """Yields the gauges of the tokens spent today, and of the daily budget.
 
-        What was spent under a name that is no longer shown goes to the target's own name.
+        Each model has its own part, so that the series add up to each target's total. What was
+        spent under a name that is no longer shown goes to the target's own name.
         """
         spent: Counter[str] = Counter()
         shares: Counter[str] = Counter()
@@ -110,6 +117,7 @@ class Metrics(Collector):
             yield gauge
 
     def _names(self) -> Iterator[Metric]:
+        """Yields the gauges whose labels name each target's model and replicas."""
         models = GaugeMetricFamily("canary_model_info", "Always 1.", labels=["target", "model"])
         replicas = GaugeMetricFamily(
             "canary_replica",
@@ -118,17 +126,20 @@ class Metrics(Collector):
         )
         for watcher in self._watchers():
             if watcher.state.model:
-                models.add_metric([watcher.target.name, printable(watcher.state.model)[:200]], 1)
+                models.add_metric(
+                    [watcher.target.name, printable(watcher.state.model)[:_LONGEST_MODEL_NAME]], 1
+                )
             for name, status in watcher.state.replicas.items():
                 replicas.add_metric([watcher.target.name, name, status], 1)
         yield from (models, replicas)
 
-    def _split(
+    def _by_label(
         self,
         family: GaugeMetricFamily | CounterMetricFamily,
         labels: Iterable[str],
         read: Callable[[Watcher], Mapping[str, int]],
     ) -> Metric:
+        """Returns `family` with a series for each watcher and label: what `read` gives, or 0."""
         for label in labels:
             for watcher in self._watchers():
                 family.add_metric([watcher.target.name, label], read(watcher).get(label, 0))

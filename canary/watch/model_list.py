@@ -5,17 +5,21 @@ from canary.client.endpoint import Endpoint
 from canary.common.errors import UsageError
 from canary.scanning.planning.models import matching
 from canary.watch.config import Config, Target
-from canary.watch.models import is_itself_shown, is_shown, name_for
 from canary.watch.recorder import Recorder
+from canary.watch.status import is_itself_shown, is_shown
 from canary.watch.store import StateStore
 from canary.watch.watcher import Watcher
 
 
 class ModelList:
+    """Keeps a watcher for each model that has ever matched, and one for the list itself."""
+
     def __init__(
         self, config: Config, states: StateStore, target: Target, recorder: Recorder | None = None
     ) -> None:
-        self._config, self._states, self.target = config, states, target
+        self.target = target
+        self._config = config
+        self._states = states
         self._recorder = recorder
         # It sends no prompt. Its state holds the list, and its alert says when that is lacking.
         self.own = Watcher(config, states, target, recorder)
@@ -25,7 +29,8 @@ class ModelList:
         self.own.budget.sharers = [w for model, w in self.watchers.items() if self.lists(model)]
 
     def _add(self, model: str) -> None:
-        target = self.target.for_model(name_for(self.target, model), model)
+        """Makes a watcher for a model, which shares the target's budget."""
+        target = self.target.for_model(model)
         self.watchers[model] = Watcher(
             self._config, self._states, target, self._recorder, self.own.budget
         )
@@ -45,29 +50,38 @@ class ModelList:
 
     @property
     def shown(self) -> list[Watcher]:
+        """The watchers that have a place in the status and the metrics."""
         listing = self.own.state
-        watchers = [w for model, w in [*self.watchers.items()] if is_shown(model, w.state, listing)]
+        by_model = list(self.watchers.items())  # a copy, since the server's thread reads it too
+        watchers = [each for model, each in by_model if is_shown(model, each.state, listing)]
         return [self.own, *watchers] if is_itself_shown(listing) else watchers
 
     def lists(self, model: str) -> bool:
+        """Returns whether the model was in the latest list."""
         return self.own.state.models.get(model, False)
 
     async def refresh(self) -> None:
-        """Where the list cannot be had, the models of the last one are still watched."""
-        own, endpoint = self.own, Endpoint(self.target.url, self.target)
+        """Asks for the list of models again. If that fails, the last list stands."""
+        own = self.own
+        endpoint = Endpoint(self.target.url, self.target)
         try:
             models = self.watchers_of(await discover(endpoint, self.target.timeout))
         except UsageError as error:
             own.note_trouble(f"Its models could not be listed: {error}.")
             return
-        for model, watcher in self.watchers.items():
-            if self.lists(model) and model not in models:
-                watcher.record("removal", "Its model is no longer listed.")
-                watcher.save()
+        self._record_removals(models)
         if own.state.findings and own.state.model in models:
             # It named this one model before it was given a pattern.
             self.watchers[own.state.model].take_over(self.target.name, own.state)
         listed = {model: model in models for model in self.watchers}
-        has_changed, own.state.models = listed != own.state.models, listed
+        has_changed = listed != own.state.models
+        own.state.models = listed
         if not own.is_damaged and (has_changed or own.state.outcome != "clean"):
             own.note_listing(f"It lists {len(models):,} of the models to watch.")
+
+    def _record_removals(self, still_listed: dict[str, Watcher]) -> None:
+        """Adds a row to the ledger for each model that has just left the list."""
+        for model, watcher in self.watchers.items():
+            if self.lists(model) and model not in still_listed:
+                watcher.record("removal", "Its model is no longer listed.")
+                watcher.save()

@@ -1,4 +1,9 @@
-"""Plans one pass: its short checks, long prompts if they are due, and the retest of a finding."""
+"""Plans one pass: its short checks, long prompts if they are due, and the retest of a finding.
+
+The daily plan says what a sound target gets. `Planner` fits that to the tokens that are left. Each
+of the day's later passes is left enough for a few plain prompts. Planned work gives way to that,
+but overdue long prompts and a retest need not.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -19,40 +24,51 @@ from canary.watch.plan import CHEAPEST_CHECK, MARGIN, DailyPlan, known_replicas,
 from canary.watch.state import DAY, Agenda, State
 from canary.watch.store import root_of
 
-_UNDER_THE_EDGE = 0.9
-_WORTH_TRYING = 0.6  # of what a round usually costs
-_FOR_THE_RETEST = 0.7  # of the pass's budget
-_SHORT_PROMPT = 300
+_UNDER_THE_EDGE = 0.9  # share of a known length that a short check may use, so that it is read
+_WORTH_TRYING = 0.6  # share of a round's usual cost, with less than which none is begun
+_FOR_THE_RETEST = 0.7  # share of the pass's budget, so that controls and the rest fit too
+_SHORT_PROMPT = 300  # tokens; stands in for the edge until that is known
+_NEARLY_A_DAY = 0.9 * DAY  # seconds; leaves time for a round before long prompts expire
+_NEXT_PASS = 1.1  # intervals, by when the next pass should have begun
+_ROUNDS_FOR_AN_ANOMALY = 3  # bounds what a routine pass with long prompts spends on deciding one
 
 
 @dataclass(frozen=True)
 class Pass:
+    """One pass, ready to be run."""
+
     plan: Plan
     agenda: Agenda
-    short_allowance: int
+    short_allowance: int  # tokens for its short checks
 
 
 def expected_round(target: Target, state: State, plan: Plan) -> int:
     """Returns the usual cost of the target's own probe, which `plan` holds, on all its replicas."""
-    replicas, usual = known_replicas(target, state), plan.usual
+    replicas = known_replicas(target, state)
+    usual = plan.usual
     if replicas > 1:
         usual = costed(replace(plan, options=plan.options.model_copy(update={"replicas": 1}))).usual
-    # So many requests it takes, on average, until a random balancer has given each replica one.
+    # The mean number of requests until a random balancer has given each replica one.
     draws = sum(replicas / lacking for lacking in range(1, replicas + 1))
     return round((usual.in_all - usual.steps[0]) * draws)
 
 
 def to_retest(state: State) -> OpenFinding | None:
-    """Once a day, a retest gives way to long prompts for the replicas that it never reaches."""
-    waiting = set(state.lacking_long_prompts(0.9 * DAY)) & set(state.replicas)
+    """Returns the finding that has had the fewest retests, or None for a routine pass.
+
+    Once a day, a retest gives way to long prompts for the replicas that it never reaches.
+    """
+    waiting = set(state.lacking_long_prompts(_NEARLY_A_DAY)) & set(state.replicas)
     waiting -= set(state.replicas_that_are("faulty"))
-    if waiting and not state.had_a_round(within=0.9 * DAY):
+    if waiting and not state.had_a_round(within=_NEARLY_A_DAY):
         return None
     return min(state.findings, key=lambda each: each.retests, default=None)
 
 
 @dataclass(frozen=True)
 class Planner:
+    """Plans a target's next pass."""
+
     target: Target
     state: State
     plan: Plan  # of the target's own probe
@@ -65,49 +81,63 @@ class Planner:
         return self._pass(long=long, turns=self._turns(has_more=bool(long)))
 
     def retest(self, finding: OpenFinding, rerun: Rerun) -> Pass:
-        """It ends where the fault shows again, so all that can do without the fault comes first."""
+        """Returns a pass that retests the finding. Raises UsageError if this target cannot.
+
+        It ends where the fault shows again, so all that can do without the fault comes first.
+        """
         if finding.url and root_of(finding.url) != root_of(self.plan.endpoint.shown):
             raise UsageError(f"it was found at {finding.url}; watch that URL, or dismiss it")
-        for unfit in why_unfit(rerun, self.plan):
+        if unfit := next(why_unfit(rerun, self.plan), None):
             raise UsageError(unfit.cause)
-        steps = self._steps_of(finding, rerun)
+        steps = self._retest_steps(finding, rerun)
         has_long = (
             self._sends_long_prompts or builds_on_overflow(rerun) or not rerun.retest.failures
         )
-        is_harmless = not rerun.of_traffic or not finding.spoils_answers
-        turns = self._turns(has_more=True) if is_harmless else []
-        made = self._pass(
+        planned = self._pass(
             long=self._long_steps if has_long else [],
-            turns=[turn for turn in turns if turn.check.name not in finding.checks],
+            turns=self._turns_beside(finding, rerun),
             retest=steps,
             is_of_lengths=bool(rerun.lengths) and not builds_on_overflow(rerun),
         )
-        numbers = made.agenda.retest[len(steps) - len(rerun.steps) :]
-        plan = replace(made.plan, retest=rerun.retest_at(numbers))
-        agenda = made.agenda.model_copy(update={"finding": finding.run})
-        return replace(made, plan=plan, agenda=agenda)
+        steps_added = len(steps) - len(rerun.steps)
+        plan = replace(planned.plan, retest=rerun.retest_at(planned.agenda.retest[steps_added:]))
+        agenda = planned.agenda.model_copy(update={"finding": finding.run})
+        return replace(planned, plan=plan, agenda=agenda)
+
+    def _turns_beside(self, finding: OpenFinding, rerun: Rerun) -> list[rotation.Turn]:
+        """Returns the short checks that go with a retest: none if they could meet its fault."""
+        if rerun.of_traffic and finding.spoils_answers:
+            return []
+        return [
+            turn for turn in self._turns(has_more=True) if turn.check.name not in finding.checks
+        ]
 
     @property
     def _long_steps(self) -> list[Step]:
+        """The steps of the target's own probe that follow its calibration."""
         return list(self.plan.probe.steps[1:])
 
     @property
     def _spare(self) -> int:
-        """What this pass can spend, and still leave the least for each of the later ones."""
+        """The tokens that this pass can spend, and still leave the least for each later one."""
         return self.left - self.day.kept_for_later_passes(self.state)
 
     @property
     def _ample_round(self) -> int:
+        """The tokens for a calibration and a round of long prompts, with a margin."""
         return round(self.day.calibration + MARGIN * self.day.long_prompts)
 
     @property
     def _is_overdue(self) -> bool:
-        """Some replica has had no long prompt since a change, or cannot wait another pass."""
-        return bool(self.state.lacking_long_prompts(DAY - 1.1 * self.target.interval))
+        """Whether some replica has had no long prompt since a change, or cannot wait a pass."""
+        return bool(self.state.lacking_long_prompts(DAY - _NEXT_PASS * self.target.interval))
 
     @property
     def _sends_long_prompts(self) -> bool:
-        """A planned round gives way only where something has taken the budget that it needs."""
+        """Whether this pass has a round of long prompts.
+
+        A planned round gives way only where something has taken the budget that it needs.
+        """
         day = self.day
         is_every_pass = not day.has_short_checks or day.long_prompts <= CHEAPEST_CHECK
         if not self._is_overdue and not is_every_pass:
@@ -121,13 +151,17 @@ class Planner:
 
     @property
     def _short_allowance(self) -> int:
+        """The tokens for this pass's short checks: all that the plan gives them, or none."""
         needed = self.day.calibration + self.day.short_checks
         if self._sends_long_prompts:
             needed += self.day.long_prompts
         return self.day.short_checks if needed <= self._spare else 0
 
     def _turns(self, *, has_more: bool) -> list[rotation.Turn]:
-        """Returns this pass's short checks, without those that the target's own probe makes."""
+        """Returns this pass's short checks, without those that the target's own probe makes.
+
+        `has_more` says that the pass sends something else too, and so can do without any.
+        """
         if not self.day.has_short_checks:
             return []
         if not self._short_allowance:
@@ -139,31 +173,39 @@ class Planner:
         line = [turn for turn in line if turn.check.name not in left_out]
         return rotation.fitting(line, self._short_allowance)
 
-    def _steps_of(self, finding: OpenFinding, rerun: Rerun) -> list[Step]:
-        """With the trials that the evidence lacks, as far as the budget goes."""
-        replicas, lacking = len(rerun.retest.fleet), finding.trials_lacking
+    def _retest_steps(self, finding: OpenFinding, rerun: Rerun) -> list[Step]:
+        """Returns the rerun's steps, with the trials that the finding still lacks."""
+        replicas = len(rerun.retest.fleet)
+        unnamed_replicas = self.target.replicas if replicas < 2 else 1
+        lacking = finding.trials_lacking * unnamed_replicas
         seeks_proof = self.target.escalate or finding.verdict == "leak"
-        unnamed = self.target.replicas if replicas < 2 else 1
-        steps: list[Step] = [Plant()] * (seeks_proof and bool(rerun.lengths))
-        for step in (step_from(table, "the retest") for table in rerun.steps):
+        steps: list[Step] = [Plant()] if seeks_proof and rerun.lengths else []
+        for table in rerun.steps:
+            step = step_from(table, "the retest")
+            changes: dict[str, object] = {}
             if isinstance(step, Lengths):
-                affordable = (
-                    _FOR_THE_RETEST * (self._budget - self.day.calibration) / sum(rerun.lengths)
-                )
-                trials = max(lacking * unnamed, 0 if finding.trials_passed else step.trials)
-                while trials > 1 and trials_for_each(replicas, trials) > affordable:
-                    trials = trials * 7 // 8
-                changes = {"trials": trials, "prove": self.target.escalate}
-            else:
-                own = step.table.get("default_trials", 0)
-                enough = trials_for_each(replicas, lacking * unnamed)
-                changes = {"default_trials": max(own, enough)} if own else {}
+                wanted = max(lacking, 0 if finding.trials_passed else step.trials)
+                changes["trials"] = self._affordable_trials(wanted, rerun)
+                changes["prove"] = self.target.escalate
+            elif own := step.table.get("default_trials", 0):
+                changes["default_trials"] = max(own, trials_for_each(replicas, lacking))
             steps.append(step.model_copy(update=changes))
         return steps
 
+    def _affordable_trials(self, wanted: int, rerun: Rerun) -> int:
+        """Returns the trials for each replica and length, cut by eighths until they fit."""
+        affordable = _FOR_THE_RETEST * (self._budget - self.day.calibration) / sum(rerun.lengths)
+        trials = wanted
+        while trials > 1 and trials_for_each(len(rerun.retest.fleet), trials) > affordable:
+            trials = trials * 7 // 8
+        return trials
+
     @property
     def _budget(self) -> int:
-        """A round, or half of what is left, may go before the later passes."""
+        """The most tokens that this pass may spend.
+
+        It may take a round, or half of what is left, even from the later passes.
+        """
         a_round = self.day.calibration + 2 * self.day.long_prompts
         budget = min(self.left, max(self._spare, a_round, self.left // 2))
         return min(budget, self.target.token_cap or budget)
@@ -176,34 +218,57 @@ class Planner:
         retest: list[Step] | None = None,
         is_of_lengths: bool = False,
     ) -> Pass:
+        """Returns the pass that has these steps. Raises UsageError if it could send nothing.
+
+        Long prompts come first, so that the short checks know the edge. In a retest of lengths
+        they come last, since they may meet the fault.
+        """
         if not long and (self.left < self.day.cheapest_pass or not (turns or retest)):
             raise UsageError(f"only {max(0, self.left):,} tokens of the daily budget are left")
-        knows_the_edge = bool(long) and not is_of_lengths
-        short: list[Step] = [
-            turn.check if knows_the_edge else turn.under(self._edge) for turn in turns
-        ]
+        short = self._short_steps(turns, knows_the_edge=bool(long) and not is_of_lengths)
         groups = {"long": long, "short": short, "retest": retest or []}
         order = ("short", "retest", "long") if is_of_lengths else ("long", "short", "retest")
-        steps: list[Step] = [self.plan.probe.steps[0]]
-        numbers = {}
-        for name in order:
-            numbers[name] = list(range(len(steps) + 1, len(steps) + 1 + len(groups[name])))
-            steps += groups[name]
-        plan = costed(replace(self.plan, probe=replace(self.plan.probe, steps=tuple(steps))))
-        budget = self._budget
-        if not retest and not self._is_overdue:
-            # An anomaly that cannot be decided must not take the rest of the day's budget.
-            budget = min(budget, max(plan.budget, 3 * self.day.long_prompts * bool(long)))
-            if long:  # nor may a further round, where some replica is long in getting its turn
-                budget = min(budget, max(self._spare, self._ample_round))
+        plan, numbers = self._plan_with({name: groups[name] for name in order})
         agenda = Agenda(
             long_prompts=numbers["long"],
             short_checks={at: turn.name for at, turn in zip(numbers["short"], turns, strict=True)},
             retest=numbers["retest"],
         )
-        surcharge, objects = self.state.costs.surcharge, tuple(self.state.objects)
-        plan = replace(plan, budget=budget, surcharge=surcharge, objects=objects)
+        plan = replace(
+            plan,
+            budget=self._budget if retest else self._routine_budget(plan, has_long=bool(long)),
+            surcharge=self.state.costs.surcharge,
+            objects=tuple(self.state.objects),
+        )
         return Pass(plan, agenda, self._short_allowance)
+
+    def _short_steps(self, turns: list[rotation.Turn], *, knows_the_edge: bool) -> list[Step]:
+        """Returns the turns' checks. If the run will not know the edge, they are told a length."""
+        return [turn.check if knows_the_edge else turn.under(self._edge) for turn in turns]
+
+    def _plan_with(self, groups: dict[str, list[Step]]) -> tuple[Plan, dict[str, list[int]]]:
+        """Returns a plan of the calibration and then the groups, and each group's step numbers."""
+        steps: list[Step] = [self.plan.probe.steps[0]]
+        numbers = {}
+        for name, group in groups.items():
+            first = len(steps) + 1
+            numbers[name] = list(range(first, first + len(group)))
+            steps += group
+        probe = replace(self.plan.probe, steps=tuple(steps))
+        return costed(replace(self.plan, probe=probe)), numbers
+
+    def _routine_budget(self, plan: Plan, *, has_long: bool) -> int:
+        """Returns the budget of a pass that retests nothing.
+
+        An anomaly that cannot be decided must not take the rest of the day's budget. Nor may a
+        further round, where some replica is long in getting its turn.
+        """
+        if self._is_overdue:
+            return self._budget
+        if not has_long:
+            return min(self._budget, plan.budget)
+        for_an_anomaly = max(plan.budget, _ROUNDS_FOR_AN_ANOMALY * self.day.long_prompts)
+        return min(self._budget, for_an_anomaly, max(self._spare, self._ample_round))
 
     @property
     def _edge(self) -> int:

@@ -12,14 +12,17 @@ from canary.common.errors import UsageError
 from canary.judge.verdict import EXIT_CODES, RANK, VerdictName, worst
 from canary.watch import entries
 from canary.watch.ledger import Damaged, Entry, Ledger
+from canary.watch.state import ALARMS
 from canary.watch.status import warnings_of
 from canary.watch.store import load_state
 from canary.watch.timeline import Span, Timeline
 
-_HASHING_THREADS = 4
+_HASHING_THREADS = 4  # bounds how many histories are read at once
 
 
 class AlteredRun(NamedTuple):
+    """A run whose history no longer matches the ledger, or that had a finding and is gone."""
+
     target: str
     run: str
     problem: Literal["changed", "missing"]
@@ -27,6 +30,8 @@ class AlteredRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Period:
+    """All that the report of a period says."""
+
     span: Span
     timelines: list[Timeline]  # the worst first
     altered: list[AlteredRun]
@@ -35,8 +40,8 @@ class Period:
 
     @property
     def state(self) -> VerdictName:
-        """The worst at the period's end. Evidence that was altered vouches for nothing."""
-        states = [t.state for t in self.timelines if not t.has_left or t.state in entries.ALARMS]
+        """The worst state at the period's end. Evidence that was altered vouches for nothing."""
+        states = [t.state for t in self.timelines if not t.has_left or t.state in ALARMS]
         return worst([*states, "inconclusive" if self.altered or not states else "clean"])
 
     @property
@@ -45,8 +50,12 @@ class Period:
 
 
 def period_of(folder: Path, span: Span) -> Period:
-    """It only reads, so it works beside a running watch, and on the state of an earlier release."""
-    ledger, warnings = Ledger(folder), warnings_of(folder)
+    """Returns the record that a state folder holds of a span of time.
+
+    It only reads, so it works beside a running watch, and on the state of an earlier release.
+    """
+    ledger = Ledger(folder)
+    warnings = warnings_of(folder)
     try:
         timelines = _timelines(folder, ledger, span)
     except Damaged as error:
@@ -63,6 +72,7 @@ def period_of(folder: Path, span: Span) -> Period:
 
 
 def _timelines(folder: Path, ledger: Ledger | None, span: Span) -> list[Timeline]:
+    """Returns a timeline for each target, from the ledger, if there is one, and from the states."""
     latest = {each.target: each for each in ledger.latest_of_each_target()} if ledger else {}
     outside: defaultdict[str, list[Entry]] = defaultdict(list)  # rows that the ledger lacks
     for path in folder.glob("*/state.json"):
@@ -81,16 +91,17 @@ def _to_be_kept(folder: Path, timeline: Timeline) -> Iterator[Entry]:
     """Yields the passes whose runs are there, and those with a finding, which are never pruned."""
     kept = {path.name for path in (folder / timeline.name).glob("runs/*")}
     for entry in timeline.passes:
-        if entry.sha256 and (entry.run in kept or entry.verdict in entries.ALARMS):
+        if entry.sha256 and (entry.run in kept or entry.verdict in ALARMS):
             yield entry
 
 
 def _altered(folder: Path, entry: Entry) -> AlteredRun | None:
+    """Returns what is wrong with a pass's run, or None if it matches its row."""
     assert entry.run
     run = folder / entry.target / "runs" / entry.run
     if entries.digest_of(run) == entry.sha256:
         return None
     if run.exists():
         return AlteredRun(entry.target, entry.run, "changed")
-    was_just_pruned = entry.verdict not in entries.ALARMS
+    was_just_pruned = entry.verdict not in ALARMS
     return None if was_just_pruned else AlteredRun(entry.target, entry.run, "missing")

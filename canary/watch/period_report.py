@@ -10,23 +10,25 @@ from canary.judge import installed
 from canary.report import html, markdown
 from canary.report.templating import fill
 from canary.watch.period import AlteredRun, Period
-from canary.watch.state import in_iso, to_the_minute
+from canary.watch.state import ALARMS, DAY, in_iso, to_the_minute
 from canary.watch.timeline import Gap, Incident, Timeline
 
-FORMAT = 1
+FORMAT = 1  # of the JSON
 HEADS = ("Target", "Model", "At the end", "Passes", "Long prompts", "Gaps", "Incidents")
 
 _MOST_GAPS = 20  # of one target, on a page; the JSON has them all
 
 
 def duration(seconds: float) -> str:
-    for unit, size in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+    """Returns a time in words, in the largest unit of which it has at least two."""
+    for unit, size in (("day", DAY), ("hour", 3600), ("minute", 60)):
         if seconds >= 2 * size:
             return counted(round(seconds / size), unit)
     return counted(round(seconds), "second")
 
 
 def dates(period: Period) -> str:
+    """Returns the period's start and end, in words."""
     return f"{to_the_minute(period.span.since)} to {to_the_minute(period.span.until)} UTC"
 
 
@@ -38,21 +40,24 @@ def summary(period: Period) -> str:
     passes = counted(sum(len(each.passes) for each in timelines), "pass", "passes")
     gaps = counted(sum(len(each.gaps) for each in timelines), "gap")
     said = [f"{counted(len(timelines), 'model')} had {passes}, with {gaps}."]
-    incidents = [incident for each in timelines for incident in each.incidents]
-    still_open = sum(each.closed is None for each in incidents)
-    if incidents:
-        said.append(
-            f"Of {counted(len(incidents), 'incident')}, {still_open or 'none'} stayed open."
-        )
-    else:
-        said.append("No pass found a fault." if any(t.passes for t in timelines) else "")
+    if on_incidents := _on_incidents(timelines):
+        said.append(on_incidents)
     if period.altered:
         said.append(f"The ledger does not match {counted(len(period.altered), 'kept run')}.")
-    return " ".join(filter(None, said))
+    return " ".join(said)
+
+
+def _on_incidents(timelines: list[Timeline]) -> str | None:
+    """Returns a sentence that counts the incidents, or None if there was not even a pass."""
+    if incidents := [incident for each in timelines for incident in each.incidents]:
+        still_open = sum(each.closed is None for each in incidents)
+        return f"Of {counted(len(incidents), 'incident')}, {still_open or 'none'} stayed open."
+    return "No pass found a fault." if any(each.passes for each in timelines) else None
 
 
 def result(timeline: Timeline) -> str:
-    is_only_gone = timeline.has_left and timeline.state not in ("suspect", "leak")
+    """Returns a target's last state, or "not watched" if it has left with no finding."""
+    is_only_gone = timeline.has_left and timeline.state not in ALARMS
     return "not watched" if is_only_gone else timeline.state
 
 
@@ -82,7 +87,7 @@ def tested(timeline: Timeline) -> list[str]:
 
 
 def gaps(timeline: Timeline) -> list[str]:
-    """Returns a sentence for each or, if there are many, for the longest."""
+    """Returns a sentence for each gap or, if there are many, for the longest."""
     longest = sorted(timeline.gaps, key=lambda gap: gap.since - gap.until)[:_MOST_GAPS]
     said = list(map(_gap, sorted(longest)))
     if more := len(timeline.gaps) - len(longest):
@@ -91,16 +96,19 @@ def gaps(timeline: Timeline) -> list[str]:
 
 
 def _gap(gap: Gap) -> str:
+    """Returns a gap's times, length and reason, in words."""
     span = f"{to_the_minute(gap.since)} to {to_the_minute(gap.until)}"
     return f"{span} ({duration(gap.until - gap.since)}). {gap.reason}"
 
 
 def opening(incident: Incident) -> str:
+    """Returns when and why an incident began, in sentences."""
     run = f" The evidence is run {incident.run}." if incident.run else ""
     return f"Opened at {to_the_minute(incident.opened)}. {incident.reason}{run}"
 
 
 def ending(incident: Incident) -> str:
+    """Returns when and how an incident ended, in sentences."""
     if incident.closed is None:
         return "It was still open at the end of the period."
     lasted = duration(incident.closed - incident.opened)
@@ -108,6 +116,7 @@ def ending(incident: Incident) -> str:
 
 
 def changes(timeline: Timeline) -> list[str]:
+    """Returns a line for each change of the deployment, and each removal."""
     return [f"{to_the_minute(each.at)}: {each.detail}" for each in timeline.changes]
 
 
@@ -119,12 +128,14 @@ def evidence(period: Period) -> list[str]:
 
 
 def _altered(run: AlteredRun) -> str:
+    """Returns what is wrong with a run, in a sentence."""
     if run.problem == "missing":
         return f"Run {run.run} of {run.target} had a finding, and is no longer there."
     return f"The history of run {run.run} of {run.target} no longer matches the ledger."
 
 
 def screen(period: Period) -> Screen:
+    """Returns the report for a terminal."""
     sections = []
     for each in period.timelines:
         lines = [Line(f"{opening(i)} {ending(i)}", i.verdict) for i in each.incidents]
@@ -152,6 +163,7 @@ def _as_json(period: Period) -> str:
 
 
 def _fields(timeline: Timeline) -> dict[str, Any]:
+    """Returns one target's part of the JSON."""
     return {
         "name": timeline.name,
         "model": timeline.model,
@@ -173,6 +185,7 @@ def _fields(timeline: Timeline) -> dict[str, Any]:
     }
 
 
+# The functions that the templates call, by name.
 _WORDING = {
     each.__name__: each
     for each in (dates, summary, cells, tested, gaps, opening, ending, changes, evidence)

@@ -14,23 +14,26 @@ from canary.model.events import Hint
 from canary.watch.config import Target
 from canary.watch.state import DAY, State
 
-CALIBRATION = 2000  # tokens, on one replica
-CHEAPEST_CHECK = 2500  # tokens, with its controls
+CALIBRATION = 2000  # tokens, on one replica; an estimate, until a pass has measured it
+CHEAPEST_CHECK = 2500  # tokens, with its controls; a smaller allowance buys no short check
 MARGIN = 1.3  # on a usual cost, since chance decides how many prompts reach every replica
 
-_TO_FIND_A_REPLICA = 1400  # tokens
-_REQUESTS = 20  # of calibration and the first controls
-_USUAL_TEMPLATE = 64  # tokens
-_SMALLEST_EDGE = 512  # tokens
+_TO_FIND_A_REPLICA = 1400  # tokens that each replica adds to the estimate of calibration
+_REQUESTS = 20  # of calibration and the first controls, each of which is billed the overhead
+_USUAL_TEMPLATE = 64  # tokens of overhead on each request that the estimates already allow for
+_SMALLEST_EDGE = 512  # tokens; stands in for the edge where no limit is stated
+_AROUND_THE_EDGE = 2.1  # times the edge: a prompt just under it, and one just over
+_FOR_THE_REST = 500  # tokens that the least probe is allowed beside those and its calibration
 _FILLED = 0.85  # of their allowance, by the short checks that fit it
 _HOURLY = 24  # passes a day
-_RESERVE = 1 / 4  # of a budget that cannot last the day
+_RESERVE = 1 / 4  # share of a budget that cannot last the day, which is spread over the rest of it
 
 
 def one_probe(hints: Iterable[Hint], surcharge: int = 0) -> int:
     """Returns the tokens for the least of long prompts: one on each side of the edge."""
     edge = min((hint.tokens for hint in hints), default=_SMALLEST_EDGE)
-    return round(2.1 * edge) + CALIBRATION + 500 + _REQUESTS * max(0, surcharge - _USUAL_TEMPLATE)
+    overhead = _REQUESTS * max(0, surcharge - _USUAL_TEMPLATE)
+    return round(_AROUND_THE_EDGE * edge) + CALIBRATION + _FOR_THE_REST + overhead
 
 
 def known_replicas(target: Target, state: State) -> int:
@@ -40,7 +43,7 @@ def known_replicas(target: Target, state: State) -> int:
 
 @dataclass(frozen=True)
 class DailyPlan:
-    """For a sound target. Costs are in tokens."""
+    """What a sound target is sent in a day. Costs are in tokens."""
 
     passes: int  # that the budget is shared between
     calibration: int  # of each pass
@@ -51,7 +54,10 @@ class DailyPlan:
 
     @classmethod
     def of(cls, target: Target, state: State, budget: int) -> Self:
-        """Pays for one round of long prompts a day, then the short checks, then further rounds."""
+        """Returns the plan that fits a daily budget.
+
+        It pays for one round of long prompts a day, then the short checks, then further rounds.
+        """
         replicas = known_replicas(target, state)
         finding_them = _TO_FIND_A_REPLICA * replicas if replicas > 1 else 0
         calibration = state.costs.calibration or CALIBRATION + finding_them
@@ -63,9 +69,9 @@ class DailyPlan:
 
         short = short_checks_asked(target)
         if short > for_each_pass - a_round / passes:
-            # They have to be thinned. They get a third, or more if every pass can have a round.
-            thinned = max(for_each_pass / 3, for_each_pass - a_round)
-            short = round(min(thinned, for_each_pass - a_round / passes))
+            # They must be scaled down. They get a third, or more if every pass can have a round.
+            scaled_down = max(for_each_pass / 3, for_each_pass - a_round)
+            short = round(min(scaled_down, for_each_pass - a_round / passes))
         if short < CHEAPEST_CHECK:
             short = 0
 
@@ -76,30 +82,35 @@ class DailyPlan:
 
     @classmethod
     def of_whole_probes(cls, target: Target, state: State) -> Self:
+        """Returns the plan for embeddings or rerank, whose one probe every pass makes."""
         return cls(passes_asked(target), 0, 0, state.costs.of_a_round, 1, has_short_checks=False)
 
     @property
     def rounds(self) -> int:
+        """How many rounds of long prompts a day has."""
         return math.ceil(self.passes / self.long_every)
 
     @property
     def cheapest_pass(self) -> int:
+        """The tokens for the least pass that still tests something."""
         if not self.has_short_checks:
             return self.long_prompts
         return self.calibration + min(CHEAPEST_CHECK, self.long_prompts)
 
     @property
     def tokens_a_day(self) -> int:
+        """The expected cost of the whole plan."""
         short = self.passes * _FILLED * self.short_checks
         if not self.short_checks:
             short = (self.passes - self.rounds) * CHEAPEST_CHECK
         return round(self.passes * self.calibration + short + self.rounds * self.long_prompts)
 
     def has_a_round_due(self, state: State) -> bool:
+        """Returns whether `long_every` passes have gone by since the last long prompts."""
         return not state.last_round or state.passes - state.last_round[0] >= self.long_every
 
     def kept_for_later_passes(self, state: State) -> int:
-        """Returns the tokens without which today's later passes would be blind.
+        """Returns the tokens without which today's later passes would test nothing.
 
         Passes may be made by hand, so the clock alone cannot tell how many are still to come.
         """
@@ -119,13 +130,15 @@ class DailyPlan:
 
 
 def passes_asked(target: Target) -> int:
+    """Returns how many passes a day the target's interval asks for."""
     return math.ceil(DAY / target.interval)
 
 
 def short_checks_asked(target: Target) -> int:
-    """Returns the tokens that the config allows them in each pass, after its calibration."""
+    """Returns the tokens that the config allows the short checks of a pass, less calibration."""
     return max(0, target.short_checks - CALIBRATION)
 
 
 def _share_of_the_day_left() -> float:
+    """Returns how much of the UTC day is still to come, from 0 to 1."""
     return 1 - time.time() % DAY / DAY

@@ -1,4 +1,9 @@
-"""The preflight between passes. One look may raise an alarm, but only a survey ends it."""
+"""The preflights between passes.
+
+A quick one asks once, and so may meet only one replica. A survey asks until it has met them all.
+One is made in each interval, and whenever a quick preflight shows something new. Only a survey
+changes the state.
+"""
 
 import logging
 import time
@@ -10,15 +15,19 @@ from canary.watch.state import Facts, State
 
 log = logging.getLogger("canary.watch")
 
+_MOST_NODES_NAMED = 3  # bounds the length of a message
+
 
 class Preflights:
+    """One target's preflights, and the status that the last survey gave."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self._next_survey = 0.0
         self.status: Status = "unknown"
 
     async def take(self, state: State) -> bool:
-        """Returns whether it has surveyed the replicas, and so may have changed the state."""
+        """Makes a preflight. Returns whether that was a survey, which may have changed `state`."""
         target = self._target
         seen = len(state.replicas)
         options = (
@@ -26,26 +35,40 @@ class Preflights:
         )
         try:
             if time.monotonic() < self._next_survey:
-                glance = await preflight([target.url], options, surveys=False)
-                is_newly_unsafe = glance.status == "unsafe" and not state.unsafe
-                if not is_newly_unsafe and not state.news_among(_facts(glance)):
+                quick = await preflight([target.url], options, surveys=False)
+                if not _shows_news(quick, state):
                     return False
             result = await preflight([target.url], options)
         except UsageError:
             return False  # the next probe meets the same trouble, and reports it
-        self._next_survey, self.status = time.monotonic() + target.interval, result.status
+        self._next_survey = time.monotonic() + target.interval
+        self.status = result.status
         if changed := state.note_facts(_facts(result)):
             log.info("%s: the %s changed", target.name, " and ".join(changed))
         # One that cannot tell does not end an alarm, unless it lacks only the replicas' names.
         if result.status == "unsafe" or result.is_decided:
-            unsafe = [node for node in result.nodes if node.status == "unsafe"][:3]
-            named = (f"{node.reason} ({node.node or node.role or 'its node'})" for node in unsafe)
-            state.unsafe = "; ".join(named) or None
+            state.unsafe = _why_unsafe(result)
         return True
 
 
+def _shows_news(result: Preflight, state: State) -> bool:
+    """Returns whether it has turned unsafe, or shows a version or a limit that is new."""
+    is_newly_unsafe = result.status == "unsafe" and not state.unsafe
+    return is_newly_unsafe or bool(state.news_among(_facts(result)))
+
+
+def _why_unsafe(result: Preflight) -> str | None:
+    """Returns the reasons of the first few unsafe nodes, or None if there is none."""
+    unsafe = [node for node in result.nodes if node.status == "unsafe"][:_MOST_NODES_NAMED]
+    reasons = (f"{node.reason} ({node.node or node.role or 'its node'})" for node in unsafe)
+    return "; ".join(reasons) or None
+
+
 def _facts(result: Preflight) -> Facts:
-    """A figure that is missing for a moment has not changed."""
+    """Returns the versions, pools and contexts that the nodes state.
+
+    One that none states is left out, since a figure that is missing for a moment has not changed.
+    """
     return {
         name: sorted(seen)
         for name in ("version", "pool", "context")

@@ -11,12 +11,15 @@ log = logging.getLogger("canary.watch")
 
 
 class Recorder:
+    """Adds rows to the ledger, and begins a new one if it is damaged or gone."""
+
     def __init__(self, config: Config) -> None:
-        self._config, self._ledger = config, Ledger(config.state)
-        self._is_open = False
+        self._config = config
+        self._ledger = Ledger(config.state)
+        self._is_checked = False
 
     def add(self, rows: list[Entry]) -> None:
-        """Raises OSError if they could not be added, and so must wait."""
+        """Adds the rows. Raises OSError if they could not be added, and so must wait."""
         try:
             self._add(rows)
         except Damaged as error:
@@ -24,15 +27,19 @@ class Recorder:
             log.error("the ledger is damaged (%s); it is kept as %s, and begun anew", error, aside)
             self._add(rows)
 
-    def doubt(self) -> None:
+    def check_again(self) -> None:
         """Has the whole file checked before the next row, since a reader has met damage."""
-        self._is_open = False
+        self._is_checked = False
 
     def _add(self, rows: list[Entry]) -> None:
-        if not self._is_open or not self._ledger.exists:
+        """Adds the rows.
+
+        A ledger that is new or unchecked is first checked and brought up to date.
+        """
+        if not self._is_checked or not self._ledger.exists:
             self._ledger.check()
             self._ledger.add([*rows, *self._catching_up()])
-            self._is_open = True
+            self._is_checked = True
         elif rows:
             self._ledger.add(rows)
 

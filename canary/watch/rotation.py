@@ -13,8 +13,8 @@ from canary.scanning.dry_run import DryRun
 from canary.scanning.planning.costs import cost_of
 from canary.scanning.planning.probe import load_probe
 
-_ANY_CONTEXT = 32_768
-_FEWEST_TRIALS = 4
+_ANY_CONTEXT = 32_768  # tokens; the turns are costed once, for an engine of this size
+_FEWEST_TRIALS = 4  # of one turn, which otherwise has half the trials that it has in a scan
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Turn:
     tokens: int  # its usual cost on one replica
 
     def under(self, edge: int) -> FullCheck:
-        """For a pass that has sent no long prompt, from which to learn the edge."""
+        """Returns the check, told its length, for a pass that has not learnt the edge."""
         return self.check.where(tokens=edge) if isinstance(self.check, Sized) else self.check
 
 
@@ -47,7 +47,10 @@ def _cycle(accounts: int) -> list[Turn]:
 
 
 async def _turns_of(check: FullCheck, engine_size: EngineSize) -> list[Turn]:
-    """The number of tenants and the length are left for the engine to decide."""
+    """Returns a turn for each experiment of a check.
+
+    The number of tenants and the length are left for the engine to decide.
+    """
     trials = max(_FEWEST_TRIALS, check.trial_count(engine_size) // 2)
     turns = []
     async for narrowed in check.experiments(DryRun(engine_size)):
@@ -59,7 +62,10 @@ async def _turns_of(check: FullCheck, engine_size: EngineSize) -> list[Turn]:
 
 
 def in_line(accounts: int, last_made: dict[str, int]) -> list[Turn]:
-    """Returns the turns, with those that have waited longest first."""
+    """Returns the turns, with those that have waited longest first.
+
+    `last_made` gives, by a turn's name, the number of the pass that last made it.
+    """
     return sorted(_cycle(min(accounts, 2)), key=lambda turn: last_made.get(turn.name, -1))
 
 
@@ -71,7 +77,10 @@ def plainest() -> Turn:
 
 
 def fitting(line: list[Turn], tokens: int) -> list[Turn]:
-    """The first is taken whatever it costs, so that none waits for ever."""
+    """Returns the turns in the line that `tokens` can pay for.
+
+    The first is taken whatever it costs, so that none waits for ever.
+    """
     chosen: list[Turn] = []
     for turn in line:
         if not chosen or turn.tokens <= tokens:

@@ -4,34 +4,41 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 import filelock
 from prometheus_client import CollectorRegistry, write_to_textfile
 
+from canary.checks.burst import Burst
+from canary.client.discovery import ROUTES
 from canary.common.errors import UsageError
-from canary.watch import page, status
-from canary.watch.config import Config
+from canary.watch import server, status
+from canary.watch.config import Config, Target
 from canary.watch.delivery import Courier
 from canary.watch.metrics import Metrics
 from canary.watch.model_list import ModelList
 from canary.watch.recorder import Recorder
-from canary.watch.server import start_server
-from canary.watch.slots import Slots
 from canary.watch.store import StateStore
 from canary.watch.watcher import Watcher, log
 
-_TICK = 1.0
-_JITTER = 0.05
-_LONGEST_STAGGER = 30
+_TICK = 1.0  # seconds; bounds how long a due pass or an operator's note goes unnoticed
+_JITTER = 0.05  # share of the interval, so that the targets' passes do not keep in step
+_LONGEST_STAGGER = 30  # seconds; bounds the wait before the first pass, and after a crash
 _MOST_PROBES_IN_A_PASS = 8  # a change, or a retest that is going well, calls for another at once
-_TEXTFILE_SECONDS = 10
+_TEXTFILE_SECONDS = 10  # bounds how stale the file of metrics gets
+
+# Together these keep the most targets that a config may have within 1,024 open files.
+PREFLIGHTS_AT_ONCE = 24
+_DELIVERIES_AT_ONCE = 4  # to each webhook
+_FILES_FOR_PROBES = 600
 
 
 @contextmanager
 def locked(config: Config) -> Iterator[None]:
+    """Holds the lock on the state folder. Raises UsageError if another watch has it."""
     try:
         config.state.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(config.state / ".lock").acquire(blocking=False)
@@ -45,11 +52,31 @@ def locked(config: Config) -> Iterator[None]:
         yield
 
 
+class Slots:
+    """Limits how many preflights, deliveries and probes go on at once."""
+
+    def __init__(self, targets: Iterable[Target]) -> None:
+        self.preflights = asyncio.Semaphore(PREFLIGHTS_AT_ONCE)
+        self.deliveries: defaultdict[str, asyncio.Semaphore] = defaultdict(  # for each webhook
+            lambda: asyncio.Semaphore(_DELIVERIES_AT_ONCE)
+        )
+        self.probes = asyncio.Semaphore(max(1, _FILES_FOR_PROBES // max(map(_open_files, targets))))
+
+
+def _open_files(target: Target) -> int:
+    """Returns the most that a probe holds open: its history, and a socket a page or tenant."""
+    tenants = (step.most_tenants for step in target.load_probe().steps)
+    return 1 + max(len(ROUTES), target.tenants or Burst.usual_tenants, *tenants)
+
+
 class Schedule:
+    """All the watchers of a config, with what they share: the ledger, the slots and the metrics."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
-        states, targets = StateStore(config), config.targets
-        self._states, self._recorder = states, Recorder(config)
+        targets = config.targets
+        states = self._states = StateStore(config)
+        self._recorder = Recorder(config)
         with suppress(OSError):  # each target tries again, and reports the trouble
             self._recorder.add([])
         self._singles = [
@@ -64,27 +91,38 @@ class Schedule:
 
     @property
     def watchers(self) -> list[Watcher]:
+        """The watchers that have a place in the status and the metrics."""
         return [*self._singles, *(watcher for each in self._lists for watcher in each.shown)]
 
     async def once(self) -> None:
-        async def pass_of_list(models: ModelList) -> None:
-            await self._refresh(models)
-            passes = (one_pass(each, models.lists(name)) for name, each in models.watchers.items())
-            await asyncio.gather(one_pass(models.own, is_listed=False), *passes)
-
-        async def one_pass(watcher: Watcher, is_listed: bool = True) -> None:
-            async with asyncio.TaskGroup() as group:
-                self._start_couriers(watcher, group, ended := asyncio.Event())
-                for _ in range(_MOST_PROBES_IN_A_PASS):
-                    await self._attend(watcher, look=True, probe_after=0, is_listed=is_listed)
-                    if not is_listed or not watcher.is_due(math.inf):
-                        break
-                ended.set()
-
-        await asyncio.gather(*map(one_pass, self._singles), *map(pass_of_list, self._lists))
+        """Makes one pass of every target, and delivers its messages."""
+        await asyncio.gather(
+            *map(self._one_pass, self._singles), *map(self._one_pass_of_each_model, self._lists)
+        )
         self._write_textfile()
 
+    async def _one_pass_of_each_model(self, models: ModelList) -> None:
+        """Refreshes a target's list of models, and makes a pass of each that is listed."""
+        await self._refresh(models)
+        passes = [
+            self._one_pass(watcher, is_listed=models.lists(model))
+            for model, watcher in models.watchers.items()
+        ]
+        await asyncio.gather(self._one_pass(models.own, is_listed=False), *passes)
+
+    async def _one_pass(self, watcher: Watcher, *, is_listed: bool = True) -> None:
+        """Probes a target, and again while that makes a probe due. Then delivers its messages."""
+        async with asyncio.TaskGroup() as group:
+            ended = asyncio.Event()
+            self._start_couriers(watcher, group, ended)
+            for _ in range(_MOST_PROBES_IN_A_PASS):
+                await self._attend(watcher, preflight=True, probe_after=0, is_listed=is_listed)
+                if not is_listed or not watcher.is_due(math.inf):
+                    break
+            ended.set()
+
     async def forever(self) -> None:
+        """Watches every target, and serves or writes the metrics, until it is cancelled."""
         if address := self._config.listen:
             self._listen_at(*address)
         async with asyncio.TaskGroup() as group:
@@ -101,6 +139,7 @@ class Schedule:
                 )
 
     def _listen_at(self, host: str, port: int) -> None:
+        """Starts the server of the status page and the metrics."""
         loop = asyncio.get_running_loop()
 
         async def rows() -> list[status.Row]:
@@ -108,12 +147,12 @@ class Schedule:
             return status.rows_of(self._config, watched, self._states)
 
         def status_page() -> str:
-            """It runs in the server's thread, so the states are read in the watch's own."""
+            """Returns the page, in the server's thread. The states are read in the watch's own."""
             now = asyncio.run_coroutine_threadsafe(rows(), loop).result()
-            return page.render(self._config.state, now, on_damage=self._recorder.doubt)
+            return server.status_page(self._config.state, now, on_damage=self._recorder.check_again)
 
         try:
-            port = start_server(host, port, self._registry, status_page)
+            port = server.start_server(host, port, self._registry, status_page)
         except OSError as error:
             raise UsageError(
                 f"{self._config.path}: listen: cannot use port {port}: {error.strerror}"
@@ -122,6 +161,7 @@ class Schedule:
         log.info("metrics are at %s/metrics, and the status page at %s/", root, root)
 
     async def _keep_listing(self, models: ModelList, group: asyncio.TaskGroup) -> None:
+        """Refreshes a target's list of models for ever, and starts to watch each new one."""
         started = 0
         while True:
             await self._refresh(models)
@@ -132,27 +172,36 @@ class Schedule:
             await asyncio.sleep(models.target.between_preflights)
 
     async def _refresh(self, models: ModelList) -> None:
-        await self._attend(models.own, look=False, probe_after=0, is_listed=False)
+        """Does the upkeep of a list's own state, and asks for its models again."""
+        await self._attend(models.own, preflight=False, probe_after=0, is_listed=False)
         try:
-            async with self._slots.looks:
+            async with self._slots.preflights:
                 await models.refresh()
         except Exception as error:
             _report_crash(models.own, error)
 
     async def _keep_watching(self, watcher: Watcher, is_listed: Callable[[], bool]) -> None:
-        target, next_look = watcher.target, 0.0
+        """Attends to a watcher at every tick, for ever, after a random delay at the start."""
+        target = watcher.target
+        next_preflight = 0.0
         await asyncio.sleep(random.uniform(0, min(target.interval * _JITTER, _LONGEST_STAGGER)))
         while True:
             # A little early, never late, so that a fault lasts one interval at most.
             wait = watcher.wait * random.uniform(1 - _JITTER, 1)
-            if look := time.monotonic() >= next_look:
-                next_look = time.monotonic() + target.between_preflights
-            await self._attend(watcher, look=look, probe_after=wait, is_listed=is_listed())
+            is_due = time.monotonic() >= next_preflight
+            if is_due:
+                next_preflight = time.monotonic() + target.between_preflights
+            await self._attend(watcher, preflight=is_due, probe_after=wait, is_listed=is_listed())
             await asyncio.sleep(min(_TICK, target.interval * _JITTER))
 
     async def _attend(
-        self, watcher: Watcher, *, look: bool, probe_after: float, is_listed: bool
+        self, watcher: Watcher, *, preflight: bool, probe_after: float, is_listed: bool
     ) -> None:
+        """Does the upkeep of a watcher's state and, if its model is listed, tests it.
+
+        It probes if the last pass began at least `probe_after` seconds ago. An error is reported,
+        and not raised.
+        """
         try:
             if watcher.is_damaged:
                 watcher.open()
@@ -161,8 +210,8 @@ class Schedule:
             watcher.apply_operator_notes()
             if not is_listed:
                 return
-            if look:
-                async with self._slots.looks:
+            if preflight:
+                async with self._slots.preflights:
                     await watcher.preflight()
             if watcher.is_due(probe_after):
                 async with watcher.budget.turn, self._slots.probes:
@@ -174,13 +223,14 @@ class Schedule:
     def _start_couriers(
         self, watcher: Watcher, group: asyncio.TaskGroup, passes_ended: asyncio.Event
     ) -> None:
-        """One for each webhook, so that a dead one delays no other."""
+        """Starts a courier for each webhook, so that a dead one delays no other."""
         webhooks = self._config.webhooks
         for webhook in webhooks:
             courier = Courier(watcher, webhook, webhooks, self._slots.deliveries[webhook.digest])
             group.create_task(courier.run(passes_ended))
 
     def _write_textfile(self) -> None:
+        """Writes the metrics to the config's `textfile`, if it has one."""
         try:
             if self._config.textfile:
                 write_to_textfile(str(self._config.textfile), self._registry)
@@ -189,7 +239,10 @@ class Schedule:
 
 
 def _report_crash(watcher: Watcher, error: Exception) -> None:
-    """One target's trouble must not end the watch of the others."""
+    """Logs an unexpected error, and makes its target inconclusive.
+
+    One target's trouble must not end the watch of the others.
+    """
     kind = "disk" if isinstance(error, OSError) else "crash"
     cause = error.strerror if isinstance(error, OSError) else type(error).__name__
     watcher.report_error(kind, f"the probe failed: {cause}")

@@ -19,13 +19,16 @@ Alert = Literal["unknown", "clean", "inconclusive", "suspect", "leak"]
 Message = dict[str, Any]
 Facts = dict[str, list[str]]
 
-FORMAT = 2
-DAY = 86_400
+FORMAT = 2  # of state.json
+DAY = 86_400  # seconds
+ALARMS = ("suspect", "leak")  # the states that rest on a finding
 UNNAMED = ""  # stands for the whole target, where its answers name no replica
 
-_MOST_UNSENT = 50
-_SHORT_PROMPT = 300
-_LONG_REMEMBERED, _SHORT_REMEMBERED = 64, 32
+_MOST_UNSENT = 50  # messages; bounds the state while a webhook is down
+_SHORT_PROMPT = 300  # tokens; the canaries of longer prompts are remembered apart
+# These bound how many canaries of earlier passes the state holds.
+_LONG_REMEMBERED = 64
+_SHORT_REMEMBERED = 32
 
 
 class Agenda(BaseModel):
@@ -38,7 +41,7 @@ class Agenda(BaseModel):
 
 
 class Pending(BaseModel):
-    """A run that was begun. Until it is settled, all that it may spend counts as spent."""
+    """A run that was begun. Until it is charged, all that it may spend counts as spent."""
 
     run: str
     reserved: NonNegativeInt
@@ -46,16 +49,22 @@ class Pending(BaseModel):
 
 
 class Unsent(BaseModel):
+    """A message that some webhook does not have yet."""
+
     message: Message
     reached: list[str] = []  # the webhooks that have it, each by a digest
 
 
 def is_recent(timestamp: float | None, seconds: float) -> bool:
-    """A time in the future shows that the clock was set back, and so says nothing."""
+    """Returns whether the time lies less than `seconds` in the past.
+
+    A time in the future shows that the clock was set back, and so says nothing.
+    """
     return timestamp is not None and 0 <= time.time() - timestamp < seconds
 
 
 def utc(timestamp: float) -> str:
+    """Returns the time to the second, as a sentence has it."""
     return f"{datetime.fromtimestamp(timestamp, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
@@ -65,6 +74,7 @@ def to_the_minute(timestamp: float) -> str:
 
 
 def in_iso(timestamp: float | None) -> str | None:
+    """Returns the time in ISO 8601 and UTC, as JSON has it."""
     if timestamp is None:
         return None
     return datetime.fromtimestamp(timestamp, UTC).isoformat(timespec="seconds")
@@ -82,7 +92,7 @@ class Mark(BaseModel):
 
 
 class Costs(BaseModel):
-    """In tokens. The first two are measured once, and again only after a change."""
+    """What a target's passes cost, in tokens. The first two are measured anew after a change."""
 
     calibration: int | None = None
     controls: int | None = None  # that go with a round of long prompts
@@ -91,10 +101,13 @@ class Costs(BaseModel):
 
     @property
     def of_a_round(self) -> int:
+        """The cost of one round of long prompts, with its controls. It is never 0."""
         return max(1, self.expected_round + (self.controls or 0))
 
 
 class State(BaseModel):
+    """One target's spending, findings, messages and deployment. Its fields are a stored format."""
+
     format: int = FORMAT
     spending: DailySpending = Field(default=DailySpending(), alias="ledger")
     unrecorded: list[Entry] = []  # they wait here until the ledger has them
@@ -137,7 +150,7 @@ class State(BaseModel):
     hints: list[Hint] = []
     costs: Costs = Costs()
     facts: Facts = {}  # the latest that were seen
-    known_facts: Facts = {}  # with earlier ones, since a look need not meet every replica
+    known_facts: Facts = {}  # with earlier ones, since a preflight need not meet every replica
 
     passed_long_prompts: dict[str, float | None] = {}  # for each replica in rotation, when
     last_round: tuple[int, float] | None = None  # of long prompts: its pass, and its time
@@ -146,15 +159,20 @@ class State(BaseModel):
 
     @property
     def passes(self) -> int:
+        """How many passes there have been, with those that came to no run."""
         return sum(self.runs.values())
 
     @property
     def spent_today(self) -> int:
+        """The tokens spent today, with those reserved for a run under way."""
         return self.spending.tokens_today + (self.pending.reserved if self.pending else 0)
 
     @property
     def gravest(self) -> OpenFinding | None:
-        """Of those that are as grave, the newest."""
+        """The gravest open finding: a leak, then a fault, then a weakness.
+
+        Of equals, the newest.
+        """
         newest_first = reversed(self.findings)
         return max(
             newest_first, key=lambda f: (f.verdict == "leak", f.spoils_answers), default=None
@@ -162,27 +180,33 @@ class State(BaseModel):
 
     @property
     def alert(self) -> Alert:
+        """The target's state: that of its gravest finding, or else of its latest pass."""
         return self.gravest.verdict if self.gravest else self.outcome
 
     @property
     def reason(self) -> str:
+        """Why `alert` is what it is."""
         return self.gravest.reason if self.gravest else self.cause
 
     @property
     def evidence(self) -> str | None:
+        """The folder of the run on which `alert` rests."""
         return self.gravest.run if self.gravest else self.last_run
 
     @property
     def is_stopped(self) -> bool:
+        """Whether a leak keeps all prompts from the target until an operator resumes it."""
         return any(finding.stops_probing for finding in self.findings)
 
     @property
     def window(self) -> tuple[int, int] | None:
+        """The shortest and the longest faulty length of all the open findings."""
         ends = [end for finding in self.findings for end in finding.window or ()]
         return (min(ends), max(ends)) if ends else None
 
     @property
     def safe_tokens(self) -> int | None:
+        """The longest prompt that is safe from every open fault, or None if that is not known."""
         limits = [each.safe_tokens or 0 for each in self.findings if each.spoils_answers]
         if limits:
             return min(limits) or None
@@ -190,7 +214,10 @@ class State(BaseModel):
 
     @property
     def replicas(self) -> dict[str, ReplicaStatus]:
-        """One is sound while it has passed long prompts within a day, and nothing is in doubt."""
+        """The status of each named replica.
+
+        One is sound while it has passed long prompts within a day, and nothing is in doubt.
+        """
         is_in_doubt = self.outcome != "clean" or any(
             each.spoils_answers and not each.replicas for each in self.findings
         )
@@ -206,6 +233,7 @@ class State(BaseModel):
         return [name for name, its in self.replicas.items() if its == status]
 
     def lacking_long_prompts(self, within: float = DAY) -> list[str]:
+        """Returns the replicas that have passed no long prompt in the last `within` seconds."""
         passed = self.passed_long_prompts or {UNNAMED: None}
         return [name for name, at in passed.items() if not is_recent(at, within)]
 
@@ -218,11 +246,12 @@ class State(BaseModel):
         return self.last_clean.at if self.last_clean else None
 
     def had_a_round(self, within: float) -> bool:
+        """Returns whether long prompts were sent in the last `within` seconds."""
         return is_recent(self.last_round and self.last_round[1], within)
 
     @property
     def changes(self) -> list[str] | None:
-        """Between the last clean probe and the first bad one. None if one of them is lacking."""
+        """What changed between the last clean probe and the first bad one; None without both."""
         if not self.last_clean or not self.first_bad:
             return None
         before, after = self.last_clean.facts, self.first_bad.facts
@@ -233,16 +262,20 @@ class State(BaseModel):
         ]
 
     def changes_since(self, known: Facts) -> list[str]:
-        """Says how `known_facts` differs from what it was. A fact that is new is no change."""
+        """Returns how `known_facts` differs from `known`. A fact that is new is no change."""
         now = self.known_facts
         return [_change(name, was, now[name]) for name, was in known.items() if now[name] != was]
 
-    def settle(self, tokens: int, passes: int = 0) -> None:
-        """A run across midnight is charged to the later day, having been held against both."""
+    def charge_pending_run(self, tokens: int, passes: int = 0) -> None:
+        """Replaces what the pending run had reserved with what it spent.
+
+        A run across midnight is charged to the later day, having been held against both.
+        """
         self.pending = None
         self.spending.charge(tokens, passes)
 
     def news_among(self, facts: Facts) -> list[str]:
+        """Returns the names of the known facts that have a value which was not seen before."""
         return [
             name
             for name, values in facts.items()
@@ -250,25 +283,38 @@ class State(BaseModel):
         ]
 
     def note_facts(self, facts: Facts) -> list[str]:
-        """Returns the names of those that have changed. All that was tested is then void."""
+        """Remembers the facts, and returns the names of those that have changed.
+
+        After a change, all that was tested is void.
+        """
         news = self.news_among(facts)
         for name, values in facts.items():
             is_replaced = set(values).isdisjoint(self.facts.get(name, values))
             earlier = [] if is_replaced else self.known_facts.get(name, [])
-            self.facts[name], self.known_facts[name] = values, sorted({*earlier, *values})
-            news += [name] * (is_replaced and name not in news)
+            self.facts[name] = values
+            self.known_facts[name] = sorted({*earlier, *values})
+            if is_replaced and name not in news:
+                news.append(name)
         if news:
             self.start_afresh()
         return news
 
+    def make_a_pass_due(self) -> None:
+        """Forgets when the last pass began, so that the next one does not wait."""
+        self.last_started = None
+
     def start_afresh(self) -> None:
-        self.last_started, self.last_round, self.hints = None, None, []
+        """Voids what was tested and measured, as after a change, and makes a pass due."""
+        self.make_a_pass_due()
+        self.last_round = None
+        self.hints = []
         self.passed_long_prompts = dict.fromkeys(self.passed_long_prompts)
         self.costs.calibration = self.costs.controls = None
         for finding in self.findings:
             finding.trials_passed = 0
 
     def remember_canaries(self, run: History) -> None:
+        """Keeps the newest canaries, so that a later pass knows one that leaks into it."""
         issued = {canary: run.party(request) for canary, request in run.issued.owners.items()}
         known = list((self.canaries | issued).items())
         # Short prompts are many, and must not crowd out the long ones, which fill the pages.
@@ -277,17 +323,17 @@ class State(BaseModel):
         self.canaries = dict(long[-_LONG_REMEMBERED:] + short[-_SHORT_REMEMBERED:])
 
     def queue(self, message: Message) -> None:
-        """Where too many wait, the oldest goes, but a finding last of all."""
+        """Adds a message for the webhooks. If too many wait, the oldest goes, a finding last."""
         self.unsent.append(Unsent(message=message))
         if len(self.unsent) > _MOST_UNSENT:
             earlier = self.unsent[:-1]
-            self.unsent.remove(
-                min(earlier, key=lambda u: u.message["state"] in ("leak", "suspect"))
-            )
+            self.unsent.remove(min(earlier, key=lambda u: u.message["state"] in ALARMS))
 
 
 def _change(name: str, before: list[str], after: list[str]) -> str:
-    gone, new = [v for v in before if v not in after], [v for v in after if v not in before]
+    """Returns how a fact's values differ, as in "version 1.0 became 1.1"."""
+    gone = [value for value in before if value not in after]
+    new = [value for value in after if value not in before]
     if gone and new:
         return f"{name} {listed(gone)} became {listed(new)}"
     return f"{name} {listed(new)} appeared" if new else f"{name} {listed(gone)} went"

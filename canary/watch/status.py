@@ -16,11 +16,11 @@ from canary.report.brief import verify_command
 from canary.watch import alerts
 from canary.watch.config import Config, Target
 from canary.watch.ledger import Ledger
-from canary.watch.models import is_itself_shown, is_shown, name_for
+from canary.watch.open_finding import OpenFinding
 from canary.watch.state import Alert, State, in_iso, is_recent, to_the_minute, utc
 from canary.watch.store import StateStore, damaged, hand_over, load_state
 
-FORMAT = 1
+FORMAT = 1  # of the JSON
 HEADS = ("Target", "Model", "State", "Since", "Long prompts passed", "Tokens today")
 
 _LATE = 3  # intervals without a pass, as in the rule CanaryBlind
@@ -28,7 +28,7 @@ _WORST_FIRST = ("leak", "suspect", "inconclusive", "unknown", "clean")
 
 
 def state_of(config: Config, target: Target, states: StateStore | None = None) -> State:
-    """As the watch will have it, even if the config was edited since it last ran."""
+    """Returns a target's state as the watch will have it, even if the config was edited since."""
     states = states or StateStore(config)
     try:
         url = load_state(config.state_file(target.name)).url or ""
@@ -60,10 +60,12 @@ class Row:
 
     @property
     def label(self) -> str:
+        """The name, with a note if the target has left the config."""
         return self.name if self.is_watched else f"{self.name} (not in the config)"
 
     @property
     def tone(self) -> Tone:
+        """The colour in which the row is shown."""
         return "inconclusive" if self.state == "unknown" else self.state
 
     @property
@@ -80,27 +82,50 @@ class Row:
 
 
 def rows_of(config: Config, watched: list[tuple[Target, State]], states: StateStore) -> list[Row]:
-    """Returns a row for each, and for each finding whose target has left. The worst come first."""
+    """Returns a row for each target, and each finding whose target has left, the worst first."""
     rows = [_row(config, target.name, state, target) for target, state in watched]
     rows += [_row(config, name, state, None) for name, state in states.abandoned()]
     return sorted(rows, key=lambda row: _WORST_FIRST.index(row.state))
 
 
+def is_itself_shown(listing: State) -> bool:
+    """Returns whether a target with a pattern has a row beside those of its models.
+
+    Its models speak for a target, unless it has trouble of its own.
+    """
+    return not listing.models or listing.alert not in ("clean", "unknown")
+
+
+def is_shown(model: str, state: State, listing: State) -> bool:
+    """Returns whether one model of a pattern has a row. `listing` is the pattern's own state.
+
+    A model that leaves the list is no longer watched, but a finding on it shows until it is
+    resumed. It is then retested if the model comes back.
+    """
+    return listing.models.get(model, False) or any(not each.is_resumed for each in state.findings)
+
+
 def stored_rows(config: Config) -> list[Row]:
+    """Returns the rows that the saved states give."""
     states = StateStore(config)
     watched: list[tuple[Target, State]] = []
     for target in config.targets:
         state = state_of(config, target, states)
-        if not target.has_many_models or is_itself_shown(state):
+        if not target.has_many_models:
             watched.append((target, state))
-        for model in state.models if target.has_many_models else ():
-            of_model = target.for_model(name_for(target, model), model)
-            if is_shown(model, own := state_of(config, of_model, states), state):
-                watched.append((of_model, own))
+            continue
+        if is_itself_shown(state):
+            watched.append((target, state))
+        for model in state.models:
+            of_model = target.for_model(model)
+            its_state = state_of(config, of_model, states)
+            if is_shown(model, its_state, state):
+                watched.append((of_model, its_state))
     return rows_of(config, watched, states)
 
 
 def _row(config: Config, name: str, state: State, target: Target | None) -> Row:
+    """Returns one state's row. `target` is None if it has left the config."""
     since = state.since if state.recorded == state.alert else None
     if not since and state.first_bad:  # an earlier release kept only this
         since = state.first_bad.at
@@ -119,8 +144,10 @@ def _row(config: Config, name: str, state: State, target: Target | None) -> Row:
 
 
 def _actions(config: Config, name: str, state: State, target: Target | None) -> Iterator[str]:
-    yield (action := alerts.action(state))
-    if "--accept" in action:
+    """Yields each thing that somebody should do about a target. The first may be empty."""
+    action = alerts.action(state)
+    yield action
+    if _suggests_accepting(action):
         yield "A watch takes a scan's options in its config."
     if not target:
         folder = config.state_file(name).parent
@@ -136,13 +163,23 @@ def _actions(config: Config, name: str, state: State, target: Target | None) -> 
         yield f"{counted(len(state.unsent), 'alert')} could not be delivered; see the watch's log."
 
 
+def _suggests_accepting(action: str) -> bool:
+    """Returns whether an action names `--accept`, a flag that `canary watch` does not have.
+
+    Only the words can tell: some weaknesses suggest it and others do not, and a plugin's may.
+    """
+    return "--accept" in action
+
+
 def summary_of(rows: list[Row]) -> str:
+    """Returns a sentence that counts the models in each state."""
     states = Counter(row.state for row in rows)
     tally = listed([f"{count:,} {state}" for state, count in states.items()])
     return f"{counted(len(rows), 'model')}: {tally}."
 
 
 def warnings_of(folder: Path) -> list[str]:
+    """Returns a warning for each damaged ledger that was set aside in a state folder."""
     return [
         f"A damaged ledger was set aside as {path.name}, so older passes may be missing."
         for path in Ledger(folder).damaged_files()
@@ -169,6 +206,7 @@ def screens(config: Config) -> list[Screen]:
 
 
 def as_json(config: Config) -> str:
+    """Returns what `--status --json` prints."""
     targets = [
         alerts.fields(row.label, row.whole)
         | {
@@ -189,24 +227,18 @@ def as_json(config: Config) -> str:
 def _screen(config: Config, row: Row) -> Screen:
     """Returns what to do about a finding, what happened, and the commands for later."""
     state = row.whole
-    facts, finding = dict(alerts.described(state)), state.gravest
+    finding = state.gravest
     assert finding
+    facts = dict(alerts.described(state))
     subject = f"{facts.pop('model', 'the model')} at {state.url}"
     if faulty := facts.pop("faulty replicas", ""):
         subject += f", replica {faulty}"
-    audit, evidence = facts.pop("who was affected", ""), facts.pop("evidence", "")
+    audit = facts.pop("who was affected", "")
+    evidence = facts.pop("evidence", "")
     facts["last retest"] = finding.retested or ""
     facts["last probe began"] = utc(state.last_started) if state.last_started else ""
     cause = finding.likely_cause and f"Likely cause (inferred): {finding.likely_cause}"
     told = [Line(text, label) for label, text in facts.items() if text]
-
-    commands = {"Who was affected": audit}
-    if finding.run:
-        start = finding.rerun.start if finding.rerun else None
-        commands["Check the fix"] = verify_command(finding.run, state.url or "URL", start)
-    if state.is_stopped and row.is_watched:
-        commands["Probe again"] = config.command("resume", row.name)
-    later = [Line(text, label, is_a_command=True) for label, text in commands.items() if text]
     return Screen(
         f"{row.label}: {row.state.upper()}",
         row.tone,
@@ -214,7 +246,18 @@ def _screen(config: Config, row: Row) -> Screen:
         [
             Section("Do now", sentences(*row.actions)),
             Section("What happened", [*sentences(row.reason, cause), *told]),
-            Section("Later", later),
+            Section("Later", _commands_for_later(config, row, finding, audit)),
         ],
         evidence and f"Keep this evidence: {evidence}",
     )
+
+
+def _commands_for_later(config: Config, row: Row, finding: OpenFinding, audit: str) -> list[Line]:
+    """Returns the commands that audit a finding, check its fix, and resume the watch."""
+    commands = {"Who was affected": audit}
+    if finding.run:
+        start = finding.rerun.start if finding.rerun else None
+        commands["Check the fix"] = verify_command(finding.run, row.whole.url or "URL", start)
+    if row.whole.is_stopped and row.is_watched:
+        commands["Probe again"] = config.command("resume", row.name)
+    return [Line(text, label, is_a_command=True) for label, text in commands.items() if text]

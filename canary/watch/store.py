@@ -16,6 +16,7 @@ from canary.watch.state import FORMAT, Costs, State
 
 
 def load_state(path: Path) -> State:
+    """Returns a saved state, or a new one if there is none. Raises UsageError if it is damaged."""
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] > FORMAT:
@@ -38,7 +39,10 @@ def save_state(path: Path, state: State) -> None:
 
 
 def damaged(error: UsageError) -> State:
-    """Stands in for a state that cannot be read. It is saved beside it, for its messages."""
+    """Returns a stand-in for a state that cannot be read.
+
+    It is saved beside it, for its messages.
+    """
     return State(
         outcome="inconclusive",
         cause=f"It is not being probed: {error}.",
@@ -47,38 +51,35 @@ def damaged(error: UsageError) -> State:
 
 
 class StateStore:
+    """Opens the targets' states, and finds those that were left under a former name."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._unreadable: set[str] = set()
 
     def open(self, target: Target, url: str) -> State:
-        """What was learnt of another URL, model or size is dropped."""
+        """Returns a target's state, without what was learnt of another URL, model or size."""
         state = load_state(self._config.state_file(target.name))
         state.recorded = state.recorded or state.alert
         settings = target.model_dump_json(include=Target.DEPLOYMENT)
-        is_another = state.url != url or target.model not in (None, state.model)
-        if (is_another and not target.has_many_models) or state.url != url:
-            state.costs, state.facts, state.known_facts, state.edge = Costs(), {}, {}, None
-            state.unsafe, state.objects, state.dialect = None, [], None
-            state.passed_long_prompts, state.outcome, state.cause = {}, "unknown", State().cause
-        if is_another or state.settings not in (None, settings):
+        has_moved = state.url != url
+        has_another_model = target.model not in (None, state.model)
+        if has_moved or (has_another_model and not target.has_many_models):
+            _forget_the_deployment(state)
+        if has_moved or has_another_model or state.settings not in (None, settings):
             state.start_afresh()
-        state.url, state.settings = url, settings
-        state.model = state.model if target.has_many_models else target.model or state.model
+        state.url = url
+        state.settings = settings
+        if not target.has_many_models:
+            state.model = target.model or state.model
         return state
 
     @cached_property
     def _former(self) -> dict[str, State]:
         """The states of names that the config no longer gives."""
         targets = self._config.targets
-        current = {target.name for target in targets}
-        patterns = {target.name for target in targets if target.has_many_models}
-        if self._config.state.with_name(self._config.state.name.swapcase()).exists():
-            # This system matches a folder's name without regard to case.
-            folders = {path.name.lower(): path.name for path in self._config.state.glob("*")}
-            current, patterns = (
-                {folders.get(n.lower(), n) for n in s} for s in (current, patterns)
-            )
+        current = self._folders_of(targets)
+        patterns = self._folders_of([target for target in targets if target.has_many_models])
         states = {}
         for path in self._config.state.glob("*/state.json"):
             name = path.parent.name
@@ -90,27 +91,54 @@ class StateStore:
                     self._unreadable.add(name)
         return states
 
+    def _folders_of(self, targets: list[Target]) -> set[str]:
+        """Returns the targets' names as their folders spell them, which may be in another case."""
+        root = self._config.state
+        ignores_case = root.with_name(root.name.swapcase()).exists()
+        folders = {path.name.lower(): path.name for path in root.glob("*")} if ignores_case else {}
+        return {folders.get(target.name.lower(), target.name) for target in targets}
+
     def abandoned(self) -> Iterator[tuple[str, State]]:
-        """Former names that may hold a finding. Ask once each target has taken over its own."""
+        """Yields the former names that may hold a finding, with their states.
+
+        Ask once each target has taken over its own.
+        """
         for name, state in self._former.items():
             if state.findings or name in self._unreadable:
                 yield name, state
 
     def spenders_before(self, target: Target, url: str) -> Iterator[State]:
-        """They have spent from what is now this target's budget."""
+        """Yields the states of former names that spent from what is now this target's budget."""
         for name, state in self._former.items():
             if name.partition("+")[0] == target.name or _is_of(state, target, url):
                 yield state
 
     def findings_left(self, target: Target, url: str) -> Iterator[tuple[str, State]]:
-        """The states of former names that hold a finding or a message on this target's model."""
-        for name, state in self._former.items() if not target.has_many_models else ():
+        """Yields the former names whose states hold a finding or a message on this model."""
+        if target.has_many_models:
+            return
+        for name, state in self._former.items():
             is_its_own = name.partition("+")[0] == target.name and state.model == target.model
             if (state.findings or state.unsent) and (is_its_own or _is_of(state, target, url)):
                 yield name, state
 
 
+def _forget_the_deployment(state: State) -> None:
+    """Drops all that was learnt of the engine. Findings and spending stay."""
+    state.costs = Costs()
+    state.facts = {}
+    state.known_facts = {}
+    state.edge = None
+    state.unsafe = None
+    state.objects = []
+    state.dialect = None
+    state.passed_long_prompts = {}
+    state.outcome = "unknown"
+    state.cause = State().cause
+
+
 def hand_over(former: State, heir: State) -> None:
+    """Moves the findings and unsent messages of a former name to its heir, with the canaries."""
     runs = {finding.run for finding in heir.findings}
     heir.findings += [finding for finding in former.findings if finding.run not in runs]
     if former.findings:
@@ -118,16 +146,19 @@ def hand_over(former: State, heir: State) -> None:
         heir.passed_long_prompts = dict(former.passed_long_prompts)
     heir.canaries = former.canaries | heir.canaries
     heir.unsent += former.unsent
-    former.findings, former.unsent, former.first_bad = [], [], None
+    former.findings = []
+    former.unsent = []
+    former.first_bad = None
 
 
 def _is_of(state: State, target: Target, url: str) -> bool:
+    """Returns whether a state is of this URL, and of a model that the target names or matches."""
     is_there = root_of(state.url or "") == root_of(url)
     return is_there and (not state.model or fnmatchcase(state.model, target.model or "*"))
 
 
 def root_of(url: str) -> str:
-    """The same for each usual spelling of one address."""
+    """Returns a URL's host, port and base path, the same for each usual spelling of it."""
     parts = urlsplit(url)
     host = "localhost" if parts.hostname in ("127.0.0.1", "::1") else parts.hostname or ""
     port = parts.port or (443 if parts.scheme == "https" else 80)

@@ -11,13 +11,12 @@ from typing import Literal, NamedTuple, Self
 
 from canary.common.errors import UsageError
 from canary.judge.verdict import VerdictName
-from canary.watch.entries import ALARMS
 from canary.watch.ledger import Entry
-from canary.watch.state import DAY
+from canary.watch.state import ALARMS, DAY
 
 DayState = Literal["leak", "suspect", "partial", "clean", "none"]
 
-USUAL_DAYS = 30
+USUAL_DAYS = 30  # of a report without --since, and of the status page
 _MOST_DAYS_DRAWN = 92  # a quarter
 _LATE = 2  # intervals after a pass has ended, from which the time since it is a gap
 _NOT_WATCHED = "It was not being watched."
@@ -25,7 +24,7 @@ _NEVER_RETESTED = "The watch lost its record of the finding, which was never ret
 
 
 class Span(NamedTuple):
-    """In seconds since 1970."""
+    """A stretch of time, in seconds since 1970."""
 
     since: float
     until: float
@@ -43,6 +42,10 @@ class Span(NamedTuple):
 
 
 def _moment(flag: str, given: str, *, is_an_end: bool) -> float:
+    """Returns the seconds since 1970 that a flag gives.
+
+    As an end, a date includes its whole day.
+    """
     given = given.strip()
     try:
         moment = datetime.fromisoformat(given)
@@ -62,9 +65,16 @@ class Gap(NamedTuple):
     until: float
     reason: str
 
+    @property
+    def was_watched(self) -> bool:
+        """Whether the watch had the target at the time, and so should have tested it."""
+        return self.reason != _NOT_WATCHED
+
 
 @dataclass(frozen=True)
 class Incident:
+    """The time from a target's turning `suspect` or `leak` until its last finding ends."""
+
     opened: float
     verdict: VerdictName  # the gravest that it reached
     reason: str
@@ -75,18 +85,52 @@ class Incident:
 
 
 class Day(NamedTuple):
+    """One day in a target's strip, with the number of its passes that reached a verdict."""
+
     date: date
     state: DayState
     passes: int
 
 
+@dataclass(frozen=True)
+class _Wait:
+    """The wait for a target's next verdict, which becomes a gap if it lasts too long."""
+
+    start: float
+    late_from: float
+    reason: str  # that the gap would have
+    has_left: bool = False  # the target was removed, so no verdict is expected
+
+    @classmethod
+    def after(cls, entry: Entry, since: float) -> Self:
+        """Returns the wait that follows a verdict or a removal, from `since` at the earliest."""
+        is_stopped = entry.verdict == "leak"
+        return cls(
+            start=max(since, entry.at),
+            late_from=entry.at + entry.seconds + _LATE * entry.interval,
+            reason="Probing stopped at the leak." if is_stopped else "No pass was made.",
+            has_left=entry.event == "removal",
+        )
+
+    def gap_before(self, entry: Entry) -> Gap | None:
+        """Returns the gap that ends with this verdict or removal, or None if it came in time."""
+        if self.has_left:
+            is_back = entry.event == "pass" and entry.at > self.start
+            return Gap(self.start, entry.at, _NOT_WATCHED) if is_back else None
+        is_late = entry.at > max(self.late_from, self.start)
+        return Gap(self.start, entry.at, self.reason) if is_late else None
+
+
 class Timeline:
+    """One target's record of a span of time."""
+
     def __init__(self, name: str, entries: Iterable[Entry], span: Span, model: str | None) -> None:
         """`entries` hold all events up to the span's end, and the last pass before its start.
 
         `model` stands in where none of them names one.
         """
-        self.name, self.span = name, span
+        self.name = name
+        self.span = span
         distinct = {(each.at, each.event): each for each in entries if each.at < span.until}
         self._entries = sorted(distinct.values(), key=lambda each: each.at)
         self._during = [each for each in self._entries if each.at >= span.since]
@@ -95,18 +139,18 @@ class Timeline:
 
     @property
     def has_left(self) -> bool:
-        """It was no longer watched when the span ended."""
+        """Whether it was no longer watched when the span ended."""
         watched = (each for each in reversed(self._entries) if each.event in ("pass", "removal"))
         return next((each.event == "removal" for each in watched), False)
 
     @property
     def is_over(self) -> bool:
-        """It had left before the span began, with no finding, and so has no place in a report."""
+        """Whether it left before the span began, with no finding, and so is in no report."""
         return self.has_left and not self._during and not self.incidents
 
     @property
     def state(self) -> VerdictName:
-        """At the span's end or, if it left, when it did."""
+        """Its state at the span's end or, if it left, when it did."""
         if self.incidents and self.incidents[-1].closed is None:
             return self.incidents[-1].verdict
         ends_in_a_gap = bool(self.gaps) and self.gaps[-1].until == self.span.until
@@ -117,6 +161,7 @@ class Timeline:
 
     @cached_property
     def verdicts(self) -> Counter[str]:
+        """How many passes had each verdict."""
         return Counter(each.verdict or "" for each in self.passes)
 
     @cached_property
@@ -129,11 +174,12 @@ class Timeline:
 
     @property
     def with_long_prompts(self) -> list[Entry]:
+        """The passes whose long prompts passed."""
         return [each for each in self.passes if each.long_prompts]
 
     @property
     def longest_without_long_prompts(self) -> float | None:
-        """In seconds, from the span's first pass on. It is None if none of them had any."""
+        """The most seconds without long prompts, from the first pass on; None if none had any."""
         if not (times := [each.at for each in self.with_long_prompts]):
             return None
         end = self.passes[-1].at if self.has_left else self.span.until
@@ -145,28 +191,26 @@ class Timeline:
 
     @cached_property
     def changes(self) -> list[Entry]:
+        """The span's rows that tell of a change of the deployment, or of a removal."""
         return [each for each in self._during if each.event in ("change", "removal")]
 
     @cached_property
     def incidents(self) -> list[Incident]:
-        """Those that were open at any time in the span."""
+        """The incidents that were open at any time in the span."""
         incidents: list[Incident] = []
         for entry in self._entries:
-            is_open = bool(incidents) and incidents[-1].closed is None
-            if entry.event == "alert" and entry.verdict in ALARMS:
-                verdict: VerdictName = "leak" if entry.verdict == "leak" else "suspect"
-                found = Incident(entry.at, verdict, entry.detail or "", entry.run)
-                if not is_open:
-                    incidents.append(found)
-                elif verdict == "leak" and incidents[-1].verdict != "leak":
-                    incidents[-1] = replace(found, opened=incidents[-1].opened)
-            elif is_open and entry.event != "pass":
+            if incidents and incidents[-1].closed is None:
                 incidents[-1] = _after(incidents[-1], entry)
+            elif _is_an_alarm(entry):
+                incidents.append(_opened_by(entry))
         return [each for each in incidents if (each.closed or self.span.until) >= self.span.since]
 
     @cached_property
     def gaps(self) -> list[Gap]:
-        """A span in which no pass reached a verdict is one gap, however short it is."""
+        """The times in which no pass reached a verdict.
+
+        A span in which no pass reached a verdict is one gap, however short it is.
+        """
         since, until = self.span
         if all(each.verdict == "inconclusive" for each in self.passes):
             reason = next((gap.reason for gap in self._gaps()), "No pass reached a verdict.")
@@ -174,58 +218,65 @@ class Timeline:
         return list(self._gaps())
 
     def _gaps(self) -> Iterator[Gap]:
+        """Yields each time in which a verdict was overdue, or the target had been removed."""
         since, until = self.span
-        start, reason = since, _NOT_WATCHED
         intervals = (each.interval for each in self._entries if each.event == "pass")
-        late_from = since + next(intervals, 0)
-        has_left = False
+        wait = _Wait(since, late_from=since + next(intervals, 0), reason=_NOT_WATCHED)
         for entry in self._entries:
-            is_a_verdict = entry.event == "pass" and entry.verdict != "inconclusive"
-            if is_a_verdict or entry.event == "removal":
-                if entry.at > max(late_from, start) and not has_left:
-                    yield Gap(start, entry.at, reason)
-                elif has_left and is_a_verdict and entry.at > start:
-                    yield Gap(start, entry.at, _NOT_WATCHED)
-                start, has_left = max(since, entry.at), not is_a_verdict
-                late_from = entry.at + entry.seconds + _LATE * entry.interval
-                is_stopped = entry.verdict == "leak"
-                reason = "Probing stopped at the leak." if is_stopped else "No pass was made."
-            elif entry.event == "pass":
-                reason = entry.detail or reason
-        if until > late_from and not has_left:
-            yield Gap(start, until, reason)
+            if entry.event == "pass" and entry.verdict == "inconclusive":
+                wait = replace(wait, reason=entry.detail or wait.reason)
+            elif entry.event in ("pass", "removal"):
+                if gap := wait.gap_before(entry):
+                    yield gap
+                wait = _Wait.after(entry, since)
+        if until > wait.late_from and not wait.has_left:
+            yield Gap(wait.start, until, wait.reason)
 
     @cached_property
     def days(self) -> list[Day]:
         """The span's days or, of a long span, the last ones."""
-        last = int((self.span.until - 0.001) // DAY)
+        last = int((self.span.until - 0.001) // DAY)  # a span that ends at midnight lacks that day
         first = max(int(self.span.since // DAY), last - _MOST_DAYS_DRAWN + 1)
+        drawn = range(first, last + 1)
         verdicts = Counter(e.at // DAY for e in self.passes if e.verdict != "inconclusive")
-        states: dict[int, DayState] = {}
-
-        def paint(since: float, until: float, state: DayState) -> None:
-            days = range(max(first, int(since // DAY)), min(last, int(until // DAY)) + 1)
-            states.update(dict.fromkeys(days, state))
-
+        states: dict[int, DayState] = {day: "clean" if verdicts[day] else "none" for day in drawn}
         for gap in self.gaps:
-            if gap.reason != _NOT_WATCHED:
-                paint(gap.since, gap.until, "partial")
-        states = {day: state for day, state in states.items() if verdicts[day]}
+            if gap.was_watched:
+                states |= {
+                    day: "partial" for day in _days_of(gap.since, gap.until, drawn) if verdicts[day]
+                }
+        states |= self._days_of_incidents(drawn)
+        return [Day(date(1970, 1, 1) + timedelta(day), states[day], verdicts[day]) for day in drawn]
+
+    def _days_of_incidents(self, among: range) -> dict[int, DayState]:
+        """Returns the gravest state of each of these days on which an incident was open."""
+        states: dict[int, DayState] = {}
         for each in sorted(self.incidents, key=lambda each: each.verdict == "leak"):
-            tone: DayState = "leak" if each.verdict == "leak" else "suspect"
-            paint(each.opened, each.closed or self.span.until, tone)
-        return [
-            Day(
-                date(1970, 1, 1) + timedelta(day),
-                states.get(day, "clean" if verdicts[day] else "none"),
-                verdicts[day],
-            )
-            for day in range(first, last + 1)
-        ]
+            state: DayState = "leak" if each.verdict == "leak" else "suspect"
+            days = _days_of(each.opened, each.closed or self.span.until, among)
+            states |= dict.fromkeys(days, state)
+        return states
+
+
+def _days_of(since: float, until: float, among: range) -> range:
+    """Returns those of the days, counted from 1970, that a stretch of time touches."""
+    return range(max(among.start, int(since // DAY)), min(among.stop, int(until // DAY) + 1))
+
+
+def _is_an_alarm(entry: Entry) -> bool:
+    return entry.event == "alert" and entry.verdict in ALARMS
+
+
+def _opened_by(alarm: Entry) -> Incident:
+    """Returns the incident that an alert of `suspect` or `leak` opens."""
+    verdict: VerdictName = "leak" if alarm.verdict == "leak" else "suspect"
+    return Incident(alarm.at, verdict, alarm.detail or "", alarm.run)
 
 
 def _after(incident: Incident, event: Entry) -> Incident:
-    """Returns an open incident as this event leaves it."""
+    """Returns an open incident as this row leaves it: graver, closed, or as it was."""
+    if _is_an_alarm(event) and event.verdict == "leak" and incident.verdict != "leak":
+        return replace(_opened_by(event), opened=incident.opened)
     if event.verdict in ALARMS:
         return incident  # another finding stands
     if event.event in ("all-clear", "dismissal"):

@@ -28,21 +28,23 @@ from canary.watch import alerts, entries, notes, outcomes
 from canary.watch.budget import DailyBudget
 from canary.watch.config import Config, Target
 from canary.watch.ledger import Entry, Event
+from canary.watch.open_finding import OpenFinding, rerun_for
 from canary.watch.passes import Pass, Planner, expected_round, to_retest
 from canary.watch.plan import DailyPlan, one_probe
 from canary.watch.preflights import Preflights
 from canary.watch.recorder import Recorder
-from canary.watch.recovery import rerun_for
-from canary.watch.state import Agenda, Facts, Mark, Pending, State, is_recent
+from canary.watch.state import ALARMS, Agenda, Alert, Facts, Mark, Pending, State, is_recent
 from canary.watch.store import StateStore, damaged, hand_over, load_state, save_state
 from canary.watch.supervisor import PassSupervisor
 
 log = logging.getLogger("canary.watch")
 
-_AFTER_AN_OUTAGE = 300  # seconds
+_AFTER_AN_OUTAGE = 300  # seconds; an engine that did not answer is tried again this soon
 
 
 class Watcher:
+    """The watch of one model at one URL. `Schedule` decides when each method is called."""
+
     def __init__(
         self,
         config: Config,
@@ -53,13 +55,17 @@ class Watcher:
     ) -> None:
         """Without a recorder, its rows for the ledger wait in its state."""
         self._recorder = recorder
-        self.target, self._config, self._states = target, config, states
+        self.target = target
+        self._config = config
+        self._states = states
         endpoint = Endpoint(target.url, target)
-        self._probe, self._url, self._op = target.load_probe(), endpoint.shown, endpoint.dialect.op
+        self._probe = target.load_probe()
+        self._url = endpoint.shown
+        self._op = endpoint.dialect.op
         self.runs = config.state.resolve() / target.name / "runs"
         self._stand_in_file = config.state_file(target.name).with_name("while-damaged.json")
         self.errors: Counter[str] = Counter()
-        self.looks = Preflights(target)
+        self.preflights = Preflights(target)
         self.is_damaged = False
         self.state = State()
         self.budget = budget or DailyBudget(target, list(states.spenders_before(target, self._url)))
@@ -68,28 +74,37 @@ class Watcher:
         self.open()
 
     def open(self) -> None:
-        """A state that cannot be read is left as it is, and its target is not probed."""
-        told = State()
+        """Loads the state.
+
+        One that cannot be read is left as it is, and its target is not probed. A stand-in then
+        keeps what the webhooks were told, until the state can be read again.
+        """
+        stand_in = State()
         with suppress(UsageError):
-            told = load_state(self._stand_in_file)
+            stand_in = load_state(self._stand_in_file)
         try:
             state = self._states.open(self.target, self._url)
         except UsageError as error:
             if not self.is_damaged:
-                self.state, self.is_damaged = damaged(error), True
-                self.state.announced, self.state.unsent = told.announced, told.unsent
-                self._announce(is_news=not told.announced)
+                self.state = damaged(error)
+                self.is_damaged = True
+                self.state.announced = stand_in.announced
+                self.state.unsent = stand_in.unsent
+                self._announce(is_news=not stand_in.announced)
                 self.save()
             return
-        self.state, self.is_damaged = state, False
-        if told.announced:
-            state.announced, state.unsent = told.announced, state.unsent + told.unsent
+        self.state = state
+        self.is_damaged = False
+        if stand_in.announced:
+            state.announced = stand_in.announced
+            state.unsent = state.unsent + stand_in.unsent
             if state.findings:
                 self._announce()
             if self.save():
                 self._stand_in_file.unlink()
 
     def inherit(self) -> None:
+        """Takes over all that was left of this model under names that the config has lost."""
         for name, former in self._states.findings_left(self.target, self._url):
             self.take_over(name, former)
 
@@ -97,7 +112,8 @@ class Watcher:
         """Takes the findings that were kept under another name."""
         if self.is_damaged:
             return
-        was, has_findings = former.alert, bool(former.findings)
+        was = former.alert
+        has_findings = bool(former.findings)
         hand_over(former, self.state)
         if has_findings:
             former.announced = former.recorded = "unknown"
@@ -110,6 +126,10 @@ class Watcher:
             save_state(self._config.state_file(name), former)
 
     def save(self) -> bool:
+        """Saves the state, and then adds its new rows to the ledger.
+
+        Returns whether it is saved.
+        """
         path = self._stand_in_file if self.is_damaged else self._config.state_file(self.target.name)
         self._record_a_new_state()
         try:
@@ -122,19 +142,24 @@ class Watcher:
         return True
 
     def record(self, event: Event, detail: str, run: str | None = None) -> None:
+        """Notes an event, which reaches the ledger with the next `save`."""
         self._add_row(entries.of_an_event(self.target.name, self.state, event, detail, run))
 
     def _add_row(self, entry: Entry) -> None:
+        """Queues a row for the ledger, unless this watcher only keeps a pattern's list."""
         if not self.target.has_many_models:  # its models have rows of their own
             self.state.unrecorded.append(entry)
 
     def _record_a_new_state(self) -> None:
+        """Notes an `alert` event if the state differs from the last that was recorded."""
         state = self.state
         if state.alert != state.recorded:
-            state.recorded, state.since = state.alert, time.time()
+            state.recorded = state.alert
+            state.since = time.time()
             self.record("alert", state.reason, state.evidence)
 
     def _hand_to_the_ledger(self) -> None:
+        """Moves the waiting rows to the ledger. If that fails, they go on waiting."""
         if not self._recorder:
             return
         try:
@@ -145,11 +170,13 @@ class Watcher:
             self.state.unrecorded = []
 
     def report_error(self, kind: str, message: str) -> None:
+        """Logs a trouble of the watch's own, and counts it for the metrics."""
         self.errors[kind] += 1
         log.error("%s: %s", self.target.name, printable(message))
 
     @property
     def daily_plan(self) -> DailyPlan:
+        """The plan that follows from the present costs, and this model's share of the budget."""
         if self.state.dialect or self._op != GENERATE:
             return DailyPlan.of_whole_probes(self.target, self.state)
         return DailyPlan.of(self.target, self.state, self.budget.share_of(self.state))
@@ -162,11 +189,12 @@ class Watcher:
         return self.daily_plan.wait(self.target, self.budget.left)
 
     def is_due(self, after: float) -> bool:
+        """Returns whether it may be probed, and has begun no pass in the last `after` seconds."""
         may_probe = not self.is_damaged and not self.state.is_stopped
         return may_probe and not is_recent(self.state.last_started, after)
 
     async def recover(self) -> None:
-        """Settles a run that a crash cut short. Its history says what was sent and what came."""
+        """Finishes a run that a crash cut short. Its history says what was sent and what came."""
         if not (pending := self.state.pending):
             return
         for leftover in self.runs.glob(".*.partial"):
@@ -175,47 +203,70 @@ class Watcher:
         try:
             history = store.read(folder)
         except UsageError:
-            self.state.settle(pending.reserved if folder.exists() else 0)
-            self.state.last_started = None
+            self.state.charge_pending_run(pending.reserved if folder.exists() else 0)
+            self.state.make_a_pass_due()
         else:
-            await self._settle(history, folder, pending)
+            await self._finish_run(history, folder, pending)
 
     def apply_operator_notes(self) -> None:
-        state, name = self.state, self.target.name
+        """Applies `--resume`, `--dismiss` and the config's `accept`. Each makes a pass due."""
         if self.is_damaged:
             return
+        state, name = self.state, self.target.name
         resumed = notes.read(self._config, name, "resume", state)
         dismissed = notes.read(self._config, name, "dismiss", state)
-        accepted = [f for f in state.findings if f.codes and set(f.codes) <= {*self.target.accept}]
-        for finding in resumed or ():
-            finding.is_resumed = True
-        if dropped := [*(dismissed or ()), *accepted]:
-            state.findings = [finding for finding in state.findings if finding not in dropped]
-            state.outcome = "unknown"
-            state.cause = f"Its finding was {'dismissed by hand' if dismissed else 'accepted'}."
-            state.first_bad = state.first_bad if state.findings else None
-            self.record("dismissal", state.cause, dropped[0].run)
-            self._announce()
+        accepted = self._accepted_findings()
         if resumed is None and dismissed is None and not accepted:
             return
-        state.costs.surcharge, state.hints = 0, []
-        state.unsafe = state.unsafe if dismissed is None else None
-        state.last_started, state.last_conclusive = None, time.time()
+        for finding in resumed or ():
+            finding.is_resumed = True
+        self._drop_findings(dismissed or [], accepted)
+        state.costs.surcharge = 0
+        state.hints = []
+        if dismissed is not None:
+            state.unsafe = None
+        state.make_a_pass_due()
+        state.last_conclusive = time.time()
         if self.save():
-            if resumed is not None:
-                notes.remove(self._config, name, "resume")
-            if dismissed is not None:
-                notes.remove(self._config, name, "dismiss")
+            self._remove_notes({"resume": resumed, "dismiss": dismissed})
+
+    def _accepted_findings(self) -> list[OpenFinding]:
+        """Returns the open findings all of whose codes the config accepts."""
+        accepted = set(self.target.accept)
+        return [each for each in self.state.findings if each.codes and set(each.codes) <= accepted]
+
+    def _drop_findings(self, dismissed: list[OpenFinding], accepted: list[OpenFinding]) -> None:
+        """Closes these findings without a retest, and tells the ledger and the webhooks."""
+        if not (dropped := [*dismissed, *accepted]):
+            return
+        state = self.state
+        state.findings = [finding for finding in state.findings if finding not in dropped]
+        state.outcome = "unknown"
+        state.cause = f"Its finding was {'dismissed by hand' if dismissed else 'accepted'}."
+        if not state.findings:
+            state.first_bad = None
+        self.record("dismissal", state.cause, dropped[0].run)
+        self._announce()
+
+    def _remove_notes(self, read: dict[notes.Kind, list[OpenFinding] | None]) -> None:
+        """Removes the notes that were read. One that came since then is left for the next tick."""
+        for kind, findings in read.items():
+            if findings is not None:
+                notes.remove(self._config, self.target.name, kind)
 
     async def preflight(self) -> None:
-        """Costs no tokens. A change in the deployment makes the next pass due at once."""
-        state, was_unsafe = self.state, bool(self.state.unsafe)
+        """Makes a preflight, which costs no tokens, and tells of what has changed.
+
+        A change in the deployment makes the next pass due at once.
+        """
+        state = self.state
+        was_unsafe = bool(state.unsafe)
         before = dict(state.known_facts)
-        if self.is_damaged or not await self.looks.take(state):
+        if self.is_damaged or not await self.preflights.take(state):
             return
         self._record_changes(before)
         if bool(state.unsafe) != was_unsafe:
-            status = self.looks.status
+            status = self.preflights.status
             log.warning("%s: preflight is %s. %s", self.target.name, status, state.unsafe or "")
             if self._config.webhooks:
                 state.queue(alerts.of_preflight(self.target.name, state))
@@ -227,17 +278,23 @@ class Watcher:
             self.record("change", "; ".join(changes))
 
     async def probe(self) -> None:
-        state, name = self.state, new_run_name()
-        state.last_started, self._was_unanswered = time.time(), False
+        """Plans a pass, runs it, and takes in its result.
+
+        Its whole budget is reserved in the saved state first, so that a crash frees none of it.
+        """
+        state = self.state
+        name = new_run_name()
+        state.last_started = time.time()
+        self._was_unanswered = False
         try:
-            made, rerun = await self._plan()
+            planned, rerun = await self._plan()
             pending = state.pending = Pending(
-                run=name, reserved=made.plan.budget, agenda=made.agenda
+                run=name, reserved=planned.plan.budget, agenda=planned.agenda
             )
             if not self.save():
                 raise UsageError("the state cannot be saved, so the budget cannot be kept")
             supervisor = PassSupervisor(
-                made,
+                planned,
                 self.runs / name,
                 rerun,
                 seeks_proof=self.target.escalate and state.alert != "leak",
@@ -245,19 +302,24 @@ class Watcher:
             )
             earlier = Registry(state.canaries.items())
             history = await execute(
-                made.plan, self.runs / name, name, earlier=earlier, supervisor=supervisor
+                planned.plan, self.runs / name, name, earlier=earlier, supervisor=supervisor
             )
         except UsageError as error:
-            state.settle(0)
+            state.charge_pending_run(0)
             self.note_trouble(f"No probe was sent: {error}.")
             return
         self._was_unanswered = not history.calibration
-        await self._settle(history, self.runs / name, pending)
+        await self._finish_run(history, self.runs / name, pending)
         if history.interrupted:
             raise asyncio.CancelledError
 
     async def planner(self, rerun: Rerun | None = None) -> Planner:
-        target, state, options = self.target, self.state, self.target.scan_options
+        """Asks the engine for its limits, and returns a planner for the next pass.
+
+        For a retest, it has the options of the run that made the finding.
+        """
+        target, state = self.target, self.state
+        options = target.scan_options
         probe = None if state.dialect else self._probe  # embeddings and rerank have their own
         if state.dialect:
             options = for_scoring(options, state.dialect)
@@ -268,23 +330,27 @@ class Watcher:
         return Planner(target, state, plan, self.daily_plan, self.budget.left)
 
     async def _plan(self) -> tuple[Pass, Rerun | None]:
-        self._check_the_surcharge()
+        """Returns the next pass and, if that retests a finding, the finding's rerun."""
+        self._check_the_overhead()
         if finding := to_retest(self.state):
             if not finding.rerun:
                 others = [name for name in self.state.replicas if name not in finding.replicas]
                 finding.rerun = await asyncio.to_thread(rerun_for, finding, self.runs, others)
             try:
-                return (await self.planner(finding.rerun)).retest(
-                    finding, finding.rerun
-                ), finding.rerun
+                planner = await self.planner(finding.rerun)
+                return planner.retest(finding, finding.rerun), finding.rerun
             except UsageError as error:
                 finding.retests += 1
                 finding.retested = f"It cannot be retested: {error}."
         return (await self.planner()).routine(), None
 
-    def _check_the_surcharge(self) -> None:
-        """The day's first probe may spend what there is, since the gateway may have changed."""
-        left, surcharge = self.budget.left, self.state.costs.surcharge
+    def _check_the_overhead(self) -> None:
+        """Raises UsageError if only each request's overhead keeps a probe from fitting.
+
+        The day's first probe may spend what there is, since the gateway may have changed.
+        """
+        left = self.budget.left
+        surcharge = self.state.costs.surcharge
         least = one_probe([], surcharge) if self.budget.spent_today else surcharge
         if one_probe([]) <= left < least:
             raise UsageError(
@@ -294,28 +360,33 @@ class Watcher:
             )
 
     def tell_of(self, run: Judged) -> None:
+        """Opens and announces the finding of a run, which may still be going on."""
         outcomes.take_finding(self.state, run)
         self._announce()
         self.save()
 
-    async def _settle(self, history: History, folder: Path, pending: Pending) -> None:
+    async def _finish_run(self, history: History, folder: Path, pending: Pending) -> None:
+        """Judges a run, writes its reports, charges it, and takes in what it has shown."""
         # In a thread, so that other targets' timings do not stall. If this is cancelled, the
-        # run stays pending, and the next start settles it.
+        # run stays pending, and the next start finishes it.
         run = await asyncio.to_thread(conclude, history, folder)
         fields = run.verdict.model_dump(mode="json")
         row = await asyncio.to_thread(
             entries.of_a_pass, self.target.name, folder, fields, self.target.interval
         )
-        state, verdict = self.state, run.verdict.verdict
-        state.settle(history.spent, passes=1)
+        state = self.state
+        verdict = run.verdict.verdict
+        state.charge_pending_run(history.spent, passes=1)
         state.remember_canaries(history)
-        state.objects = list(history.objects.values()) if history.steps else state.objects
+        if history.steps:
+            state.objects = list(history.objects.values())
         if verdict in ("clean", "inconclusive"):
             state.prunable.append(folder.name)
         if dialect := other_api_in(history):
-            state.dialect, state.last_started = dialect, None  # its own probe follows at once
+            state.dialect = dialect
+            state.make_a_pass_due()  # with that API's own probe
         elif verdict == "inconclusive" and (not history.end or history.interrupted):
-            state.last_started = None  # that says nothing of the engine, so try again
+            state.make_a_pass_due()  # that says nothing of the engine, so try again
             self._add_row(row)
         else:
             self._take_in(run, pending.agenda, row)
@@ -323,8 +394,10 @@ class Watcher:
         self.save()
 
     def _take_in(self, run: Judged, agenda: Agenda, row: Entry) -> None:
+        """Takes a pass's result into the state, the ledger and the log, and announces any news."""
         state = self.state
-        had_findings, facts = bool(state.findings), dict(state.known_facts)
+        had_findings = bool(state.findings)
+        facts = dict(state.known_facts)
         was_resumed = any(finding.is_resumed for finding in state.findings)
         outcomes.take_in(state, run, agenda)
         if row.verdict == "clean" and state.alert == "inconclusive":  # it lacks long prompts
@@ -339,39 +412,52 @@ class Watcher:
         self._announce(is_news=was_resumed and state.is_stopped)
 
     def note_trouble(self, cause: str) -> None:
-        """Of a pass that came to no run."""
+        """Counts a pass that came to no run as inconclusive, and announces that if need be."""
         state = self.state
         state.runs["inconclusive"] = state.runs.get("inconclusive", 0) + 1
         reason = Reason(cause, "Mend what stops the watch, since nothing is being tested.")
-        outcomes.note_blindness(state, reason, Mark(at=time.time(), facts=state.facts))
+        outcomes.note_inconclusive(state, reason, Mark(at=time.time(), facts=state.facts))
         self._add_row(entries.of_no_run(self.target.name, state, self.target.interval))
         log.info("%s: inconclusive. %s", self.target.name, printable(cause))
         self._announce()
         self.save()
 
     def note_listing(self, cause: str) -> None:
+        """Makes a target with a pattern `clean`, since its models could be listed."""
         state = self.state
-        state.outcome, state.cause, state.blind_probes = "clean", cause, 0
-        state.first_bad = state.first_bad if state.findings else None
+        state.outcome = "clean"
+        state.cause = cause
+        state.blind_probes = 0
+        if not state.findings:
+            state.first_bad = None
         self._announce()
         self.save()
 
     def _announce(self, *, is_news: bool = False) -> None:
-        """Of a new state or a new action, but not of the first `clean` or a short outage."""
-        state, name = self.state, self.target.name
-        was, action = state.announced or "unknown", alerts.action(state) if state.findings else ""
+        """Tells of a new state or a new action, but not of the first `clean` or a short outage.
+
+        `is_news` tells of the state even if it is as before, or is a short outage.
+        """
+        state = self.state
+        was = state.announced or "unknown"
+        action = alerts.action(state) if state.findings else ""
         is_brief = state.alert == "inconclusive" and state.blind_probes < self.target.blind_probes
-        if not is_news and is_brief and was not in ("leak", "suspect"):
+        if not is_news and is_brief and was not in ALARMS:
             return
-        is_news |= (state.alert, action) != (was, state.announced_action)
-        is_news &= state.announced is not None or state.alert != "clean"
-        state.announced, state.announced_action = state.alert, action
-        if not is_news:
-            return
+        has_changed = (state.alert, action) != (was, state.announced_action)
+        is_first_clean = state.announced is None and state.alert == "clean"
+        state.announced = state.alert
+        state.announced_action = action
+        if (is_news or has_changed) and not is_first_clean:
+            self._log_and_queue(was, action)
+
+    def _log_and_queue(self, was: Alert, action: str) -> None:
+        """Logs the present state, and queues its message for the webhooks."""
+        state, name = self.state, self.target.name
         remark = ""
         if state.is_stopped:
             remark = f"Probing has stopped until `{self._config.command('resume', name)}`."
-        elif state.alert == "clean" and was in ("leak", "suspect"):
+        elif state.alert == "clean" and was in ALARMS:
             remark = alerts.on_an_all_clear(state.never_retested)
             state.never_retested = []
         change = f"still {was}" if state.alert == was else f"now {state.alert}, was {was}"
@@ -380,7 +466,7 @@ class Watcher:
             state.queue(alerts.of_state(name, was, state, remark))
 
     def _prune(self) -> None:
-        """The two runs that an alert compares are kept."""
+        """Deletes the oldest runs with no finding, but not the two that an alert compares."""
         state = self.state
         marks = (state.last_clean, state.first_bad)
         kept = {Path(mark.run).name for mark in marks if mark and mark.run}

@@ -21,10 +21,18 @@ from canary.watch.state import Message
 Service = Literal["slack", "discord", "teams", "pagerduty"]
 Body = dict[str, Any]
 
-_SECONDS = 10
+_TIMEOUT_SECONDS = 10  # bounds the wait for a webhook's answer
 _ABOUT_THE_MESSAGE = (400, 413, 422)  # any other status is about the receiver, and may pass
-_SEVERITIES = {"leak": "critical", "suspect": "critical", "unsafe": "error"}
-_SEVERITIES |= {"inconclusive": "warning", "test": "info"}
+_LONGEST_FOR_DISCORD = 2000  # characters; its limit on a message
+_LONGEST_FOR_PAGERDUTY = 1024  # characters; its limit on a summary
+# PagerDuty's severity for each state that opens an incident.
+_SEVERITIES = {
+    "leak": "critical",
+    "suspect": "critical",
+    "unsafe": "error",
+    "inconclusive": "warning",
+    "test": "info",
+}
 
 # By host or, behind a relay, by path. Anything else is sent what Slack accepts.
 _URLS: dict[Service, str] = {
@@ -35,12 +43,16 @@ _URLS: dict[Service, str] = {
 
 
 class Trouble(NamedTuple):
+    """Why a webhook did not accept a message."""
+
     cause: str  # never with the URL, which is the webhook's secret
     is_about_the_message: bool = False
 
 
 @dataclass(frozen=True)
 class Webhook:
+    """One receiver of alerts."""
+
     url: httpx.URL = field(repr=False)
     service: Service
     ca_cert: Path | None
@@ -49,10 +61,11 @@ class Webhook:
 
     @property
     def digest(self) -> str:
-        """Tells it from the others in the state, and is too short to give its URL away."""
+        """A hash that tells it from the others in the state, too short to give its URL away."""
         return hashlib.sha256(str(self.url.copy_with(userinfo=b"")).encode()).hexdigest()[:6]
 
     async def post(self, message: Message) -> Trouble | None:
+        """Sends a message. Returns None if it was accepted, and else the trouble."""
         try:
             client = http.Client(self.ca_cert, proxy_for(self.url))
             for body in _BODIES[self.service](self, message):
@@ -65,29 +78,40 @@ class Webhook:
         return None
 
     async def _send(self, client: http.Client, body: Body) -> int:
+        """Posts one body as JSON, and returns the HTTP status."""
         content = json.dumps(body).encode()
-        upload, headers = http.Upload(len(content), content), http.USUAL_HEADERS
+        upload = http.Upload(len(content), content)
+        headers = http.USUAL_HEADERS
         if self.url.userinfo:
             headers = headers | {"authorization": f"Basic {basic_login(self.url)}"}
-        async with asyncio.timeout(_SECONDS), client.request(self.url, headers, upload) as response:
+        async with (
+            asyncio.timeout(_TIMEOUT_SECONDS),
+            client.request(self.url, headers, upload) as response,
+        ):
             return response.status
 
 
 def service_at(url: httpx.URL) -> Service:
+    """Returns the service that a webhook's URL belongs to, or "slack" for an unknown one."""
     return next((name for name, at in _URLS.items() if re.search(at, url.host + url.path)), "slack")
 
 
 def _plain(message: Message) -> str:
+    """Returns a message's text without the escapes that Slack needs."""
     return html.unescape(message["text"])
 
 
 def _discord(webhook: Webhook, message: Message) -> list[Body]:
+    """Returns Discord's body: the text with its Markdown escaped, and no mentions."""
     content = re.sub(r"[\\*_~`|\[\]<>]", r"\\\g<0>", _plain(message))
-    return [{"content": content[:2000], "allowed_mentions": {"parse": []}}]
+    return [{"content": content[:_LONGEST_FOR_DISCORD], "allowed_mentions": {"parse": []}}]
 
 
 def _teams(webhook: Webhook, message: Message) -> list[Body]:
-    """A TextRun is not read as Markdown. The plain fields stay, for flows that use them."""
+    """Returns the body for Teams, with the text on a card.
+
+    A TextRun is not read as Markdown. The plain fields stay, for flows that use them.
+    """
     text = {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": _plain(message)}]}
     card = {"type": "AdaptiveCard", "version": "1.4", "body": [text]}
     attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
@@ -95,16 +119,20 @@ def _teams(webhook: Webhook, message: Message) -> list[Body]:
 
 
 def _pagerduty(webhook: Webhook, message: Message) -> list[Body]:
-    """Each bad state is an incident of its own, so that a leak pages even during a warning."""
+    """Returns the events that open the new state's incident, and resolve that of the last.
+
+    Each bad state is an incident of its own, so that a leak pages even during a warning.
+    """
 
     def event(action: str, state: str) -> Body:
         key = f"canary/{message['target']}/{state}"
         return {"routing_key": webhook.routing_key, "event_action": action, "dedup_key": key}
 
-    state, was, events = message["state"], message["previous"], []
+    state, was = message["state"], message["previous"]
+    events = []
     if severity := _SEVERITIES.get(state):
         payload = {
-            "summary": _plain(message)[:1024],
+            "summary": _plain(message)[:_LONGEST_FOR_PAGERDUTY],
             "source": message["target"],
             "severity": severity,
             "custom_details": message | {"text": _plain(message)},
