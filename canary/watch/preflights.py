@@ -1,8 +1,8 @@
 """The preflights between passes.
 
-A quick one asks once, and so may meet only one replica. A survey asks until it has met them all.
-One is made in each interval, and whenever a quick preflight shows something new. Only a survey
-changes the state.
+A quick one asks once, and so may meet any one replica. A survey asks repeatedly, to meet them all.
+There is a survey in each interval, and whenever a quick preflight shows something new. Only a
+survey changes the state.
 """
 
 import logging
