@@ -312,6 +312,16 @@ def test_a_length_that_one_unnamed_replica_read_is_not_safe(mock):
     assert (run.verdict, 512 <= run.safe_tokens <= 1024) == ("leak", True)
 
 
+def test_words_are_counted_in_short_requests_once_a_fault_has_shown(mock):
+    """The other replicas read 4,096 tokens, and a count of half as many would read stale pages."""
+    replicas = dict.fromkeys("abc", honest) | {"d": over(1024, lambda c: c.say(c.earlier_canary))}
+    run = scan_overflow(mock(fleet(None, **replicas)).url, context=4096, replicas=4, yes=True)
+    sent = run.requests()
+    counts = sent[(sent.step == "safe-length") & (sent.purpose == "measure")]
+    assert "safe-length" in set(sent.step)
+    assert not (counts.tokens > 256).any()
+
+
 def test_a_pool_that_one_unnamed_replica_published_is_not_the_whole_fleets(mock):
     def publish(call):
         call.reply(200, {"max_total_num_tokens": next(pools), "context_length": 4096})

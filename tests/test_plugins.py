@@ -136,7 +136,9 @@ def test_a_check_from_one_file_finds_its_fault_and_verifies_the_fix(mock):
 
     Path("my check.py").write_text(HEADER_CHECK, encoding="utf-8-sig", newline="\r\n")
     faulty, mended, own = mock(mixes_up_sessions).url, mock().url, ("--probe", "my check.py")
-    assert cli("scan", faulty, *own, "--out", "run").returncode == 3
+    found = cli("scan", faulty, *own, "--out", "run")
+    assert found.returncode == 3
+    assert f"canary verify run {faulty} --probe 'my check.py'" in found.stdout
     for command in (("verify", "run", mended), ("repro", "run")):
         unasked = cli(*command)
         assert (unasked.returncode, "with --probe" in unasked.stderr) == (2, True)

@@ -13,6 +13,7 @@ import canary
 from canary.api.scans import judge_saved
 from canary.common.screen import Line, Screen, Section
 from canary.judge import installed
+from canary.model import store
 from canary.report import explanation, html, terminal
 from canary.scanning.planning.probe import load_probe
 
@@ -25,6 +26,21 @@ PRIVATE = re.compile(
 
 def shown(run, *flags, **environment):
     return cli("report", run.path, *flags, env=os.environ | {"COLUMNS": "100"} | environment).stdout
+
+
+def without_canaries(text, run):
+    """Returns the text without any word that stands beside its neighbour in one of the canaries.
+
+    A canary is drawn at random, and one of its words may be "ladder".
+    """
+    requests = store.read(run.path).requests.values()
+    drawn = (words.split() for each in requests for words in each.canaries)
+    pairs = {pair for words in drawn for pair in itertools.pairwise(words)}
+    words = re.findall(r"[\w-]+", text)
+    quoted = {
+        n + i for n, pair in enumerate(itertools.pairwise(words)) if pair in pairs for i in (0, 1)
+    }
+    return " ".join(word for n, word in enumerate(words) if n not in quoted)
 
 
 def words_of(page):
@@ -107,9 +123,8 @@ def test_a_pass_says_what_was_tested_and_what_was_not_in_13_lines(engine):
 def test_no_private_word_is_shown_of_a_leak(leak_run):
     page = words_of((leak_run.path / "report.html").read_text())
     assert "Outcome by length" in page
-    assert not PRIVATE.search(
-        shown(leak_run, "-v") + page + shown(leak_run, "--format", "markdown")
-    )
+    text = shown(leak_run, "-v") + page + shown(leak_run, "--format", "markdown")
+    assert not PRIVATE.search(without_canaries(text, leak_run))
 
 
 def test_a_narrow_screen_wraps_all_but_commands(leak_run):

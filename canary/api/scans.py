@@ -19,7 +19,7 @@ from canary.model.events import Event
 from canary.model.history import History
 from canary.report.folder import conclude
 from canary.report.judged import Judged
-from canary.scanning.planning.names import split
+from canary.scanning.planning.names import check_files
 from canary.scanning.planning.plan import ASK_ABOVE, Plan, make_plan
 from canary.scanning.planning.verification import plan_verification
 from canary.scanning.runner import execute, new_run_name
@@ -59,7 +59,7 @@ def read_for_its_checks(run: Path) -> History:
     A run may come from anyone, so the file that it names is never run unasked.
     """
     history = store.read(run)
-    files = [name for name in split(history.start.probe) if name.endswith(".py")]
+    files = check_files(history.start.probe)
     kinds = {step.get("kind") for step in history.start.steps}
     if files and not kinds <= installed_steps().loaded.keys():
         raise UsageError(f"the run used a check from {files[0]}; name that file with --probe")
@@ -90,9 +90,8 @@ async def verified(
     options: dict[str, Any],
 ) -> Judged:
     """Plans and carries out `verify`, with nobody to ask."""
-    for file in split(str(options.pop("probe", ""))):
-        if file.endswith(".py"):
-            plugins.load_file(Path(file))
+    for file in check_files(str(options.pop("probe", ""))):
+        plugins.load_file(Path(file))
     failed = read_for_its_checks(run.path if isinstance(run, Run) else Path(run))
     plan = await plan_verification(failed, url, validate(Options, options, "verify"), expect)
     return await _run_unattended(plan, out, yes)

@@ -62,11 +62,12 @@ def topic_of_step(name: str) -> str | None:
 
 def logic_of(experiment: Experiment) -> CheckLogic:
     """Returns the check that made an experiment. Raises UsageError if it is not installed."""
-    logic: CheckLogic = _with_parameters(experiment.check, json.dumps(experiment.params))
+    check = plugins.installed(plugins.CHECKS)[experiment.check]
+    logic: CheckLogic = _with_parameters(check, json.dumps(experiment.params))
     return logic
 
 
 @lru_cache(maxsize=4096)
-def _with_parameters(check: str, params: str) -> Any:
-    """Returns the named check, built from parameters that are in JSON so as to be a cache's key."""
-    return plugins.installed(plugins.CHECKS)[check].model_validate(json.loads(params))
+def _with_parameters(check: Any, params: str) -> Any:
+    """Returns a check of this class. Its parameters are in JSON, so as to be a cache's key."""
+    return check.model_validate(json.loads(params))

@@ -60,8 +60,13 @@ class PromptBuilder:
         self,
         estimate: Callable[[str], int],
         on_measured: Callable[[Measured], None] = lambda measured: None,
+        harmless_length: Callable[[], int] = lambda: 0,
     ) -> None:
-        """`estimate` counts a text's tokens locally. `on_measured` hears of each new cost."""
+        """`estimate` counts a text's tokens locally. `on_measured` hears of each new cost.
+
+        `harmless_length` returns how long a request that only counts words may now be.
+        """
+        self._harmless_length = harmless_length
         self.estimate = estimate
         self._on_measured = on_measured
         self.random = random.Random(random.getrandbits(64))  # for choices, never for canaries
@@ -73,7 +78,6 @@ class PromptBuilder:
         self.jitter = 0  # tokens by which the engine's counts of one text differ
         self.whole_words: set[str] = set()  # those that are known to be one token
         self.splits_words = False  # some word was found to be more
-        self.words_at_once = _BATCH_WORDS  # to screen; more, once longer prompts have been read
         self._count: Callable[[str], Awaitable[int]] = self._count_locally
         self._base_tokens = 0  # of `_BASE`, with the template
         self._padding_cost = 1  # tokens of one word of padding
@@ -267,7 +271,8 @@ class PromptBuilder:
         drawn: list[str] = []
         unknown: list[str] = []
         most = 1 if self.splits_words else _MOST_DRAWN
-        while len(unknown) < self.words_at_once and len(drawn) < most:
+        at_once = _BATCH_WORDS if self.splits_words else max(_BATCH_WORDS, self._harmless_length())
+        while len(unknown) < at_once and len(drawn) < most:
             drawn.append(canaries.draw())
             unknown += [word for word in drawn[-1].split() if word not in self.whole_words]
         return drawn, unknown

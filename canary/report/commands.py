@@ -10,6 +10,7 @@ from canary.common.text import printable
 from canary.judge.undecided import budget_to_finish, why_not_resumable
 from canary.model.events import Start
 from canary.report.judged import Judged
+from canary.scanning.planning.names import check_files
 
 
 def for_later(run: Judged) -> list[Line]:
@@ -31,9 +32,9 @@ def _after_a_finding(run: Judged) -> dict[str, str]:
     if run.leaks or verdict.window:
         commands["Who was affected"] = audit_command(run.path, verdict.window)
     if verdict.findings[0].requests:
-        folder = shlex.quote(str(run.path))
         commands["Check the fix"] = verify_command(run.path, verdict.url, run.history.start)
-        commands["Tell the vendor"] = f"canary report {folder} --out disclosure.md"
+        report = ["canary", "report", str(run.path), *_check_file_flags(run.history.start)]
+        commands["Tell the vendor"] = shlex.join([*report, "--out", "disclosure.md"])
     commands["Learn more"] = f"canary explain {verdict.findings[0].code}"
     return commands
 
@@ -60,8 +61,13 @@ def audit_command(run: Path | str, window: tuple[int, int] | None) -> str:
 
 def verify_command(run: Path | str, url: str, start: Start | None) -> str:
     """Returns the command that repeats what failed in a run, to check a fix."""
-    connection = _connection_flags(start) if start else []
-    return shlex.join(["canary", "verify", str(run), url, *connection])
+    flags = [*_connection_flags(start), *_check_file_flags(start)] if start else []
+    return shlex.join(["canary", "verify", str(run), url, *flags])
+
+
+def _check_file_flags(start: Start) -> list[str]:
+    """Returns the flags that name the files from which the run loaded checks."""
+    return [word for file in check_files(start.probe) for word in ("--probe", file)]
 
 
 def _connection_flags(start: Start) -> list[str]:

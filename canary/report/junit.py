@@ -52,7 +52,7 @@ def _add_coverage(suite: Element, run: Judged) -> None:
     lengths_by_label = Counter(row.label for row in run.verdict.coverage if row.tokens)
     for row in run.verdict.coverage:
         name = f"{installed.shown(row.family)}: {row.label}"
-        if lengths_by_label[row.label] > 1:
+        if row.tokens and lengths_by_label[row.label] > 1:
             name += f" ({row.tokens:,})"
         _add_case(suite, name, _TAG_OF_STATUS.get(row.status), details.outcomes(row))
     for replica in details.replicas(run):

@@ -94,7 +94,7 @@ class StateStore:
     def _folders_of(self, targets: list[Target]) -> set[str]:
         """Returns the targets' names as their folders spell them, which may be in another case."""
         root = self._config.state
-        ignores_case = root.with_name(root.name.swapcase()).exists()
+        ignores_case = (root.parent / root.name.swapcase()).exists()
         folders = {path.name.lower(): path.name for path in root.glob("*")} if ignores_case else {}
         return {folders.get(target.name.lower(), target.name) for target in targets}
 

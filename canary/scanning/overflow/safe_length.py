@@ -53,7 +53,8 @@ async def narrow_safe_length(session: Session) -> None:
 async def _probe_where_a_plant_leaked(session: Session) -> None:
     """Probes the length of a plant that leaked, if that is the shortest at which a fault showed.
 
-    Plants go together, so only a probe by itself shows that their length is the cause.
+    Plants go together, so only a trial by itself shows that their length is the cause. A request
+    that has words counted is taken for a plant, since neither awaits an answer.
     """
     if (tokens := _shortest_faulty_plant(session)) is None:
         return

@@ -26,6 +26,11 @@ def split(typed: str) -> list[str]:
     return list(dict.fromkeys(each.strip() for each in entries if each.strip()))
 
 
+def check_files(typed: str) -> list[str]:
+    """Returns the entries of a `--probe` list that are Python files."""
+    return [entry for entry in split(typed) if entry.endswith(".py")]
+
+
 def steps_called(name: str, option: str, others: Iterable[str] = ()) -> list[str]:
     """Returns the steps that a name stands for. `others` are the further names that `option` takes.
 

@@ -87,7 +87,7 @@ class Session(Lab):
 
         `on_event` gets each event that is recorded, and `on_answer` each attempt's observation.
         """
-        prompts = PromptBuilder(estimate, self.record)
+        prompts = PromptBuilder(estimate, self.record, self._harmless_length)
         super().__init__(options, wire.endpoint.dialect, history.start.accounts, prompts)
         self.wire = wire
         self.deadlines = deadlines
@@ -156,6 +156,13 @@ class Session(Lab):
             # A refusal for the output limit's sake would pass for one of the prompt.
             raised = min(raised, self.run.context - tokens - limits.margin(self.run, tokens) // 2)
         return max(self.history.ample_output_limit(tokens, answer), raised)
+
+    def _harmless_length(self) -> int:
+        """Returns half the longest length that was read, or 0 once the engine has shown a fault.
+
+        One replica may be faulty at a length that the others read.
+        """
+        return 0 if self.judge.faults else self.run.edge // 2
 
     @property
     def markers(self) -> int:
@@ -312,7 +319,6 @@ class Session(Lab):
         """
         self.step = number or max(len(self.history.start.steps), *self.history.steps) + 1
         self.record(StepStart(step=self.step, kind=kind))
-        self.prompts.words_at_once = max(self.prompts.words_at_once, self.run.edge // 2)
 
     def declare(self, earlier: Experiment | None, **fields: Any) -> Experiment:
         """Records an experiment, in the place of an earlier one if there is one."""
