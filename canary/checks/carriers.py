@@ -174,7 +174,11 @@ def _parts_holding(lines: dict[Message, str]) -> list[Part]:
 
 
 async def why_no_place(lab: Lab, carrier: Carrier) -> str | None:
-    """Returns why the API cannot take a request with this carrier, or None if it can."""
-    if lab.dialect.kinds.issuperset((await carrying(lab, carrier, "")).kinds):
+    """Returns why the API cannot take a canary in this part of a request, such as a tool's result.
+
+    Returns None if the API has every kind of message and content that such a request needs.
+    """
+    call = await carrying(lab, carrier, "")
+    if lab.dialect.kinds.issuperset(call.kinds):
         return None
     return f"the {lab.dialect.name} API has no place for {NAMES[carrier]}"

@@ -20,12 +20,13 @@ class Pool:
     """Slots for `capacity` tokens, handed out in pages to requests in the order that they ask."""
 
     def __init__(self, capacity: int) -> None:
+        """Makes an empty pool that holds `capacity` tokens, in pages."""
         pages = _pages_for(capacity)
         self.capacity = capacity
-        self.slots = np.zeros(pages * PAGE, np.int32)
+        self.slots = np.zeros(pages * PAGE, np.int32)  # the token that was last written to each
         self.uses = np.zeros(pages, np.int64)  # how often each page has been handed out
         self._free = deque(range(pages))
-        self._turn = asyncio.Lock()
+        self._turn = asyncio.Lock()  # requests wait for free pages in the order they came
         self._freed = asyncio.Event()
 
     @property

@@ -136,16 +136,19 @@ def _skipped_steps(history: History) -> Iterator[str]:
 
 
 def caps_met(judge: Judge) -> list[str]:
-    """Returns what was not tested because the service took only so many requests at once."""
+    """Returns what was not tested because the service took only so many requests at once.
+
+    If no experiment met such a cap, it names any errors that were taken for one and sent again.
+    """
     caps = [r.cap for r in judge.results.values() if isinstance(r, Passed | Undecided) and r.cap]
     if not caps:
-        return _errors_in_a_crowd(judge.run)
+        return _errors_taken_for_a_cap(judge.run)
     if max(caps) == 1:
         return ["anything in a crowd (the service took one request at a time)"]
     return [f"over {max(caps):,} requests at once (the service turned more away)"]
 
 
-def _errors_in_a_crowd(run: RunIndex) -> list[str]:
+def _errors_taken_for_a_cap(run: RunIndex) -> list[str]:
     """Returns a phrase for errors that were taken for a cap and sent again, if there were any."""
     busy = (seen.response for seen in run.observations.values() if seen.response.outcome == "busy")
     if not (errors := [each for each in busy if each.status in (200, 502, 504) and not each.limit]):

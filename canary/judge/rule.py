@@ -199,9 +199,10 @@ class Evaluation:
         return self._undecided(seen, follow_up, anomalies) if follow_up else None
 
     def _weigh_symptom(self, comparison: Comparison) -> Undecided | Finding | None:
-        """Returns what a symptom still needs, or None if it needs nothing.
+        """Returns which requests a symptom needs before it is decided, or None if it needs none.
 
-        One that the model may cause is investigated, and that can end in a finding.
+        If even the controls show it too often, no request would help. A symptom with a test of its
+        own, `investigate`, gets that test while it is unexplained, which can end in a finding.
         """
         if not (follow_up := comparison.follow_up(len(self._samples.evidence))):
             return None

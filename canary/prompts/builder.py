@@ -267,7 +267,11 @@ class PromptBuilder:
         self._ready += drawn
 
     def _draw_for_a_screening(self) -> tuple[list[str], list[str]]:
-        """Returns as many new canaries as one request can screen, and their unknown words."""
+        """Draws canaries, and returns them with their words that are not known to be one token.
+
+        One request will have the engine count those words. Where the tokenizer splits words, a
+        count must belong to one canary, so only one is drawn.
+        """
         drawn: list[str] = []
         unknown: list[str] = []
         most = 1 if self.splits_words else _MOST_DRAWN

@@ -58,9 +58,10 @@ class Preflight(Record):
 
 
 async def preflight(urls: Sequence[str], options: Options, *, surveys: bool = True) -> Preflight:
-    """Checks every node that these URLs show, and returns the checks with the worst status.
+    """Checks the limits of every node behind these URLs. The result's status is the worst one's.
 
-    Without `surveys` it takes one look at each URL, which may meet any one replica.
+    With `surveys`, each URL is asked again and again, to meet all its replicas. The result is
+    decided if asking later would show no more, as where replicas merely cannot be told apart.
     """
     endpoints = [Endpoint(url, options) for url in urls]
     seen = await asyncio.gather(*(survey(each, options, repeats=surveys) for each in endpoints))

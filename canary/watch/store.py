@@ -76,14 +76,17 @@ class StateStore:
 
     @cached_property
     def _former(self) -> dict[str, State]:
-        """The states of names that the config no longer gives."""
+        """The saved states, by folder, of targets that the config no longer has.
+
+        A target with many models keeps each in a folder called TARGET+MODEL.
+        """
         targets = self._config.targets
         current = self._folders_of(targets)
-        patterns = self._folders_of([target for target in targets if target.has_many_models])
+        with_many = self._folders_of([target for target in targets if target.has_many_models])
         states = {}
         for path in self._config.state.glob("*/state.json"):
             name = path.parent.name
-            if name not in current and name.partition("+")[0] not in patterns:
+            if name not in current and name.partition("+")[0] not in with_many:
                 try:
                     states[name] = load_state(path)
                 except UsageError as error:

@@ -20,15 +20,19 @@ TOPICS = (
 )
 RELEVANT = TOPICS[0][1]
 
-_SPLIT_WORDS = 1.5  # tokens for each that is estimated; these models have small vocabularies
+_UNDERESTIMATE = 1.5  # real tokens for each estimated one; these models have small vocabularies
 
 
 def call_of(lab: Lab, inputs: Sequence[Part], canaries: Sequence[str] = (), topic: int = 0) -> Call:
-    """Returns a call that scores these inputs, against this topic's query if the API takes one."""
+    """Returns a call that scores these inputs, against this topic's query if the API takes one.
+
+    Its reply is kept in memory, so that the check can compare the scores.
+    """
     query = [Part.of("query", TOPICS[topic][0])] if takes_a_query(lab) else []
-    read = [*inputs, *query * len(inputs)]  # the query is read again with each input
-    pieces = (piece for part in read for piece in part.pieces)
-    tokens = round(_SPLIT_WORDS * sum(lab.prompts.estimate(text) * times for text, times in pieces))
+    queries_read = query * len(inputs)  # the query is read again with each input
+    pieces = (piece for part in (*inputs, *queries_read) for piece in part.pieces)
+    estimated = sum(lab.prompts.estimate(text) * times for text, times in pieces)
+    tokens = round(_UNDERESTIMATE * estimated)
     canaries = tuple(dict.fromkeys(canaries))
     return Call((*query, *inputs), canaries, tokens, op=SCORE, expects="anything", is_kept=True)
 

@@ -447,7 +447,10 @@ def _next_length(run: RunIndex, options: Options) -> int | None:
 
 
 def _next_beside_a_limit(run: RunIndex, edge: int, beyond: int | None) -> int | None:
-    """Returns the first length, just under or over a stated limit, between these two."""
+    """Returns a length just under or just over a stated limit, of which the outcome is still open.
+
+    It lies over `edge`, the longest prompt that was read, and under `beyond`, the shortest not.
+    """
     for bracket in limits.brackets(run):
         for tokens in bracket:
             if edge < tokens and (not beyond or tokens < beyond):

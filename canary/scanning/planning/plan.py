@@ -271,9 +271,10 @@ def _add_own_request(
 async def _discover(
     endpoint: Endpoint, options: Options, deadlines: Deadlines, usual_model: str | None
 ) -> Discovery:
-    """Returns what the engine's pages say, once it is up. It may give the endpoint `usual_model`.
+    """Returns the models and limits that the engine publishes, once it is up.
 
-    The pages are then read again, since some limits are stated only for a named model.
+    If no model was named and the engine has not just one, the endpoint is set to `usual_model`.
+    The engine is then asked again, since some limits are stated only for a named model.
     """
     if options.wait:
         await wait_for_start(endpoint, deadlines.wait_left)

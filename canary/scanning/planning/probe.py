@@ -58,11 +58,13 @@ class Probe:
     def with_step(self, step: Step) -> "Probe":
         """Returns this probe with `step` added.
 
-        It takes the place of a step of its kind that has no keys. If there is none, it goes between
-        the long prompts and the short checks.
+        It replaces a step of its kind whose settings are all defaults. If there is none, it goes
+        after the last step that tests lengths, or else at the end.
         """
-        if (bare := type(step)()) in self.steps:
-            return replace(self, steps=tuple(step if each == bare else each for each in self.steps))
+        with_defaults = type(step)()
+        if with_defaults in self.steps:
+            steps = tuple(step if each == with_defaults else each for each in self.steps)
+            return replace(self, steps=steps)
         of_lengths = (at for at, each in enumerate(self.steps, 1) if isinstance(each, LengthStep))
         at = max(of_lengths, default=len(self.steps))
         return replace(self, steps=(*self.steps[:at], step, *self.steps[at:]))
