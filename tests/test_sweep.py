@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 from support.engines import CANARY, cli, everything_in, free_port, probe_file, wait_until
 from support.gateway import gateway
-from support.watching import configure
+from support.watching import configure, once, table
 
 import canary
 from canary.scanning.sending.company import Share
@@ -214,6 +214,7 @@ def test_a_finding_with_its_fix_leads_with_fixed(engine, leak_run):
         assert (result.returncode, result.stdout.split()[0]) == (0, "FIXED")
     assert Path("pr.md").read_text().startswith("# canary: fixed")
     assert "<h1>fixed</h1>" in Path("pr.html").read_text().partition("</h1>")[0] + "</h1>"
+    assert "not tested there again" in Path("pr.md").read_text()  # the fix has another port
     assert "<failure" not in Path("pr.xml").read_text()
     verdict = json.loads(Path("pr.json").read_text())
     assert (verdict["verdict"], verdict["fixed"], verdict["findings"]) == ("clean", True, [])
@@ -222,3 +223,43 @@ def test_a_finding_with_its_fix_leads_with_fixed(engine, leak_run):
     assert cli("report", leak_run.path, fix.path, again.path).returncode == 3
     unrelated = canary.scan(engine().url, probe="quick")
     assert cli("report", leak_run.path, unrelated.path).returncode == 3
+
+
+@pytest.mark.parametrize("cap", [{"budget": "30k"}, {"max_cost": 0.03, "price": 1}])
+def test_a_targets_own_cap_is_for_all_its_models_together(mock, cap):
+    server = mock(pages=listing(*"abcd"))
+    configure({"url": server.url, "model": "*"} | cap)
+    assert (
+        json.loads(cli("scan", "watch.toml", "--dry-run", "--json").stdout)["worst_case"] <= 30_000
+    )
+    swept("watch.toml")
+    assert 12_000 < sum(call.tokens for call in server.calls) <= 30_000
+
+
+def test_a_cap_on_dollars_takes_each_targets_own_price(mock):
+    cheap, dear = mock(), mock()
+    configure({"url": cheap.url, "price": 1}, {"name": "dear", "url": dear.url, "price": 2})
+    swept("watch.toml", "--max-cost", 0.03, "--context", 4096)
+    spent = [sum(call.tokens for call in server.calls) for server in (cheap, dear)]
+    assert 12_000 < spent[0] + 2 * spent[1] <= 30_000
+
+
+@pytest.mark.parametrize(
+    ("names", "more"),
+    [(["openai/*"], {}), ([""], {}), (["x\ud800y"], {}), ([], {"has_more": True})],
+    ids=["wildcard", "empty", "surrogate", "another page"],
+)
+def test_models_that_cannot_be_listed_are_not_tested_and_the_others_are(mock, names, more):
+    server = mock(pages={"/v1/models": listing("a", *names)["/v1/models"] | more})
+    verdict = swept(server.url, "--model", "*", "--probe", "quick")
+    assert by_model(verdict) == {"*": "inconclusive", "a": "clean"}
+    configure({"url": server.url, "model": "*"})
+    once()
+    assert table() == {"glm": "INCONCLUSIVE", "glm+a": "CLEAN"}
+    assert cli("report", "watch.toml").returncode == 5
+
+
+def test_a_wildcard_route_can_be_skipped(mock):
+    server = mock(pages=listing("openai/a", "openai/*"))
+    verdict = swept(server.url, "--model", "*", "--skip-models", "*[*]*", "--probe", "quick")
+    assert by_model(verdict) == {"openai/a": "clean"}

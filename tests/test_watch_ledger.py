@@ -292,3 +292,61 @@ def test_a_test_alert_reaches_each_webhook_and_leaves_no_incident(mock, webhook,
     assert not Path("watch-state").exists()
     configure({"url": "http://engine.test"})
     assert "names no webhook" in cli("watch", "watch.toml", "--test-alert").stderr
+
+
+def test_a_target_that_was_never_tested_is_a_gap(watched, mock):
+    locked = mock(pages={"/v1/models": lambda call: call.reply(401, "")})
+    pattern = {"name": "gateway", "url": locked.url, "model": "*"}
+    configure(watched.target, pattern)
+    assert cli("report", "watch.toml").returncode == 5  # the watch has not even seen it
+    once()
+    states = {each["name"]: each["state"] for each in period(exit_code=5)["targets"]}
+    assert states == {"gateway": "inconclusive", "glm": "clean"}
+    configure(watched.target)
+    once()
+    period(exit_code=0)
+
+
+def test_a_lost_ledger_is_named_and_vouches_for_no_run(watched):
+    once()
+    LEDGER.write_bytes(b"")
+    report = period()
+    assert (report["runs_checked"], "were lost" in report["warnings"][0]) == (0, True)
+    once()
+    assert "were lost" in period()["warnings"][0]
+
+
+def test_rows_that_are_made_again_claim_no_all_clear(watched):
+    watched.mode = "suspect"
+    once()
+    watched.mode = "sound"
+    cli("watch", "watch.toml", "--dismiss", "glm", check=True)
+    once()
+    LEDGER.unlink()
+    assert incidents() == [("suspect", "unknown")]
+
+
+def test_rows_that_are_made_again_do_not_pass_a_target_without_long_prompts(mock):
+    configure({"url": mock().url, "context": 200_000, "daily_budget": "300k"})
+    assert once().alert == "inconclusive"
+    period(exit_code=5)
+    LEDGER.unlink()
+    period(exit_code=5)
+
+
+def test_a_ledger_with_a_damaged_text_is_set_aside(watched):
+    [(digest,)] = rows("sha256", "event = 'pass'")
+    LEDGER.write_bytes(LEDGER.read_bytes().replace(digest.encode(), b"\xff" * len(digest)))
+    once()
+    assert len(list(Path("watch-state").glob("ledger.damaged-*"))) == 1
+
+
+@pytest.mark.parametrize("edit", [{}, {"replicas": 3}])
+def test_a_pass_of_long_ago_does_not_make_the_status_clean(watched, edit):
+    path = Path("watch-state/glm/state.json")
+    long_ago = dict.fromkeys(("last_started", "last_conclusive"), time.time() - 10 * DAY)
+    path.write_text(json.dumps(json.loads(path.read_text()) | long_ago))
+    configure(watched.target | edit)
+    said = json.loads(status("--json"))
+    assert (table(), said["state"]) == ({"glm": "UNKNOWN"}, "unknown")
+    assert "see that the watch is running" in said["targets"][0]["action"]

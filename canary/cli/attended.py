@@ -87,7 +87,7 @@ def _plan_as_text(plan: Plan) -> str:
 def _table_of_steps(plan: Plan) -> Iterator[str]:
     """Yields the lines that give each step with its usual cost and its worst case."""
     if plan.sized:
-        yield _row("", "usual", "worst")
+        yield _row("tokens", "usual", "worst")
     for step, usual, worst in _costs_by_step(plan):
         keys = {k: v for k, v in step.table.items() if k not in ("kind", "carriers")}
         given = "".join(f" {key}={json.dumps(value)}" for key, value in keys.items())
@@ -97,7 +97,7 @@ def _table_of_steps(plan: Plan) -> Iterator[str]:
             step.summary() + given, WIDTH, initial_indent=start, subsequent_indent=" " * len(start)
         )
     if plan.sized and (spare := plan.worst_case - sum(plan.costs)) > 0:
-        yield f"{_row('follow-ups', '', f'{spare:,}')}  Spent only to settle a sign."
+        yield f"{_row('follow-ups', '', f'{spare:,}')}  Spent only if an answer is odd."
 
 
 def _totals(plan: Plan) -> Iterator[str]:

@@ -76,14 +76,18 @@ def engine(
     )
     try:
         with serving(config, host, port) as server, suppress(KeyboardInterrupt):
-            print(
-                f"A simulated engine is at {server.url} (pool {config.pool:,}, context "
-                f"{config.context:,}, faults: {', '.join(sorted(config.faults)) or 'none'})",
-                flush=True,
-            )
+            print(f"A simulated engine is at {server.url} ({_described(config)})", flush=True)
             threading.Event().wait()
     except OSError as error:
-        raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}; try --port") from None
+        remedy = "stop what is listening there, or try --port"
+        raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}; {remedy}") from None
+
+
+def _described(config: Config) -> str:
+    """Returns an engine's size, its faults and any repairs, in words."""
+    faults = ", ".join(sorted(config.faults)) or "none"
+    said = f"pool {config.pool:,}, context {config.context:,}, faults: {faults}"
+    return f"{said}; repairs: {', '.join(sorted(config.repairs))}" if config.repairs else said
 
 
 def _size(flag: str, value: object) -> int:

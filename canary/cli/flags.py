@@ -150,6 +150,9 @@ def to_options(flags: dict[str, Any]) -> "Options":
     from canary.config.options import Options
     from canary.config.reading import validate
 
-    return validate(
-        Options, {name: value for name, value in flags.items() if value not in (None, [])}
-    )
+    return validate(Options, given(flags))
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of the flags that were typed."""
+    return {name: value for name, value in flags.items() if value not in (None, [])}

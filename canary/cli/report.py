@@ -134,8 +134,12 @@ def _of_a_period(
     from canary.watch.timeline import Span
 
     _refuse_an_unknown_format(name, FORMATS)
-    folder = path if path.is_dir() else load_config(path, to_connect=False).state
-    period = period_of(folder, Span.between(since, until))
+    if path.is_dir():
+        period = period_of(path, Span.between(since, until))
+    else:
+        config = load_config(path, to_connect=False)
+        names = [target.name for target in config.targets]
+        period = period_of(config.state, Span.between(since, until), names)
     if name:
         _deliver(FORMATS[name](period), period.state, out)
     else:

@@ -18,6 +18,7 @@ from canary.cli.flags import (
     UrlOrConfig,
     Verbose,
     Yes,
+    given,
     load_checks,
     taking,
     to_options,
@@ -52,24 +53,25 @@ def scan(
         from canary.scanning.planning.models import is_a_pattern
         from canary.scanning.planning.plan import make_plan
 
-    options, is_a_config = to_options(flags), _names_a_file(url)
+    is_a_config = _names_a_file(url)
     if target and not is_a_config:
         raise UsageError("--target picks from a config; give that file in place of the URL")
-    if is_a_config or is_a_pattern(options.model):
+    if is_a_config or is_a_pattern(flags.get("model")):
         from canary.cli.sweep import sweep_attended
         from canary.sweep.plan import plan_sweep
         from canary.sweep.sources import Source, sources_in
 
+        typed = given(flags)
         if is_a_config:
-            sources = sources_in(Path(url).expanduser(), target or (), options, skip_models or ())
+            sources = sources_in(Path(url).expanduser(), target or (), typed, skip_models or ())
         else:
-            sources = [Source(url, options, skip_models=tuple(skip_models or ()))]
-        sweep = wait_for(plan_sweep(sources, options))
+            sources = [Source(url, to_options(flags), skip_models=tuple(skip_models or ()))]
+        sweep = wait_for(plan_sweep(sources, typed))
         sweep_attended(sweep, out, yes=yes, dry_run=dry_run, as_json=as_json, verbose=verbose)
         return
     if skip_models:
         raise UsageError("--skip-models goes with a pattern, as in --model '*'")
-    plan = wait_for(make_plan(url, options))
+    plan = wait_for(make_plan(url, to_options(flags)))
     run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json, verbose=verbose)
 
 

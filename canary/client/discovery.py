@@ -118,13 +118,21 @@ def _note_models(found: Discovery, pages: dict[str, Any]) -> None:
     """Fills in what the pages say of the models that are served."""
     listing = as_dict(pages.get(_MODELS))
     entries = [as_dict(entry) for entry in as_list(listing.get("data"))]
-    found.models = list(dict.fromkeys(e["id"] for e in entries if isinstance(e.get("id"), str)))
+    names = list(dict.fromkeys(e["id"] for e in entries if isinstance(e.get("id"), str)))
+    found.models = list(filter(_can_be_asked_for, names))
     found.aliases = [name for e in entries for name in as_list(e.get("aliases")) if name]
     found.scoring = _scoring_models(entries, pages.get(_MODEL_INFO))
     found.is_starting |= listing.get("data") == []
     # Azure lists its catalogue of base models, each with a lifecycle, and not the deployments.
     is_a_catalogue = any("lifecycle_status" in entry for entry in entries)
-    found.lists_every_model = not listing.get("has_more") and not is_a_catalogue
+    found.lists_every_model = found.models == names and not (
+        listing.get("has_more") or is_a_catalogue
+    )
+
+
+def _can_be_asked_for(model: str) -> bool:
+    """Returns whether a request can name this model: it is not empty, and is valid Unicode."""
+    return bool(model) and model.encode(errors="ignore").decode() == model
 
 
 def _scoring_models(entries: list[dict[str, Any]], litellm_page: Any) -> dict[str, str]:

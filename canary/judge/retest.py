@@ -248,9 +248,15 @@ def answering_models(run: RunIndex) -> set[str]:
     return {response.model for response in answered if response.model and not response.stand_in}
 
 
+def tested_models(run: RunIndex) -> set[str]:
+    """Returns the models that the answers name or, if they name none, the one that was asked."""
+    asked = run.history.start.model
+    return answering_models(run) or ({asked} if asked else set())
+
+
 def other_models(run: RunIndex) -> set[str]:
     """Returns the models that answered a retest, and are not the one that showed the fault."""
     retest = run.history.start.retest
     if not retest or not retest.model:
         return set()
-    return {model for model in answering_models(run) if not same_model(retest.model, model)}
+    return {model for model in tested_models(run) if not same_model(retest.model, model)}

@@ -93,7 +93,7 @@ def repeat_command(run: Judged, changes: dict[str, object] | None = None) -> str
     options = {"model": start.model} | start.options | (changes or {})
     words = ["canary", "scan", start.url]
     if start.retest:
-        words = ["canary", "verify", start.retest.run, start.url]
+        words = ["canary", "verify", f"FOLDER-OF-RUN-{start.retest.run}", start.url]
         options["expect"] = start.retest.expect
     for name, value in options.items():
         words += _as_flags(name, value)

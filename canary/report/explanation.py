@@ -50,7 +50,7 @@ def screen(typed: str) -> Screen:
     if nearest := containing or get_close_matches(name[:40], screens, cutoff=0.5):
         advice = f"the nearest are {listed(nearest)}"
     else:
-        advice = f"choose from {', '.join(sorted(screens))}"
+        advice = "the manual has them all, in findings.md, glossary.md and probes.md"
     raise UsageError(f"there is no code, word or check {typed!r:.40}; {advice}")
 
 

@@ -10,6 +10,7 @@ from canary.judge.retest import absent_replicas, is_cleared
 from canary.judge.verdict import RANK, VerdictName
 from canary.report.judged import Judged
 from canary.report.summary import Summary
+from canary.watch.store import root_of
 
 
 class Row(NamedTuple):
@@ -17,7 +18,22 @@ class Row(NamedTuple):
 
     summary: Summary
     label: str
-    is_fixed: bool  # a later run of `verify` has shown that
+    fix: Judged | None  # the later run of `verify` that showed its finding to be fixed
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.fix is not None
+
+    @property
+    def reason(self) -> str:
+        """Why the run had its verdict."""
+        return f"Before the fix: {self.summary.reason}" if self.fix else self.summary.reason
+
+    @property
+    def untested_url(self) -> str | None:
+        """The run's URL, if its finding was shown to be fixed only at another."""
+        url = self.run.verdict.url
+        return url if self.fix and root_of(self.fix.verdict.url) != root_of(url) else None
 
     @property
     def run(self) -> Judged:
@@ -54,7 +70,7 @@ class Overview:
     def of(cls, runs: Sequence[Judged]) -> Self:
         """Ranks the runs, and marks each whose finding another of them shows to be fixed."""
         fixes = _fixes_among(runs)
-        fixed = {run.verdict.run for fix in fixes for run in _fixed_by(fix, runs)}
+        fixed = {run.verdict.run: fix for fix in fixes for run in _fixed_by(fix, runs)}
 
         def order(run: Judged) -> tuple[bool, int, int, bool]:
             rank = RANK.index(run.verdict.verdict)
@@ -67,7 +83,7 @@ class Overview:
             label = _label(run)
             if labels[label] > 1:
                 label += f" ({run.path.name})"
-            rows.append(Row(Summary(run), label, is_fixed=run.verdict.run in fixed))
+            rows.append(Row(Summary(run), label, fixed.get(run.verdict.run)))
         return cls(rows)
 
     @property
@@ -92,7 +108,18 @@ class Overview:
 
     @property
     def subject(self) -> str:
-        """One sentence, to go with the headline."""
+        """What goes with the headline. It names each faulty URL that was not tested again."""
+        untested = list(dict.fromkeys(filter(None, (row.untested_url for row in self.rows))))
+        if not untested:
+            return self._outcome
+        return (
+            f"{self._outcome} The fault was seen at {listed(untested)}, and not tested there "
+            "again; verify there once the fix is deployed."
+        )
+
+    @property
+    def _outcome(self) -> str:
+        """The fix in words, or else a count of the results."""
         if self.headline == "fixed":
             leader = self.rows[0].summary
             return " ".join([f"{leader.subject}.", *leader.before_and_after])

@@ -2,15 +2,22 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from canary.client.discovery import Discovery, discover, wait_for_start
 from canary.client.endpoint import Endpoint
 from canary.common.errors import Halt, UsageError
 from canary.common.text import priced
 from canary.config.options import Options
-from canary.scanning.planning.models import folder_of, for_scoring, is_a_pattern, matching
+from canary.scanning.planning.models import (
+    folder_of,
+    for_scoring,
+    is_a_pattern,
+    matching,
+    why_some_are_missed,
+)
 from canary.scanning.planning.plan import (
     ASK_ABOVE,
     Plan,
@@ -43,6 +50,36 @@ class Member:
 
 
 @dataclass(frozen=True)
+class _Group:
+    """Models that share a cap on tokens and one on dollars. Either may be infinite."""
+
+    tokens: float
+    dollars: float
+    members: list[Member]
+
+    @classmethod
+    def of_a_target(cls, members: list[Member]) -> Self:
+        """Returns the group of one target's models, with the caps that its config gives."""
+        source = members[0].source
+        tokens = min(source.daily_budget or math.inf, source.options.budget or math.inf)
+        return cls(tokens, source.options.max_cost or math.inf, members)
+
+    @property
+    def worst_case(self) -> float:
+        """The most tokens that these models together may use."""
+        most = min(self.tokens, sum(each.plan.worst_case for each in self.members))
+        if self.dollars == math.inf:
+            return most
+        at_the_lowest_price = max(each.plan.options.token_cap or 0 for each in self.members)
+        return min(most, at_the_lowest_price)
+
+    def split(self, cap: float, usual_cost: Callable[[Plan], float]) -> dict[str, Share]:
+        """Returns each member's share of a cap, by its folder."""
+        shares = Share.split(cap, [_MARGIN * usual_cost(each.plan) for each in self.members])
+        return {each.folder: share for each, share in zip(self.members, shares, strict=True)}
+
+
+@dataclass(frozen=True)
 class Sweep:
     """The plans of all the models, and the caps that they share."""
 
@@ -55,25 +92,22 @@ class Sweep:
         return self.budget is not None or self.max_cost is not None
 
     @property
-    def _groups(self) -> list[tuple[float, list[Member]]]:
-        """Each cap on tokens, with the models that share it.
+    def _groups(self) -> list[_Group]:
+        """The caps, each with the models that share it.
 
-        Unless the command gives a cap, each target of a config keeps within its daily budget.
+        Unless the command gives a cap, each target of a config keeps within its own.
         """
         if self._is_capped:
-            return [(self.budget or math.inf, self.members)]
+            return [_Group(self.budget or math.inf, self.max_cost or math.inf, self.members)]
         by_target: dict[str | None, list[Member]] = {}
         for member in self.members:
             by_target.setdefault(member.source.target, []).append(member)
-        return [(own[0].source.daily_budget or math.inf, own) for own in by_target.values()]
+        return [_Group.of_a_target(own) for own in by_target.values()]
 
     @property
     def worst_case(self) -> int:
         """The most tokens that all the scans together may use."""
-        most = sum(min(cap, sum(each.plan.worst_case for each in own)) for cap, own in self._groups)
-        if self.max_cost:
-            most = min(most, max(each.plan.options.token_cap or 0 for each in self.members))
-        return round(most)
+        return round(sum(group.worst_case for group in self._groups))
 
     @property
     def usual_cost(self) -> int | None:
@@ -90,17 +124,20 @@ class Sweep:
     def shortfalls(self) -> list[str]:
         """A warning for each cap that is too low for a pass of its models."""
         said = []
-        for cap, own in self._groups:
-            usual = sum(each.plan.usual_cost or 0 for each in own)
-            if usual > cap:
-                whose = "--budget" if self.budget else f"the daily_budget of {own[0].source.target}"
+        for group in self._groups:
+            whose = "" if self._is_capped else f" of {group.members[0].source.target}"
+            usual = sum(each.plan.usual_cost or 0 for each in group.members)
+            if usual > group.tokens:
                 said.append(
-                    f"{whose} is {cap:,.0f} tokens, and a pass of its models takes about "
-                    f"{usual:,}; pass a larger --budget"
+                    f"the budget{whose} is {group.tokens:,.0f} tokens, and a pass of its models "
+                    f"takes about {usual:,}; pass a larger --budget"
                 )
-        dollars = sum(_usual_dollars(each.plan) for each in self.members if each.plan.usual_cost)
-        if self.max_cost and dollars > self.max_cost:
-            said.append(f"a pass of all the models may cost ${dollars:,.2f}, over --max-cost")
+            costed = (each.plan for each in group.members if each.plan.usual_cost)
+            if (dollars := sum(map(_usual_dollars, costed))) > group.dollars:
+                said.append(
+                    f"a pass of all the models{whose} may cost ${dollars:,.2f}; "
+                    "pass a larger --max-cost"
+                )
         return said
 
     def priced(self, tokens: int) -> str:
@@ -116,16 +153,16 @@ class Sweep:
     def shares_of_tokens(self) -> dict[str, Share]:
         """Returns each member's share of its cap on tokens, by its folder."""
         shares: dict[str, Share] = {}
-        for cap, own in self._groups:
-            split = Share.split(cap, [_MARGIN * each.plan.usual.in_all for each in own])
-            shares |= {each.folder: share for each, share in zip(own, split, strict=True)}
+        for group in self._groups:
+            shares |= group.split(group.tokens, lambda plan: plan.usual.in_all)
         return shares
 
     def shares_of_dollars(self) -> dict[str, Share]:
-        """Returns each member's share of --max-cost, by its folder."""
-        wanted = [_MARGIN * _usual_dollars(each.plan) for each in self.members]
-        split = Share.split(self.max_cost or math.inf, wanted)
-        return {each.folder: share for each, share in zip(self.members, split, strict=True)}
+        """Returns each member's share of its cap on dollars, by its folder."""
+        shares: dict[str, Share] = {}
+        for group in self._groups:
+            shares |= group.split(group.dollars, _usual_dollars)
+        return shares
 
 
 def _usual_dollars(plan: Plan) -> float:
@@ -134,18 +171,21 @@ def _usual_dollars(plan: Plan) -> float:
     return plan.usual.in_all * prices.dearest_for(plan.longest) / 1e6 if prices else 0
 
 
-async def plan_sweep(sources: Sequence[Source], flags: Options) -> Sweep:
-    """Plans a scan of every model of these sources.
+async def plan_sweep(sources: Sequence[Source], flags: Collection[str]) -> Sweep:
+    """Plans a scan of every model of these sources. `flags` names the command's own options.
 
     Raises UsageError for bad input. A model that cannot be planned gets a row that says why.
     """
-    if flags.from_run:
+    if "from_run" in flags:
         raise UsageError("--from carries on the scan of one model; name that one")
     for source in sources:
         _validate(source)
     slots = asyncio.Semaphore(_PLANNED_AT_ONCE)
     planned = await asyncio.gather(*(_members_of(source, slots) for source in sources))
-    return Sweep([member for own in planned for member in own], flags.budget, flags.max_cost)
+    options = sources[0].options  # a flag has the same value in each source
+    budget = options.budget if "budget" in flags else None
+    max_cost = options.max_cost if "max_cost" in flags else None
+    return Sweep([member for own in planned for member in own], budget, max_cost)
 
 
 def _validate(source: Source) -> None:
@@ -175,19 +215,27 @@ async def _members_of(source: Source, slots: asyncio.Semaphore) -> list[Member]:
     if not found.models and (found.trouble or found.is_starting or found.was_throttled):
         cause = f"its models could not be listed: {found.trouble or 'it is not ready'}"
         obstacle = Halt(cause, "Check the URL and the key, and that the gateway is up.")
-        plan = replace(plan_that_sends_nothing(source.url, options, obstacle), target=source.target)
-        return [Member(source, source.target or "models", plan)]
+        return [_for_unknown_models(source, obstacle)]
     try:
         models = matching(endpoint, found, source.skip_models)
     except UsageError as error:
         raise _naming(source, error) from None
     prefix = f"{source.target}+" if source.target else ""
-    return await asyncio.gather(
+    members = await asyncio.gather(
         *(
             _member(source, prefix + folder_of(model), _with_model(options, model), found, slots)
             for model in models
         )
     )
+    if missed := why_some_are_missed(endpoint, found, source.skip_models):
+        members.append(_for_unknown_models(source, Halt(missed, "Scan the other models by name.")))
+    return members
+
+
+def _for_unknown_models(source: Source, obstacle: Halt) -> Member:
+    """Returns the member that stands for those of a pattern's models which could not be listed."""
+    plan = plan_that_sends_nothing(source.url, source.options, obstacle)
+    return Member(source, source.target or "other_models", replace(plan, target=source.target))
 
 
 def _with_model(options: Options, model: str) -> Options:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from canary.common.errors import UsageError
 from canary.common.text import nearest
@@ -25,10 +26,10 @@ class Source:
 
 
 def sources_in(
-    path: Path, chosen: Sequence[str], flags: Options, skip_models: Sequence[str]
+    path: Path, chosen: Sequence[str], flags: dict[str, Any], skip_models: Sequence[str]
 ) -> list[Source]:
     """Returns the config's targets, or those that are `chosen`. A flag wins over their keys."""
-    if flags.model:
+    if "model" in flags:
         raise UsageError("a config names its own models; pick some of its targets with --target")
     targets = {target.name: target for target in load_config(path, to_connect=False).targets}
     for name in chosen:
@@ -40,12 +41,13 @@ def sources_in(
     ]
 
 
-def _source(target: Target, flags: Options, skip_models: Sequence[str], where: str) -> Source:
+def _source(
+    target: Target, flags: dict[str, Any], skip_models: Sequence[str], where: str
+) -> Source:
     """Returns a target with the flags laid over its keys. A cap among them replaces its own."""
     keys = target.model_dump(include=target.model_fields_set & Options.model_fields.keys())
-    given = flags.model_dump(exclude_unset=True)
-    if given.keys() & set(CAPS):
+    if flags.keys() & set(CAPS):
         keys = {name: value for name, value in keys.items() if name not in CAPS}
-    options = validate(Options, keys | given, where)
+    options = validate(Options, keys | flags, where)
     skipped = (*target.skip_models, *skip_models)
     return Source(target.url, options, target.name, skipped, target.daily_budget)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,12 +14,14 @@ from canary.common.errors import UsageError
 from canary.common.text import printable
 from canary.model import store
 from canary.watch.ledger import Entry, Event
-from canary.watch.state import ALARMS, State
+from canary.watch.state import ALARMS, DAY, State
 from canary.watch.store import load_state
 
 _LONGEST_TEXT = 300  # characters; bounds the size of a row
 _USUAL_INTERVAL = 3600  # seconds; an older state does not hold its own
-_AS_FAR_AS_KNOWN = "A later pass was clean. The finding may have ended before it."
+_ENDED_SOMEHOW = "The finding has ended; whether it was retested or dismissed is not on record."
+_REFILLED = "Its rows in the ledger were lost, and made again from the runs that were kept."
+_NO_LONG_PROMPTS = "No long prompts of the day before are on record, so only short checks passed."
 
 
 def digest_of(run: Path) -> str | None:
@@ -86,8 +89,42 @@ def held_in(folder: Path, interval: float | None = None) -> list[Entry]:
         if mark and mark.run and (run := Path(mark.run).name) not in passes:
             entry = Entry(name, mark.at, "pass", _short(state.model), verdict, run=run)
             passes[run] = entry._replace(interval=interval, long_prompts=verdict == "clean")
-    in_order = sorted(passes.values(), key=lambda each: each.at)
-    return [*state.unrecorded, *in_order, *_alerts_behind(name, in_order, state)]
+    in_order = list(_as_the_watch_took_them(sorted(passes.values(), key=lambda e: e.at), state))
+    rows = [*state.unrecorded, *in_order, *_alerts_behind(name, in_order, state)]
+    if state.is_in_ledger and in_order:
+        rows.append(of_an_event(name, state, "refill", _REFILLED)._replace(at=in_order[-1].at))
+    return rows
+
+
+def of_trouble(name: str, state: State) -> Entry | None:
+    """Returns a row for the start of a target's present `inconclusive` state, if it is in that.
+
+    A target with a pattern has no rows, so only its state shows that its models are not known.
+    """
+    if state.alert != "inconclusive" or not state.since:
+        return None
+    return of_no_run(name, state, interval=0)._replace(at=state.since)
+
+
+def _as_the_watch_took_them(passes: list[Entry], state: State) -> Iterator[Entry]:
+    """Yields the passes, as `inconclusive` where a clean run did not make the target clean.
+
+    A run of short checks counts only within a day of long prompts that passed.
+    """
+    is_inconclusive = state.alert == "inconclusive"
+    doubted_from = state.first_bad.at if is_inconclusive and state.first_bad else math.inf
+    # The passes of embeddings and rerank are clean without any.
+    needs_long_prompts = not state.last_clean or any(each.long_prompts for each in passes)
+    covered_until = -math.inf if needs_long_prompts else math.inf
+    for each in passes:
+        if each.long_prompts:
+            covered_until = each.at + DAY
+        if each.verdict == "clean" and each.at >= doubted_from:
+            yield each._replace(verdict="inconclusive", detail=_short(state.cause))
+        elif each.verdict == "clean" and each.at > covered_until:
+            yield each._replace(verdict="inconclusive", detail=_NO_LONG_PROMPTS)
+        else:
+            yield each
 
 
 def _kept_passes(folder: Path, interval: float) -> Iterator[Entry]:
@@ -108,12 +145,12 @@ def _alerts_behind(name: str, passes: list[Entry], state: State) -> Iterator[Ent
             yield event
         elif each.verdict == "clean" and is_open and each.at < stands_since:
             is_open = False
-            yield event._replace(event="all-clear", detail=_AS_FAR_AS_KNOWN)
+            yield event._replace(event="ending", detail=_ENDED_SOMEHOW)
     if state.findings:
         still_open = of_an_event(name, state, "alert", state.reason, state.evidence)
         yield still_open._replace(at=stands_since)
     elif is_open and state.runs:  # a state that was lost or is damaged ends nothing
-        yield of_an_event(name, state, "dismissal", "The finding has ended; how is not on record.")
+        yield of_an_event(name, state, "ending", _ENDED_SOMEHOW)
 
 
 def _start_of_the_open_incident(state: State) -> float:

@@ -13,7 +13,16 @@ from typing import Literal, NamedTuple
 
 FILE = "ledger.sqlite"
 
-Event = Literal["pass", "alert", "all-clear", "dismissal", "change", "removal"]
+Event = Literal[
+    "pass",
+    "alert",
+    "all-clear",
+    "dismissal",
+    "change",
+    "removal",
+    "refill",  # the target's rows were lost, and those before this one were made again
+    "ending",  # in such rows, a finding has ended, and it is not known how
+]
 
 _WAIT_FOR_A_LOCK = 2  # seconds; a reader holds it for one target's rows at a time
 _SCHEMA = """
@@ -96,6 +105,8 @@ class Ledger:
         if self.exists:
             with self._connection("rw") as connection:
                 (result,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+                for _ in connection.execute("SELECT * FROM entries"):
+                    pass  # a text that is damaged shows only when it is decoded
             if result != "ok":
                 raise Damaged("its pages do not fit together")
 

@@ -3,7 +3,7 @@
 from canary.client.discovery import Discovery, discover
 from canary.client.endpoint import Endpoint
 from canary.common.errors import UsageError
-from canary.scanning.planning.models import matching
+from canary.scanning.planning.models import matching, why_some_are_missed
 from canary.watch.config import Config, Target
 from canary.watch.recorder import Recorder
 from canary.watch.status import is_itself_shown, is_shown
@@ -65,7 +65,8 @@ class ModelList:
         own = self.own
         endpoint = Endpoint(self.target.url, self.target)
         try:
-            models = self.watchers_of(await discover(endpoint, self.target.timeout))
+            found = await discover(endpoint, self.target.timeout)
+            models = self.watchers_of(found)
         except UsageError as error:
             own.note_trouble(f"Its models could not be listed: {error}.")
             return
@@ -76,7 +77,9 @@ class ModelList:
         listed = {model: model in models for model in self.watchers}
         has_changed = listed != own.state.models
         own.state.models = listed
-        if not own.is_damaged and (has_changed or own.state.outcome != "clean"):
+        if missed := why_some_are_missed(endpoint, found, self.target.skip_models):
+            own.note_trouble(f"Some of its models are not watched: {missed}.")
+        elif not own.is_damaged and (has_changed or own.state.outcome != "clean"):
             own.note_listing(f"It lists {len(models):,} of the models to watch.")
 
     def _record_removals(self, still_listed: dict[str, Watcher]) -> None:

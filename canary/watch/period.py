@@ -1,7 +1,7 @@
 """A watch's record of a period: a timeline for each target, and whether its runs are untouched."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from canary.common.errors import UsageError
+from canary.common.text import listed
 from canary.judge.verdict import EXIT_CODES, RANK, VerdictName, worst
 from canary.watch import entries
 from canary.watch.ledger import Damaged, Entry, Ledger
@@ -49,8 +50,11 @@ class Period:
         return EXIT_CODES[self.state]
 
 
-def period_of(folder: Path, span: Span) -> Period:
+def period_of(folder: Path, span: Span, configured: Sequence[str] = ()) -> Period:
     """Returns the record that a state folder holds of a span of time.
+
+    Of the `configured` targets, one that the watch has never seen is a gap.
+
 
     It only reads, so it works beside a running watch, and on the state of an earlier release.
     """
@@ -64,6 +68,14 @@ def period_of(folder: Path, span: Span) -> Period:
     except OSError as error:
         raise UsageError(f"cannot read {ledger.path}: {error.strerror}") from None
     timelines = [each for each in timelines if not each.is_over]
+    known = {each.name.lower() for each in timelines}
+    unseen = (name for name in configured if not (folder / name / "state.json").exists())
+    timelines += [Timeline(name, [], span, None) for name in unseen if name.lower() not in known]
+    if refilled := sorted(each.name for each in timelines if each.was_refilled):
+        warnings.append(
+            f"The ledger's rows of {listed(refilled)} were lost. They were made again from the "
+            "kept runs, so an edit to a run before then would not show."
+        )
     timelines.sort(key=lambda each: (-RANK.index(each.state), not each.incidents, each.name))
     kept = [entry for each in timelines for entry in _to_be_kept(folder, each)]
     with ThreadPoolExecutor(_HASHING_THREADS) as threads:
@@ -77,14 +89,27 @@ def _timelines(folder: Path, ledger: Ledger | None, span: Span) -> list[Timeline
     outside: defaultdict[str, list[Entry]] = defaultdict(list)  # rows that the ledger lacks
     for path in folder.glob("*/state.json"):
         with suppress(UsageError):
-            is_known = path.parent.name in latest
-            for entry in load_state(path).unrecorded if is_known else entries.held_in(path.parent):
+            for entry in _rows_outside(path, latest.get(path.parent.name), span):
                 outside[entry.target].append(entry)
     timelines = []
     for name in latest.keys() | outside.keys():
         rows = [*outside[name], *(ledger.bearing_on(name, *span) if ledger else ())]
         timelines.append(Timeline(name, rows, span, (latest.get(name) or rows[-1]).model))
     return timelines
+
+
+def _rows_outside(state_file: Path, latest: Entry | None, span: Span) -> list[Entry]:
+    """Returns the rows that a target's folder holds. `latest` is its newest in the ledger."""
+    state = load_state(state_file)
+    rows = list(state.unrecorded)
+    if not latest:
+        # A digest that is taken now would only compare a run with itself.
+        rows = [*(row._replace(sha256=None) for row in entries.held_in(state_file.parent)), *rows]
+    trouble = entries.of_trouble(state_file.parent.name, state)
+    newest = max((row.at for row in (*rows, latest) if row), default=0)
+    if trouble and newest < trouble.at < span.until:
+        rows.append(trouble)
+    return rows
 
 
 def _to_be_kept(folder: Path, timeline: Timeline) -> Iterator[Entry]:

@@ -1,11 +1,15 @@
 """Keeps a running watch's ledger. No trouble with it stops the watch."""
 
 import logging
+from contextlib import suppress
+from pathlib import Path
 
+from canary.common.errors import UsageError
 from canary.watch import entries
 from canary.watch.config import Config
 from canary.watch.ledger import Damaged, Entry, Ledger
 from canary.watch.state import State
+from canary.watch.store import load_state
 
 log = logging.getLogger("canary.watch")
 
@@ -53,8 +57,17 @@ class Recorder:
                 if held := entries.held_in(path.parent, target.interval if target else None):
                     rows += held
                     latest[name] = held[-1]
+                elif not target and (trouble := _trouble_in(path)):
+                    latest[name] = trouble  # so that it gets its removal, and leaves the reports
         for name, entry in latest.items():
             if not self._config.target_of(name) and entry.event != "removal":
                 gone = State(model=entry.model)
                 rows.append(entries.of_an_event(name, gone, "removal", "It has left the config."))
         return rows
+
+
+def _trouble_in(state_file: Path) -> Entry | None:
+    """Returns the row for a saved state that is `inconclusive`, or else None."""
+    with suppress(UsageError):
+        return entries.of_trouble(state_file.parent.name, load_state(state_file))
+    return None

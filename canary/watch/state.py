@@ -111,6 +111,7 @@ class State(BaseModel):
     format: int = FORMAT
     spending: DailySpending = Field(default=DailySpending(), alias="ledger")
     unrecorded: list[Entry] = []  # they wait here until the ledger has them
+    is_in_ledger: bool = False  # it has had rows there, so a ledger that lacks them was lost
     pending: Pending | None = None
 
     findings: list[OpenFinding] = []

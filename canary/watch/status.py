@@ -24,6 +24,7 @@ FORMAT = 1  # of the JSON
 HEADS = ("Target", "Model", "State", "Since", "Long prompts passed", "Tokens today")
 
 _LATE = 3  # intervals without a pass, as in the rule CanaryBlind
+_SOONEST_STALE = 3600  # seconds; with a short interval, one pass may outlast several
 _WORST_FIRST = ("leak", "suspect", "inconclusive", "unknown", "clean")
 
 
@@ -129,18 +130,32 @@ def _row(config: Config, name: str, state: State, target: Target | None) -> Row:
     since = state.since if state.recorded == state.alert else None
     if not since and state.first_bad:  # an earlier release kept only this
         since = state.first_bad.at
+    alert, reason = state.alert, state.reason
+    if target and _is_stale(state, target):
+        alert, reason, since = "unknown", "Its last pass was clean, but that is long ago.", None
     return Row(
         name=name,
         model=state.model,
-        state=state.alert,
+        state=alert,
         since=since,
         long_prompts=state.long_prompts_passed,
         spent_today=state.spent_today,
-        reason=state.reason,
+        reason=reason,
         actions=list(filter(None, _actions(config, name, state, target))),
         is_watched=target is not None,
         whole=state,
     )
+
+
+def _last_pass(state: State) -> float:
+    """Returns when the last pass began or, if a change has made one due, reached its verdict."""
+    return state.last_started or state.last_conclusive
+
+
+def _is_stale(state: State, target: Target) -> bool:
+    """Returns whether a target is `clean` only by a pass that is too old to vouch for it now."""
+    longest = max(_LATE * target.interval, _SOONEST_STALE)
+    return state.alert == "clean" and not is_recent(_last_pass(state), longest)
 
 
 def _actions(config: Config, name: str, state: State, target: Target | None) -> Iterator[str]:
@@ -155,8 +170,8 @@ def _actions(config: Config, name: str, state: State, target: Target | None) -> 
         return
     if state.is_stopped:
         yield "No prompt goes to it until you resume the watch."
-    elif state.last_started and not is_recent(state.last_started, _LATE * target.interval):
-        yield f"No pass has begun since {utc(state.last_started)}; see that the watch is running."
+    elif not target.has_many_models and not is_recent(_last_pass(state), _LATE * target.interval):
+        yield f"No pass has begun since {utc(_last_pass(state))}; see that the watch is running."
     if state.unsafe:
         yield f"Its preflight is unsafe: {state.unsafe}. Block longer prompts, or mend the node."
     if state.unsent:
@@ -209,6 +224,7 @@ def as_json(config: Config) -> str:
     """Returns what `--status --json` prints."""
     targets = [
         alerts.fields(row.label, row.whole)
+        | _where_it_differs(row)
         | {
             "since": in_iso(row.since),
             "long_prompts_at": in_iso(row.long_prompts),
@@ -222,6 +238,13 @@ def as_json(config: Config) -> str:
     ]
     worst = targets[0]["state"] if targets else "unknown"
     return json.dumps({"format": FORMAT, "state": worst, "targets": targets}, indent=2)
+
+
+def _where_it_differs(row: Row) -> dict[str, str]:
+    """Returns the fields in which a stale row differs from what the webhooks were last told."""
+    if row.state == row.whole.alert:
+        return {}
+    return {"state": row.state, "reason": row.reason, "action": " ".join(row.actions)}
 
 
 def _screen(config: Config, row: Row) -> Screen:

@@ -80,7 +80,7 @@ class Incident:
     reason: str
     run: str | None
     closed: float | None = None
-    ended_by: Literal["all-clear", "dismissal", "lost-state"] | None = None
+    ended_by: Literal["all-clear", "dismissal", "lost-state", "unknown"] | None = None
     ending: str | None = None  # in words
 
 
@@ -194,6 +194,11 @@ class Timeline:
         """The span's rows that tell of a change of the deployment, or of a removal."""
         return [each for each in self._during if each.event in ("change", "removal")]
 
+    @property
+    def was_refilled(self) -> bool:
+        """Whether its rows were lost during the span, and made again from the kept runs."""
+        return any(each.event == "refill" for each in self._during)
+
     @cached_property
     def incidents(self) -> list[Incident]:
         """The incidents that were open at any time in the span."""
@@ -281,6 +286,8 @@ def _after(incident: Incident, event: Entry) -> Incident:
         return incident  # another finding stands
     if event.event in ("all-clear", "dismissal"):
         return replace(incident, closed=event.at, ended_by=event.event, ending=event.detail)
+    if event.event == "ending":
+        return replace(incident, closed=event.at, ended_by="unknown", ending=event.detail)
     if event.event == "alert" and event.verdict == "clean":
         return replace(incident, closed=event.at, ended_by="lost-state", ending=_NEVER_RETESTED)
     return incident

@@ -167,6 +167,7 @@ class Watcher:
         except OSError as error:
             self.report_error("disk", f"cannot add to the ledger yet: {error.strerror}")
         else:
+            self.state.is_in_ledger |= bool(self.state.unrecorded)
             self.state.unrecorded = []
 
     def report_error(self, kind: str, message: str) -> None:

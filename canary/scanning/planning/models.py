@@ -83,6 +83,25 @@ def matching(endpoint: Endpoint, found: Discovery, skipped: Sequence[str]) -> li
     return kept
 
 
+def why_some_are_missed(endpoint: Endpoint, found: Discovery, skipped: Sequence[str]) -> str | None:
+    """Returns why the pattern may stand for more models than `matching` gives, if it may."""
+    if not found.lists_every_model:
+        return "its list does not name every model that it serves; name the models one by one"
+    pattern = endpoint.model or "*"
+    wildcards = [
+        route
+        for route in filter(is_a_pattern, found.models)
+        if fnmatchcase(route, pattern) or fnmatchcase(pattern, route)
+        if not any(fnmatchcase(route, each) for each in skipped)
+    ]
+    if not wildcards:
+        return None
+    return (
+        f"it also serves {named(shown_names(endpoint, wildcards))}, which cannot be listed; name "
+        "those models one by one, or skip the pattern '*[*]*'"
+    )
+
+
 def _scannable(endpoint: Endpoint, found: Discovery) -> list[str]:
     """Returns the listed models, but for patterns and names that hold a key.
 

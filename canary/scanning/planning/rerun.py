@@ -205,4 +205,4 @@ def _faulty_model(run: RunIndex, failed: list[Observation]) -> str | None:
     """
     responses = (seen.response for seen in failed)
     stand_ins = {response.model for response in responses if response.stand_in and response.model}
-    return min(stand_ins or retest.answering_models(run), default=None)
+    return min(stand_ins or retest.tested_models(run), default=None)
