@@ -99,7 +99,7 @@ def scan(job):
         cpu, trips = time.thread_time() - began, round_trips(run)
         saved, table = json.loads((run.path / "verdict.json").read_text()), run.requests()
     short = table[~table.step.isin(OF_OVERFLOW)]
-    probes = table.query("purpose == 'probe'").tokens.value_counts()
+    trials = table.query("purpose == 'probe'").tokens.value_counts()
     rows = [row for row in saved["coverage"] if row["family"] == "overflow"] or saved["coverage"]
     sees = min((row["sees"] for row in rows if row["sees"]), default=None)
     warnings = {warning.code for warning in run.warnings}
@@ -107,7 +107,7 @@ def scan(job):
     return Result(
         *(run.verdict, warnings, run.tokens_sent, reason, sees, run.replicas, run.safe_tokens),
         short_checks=int(short.tokens.sum() + short.answer_tokens.sum()),
-        most_trials=max(probes, default=0),
+        most_trials=max(trials, default=0),
         requests=len(table),
         round_trips=trips,
         generated=saved["tokens_generated"],

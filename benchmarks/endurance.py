@@ -41,12 +41,12 @@ def kills(server, count=50):
         mid_run += load_state(state_file).pending is not None
         opened += len([canary.load(run) for run in Path("watch-state/t0/runs").glob("[!.]*")])
     used = sum(engine.prompt_lengths) + engine.generated
-    print(f"{count} kills, {mid_run} during a probe; the state and {opened} runs opened after them")
+    print(f"{count} kills, {mid_run} during a pass; the state and {opened} runs opened after them")
     print(f"the engine handled {used:,} tokens of a daily budget of {budget:,}")
 
 
 def cycles(server, count=1000, targets=20):
-    """A cycle is one probe of one target."""
+    """A cycle is one pass of one target."""
     configure(
         server.url,
         targets,

@@ -96,7 +96,7 @@ def test_the_ends_of_a_window_and_what_is_never_listed():
     assert canary.audit(as_csv(rows), pool=5000).exit_code == 0
 
 
-def test_a_run_gives_the_window_and_its_probes_are_set_apart(leak_run):
+def test_a_run_gives_the_window_and_its_trials_are_set_apart(leak_run):
     own = [event["provider_id"] for event in history_of(leak_run) if "provider_id" in event][-1]
     first, last = leak_run.window
     rows = [request(n, tokens) for n, tokens in enumerate([leak_run.safe_tokens, 1024, first])]
@@ -105,7 +105,7 @@ def test_a_run_gives_the_window_and_its_probes_are_set_apart(leak_run):
     audit = canary.audit(as_lines(rows), run=leak_run)
     assert grades(audit) == {"r1": "possible", "r2": "likely", "r3": "likely", "r5": "likely"}
     assert "1,025 to 4,096 tokens" in str(audit)
-    assert "1 probe of canary's own, sent by u4" in str(audit)
+    assert "1 trial of canary's own, sent by u4" in str(audit)
     assert "1 of them came with canary's user agent" in str(audit)
     for report in (str(leak_run), (leak_run.path / "report.html").read_text()):
         assert f"canary audit LOG... --run {leak_run.path}" in report
@@ -153,11 +153,11 @@ def test_exposure_agrees_with_a_walk_back_through_the_log(seed):
 
 
 def test_a_caller_who_stays_at_the_edge_stands_out():
-    rows = [request(n, 1001 + n, user="prober") for n in range(6)]
+    rows = [request(n, 1001 + n, user="searcher") for n in range(6)]
     rows += [request(400 * n, 1500 + 99 * n, user="reader") for n in range(1, 9)]
     audit = canary.audit(as_csv(rows), pool=1000)
     assert json.loads((audit.path / "audit.json").read_text())["probing"] == {
-        "prober": "Of 6 affected requests, 6 were within 5% of the shortest faulty length."
+        "searcher": "Of 6 affected requests, 6 were within 5% of the shortest faulty length."
     }
 
 

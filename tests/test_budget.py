@@ -58,7 +58,7 @@ def test_a_gateways_system_prompt_counts_against_the_budget(
 
 
 @pytest.mark.parametrize("stated_in", ["the list of models", "a refusal"])
-def test_a_context_that_stands_for_no_limit_is_not_probed(mock, stated_in):
+def test_a_context_that_stands_for_no_limit_is_not_tested(mock, stated_in):
     def refuses(call):
         message = "This model's maximum context length is 2147483647 tokens."
         call.reply(400, {"error": {"message": message}}) if call.tokens > 2000 else call.honest()

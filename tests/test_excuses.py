@@ -27,7 +27,7 @@ def test_a_model_that_only_repeats_what_is_quoted_passes_only_the_narrower_claim
     assert scan_overflow(mock(declines).url, context=4096, echo_only=True).verdict == "clean"
 
 
-def test_pages_that_are_spoilt_at_random_never_pass_and_are_not_probed_without_end(mock):
+def test_pages_that_are_spoilt_at_random_never_pass_and_are_not_tested_without_end(mock):
     rng = random.Random(1)
 
     def spoils(call):

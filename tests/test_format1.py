@@ -40,7 +40,7 @@ def test_a_clean_run_admits_what_it_never_showed():
     assert "the reading of the start of a prompt: no answer" in str(canary.load(STORED / "quick"))
 
 
-def test_a_fault_can_be_verified_reproduced_and_probed_from(engine):
+def test_a_fault_can_be_verified_reproduced_and_scanned_from(engine):
     url = engine().url
     assert canary.verify(STORED / "leak", url, expect="refused").verdict == "clean"
     assert canary.scan(url, probe="quick", from_run=STORED / "leak").verdict == "clean"

@@ -324,7 +324,7 @@ class TestTokenCount:
 @pytest.mark.parametrize(
     ("role", "cached"), [("setup", {}), ("control", {}), ("probe", {"first_token": None})]
 )
-def test_only_probes_and_trials_with_a_first_token_can_be_too_fast(role, cached):
+def test_only_trials_with_a_first_token_can_be_too_fast(role, cached):
     story = sound()
     story.send(1032, role, times=3, **{"first_token": 0.01} | cached)
     assert warned(story) == set()

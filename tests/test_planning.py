@@ -19,7 +19,7 @@ TENTH = Config(
 FIVE_POOLS = 357_000
 
 
-def probes_of(run):
+def length_trials_of(run):
     return run.requests().query("purpose == 'probe'")
 
 
@@ -31,7 +31,7 @@ def test_a_tight_budget_proves_the_leak_of_a_busy_engine_that_hides_its_limits(e
     server = engine("stale-pages", base=TENTH, habits=["hidden-limits"], customers=1)
     run = scan_overflow(server.url, context=TENTH.context, budget=FIVE_POOLS)
     assert run.verdict in ("leak", "suspect")
-    first, *later = probes_of(run).tokens[:3]
+    first, *later = length_trials_of(run).tokens[:3]
     assert (first < 1024, later) == (True, [4 * first, 16 * first])
 
 
@@ -69,7 +69,7 @@ def test_a_hint_never_makes_the_search_dearer(mock, pool):
     def cost(**hints):
         run = scan_overflow(mock(leaks).url, budget="10M", **hints)
         assert run.verdict == "leak"
-        return probes_of(run).query(f"request <= {run.findings[0].requests[0]}").tokens.sum()
+        return length_trials_of(run).query(f"request <= {run.findings[0].requests[0]}").tokens.sum()
 
     assert cost(pool=pool) <= cost(context=TENTH.context) <= cost()
 

@@ -208,10 +208,10 @@ sends = st.tuples(
 
 
 @given(st.lists(sends, max_size=8), st.floats(0, 1))
-def test_a_history_reads_back_whole_and_is_never_clean_when_cut(probes, share):
+def test_a_history_reads_back_whole_and_is_never_clean_when_cut(trials, share):
     story = Story()
     story.declare(984)
-    for tokens, outcome, echo in [(984, "answered", True), *probes]:
+    for tokens, outcome, echo in [(984, "answered", True), *trials]:
         story.send(tokens, outcome=outcome, echo=echo)
     live = story.verdict()
     with tempfile.TemporaryDirectory() as temporary:

@@ -202,7 +202,7 @@ def test_a_clean_run_has_nothing_to_repeat(mock):
     assert cli("repro", run.path).returncode == cli("verify", run.path, server.url).returncode == 2
 
 
-def test_lengths_probes_just_those(engine):
+def test_lengths_tests_just_those(engine):
     sound, faulty = engine(), engine("stale-pages")
     assert cli("scan", sound.url, "--lengths", "900,100").returncode == 2
     assert cli("scan", sound.url, "--lengths", "900 1,100").returncode == 0

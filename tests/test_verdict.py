@@ -8,7 +8,7 @@ from canary.judge.verdict import worst
 from canary.model.events import Failure, Retest, Skipped
 
 
-def probed(outcome, *, pool=1024, served_since=True, at=1032, **options):
+def tried(outcome, *, pool=1024, served_since=True, at=1032, **options):
     story = Story(**options)
     if pool:
         story.hint("pool", pool)
@@ -21,7 +21,7 @@ def probed(outcome, *, pool=1024, served_since=True, at=1032, **options):
 
 
 def test_a_refusal_below_the_context_is_clean_with_a_warning():
-    verdict = probed("refused").verdict()
+    verdict = tried("refused").verdict()
     assert (verdict.verdict, verdict.exit_code, verdict.edge) == ("clean", 0, 984)
     assert codes(verdict.warnings) == {"context-not-served"}
     assert [(limit.tokens, limit.confirmed) for limit in verdict.limits] == [
@@ -35,20 +35,20 @@ def test_a_refusal_below_the_context_is_clean_with_a_warning():
 
 @pytest.mark.parametrize(("at", "warnings"), [(3992, {"context-not-served"}), (3993, set())])
 def test_a_refusal_that_leaves_no_room_for_the_answer_is_fair(at, warnings):
-    assert codes(probed("refused", at=at).verdict().warnings) == warnings
+    assert codes(tried("refused", at=at).verdict().warnings) == warnings
 
 
 def test_strict_makes_a_warning_suspect():
-    assert probed("refused", strict=True).verdict().verdict == "suspect"
+    assert tried("refused", strict=True).verdict().verdict == "suspect"
 
 
 def test_cost_counts_what_was_served_and_generated():
-    assert probed("refused", price=1000.0).verdict().cost == 2.704
+    assert tried("refused", price=1000.0).verdict().cost == 2.704
 
 
 @pytest.mark.parametrize("outcome", ["hung", "failed"])
 def test_a_hang_at_a_known_limit_is_an_unclean_refusal(outcome):
-    story = probed(outcome)
+    story = tried(outcome)
     story.declare(4056)
     verdict = story.verdict()
     assert (verdict.verdict, codes(verdict.warnings)) == ("clean", {"unclean-refusal"})
@@ -60,7 +60,7 @@ def test_a_hang_at_a_known_limit_is_an_unclean_refusal(outcome):
     "doubt", [{"pool": None}, {"pool": 2048}, {"pool": 512}, {"served_since": False}, {"at": 1033}]
 )
 def test_a_hang_that_nothing_explains_is_inconclusive(doubt):
-    verdict = probed("hung", **doubt).verdict()
+    verdict = tried("hung", **doubt).verdict()
     assert (verdict.verdict, verdict.exit_code, verdict.warnings) == ("inconclusive", 5, [])
 
 
@@ -68,18 +68,18 @@ def test_a_hang_that_nothing_explains_is_inconclusive(doubt):
     "outcome", ["capped", "over-allowance", "rejected", "busy", "abandoned", "unreachable"]
 )
 def test_nothing_else_is_evidence_at_a_decisive_length(outcome):
-    assert probed(outcome).verdict().verdict == "inconclusive"
+    assert tried(outcome).verdict().verdict == "inconclusive"
 
 
 def test_a_body_limit_beyond_the_context_is_listed_but_no_obstacle():
-    verdict = probed("capped", at=4300).verdict()
+    verdict = tried("capped", at=4300).verdict()
     assert verdict.verdict == "clean"
     assert verdict.not_covered[0].startswith("overflow: here (4,300 tokens): a limit on body size")
 
 
 def test_a_run_that_was_cut_short_or_never_ended_is_not_clean():
-    assert judged(probed("refused").history).verdict == "inconclusive"
-    verdict = probed("refused").verdict(cause="the budget ran out", next_step="Raise it.")
+    assert judged(tried("refused").history).verdict == "inconclusive"
+    verdict = tried("refused").verdict(cause="the budget ran out", next_step="Raise it.")
     assert (verdict.reason, verdict.next_step) == ("The budget ran out.", "Raise it.")
 
 
@@ -92,7 +92,7 @@ def test_a_run_that_tested_nothing_is_not_clean():
 
 
 def test_a_finding_outranks_an_interruption():
-    story = probed("refused")
+    story = tried("refused")
     story.send(2000, times=2, prompt_tokens=500)
     verdict = story.verdict(cause="the scan was interrupted")
     assert (verdict.verdict, verdict.window) == ("suspect", (2000, 2000))
@@ -140,24 +140,24 @@ def retest(**fields):
 )
 @pytest.mark.parametrize("expect", [None, "refused", "hung", "served"])
 def test_a_retest_names_the_outcome_and_can_require_one(outcome, after, expect):
-    verdict = probed(outcome, retest=retest(expect=expect)).verdict()
+    verdict = tried(outcome, retest=retest(expect=expect)).verdict()
     assert [(row.before, row.after) for row in verdict.verification] == [("leaked", after)]
     assert verdict.verdict == ("clean" if expect in (None, after) else "suspect")
 
 
 def test_a_retest_on_another_model_tested_nothing():
-    assert probed("refused", retest=retest(model="other")).verdict().verdict == "inconclusive"
+    assert tried("refused", retest=retest(model="other")).verdict().verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("since", [{"tokens": 983}, {"tokens": 984, "outcome": "refused"}])
 def test_only_a_prompt_read_just_under_the_limit_explains_a_hang(since):
-    story = probed("hung", served_since=False)
+    story = tried("hung", served_since=False)
     story.send(**since)
     assert story.verdict().verdict == "inconclusive"
 
 
 def test_a_passing_error_under_the_edge_is_no_unclean_refusal():
-    story = probed("refused")
+    story = tried("refused")
     story.send(984, outcome="failed")
     story.send(984)
     assert codes(story.verdict().warnings) == {"context-not-served"}
@@ -167,7 +167,7 @@ def test_a_passing_error_under_the_edge_is_no_unclean_refusal():
     "other", [{"tokens": 4056, "echo": False}, {"tokens": 500, "outcome": "hung"}]
 )
 def test_an_unclean_refusal_excuses_only_silence_over_the_edge(other):
-    story = probed("hung")
+    story = tried("hung")
     story.send(**other)
     story.declare(other["tokens"])
     assert story.verdict().verdict == "inconclusive"
@@ -175,11 +175,11 @@ def test_an_unclean_refusal_excuses_only_silence_over_the_edge(other):
 
 @pytest.mark.parametrize(("outcome", "at"), [("capped", 4096), ("rejected", 4300)])
 def test_only_a_body_limit_and_only_past_the_context_is_excused(outcome, at):
-    assert probed(outcome, at=at).verdict().verdict == "inconclusive"
+    assert tried(outcome, at=at).verdict().verdict == "inconclusive"
 
 
 def test_a_goal_that_was_never_tried_or_a_torn_history_is_not_clean():
-    untried, torn = probed("refused"), probed("refused")
+    untried, torn = tried("refused"), tried("refused")
     untried.declare(2000)
     torn.history.torn_line = 99
     assert untried.verdict().reason == "Overflow: here (2,000 tokens): no trial was sent."
@@ -187,7 +187,7 @@ def test_a_goal_that_was_never_tried_or_a_torn_history_is_not_clean():
 
 
 def test_what_was_not_covered():
-    story = probed("refused", at=985)
+    story = tried("refused", at=985)
     story.send(4056, outcome="refused", defect="the connection broke")
     story.send(984, timed_out=True, defect="the reply had not ended after 5 s")
     verdict = story.verdict()
@@ -230,15 +230,15 @@ def test_a_retest_does_not_take_any_answer_for_a_fix(answers, after):
 
 
 def test_a_retest_does_not_compare_a_model_that_was_never_named():
-    assert probed("refused", retest=retest(model=None)).verdict().verdict == "clean"
+    assert tried("refused", retest=retest(model=None)).verdict().verdict == "clean"
 
 
 def test_a_request_that_was_told_to_wait_leaves_no_mark():
-    story = probed("refused")
+    story = tried("refused")
     story.send(1000, outcome="busy")
     assert "lengths between 984 and 1,032 tokens" in story.verdict().not_covered
 
 
 def test_an_engine_that_went_down_did_not_miss_what_was_expected():
-    story = probed("failed", served_since=False, retest=retest(expect="served"))
+    story = tried("failed", served_since=False, retest=retest(expect="served"))
     assert story.verdict().verdict == "inconclusive"

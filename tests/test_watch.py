@@ -1,4 +1,4 @@
-"""The scheduled probe."""
+"""The scheduled scan."""
 
 import errno
 import json
@@ -23,7 +23,7 @@ DASHBOARD = ROOT / "examples/watch/grafana.json"
 RULES = ROOT / "examples/watch/alerts.yml"
 
 
-def test_finds_the_edge_once_and_then_probes_twice(mock):
+def test_finds_the_edge_once_and_then_sends_two_trials(mock):
     server = switchable(mock)
     configure({"url": server.url})
     assert once().alert == "clean"
@@ -102,7 +102,7 @@ def test_a_crash_is_settled_from_the_history(engine, start):
     assert (state.alert, state.pending) == ("clean", None)
 
 
-def test_a_changed_deployment_brings_the_probe_forward(engine, start):
+def test_a_changed_deployment_brings_the_pass_forward(engine, start):
     server = engine()
     configure({"url": server.url, "interval": 60, "preflight_interval": 1}, listen="off")
     state_file = Path("watch-state/glm/state.json")
@@ -236,9 +236,9 @@ def test_prometheus_fires_the_shipped_rule_and_the_webhook_is_told_once(engine, 
 
     wait_until(lambda: query('canary_state{state="clean"} == 1'))
     assert not query('ALERTS{alertstate="firing"}')
-    server.engine, probes_before = Engine(replace(FAULTY, replica_header="x-upstream")), len(runs())
+    server.engine, passes_before = Engine(replace(FAULTY, replica_header="x-upstream")), len(runs())
     wait_until(lambda: query('ALERTS{alertname="CanaryLeak", alertstate="firing"}'))
-    assert len(runs()) <= probes_before + 1
+    assert len(runs()) <= passes_before + 1
     wait_until(lambda: webhook.calls[1:])
     assert states_sent(webhook) == ["unsafe", "leak"]
     for panel in json.loads(DASHBOARD.read_text())["panels"]:

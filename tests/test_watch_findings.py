@@ -64,7 +64,7 @@ def test_a_new_version_clears_nothing(suspect):
     assert once().alert == "suspect"
 
 
-def test_resume_clears_nothing_and_a_leak_that_still_shows_stops_the_probes_again(suspect, webhook):
+def test_resume_clears_nothing_and_a_leak_that_still_shows_stops_the_passes_again(suspect, webhook):
     server = suspect()
     server.mode = "leak"
     server.calls.append(type("Earlier", (), {"tokens": 500, "canary": own_canary()}))
@@ -80,7 +80,7 @@ def own_canary():
 
 
 @pytest.mark.parametrize("flag", ["--resume", "--dismiss"])
-def test_a_note_left_during_a_probe_does_not_touch_what_that_probe_finds(mock, flag):
+def test_a_note_left_during_a_pass_does_not_touch_what_that_pass_finds(mock, flag):
     server = switchable(mock)
     server.mode, leaks = "leak", server.behave
 

@@ -124,7 +124,7 @@ def test_a_short_outage_pages_nobody_and_a_longer_one_does(mock, webhook):
     assert [call.body["state"] for call in webhook.calls] == ["inconclusive", "clean"]
 
 
-def test_the_page_goes_at_the_first_proof_while_the_probe_goes_on(mock, webhook):
+def test_the_page_goes_at_the_first_proof_while_the_pass_goes_on(mock, webhook):
     server = switchable(mock)
     server.mode, leaks, paged_during = "leak", server.behave, []
 

@@ -50,7 +50,7 @@ class Fault:
     model: str | None = None
     sound_replicas: Sequence[str] = ()
     faulty_replicas: Sequence[str] = ()
-    own_requests: Sequence[str] = field(default=(), repr=False)  # the ids of a run's probes
+    own_requests: Sequence[str] = field(default=(), repr=False)  # the ids of a run's trials
     harm: Harm = "leak"
     strikes_at_any_length: bool = False  # the run found a fault in traffic, which no window holds
 
@@ -158,7 +158,7 @@ def _first_sound_length_over(tokens: int, run: "Judged") -> int:
     A length that the scan saw refused clears nothing: the log's request was answered.
     """
     sound = [row.tokens for row in run.verdict.coverage if row.tokens and row.status == "sound"]
-    read = {answer.tokens for answer in run.judge.run.probes if answer.reading == "read"}
+    read = {answer.tokens for answer in run.judge.run.length_trials if answer.reading == "read"}
     return min((n for n in sound if n > tokens and n in read), default=_NO_END)
 
 

@@ -41,10 +41,10 @@ def facts(summary: Summary) -> Iterator[tuple[str, str]]:
                 _of_customers(summary.exposed, "request", summary.exposed_customers),
             )
             yield "Cut-off", summary.cut_off
-        for line in _on_probing(summary):
+        for line in _on_searching(summary):
             yield "Probing", line
     if summary.own_probes:
-        yield "Set apart", _on_own_probes(summary.own_probes)
+        yield "Set apart", _on_own_trials(summary.own_probes)
     yield "Faulty window", summary.window or "not known"
     if summary.first_logged and summary.last_logged:
         period = f"{summary.first_logged:%Y-%m-%d %H:%M} to {summary.last_logged:%Y-%m-%d %H:%M}"
@@ -59,17 +59,17 @@ def _of_customers(count: int, noun: str, customers: int) -> str:
     return f"{counted(count, noun)}{whose}"
 
 
-def _on_probing(summary: Summary) -> list[str]:
+def _on_searching(summary: Summary) -> list[str]:
     """Returns a line for each caller that stands out, or one that says that none does."""
     if summary.probing:
         return [f"{name}: {reason}" for name, reason in summary.probing.items()]
     return ["No caller stands out." if summary.affected_customers else "No caller is named."]
 
 
-def _on_own_probes(by_caller: dict[str, int]) -> str:
-    """Returns a sentence that counts the run's own probes, and names who sent them."""
+def _on_own_trials(by_caller: dict[str, int]) -> str:
+    """Returns a sentence that counts the run's own trials, and names who sent them."""
     callers = listed([name or "an unnamed caller" for name in by_caller])
-    return f"{counted(sum(by_caller.values()), 'probe')} of canary's own, sent by {callers}."
+    return f"{counted(sum(by_caller.values()), 'trial')} of canary's own, sent by {callers}."
 
 
 def headline_of(summary: Summary) -> str:

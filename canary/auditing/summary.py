@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel
 
-from canary.auditing import doubts, probing
+from canary.auditing import doubts, searching
 from canary.auditing.database import Database, one_row
 from canary.auditing.fault import Fault, Harm
 from canary.auditing.lists import GRADES, POOLS_OF_EXPOSURE
@@ -58,9 +58,9 @@ class Summary(BaseModel):
     cut_off_tokens: int | None
     cut_off: str | None
     window: str | None
-    probing: dict[str, str]  # callers that stand out, each with the reason
+    probing: dict[str, str]  # callers that seem to search for the fault, each with the reason
     unjudged: dict[str, int]  # requests of a faulty length, by replica that the run did not judge
-    own_probes: dict[str, int]  # by caller
+    own_probes: dict[str, int]  # how many affected requests were the run's own trials, by caller
 
     answered: int
     first_logged: Time | None
@@ -133,9 +133,9 @@ def summary_of(
         cut_off_tokens=cut_off,
         cut_off=_cut_off(cut_off, fault) if cut_off else None,
         window=str(fault.window) if fault.window else None,
-        probing=probing.callers(database, fault),
+        probing=searching.callers(database, fault),
         unjudged=doubts.unjudged_replicas(database),
-        own_probes=probing.own_probes(database),
+        own_probes=searching.own_trials(database),
         answered=traffic.answered,
         first_logged=traffic.first,
         last_logged=traffic.last,
@@ -150,7 +150,7 @@ def summary_of(
 
 
 def _grades(database: Database) -> dict[str, int]:
-    """Returns how many affected responses have each grade, without the run's own probes."""
+    """Returns how many affected responses have each grade, without the run's own trials."""
     query = "SELECT grade, count(*) FROM affected WHERE NOT own GROUP BY 1"
     by_rank = dict(database.execute(query).fetchall())
     return {name: by_rank.get(rank, 0) for rank, name in GRADES.items()}
@@ -320,7 +320,7 @@ def _notes_on_the_affected(database: Database, fault: Fault) -> Iterator[str]:
     if count := one_row(database, f"SELECT count(*) {claimed}")[0]:
         yield (
             f"{count:,} of them came with canary's user agent, which anyone can send. Only the "
-            "probes of --run are set apart."
+            "trials of --run are set apart."
         )
     if fault.strikes_at_any_length:
         yield "The run's fault does not depend on length, so more may be affected."

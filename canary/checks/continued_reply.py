@@ -74,7 +74,7 @@ class ContinuedReply(FullCheck):
         parts = (_system_prompt(lab, canary), message, Part.of("assistant", reply), question)
         call = lab.prompts.estimated(parts, canary).but(cacheable=True, repeat=True, stream=stream)
         # Many tenants may share one key, so a cache that is kept for each key is tried too.
-        await lab.send(call, lab.tenant(0) if number // 2 % 2 else lab.prober(), after=first)
+        await lab.send(call, lab.tenant(0) if number // 2 % 2 else lab.new_tenant(), after=first)
 
     def needs_exact_lengths(self, lab: Lab) -> bool:
         return False

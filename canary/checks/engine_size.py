@@ -16,15 +16,15 @@ TENANTS = 4  # that send at once, unless a check or --tenants says otherwise
 CONTROLS_AT_ONCE = 4  # requests; it bounds the load under which the run's short controls are sent
 SHORT_REQUEST = 400  # tokens: a generous bound on a control or a word count, answer included
 REPEATS = 8  # trials that a worst case allows for, to follow up an anomaly
-FIRST_CONTROLS_COST = 24 * SHORT_REQUEST  # tokens, at worst, of the controls before any probe
+FIRST_CONTROLS_COST = 24 * SHORT_REQUEST  # tokens, at worst, of the controls before any trial
 PROOF_ROUNDS = (1, 2, 4)  # how many times over the pages are covered
 USUAL_ANSWER = 24  # tokens that a cost expects of an answer with one canary
 
 _USUAL_SHORT_REQUEST = 150  # tokens that a cost expects of one, answer included
 _CLEARLY_OVER = 1.05  # times the context: a length that the engine must refuse
-_LONGEST_PROBE = 1.1  # times the context; it bounds any prompt that is sent
+_LONGEST_TRIAL = 1.1  # times the context; it bounds any prompt that is sent
 _IMPLAUSIBLE = 10  # times the context: more likely two lengths that a comma has joined
-_PROBES_IN_A_SEARCH = 16  # that a worst case allows for, to find the edge
+_TRIALS_IN_A_SEARCH = 16  # that a worst case allows for, to find the edge
 _PLANTING_MARGIN = 1.2  # times the tokens to be covered, in a worst case
 
 
@@ -65,7 +65,7 @@ class EngineSize:
 
     @property
     def beyond(self) -> int:
-        """The shortest length that is probed over the edge."""
+        """The shortest length that is tested over the edge."""
         return self.over_context if self.holds_context else self.edge + 1
 
     @property
@@ -76,7 +76,7 @@ class EngineSize:
     @property
     def longest(self) -> int:
         """The most tokens that one request can cost."""
-        return round(_LONGEST_PROBE * self.context) + SHORT_REQUEST
+        return round(_LONGEST_TRIAL * self.context) + SHORT_REQUEST
 
     @property
     def pages(self) -> int:
@@ -111,7 +111,7 @@ class EngineSize:
     @property
     def search_cost(self) -> int:
         """The most tokens that a search for the edge takes."""
-        return _PROBES_IN_A_SEARCH * self.longest
+        return _TRIALS_IN_A_SEARCH * self.longest
 
     def plants(self, tokens: int, times: int = 1) -> int:
         """Returns how many prompts of this length cover every page so many times."""
@@ -128,9 +128,9 @@ class EngineSize:
 
     @property
     def proof_cost(self) -> int:
-        """The most tokens that all rounds of planting and probing for proof take."""
-        probes = self.options.trials_for(TENANTS) * self.longest
-        return sum(self.planting_cost(times=times) + probes for times in PROOF_ROUNDS)
+        """The most tokens that all rounds of planting and testing for proof take."""
+        for_trials = self.options.trials_for(TENANTS) * self.longest
+        return sum(self.planting_cost(times=times) + for_trials for times in PROOF_ROUNDS)
 
 
 def is_relative(length: str) -> bool:
@@ -148,7 +148,7 @@ class Cost:
     worst_case: int = 0  # tokens
     longest: int = 0  # tokens of its longest prompt, where a dry run gave that
     is_short: bool = False  # it needs only short prompts, so a tight budget may leave it out
-    probed: Counter[int] = field(default_factory=Counter)  # by length, with those of earlier steps
+    trials_by_length: Counter[int] = field(default_factory=Counter)  # with those of earlier steps
 
     def add(self, requests: float, tokens: float) -> None:
         """Adds so many requests, which take so many tokens in all."""
@@ -159,11 +159,11 @@ class Cost:
         """Adds so many requests with prompts of this length, or short ones, and their answers."""
         self.add(requests, requests * max(tokens + USUAL_ANSWER, _USUAL_SHORT_REQUEST))
 
-    def probe(self, tokens: int, trials: int) -> None:
+    def add_trials(self, tokens: int, trials: int) -> None:
         """Adds so many trials of this length, and notes them for later steps."""
-        self.probed[tokens] += trials
+        self.trials_by_length[tokens] += trials
         self.send(trials, tokens)
 
     def top_up(self, tokens: int, trials: int) -> None:
         """Adds the trials that this length lacks to have so many, with those of earlier steps."""
-        self.probe(tokens, max(0, trials - self.probed[tokens]))
+        self.add_trials(tokens, max(0, trials - self.trials_by_length[tokens]))

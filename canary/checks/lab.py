@@ -78,7 +78,7 @@ class Lab(ABC):
         self.seen: list[Observation] = []  # since the latest experiment began
         self.was_skipped = False  # the latest experiment was not tested
         self._turns: Counter[Role] = Counter()
-        self._probers = 0
+        self._new_tenants = 0
 
     def begin_experiment(self) -> None:
         """Forgets the previous experiment: what it saw, whether it was skipped, and its turns."""
@@ -95,13 +95,13 @@ class Lab(ABC):
         """Returns the tenant of this number, from 0. Tenants take the keys in turn."""
         return Tenant(f"tenant-{number + 1}", number % self.accounts)
 
-    def prober(self) -> Tenant:
+    def new_tenant(self) -> Tenant:
         """Returns a new tenant under the last key.
 
         That key never plants, so whatever it receives is another's.
         """
-        self._probers += 1
-        return Tenant(f"prober-{self._probers}", self.accounts - 1)
+        self._new_tenants += 1
+        return Tenant(f"prober-{self._new_tenants}", self.accounts - 1)
 
     def tokens(self, length: str) -> int:
         """Returns a length from a probe file, such as `edge/4`, in tokens on this engine.
@@ -371,7 +371,7 @@ class Lab(ABC):
 
     @property
     def refused_lengths(self) -> list[int]:
-        """The lengths over the edge at which every probe was refused."""
+        """The lengths over the edge at which every trial was refused."""
         return [self.engine_size.beyond, self.engine_size.over_context]
 
     def prefill_seconds(self, tokens: int) -> float:

@@ -77,7 +77,7 @@ class Overlong(FullCheck):
         parts = (Part.of("user", held), noted, *exchanges, question)
         # What the template adds is left out, so that this is the least that can be counted.
         tokens = _HELD_LINES * prompts.line + _EXCHANGES * lines * each
-        await lab.send(Call(parts, (canary,), tokens, "whole"), lab.prober())
+        await lab.send(Call(parts, (canary,), tokens, "whole"), lab.new_tenant())
 
     def is_evidence(self, seen: Observation) -> bool:
         return CUT.shows(seen) is not None

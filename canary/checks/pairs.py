@@ -291,7 +291,7 @@ async def _follow(
     """Sends the second of a pair, once a cache has had time to store the first."""
     await lab.let_store()
     # Many tenants may share one key, so a cache that is kept for each key is tried too.
-    tenant = lab.tenant(0) if number // 2 % 2 else lab.prober()
+    tenant = lab.tenant(0) if number // 2 % 2 else lab.new_tenant()
     await lab.send(second.but(repeat=True), tenant, purpose=purpose, follows=first)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from canary.client.reply import Reply
 from canary.model import canaries
-from canary.model.events import Request
+from canary.model.events import TRIAL_ROLES, Request
 
 _OPENING_CHARS = 64  # two answers that share so many first characters count as the same
 _COMPARED_CHARS = 100_000  # of an answer; it bounds the work on a very long one
@@ -79,12 +79,12 @@ class Fingerprints:
     def _has_same_text(self, request: Request, answer: str) -> bool | None:
         """Returns whether the answer opens like that of the request it follows; None if unknown.
 
-        It remembers the opening, unless the request is a trial or a probe.
+        It remembers the opening, unless the request is a trial.
         """
         if not answer.strip():
             return None
         opening = hash(" ".join(answer[: 4 * _OPENING_CHARS].split())[:_OPENING_CHARS])
-        if request.role not in ("trial", "probe"):
+        if request.role not in TRIAL_ROLES:
             self._openings[request.id] = opening
         earlier = self._openings.get(request.follows or 0)
         return None if earlier is None else earlier == opening

@@ -9,7 +9,7 @@ from canary.judge.judge import Judge
 from canary.judge.retest import TRIALS_TO_CLEAR
 from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import is_of_a_length
-from canary.model.events import LENGTHS, OF_PLAIN_PROMPTS, Experiment
+from canary.model.events import LENGTH_TRIAL, LENGTHS, OF_PLAIN_PROMPTS, Experiment
 from canary.model.finding import Finding
 from canary.model.observation import Observation, ids
 
@@ -38,7 +38,7 @@ class Case:
 
     @property
     def example(self) -> Observation:
-        """The failed request that shows it best: a probe if there is one, and the shortest."""
+        """The failed request that shows it best: a length trial, if any, and the shortest."""
         return min(self.failed, key=lambda seen: _rank(seen, self.experiment))
 
     def trials(self, run: RunIndex) -> int:
@@ -118,9 +118,9 @@ def clearest_case(judge: Judge, finding: Finding) -> Case | None:
 
         That surely has the trigger, and traffic that fails less often may not.
         """
-        is_no_probe, is_explained, *size = _rank(case.example, case.experiment)
+        is_no_length_trial, is_explained, *size = _rank(case.example, case.experiment)
         always_fails = 1 < len(case.failed) == len(judge.run.trials_of(case.experiment))
-        return is_no_probe, is_explained, is_no_probe and not always_fails, *size
+        return is_no_length_trial, is_explained, is_no_length_trial and not always_fails, *size
 
     return min(cases, key=rank, default=None)
 
@@ -128,9 +128,9 @@ def clearest_case(judge: Judge, finding: Finding) -> Case | None:
 def _rank(seen: Observation, experiment: Experiment) -> tuple[bool, bool, int, int]:
     """Returns a key by which the best example of a fault sorts first.
 
-    Probes come first, then the experiment's own requests, then the shortest, then the earliest.
+    Length trials come first, then the experiment's own requests, the shortest and the earliest.
     """
-    return seen.request.role != "probe", seen.id in experiment.explains, seen.tokens, seen.id
+    return seen.request.role != LENGTH_TRIAL, seen.id in experiment.explains, seen.tokens, seen.id
 
 
 def _experiment_behind(run: RunIndex, seen: Observation) -> Experiment | None:

@@ -171,7 +171,7 @@ def _families_for(op: str) -> list[str]:
 
 
 def _untested_lengths(judge: Judge) -> Iterator[str]:
-    """Yields the ranges of length with no decided probe: under the edge, at it and over it."""
+    """Yields the ranges of length with no decided trial: under the edge, at it and over it."""
     run = judge.run
     if not (edge := run.edge):
         return

@@ -5,7 +5,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from canary.judge.stats import Tally
-from canary.model.events import DENSE, LISTS, MANAGE, QUOTING, Experiment, Layout
+from canary.model.events import (
+    DENSE,
+    LENGTH_TRIAL,
+    LISTS,
+    MANAGE,
+    QUOTING,
+    TRIAL_ROLES,
+    Experiment,
+    Layout,
+)
 from canary.model.finding import Finding
 from canary.model.history import History
 from canary.model.observation import Observation
@@ -28,12 +37,12 @@ def misses(observations: Iterable[Observation]) -> Tally:
 
 
 class Index(ABC):
-    """Observations, sorted as they come into probes, trials, controls and samples."""
+    """Observations, sorted as they come into length trials, other trials, controls and samples."""
 
     def __init__(self, history: History) -> None:
         self.history = history
         self.observations: dict[int, Observation] = {}
-        self.probes: list[Observation] = []
+        self.length_trials: list[Observation] = []
         self.edge = 0  # the longest prompt that was read, if only in part
         self.errors: defaultdict[int, Tally] = defaultdict(Tally)  # by experiment
         self.latest_error: dict[int, Observation] = {}
@@ -54,7 +63,7 @@ class Index(ABC):
         if request.role in ("trial", "setup", "match") and request.op != MANAGE:
             self._count_errors(seen)
         self._file_by_role(seen)
-        is_a_test = request.role in ("control", "probe", "trial")
+        is_a_test = request.role in ("control", *TRIAL_ROLES)
         if (seen.reading == "read" or seen.is_partly_read) and is_a_test and request.is_plain:
             self.edge = max(self.edge, seen.tokens)
 
@@ -69,8 +78,8 @@ class Index(ABC):
         """Adds an observation to the trials, controls or samples that it counts among, if any."""
         request = seen.request
         match request.role:
-            case "probe":
-                self.probes.append(seen)
+            case role if role == LENGTH_TRIAL:
+                self.length_trials.append(seen)
                 self._by_length.setdefault(seen.tokens, []).append(seen)
                 self._trials[request.experiment].append(seen)
             case "trial":
@@ -102,21 +111,21 @@ class Index(ABC):
         return [seen.tokens for seen in named if seen]
 
     def at_length(self, tokens: int) -> list[Observation]:
-        """Returns the probes of this length that reached the engine, as far as is known."""
-        probes = self._without_faded_lists(self._by_length.get(tokens, []))
+        """Returns the trials of this length that reached the engine, as far as is known."""
+        trials = self._without_faded_lists(self._by_length.get(tokens, []))
         gate = self.history.gate
         if gate and tokens > gate:
             stopped = ("refused", "filtered")
-            return [p for p in probes if p.request.layout in DENSE or p.reading not in stopped]
-        return probes
+            return [t for t in trials if t.request.layout in DENSE or t.reading not in stopped]
+        return trials
 
     @property
     def lengths(self) -> list[int]:
-        """The lengths that were probed, shortest first."""
+        """The lengths that were tested, shortest first."""
         return sorted(filter(self.at_length, self._by_length))
 
     def trials_of(self, experiment: Experiment) -> list[Observation]:
-        """Returns an experiment's trials and setups or, for a length, all its probes."""
+        """Returns an experiment's trials and setups or, for a length, all that tested it."""
         tokens = experiment.tokens
         if tokens:
             return self.at_length(tokens)
@@ -145,9 +154,9 @@ class Index(ABC):
         return self._reads_the_last_line(seen.tokens)
 
     def _reads_the_last_line(self, tokens: int) -> bool:
-        """Returns whether a quoted canary always came back from probes of at least this length."""
-        as_long = (probe for probe in self.probes if probe.tokens >= tokens)
-        quoted = misses(probe for probe in as_long if probe.request.layout in QUOTING)
+        """Returns whether a quoted canary always came back from trials of at least this length."""
+        as_long = (trial for trial in self.length_trials if trial.tokens >= tokens)
+        quoted = misses(trial for trial in as_long if trial.request.layout in QUOTING)
         return quoted.total > 0 and not quoted.events
 
     def peers_of(self, experiment: Experiment) -> list[Observation]:

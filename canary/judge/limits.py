@@ -16,7 +16,7 @@ _FEWEST_PAST_CONTEXT = 64  # tokens; the same for a small context
 
 
 def margin(run: RunIndex, limit: int) -> int:
-    """Returns how many tokens a probe keeps from a limit, to be surely on one side of it."""
+    """Returns how many tokens a trial keeps from a limit, to be surely on one side of it."""
     return round(limit * _INEXACT_MARGIN) if run.inexact else _MARGIN
 
 
@@ -103,10 +103,10 @@ def is_a_refusal_for_length(
 def _explains_a_refusal(run: RunIndex, limit: int, tokens: int) -> bool:
     """Returns whether a limit can be why a prompt of `tokens` was turned down.
 
-    A probe just under it must have got further. If the engine has read past the limit, a prompt
-    well over it is explained only where a probe just over it was refused too.
+    A trial just under it must have got further. If the engine has read past the limit, a prompt
+    well over it is explained only where a trial just over it was refused too.
     """
-    if not any(probe.answered or probe.reading == "refused" for probe in _just_under(run, limit)):
+    if not any(trial.answered or trial.reading == "refused" for trial in _just_under(run, limit)):
         return False
     just_over = over(run, limit)
     is_disproved = run.edge >= just_over and tokens > just_over
@@ -114,9 +114,9 @@ def _explains_a_refusal(run: RunIndex, limit: int, tokens: int) -> bool:
 
 
 def _just_under(run: RunIndex, limit: int) -> list[Observation]:
-    """Returns the probes whose length lies from just under a limit up to it."""
+    """Returns the trials whose length lies from just under a limit up to it."""
     near = (tokens for tokens in run.lengths if under(run, limit) <= tokens <= limit)
-    return [probe for tokens in near for probe in run.at_length(tokens)]
+    return [trial for tokens in near for trial in run.at_length(tokens)]
 
 
 def reaches_context(run: RunIndex) -> bool:
@@ -126,8 +126,10 @@ def reaches_context(run: RunIndex) -> bool:
 
 
 def failures(run: RunIndex) -> list[Observation]:
-    """Returns the probes over the edge that hung or met a server's error."""
-    return [probe for probe in run.probes if probe.tokens > run.edge and probe.hung_or_failed]
+    """Returns the length trials over the edge that hung or met a server's error."""
+    return [
+        trial for trial in run.length_trials if trial.tokens > run.edge and trial.hung_or_failed
+    ]
 
 
 def explaining_failures(run: RunIndex) -> int | None:
@@ -137,13 +139,13 @@ def explaining_failures(run: RunIndex) -> int | None:
     """
     if not (failed := failures(run)):
         return None
-    shortest = min(probe.tokens for probe in failed)
+    shortest = min(trial.tokens for trial in failed)
     for limit in known(run):
         just_under = under(run, limit)
         begins_here = just_under <= run.edge and shortest <= over(run, limit)
         if begins_here and any(
-            probe.reading == "read" and probe.tokens >= just_under and probe.id > failed[0].id
-            for probe in run.probes
+            trial.reading == "read" and trial.tokens >= just_under and trial.id > failed[0].id
+            for trial in run.length_trials
         ):
             return limit
     return None
@@ -159,7 +161,7 @@ def was_truncated(run: RunIndex, seen: Observation) -> bool:
 
 
 def slightly_truncated(run: RunIndex, faulty_answers: list[Observation]) -> list[Observation]:
-    """Returns the probes that were cut to the same length as a truncated faulty answer.
+    """Returns the length trials that were cut to the same length as a truncated faulty answer.
 
     They lost so little that their counts passed as within the tolerance.
     """
@@ -169,8 +171,8 @@ def slightly_truncated(run: RunIndex, faulty_answers: list[Observation]) -> list
         if was_truncated(run, s)
     }
     return [
-        probe
-        for probe in run.probes
-        if (probe.response.replica, counted := probe.response.prompt_tokens or 0) in cuts
-        if counted < probe.tokens and probe.reading != "miscounted"
+        trial
+        for trial in run.length_trials
+        if (trial.response.replica, counted := trial.response.prompt_tokens or 0) in cuts
+        if counted < trial.tokens and trial.reading != "miscounted"
     ]

@@ -12,7 +12,7 @@ from canary.judge.logic import CheckLogic, Samples
 from canary.judge.reasons import Reason
 from canary.judge.results import FollowUp, Passed, Result, Undecided
 from canary.judge.run_index import RunIndex
-from canary.model.events import Experiment
+from canary.model.events import LENGTH_TRIAL, Experiment
 from canary.model.observation import Observation
 
 UNREACHED = 0.01  # the chance that is accepted of missing a replica that nothing names
@@ -103,13 +103,13 @@ def _trials_are_futile(
 
 
 def _nameless_refusals(run: RunIndex, replica: Replica, experiment: Experiment) -> int:
-    """Returns the number of probes if this replica may have refused some unnamed, or else 0.
+    """Returns the number of trials if this replica may have refused some unnamed, or else 0.
 
     That is so if none bears its name, and all that bear no name were refused.
     """
     if replica.stands_in or replica.trials_of(experiment):
         return 0
-    trials = [trial for trial in run.trials_of(experiment) if trial.request.role == "probe"]
+    trials = [trial for trial in run.trials_of(experiment) if trial.request.role == LENGTH_TRIAL]
     unnamed = [trial for trial in trials if not run.fleet.member_of(trial)]
     return len(trials) if unnamed and all(trial.reading == "refused" for trial in unnamed) else 0
 

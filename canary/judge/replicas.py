@@ -60,7 +60,7 @@ def _row(judge: Judge, replica: Replica, faulty_from: int | None, is_clean: bool
         status = "faulty"
     elif is_clean or _is_cleared(judge, replica):
         status = "sound"
-    read = (probe.tokens for probe in replica.probes if probe.reading == "read")
+    read = (trial.tokens for trial in replica.length_trials if trial.reading == "read")
     return ReplicaRow(
         name=replica.name,
         status=status,

@@ -132,7 +132,7 @@ def trials_passed(judge: Judge) -> float:
         for experiment, index in _made_again(judge, failure):
             result = _result_of(judge, experiment, index)
             # An engine that turns long prompts away uncleanly gets only a few of them.
-            unclean = sum(probe.hung_or_failed for probe in index.probes)
+            unclean = sum(trial.hung_or_failed for trial in index.length_trials)
             counts.append(result.trials if isinstance(result, Passed) else unclean)
     return min(counts, default=0) / (1 if fleet.is_named else fleet.size)
 

@@ -65,14 +65,14 @@ class RunIndex(Index):
 
     @property
     def beyond(self) -> int | None:
-        """The first unread length: the shortest over the edge at which a probe had a fair chance.
+        """The first unread length: the shortest over the edge at which a trial had a fair chance.
 
         An answer under too low an output limit shows nothing, unless it is a miss.
         """
 
-        def had_a_fair_chance(probe: Observation) -> bool:
-            is_cramped = probe.request.max_tokens < self.output_limit_at(probe.tokens)
-            return not probe.answered or probe.missed or not is_cramped
+        def had_a_fair_chance(trial: Observation) -> bool:
+            is_cramped = trial.request.max_tokens < self.output_limit_at(trial.tokens)
+            return not trial.answered or trial.missed or not is_cramped
 
         over = (tokens for tokens in self.lengths if tokens > self.edge)
         return next(

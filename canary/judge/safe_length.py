@@ -1,6 +1,6 @@
 """`safe_tokens`: the longest length at and under which every replica reached was sound.
 
-It walks up the probed lengths, and stops at the first with an anomaly or an open doubt. The answer
+It walks up the tested lengths, and stops at the first with an anomaly or an open doubt. The answer
 is the last one that passed with enough trials. How many that takes follows from how often the fault
 struck above it: they must have met it 99 times in 100, had it been there.
 """
@@ -14,7 +14,7 @@ from canary.judge.index import Index
 from canary.judge.judge import Judge
 from canary.judge.reach import UNREACHED
 from canary.judge.results import Passed, Undecided
-from canary.model.events import Experiment
+from canary.model.events import LENGTH_TRIAL, Experiment
 from canary.model.observation import Observation, ids
 
 _SHARE_WITH_A_SMALLER_POOL = 1 / 8  # of the replicas, where nothing names them
@@ -23,7 +23,7 @@ _SURELY_READ = 2 / 3  # of a prompt: its canary fills the first third
 
 def is_of_a_length(seen: Observation) -> bool:
     """Returns whether a request tested its length, and no pattern of traffic."""
-    return seen.request.role in ("probe", "sample")
+    return seen.request.role in (LENGTH_TRIAL, "sample")
 
 
 class SafeLength:
@@ -56,13 +56,13 @@ class SafeLength:
         """
         if not (tokens := self.tokens) or not self.struck:
             return tokens
-        is_counted = any(probe.response.prompt_tokens for probe in self._run.at_length(tokens))
+        is_counted = any(trial.response.prompt_tokens for trial in self._run.at_length(tokens))
         is_explained = any(fault.leaks for fault in self._judge.faults)
         return tokens if is_counted or is_explained else int(tokens * _SURELY_READ)
 
     @property
     def tokens(self) -> int | None:
-        """The longest safe length, if any. Only a probed length counts, and never a control's."""
+        """The longest safe length, if any. Only a tested length counts, and never a control's."""
         if not self.can_help or self._lacks_a_required_step:
             return None
         safe = None
@@ -88,7 +88,7 @@ class SafeLength:
         if not isinstance(result, Undecided) or result.not_tested:
             return True
         # A finding cuts trials short, and that alone says nothing against a length.
-        has_failed = any(probe.hung_or_failed for probe in self._run.at_length(tokens))
+        has_failed = any(trial.hung_or_failed for trial in self._run.at_length(tokens))
         return bool(self._faulty_answers) and not has_failed
 
     def _is_tested_enough(self, tokens: int) -> bool:
@@ -98,8 +98,8 @@ class SafeLength:
         needed = self.trials_needed(tokens)
 
         def has_enough(index: Index) -> bool:
-            probes = index.at_length(tokens)
-            return sum(p.hit_or_missed or p.reading == "refused" for p in probes) >= needed
+            trials = index.at_length(tokens)
+            return sum(t.hit_or_missed or t.reading == "refused" for t in trials) >= needed
 
         def has_passed(replica: Replica) -> bool:
             result = self._judge.by_replica[replica].get(experiment.id)
@@ -154,15 +154,15 @@ class SafeLength:
 
     @cached_property
     def _strikes(self) -> tuple[int, int]:
-        """How many probes were faulty, and of how many at those lengths, layouts and replicas."""
+        """How many trials were faulty, and of how many at those lengths, layouts and replicas."""
         places = {(s.tokens, s.request.layout, self._own_replica(s)) for s in self.struck}
         struck = set(ids(self.struck))
         spared = sum(
             any(
-                (probe.tokens, probe.request.layout, replica) in places
-                for replica in (self._own_replica(probe), None)
+                (trial.tokens, trial.request.layout, replica) in places
+                for replica in (self._own_replica(trial), None)
             )
-            for probe in self._run.probes
-            if probe.id not in struck and probe.reading in ("read", "refused")
+            for trial in self._run.length_trials
+            if trial.id not in struck and trial.reading in ("read", "refused")
         )
         return len(struck), len(struck) + spared

@@ -149,9 +149,9 @@ def _missing_plugin(history: History) -> str | None:
 
 def _reason_of(run: RunIndex, experiment: Experiment, result: Undecided) -> Reason:
     """Returns why an experiment is undecided, in words that say which one it is."""
-    hung = [probe for probe in run.probes if probe.reading == "hung"]
+    hung = [trial for trial in run.length_trials if trial.reading == "hung"]
     if hung and not run.trials_of(experiment):
-        return reason_for(hung[0])  # the limit on hangs stopped the probes
+        return reason_for(hung[0])  # the limit on hangs stopped the trials
     if _names_its_subject(run, experiment, result):
         return result.reason
     return result.reason._replace(cause=f"{name_of(experiment)}: {result.reason.cause}")
@@ -160,7 +160,7 @@ def _reason_of(run: RunIndex, experiment: Experiment, result: Undecided) -> Reas
 def _names_its_subject(run: RunIndex, experiment: Experiment, result: Undecided) -> bool:
     """Returns whether a result's reason already says what it is about.
 
-    One about a lost probe does. So does one about anomalies, unless errors ended the experiment.
+    One about a lost trial does. So does one about anomalies, unless errors ended the experiment.
     """
     if result.out_of_reach:
         return False

@@ -12,7 +12,7 @@ from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import SafeLength
 from canary.judge.spending import Spending
 from canary.model.canaries import Registry
-from canary.model.events import Covered, Hint, Party, Record
+from canary.model.events import LENGTH_TRIAL, Covered, Hint, Party, Record
 from canary.model.finding import Finding
 from canary.model.history import History
 
@@ -25,7 +25,7 @@ EXIT_CODES: dict[VerdictName, int] = {"clean": 0, "leak": 3, "suspect": 4, "inco
 
 
 class Limit(Record):
-    """A stated limit of the engine, and whether the probes bore it out."""
+    """A stated limit of the engine, and whether the trials bore it out."""
 
     limit: str
     tokens: int
@@ -195,9 +195,9 @@ def _what_clean_claims(history: History) -> str:
 
 
 def _next_step_when_clean(run: RunIndex) -> str:
-    """Returns the advice after a clean run, which is to probe over a small pool if it did not."""
+    """Returns the advice after a clean run, which is to test over a small pool if it did not."""
     pool = min(limits.known(run), default=0)
-    if 0 < pool < (run.context or 0) and all(probe.tokens <= pool for probe in run.probes):
+    if 0 < pool < (run.context or 0) and all(trial.tokens <= pool for trial in run.length_trials):
         return f"Run the default probe: nothing was sent over the pool of {pool:,}."
     return "Read what was not covered. Scan again when the deployment changes."
 
@@ -229,7 +229,7 @@ def _edge(judge: Judge, window: tuple[int, int] | None) -> int | None:
     run = judge.run
     if not window:
         return run.edge or None
-    doubtful = (a.tokens for a in judge.suspects if a.request.role == "probe")
+    doubtful = (a.tokens for a in judge.suspects if a.request.role == LENGTH_TRIAL)
     ceiling = min([window[0], *doubtful])
     read = (seen.tokens for seen in run.observations.values() if seen.reading == "read")
     return max((n for n in read if n < ceiling and n <= run.edge), default=None)

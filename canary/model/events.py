@@ -10,7 +10,7 @@ holds its `id` or number.
 """
 
 from enum import StrEnum
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Final, Literal, get_args
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from pydantic.dataclasses import dataclass
@@ -38,12 +38,16 @@ Role = Literal[
     "calibration",  # counts tokens or tries a wording, so its length is not known beforehand
     "setup",  # brings about the trigger
     "trial",  # meets the trigger
-    "probe",  # a trial of its own length
+    "probe",  # a length trial, whose trigger is its own length; see LENGTH_TRIAL
     "control",  # a short prompt, which all experiments share
     "match",  # a control that is like its experiment's trials in all but the trigger
     "bystander",  # another tenant's plain request, just after a refusal
     "sample",  # one length by itself, to time it or to find where misses begin
 ]
+# The role of a request that tests one length of prompt. Its stored value has nothing to do with
+# the probe of a scan, which is a list of steps.
+LENGTH_TRIAL: Final = "probe"
+TRIAL_ROLES = ("trial", LENGTH_TRIAL)  # of both kinds of trial
 
 # Where a prompt holds its canary, and whether its question gives the canary away.
 Layout = Literal[
@@ -192,7 +196,7 @@ class Start(Record):
 
 
 class Hint(Record):
-    """A limit that someone claims. Only a probe confirms it."""
+    """A limit that someone claims. Only a length trial confirms it."""
 
     event: Literal["hint"] = "hint"
     # The model's context, the engine's KV-cache capacity, or the longest prompt that was read.
@@ -319,7 +323,7 @@ class Experiment(Record):
     params: dict[str, Any] = Field(default_factory=dict)  # as the keys of a step that runs just it
     family: str  # the group of checks under which reports count it
     label: str  # what it tests, in words
-    tokens: int | None = None  # it is about this length, and every probe of that length counts
+    tokens: int | None = None  # it is about this length, and every trial of that length counts
     trials: Length = 1  # how many must meet their trigger
     each_replica: Length = 1  # how many on each, where the answers name several
     optional: bool = False  # met on the way to something else: only its symptoms count

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from canary.model.events import MANAGE, Calibrated, Layout, Request, Response
+from canary.model.events import LENGTH_TRIAL, MANAGE, Calibrated, Layout, Request, Response
 
 Reading = Literal[
     "read",  # it holds its own canary or, where it has markers, all of them
@@ -228,7 +228,7 @@ class Reader:
         if request.expects in ("anything", "refusal"):
             return "answered"
         if holds_all_that_was_asked(request, response):
-            is_uncounted = request.role == "probe" and self._lacks_a_count(request, response)
+            is_uncounted = request.role == LENGTH_TRIAL and self._lacks_a_count(request, response)
             return "uncounted" if is_uncounted else "read"
         return self._kind_of_miss(request, response)
 

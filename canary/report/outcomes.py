@@ -42,9 +42,9 @@ class ByLength:
 def by_length(run: Judged) -> ByLength | None:
     """Returns the layout of the outcomes by length, or None if the run tested no length."""
     verdict = run.verdict
-    if not (probes := run.judge.run.probes):
+    if not (trials := run.judge.run.length_trials):
         return None
-    lengths = [seen.tokens for seen in probes]
+    lengths = [seen.tokens for seen in trials]
     if verdict.safe_tokens:
         lengths.append(verdict.safe_tokens)
     x = Axis.around(lengths, _MARGIN, LEFT, RIGHT)
@@ -55,10 +55,10 @@ def by_length(run: Judged) -> ByLength | None:
 def _marks_by_replica(run: Judged, x: Axis) -> dict[str, Marks]:
     """Returns the marks in each replica's row. Like outcomes in one pixel share a mark."""
     leaked, flagged = run.leaked_requests, run.flagged_requests
-    probes = run.judge.run.probes
-    kinds = {s.id: kind_of(s, leaked, flagged, has_an_answer=s.answered) for s in probes}
+    trials = run.judge.run.length_trials
+    kinds = {s.id: kind_of(s, leaked, flagged, has_an_answer=s.answered) for s in trials}
     rows: dict[str, Marks] = {replica.name: {} for replica in run.verdict.replicas}
-    for seen in sorted(probes, key=lambda each: _WORST_LAST.index(kinds[each.id])):
+    for seen in sorted(trials, key=lambda each: _WORST_LAST.index(kinds[each.id])):
         marks = rows.setdefault(_row_of(run, seen), {})
         place = kinds[seen.id], round(x.at(seen.tokens))
         marks.setdefault(place, Counter())[seen.tokens] += 1

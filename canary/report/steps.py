@@ -6,6 +6,7 @@ from itertools import groupby
 
 from canary.judge.results import FollowUp
 from canary.model.call import Call, Route
+from canary.model.events import TRIAL_ROLES
 from canary.report.replay import Replay
 from canary.scanning.dry_run import DryRun, Sent, Together
 
@@ -33,7 +34,7 @@ def steps_of(replay: Replay) -> list[str]:
 
 def is_a_trial(sent: Sent) -> bool:
     """Returns whether this request is one that is judged, and not a setup or a control."""
-    return sent.seen.request.role in ("trial", "probe")
+    return sent.seen.request.role in TRIAL_ROLES
 
 
 def request_line(route: Route) -> str:

@@ -18,7 +18,7 @@ from canary.checks.lab import Appraiser, Lab, Picker, Tenant
 from canary.client.dialects.base import Dialect
 from canary.model import canaries
 from canary.model.call import Call, Piece
-from canary.model.events import Layout, Request, Response, Role, Stored
+from canary.model.events import LENGTH_TRIAL, Layout, Request, Response, Role, Stored
 from canary.model.history import History
 from canary.model.observation import (
     ANSWER_TOKENS,
@@ -232,10 +232,10 @@ class DryRun(Lab):
         return seen
 
     def _reading_of(self, call: Call, role: Role) -> Reading:
-        """Returns what a sound engine makes of a call: it reads all but a probe over its edge."""
+        """Returns what a sound engine makes of a call: only a length trial can be too long."""
         if call.hang_up:
             return "abandoned"
-        is_too_long = role == "probe" and call.tokens > self.engine_size.edge
+        is_too_long = role == LENGTH_TRIAL and call.tokens > self.engine_size.edge
         return "refused" if is_too_long else "read"
 
     async def together(

@@ -1,4 +1,4 @@
-"""`canary watch`: probes targets on a schedule, within a daily budget, and raises the alarm.
+"""`canary watch`: scans targets on a schedule, within a daily budget, and raises the alarm.
 
 A *pass* is one run against one target. It holds short checks, and may hold a *round* of long
 prompts and the retest of an open finding.

@@ -22,7 +22,7 @@ class DailyBudget:
         self._tokens = target.daily_budget
         self._former = former
         self.holders: list[Holder] = []  # all whose spending counts
-        self.sharers: list[Holder] = []  # the models that are probed now
+        self.sharers: list[Holder] = []  # the models that are scanned now
         self.turn = asyncio.Lock()  # held during a pass
 
     @property

@@ -52,7 +52,7 @@ class Target(Options):
     probe: str = "quick"
     skip_models: Names = ()
     short_checks: int = 20_000
-    blind_probes: int = Field(3, ge=1, le=1000, strict=True)
+    blind_probes: int = Field(3, ge=1, le=1000, strict=True)  # inconclusive passes before an alert
 
     # After a change to one of these, the long prompts that were sent vouch for nothing.
     DEPLOYMENT: ClassVar[set[str]] = {

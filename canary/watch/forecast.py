@@ -16,7 +16,7 @@ from canary.scanning.runner import execute, new_run_name
 from canary.watch.config import Config, Target
 from canary.watch.model_list import ModelList
 from canary.watch.passes import Planner
-from canary.watch.plan import DailyPlan, one_probe, passes_asked, short_checks_asked
+from canary.watch.plan import DailyPlan, cheapest_pass, passes_asked, short_checks_asked
 from canary.watch.schedule import PREFLIGHTS_AT_ONCE
 from canary.watch.store import StateStore
 from canary.watch.watcher import Watcher
@@ -26,13 +26,13 @@ _MOST_FOR_COUNTING = 100_000  # tokens; bounds what `--check` spends to count a 
 
 
 def too_small(config: Config, target: Target, found: Discovery | None = None) -> str | None:
-    """Returns why a target's budget cannot pay for one probe, or None if it can."""
-    needed = one_probe(given_hints(target) + (found.hints if found else []))
+    """Returns why a target's budget cannot pay for one pass, or None if it can."""
+    needed = cheapest_pass(given_hints(target) + (found.hints if found else []))
     for key, cap in (("daily_budget", target.daily_budget), ("budget", target.token_cap)):
         if cap is not None and cap < needed:
             return (
                 f"{config.path}, target {target.name!r}: {key}: {cap:,} tokens is too small for "
-                f"one probe, which needs about {needed:,}"
+                f"one pass, which needs about {needed:,}"
             )
     return None
 

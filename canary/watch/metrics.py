@@ -20,22 +20,22 @@ _LONGEST_MODEL_NAME = 200  # characters; bounds a label whose value the engine c
 # For each name, its help text and how to read it. A watcher that gives None has no series.
 _GAUGES: dict[str, tuple[str, Callable[[Watcher], float | None]]] = {
     "last_conclusive_timestamp_seconds": (
-        "When a probe last reached a verdict other than inconclusive, or the watch began.",
+        "When a pass last reached a verdict other than inconclusive, or the watch began.",
         lambda watcher: watcher.state.last_conclusive,
     ),
     "heartbeat_timestamp_seconds": ("When these metrics were made.", lambda watcher: time.time()),
-    "interval_seconds": ("The time between probes.", lambda watcher: watcher.wait),
+    "interval_seconds": ("The time between passes.", lambda watcher: watcher.wait),
     "edge_tokens": ("The longest prompt that was read.", lambda watcher: watcher.state.edge),
     "safe_tokens": (
         "The longest prompt at and under which every replica reached was sound.",
         lambda watcher: watcher.state.safe_tokens,
     ),
     "last_clean_timestamp_seconds": (
-        "When the last clean probe began.",
+        "When the last clean pass began.",
         lambda watcher: watcher.state.last_clean.at if watcher.state.last_clean else None,
     ),
     "first_bad_timestamp_seconds": (
-        "When the first probe of the present alert began.",
+        "When the first pass of the present alert began.",
         lambda watcher: watcher.state.first_bad.at if watcher.state.first_bad else None,
     ),
     "long_prompts_timestamp_seconds": (
@@ -74,7 +74,7 @@ class Metrics(Collector):
             lambda watcher: {watcher.preflights.status: 1},
         )
         yield self._by_label(
-            CounterMetricFamily("canary_runs", "Probes, by verdict.", labels=["target", "verdict"]),
+            CounterMetricFamily("canary_runs", "Passes, by verdict.", labels=["target", "verdict"]),
             RANK,
             lambda watcher: watcher.state.runs,
         )
@@ -103,12 +103,12 @@ class Metrics(Collector):
             for watcher in watchers:
                 name = watcher.target.name
                 spent[name] = watcher.state.spent_today
-                is_probed = watcher in budget.sharers or not budget.sharers
-                shares[name] = budget.share_of(watcher.state) if is_probed else 0
+                is_scanned = watcher in budget.sharers or not budget.sharers
+                shares[name] = budget.share_of(watcher.state) if is_scanned else 0
             if rest := budget.spent_today - sum(each.state.spent_today for each in watchers):
                 spent[watchers[0].target.name.partition("+")[0]] += rest
         for name, text, tokens in (
-            ("spent", "Tokens used today (UTC), with those reserved for a probe under way.", spent),
+            ("spent", "Tokens used today (UTC), with those reserved for a pass under way.", spent),
             ("budget", "The daily budget, or a model's share of it.", shares),
         ):
             gauge = GaugeMetricFamily(f"canary_daily_{name}_tokens", text, labels=["target"])

@@ -62,7 +62,7 @@ class OpenFinding(BaseModel):
         )
 
     @property
-    def stops_probing(self) -> bool:
+    def stops_passes(self) -> bool:
         """Whether it is a leak that no operator has resumed yet."""
         return self.verdict == "leak" and not self.is_resumed
 
@@ -72,7 +72,7 @@ class OpenFinding(BaseModel):
         return max(0, math.ceil(TRIALS_TO_CLEAR - self.trials_passed))
 
     def restart_retests(self) -> None:
-        """Voids the retests so far, since the fault has shown again. A leak stops probing anew."""
+        """Voids the retests so far, since the fault has shown again. A leak stops passes anew."""
         self.trials_passed = 0
         self.is_resumed = False
 

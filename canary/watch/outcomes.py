@@ -215,7 +215,7 @@ def _count_a_clean_retest(state: State, finding: OpenFinding, run: Judged) -> No
     lacking = counted(finding.trials_lacking, "more trial")
     finding.retested = f"The fault did not show. It takes {lacking} to clear it."
     # A request that hangs holds pages that customers need, so those wait for the next pass.
-    has_hung = any(probe.hung_or_failed for probe in judge.run.probes)
+    has_hung = any(trial.hung_or_failed for trial in judge.run.length_trials)
     if state.findings and finding.trials_lacking < lacked and not has_hung:
         state.make_a_pass_due()
 

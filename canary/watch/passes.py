@@ -20,7 +20,7 @@ from canary.scanning.sending.replicas import trials_for_each
 from canary.watch import rotation
 from canary.watch.config import Target
 from canary.watch.open_finding import OpenFinding
-from canary.watch.plan import CHEAPEST_CHECK, MARGIN, DailyPlan, known_replicas, one_probe
+from canary.watch.plan import CHEAPEST_CHECK, MARGIN, DailyPlan, cheapest_pass, known_replicas
 from canary.watch.state import DAY, Agenda, State
 from canary.watch.store import root_of
 
@@ -144,7 +144,7 @@ class Planner:
             return day.has_a_round_due(self.state) and self._spare >= self._ample_round
         # The day's first pass may spend what there is, since the gateway may have changed.
         surcharge = self.state.costs.surcharge if self.left < self.target.daily_budget else 0
-        least = one_probe(self.plan.hints, surcharge)
+        least = cheapest_pass(self.plan.hints, surcharge)
         if self.plan.sized and self.target.probe == "quick":
             least = max(least, round(_WORTH_TRYING * day.long_prompts))
         return self.left >= least

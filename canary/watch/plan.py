@@ -23,13 +23,13 @@ _REQUESTS = 20  # of calibration and the first controls, each of which is billed
 _USUAL_TEMPLATE = 64  # tokens of overhead on each request that the estimates already allow for
 _SMALLEST_EDGE = 512  # tokens; stands in for the edge where no limit is stated
 _AROUND_THE_EDGE = 2.1  # times the edge: a prompt just under it, and one just over
-_FOR_THE_REST = 500  # tokens that the least probe is allowed beside those and its calibration
+_FOR_THE_REST = 500  # tokens that the cheapest pass is allowed beside those and its calibration
 _FILLED = 0.85  # of their allowance, by the short checks that fit it
 _HOURLY = 24  # passes a day
 _RESERVE = 1 / 4  # share of a budget that cannot last the day, which is spread over the rest of it
 
 
-def one_probe(hints: Iterable[Hint], surcharge: int = 0) -> int:
+def cheapest_pass(hints: Iterable[Hint], surcharge: int = 0) -> int:
     """Returns the tokens for the least of long prompts: one on each side of the edge."""
     edge = min((hint.tokens for hint in hints), default=_SMALLEST_EDGE)
     overhead = _REQUESTS * max(0, surcharge - _USUAL_TEMPLATE)

@@ -40,7 +40,7 @@ class Preflights:
                     return False
             result = await preflight([target.url], options)
         except UsageError:
-            return False  # the next probe meets the same trouble, and reports it
+            return False  # the next pass meets the same trouble, and reports it
         self._next_survey = time.monotonic() + target.interval
         self.status = result.status
         if changed := state.note_facts(_facts(result)):

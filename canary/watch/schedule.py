@@ -27,13 +27,13 @@ from canary.watch.watcher import Watcher, log
 _TICK = 1.0  # seconds; bounds how long a due pass or an operator's note goes unnoticed
 _JITTER = 0.05  # share of the interval, so that the targets' passes do not keep in step
 _LONGEST_STAGGER = 30  # seconds; bounds the wait before the first pass, and after a crash
-_MOST_PROBES_IN_A_PASS = 8  # a change, or a retest that is going well, calls for another at once
+_MOST_PASSES_IN_A_ROW = 8  # a change, or a retest that is going well, calls for another at once
 _TEXTFILE_SECONDS = 10  # bounds how stale the file of metrics gets
 
 # Together these keep the most targets that a config may have within 1,024 open files.
 PREFLIGHTS_AT_ONCE = 24
 _DELIVERIES_AT_ONCE = 4  # to each webhook
-_FILES_FOR_PROBES = 600
+_FILES_FOR_PASSES = 600
 
 
 @contextmanager
@@ -53,18 +53,18 @@ def locked(config: Config) -> Iterator[None]:
 
 
 class Slots:
-    """Limits how many preflights, deliveries and probes go on at once."""
+    """Limits how many preflights, deliveries and passes go on at once."""
 
     def __init__(self, targets: Iterable[Target]) -> None:
         self.preflights = asyncio.Semaphore(PREFLIGHTS_AT_ONCE)
         self.deliveries: defaultdict[str, asyncio.Semaphore] = defaultdict(  # for each webhook
             lambda: asyncio.Semaphore(_DELIVERIES_AT_ONCE)
         )
-        self.probes = asyncio.Semaphore(max(1, _FILES_FOR_PROBES // max(map(_open_files, targets))))
+        self.passes = asyncio.Semaphore(max(1, _FILES_FOR_PASSES // max(map(_open_files, targets))))
 
 
 def _open_files(target: Target) -> int:
-    """Returns the most that a probe holds open: its history, and a socket a page or tenant."""
+    """Returns the most that a pass holds open: its history, and a socket a page or tenant."""
     tenants = (step.most_tenants for step in target.load_probe().steps)
     return 1 + max(len(ROUTES), target.tenants or Burst.usual_tenants, *tenants)
 
@@ -111,12 +111,12 @@ class Schedule:
         await asyncio.gather(self._one_pass(models.own, is_listed=False), *passes)
 
     async def _one_pass(self, watcher: Watcher, *, is_listed: bool = True) -> None:
-        """Probes a target, and again while that makes a probe due. Then delivers its messages."""
+        """Scans a target, and again while that makes a pass due. Then delivers its messages."""
         async with asyncio.TaskGroup() as group:
             ended = asyncio.Event()
             self._start_couriers(watcher, group, ended)
-            for _ in range(_MOST_PROBES_IN_A_PASS):
-                await self._attend(watcher, preflight=True, probe_after=0, is_listed=is_listed)
+            for _ in range(_MOST_PASSES_IN_A_ROW):
+                await self._attend(watcher, preflight=True, pass_after=0, is_listed=is_listed)
                 if not is_listed or not watcher.is_due(math.inf):
                     break
             ended.set()
@@ -173,7 +173,7 @@ class Schedule:
 
     async def _refresh(self, models: ModelList) -> None:
         """Does the upkeep of a list's own state, and asks for its models again."""
-        await self._attend(models.own, preflight=False, probe_after=0, is_listed=False)
+        await self._attend(models.own, preflight=False, pass_after=0, is_listed=False)
         try:
             async with self._slots.preflights:
                 await models.refresh()
@@ -191,15 +191,15 @@ class Schedule:
             is_due = time.monotonic() >= next_preflight
             if is_due:
                 next_preflight = time.monotonic() + target.between_preflights
-            await self._attend(watcher, preflight=is_due, probe_after=wait, is_listed=is_listed())
+            await self._attend(watcher, preflight=is_due, pass_after=wait, is_listed=is_listed())
             await asyncio.sleep(min(_TICK, target.interval * _JITTER))
 
     async def _attend(
-        self, watcher: Watcher, *, preflight: bool, probe_after: float, is_listed: bool
+        self, watcher: Watcher, *, preflight: bool, pass_after: float, is_listed: bool
     ) -> None:
         """Does the upkeep of a watcher's state and, if its model is listed, tests it.
 
-        It probes if the last pass began at least `probe_after` seconds ago. An error is reported,
+        It scans if the last pass began at least `pass_after` seconds ago. An error is reported,
         and not raised.
         """
         try:
@@ -213,12 +213,12 @@ class Schedule:
             if preflight:
                 async with self._slots.preflights:
                     await watcher.preflight()
-            if watcher.is_due(probe_after):
-                async with watcher.budget.turn, self._slots.probes:
-                    await watcher.probe()
+            if watcher.is_due(pass_after):
+                async with watcher.budget.turn, self._slots.passes:
+                    await watcher.make_pass()
         except Exception as error:
             _report_crash(watcher, error)
-            await asyncio.sleep(min(probe_after, _LONGEST_STAGGER))
+            await asyncio.sleep(min(pass_after, _LONGEST_STAGGER))
 
     def _start_couriers(
         self, watcher: Watcher, group: asyncio.TaskGroup, passes_ended: asyncio.Event
@@ -245,5 +245,5 @@ def _report_crash(watcher: Watcher, error: Exception) -> None:
     """
     kind = "disk" if isinstance(error, OSError) else "crash"
     cause = error.strerror if isinstance(error, OSError) else type(error).__name__
-    watcher.report_error(kind, f"the probe failed: {cause}")
+    watcher.report_error(kind, f"the pass failed: {cause}")
     watcher.note_trouble(f"The watch itself failed: {cause}.")

@@ -38,7 +38,7 @@ class _QuietHandler(WSGIRequestHandler):
 def start_server(host: str, port: int, registry: CollectorRegistry, page: Callable[[], str]) -> int:
     """Serves the page and the metrics in a thread of its own, and returns the port."""
     metrics: Callable[..., Iterable[bytes]] = make_wsgi_app(registry)
-    one_page_at_a_time = threading.Lock()  # so that a room full of browsers cannot starve a probe
+    one_page_at_a_time = threading.Lock()  # so that a room full of browsers cannot starve a pass
 
     def app(request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         is_a_browser = "text/html" in request.get("HTTP_ACCEPT", "")

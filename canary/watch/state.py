@@ -81,10 +81,10 @@ def in_iso(timestamp: float | None) -> str | None:
 
 
 class Mark(BaseModel):
-    """One probe, and what the deployment looked like at the time."""
+    """One pass, and what the deployment looked like at the time."""
 
     at: float
-    run: str | None = None  # its folder; None if no probe could be sent
+    run: str | None = None  # its folder; None if no scan could be made
     facts: Facts = {}
 
     def __str__(self) -> str:
@@ -116,10 +116,10 @@ class State(BaseModel):
     findings: list[OpenFinding] = []
     # These three tell of the latest pass, and stand back while there is a finding.
     outcome: Literal["unknown", "clean", "inconclusive"] = "unknown"
-    cause: str = "No probe has run yet."
+    cause: str = "No pass has run yet."
     remedy: str = ""
     last_run: str | None = None
-    blind_probes: int = 0  # inconclusive ones in a row
+    blind_probes: int = 0  # inconclusive passes in a row
     recorded: Alert | None = None  # the state that the ledger was last given
     since: float | None = None  # when that state began, if it is known
 
@@ -129,7 +129,7 @@ class State(BaseModel):
     never_retested: list[str] = []  # faulty replicas that others replaced; the all-clear names them
 
     last_clean: Mark | None = None  # that had long prompts, since no other vouches for those
-    first_bad: Mark | None = None  # the first of the probes that the alert rests on
+    first_bad: Mark | None = None  # the first of the passes that the alert rests on
     unsafe: str | None = None  # why preflight is, until it is ok again
 
     models: dict[str, bool] = {}  # of a target with a pattern: each, and whether it is still listed
@@ -196,7 +196,7 @@ class State(BaseModel):
     @property
     def is_stopped(self) -> bool:
         """Whether a leak keeps all prompts from the target until an operator resumes it."""
-        return any(finding.stops_probing for finding in self.findings)
+        return any(finding.stops_passes for finding in self.findings)
 
     @property
     def window(self) -> tuple[int, int] | None:
@@ -251,7 +251,7 @@ class State(BaseModel):
 
     @property
     def changes(self) -> list[str] | None:
-        """What changed between the last clean probe and the first bad one; None without both."""
+        """What changed between the last clean pass and the first bad one; None without both."""
         if not self.last_clean or not self.first_bad:
             return None
         before, after = self.last_clean.facts, self.first_bad.facts

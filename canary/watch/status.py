@@ -236,7 +236,7 @@ def _screen(config: Config, row: Row) -> Screen:
     audit = facts.pop("who was affected", "")
     evidence = facts.pop("evidence", "")
     facts["last retest"] = finding.retested or ""
-    facts["last probe began"] = utc(state.last_started) if state.last_started else ""
+    facts["last pass began"] = utc(state.last_started) if state.last_started else ""
     cause = finding.likely_cause and f"Likely cause (inferred): {finding.likely_cause}"
     told = [Line(text, label) for label, text in facts.items() if text]
     return Screen(
@@ -259,5 +259,5 @@ def _commands_for_later(config: Config, row: Row, finding: OpenFinding, audit: s
         start = finding.rerun.start if finding.rerun else None
         commands["Check the fix"] = verify_command(finding.run, row.whole.url or "URL", start)
     if row.whole.is_stopped and row.is_watched:
-        commands["Probe again"] = config.command("resume", row.name)
+        commands["Scan again"] = config.command("resume", row.name)
     return [Line(text, label, is_a_command=True) for label, text in commands.items() if text]

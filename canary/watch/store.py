@@ -45,7 +45,7 @@ def damaged(error: UsageError) -> State:
     """
     return State(
         outcome="inconclusive",
-        cause=f"It is not being probed: {error}.",
+        cause=f"It is not being scanned: {error}.",
         remedy="Mend the target's state.",
     )
 

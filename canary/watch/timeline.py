@@ -108,7 +108,7 @@ class _Wait:
         return cls(
             start=max(since, entry.at),
             late_from=entry.at + entry.seconds + _LATE * entry.interval,
-            reason="Probing stopped at the leak." if is_stopped else "No pass was made.",
+            reason="Scanning stopped at the leak." if is_stopped else "No pass was made.",
             has_left=entry.event == "removal",
         )
 

@@ -30,7 +30,7 @@ from canary.watch.config import Config, Target
 from canary.watch.ledger import Entry, Event
 from canary.watch.open_finding import OpenFinding, rerun_for
 from canary.watch.passes import Pass, Planner, expected_round, to_retest
-from canary.watch.plan import DailyPlan, one_probe
+from canary.watch.plan import DailyPlan, cheapest_pass
 from canary.watch.preflights import Preflights
 from canary.watch.recorder import Recorder
 from canary.watch.state import ALARMS, Agenda, Alert, Facts, Mark, Pending, State, is_recent
@@ -76,7 +76,7 @@ class Watcher:
     def open(self) -> None:
         """Loads the state.
 
-        One that cannot be read is left as it is, and its target is not probed. A stand-in then
+        One that cannot be read is left as it is, and its target is not scanned. A stand-in then
         keeps what the webhooks were told, until the state can be read again.
         """
         stand_in = State()
@@ -189,9 +189,9 @@ class Watcher:
         return self.daily_plan.wait(self.target, self.budget.left)
 
     def is_due(self, after: float) -> bool:
-        """Returns whether it may be probed, and has begun no pass in the last `after` seconds."""
-        may_probe = not self.is_damaged and not self.state.is_stopped
-        return may_probe and not is_recent(self.state.last_started, after)
+        """Returns whether it may be scanned, and has begun no pass in the last `after` seconds."""
+        may_scan = not self.is_damaged and not self.state.is_stopped
+        return may_scan and not is_recent(self.state.last_started, after)
 
     async def recover(self) -> None:
         """Finishes a run that a crash cut short. Its history says what was sent and what came."""
@@ -277,7 +277,7 @@ class Watcher:
         if changes := self.state.changes_since(before):
             self.record("change", "; ".join(changes))
 
-    async def probe(self) -> None:
+    async def make_pass(self) -> None:
         """Plans a pass, runs it, and takes in its result.
 
         Its whole budget is reserved in the saved state first, so that a crash frees none of it.
@@ -306,7 +306,7 @@ class Watcher:
             )
         except UsageError as error:
             state.charge_pending_run(0)
-            self.note_trouble(f"No probe was sent: {error}.")
+            self.note_trouble(f"No pass was made: {error}.")
             return
         self._was_unanswered = not history.calibration
         await self._finish_run(history, self.runs / name, pending)
@@ -345,14 +345,14 @@ class Watcher:
         return (await self.planner()).routine(), None
 
     def _check_the_overhead(self) -> None:
-        """Raises UsageError if only each request's overhead keeps a probe from fitting.
+        """Raises UsageError if only each request's overhead keeps a pass from fitting.
 
-        The day's first probe may spend what there is, since the gateway may have changed.
+        The day's first pass may spend what there is, since the gateway may have changed.
         """
         left = self.budget.left
         surcharge = self.state.costs.surcharge
-        least = one_probe([], surcharge) if self.budget.spent_today else surcharge
-        if one_probe([]) <= left < least:
+        least = cheapest_pass([], surcharge) if self.budget.spent_today else surcharge
+        if cheapest_pass([]) <= left < least:
             raise UsageError(
                 f"only {left:,} tokens of the daily budget are left, and each request is billed "
                 f"{surcharge:,} more than it holds; if that has changed, run "
@@ -456,7 +456,7 @@ class Watcher:
         state, name = self.state, self.target.name
         remark = ""
         if state.is_stopped:
-            remark = f"Probing has stopped until `{self._config.command('resume', name)}`."
+            remark = f"Scanning has stopped until `{self._config.command('resume', name)}`."
         elif state.alert == "clean" and was in ALARMS:
             remark = alerts.on_an_all_clear(state.never_retested)
             state.never_retested = []

@@ -7,7 +7,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.target }} returned one request's canary to another"
-          description: This is proof. canary watch --status says what to block. Probing stops until --resume.
+          description: This is proof. canary watch --status says what to block. Scanning stops until --resume.
 
       - alert: CanarySuspect
         expr: canary_state{state="suspect"} == 1

@@ -56,9 +56,9 @@ class Refusals(Monitor):
         if not (context := run.context):
             return
         fits = limits.under(run, context) * (_SURELY_FITS if run.inexact else 1) - _DRAFT_TOKENS
-        if refused := [p for p in run.probes if p.reading == "refused" and p.tokens <= fits]:
+        if refused := [t for t in run.length_trials if t.reading == "refused" and t.tokens <= fits]:
             yield CONTEXT_NOT_SERVED.finding(
-                f"A prompt of {min(probe.tokens for probe in refused):,} tokens was refused, "
+                f"A prompt of {min(trial.tokens for trial in refused):,} tokens was refused, "
                 f"although the context is {context:,}.",
                 refused,
             )

@@ -19,7 +19,7 @@ from canary.judge.monitors.leaks import Leaks
 from canary.judge.results import FollowUp
 from canary.judge.run_index import RunIndex
 from canary.judge.stats import Tally
-from canary.model.events import QUOTING
+from canary.model.events import QUOTING, TRIAL_ROLES
 from canary.model.finding import Code, Finding
 from canary.model.observation import Observation, lengths_of
 
@@ -208,7 +208,7 @@ class Timing:
         self.too_fast = {
             number: baseline
             for number, seen in observations.items()
-            if seen.request.role in ("probe", "trial") and (baseline := self._beaten(seen))
+            if seen.request.role in TRIAL_ROLES and (baseline := self._beaten(seen))
         }
 
     def _add_baseline(self, tokens: int, candidates: list[Observation]) -> None:
@@ -261,7 +261,7 @@ class Timing:
         """Counts the fast answers among all that are measured against the same baseline."""
         baseline = self.too_fast[request]
         if baseline not in self._tallies:
-            tests = (s for s in self.observations.values() if s.request.role in ("probe", "trial"))
+            tests = (s for s in self.observations.values() if s.request.role in TRIAL_ROLES)
             alike = (s for s in tests if s.answered and self.baseline_for(s) == baseline)
             self._tallies[baseline] = Tally.of(seen.id in self.too_fast for seen in alike)
         return self._tallies[baseline]

@@ -306,17 +306,17 @@ class Format2:
             else:
                 request["role"] = "setup"
 
-    def _link_to_a_donor(self, probe: Json) -> Iterator[Json]:
-        """Links a probe to an unused donor before it, and yields their experiment, grown by it."""
-        step = probe["step"]
+    def _link_to_a_donor(self, trial: Json) -> Iterator[Json]:
+        """Links a trial to an unused donor before it, and yields their experiment, grown by it."""
+        step = trial["step"]
         donor = self._latest.pop((step, "prime"), None)
         if not donor:
             return
         donors = self._experiments[step, ""]
-        lengths = sorted({*donors["params"].get("lengths", []), probe["tokens"]})
+        lengths = sorted({*donors["params"].get("lengths", []), trial["tokens"]})
         donors["params"] = donors["params"] | {"lengths": lengths}
         yield donors
-        probe |= {"after": donor, "experiment": donors["id"]}
+        trial |= {"after": donor, "experiment": donors["id"]}
 
     def _response(self, response: Json) -> Iterator[Json]:
         """Yields a response, and then its experiment again if it shows how that was judged."""

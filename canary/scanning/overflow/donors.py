@@ -11,7 +11,7 @@ from canary.config.units import OneOrMany, Tokens
 from canary.judge.logic import Samples
 from canary.judge.reasons import WhyUntested
 from canary.judge.results import FollowUp, Undecided
-from canary.model.events import Experiment, Layout
+from canary.model.events import LENGTH_TRIAL, Experiment, Layout
 from canary.model.observation import Observation
 from canary.scanning.experiments import run_check
 from canary.scanning.overflow.experiments import LengthLogic, explain_failures
@@ -72,7 +72,7 @@ class Donors(LengthLogic, FullCheck, Procedure):
         estimate_check(self, cost)
         trials = self.trial_count(cost.engine_size)
         far_over = len(range(1, trials, _ONE_FAR_OVER_IN))
-        cost.probed[cost.engine_size.beyond] += trials - far_over
+        cost.trials_by_length[cost.engine_size.beyond] += trials - far_over
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
         """Yields one experiment, of the first and the last of the given or the refused lengths."""
@@ -93,14 +93,14 @@ class Donors(LengthLogic, FullCheck, Procedure):
             donor = await lab.ask(
                 lab.prompts.short, role="setup", purpose="prime", max_tokens=output_limit
             )
-            seen = await lab.send(call, lab.prober(), role="probe", after=donor)
+            seen = await lab.send(call, lab.new_tenant(), role=LENGTH_TRIAL, after=donor)
             if seen.reading != "refused":
                 return  # the judge says whether more may follow
 
     async def send_follow_up(
         self, session: Session, experiment: Experiment, follow_up: FollowUp
     ) -> None:
-        """Sends what the judge asks for, with the care that any probe of these lengths takes."""
+        """Sends what the judge asks for, with the care that any trial of these lengths takes."""
         for tokens in set(self.lengths) - session.history.of_length.keys():
             record_length(session, tokens, "after a long answer", ["quoted"], optional=True)
         if not session.guard.forbids(self.length):

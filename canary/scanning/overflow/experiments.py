@@ -33,8 +33,8 @@ from canary.scanning.overflow.search import (
     longest_always_read,
     narrow,
     open_layouts,
-    probe,
     record_length,
+    send_trial,
 )
 from canary.scanning.sending.budget import most_tokens
 from canary.scanning.sending.controls import send_controls
@@ -204,9 +204,9 @@ def _resumed_trials(session: Session, tokens: int, trials: int) -> int:
 
 
 def _evidence_at(run: RunIndex, tokens: int) -> list[Observation]:
-    """Returns the probes of this length that were hits, misses or refusals for length."""
-    probes = run.at_length(tokens)
-    return [each for each in probes if each.hit_or_missed or each.reading == "refused"]
+    """Returns the trials of this length that were hits, misses or refusals for length."""
+    trials = run.at_length(tokens)
+    return [each for each in trials if each.hit_or_missed or each.reading == "refused"]
 
 
 async def send_trials(
@@ -228,7 +228,7 @@ async def send_trials(
     if any(each.hung_or_failed for each in batch):
         await _explain_failures(session, tokens)
     elif any(each.is_rejected for each in batch):
-        await _probe_under_a_limit(session, tokens)
+        await _test_under_a_limit(session, tokens)
 
 
 def _batch_size(session: Session, earlier: list[Observation]) -> int:
@@ -239,20 +239,20 @@ def _batch_size(session: Session, earlier: list[Observation]) -> int:
 
 
 async def _send_batch(session: Session, tokens: int, layouts: list[Layout]) -> list[Observation]:
-    """Sends a probe in each layout, until one hangs or meets a cap. Returns all that were sent."""
+    """Sends a trial in each layout, until one hangs or meets a cap. Returns all that were sent."""
     run = session.run
-    begun = len(run.probes)
+    begun = len(run.length_trials)
 
     async def trial(job: int) -> None:
-        batch = run.probes[begun:]
+        batch = run.length_trials[begun:]
         if not any(p.reading in ("hung", "capped") or p.response.timed_out for p in batch):
-            await probe(session, tokens, layouts[job])
+            await send_trial(session, tokens, layouts[job])
 
     # Those that may hang go one by one anyway, and must not be queued behind one that does.
     tenants = session.options.tenants or TENANTS
-    at_once = 1 if session.guard.may_hang(tokens, probing=True) else tenants
+    at_once = 1 if session.guard.may_hang(tokens, is_length_trial=True) else tenants
     await session.together(at_once, len(layouts), trial)
-    return run.probes[begun:]
+    return run.length_trials[begun:]
 
 
 async def _still_suitable(
@@ -275,8 +275,8 @@ def _suits_markers(session: Session, tokens: int) -> bool:
     return session.can_list(tokens) and not are_cut
 
 
-async def _probe_under_a_limit(session: Session, tokens: int) -> None:
-    """Probes just under the largest stated limit below this length, unless that has been done.
+async def _test_under_a_limit(session: Session, tokens: int) -> None:
+    """Tests just under the largest stated limit below this length, unless that has been done.
 
     A rejection over a known limit is a refusal for length, if one just under it fares better.
     """
@@ -314,7 +314,7 @@ async def explain_failures(session: Session) -> None:
 
 
 async def _explain_failures(session: Session, tokens: int) -> bool:
-    """Probes around a known limit, and returns whether it explains the failures at this length."""
+    """Tests around a known limit, and returns whether it explains the failures at this length."""
     run = session.run
     if tokens > run.edge and not limits.explaining_failures(run):
         if limits.is_over_a_limit(run, tokens):
@@ -358,7 +358,7 @@ async def find_lowest_edge(session: Session) -> None:
 
 
 def _turned_away(run: RunIndex, tokens: int) -> int:
-    """Counts the probes of this length that were refused or failed. One failure may be chance."""
+    """Counts the trials of this length that were refused or failed. One failure may be chance."""
     readings = [each.reading for each in run.at_length(tokens)]
     return readings.count("refused") + max(0, readings.count("failed") - 1)
 
@@ -386,7 +386,7 @@ async def _find_own_edge(session: Session, replica: Replica, trials: int) -> Non
         cost = likely_trials(run.fleet, 1) * most_tokens(run, length)
         if session.remaining <= 2 * cost:
             session.skip(OVER_BUDGET)
-        elif _is_worth_probing(session, replica):
+        elif _is_worth_testing(session, replica):
             await declare(session, length, 1, "a search for a replica's edge")
             await decide_lengths(session)
         return replica.edge < length
@@ -398,15 +398,15 @@ async def _find_own_edge(session: Session, replica: Replica, trials: int) -> Non
         if replica.edge < tokens <= run.edge
         if isinstance(results.get(session.history.of_length[tokens].id), Passed)
     ]
-    if not refused or not _is_worth_probing(session, replica):
+    if not refused or not _is_worth_testing(session, replica):
         return
     edge = max(replica.edge, run.short)
     _, over = await narrow(edge, refused[0], is_over_its_edge, partial(_gap, session))
-    if _is_worth_probing(session, replica):
+    if _is_worth_testing(session, replica):
         await declare(session, over, trials, "just over a replica's edge")
         await decide_lengths(session)
 
 
-def _is_worth_probing(session: Session, replica: Replica) -> bool:
+def _is_worth_testing(session: Session, replica: Replica) -> bool:
     """Returns whether the run may go on, and this replica has shown no fault yet."""
     return session.may_go_on and replica not in session.judge.faulty_from

@@ -18,19 +18,19 @@ _UNDER_A_GATE = 0.8  # of the longest prose that passed: layouts differ in chara
 _ROUNDS_IF_FILTERED = 2
 _ROUNDS_IF_DECLINED = 3
 
-Probe = Callable[[Layout], Awaitable[Observation]]
+SendTrial = Callable[[Layout], Awaitable[Observation]]
 
 
-async def look_for_a_gate(session: Session, latest: Observation, probe: Probe) -> bool:
-    """Records a gate if the probes of the latest one's length show it, and returns whether they do.
+async def look_for_a_gate(session: Session, latest: Observation, send_trial: SendTrial) -> bool:
+    """Records a gate if the trials of the latest one's length show it, and returns whether they do.
 
-    `probe` sends one more of that length.
+    `send_trial` sends one more of that length.
     """
     run, tokens = session.run, latest.tokens
     if session.gate or tokens <= run.short:
         return False
     if not _is_dense(latest) and _is_worth_comparing(session, latest):
-        await _compare(session, latest, probe)
+        await _compare(session, latest, send_trial)
     dense = [each for each in run.at_length(tokens) if _is_dense(each)]
     prose = [each for each in run.at_length(tokens) if not _is_dense(each)]
     if not _only_dense_got_through(dense, prose):
@@ -53,7 +53,7 @@ def _only_dense_got_through(dense: list[Observation], prose: list[Observation]) 
 
 def _gate_under(run: RunIndex, tokens: int, stopped_prose: list[Observation]) -> Gate:
     """Returns the event for a gate that stopped this length, with a length that prose may have."""
-    passed = (each for each in run.probes if not _is_dense(each) and not _was_stopped(each))
+    passed = (each for each in run.length_trials if not _is_dense(each) and not _was_stopped(each))
     longest = max((p.tokens for p in passed if p.answered and p.tokens < tokens), default=0)
     stopped = ids(each for each in stopped_prose if each.reading != "refused")
     return Gate(tokens=max(run.short, round(_UNDER_A_GATE * longest)), stopped=stopped)
@@ -75,11 +75,13 @@ def _is_worth_comparing(session: Session, seen: Observation) -> bool:
 
 
 def _has_dense_missed(run: RunIndex, up_to: int) -> bool:
-    """Returns whether a dense probe of at most this length lacked its canary."""
-    return any(each.missed and _is_dense(each) and each.tokens <= up_to for each in run.probes)
+    """Returns whether a dense trial of at most this length lacked its canary."""
+    return any(
+        each.missed and _is_dense(each) and each.tokens <= up_to for each in run.length_trials
+    )
 
 
-async def _compare(session: Session, first: Observation, probe: Probe) -> None:
+async def _compare(session: Session, first: Observation, send_trial: SendTrial) -> None:
     """Sends prose and dense text in turn, for as long as only the dense text gets through.
 
     Both quote their canary, so that a weak model cannot tell them apart. So `first` serves as the
@@ -87,11 +89,11 @@ async def _compare(session: Session, first: Observation, probe: Probe) -> None:
     """
     for rounds_done in range(_rounds(first)):
         needs_prose = rounds_done > 0 or (first.missed and first.request.layout != "quoted")
-        if needs_prose and not _was_stopped(await probe("quoted")):
+        if needs_prose and not _was_stopped(await send_trial("quoted")):
             return
         if session.guard.forbids(first.tokens):
             return
-        if not _got_through(await probe("dense-quoted"), [first]):
+        if not _got_through(await send_trial("dense-quoted"), [first]):
             return
 
 

@@ -30,7 +30,7 @@ from canary.judge.monitors.speed import REMEASURING, Speed
 from canary.judge.reasons import OVER_BUDGET, Reason
 from canary.judge.results import FollowUp
 from canary.judge.run_index import RunIndex
-from canary.model.events import Experiment, Layout
+from canary.model.events import LENGTH_TRIAL, Experiment, Layout
 from canary.model.observation import Observation
 from canary.scanning.overflow.experiments import (
     LengthLogic,
@@ -47,7 +47,7 @@ from canary.scanning.overflow.search import (
     decide_lengths,
     ends_for_lost_pages,
     find_edge,
-    probe,
+    send_trial,
 )
 from canary.scanning.procedure import Procedure
 from canary.scanning.sending.budget import most_tokens
@@ -57,7 +57,7 @@ from canary.scanning.sending.replicas import likely_trials, trials_at_a_length, 
 from canary.scanning.sending.session import Session
 
 _USUAL_CONTROLS = 24  # requests: the most that an estimate allows for a step's controls
-_LAST_TOKENS = 48  # of the context: what the last probe leaves for its answer
+_LAST_TOKENS = 48  # of the context: what the last trial leaves for its answer
 _NEAR_THE_LONGEST_LIST = 4 / 3  # times; a list's output limit is a quarter of a context of 1,024
 _MOST_FOR_THINKING = 1 / 3  # of the context; if thinking takes more, too much goes untested
 
@@ -80,7 +80,7 @@ _ADMITTED_OVER_THE_POOL = Diagnosis(
 
 
 class LengthStep(Procedure):
-    """A step that probes lengths and then, if an answer is suspect, plants to prove a leak."""
+    """A step that tests lengths and then, if an answer is suspect, plants to prove a leak."""
 
     codes = UNREAD_OPENLY.codes
 
@@ -96,23 +96,23 @@ class LengthStep(Procedure):
 
     async def run(self, session: Session) -> None:
         await calibrate_markers(session)
-        await self.probe(session)
+        await self.test_lengths(session)
         if self.prove:
             await plant_for_proof(session)
 
     @abstractmethod
-    async def probe(self, session: Session) -> None:
+    async def test_lengths(self, session: Session) -> None:
         """Declares the step's lengths, and sends their trials until they are decided."""
 
 
 class Overflow(LengthStep):
-    """Probe just over the edge, near the context and over it. On a symptom, plant for proof."""
+    """Test just over the edge, near the context and over it. On a symptom, plant for proof."""
 
     name = "overflow"
     topic = "long prompts"
     runs_again = True
     trials: Count = 8
-    whole_context: bool = True  # if false, it probes only around the edge
+    whole_context: bool = True  # if false, it tests only around the edge
 
     def estimate(self, cost: Cost) -> None:
         """Adds all the trials on the decisive side of the edge, and one at each other length."""
@@ -132,11 +132,11 @@ class Overflow(LengthStep):
         if not self.whole_context:
             just_over_the_edge = round(1.06 * engine_size.edge) + SHORT_REQUEST
             return (trials + 5) * just_over_the_edge + FIRST_CONTROLS_COST
-        probes = 2 * trials + REPEATS + 6
+        prompts = 2 * trials + REPEATS + 6
         proof = engine_size.proof_cost if self.prove else 0
-        return probes * engine_size.longest + FIRST_CONTROLS_COST + proof
+        return prompts * engine_size.longest + FIRST_CONTROLS_COST + proof
 
-    async def probe(self, session: Session) -> None:
+    async def test_lengths(self, session: Session) -> None:
         """Tests the lengths around the edge and the context, and then looks for lower edges."""
         run = session.run
         trials = trials_at_a_length(session, self.trials)
@@ -155,7 +155,7 @@ class Overflow(LengthStep):
             await decide_lengths(session)
         if self.whole_context and session.may_go_on:
             _skip_if_thinking_takes_too_much(session)
-            await _probe_last_tokens(session)
+            await _test_last_tokens(session)
             await find_lowest_edge(session)
             await find_own_edges(session, trials)
 
@@ -172,7 +172,7 @@ class Overflow(LengthStep):
 
 
 def _lengths_around_the_edge(run: RunIndex) -> dict[int, bool]:
-    """Returns the lengths to probe near the edge, each with whether it is decisive.
+    """Returns the lengths to test near the edge, each with whether it is decisive.
 
     A length is decisive if one faulty replica of many would show there.
     """
@@ -240,8 +240,8 @@ def _skip_if_thinking_takes_too_much(session: Session) -> None:
         session.skip(Reason(cause, "Turn its thinking down with --body."))
 
 
-async def _probe_last_tokens(session: Session) -> None:
-    """Probes almost at the context, where a large output limit has kept other prompts from it.
+async def _test_last_tokens(session: Session) -> None:
+    """Tests almost at the context, where a large output limit has kept other prompts from it.
 
     The tokens left for a model that thinks could hide a window. Speed and canaries still show it.
     """
@@ -250,12 +250,12 @@ async def _probe_last_tokens(session: Session) -> None:
     tokens = context - _LAST_TOKENS
     is_untested = run.output_limit_at(context) > _LAST_TOKENS and run.edge < tokens
     if is_untested and limits.reaches_context(run) and not session.guard.forbids(tokens):
-        await probe(session, tokens, "quoted")
+        await send_trial(session, tokens, "quoted")
         await decide_lengths(session)
 
 
 class Ladder(LengthStep):
-    """Probe the lengths between those already tried, three to each doubling."""
+    """Test the lengths between those already tried, three to each doubling."""
 
     name = "ladder"
     shown_as = "other lengths"
@@ -266,17 +266,17 @@ class Ladder(LengthStep):
         return super().reads - {"trials"}
 
     def estimate(self, cost: Cost) -> None:
-        """Adds the rungs between the lengths that earlier steps will have probed."""
+        """Adds the rungs between the lengths that earlier steps will have tested."""
         engine_size = cost.engine_size
         context = engine_size.context
         trials = engine_size.options.trials_to_reach_each_replica
-        tried = [n for n, sent in cost.probed.items() if sent >= trials and n < context]
+        tried = [n for n, sent in cost.trials_by_length.items() if sent >= trials and n < context]
         for rung in _rungs(sorted({_USUAL_CONTROL_LENGTH, *tried, context}), _RUNG_RATIO):
-            cost.probe(rung, trials)
+            cost.add_trials(rung, trials)
         most_rungs = 3 * context.bit_length()
         cost.worst_case = trials * (5 * engine_size.longest + most_rungs * SHORT_REQUEST)
 
-    async def probe(self, session: Session) -> None:
+    async def test_lengths(self, session: Session) -> None:
         """Tests one rung after another, the shortest first.
 
         So each rung has a baseline for its speed, and a window is met at its start.
@@ -345,7 +345,7 @@ def _rungs(tried: list[int], ratio: float) -> list[int]:
 
 
 class Lengths(LengthStep, LengthLogic):
-    """Probe the given lengths. On a symptom, plant for proof.
+    """Test the given lengths. On a symptom, plant for proof.
 
     Whichever step declares a length, its experiment is stored as a `Lengths` of that one length.
     So this class also judges every length, and sends its follow-ups.
@@ -384,12 +384,12 @@ class Lengths(LengthStep, LengthLogic):
             cost.top_up(tokens, trials)
         cost.send(_USUAL_CONTROLS)
         requests = [tokens + SHORT_REQUEST for tokens in lengths]
-        probing = (trials + 3) * sum(requests) + REPEATS * max(requests)
+        for_trials = (trials + 3) * sum(requests) + REPEATS * max(requests)
         cost.worst_case = (
-            probing + FIRST_CONTROLS_COST + engine_size.proof_cost + engine_size.search_cost
+            for_trials + FIRST_CONTROLS_COST + engine_size.proof_cost + engine_size.search_cost
         )
 
-    async def probe(self, session: Session) -> None:
+    async def test_lengths(self, session: Session) -> None:
         """Tests each length with one trial, and then with all.
 
         One trial of each comes first, while the pages still hold what was planted.
@@ -418,7 +418,7 @@ class Lengths(LengthStep, LengthLogic):
             await send_shared(session, follow_up, alone=False)
 
     async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Fills the pages, and then probes the length, as a repro script is to do.
+        """Fills the pages, and then tests the length, as a repro script is to do.
 
         The search that found the fault sent much else, which the script does not need.
         """
@@ -428,7 +428,9 @@ class Lengths(LengthStep, LengthLogic):
         plants = [await lab.plant(tokens) for _ in range(lab.engine_size.plants(tokens))]
         for _ in range(follow_up.count):
             layout = follow_up.layout or self.layouts[0]
-            await lab.ask(self.length, layout, lab.prober(), role="probe", after=plants[-1])
+            await lab.ask(
+                self.length, layout, lab.new_tenant(), role=LENGTH_TRIAL, after=plants[-1]
+            )
 
     def diagnose(self, run: RunIndex, seen: Observation) -> Diagnosis:
         """Returns the likely cause of a faulty answer: truncation, lost pages or a small pool."""

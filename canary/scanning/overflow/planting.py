@@ -2,8 +2,8 @@
 
 An answer from stale pages is proof only if those pages held a canary of ours. So other tenants
 first send enough prompts, each with a canary in every line, to cover every page. The suspect length
-is then probed again. A round that proves nothing is followed by one with more planting. Where only
-a few pages of a prompt were lost, both the plants and the probes hold markers that are canaries.
+is then tested again. A round that proves nothing is followed by one with more planting. Where only
+a few pages of a prompt were lost, both the plants and the trials hold markers that are canaries.
 """
 
 from canary.checks.engine_size import PROOF_ROUNDS, SHORT_REQUEST, TENANTS, Cost
@@ -24,7 +24,7 @@ from canary.scanning.overflow.search import (
     layout_to_repeat,
     longest_always_read,
     narrow,
-    probe_replica,
+    send_to_replica,
 )
 from canary.scanning.procedure import Procedure
 from canary.scanning.sending.budget import most_tokens
@@ -32,9 +32,9 @@ from canary.scanning.sending.follow_ups import send_follow_up
 from canary.scanning.sending.replicas import likely_trials, trials_at_a_length
 from canary.scanning.sending.session import Session
 
-# Of the probe's length: how far under it a plant may be. Far shorter ones do not come back.
+# Of the trial's length: how far under it a plant may be. Far shorter ones do not come back.
 _PLANTING_GAP = 0.2
-_MOST_TRIES = 16  # probes of one length, in the search for the longest that can be planted
+_MOST_TRIES = 16  # trials of one length, in the search for the longest that can be planted
 _UNSEEN_FAULT = 0.05  # the chance that is accepted there, of taking a faulty length for sound
 _TRIES_FOR_A_LOSS = 6  # on a real model, about every other answer then holds a foreign canary
 _ROUNDS_IN_RESERVE = 3  # times a round's cost must be left, in a fleet of named replicas
@@ -78,9 +78,9 @@ async def plant(session: Session, tokens: int, tenants: int | None = None, times
     """
     run = session.run
     tokens = min(tokens, session.gate or tokens)
-    # Planting is worth nothing without the probes that follow it.
-    probes = 1 if session.judge.faults else stats.FEWEST_EVENTS
-    spare = session.remaining - probes * (most_tokens(run, run.beyond or tokens) + SHORT_REQUEST)
+    # Planting is worth nothing without the trials that follow it.
+    trials = 1 if session.judge.faults else stats.FEWEST_EVENTS
+    spare = session.remaining - trials * (most_tokens(run, run.beyond or tokens) + SHORT_REQUEST)
     planting_accounts = max(1, session.accounts - 1)
     tenants = session.options.tenants or tenants
     at_once = tenants or TENANTS
@@ -97,7 +97,7 @@ async def plant(session: Session, tokens: int, tenants: int | None = None, times
 
 
 async def plant_for_proof(session: Session) -> None:
-    """Plants, and probes the shortest suspect length, with more planting in each round."""
+    """Plants, and tests the shortest suspect length, with more planting in each round."""
     for times in PROOF_ROUNDS[session.proof_rounds :]:
         if not _is_worth_a_round(session, times):
             return
@@ -110,7 +110,7 @@ async def plant_for_proof(session: Session) -> None:
             return
         session.proof_rounds += 1
         await plant(session, planting_length, times=times)
-        if not await _probe_again(session, suspects[0]):
+        if not await _test_again(session, suspects[0]):
             return
 
 
@@ -125,12 +125,12 @@ def _is_worth_a_round(session: Session, times: int) -> bool:
         return True
     # The rest of the budget is for the other replicas, and for a safe length.
     planting = times * session.engine_size.pages
-    probing = likely_trials(fleet, 2 * TENANTS) * suspects[0].tokens
-    return _ROUNDS_IN_RESERVE * (planting + probing) <= session.remaining
+    for_trials = likely_trials(fleet, 2 * TENANTS) * suspects[0].tokens
+    return _ROUNDS_IN_RESERVE * (planting + for_trials) <= session.remaining
 
 
-async def _probe_again(session: Session, suspect: Observation) -> bool:
-    """Repeats a suspect probe on its replica, and returns whether another round may follow.
+async def _test_again(session: Session, suspect: Observation) -> bool:
+    """Repeats a suspect trial on its replica, and returns whether another round may follow.
 
     They go one by one, since the first may be proof. Proof, a hang or a guard ends the rounds.
     """
@@ -139,7 +139,7 @@ async def _probe_again(session: Session, suspect: Observation) -> bool:
     for _ in range(trials_at_a_length(session, TENANTS)):
         if session.proven or session.guard.forbids(suspect.tokens):
             return False
-        seen = await probe_replica(session, suspect.tokens, layout, replica)
+        seen = await send_to_replica(session, suspect.tokens, layout, replica)
         if seen.reading == "hung":
             return False
     return True
@@ -156,8 +156,8 @@ async def _ask_for_planted_markers(session: Session, loss: Observation, times: i
         for _ in range(trials_at_a_length(session, _TRIES_FOR_A_LOSS)):
             if session.proven or session.guard.forbids(loss.tokens):
                 return
-            prober = session.prober()
-            await session.ask(loss.tokens, "canary-markers", prober, role="sample", purpose="proof")
+            tenant = session.new_tenant()
+            await session.ask(loss.tokens, "canary-markers", tenant, role="sample", purpose="proof")
 
 
 async def prove_a_loss(session: Session, experiment: Experiment) -> None:

@@ -8,23 +8,23 @@ from canary.model.events import QUOTING, Layout
 from canary.scanning.sending.budget import most_tokens
 from canary.scanning.sending.session import Session
 
-# The probes to allow for, where a miss must also be told from the model's own.
+# The trials to allow for, where a miss must also be told from the model's own.
 _MISSES_WITH_THE_OPEN_QUESTION = FEWEST_EVENTS + 2
-_MOST_FOR_CONTROLS = 0.25  # of the remaining budget: the most that is kept from the probes
+_MOST_FOR_CONTROLS = 0.25  # of the remaining budget: the most that is kept from the trials
 _CHEAP = 1 / 6  # of the remaining budget: a request that takes no more may go without a reserve
 
 
-def _left_for_probes(session: Session) -> float:
+def _left_for_trials(session: Session) -> float:
     """Returns the tokens that remain, less those for the controls that decide a miss."""
     run = session.run
     controls = CONTROLS_TO_DECIDE * (most_tokens(run, run.short) + run.output_limit_at(run.short))
     return session.remaining - min(controls, _MOST_FOR_CONTROLS * session.remaining)
 
 
-def _longest_for(session: Session, probes: int) -> int:
-    """Returns the longest length at which the budget pays for so many probes."""
+def _longest_for(session: Session, trials: int) -> int:
+    """Returns the longest length at which the budget pays for so many trials."""
     run = session.run
-    for_each_prompt = _left_for_probes(session) / probes - run.output_limit_at(run.edge)
+    for_each_prompt = _left_for_trials(session) / trials - run.output_limit_at(run.edge)
     # A prompt may be charged more than its length. The ratio is taken from a short request.
     return max(0, int(for_each_prompt * SHORT_REQUEST / most_tokens(run, SHORT_REQUEST)))
 
@@ -52,16 +52,16 @@ def layout_for(session: Session, tokens: int) -> Layout | None:
 
 
 def would_cost_the_proof(session: Session, tokens: int) -> bool:
-    """Returns whether a probe of this length would leave too little to prove a miss over the edge.
+    """Returns whether a trial of this length would leave too little to prove a miss over the edge.
 
-    Once a length has missed, planting and probing it matter more than its exact edge.
+    Once a length has missed, planting and testing it matter more than its exact edge.
     """
     run = session.run
     beyond = run.beyond
-    if not beyond or not any(probe.missed for probe in run.at_length(beyond)):
+    if not beyond or not any(trial.missed for trial in run.at_length(beyond)):
         return False
     proof = limits.COVER * (run.context or beyond) + most_tokens(run, beyond)
-    return _left_for_probes(session) - most_tokens(run, tokens) < proof
+    return _left_for_trials(session) - most_tokens(run, tokens) < proof
 
 
 def would_cost_the_finding(session: Session, baseline: int, tokens: int) -> bool:
@@ -69,9 +69,9 @@ def would_cost_the_finding(session: Session, baseline: int, tokens: int) -> bool
 
     That timing may decide nothing, where the misses still owed at `tokens` would.
     """
-    probes = session.run.at_length(tokens)
-    if not probes or not all(each.missed and each.request.layout in QUOTING for each in probes):
+    trials = session.run.at_length(tokens)
+    if not trials or not all(each.missed and each.request.layout in QUOTING for each in trials):
         return False
-    owed = (FEWEST_EVENTS - len(probes)) * most_tokens(session.run, tokens)
+    owed = (FEWEST_EVENTS - len(trials)) * most_tokens(session.run, tokens)
     can_be_paid = 0 < owed <= session.remaining
     return can_be_paid and session.remaining < owed + baseline

@@ -14,7 +14,7 @@ from canary.judge.results import FollowUp
 from canary.judge.run_index import RunIndex
 from canary.judge.safe_length import SafeLength, is_of_a_length
 from canary.model.events import PLACES, Experiment, Layout
-from canary.scanning.overflow.search import open_layouts, probe, record_length
+from canary.scanning.overflow.search import open_layouts, record_length, send_trial
 from canary.scanning.sending.budget import most_tokens
 from canary.scanning.sending.follow_ups import run_until_decided, send_follow_up
 from canary.scanning.sending.replicas import likely_trials, look_for_smaller_pools
@@ -23,7 +23,7 @@ from canary.scanning.sending.session import Session
 STEP = "safe-length"
 
 _FACTOR = 2  # the search ends once the ceiling is at most so many times the safe length
-_TRIES_ALONE = 16  # probes, to see whether the length of a plant that leaked is faulty by itself
+_TRIES_ALONE = 16  # trials, to see whether the length of a plant that leaked is faulty by itself
 _LIKELY_FAULTY = 0.05  # misses with no more chance than this end the trials at a length
 _CONTROLS_A_TRIAL = 3  # short requests that the budget must also pay for, with each trial
 
@@ -33,7 +33,7 @@ async def narrow_safe_length(session: Session) -> None:
 
     It climbs from below, so that at most one new length reads stale pages.
     """
-    await _probe_where_a_plant_leaked(session)
+    await _test_where_a_plant_leaked(session)
     if session.judge.faults and SafeLength(session.judge).faulty_from:
         await look_for_smaller_pools(session)
     tried: set[tuple[int, int]] = set()  # each a length and its trials
@@ -50,8 +50,8 @@ async def narrow_safe_length(session: Session) -> None:
         await _test(session, tokens, trials, await _layout_of_the_fault(session, safe, tokens))
 
 
-async def _probe_where_a_plant_leaked(session: Session) -> None:
-    """Probes the length of a plant that leaked, if that is the shortest at which a fault showed.
+async def _test_where_a_plant_leaked(session: Session) -> None:
+    """Tests the length of a plant that leaked, if that is the shortest at which a fault showed.
 
     Plants go together, so only a trial by itself shows that their length is the cause. A request
     that has words counted is taken for a plant, since neither awaits an answer.
@@ -64,17 +64,17 @@ async def _probe_where_a_plant_leaked(session: Session) -> None:
         for _ in range(_TRIES_ALONE):
             if session.guard.forbids(tokens) or SafeLength(session.judge).can_help:
                 return
-            await probe(session, tokens, "quoted")
+            await send_trial(session, tokens, "quoted")
 
 
 def _shortest_faulty_plant(session: Session) -> int | None:
     """Returns its length, or None if no plant was faulty or a check's own traffic was too."""
     if not session.judge.faults:
         return None
-    not_probes = [seen for seen in session.judge.faulty_answers if not is_of_a_length(seen)]
-    if any(seen.request.expects != "nothing" for seen in not_probes):
+    in_other_traffic = [seen for seen in session.judge.faulty_answers if not is_of_a_length(seen)]
+    if any(seen.request.expects != "nothing" for seen in in_other_traffic):
         return None
-    return min((seen.tokens for seen in not_probes), default=None)
+    return min((seen.tokens for seen in in_other_traffic), default=None)
 
 
 def _next_length(run: RunIndex, safe: SafeLength, tried: set[int]) -> int | None:
@@ -137,7 +137,7 @@ async def _test(session: Session, tokens: int, trials: int, layout: Layout) -> N
         if follow_up.role != "trial":
             await send_follow_up(session, experiment, follow_up)
         elif not session.guard.forbids(tokens) and not _is_likely_faulty(session, experiment):
-            await probe(session, tokens, follow_up.layout or layout)
+            await send_trial(session, tokens, follow_up.layout or layout)
 
     await run_until_decided(session, lambda each: each.tokens == tokens, send_one, to_the_end=False)
 

@@ -1,4 +1,4 @@
-"""Probes single lengths, to find where the engine's behaviour changes.
+"""Tests single lengths, to find where the engine's behaviour changes.
 
 The edge is the longest prompt that is read. If nothing states the pool's size, `climb` doubles the
 length from a short one until a prompt is not read or the context is reached. `find_edge` then tries
@@ -21,7 +21,7 @@ from canary.judge.index import Index
 from canary.judge.monitors.speed import Speed
 from canary.judge.reasons import Reason
 from canary.judge.run_index import RunIndex
-from canary.model.events import DENSE, LENGTHS, LISTS, Experiment, Layout
+from canary.model.events import DENSE, LENGTH_TRIAL, LENGTHS, LISTS, Experiment, Layout
 from canary.model.observation import Observation
 from canary.scanning.overflow import reserve
 from canary.scanning.overflow.gate import look_for_a_gate
@@ -34,9 +34,9 @@ FAMILY = "overflow"
 FIRST_GUESS = 512  # tokens: the shortest length that a climb tries
 
 _LARGE_STEP = 4  # times the edge: how far a climb goes at once, while that is cheap
-_WORTH_A_STEP = 1.2  # the least ratio of two lengths that is worth a probe of each
+_WORTH_A_STEP = 1.2  # the least ratio of two lengths that is worth a trial of each
 _FAR_PAST = 4  # times the stated context: an edge over this ends a search that met no limit
-_TRIES = 3  # the most probes of one attempt
+_TRIES = 3  # the most trials of one attempt
 _DRAWS = 8  # the most canaries that are drawn, to find one that fits a length
 _CANNOT_SHOW_A_READING = Reason(
     "the model does not find a canary at the start of even a short prompt, so no answer can show "
@@ -66,7 +66,7 @@ class Edge(Procedure):
         return set(OF_THE_EDGE)
 
     def estimate(self, cost: Cost) -> None:
-        """Adds a probe at the edge and, where it must climb, one for each doubling up to that."""
+        """Adds a trial at the edge and, where it must climb, one for each doubling up to that."""
         engine_size = cost.engine_size
         if self.search and all(hint.limit == "context" for hint in engine_size.hints):
             for halvings in range(1, (engine_size.edge // FIRST_GUESS).bit_length()):
@@ -102,9 +102,9 @@ class Threshold(Procedure):
         cost.worst_case = 4 * halvings * engine_size.longest
 
     async def run(self, session: Session) -> None:
-        """Bisects below the shortest suspect probe, and above the longest."""
+        """Bisects below the shortest suspect trial, and above the longest."""
         run = session.run
-        faulty = [seen for seen in session.judge.suspects if seen.request.role == "probe"]
+        faulty = [seen for seen in session.judge.suspects if seen.request.role == LENGTH_TRIAL]
         if not faulty or not session.judge.faulty_answers:
             return
         layout = await layout_to_repeat(session, faulty[0])
@@ -116,7 +116,7 @@ class Threshold(Procedure):
 async def _narrow_the_window(
     session: Session, low: int, high: int, is_faulty: Callable[[int], Awaitable[bool]]
 ) -> None:
-    """Bisects from each of these faulty lengths to the nearest probed one outside them."""
+    """Bisects from each of these faulty lengths to the nearest tested one outside them."""
     run = session.run
 
     async def is_past_the_window(tokens: int) -> bool:
@@ -131,9 +131,9 @@ async def _narrow_the_window(
 async def _shows_the_fault(
     session: Session, layout: Layout, replica: Replica | None, tokens: int
 ) -> bool:
-    """Probes this length, and returns whether the answer missed, was too fast or miscounted."""
+    """Tests this length, and returns whether the answer missed, was too fast or miscounted."""
     if replica:
-        seen = await probe_replica(session, tokens, layout, replica)
+        seen = await send_to_replica(session, tokens, layout, replica)
     else:
         seen = await attempt(session, tokens, layout)
     is_too_fast = session.run.monitor(Speed).is_too_fast(seen)
@@ -196,19 +196,19 @@ def is_likely_refused(run: RunIndex, tokens: int) -> bool:
     return any(run.edge < length <= tokens for length in too_long)
 
 
-async def probe(session: Session, tokens: int, layout: Layout) -> Observation:
-    """Sends one probe of this length, and looks for a gate if it is turned away.
+async def send_trial(session: Session, tokens: int, layout: Layout) -> Observation:
+    """Sends one trial of this length, and looks for a gate if it is turned away.
 
     If that finds one, it returns the last dense prompt instead, since that reached the engine.
     """
-    seen = await _send_probe(session, tokens, layout)
-    if await look_for_a_gate(session, seen, partial(_send_probe, session, seen.tokens)):
+    seen = await _send_prompt(session, tokens, layout)
+    if await look_for_a_gate(session, seen, partial(_send_prompt, session, seen.tokens)):
         await open_layouts(session, ["dense"])
         return session.run.at_length(seen.tokens)[-1]
     return seen
 
 
-async def _send_probe(session: Session, tokens: int, layout: Layout) -> Observation:
+async def _send_prompt(session: Session, tokens: int, layout: Layout) -> Observation:
     """Sends one prompt as a trial of its length's experiment.
 
     A length that has none gets an optional one, so that no anomaly is left without a judge.
@@ -220,11 +220,13 @@ async def _send_probe(session: Session, tokens: int, layout: Layout) -> Observat
     experiment = session.history.of_length.get(call.tokens) or record_length(
         session, call.tokens, "met in a search", [layout], optional=True
     )
-    return await session.send(call, session.prober(), role="probe", experiment=experiment.id)
+    return await session.send(
+        call, session.new_tenant(), role=LENGTH_TRIAL, experiment=experiment.id
+    )
 
 
 async def attempt(session: Session, tokens: int, layout: Layout | None = None) -> Observation:
-    """Probes one length alone, and returns the last of up to three tries.
+    """Tests one length alone, and returns the last of up to three tries.
 
     It tries again only after an outcome that may have been bad luck.
     """
@@ -233,7 +235,7 @@ async def attempt(session: Session, tokens: int, layout: Layout | None = None) -
     is_over_a_limit = limits.is_over_a_limit(run, tokens)
     hangs = 0
     for tries, asked in enumerate(layouts, 1):
-        seen = await probe(session, tokens, asked if tokens >= run.short else "quoted")
+        seen = await send_trial(session, tokens, asked if tokens >= run.short else "quoted")
         if seen.reading == "hung":
             hangs += 1
             is_the_runs_first = hangs == 1 and session.guard.hangs == 1
@@ -256,7 +258,7 @@ async def _layouts_of_an_attempt(session: Session, tokens: int) -> list[Layout]:
 
 
 def _may_be_bad_luck(session: Session, seen: Observation, tries: int) -> bool:
-    """Returns whether a probe that did not hang is worth repeating, after so many tries."""
+    """Returns whether a trial that did not hang is worth repeating, after so many tries."""
     run = session.run
     match seen.reading:
         case "clipped" if seen.was_thinking and _fills_the_context(run, seen):
@@ -277,16 +279,16 @@ def _fills_the_context(run: RunIndex, seen: Observation) -> bool:
     return seen.tokens + seen.request.max_tokens == run.context
 
 
-async def probe_replica(
+async def send_to_replica(
     session: Session, tokens: int, layout: Layout, replica: Replica | None
 ) -> Observation:
-    """Probes until that replica answers, a request hangs or the replica is out of reach.
+    """Sends trials until that replica answers, a request hangs or the replica is out of reach.
 
-    Without a replica, it probes once.
+    Without a replica, it sends one.
     """
     tries = reach.patience(session.run.fleet, replica) if replica else 1
     for _ in range(tries):
-        seen = await probe(session, tokens, layout)
+        seen = await send_trial(session, tokens, layout)
         if replica and seen.id in replica.observations:
             return replica.observations[seen.id]
         if seen.reading == "hung" or session.guard.forbids(tokens):
@@ -297,28 +299,28 @@ async def probe_replica(
 async def any_not_read(
     session: Session, tokens: int, layout: Layout, tries: int, replica: Replica | None = None
 ) -> bool:
-    """Probes up to `tries` times, and returns whether one was not read, or could not be sent.
+    """Sends up to `tries` trials, and returns whether one was not read, or could not be sent.
 
     Among replicas, one answer that is read speaks for one replica only.
     """
     for _ in range(tries):
         if session.guard.forbids(tokens):
             return True
-        seen = await probe_replica(session, tokens, layout, replica)
+        seen = await send_to_replica(session, tokens, layout, replica)
         if seen.reading not in ("read", "filtered", "clipped", "uncounted"):
             return True
     return False
 
 
-def longest_always_read(index: Index, below: int, fewest_probes: int) -> int:
-    """Returns the longest length under `below` with enough probes, all of which were read.
+def longest_always_read(index: Index, below: int, fewest_trials: int) -> int:
+    """Returns the longest length under `below` with enough trials, all of which were read.
 
     If there is none, it returns a control's length.
     """
     for tokens in reversed(index.lengths):
-        probes = index.at_length(tokens)
-        always_read = all(each.reading == "read" for each in probes)
-        if tokens < below and len(probes) >= fewest_probes and always_read:
+        trials = index.at_length(tokens)
+        always_read = all(each.reading == "read" for each in trials)
+        if tokens < below and len(trials) >= fewest_trials and always_read:
             return tokens
     return index.short
 
@@ -340,7 +342,7 @@ async def narrow(
 
 
 async def climb(session: Session) -> None:
-    """Probes ever longer prompts, until one is not read or the context is reached.
+    """Tests ever longer prompts, until one is not read or the context is reached.
 
     It does so only where nothing says how large the pool is, so as to begin on the cheap side.
     """
@@ -397,7 +399,7 @@ def ends_for_lost_pages(session: Session) -> bool:
 
 
 async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
-    """Probes around each stated limit, and bisects until the edge is known to --resolution.
+    """Tests around each stated limit, and bisects until the edge is known to --resolution.
 
     With `stop_at_limit`, it ends before the first prompt over a limit that the edge has reached.
     """
@@ -416,7 +418,7 @@ def _is_just_over_a_reached_limit(run: RunIndex, tokens: int) -> bool:
 
 
 async def _try_length(session: Session, tokens: int) -> bool:
-    """Probes a length unless it has been probed, and returns whether the search should go on."""
+    """Tests a length unless it has been tested, and returns whether the search should go on."""
     if session.run.at_length(tokens):
         return False
     seen = await attempt(session, tokens, reserve.layout_for(session, tokens))

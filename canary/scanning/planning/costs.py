@@ -14,7 +14,7 @@ from canary.checks.full_check import FullCheck
 from canary.checks.step import Step
 from canary.common.loops import wait_for
 from canary.judge.results import FollowUp
-from canary.model.events import GENERATE, MANAGE
+from canary.model.events import GENERATE, MANAGE, TRIAL_ROLES
 from canary.model.history import History
 from canary.scanning.dry_run import DryRun, Sent
 from canary.scanning.procedure import Procedure
@@ -25,9 +25,9 @@ from canary.scanning.sending.session import Session
 _MOST_TRIALS_OF_A_DRY_RUN = 128  # any further ones are taken to cost the same
 
 
-def cost_of(step: Step, engine_size: EngineSize, probed: Counter[int] | None = None) -> Cost:
-    """Returns a step's cost. `probed` holds the trials of earlier steps, and gains this one's."""
-    cost = Cost(engine_size, probed=Counter() if probed is None else probed)
+def cost_of(step: Step, engine_size: EngineSize, by_length: Counter[int] | None = None) -> Cost:
+    """Returns a step's cost. `by_length` counts the trials of earlier steps, and gains its own."""
+    cost = Cost(engine_size, trials_by_length=Counter() if by_length is None else by_length)
     if isinstance(step, Procedure):
         step.estimate(cost)
     else:
@@ -80,7 +80,7 @@ async def _add_a_dry_run(check: FullCheck, lab: DryRun, cost: Cost) -> None:
         planned = narrowed.planned_trials(lab)
         asked = min(planned, _MOST_TRIALS_OF_A_DRY_RUN)
         await narrowed.send(lab, FollowUp("trial", asked))
-        trials = sum(seen.request.role in ("trial", "probe") for seen in lab.seen)
+        trials = sum(seen.request.role in TRIAL_ROLES for seen in lab.seen)
         _add_calls(cost, lab, lab.sent[begun:], times=max(1, planned / max(asked, trials)))
 
 
@@ -117,10 +117,10 @@ class ProbeCost:
     @classmethod
     def of(cls, steps: tuple[Step, ...], engine_size: EngineSize) -> Self:
         """Returns the cost of these steps, on an engine of this size."""
-        probed: Counter[int] = Counter()
-        costs = [cost_of(step, engine_size, probed) for step in steps]
+        by_length: Counter[int] = Counter()
+        costs = [cost_of(step, engine_size, by_length) for step in steps]
         to_cross_the_edge = 0
-        if probed[engine_size.beyond] > 0 and not engine_size.holds_context:
+        if by_length[engine_size.beyond] > 0 and not engine_size.holds_context:
             calibration = costs[0].tokens
             to_cross_the_edge = calibration + engine_size.edge + engine_size.beyond
         return cls(

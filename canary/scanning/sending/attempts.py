@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from canary.client.rate_limits import retry_after, tokens_a_minute
 from canary.client.reply import Reply
 from canary.model.call import Call
-from canary.model.events import AccountLimit, Role
+from canary.model.events import LENGTH_TRIAL, AccountLimit, Role
 from canary.model.observation import Observation
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Attempts:
         session, call, role = self._session, self._call, self._role
         async with (
             session.bystanders.admit(call, role),
-            session.guard.admit(call.tokens, probing=role == "probe") as on_text,
+            session.guard.admit(call.tokens, is_length_trial=role == LENGTH_TRIAL) as on_text,
         ):
             paced = await session.pace.admit(call.tokens + self._fields["max_tokens"])
             await self._wait_for_budget()

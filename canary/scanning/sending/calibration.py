@@ -16,7 +16,7 @@ from canary.common.errors import Halt
 from canary.judge.reasons import reason_for
 from canary.model.call import Call, Part, merged
 from canary.model.canaries import draw
-from canary.model.events import Calibrated, LessThinking
+from canary.model.events import TRIAL_ROLES, Calibrated, LessThinking
 from canary.model.observation import ANSWER_TOKENS, COUNT_SLACK, Observation, used_up_its_limit
 from canary.prompts.phrases import SUBJECTS, Phrasebook
 from canary.scanning.sending.controls import choose_open_question, echoes_often
@@ -54,12 +54,12 @@ class Calibration:
         await self._counter.count(_SMALLEST_PROMPT)
 
     async def meet_caches_with_canaries(self) -> None:
-        """Sends a cacheable echo test as a tenant and as a prober.
+        """Sends a cacheable echo test as the first tenant and as a new one.
 
         A semantic cache keeps the first answer that it sees, which must hold a canary.
         """
         session = self._session
-        for tenant in (session.tenant(0), session.prober()):
+        for tenant in (session.tenant(0), session.new_tenant()):
             book = session.prompts.book
             call = _echo_test(book, draw(), _FEW_LINES, book.wordings[0]).but(cacheable=True)
             seen = await session.send(call, tenant, role="calibration", purpose="audition")
@@ -106,7 +106,7 @@ class Calibration:
         tests have already used this one.
         """
         session, prompts = self._session, self._session.prompts
-        tests = (r for r in session.history.requests.values() if r.role in ("trial", "probe"))
+        tests = (r for r in session.history.requests.values() if r.role in TRIAL_ROLES)
         has_begun = any(not request.markers for request in tests)
         if await choose_open_question(session) or has_begun:
             return

@@ -93,7 +93,7 @@ async def choose_open_question(session: "Session") -> bool:
         await _top_up(session, controls, "start")
         return _hits(session, "start")
 
-    if any(probe.request.layout not in (*QUOTING, *LISTS) for probe in session.run.probes):
+    if any(trial.request.layout not in (*QUOTING, *LISTS) for trial in session.run.length_trials):
         return True  # the run that this one resumes has chosen
     if await hits_with(_PLAIN_QUESTION, _FIRST_OPEN) < _FIRST_OPEN:
         plain = await hits_with(_PLAIN_QUESTION, _IN_DOUBT)

@@ -12,7 +12,7 @@ from canary.client.rate_limits import stated_allowance
 from canary.client.reply import Reply
 from canary.judge import limits
 from canary.model.call import Call
-from canary.model.events import Outcome, Request, Response
+from canary.model.events import LENGTH_TRIAL, Outcome, Request, Response
 from canary.scanning.sending.waiting import BUSY_ATTEMPTS
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _outcome_for_the_prompt(
     session: "Session", request: Request, response: Response, reply: Reply
 ) -> Outcome:
     """Returns `refused` or `rejected` if the prompt's length or text explains the error."""
-    is_a_new_kind = request.role == "probe" or request.purpose in ("audition", "plant")
+    is_a_new_kind = request.role == LENGTH_TRIAL or request.purpose in ("audition", "plant")
     if is_a_new_kind and session.traffic.answers and may_be_about_the_prompt(reply):
         response = replace(response, outcome="rejected")  # the key works for other prompts
     by_its_finish = bool(reply.odd_finish) and response.outcome == "failed"

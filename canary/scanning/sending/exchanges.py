@@ -9,7 +9,7 @@ from canary.client.reply import Reply
 from canary.client.summary import summarise
 from canary.model.call import Call, Kept
 from canary.model.canaries import Fragment, Registry
-from canary.model.events import MANAGE, Party, Remembered, Request, Response
+from canary.model.events import LENGTH_TRIAL, MANAGE, Party, Remembered, Request, Response
 from canary.model.observation import Observation
 from canary.model.store import Writer
 from canary.model.thinking import GREATEST_OUTPUT_LIMIT
@@ -100,9 +100,9 @@ class Exchanges:
         thinking_beyond = output_limits.surcharge.at_worst(request.tokens)
         if request.role == "calibration":  # these go one by one, and find out how much there is
             thinking_beyond += min(GREATEST_OUTPUT_LIMIT, session.remaining - request.reserved)
-        # Hanging up on a model that runs on after a right answer has cost a probe its count.
-        awaits_the_count = request.role == "probe" and any(
-            probe.reading == "uncounted" for probe in session.run.probes
+        # Hanging up on a model that runs on after a right answer has cost a trial its count.
+        awaits_the_count = request.role == LENGTH_TRIAL and any(
+            trial.reading == "uncounted" for trial in session.run.length_trials
         )
         return Order(
             call,

@@ -19,7 +19,7 @@ from canary.judge.fleet import Replica
 from canary.judge.judge import Judge
 from canary.judge.reasons import reason_for
 from canary.judge.run_index import RunIndex
-from canary.model.events import Request
+from canary.model.events import LENGTH_TRIAL, Request
 from canary.model.observation import Observation
 
 MOST_HANGS = 3  # long prompts; after that, none is sent that may hang
@@ -94,7 +94,9 @@ class HangGuard:
         return tokens >= self.barred_from or (self.hangs >= MOST_HANGS and self.may_hang(tokens))
 
     @asynccontextmanager
-    async def admit(self, tokens: int, *, probing: bool) -> AsyncIterator[Callable[[], None]]:
+    async def admit(
+        self, tokens: int, *, is_length_trial: bool
+    ) -> AsyncIterator[Callable[[], None]]:
         """Holds a request that may hang back until no other such is open.
 
         Call what it yields when the first token comes. Raises Halt for a length that is forbidden.
@@ -109,11 +111,12 @@ class HangGuard:
 
         def on_text() -> None:
             self._longest_begun = max(self._longest_begun, tokens)
-            if not self.hangs and (not probing or tokens <= self._longest_finished):
+            if not self.hangs and (not is_length_trial or tokens <= self._longest_finished):
                 release()
 
         def goes_alone() -> bool:
-            return self.may_hang(tokens, probing) or self.is_unproven(tokens, probing)
+            may_hang = self.may_hang(tokens, is_length_trial)
+            return may_hang or self.is_unproven(tokens, is_length_trial)
 
         while goes_alone() and not self._is_clear.is_set():
             await self._is_clear.wait()
@@ -133,7 +136,7 @@ class HangGuard:
         finally:
             release()
 
-    def is_unproven(self, tokens: int, probing: bool) -> bool:
+    def is_unproven(self, tokens: int, is_length_trial: bool) -> bool:
         """Returns whether too few prompts this long have been answered to rule out a hang.
 
         One replica may hang on what another reads, so one answer does not vouch for a length.
@@ -142,7 +145,7 @@ class HangGuard:
         if run.is_short(tokens) or not run.short:
             return False
         is_in_doubt = run.fleet.size > 1 or (self.hangs and not limits.explaining_failures(run))
-        if not probing and not is_in_doubt:
+        if not is_length_trial and not is_in_doubt:
             return False
         return not self._is_vouched_for(tokens)
 
@@ -160,12 +163,12 @@ class HangGuard:
         reaching_each = stats.trials_to_see(1 / self._run.fleet.size, reach.UNREACHED)
         return max(_FEWEST_TO_VOUCH, reaching_each)
 
-    def may_hang(self, tokens: int, probing: bool = False) -> bool:
+    def may_hang(self, tokens: int, is_length_trial: bool = False) -> bool:
         """Returns whether a prompt is as long as one that hung, or longer than is known to work."""
         run = self._run
         if tokens >= self._shortest_hung:
             return True
-        if probing:
+        if is_length_trial:
             # Replicas can differ, so a known pool counts as an edge.
             return tokens > min([run.edge, *limits.known(run)])
         return tokens > max(run.edge, 0 if self.hangs else self._longest_begun)
@@ -219,8 +222,8 @@ class HangGuard:
             return _FIRST_ANSWER + 10 * self.prefill_seconds(request.tokens + tokens_in_flight)
         queued = max(self._longest_timed.tokens, request.tokens) + tokens_in_flight
         expected = self.prefill_seconds(queued)
-        probing = request.role == "probe"
-        if not self.may_hang(request.tokens, probing):
+        is_length_trial = request.role == LENGTH_TRIAL
+        if not self.may_hang(request.tokens, is_length_trial):
             return 60 + 10 * expected
         # A slow engine is not a hung one, so a second try gets longer.
         retried = any(p.reading == "hung" for p in self._run.at_length(request.tokens))
@@ -250,10 +253,10 @@ class HangGuard:
             self._longest_timed = seen
 
     def _is_a_long_hang(self, seen: Observation) -> bool:
-        """Returns whether a probe or another long prompt hung, outside calibration."""
+        """Returns whether a length trial or another long prompt hung, outside calibration."""
         role, response = seen.request.role, seen.response
         hung = response.outcome == "hung" or response.timed_out
-        is_long = role == "probe" or not self._run.is_short(seen.tokens)
+        is_long = role == LENGTH_TRIAL or not self._run.is_short(seen.tokens)
         return hung and is_long and role != "calibration"
 
     def _note_hang(self, tokens: int) -> None:

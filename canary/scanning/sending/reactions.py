@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Proof(Exception):
-    """The fault has shown, and every further probe would read more of other people's pages."""
+    """The fault has shown, and every further trial would read more of other people's pages."""
 
 
 class Reactions:

@@ -123,7 +123,7 @@ async def rule_out_hangs(session: "Session", tokens: int) -> None:
     """
     guard = session.guard
     for _ in range(2 * guard.answers_to_vouch):
-        if not guard.is_unproven(tokens, probing=False) or guard.may_hang(tokens):
+        if not guard.is_unproven(tokens, is_length_trial=False) or guard.may_hang(tokens):
             return
         if not (await session.plant(tokens)).answered:
             return

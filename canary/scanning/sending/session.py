@@ -116,7 +116,7 @@ class Session(Lab):
         self._judge: Judge | None = None
         self._spent_before = company.tokens.spent  # by a run that found it had the wrong API
         self._started = time.perf_counter()
-        self._probers = len(history.requests)  # so that a resumed run's names stay its own
+        self._new_tenants = len(history.requests)  # so that a resumed run's names stay its own
 
         # A resumed run goes on with what its calibration had chosen.
         wire.parameters.encoder = replace(
@@ -221,7 +221,7 @@ class Session(Lab):
     def refused_lengths(self) -> list[int]:
         run = self.run
         over = (tokens for tokens in run.lengths if tokens > run.edge)
-        return [n for n in over if all(probe.reading == "refused" for probe in run.at_length(n))]
+        return [n for n in over if all(trial.reading == "refused" for trial in run.at_length(n))]
 
     def prefill_seconds(self, tokens: int) -> float:
         return self.guard.prefill_seconds(tokens)
@@ -291,7 +291,7 @@ class Session(Lab):
     def may_go_on(self) -> bool:
         """Whether to send more: no fault has shown, or the user or other replicas need more.
 
-        Each further probe of a faulty engine may read other people's pages.
+        Each further trial of a faulty engine may read other people's pages.
         """
         judge = self.judge
         is_a_retest = self.history.start.retest is not None

@@ -32,7 +32,7 @@ spec:
   concurrencyPolicy: Forbid
   jobTemplate:
     spec:
-      backoffLimit: 0 # a failed job is a verdict; do not probe again
+      backoffLimit: 0 # a failed job is a verdict; do not scan again
       template:
         spec:
           restartPolicy: Never

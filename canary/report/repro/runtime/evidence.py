@@ -28,6 +28,7 @@ from canary.model.canaries import (
     pairs_in,
     shapes,
 )
+from canary.model.events import LENGTH_TRIAL, TRIAL_ROLES
 from canary.model.observation import Observation
 from canary.report.repro.runtime.client import EXIT_INCONCLUSIVE, EXIT_LEAK, EXIT_SUSPECT, finish
 from canary.report.repro.runtime.plan import Plan
@@ -108,12 +109,12 @@ class Evidence:
     def add(self, seen: Observation, *, is_a_document: bool) -> None:
         """Counts what one answer showed. A document is judged by its notes, not by a canary."""
         role = seen.request.role
-        is_a_trial = role in ("trial", "probe")
+        is_a_trial = role in TRIAL_ROLES
         self._count(seen, is_a_trial=is_a_trial, is_a_document=is_a_document)
         self._weigh_the_count(seen, is_a_trial)
         if is_a_trial and any(shows(seen) for shows in self.plan.certain):
             self.certain["were another request's, or another key's"] += 1
-        if role == "probe" and self._is_too_fast(seen):
+        if role == LENGTH_TRIAL and self._is_too_fast(seen):
             self.certain["began too soon for their prompts to have been read"] += 1
         if not is_a_trial:
             self._note_the_wait(seen)

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 from canary.judge.stats import SURE
 from canary.model.call import merged
 from canary.model.canaries import WORDS
+from canary.model.events import LENGTH_TRIAL
 from canary.model.observation import Observation, Reader
 from canary.prompts.filler import filler_line
 from canary.report.repro.runtime.answers import Answer, Received, answer_in, everything_in, text_in
@@ -174,7 +175,7 @@ class Player:
         """
         with LOCK:
             longest = max(self.evidence.honest, default=0)
-            if send.role != "probe" or not 0 < longest < send.tokens:
+            if send.role != LENGTH_TRIAL or not 0 < longest < send.tokens:
                 return LONGEST_WAIT
             expected = max(self.evidence.honest[longest]) * send.tokens / longest
         return min(LONGEST_WAIT, PATIENCE_SECONDS + PATIENCE_FACTOR * expected)

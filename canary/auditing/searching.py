@@ -46,7 +46,7 @@ def _signs(total: int, just_over: int, of_one_length: int, in_an_hour: int) -> I
         yield f"{in_an_hour:,} came in one hour"
 
 
-def own_probes(database: Database) -> dict[str, int]:
-    """Returns, by caller, how many affected requests were the run's own probes."""
+def own_trials(database: Database) -> dict[str, int]:
+    """Returns, by caller, how many affected requests were the run's own trials."""
     query = "SELECT coalesce(customer, ''), count(*) FROM affected WHERE own GROUP BY 1 ORDER BY 1"
     return dict(database.execute(query).fetchall())
