@@ -202,6 +202,17 @@ def test_a_clean_run_has_nothing_to_repeat(mock):
     assert cli("repro", run.path).returncode == cli("verify", run.path, server.url).returncode == 2
 
 
+def test_another_model_shows_no_fix_even_if_no_answer_names_its_model(mock):
+    def behave(call):
+        is_faulty = call.body["model"] == "bad" and call.tokens > 1024
+        return call.say(call.earlier_canary) if is_faulty else call.honest()
+
+    url = mock(behave, pages={"/v1/models": {"data": [{"id": "bad"}, {"id": "good"}]}}).url
+    run = scan_overflow(url, model="bad", context=4096, pool=1024)
+    other = canary.verify(run, url, model="good", context=4096, yes=True)
+    assert (other.verdict, "was seen on 'bad'" in other.reason) == ("inconclusive", True)
+
+
 def test_lengths_tests_just_those(engine):
     sound, faulty = engine(), engine("stale-pages")
     assert cli("scan", sound.url, "--lengths", "900,100").returncode == 2

@@ -114,6 +114,7 @@ class Session(Lab):
         self.goes_past_proof = options.keep_going
         self.usable_layouts: dict[Layout, bool] = {}  # of those that controls have decided
         self._judge: Judge | None = None
+        self._edge_before_this_step = 0
         self._spent_before = company.tokens.spent  # by a run that found it had the wrong API
         self._started = time.perf_counter()
         self._new_tenants = len(history.requests)  # so that a resumed run's names stay its own
@@ -158,11 +159,11 @@ class Session(Lab):
         return max(self.history.ample_output_limit(tokens, answer), raised)
 
     def _harmless_length(self) -> int:
-        """Returns half the longest length that was read, or 0 once the engine has shown a fault.
+        """Returns half the longest length that earlier steps read, or 0 once a fault has shown.
 
         One replica may be faulty at a length that the others read.
         """
-        return 0 if self.judge.faults else self.run.edge // 2
+        return 0 if self.judge.faults else self._edge_before_this_step // 2
 
     @property
     def markers(self) -> int:
@@ -319,6 +320,7 @@ class Session(Lab):
         """
         self.step = number or max(len(self.history.start.steps), *self.history.steps) + 1
         self.record(StepStart(step=self.step, kind=kind))
+        self._edge_before_this_step = self.run.edge
 
     def declare(self, earlier: Experiment | None, **fields: Any) -> Experiment:
         """Records an experiment, in the place of an earlier one if there is one."""
