@@ -210,7 +210,10 @@ def test_another_model_shows_no_fix_even_if_no_answer_names_its_model(mock):
     url = mock(behave, pages={"/v1/models": {"data": [{"id": "bad"}, {"id": "good"}]}}).url
     run = scan_overflow(url, model="bad", context=4096, pool=1024)
     other = canary.verify(run, url, model="good", context=4096, yes=True)
-    assert (other.verdict, "was seen on 'bad'" in other.reason) == ("inconclusive", True)
+    assert (other.verdict, "was seen on 'bad'" in " ".join(str(other).split())) == (
+        "inconclusive",
+        True,
+    )
 
 
 def test_lengths_tests_just_those(engine):

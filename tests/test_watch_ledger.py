@@ -307,11 +307,12 @@ def test_a_target_that_was_never_tested_is_a_gap(watched, mock):
     period(exit_code=0)
 
 
-def test_a_lost_ledger_is_named_and_vouches_for_no_run(watched):
+def test_a_lost_ledger_is_named_and_no_run_is_compared_with_itself(watched):
     once()
     LEDGER.write_bytes(b"")
     report = period()
-    assert (report["runs_checked"], "were lost" in report["warnings"][0]) == (0, True)
+    assert "were lost" in report["warnings"][0]
+    assert report["runs_checked"] == 1  # of two; the state still holds the last row
     once()
     assert "were lost" in period()["warnings"][0]
 

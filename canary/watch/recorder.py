@@ -51,13 +51,14 @@ class Recorder:
         """Returns the rows of the targets that the ledger lacks, and of those that have left."""
         latest = {entry.target: entry for entry in self._ledger.latest_of_each_target()}
         rows: list[Entry] = []
+        configured = {target.name for target in self._config.targets}
         for path in self._config.state.glob("*/state.json"):
             if (name := path.parent.name) not in latest:
                 target = self._config.target_of(name)
                 if held := entries.held_in(path.parent, target.interval if target else None):
                     rows += held
                     latest[name] = held[-1]
-                elif not target and (trouble := _trouble_in(path)):
+                elif not target and name not in configured and (trouble := _trouble_in(path)):
                     latest[name] = trouble  # so that it gets its removal, and leaves the reports
         for name, entry in latest.items():
             if not self._config.target_of(name) and entry.event != "removal":
