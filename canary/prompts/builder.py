@@ -90,9 +90,10 @@ class PromptBuilder:
         self._measuring: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by line
 
     async def start(self, count: _EngineCount) -> bool:
-        """Measures the template and the padding by `count`, and forgets the costs of all lines.
+        """Measures what the chat template and a word of padding cost, and forgets other costs.
 
-        Returns whether the engine's counts grow with the text. If not, texts are counted locally.
+        `count` asks the engine for a text's tokens. Returns whether the engine's counts grow with
+        the text. If not, texts are counted locally.
         """
 
         async def by_engine(text: str) -> int:
@@ -112,7 +113,11 @@ class PromptBuilder:
         return False
 
     async def _count_the_base(self, count: _EngineCount) -> int | None:
-        """Returns the least of several counts of the base text, and notes how far they differ."""
+        """Returns the least of the engine's counts of one short text, or None if it gives none.
+
+        It also sets `jitter`, the tokens by which counts of the same text differ. Where they do
+        differ, it counts more often.
+        """
         counts = [await count(_BASE)]
         if counts[0]:
             counts += [await count(_BASE) for _ in range(2)]
@@ -132,7 +137,7 @@ class PromptBuilder:
         self._padding_cost = max(1, round((padded - base) / _PADDING_MEASURED))
 
     async def look_for_jitter(self) -> int:
-        """Counts the base text many times, and returns the first difference that it meets, or 0.
+        """Counts one short text many times, and returns how far the first odd count is off, or 0.
 
         Counts of one text differ where replicas have different templates.
         """
@@ -142,9 +147,10 @@ class PromptBuilder:
         return 0
 
     async def _counts_in_jitter(self, by_engine: _EngineCount, text: str) -> list[int]:
-        """Counts a text until both ends of the jitter have shown, and returns all the counts.
+        """Has a text counted repeatedly, where a gateway adds a varying amount. Returns the counts.
 
-        The least is the text's own.
+        After a few, it stops once they span most of `jitter`, the known range of that amount. The
+        least count is then taken for the text's own.
         """
         counts: list[int] = []
         for sent in range(1, _COUNTS_TO_FIND_JITTER + 1):
@@ -175,10 +181,10 @@ class PromptBuilder:
 
     @contextmanager
     def screening(self, *, always: bool) -> Iterator[None]:
-        """Sets, while it lasts, whether each canary is screened even if that takes a request.
+        """Sets, while it lasts, whether each new canary's tokens are counted before it is used.
 
-        It does where a tokenizer splits some words. Without `always`, short prompts may then be a
-        little longer than planned.
+        Where a tokenizer splits some words, that takes a request for each canary. Without `always`
+        those are saved, and short prompts may be a little longer than planned.
         """
         before = self._always_screens
         self._always_screens = always
@@ -192,7 +198,10 @@ class PromptBuilder:
         return self.splits_words and not self._always_screens
 
     def slack(self, call: Call) -> int:
-        """Returns the most tokens that a call's unscreened canaries may add to its length."""
+        """Returns the most tokens by which a call may be longer than planned.
+
+        That comes from canaries whose tokens were never counted, since their words may be split.
+        """
         unscreened = self._unscreened.intersection(call.canaries)
         if not unscreened:
             return 0
@@ -202,7 +211,10 @@ class PromptBuilder:
         return sum(len(word) * times * text.count(word) for word in words for text, times in pieces)
 
     async def canary(self) -> str:
-        """Returns a new canary. Its cost in tokens is known, unless `screening` has waived that."""
+        """Returns a new canary. Its cost in tokens is known, unless `screening` has waived that.
+
+        Canaries are counted ahead by the engine. If none is left, this sends a request for more.
+        """
         if self._goes_unscreened:
             canary = canaries.draw()
             self._unscreened.add(canary)
@@ -217,7 +229,7 @@ class PromptBuilder:
     def words(self, count: int, but: str = "") -> list[str]:
         """Returns random words that are not in `but`, to make a line new to every cache.
 
-        They are known to be one token each, if enough have been screened.
+        They are known to be one token each, if the engine has counted enough words to choose from.
         """
         avoided = set(but.split())
         known = self.whole_words if len(self.whole_words - avoided) >= 2 * count else canaries.WORDS
@@ -225,7 +237,11 @@ class PromptBuilder:
         return [word for word in drawn if word not in avoided][:count]
 
     async def labels(self, count: int, but: str = "") -> list[str]:
-        """Returns words for markers. They are screened first, so that each is one token."""
+        """Returns `count` random words that are not in `but`, for a prompt to state and ask for.
+
+        It first has the engine count more words, if too few are known to be one token each. That is
+        left out where counts of one text vary (`jitter`), since they would show nothing.
+        """
         async with self._screening:
             for _ in range(_MOST_SCREENINGS):
                 if self.jitter or len(self.whole_words) >= 2 * count + len(but.split()):
@@ -246,16 +262,20 @@ class PromptBuilder:
         return phrases.NONCE.format(number=10**7 + secrets.randbelow(9 * 10**7))
 
     async def stock(self, count: int) -> None:
-        """Screens canaries ahead, until so many are ready.
+        """Has the engine count canaries' tokens ahead, until `count` canaries are ready for use.
 
-        Tenants that queue for a screening do not arrive together.
+        Requests that are meant to arrive together would otherwise queue for those counts.
         """
         async with self._screening:
             while len(self._ready) < count and not self._goes_unscreened:
                 await self._screen_more_canaries()
 
     async def _screen_more_canaries(self) -> None:
-        """Makes more canaries ready: many with one request, or just one where words are split."""
+        """Draws canaries, has the engine count their words, and adds them to those that are ready.
+
+        One request serves many canaries. Once a word has proved to be several tokens, each canary
+        is counted alone, and its extra tokens are noted. Where counts vary, nothing is counted.
+        """
         drawn, unknown = self._draw_for_a_screening()
         extra = await self._screen(unknown) if unknown and not self.jitter else 0
         if extra and not self.splits_words:
@@ -282,7 +302,11 @@ class PromptBuilder:
         return drawn, unknown
 
     async def _screen(self, words: list[str]) -> int:
-        """Has these words counted, and returns the tokens that they cost beyond one each."""
+        """Has these words counted, and returns the tokens that they cost beyond one each.
+
+        If that is 0, they are remembered as one token each. Until some word has proved to be split,
+        a count that is off is taken again, and the one nearest to the expected is believed.
+        """
         # Reversed, so that this request holds no part of the canary.
         text = " ".join([_BASE, *reversed(words)])
         whole = self._base_tokens + len(words)
@@ -306,10 +330,11 @@ class PromptBuilder:
             return self._costs[line]
 
     async def _measure(self, line: str) -> float:
-        """Returns how the count grows with each line.
+        """Returns the tokens of one copy of a line, from counts of texts with several copies.
 
-        Each try has another number of lines, so two that agree were not both padded. If none agree,
-        the lowest is taken, since padding only adds.
+        A gateway may pad some requests. Each try has another number of lines, so two that agree
+        were not both padded. If none agree, the lowest is taken, since padding only adds. Where
+        counts are known to vary (`jitter`), one long text is counted repeatedly instead.
         """
         if self.jitter:
             times = TOKENS_MEASURED_IN_JITTER // self.estimate(line)
@@ -324,9 +349,10 @@ class PromptBuilder:
         return min(costs)
 
     async def measure_in_jitter(self) -> None:
-        """Sets the cost of a canary's line, and the overhead, where counts vary.
+        """Sets the tokens of a canary's line, and of the template and question, where counts vary.
 
-        No word can be screened, so each is taken as one token. Lengths are then lower bounds.
+        Such counts cannot show whether a word is split, so each is taken as one token. Lengths are
+        then lower bounds.
         """
         plain = " ".join([phrases.PLAIN_WORD] * canaries.LENGTH)
         self.line = await self.cost(self.book.sentence(plain))
@@ -337,7 +363,11 @@ class PromptBuilder:
         return self._extra.get(canary, 0)
 
     async def question(self, canary: str, layout: Layout) -> tuple[str, int]:
-        """Returns the question for this layout, and its cost together with the template's."""
+        """Returns the question that asks for the canary, and its tokens with the chat template's.
+
+        The `QUOTING` layouts quote the canary in the question, and "leading" has the answer begin
+        with it. The others ask the open question, which does not give the canary away.
+        """
         if layout == "leading":
             asked = self.book.leading_question(canary)
             longer = self.estimate(asked) - self.estimate(self.wording.format(canary=canary))
@@ -356,7 +386,12 @@ class PromptBuilder:
         return self.book.lines(canary, count, padding), count * line + padding * self._padding_cost
 
     async def prompt(self, tokens: int, layout: Layout = "quoted", canary: str = "") -> Call:
-        """Returns one user message of this length, with a new canary unless one is given."""
+        """Returns one user message of this length, with a new canary unless one is given.
+
+        `layout` says where the canary's lines stand: before lines of digits (`DENSE`), in one third
+        of the filler (`PLACES`), or throughout. In the last case a long prompt has filler between
+        them, since filters refuse many equal lines, unless the layout is "planted".
+        """
         canary = canary or await self.canary()
         question, fixed = await self.question(canary, layout)
         if layout in DENSE:
@@ -373,7 +408,10 @@ class PromptBuilder:
         return Call((message,), (canary,), max(tokens, fixed + filled), layout, self.open_question)
 
     async def with_shared_text(self, tokens: int, layout: Layout, shared_text: SharedText) -> Call:
-        """Returns a prompt that opens with a shared text. In the layout "start" it ends with it."""
+        """Returns a prompt of a text that other prompts share, and a few lines with a new canary.
+
+        The shared text comes first, or in the layout "start" just before the question.
+        """
         canary = await self.canary()
         question, fixed = await self.question(canary, layout)
         # The border moves through every offset in a page. It takes no account of the canary's
@@ -387,7 +425,7 @@ class PromptBuilder:
         return Call((message,), (canary,), length, layout, self.open_question, repeat=True)
 
     async def text_of(self, shared_text: SharedText, tokens: int) -> tuple[tuple[Piece, ...], int]:
-        """Returns a shared text's nonce and as much filler as fits in `tokens`, with their cost."""
+        """Returns a shared text's random first line, filler up to `tokens`, and their cost."""
         line_cost = await self.cost(SAMPLE_LINE)
         nonce_cost = await self.cost(phrases.SAMPLE_NONCE)
         lines = max(1, (tokens - nonce_cost) // line_cost)
@@ -410,7 +448,10 @@ class PromptBuilder:
         return phrases.dense_lines(count)
 
     async def _before_dense_lines(self, canary: str, tokens: int) -> tuple[tuple[Piece, ...], int]:
-        """Returns the canary's lines, no more than a control has, then digits; and their cost."""
+        """Returns a few lines with the canary, then lines of digits up to `tokens`, and their cost.
+
+        Digits take one character a token, so they pass a limit on characters that stops prose.
+        """
         line_cost = await self.cost(phrases.DENSE_LINE)
         sentence = self.line + self.extra(canary)
         share = min(tokens // 3, (CONTROL_LINES - 2) * sentence)

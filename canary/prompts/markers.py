@@ -26,9 +26,11 @@ _OWN_MARKERS = (2, 3, 4)  # one is drawn, for a prompt that is otherwise shared,
 
 
 def lost_markers(labels: Sequence[str], text: str) -> tuple[int, ...]:
-    """Returns the numbers, from 0, of the markers whose words the text lacks.
+    """Returns the positions, from 0, of the `labels` that an answer's `text` lacks.
 
-    After a gap a model renumbers or reorders its list, so only the words count.
+    A label is the word or the canary that one line of the prompt stated. A canary counts as given
+    if `WORDS_FOR_A_HIT` of its words are. After a gap a model renumbers or reorders its list, so
+    only the words count.
     """
     said = set(words_of(text))
     lost = []
@@ -85,7 +87,11 @@ class MarkerPrompts:
         return costs.fixed + costs.of_markers(count, count - 1 + canaries.LENGTH)
 
     async def prompt(self, tokens: int, most: int, layout: Layout = "markers") -> Call:
-        """Returns a prompt of this length, with as many markers as fit, up to `most`."""
+        """Returns a prompt of this length, with as many markers as fit, up to `most`.
+
+        A marker is a line that states a word, and the question asks for all those words. The first
+        marker states a canary instead, and in the layout "canary-markers" each does.
+        """
         count = await self._count_that_fits(tokens, most, layout)
         if layout == "canary-markers":
             own = [await self._prompts.canary() for _ in range(count)]
@@ -99,7 +105,12 @@ class MarkerPrompts:
     async def with_shared_text(
         self, tokens: int, most: int, layout: Layout, shared_text: SharedText, *, is_an_ending: bool
     ) -> Call:
-        """Returns a prompt that opens or ends as all others of this shared text and length do."""
+        """Returns a prompt that opens or ends as all others of this shared text and length do.
+
+        With `is_an_ending` the shared markers come last, and otherwise first. There are up to
+        `most` markers, and a few are this prompt's own: one of those is a canary in the layout
+        "markers", and else all are. They can make the prompt a little longer than `tokens`.
+        """
         prompts = self._prompts
         opening = [] if is_an_ending else [shared_text.nonce]
         opening_cost = 0 if is_an_ending else await prompts.cost(phrases.SAMPLE_NONCE)
@@ -118,7 +129,10 @@ class MarkerPrompts:
         return call.but(repeat=True)
 
     async def planted(self, tokens: int, count: int) -> Call:
-        """Returns a prompt that says its markers over and over, so any stretch of it holds some."""
+        """Returns a prompt that repeats `count` lines, each with a new canary, up to `tokens`.
+
+        It is for filling the KV cache: any stretch of it holds some of those canaries.
+        """
         prompts = self._prompts
         costs = await self._costs()
         own = [await prompts.canary() for _ in range(count)]
@@ -148,10 +162,11 @@ class MarkerPrompts:
         layout: Layout,
         opening: Sequence[str] = (),
     ) -> Call:
-        """Returns a prompt of these markers, with as much filler between them as makes up `tokens`.
+        """Returns a prompt with a line for each label, and filler between them to make up `tokens`.
 
-        `own` are those of the labels that are canaries. `other_tokens` is the cost of the `opening`
-        lines, and of any words that the tokenizer splits.
+        The `labels` are the words that its question asks for, and `own` are those that are
+        canaries. `other_tokens` is the cost of the `opening` lines, and of any words that the
+        tokenizer splits.
         """
         prompts = self._prompts
         costs = await self._costs()

@@ -68,7 +68,11 @@ class Phrasebook:
         return f"{question}\n", f"{question} Answer: The {self.subject} is\n"
 
     def next_question(self, turn: int, wording: int) -> str:
-        """Returns an open question for a later turn. Each is put differently, as a person would."""
+        """Returns a question for a later turn, which asks for the canary without quoting it.
+
+        Each is put differently, as a person would. `wording` is an index into `open_questions`, and
+        decides whether the answer is begun for the model.
+        """
         opening = _LATER_QUESTIONS[turn % len(_LATER_QUESTIONS)]
         cue = self.open_questions[wording].partition("?")[2]
         return f"{opening} the {self.subject}?{cue}"

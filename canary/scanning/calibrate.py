@@ -42,6 +42,7 @@ class Calibrate(Procedure):
         return False
 
     def estimate(self, cost: Cost) -> None:
+        """Fills in a fixed number of short requests, and a worst case that allows for thinking."""
         cost.send(_USUAL_REQUESTS)
         thinking = 4 * min(cost.engine_size.context, _LONG_THINKING)
         cost.worst_case = _MOST_REQUESTS * SHORT_REQUEST + thinking

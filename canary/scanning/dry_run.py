@@ -173,7 +173,11 @@ class DryRun(Lab):
 
     @property
     def longest_list(self) -> int:
-        """The longest prompt that leaves room for a list, passes any gate, and does not fade."""
+        """The longest prompt in which the model can be asked to list its markers.
+
+        It must leave room for the answer, pass any gateway's limit on prose (`gate`), and stay
+        under the length at which this model was seen to list badly.
+        """
         listing = self._history.listing if self._history else None
         fits = self.engine_size.context - answer_tokens_for(self.markers)
         caps = (self.gate, listing.longest if listing else None)
@@ -257,6 +261,7 @@ class DryRun(Lab):
     def appraise(
         self, seen: Observation, by: Appraiser, among: Sequence[Observation] = (), text: str = ""
     ) -> None:
+        """Notes that the function `by` is to examine this answer, without calling it."""
         seen.notes = Counter()  # as on a sound engine, whatever is asked of them is 0
         self.actions.append(Appraise(seen, by, among, text))
 

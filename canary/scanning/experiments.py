@@ -24,7 +24,12 @@ _ROUNDS_FOR_PROOF = 16  # of a check's `trials_for_proof`; it bounds the faulty 
 
 
 async def seek_proof(session: Session, check: FullCheck, experiment: Experiment) -> None:
-    """Tries to turn a decided experiment's symptom into another request's canary."""
+    """Tries to turn a decided experiment's symptom into proof: another request's canary.
+
+    While its fault lacks proof, it repeats the trials, if the check asks for that. It then tries
+    with the KV cache full of canaries, if answers lacked markers. Last, it tries to show a leak
+    within one account between two.
+    """
     if check.trials_for_proof:
         for _ in range(_ROUNDS_FOR_PROOF):
             if not _has_a_fault(session, experiment) or session.proven:
@@ -52,7 +57,11 @@ async def run_check(session: Session, check: FullCheck, prove: ProofSeeker = see
 
 
 async def _make_experiments(session: Session, check: FullCheck, prove: ProofSeeker) -> None:
-    """Admits and decides each of a check's experiments in turn, unless the budget leaves it out."""
+    """Declares each of a check's experiments in turn, and sends requests until it is decided.
+
+    The whole check is skipped if the budget is better kept for other steps. A fault or a proven
+    leak may end it early.
+    """
     if check.may_be_left_out and await _is_left_out(session, check):
         session.skip(OVER_BUDGET)
         return
@@ -78,7 +87,8 @@ def _ends_the_check(session: Session, check: FullCheck, result: Result) -> bool:
 async def _is_left_out(session: Session, check: FullCheck) -> bool:
     """Returns whether to leave the budget to later steps, since this check cannot be finished.
 
-    A run that has nothing else spends what it has.
+    Only a check of short prompts is left out, and never in a retest. A run that has nothing else,
+    neither a later step that needs tokens nor a result so far, spends what it has.
     """
     cost = await likely_cost(session, check)
     if not cost.tokens or cost.tokens <= session.remaining - session.set_aside:
@@ -90,7 +100,10 @@ async def _is_left_out(session: Session, check: FullCheck) -> bool:
 
 
 async def _send_a_shared_round(session: Session, check: FullCheck) -> None:
-    """Sends the round that serves several experiments, unless a resumed run has begun them."""
+    """Sends one batch of traffic for all of a check's experiments, if the check has such a batch.
+
+    It sends nothing if a resumed run has begun this step, or the first experiment cannot be made.
+    """
     is_new = all(each.step != session.step for each in session.history.experiments.values())
     cases = check.cases_of_one_round(session)
     if is_new and cases and await admit(session, cases[0]):
@@ -98,7 +111,11 @@ async def _send_a_shared_round(session: Session, check: FullCheck) -> None:
 
 
 async def admit(session: Session, check: FullCheck) -> Experiment | None:
-    """Declares a check's experiment. Returns None if it turns out that it cannot be made."""
+    """Declares a check's experiment. Returns None if it turns out that it cannot be made.
+
+    The cause is then recorded. Finding that out may take requests, and may raise the number of
+    trials that the check plans, in which case the experiment is recorded again.
+    """
     session.begin_experiment()
     experiment = session.declare_check(check)
     session.was_skipped = any(s.experiment == experiment.id for s in session.history.skipped)
@@ -136,7 +153,10 @@ async def decide(
 
 
 def _as_required(why: WhyUntested) -> Reason | Untested:
-    """Returns the same cause with a remedy, since a retest cannot pass without its experiment."""
+    """Returns why an experiment cannot be made, with a remedy added if it has none.
+
+    A retest cannot pass without its experiment, so the user must be told what to do.
+    """
     remedy = "Verify with the keys and options that found the fault."
     if isinstance(why, Untested):
         return why._replace(remedy=why.remedy or remedy)
@@ -144,9 +164,10 @@ def _as_required(why: WhyUntested) -> Reason | Untested:
 
 
 def _keep_to_a_cap(session: Session, result: Result) -> None:
-    """Records the cap on requests at once that this result met, so that later crowds keep to it.
+    """Records a limit on concurrent requests, if this experiment was the first to meet one.
 
-    A retest does not, since it must press for its overlap.
+    Later checks then send no more at once. A retest records none, since it must try for as many at
+    once as brought the fault about.
     """
     cap = None if isinstance(result, Failed) else result.cap
     if cap and not session.history.most_at_once and not session.history.start.retest:

@@ -109,7 +109,10 @@ def _lacks_only_names(seen: Sequence[Survey]) -> bool:
 
 
 def _why_some_are_unseen(seen: Sequence[Survey], replicas: int, options: Options) -> str | None:
-    """Returns why there may be more replicas than were seen, if some were and there may be."""
+    """Returns why there may be more replicas than the `replicas` that were seen, or None.
+
+    It is None also if none was seen at all.
+    """
     if not replicas:
         return None
     if any(each.was_cut_short for each in seen):
@@ -141,6 +144,7 @@ def _check_all(url: str, found: Discovery, given: int | None, stated: int) -> li
 
 
 def _check(url: str, node: Node) -> NodeCheck:
+    """Returns a node's limits, with whether it is safe and why."""
     status, reason = _status_of(node)
     return NodeCheck(
         url=url,

@@ -99,7 +99,12 @@ async def execute(
 
 
 async def _run_steps(session: Session, plan: Plan, supervisor: Supervisor) -> None:
-    """Runs the probe's steps in order, until they are done or a fault has shown."""
+    """Runs the probe's steps in order, until they are done or a fault has shown.
+
+    After the last step of long prompts, it decides every length that was met, and looks for a safe
+    length under any fault. At the end it follows up reopened experiments, and sends a few plain
+    requests. A proven leak ends it without an error.
+    """
     steps, costs = plan.probe.steps, plan.usual
     finished = _finished_earlier(session, plan)
     last_long = max(at for at, is_short in enumerate(costs.are_short, 1) if not is_short)
@@ -182,7 +187,10 @@ def _is_undecided(session: Session, step: int) -> bool:
 
 
 async def _find_safe_length(session: Session) -> None:
-    """Searches for the safe length after a fault, once. `verify` has no need of it."""
+    """After a fault, searches once for a length under which prompts are sound.
+
+    `verify` has no need of it, and --skip may name it. A proven leak does not stop this search.
+    """
     is_wanted = not session.history.start.retest and not any(
         map(is_the_safe_length, session.options.skip)
     )

@@ -23,7 +23,11 @@ _PartsAndConditions = tuple[Names, Names]
 
 
 async def ask_to_quote(session: Session, since: int) -> None:
-    """Tests each shape under which the requests after number `since` got wrong answers."""
+    """Tests each shape under which the requests after number `since` got wrong answers.
+
+    A shape is a request's parts and fields, apart from their text. Each gets requests to repeat a
+    quoted canary, which any model can do, so a miss there points to the engine.
+    """
     if session.dialect.op != GENERATE or not session.history.calibration:
         return
     known_conditions = Conditions.of(session)
@@ -48,7 +52,10 @@ async def _decide_the_simplest(
 
 
 def _shapes_that_missed(session: Session, since: int, known_conditions: Conditions) -> list[Shape]:
-    """Returns the untested shapes that got wrong answers after that request, the simplest first."""
+    """Returns the untested shapes that got wrong answers after request `since`, simplest first.
+
+    A shape is a request's parts and fields, apart from their text.
+    """
     shapes = [
         shape
         for key, answers in _wrong_answers(session, since, known_conditions).items()
@@ -78,7 +85,11 @@ def _wrong_answers(
 def _shape_to_test(
     key: _PartsAndConditions, answers: list[Observation], known_conditions: Conditions
 ) -> Shape | None:
-    """Returns the shape of these wrong answers, or None if they are too few or it is plain."""
+    """Returns the shape of these wrong answers, or None if they are too few or it is plain.
+
+    `key` has their requests' kinds of message part, and their conditions, such as "sampled". If
+    none of them was streamed, that becomes part of the shape.
+    """
     parts, conditions = key
     # Generated traffic sends each condition by itself just once.
     if len(answers) < _MISSES_TO_ASK and len(conditions) != 1:
@@ -97,7 +108,11 @@ def _one_feature_each(shapes: list[Shape], known_conditions: Conditions) -> list
 
 
 def _is_wrong(seen: Observation) -> bool:
-    """Returns whether it was asked for its words, and gave none with no good reason."""
+    """Returns whether an answer lacks the canary that it was asked for, with no good reason.
+
+    JSON or a tool's call that was asked for is a good reason. An answer with several of its markers
+    was plainly read, so it is not wrong here.
+    """
     request = seen.request
     if seen.response.timed_out:
         return False  # a request that hangs is not sent again
@@ -110,9 +125,10 @@ def _is_wrong(seen: Observation) -> bool:
 def _parts_and_conditions(
     request: Request, known_conditions: Conditions
 ) -> _PartsAndConditions | None:
-    """Returns as much of a request's shape as leaves a model free to quote.
+    """Returns a request's kinds of message part and its conditions, to ask for a quote with.
 
-    It is None for a request that is not generated, and does not end in a user's message.
+    A generated request gives only those conditions that leave the answer free text. Any other gives
+    its parts before the last, or None if that last is not a user's message.
     """
     if request.conditions:
         known = (name for name in request.conditions if name in known_conditions)

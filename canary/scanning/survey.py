@@ -86,7 +86,11 @@ class _Looks:
 async def _look_again(
     endpoint: Endpoint, options: Options, first: Discovery, looks: _Looks
 ) -> bool:
-    """Adds looks until enough in a row show nothing new. Returns False if one of them fails."""
+    """Fetches a URL's limits again and again into `looks`, until enough in a row show nothing new.
+
+    A balancer may send each to another replica. `first` says which routes to ask. Returns False if
+    a fetch fails, or is throttled so that it lacks a route.
+    """
     for _ in range(_MOST_LOOKS // _AT_ONCE):
         assumed = max(_FEWEST_ASSUMED, options.replicas, len(looks.distinct) + 1)
         if looks.since_news >= stats.trials_to_see(1 / assumed, _UNSEEN):

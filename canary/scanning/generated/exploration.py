@@ -61,7 +61,12 @@ class Exploration:
         self.found: list[Row] = []  # the conditions of each fault
 
     async def open(self, strength: int, *, with_bulk: bool) -> Space:
-        """Returns the space of the conditions that the API takes. A new one is tried by itself."""
+        """Finds which conditions the API accepts, and returns the space of their combinations.
+
+        A condition is one trait of a request or of the traffic around it. `strength` is 2 for
+        pairs, which leaves out rare fields, or 3 for triples. `with_bulk` allows the costly
+        conditions, such as long prompts. "after-an-error" stays only if some request was refused.
+        """
         known_conditions = self.known_conditions
         answered = _parts_answered(self._session)
         taken: list[str] = []
@@ -80,9 +85,10 @@ class Exploration:
     async def _can_be_drawn(
         self, condition: Condition, answered: set[str], *, with_bulk: bool
     ) -> bool:
-        """Returns whether rows may have this condition, after a try if the API may not take it.
+        """Returns whether generated requests may have this condition. It may send one to find out.
 
-        `answered` are the kinds of part that the API is known to take.
+        `answered` are the kinds of message part that the API is known to take. `with_bulk` allows
+        the costly conditions, such as long prompts. `FIRST` is only for follow-ups.
         """
         if condition.name == FIRST:
             return False
@@ -94,7 +100,12 @@ class Exploration:
         return condition.about != "request" or is_known or await self._is_taken(condition)
 
     async def _is_taken(self, condition: Condition) -> bool:
-        """Sends a request with this condition alone, and returns whether rows may have it."""
+        """Sends a request with this condition alone, and returns whether later ones may have it.
+
+        They may not if it hangs, is refused, locks other tenants out, or is invalid on purpose. It
+        is not sent if another value of its field has hung, or if it is invalid and a lockout is
+        known.
+        """
         name = condition.name
         if condition.factor in self._hanging:
             return False
@@ -118,7 +129,8 @@ class Exploration:
     def _note_refusal(self, condition: Condition, row: Row, refusal: Observation) -> None:
         """Notes a refused condition for the report, and as a way to bring about "after-an-error".
 
-        For that, one which is meant to fail is preferred.
+        That condition needs a request that is sure to be refused. One that is invalid on purpose is
+        preferred, and is left out of the report. None is chosen once a lockout is known.
         """
         is_meant_to_fail = _is_meant_to_fail(condition)
         may_be_repeated = refusal.is_rejected and not self._session.bystanders.found_a_lock
@@ -128,9 +140,10 @@ class Exploration:
             self._refused.append(f"{condition.name} ({said(refusal.response)})")
 
     async def _refusal_of(self, row: Row, first: Observation | None = None) -> Observation | None:
-        """Sends a row, unless `first` is its answer, and returns the error if it is turned down.
+        """Sends a test case (`row`), and returns the observation of its HTTP error, or None.
 
-        Some engines turn a feature down with a 500, which must then come twice.
+        `first` is its answer, if it has been sent already. Some engines turn a feature down with a
+        500, which must then come twice.
         """
         seen = first or await self._send(row)
         if _is_turned_down(seen) and not seen.is_rejected and not seen.request.retry:
@@ -138,9 +151,10 @@ class Exploration:
         return seen if _is_turned_down(seen) else None
 
     def can_afford(self, row: Row, *, is_open_ended: bool = False) -> bool:
-        """Returns whether the budget pays for this row, and for following up what it shows.
+        """Returns whether the budget pays for this test case, and for following up what it shows.
 
-        Traffic that goes on until the budget ends must keep some back for a late lead.
+        Traffic that `is_open_ended` goes on until the budget ends, so it must keep more back, for a
+        wrong answer that comes late.
         """
         session = self._session
         wanted = _ROWS_IN_RESERVE * (row.cost(session.engine_size) + session.history.surcharge)
@@ -150,7 +164,12 @@ class Exploration:
         return session.remaining - session.set_aside >= wanted
 
     async def try_out(self, row: Row) -> None:
-        """Sends the next row, notes what it covered, and follows up whatever went wrong."""
+        """Sends one test case (`row`), notes what it covered, and follows up whatever went wrong.
+
+        A fault that the judge has found comes first, then a refusal, and then an error or a wrong
+        answer. The judge is asked only as the run grows, or after another request's words were
+        seen.
+        """
         session = self._session
         self._rows += 1
         row = self._without_banned(row)
@@ -187,7 +206,11 @@ class Exploration:
     async def _follow_leads(
         self, row: Row, own: Observation, others: list[Observation], shows: Shows
     ) -> None:
-        """Follows up the row's own answer if it `shows` a symptom, and then a wrong one near it."""
+        """Retests a test case whose answer `shows` a symptom, and notes any confirmed fault.
+
+        `own` is the answer to its main request, and `others` are those to the traffic around it.
+        The first wrong one among those is retested too, as a test case of its own.
+        """
         if shows(own):
             self._note_fault(await self._leads.follow(row, shows, self._rows))
         wrong = next(filter(self._is_a_wrong_answer, others), None)
@@ -196,7 +219,7 @@ class Exploration:
             self._note_fault(await self._leads.follow(victim, lacks_its_words, self._rows))
 
     def _is_a_wrong_answer(self, seen: Observation) -> bool:
-        """Returns whether a request around a row's own was asked for its canary, and lacks it."""
+        """Returns whether an answer to the traffic around a test case wrongly lacks its canary."""
         was_asked = seen.request.expects == "anything" and not seen.request.hang_up
         return bool(was_asked and lacks_its_words(seen) and self._was_free_text(seen))
 
@@ -211,9 +234,10 @@ class Exploration:
         return not (seen.is_rightly_structured or (may_be_bound and seen.response.is_structured))
 
     def _row_of_a_neighbour(self, neighbour: Observation, row: Row, own: Observation) -> Row:
-        """Returns a row whose own request is placed as this neighbour of `own` was.
+        """Returns a test case that puts its main request in the place that `neighbour` had.
 
-        Unless the neighbour ended alone before it, requests like `own` join the new row's.
+        `neighbour` was part of the traffic around `own`, the main request of `row`. Unless it ran
+        alone and ended before `own` began, the new request goes first, and ones like `own` join it.
         """
         known_conditions = self.known_conditions
         conditions = neighbour.request.conditions
@@ -237,9 +261,9 @@ class Exploration:
         return found
 
     async def _send(self, row: Row, *, may_hang: bool = False) -> Observation:
-        """Sends a row, and returns its own request's observation.
+        """Sends a test case (`row`), and returns the observation of its main request.
 
-        Unless it `may_hang`, a row that hangs is sent once more, and a second hang halts the run.
+        Unless it `may_hang`, one that hangs is sent once more, and a second hang halts the run.
         """
         self._recent.append((len(self._session.history.requests) + 1, row))
         for _ in range(2):
@@ -249,9 +273,9 @@ class Exploration:
         raise self._halt_for("twice, no answer came to", row)
 
     async def _send_once(self, row: Row) -> tuple[Observation, bool]:
-        """Sends a row, and returns its own observation and whether any of its requests hung.
+        """Sends a test case. Returns its main request's observation, and whether any request hung.
 
-        If the engine then stops answering, it raises a Halt that names the row.
+        If the engine then stops answering, it raises a Halt that names the test case.
         """
         session = self._session
         begun = len(session.seen)
@@ -276,7 +300,7 @@ class Exploration:
         return False
 
     def _halt_for(self, what: str, row: Row) -> Halt:
-        """Returns a Halt that names this row as a lead."""
+        """Returns a Halt that says `what` happened with this test case, and how to repeat it."""
         return Halt(
             f"{what} {row}",
             f"That is a lead: read the engine's log. --seed {self._seed} repeats the traffic.",
@@ -304,7 +328,10 @@ class Exploration:
         return True
 
     async def _smallest_refused(self, row: Row, refusal: Observation) -> tuple[Row, Observation]:
-        """Returns the row, less each condition that its refusal does not need, and that refusal."""
+        """Drops each condition of a refused test case without which it is still refused.
+
+        Each try is a request. Returns what is left of the test case, and its refusal.
+        """
         known_conditions = self.known_conditions
         for name in row.conditions:
             fewer = row.but(known_conditions, known_conditions.without(row.conditions, [name]))
@@ -313,9 +340,10 @@ class Exploration:
         return row, refusal
 
     async def explain_monitor_findings(self) -> bool:
-        """Finds the conditions behind any finding that names a generated request.
+        """Finds the conditions behind a fault that the judge has seen in this step's requests.
 
-        Returns whether there was such a finding.
+        Such a fault, a leak for example, shows without an experiment of its own. It takes the
+        earliest, and sends requests to narrow it down. Returns whether there was one.
         """
         self._judged_at = len(self._session.history.requests)
         if not (named := self._unexplained()):
@@ -324,7 +352,10 @@ class Exploration:
         return True
 
     def _unexplained(self) -> tuple[int, ...]:
-        """Returns the requests that a fault names, and that are still of this step's experiment."""
+        """Returns the ids of the faulty requests that no narrower experiment accounts for yet.
+
+        They still belong to the one experiment that holds all of this step's traffic.
+        """
         history = self._session.history
         named = {request for fault in self._session.judge.faults for request in fault.requests}
         return tuple(
@@ -335,9 +366,10 @@ class Exploration:
         )
 
     def _causes_of(self, request: int) -> list[Row]:
-        """Returns the rows that may have caused this request's fault, the likeliest first.
+        """Returns the test cases that may have caused this request's fault, the likeliest first.
 
-        The first is its own, with what chance added to it. The others add what went before it.
+        The first is the one that sent it, with any condition that its length met by chance. The
+        others add the traffic of the test cases just before, which may still have had an effect.
         """
         known_conditions = self.known_conditions
         sent = [row for first, row in self._recent if first <= request] or [self._recent[0][1]]
@@ -355,7 +387,7 @@ class Exploration:
         return causes
 
     def _met_by_chance(self, request: int) -> list[str]:
-        """Returns the condition on the end of a page that this request's length met, if any."""
+        """Returns the condition met if this prompt ended at a KV page's end, or a token past."""
         counted = self._session.run.observations[request].response.prompt_tokens
         name = _PAGE_CONDITIONS.get(counted % PAGE) if counted else None
         return [name] if name and name in self.known_conditions else []
@@ -370,7 +402,8 @@ class Exploration:
     def is_over(self) -> bool:
         """Whether a fault has ended the traffic.
 
-        With --keep-going, it goes on around each fault, unless a plain request meets it.
+        With --keep-going, it goes on and avoids each fault's conditions. It ends at
+        `_MOST_FINDINGS`, or at a fault that needs no condition and so cannot be avoided.
         """
         most = _MOST_FINDINGS if self._session.options.keep_going else 1
         return len(self.found) >= most or not all(row.conditions for row in self.found)
@@ -408,7 +441,11 @@ class Exploration:
         return tuple(sorted(left_out, key=lambda name: (name not in _HAVE_CRASHED, name)))
 
     def _common_to_unread_rows(self) -> str | None:
-        """Describes the conditions that all rows had whose controls got wrong answers too."""
+        """Describes what the test cases had in common whose controls got wrong answers too.
+
+        Those answers may be the model's own doing. Returns None if they are too few or share
+        nothing.
+        """
         unread = self._leads.like_their_controls
         if len(unread) < _FEWEST_TO_GENERALISE:
             return None
@@ -427,7 +464,10 @@ def _whose_needs_are_met(names: list[str], known_conditions: Conditions) -> list
 
 
 def _parts_answered(session: Session) -> set[str]:
-    """Returns the kinds of part that earlier steps sent, and never in vain."""
+    """Returns the kinds of message part, besides "user", whose requests were all answered.
+
+    A request on which we hung up does not count against its parts.
+    """
     answered: set[str] = set()
     turned_down: set[str] = set()
     for seen in session.run.observations.values():

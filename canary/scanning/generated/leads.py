@@ -65,7 +65,11 @@ class Leads:
         return Tally.of([shows(await self._sender.send(row, role=role))])
 
     async def follow(self, row: Row, shows: Shows, rows_so_far: int) -> Row | None:
-        """Follows up a row that showed a symptom. Returns the conditions of a fault, if any."""
+        """Retests a test case (`row`) that showed a symptom, to see whether it is a fault.
+
+        Returns it, cut down to the conditions that the fault needs, or else None. `shows` tells the
+        symptom from an answer. `rows_so_far` counts the test cases sent, and sets the effort.
+        """
         if await self._recurs(row, shows, rows_so_far):
             return await self._test(row, shows)
         # Its controls shared its length, so the length by itself may be at fault.
@@ -76,9 +80,11 @@ class Leads:
         return None
 
     async def _recurs(self, row: Row, shows: Shows, rows_so_far: int) -> bool:
-        """Reruns a row, and returns whether it shows the symptom more often than its controls.
+        """Reruns a test case, and returns whether it shows the symptom more than its controls do.
 
-        The rarer leads are, the more reruns each gets.
+        A control is the same text with no traffic around it. The rarer such symptoms have been in
+        `rows_so_far` test cases, the more reruns each gets. One that fails here is counted for the
+        report: in `like_their_controls` if its controls did about as badly, and else in `lone`.
         """
         session = self._session
         self._followed += 1
@@ -106,7 +112,11 @@ class Leads:
         return False
 
     async def _test(self, row: Row, shows: Shows) -> Row | None:
-        """Makes an experiment of a lead. If that fails, returns the conditions that it needs."""
+        """Has the judge decide a suspect test case, and returns None unless it fails.
+
+        If it fails, it is cut down to the conditions that the symptom needs. The smaller one is
+        returned if it fails too, and then accounts for the first failure. Otherwise `row` is.
+        """
         session = self._session
         if not (failure := await self._failure_of(row, shows)):
             return None
@@ -118,7 +128,10 @@ class Leads:
         return smaller
 
     async def _failure_of(self, row: Row, shows: Shows) -> list[Observation]:
-        """Runs a row as an experiment. If it fails, returns the trials that its findings name."""
+        """Runs a test case as an experiment, and returns the trials that its findings name.
+
+        The list is empty unless it fails with a finding that the user has not accepted.
+        """
         session = self._session
         unread = shows is is_an_error and await self._is_unread(row)
         check = Combination.of(row, self._sender, unread=unread)
@@ -136,7 +149,10 @@ class Leads:
         return [seen for seen in session.run.trials_of(experiment) if seen.id in named]
 
     async def _is_unread(self, row: Row) -> bool:
-        """Returns whether one of its conditions alone leaves the model no way to say its canary."""
+        """Returns whether one of a test case's conditions keeps the model from saying its canary.
+
+        It sends each condition of the request by itself to find out. "short-answer" always does.
+        """
         known_conditions = self._sender.known_conditions
         for name in known_conditions.of_the_request(row.conditions):
             alone = Row(known_conditions.ordered([name]))
@@ -154,10 +170,11 @@ class Leads:
         return True
 
     async def explain(self, rows: Sequence[Row], named: Callable[[], tuple[int, ...]]) -> Row:
-        """Makes an experiment of what a monitor has found in the requests that `named` gives.
+        """Finds the conditions behind a confirmed fault, and makes an experiment of them.
 
-        `rows` may each have been the cause, the likeliest first. Returns the conditions under which
-        the fault shows from here on.
+        `named` gives the ids of the faulty requests. `rows` are the test cases that may have caused
+        it, the likeliest first. Returns the smallest that shows the fault, which has no conditions
+        if the engine now shows it with any request.
         """
         session = self._session
         is_a_leak = any(holds_foreign_words(session.run.observations[n]) for n in named())
@@ -201,7 +218,7 @@ def _can_afford(session: Session, row: Row, times: int = _ROWS_IN_RESERVE) -> bo
 
 
 def _controls_after_a_rerun(trials: Tally) -> int:
-    """Returns how many controls to send: none until the lead recurs, and more once it often has."""
+    """Returns how many controls to send: none until the symptom recurs, more once it often has."""
     if trials.events >= stats.FEWEST_EVENTS:
         return _CONTROLS_A_RERUN
     return 1 if trials.events else 0
@@ -232,9 +249,10 @@ class _Shrinker:
         self._accepted: list[Row] = []  # each showed it, and is smaller than the one before
 
     async def smallest(self, rows: Sequence[Row]) -> Row:
-        """Returns the first of these rows that shows the symptom, cut down to what that needs.
+        """Returns the first of these test cases to show the symptom, cut down to what that needs.
 
-        If none shows it, it returns the first as it is.
+        If none shows it, it returns the first as it is. The rarer the symptom is, the more tries
+        each smaller one gets.
         """
         if (first := await self._accept_first_that_shows(rows)) is None:
             return rows[0]
@@ -264,9 +282,10 @@ class _Shrinker:
         return True
 
     async def _take_back_unconfirmed(self, tries: int) -> None:
-        """Undoes the last steps, until one shows twice the hits in three times the tries.
+        """Drops the smallest test cases that were accepted, until one passes a stricter test.
 
-        A step may have shown it only by chance, or through what came before it.
+        It must show the symptom twice as many times, in three times the tries. A smaller one may
+        have shown it only by chance, or through what came before it. The original is always kept.
         """
         hits = 2 * self._hits
         while len(self._accepted) > 1 and self._may_go_on(self._accepted[-1]):
@@ -275,7 +294,11 @@ class _Shrinker:
             self._accepted.pop()
 
     async def _tally(self, row: Row, most_tries: int, enough_hits: int) -> Tally:
-        """Sends a row until it has had enough hits or tries, and counts them."""
+        """Sends a test case until it shows the symptom `enough_hits` times, and tallies that.
+
+        It also stops at `most_tries`, or when the budget is short. A few plain requests go first
+        where the traffic of an earlier try could still bring the symptom about.
+        """
         if self._could_gain_from_earlier_traffic(row):
             for _ in range(_TO_FORGET):
                 await self._sender.send(Row(), role="trial")
@@ -288,7 +311,10 @@ class _Shrinker:
         return tally
 
     def _could_gain_from_earlier_traffic(self, row: Row) -> bool:
-        """Returns whether it may lack traffic that was just sent, and that the engine recalls."""
+        """Returns whether this test case could show the symptom only through earlier ones' traffic.
+
+        That is so for the first, and for one that lacks or changes traffic of the last accepted.
+        """
         if not self._accepted:
             return True
         earlier = self._accepted[-1]

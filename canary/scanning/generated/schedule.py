@@ -38,7 +38,11 @@ _QUEUES_AFTER_TRAFFIC = ("after-a-flood", "after-an-overlong")
 
 
 def can_be_sent(name: str, lab: Lab) -> bool:
-    """Returns whether this bulky condition can be brought about on the engine."""
+    """Returns whether this costly condition, such as a long prompt, is possible on the engine.
+
+    "after-an-overlong" needs a length that is refused. All others but "in-a-throng", which is many
+    short requests at once, need an engine that reads prompts of some length.
+    """
     if name == "after-an-overlong":
         return bool(lab.refused_lengths)
     return name == "in-a-throng" or lab.engine_size.edge > 2 * _SHORTEST_MEDIUM
@@ -66,7 +70,10 @@ class Schedule:
         return self._rows(SHORT, self._arrays([strength]))
 
     def endless(self) -> dict[str, Iterator[Row]]:
-        """Returns the rows of each queue, by its name. None of them ever ends."""
+        """Returns endless queues of test cases: `SHORT`, and one for each costly condition.
+
+        Each first covers the combinations of conditions, and then draws them at random.
+        """
         queues = {SHORT: self._rows(SHORT, chain(self._arrays([2, 3]), self._swarm(SHORT)))}
         for name in _SHARES:
             if name in self._space.names:
@@ -74,7 +81,10 @@ class Schedule:
         return queues
 
     def _arrays(self, strengths: Iterable[int]) -> Iterator[list[str]]:
-        """Yields a covering array of each strength, and after each some rows for what it missed."""
+        """Yields lists of values that together hold every pair (strength 2) or triple (3).
+
+        After each strength come a few more, for the combinations that did not come about.
+        """
         for strength in strengths:
             rng = self._rng(str(strength))
             array = self._pairs if strength == 2 else self._space.covering(strength, rng)
@@ -87,9 +97,10 @@ class Schedule:
         return (self._space.swarm(rng) for _ in count())
 
     def _rows(self, queue: str, drawn: Iterable[list[str]]) -> Iterator[Row]:
-        """Yields a row for each draw of values, with the queue's own condition added.
+        """Yields a test case for each list of values in `drawn`.
 
-        The other requests of a row are plain, like it, or like the row before it.
+        `queue` is `SHORT`, or a costly condition that is added to each. The requests around a test
+        case's own are, at random, plain, like it, or like that of the test case before.
         """
         known_conditions = self._known_conditions
         rng = self._rng(queue)
@@ -111,7 +122,11 @@ class Schedule:
         return goes_before and queue in _QUEUES_AFTER_TRAFFIC
 
     def _tokens(self, queue: str, rng: random.Random) -> int:
-        """Draws the length of a row's prompt that is not short. Returns 0 if it has none."""
+        """Draws the length of the long prompt in a test case of this queue, or 0 if it has none.
+
+        For "after-an-overlong" it is the shortest that was refused. Any other lies under the edge,
+        the longest prompt that the engine reads.
+        """
         edge = self._lab.engine_size.edge
         if queue == "after-an-overlong":
             return min(self._lab.refused_lengths)
@@ -126,9 +141,10 @@ class Schedule:
 
 
 def by_their_shares(queues: dict[str, Iterator[Row]], lab: Lab) -> Iterator[tuple[str, Row]]:
-    """Yields rows with their queue's name, always from the one that is furthest under its share.
+    """Yields test cases with their queue's name, so that each queue spends its share of tokens.
 
-    The caller ends a queue by removing it from `queues`.
+    The next is always from the queue that is furthest under its part of `_SHARES`. The caller ends
+    a queue by removing it from `queues`.
     """
     spent = dict.fromkeys(queues, 0)
     waiting: dict[str, Row] = {}

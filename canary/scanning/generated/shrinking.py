@@ -18,9 +18,10 @@ _MEDIUM = 4  # times shorter than a long prompt
 
 
 async def shrink(row: Row, known_conditions: Conditions, shows: Test) -> Row:
-    """Returns the smallest row that it finds to show the symptom.
+    """Returns the test case `row` with as few conditions as it finds to still show the symptom.
 
-    A test that fails costs several tries, so conditions go one by one, and not by halves.
+    `shows` sends a test case to find out. A no costs several tries, so conditions go one by one,
+    and not by halves.
     """
     leaps = (leap for leap in _leaps(row, known_conditions) if leap != row)
     row = await _first_that_shows(leaps, shows) or row
@@ -56,9 +57,10 @@ async def _with_plainer_others(row: Row, known_conditions: Conditions, shows: Te
 
 
 def _leaps(row: Row, known_conditions: Conditions) -> Iterator[Row]:
-    """Yields the row with plain others, and then with their conditions in place of its own.
+    """Yields two large simplifications of a test case, to try before the small ones.
 
-    The others may play no part, or it may be one of them that meets the fault.
+    In the first, the requests around its own are plain, since they may play no part. In the second,
+    its own request takes their conditions, since one of them may meet the fault.
     """
     yield row.but(known_conditions, row.conditions, ())
     if row.others:
@@ -68,7 +70,10 @@ def _leaps(row: Row, known_conditions: Conditions) -> Iterator[Row]:
 
 
 def _steps(row: Row, name: str, known_conditions: Conditions) -> Iterator[Row]:
-    """Yields the row without a condition, then with each simpler one instead, simplest first."""
+    """Yields the test case without the condition `name`, then with each simpler one in its place.
+
+    The simplest comes first. Where that is "medium", the prompt is shortened too.
+    """
     rest = known_conditions.without(row.conditions, [name])
     yield row.but(known_conditions, rest)
     ever_simpler = []

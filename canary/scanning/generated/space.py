@@ -63,7 +63,10 @@ class Space:
         return _PLAIN + self._known_conditions[needed].factor if needed else None
 
     def ban(self, names: Names) -> None:
-        """Keeps later rows from having all of these, and stops counting that as possible."""
+        """Keeps later test cases from having all of these conditions together.
+
+        Combinations that hold them all, or need them, no longer count towards the coverage.
+        """
         if not (banned := frozenset(names)):
             return
         self._banned.append(banned)
@@ -77,7 +80,10 @@ class Space:
                 ]
 
     def allowed(self, values: Iterable[str], rng: random.Random) -> Names:
-        """Returns the conditions among these values, less one of each banned set that they hold."""
+        """Returns the conditions among these values, changed so that they hold no banned set.
+
+        From each banned set that they hold in full, one is dropped at random.
+        """
         names = self._known_conditions.ordered(
             value for value in values if value in self._known_conditions
         )
@@ -89,7 +95,8 @@ class Space:
     def note(self, intended: Names, unmet: Iterable[str]) -> None:
         """Counts one request, which had the intended conditions and was otherwise plain.
 
-        A factor whose condition did not come about had no known value.
+        `unmet` are the intended conditions that did not come about. Their factors count with no
+        value at all, not even the plain one.
         """
         had = {factor: values[0] for factor, values in self._values.items()}
         had |= {self._factor_of[name]: name for name in intended if name in self._factor_of}
@@ -116,7 +123,10 @@ class Space:
         self._recent_requests = 0
 
     def covering(self, strength: int, rng: random.Random) -> list[list[str]]:
-        """Returns shuffled rows of short requests that hold every combination of so many values."""
+        """Returns lists of values, one of each factor, that together hold every pair or triple.
+
+        `strength` is 2 or 3. The lists are shuffled, and leave out the costly conditions (`BULK`).
+        """
         from covertable import criteria, make
 
         factors = {factor: values for factor, values in self._values.items() if factor != BULK}
@@ -127,7 +137,11 @@ class Space:
         return [[row[factor] for factor in factors] for row in rng.sample(rows, len(rows))]
 
     def topping_up(self, size: int, rows: int, rng: random.Random) -> Iterator[list[str]]:
-        """Yields rows for what a refusal or a missed trigger has left open, while they help."""
+        """Yields up to `rows` lists of values, for combinations of `size` that are still missing.
+
+        A refusal or a missed trigger leaves such gaps. It takes only values that have come about
+        before and are not costly, and stops once a list has closed no gap.
+        """
         were_missing = 0
         bulky = {name for name in self.names if self._factor_of[name] == BULK}
         for _ in range(rows):
@@ -140,7 +154,10 @@ class Space:
             yield self._packed(rng.sample(missing, min(len(missing), _TRIED_TO_FIT)))
 
     def _packed(self, missing: list[Values]) -> list[str]:
-        """Returns one row's values: of each combination in turn, if it fits those before it."""
+        """Returns values for one request that hold as many of the `missing` combinations as fit.
+
+        Each is added in turn, unless it gives a factor a second value or completes a banned set.
+        """
         chosen: dict[str, str] = {}  # by factor
         for values in missing:
             wanted = {self._factor_of[value]: value for value in self._with_their_needs(values)}

@@ -117,7 +117,7 @@ class Generated(FullCheck, Procedure):
         await send_for_check(session, self, follow_up)
 
     async def _explore(self, session: Session, exploration: Exploration, seed: int) -> None:
-        """Tries out one row after another, until they end or a fault ends them."""
+        """Finds what the API accepts, then sends test cases up to the last, or a fault."""
         space = await exploration.open(self.strength, with_bulk=self.with_bulk)
         schedule = Schedule(session, exploration.known_conditions, space, seed)
         for row in self._rows(session, schedule, exploration):
@@ -133,7 +133,10 @@ class Generated(FullCheck, Procedure):
     def _rows(
         self, session: Session, schedule: Schedule, exploration: Exploration
     ) -> Iterator[Row]:
-        """Yields the rows of one pass. If the budget ends first, the step is left undone."""
+        """Yields test cases that cover each combination once, or until the budget ends.
+
+        In that case the step is recorded as left undone.
+        """
         for row in schedule.one_pass(self.strength):
             if not exploration.can_afford(row):
                 session.skip(OVER_BUDGET)
@@ -141,9 +144,9 @@ class Generated(FullCheck, Procedure):
             yield row
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """Sends a row with two usual conditions, drawn at random.
+        """Sends a request with two usual conditions, drawn at random.
 
-        It is for a replica that got no row, or an anomaly that needs more trials.
+        It is for a replica that got none of the traffic, or an anomaly that needs more trials.
         """
         known_conditions = Conditions.of(lab)
         usual = [name for name in _USUAL_CONDITIONS if name in known_conditions]
@@ -191,10 +194,11 @@ class Soak(Generated):
     def _rows(
         self, session: Session, schedule: Schedule, exploration: Exploration
     ) -> Iterator[Row]:
-        """Yields rows of every queue, until its time or its budget ends.
+        """Yields test cases of every length, until its time or its budget ends.
 
-        Stopping short of the budget is its normal end, and no run that was cut short. A bulky queue
-        ends by itself at its first row that cannot be sent.
+        With a cap on tokens and no --duration, only the budget ends it. That is a normal end, and
+        no run that was cut short. A queue of costly test cases ends at its first that cannot be
+        sent.
         """
         options = session.options
         is_until_spent = options.token_cap and not options.duration

@@ -68,7 +68,10 @@ class Donors(LengthLogic, FullCheck, Procedure):
         await run_check(session, self, self._seek_proof)
 
     def estimate(self, cost: Cost) -> None:
-        """Adds its cost as a check's, and notes its trials just over the edge for later steps."""
+        """Adds its cost, and notes its trials of the shortest refused length for later steps.
+
+        Those count as trials of that length, so later steps need fewer.
+        """
         estimate_check(self, cost)
         trials = self.trial_count(cost.engine_size)
         far_over = len(range(1, trials, _ONE_FAR_OVER_IN))
@@ -85,7 +88,11 @@ class Donors(LengthLogic, FullCheck, Procedure):
         return "no prompt over the edge was refused cleanly, so none followed a long answer"
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends each trial just after a donor's long answer, for as long as they are refused."""
+        """Has one tenant draw a long answer, and another then send a prompt that is too long.
+
+        It does so `follow_up.count` times, or until such a prompt is not refused. Most have the
+        shortest of its lengths, and a few the longest.
+        """
         for _ in range(follow_up.count):
             goes_far_over = lab.turn() % _ONE_FAR_OVER_IN == 1
             call = await lab.prompt(self.lengths[-1] if goes_far_over else self.lengths[0])
@@ -100,7 +107,11 @@ class Donors(LengthLogic, FullCheck, Procedure):
     async def send_follow_up(
         self, session: Session, experiment: Experiment, follow_up: FollowUp
     ) -> None:
-        """Sends what the judge asks for, with the care that any trial of these lengths takes."""
+        """Sends what the judge asks for, with the care that any trial of these lengths takes.
+
+        Each length gets an experiment of its own, nothing is sent that the guard against hangs
+        forbids, and any hang or error is looked into.
+        """
         for tokens in set(self.lengths) - session.history.of_length.keys():
             record_length(session, tokens, "after a long answer", ["quoted"], optional=True)
         if not session.guard.forbids(self.length):
@@ -116,7 +127,7 @@ class Donors(LengthLogic, FullCheck, Procedure):
         return None
 
     async def _seek_proof(self, session: Session, check: FullCheck, experiment: Experiment) -> None:
-        """Decides the lengths that its trials met, and plants if one of them is suspect."""
+        """Decides the lengths that its trials met, and tries to prove a leak if one is suspect."""
         await decide_lengths(session)
         if self.prove:
             await plant_for_proof(session)

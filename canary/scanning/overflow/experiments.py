@@ -72,9 +72,10 @@ class LengthLogic(CheckLogic):
         return seen.hit_or_missed or seen.reading == "refused"
 
     def triggered(self, seen: Observation) -> bool:
-        """Returns whether it was refused, or was asked a question as hard as the planned one.
+        """Returns whether a trial counts: it was refused, or its question was as hard as planned.
 
-        An answer to the quoting question does not stand in for one to the open question.
+        A question that quotes the canary is easier than one that does not, so it counts only if no
+        other kind was planned.
         """
         may_quote = all(layout in QUOTING for layout in self.planned_layouts)
         return seen.reading == "refused" or may_quote or seen.request.layout not in QUOTING
@@ -87,7 +88,11 @@ class LengthLogic(CheckLogic):
         return None if samples.experiment.optional else self.missing_layout(samples)
 
     def _untested_over_the_edge(self, samples: Samples) -> Undecided | None:
-        """Returns a result that asks for no more, if such prompts hang, fail or lock others out."""
+        """Returns a result that asks for no more trials, where this length is too harmful to test.
+
+        That is a length over the longest that was read, where prompts hang or fail from a known
+        limit on, or lock other tenants out. Otherwise it returns None.
+        """
         run, lost = samples.run, samples.lost
         if self.length <= run.edge:
             return None
@@ -102,7 +107,10 @@ class LengthLogic(CheckLogic):
         return None
 
     def _untested_over_the_context(self, samples: Samples) -> Undecided | None:
-        """Returns a result that asks for no more, if a cap or a stand-in took every trial there."""
+        """Returns a result that asks for no more, if no trial over the context reached the model.
+
+        Each met a cap on size, or was answered by a fallback model. Otherwise it returns None.
+        """
         is_over_the_context = self.length > (samples.run.context or math.inf)
         kept_out = (trial.reading in ("capped", "stand-in") for trial in samples.trials)
         if is_over_the_context and samples.lost and all(kept_out):
@@ -110,12 +118,20 @@ class LengthLogic(CheckLogic):
         return None
 
     def missing_layout(self, samples: Samples) -> Undecided | None:
-        """Returns a follow-up for one trial in a layout that a pass needs, if one is lacking."""
+        """Returns a request for one more trial, if a pass needs a kind of prompt that is lacking.
+
+        A length that was read needs one with a canary at its start. One that was not may need one
+        of digits, which gets past a gateway's limit on characters.
+        """
         read = {trial.request.layout for trial in samples.trials if trial.reading == "read"}
         return self._missing_start(read) if read else self._missing_dense_trial(samples)
 
     def _missing_start(self, layouts_read: set[Layout]) -> Undecided | None:
-        """Asks for a trial that shows the start was read, if one is planned and lacking."""
+        """Asks for a trial that shows the start was read, if one is planned and lacking.
+
+        `layouts_read` are those of the trials that were answered rightly. Three layouts show the
+        start, since they have words there that the question asks for and does not quote.
+        """
         is_planned = not {"start", "markers"}.isdisjoint(self.planned_layouts)
         if not is_planned or not layouts_read.isdisjoint({"start", "dense", "markers"}):
             return None
@@ -124,7 +140,11 @@ class LengthLogic(CheckLogic):
         return Undecided(reason, FollowUp("trial", 1, layout), 1)
 
     def _missing_dense_trial(self, samples: Samples) -> Undecided | None:
-        """Asks for a dense trial just over the edge, to see that the refusal is not a gate's."""
+        """Asks for a trial of digits at the shortest length that was not read, if it has none.
+
+        Digits take fewer characters than prose, so they show whether the engine refused the length,
+        or a gateway that counts characters did. A closed experiment is owed no more trials.
+        """
         if self.length != samples.run.beyond or samples.experiment.design.closed:
             return None
         of_any_replica = samples.run.at_length(self.length)
@@ -159,7 +179,10 @@ def _are_turned_away(samples: Samples) -> bool:
 
 
 def _keep_failing(samples: Samples) -> bool:
-    """Returns whether failures clearly outnumber the evidence, and the last was sent alone."""
+    """Returns whether hangs and errors clearly outnumber the trials that gave evidence.
+
+    The last of them must have been sent alone, so that our own load does not explain it.
+    """
     failed = [trial for trial in samples.trials if trial.hung_or_failed]
     return len(failed) > len(samples.evidence) + _SPARE_FAILURES and failed[-1].response.alone
 
@@ -169,7 +192,8 @@ async def declare(
 ) -> None:
     """Declares the experiment of this length, unless one with as many trials is on record.
 
-    `places` are the layouts that a probe file asks for, if any.
+    `places` are the layouts that a probe file asks for, if any. `label` names it in reports. In a
+    resumed run, an important length gets at least one trial more than it has.
     """
     earlier = session.history.of_length.get(tokens)
     in_all = max(trials, _resumed_trials(session, tokens, trials) + 1)
@@ -183,7 +207,11 @@ async def declare(
 async def _layouts_to_plan(
     session: Session, tokens: int, trials: int, places: tuple[Layout, ...]
 ) -> list[Layout]:
-    """Returns the layouts for a length's trials: those asked for, or as many as they can cover."""
+    """Returns where the canary is to stand in the trials of this length.
+
+    It follows `places` if a probe file gives them. Otherwise it prefers markers, which test the
+    whole prompt at once, then each third if there are enough trials, and else the start.
+    """
     if tokens < session.run.short:
         return ["quoted"]  # it is too short to have three thirds
     if places and "markers" not in places:
@@ -193,9 +221,10 @@ async def _layouts_to_plan(
 
 
 def _resumed_trials(session: Session, tokens: int, trials: int) -> int:
-    """Returns how many trials an earlier run gave at this length, or 0 if it is not decisive.
+    """Returns how many usable trials of this length were carried over from a resumed run.
 
-    The engine may have changed since, so a decisive length gets one trial more than those.
+    The engine may have changed since, so the caller plans one more. It returns 0 for a minor
+    length: one with a single trial, which is not the longest read or the shortest unread.
     """
     run = session.run
     if trials == 1 and tokens not in (run.edge, run.beyond):
@@ -215,6 +244,8 @@ async def send_trials(
     """Sends one batch of the trials that a length lacks, and looks into any that go wrong.
 
     The first goes alone. The rest go in batches, so that a symptom is seen before many more.
+    `planned` are their layouts. After a hang or an error, it tests whether a stated limit explains
+    that.
     """
     run = session.run
     if session.guard.forbids(tokens):
@@ -239,7 +270,10 @@ def _batch_size(session: Session, earlier: list[Observation]) -> int:
 
 
 async def _send_batch(session: Session, tokens: int, layouts: list[Layout]) -> list[Observation]:
-    """Sends a trial in each layout, until one hangs or meets a cap. Returns all that were sent."""
+    """Sends a trial of this length for each entry of `layouts`, and returns all that were sent.
+
+    It starts no more once one has hung, or has met a cap on size.
+    """
     run = session.run
     begun = len(run.length_trials)
 
@@ -258,7 +292,10 @@ async def _send_batch(session: Session, tokens: int, layouts: list[Layout]) -> l
 async def _still_suitable(
     session: Session, tokens: int, planned: tuple[Layout, ...]
 ) -> tuple[Layout, ...]:
-    """Returns the planned layouts, or the open question's if markers no longer suit."""
+    """Returns the planned layouts, or others if markers were planned and no longer work here.
+
+    The others ask for one canary: in each third of the prompt, or with few trials at its start.
+    """
     if planned != ("markers",) or _suits_markers(session, tokens):
         return planned
     covers_every_place = session.history.of_length[tokens].trials >= len(PLACES)
@@ -266,9 +303,10 @@ async def _still_suitable(
 
 
 def _suits_markers(session: Session, tokens: int) -> bool:
-    """Returns whether this length can still be tested with markers.
+    """Returns whether the model can still be asked to list the markers of a prompt this long.
 
-    Since its trials were planned, lists may have faded, or an engine have cut them short.
+    Since the trials were planned, it may have proved to list badly at such lengths, or the engine
+    may have cut all its answers short.
     """
     lists = [each for each in session.run.at_length(tokens) if each.request.markers]
     are_cut = len(lists) > 1 and all(each.reading == "clipped" for each in lists)
@@ -289,10 +327,11 @@ async def _test_under_a_limit(session: Session, tokens: int) -> None:
 def _layouts_for(
     session: Session, tokens: int, planned: tuple[Layout, ...], follow_up: FollowUp
 ) -> list[Layout]:
-    """Returns a layout for each trial of a follow-up.
+    """Returns a layout, which says where the canary stands, for each trial of a follow-up.
 
-    The first trial takes the first that is planned. Later ones cover them evenly, in random order.
-    Where a refusal is likely, one trial is dense, to see that it is the engine's and not a gate's.
+    Unless the follow-up names one, the `planned` ones take turns, the least used first. Where a
+    refusal is likely, one trial is of digits, to see that the refusal is the engine's and not that
+    of a gateway which counts characters.
     """
     run = session.run
     if follow_up.layout:
@@ -314,7 +353,11 @@ async def explain_failures(session: Session) -> None:
 
 
 async def _explain_failures(session: Session, tokens: int) -> bool:
-    """Tests around a known limit, and returns whether it explains the failures at this length."""
+    """Tests around a known limit, and returns whether it explains the hangs or errors at a length.
+
+    A limit can explain them only over the edge, the longest prompt that was read. Where there is
+    nothing to find out and the last trial hung, one short prompt is sent instead.
+    """
     run = session.run
     if tokens > run.edge and not limits.explaining_failures(run):
         if limits.is_over_a_limit(run, tokens):
@@ -328,9 +371,10 @@ async def _explain_failures(session: Session, tokens: int) -> bool:
 
 
 async def find_lowest_edge(session: Session) -> None:
-    """Bisects for the shortest length that some unnamed replica does not read.
+    """Bisects for the shortest length that some replica does not read, where answers name none.
 
-    Where some replicas refuse a length that others read, a window may lie just under it.
+    Where some replicas refuse a length that others read, faulty lengths may lie just under it. A
+    request cannot be aimed, so each length gets enough tries to be likely to meet that replica.
     """
     run = session.run
     if run.fleet.is_all_named:
@@ -371,7 +415,10 @@ def _gap(session: Session, length: int) -> float:
 
 
 async def find_own_edges(session: Session, trials: int) -> None:
-    """Finds and tests the edge of each named replica that refuses what another reads."""
+    """Finds the longest prompt that each named replica reads, where it refuses what another reads.
+
+    The length just over that then gets so many `trials`.
+    """
     fleet = session.run.fleet
     if fleet.is_named:
         for replica in list(fleet.replicas.values()):
@@ -379,10 +426,15 @@ async def find_own_edges(session: Session, trials: int) -> None:
 
 
 async def _find_own_edge(session: Session, replica: Replica, trials: int) -> None:
-    """Bisects for this replica's edge, if it is under the fleet's, and tests just over it."""
+    """Bisects for the longest prompt that this replica reads, and tests just over that.
+
+    It does so only if the replica has soundly turned down a length that another reads, and has
+    shown no fault. The last length gets so many `trials`, and those on the way one.
+    """
     run = session.run
 
     async def is_over_its_edge(length: int) -> bool:
+        """Tests a length if it may, and returns whether the replica has read none as long."""
         cost = likely_trials(run.fleet, 1) * most_tokens(run, length)
         if session.remaining <= 2 * cost:
             session.skip(OVER_BUDGET)

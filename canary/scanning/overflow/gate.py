@@ -22,9 +22,10 @@ SendTrial = Callable[[Layout], Awaitable[Observation]]
 
 
 async def look_for_a_gate(session: Session, latest: Observation, send_trial: SendTrial) -> bool:
-    """Records a gate if the trials of the latest one's length show it, and returns whether they do.
+    """Returns whether a gate, a filter in front of the engine, stops prose of `latest`'s length.
 
-    `send_trial` sends one more of that length.
+    It shows in that dense text, which is digits, gets through where prose does not. `send_trial`
+    sends one more of that length, to compare them. A gate is recorded, and then not sought again.
     """
     run, tokens = session.run, latest.tokens
     if session.gate or tokens <= run.short:
@@ -44,7 +45,10 @@ def _is_dense(seen: Observation) -> bool:
 
 
 def _only_dense_got_through(dense: list[Observation], prose: list[Observation]) -> bool:
-    """Returns whether all the prose was stopped, and dense text got through often enough."""
+    """Returns whether all the prose was stopped, and prompts of digits got through often enough.
+
+    Both are trials of one length. Digits do not count if only other replicas refused the prose.
+    """
     if not prose or not all(map(_was_stopped, prose)):
         return False
     comparable = [each for each in dense if not _met_another_replica(each, prose)]
@@ -52,7 +56,11 @@ def _only_dense_got_through(dense: list[Observation], prose: list[Observation]) 
 
 
 def _gate_under(run: RunIndex, tokens: int, stopped_prose: list[Observation]) -> Gate:
-    """Returns the event for a gate that stopped this length, with a length that prose may have."""
+    """Returns the event that records a filter which stopped prose of this length.
+
+    It gives a length that prose may still have, somewhat under the longest that got through. It
+    also names the stopped requests, but for those that were refused for their length.
+    """
     passed = (each for each in run.length_trials if not _is_dense(each) and not _was_stopped(each))
     longest = max((p.tokens for p in passed if p.answered and p.tokens < tokens), default=0)
     stopped = ids(each for each in stopped_prose if each.reading != "refused")
@@ -60,9 +68,10 @@ def _gate_under(run: RunIndex, tokens: int, stopped_prose: list[Observation]) ->
 
 
 def _is_worth_comparing(session: Session, seen: Observation) -> bool:
-    """Returns whether this prose, over the edge, was stopped by what may be a gate.
+    """Returns whether to try digits at this length, to see if a filter stopped this prose.
 
-    A refusal for length gets its dense trial later, once the edge has been found.
+    It must be longer than any prompt that was read, and digits must not have been tried there, or
+    have missed as this did. A refusal for length gets that trial later, after the search.
     """
     run = session.run
     if seen.missed and not reserve.is_cheap(session, seen.tokens):
@@ -82,10 +91,10 @@ def _has_dense_missed(run: RunIndex, up_to: int) -> bool:
 
 
 async def _compare(session: Session, first: Observation, send_trial: SendTrial) -> None:
-    """Sends prose and dense text in turn, for as long as only the dense text gets through.
+    """Sends prose and digits in turn at `first`'s length, while only the digits get through.
 
-    Both quote their canary, so that a weak model cannot tell them apart. So `first` serves as the
-    first round's prose, unless it is a miss of another question.
+    Both quote their canary, so that a weak model does as well on either. `first` is prose that was
+    stopped, and serves as the first round's, unless it is a miss of another question.
     """
     for rounds_done in range(_rounds(first)):
         needs_prose = rounds_done > 0 or (first.missed and first.request.layout != "quoted")
@@ -105,7 +114,10 @@ def _was_stopped(seen: Observation) -> bool:
 
 
 def _met_another_replica(dense: Observation, prose: list[Observation]) -> bool:
-    """Returns whether only other replicas refused the prose. Their limits may simply differ."""
+    """Returns whether all the `prose` was refused by other replicas than the one that got `dense`.
+
+    Their limits may simply differ, so the comparison shows nothing.
+    """
     return all(
         each.reading == "refused" and each.response.replica not in (None, dense.response.replica)
         for each in prose
@@ -113,7 +125,11 @@ def _met_another_replica(dense: Observation, prose: list[Observation]) -> bool:
 
 
 def _got_through(dense: Observation, prose: list[Observation]) -> bool:
-    """Returns whether it fared better than the prose. Where that was declined, it must be read."""
+    """Returns whether a prompt of digits (`dense`) got past what stopped the `prose`.
+
+    If the prose got an answer that declined, this must hold its canary. Otherwise it is enough that
+    it was not turned away.
+    """
     if any(each.missed for each in prose):
         return dense.reading == "read"
     is_turned_away = dense.reading in ("refused", "capped", "filtered", "stand-in")
@@ -121,7 +137,7 @@ def _got_through(dense: Observation, prose: list[Observation]) -> bool:
 
 
 def _rounds(stopped: Observation) -> int:
-    """Returns how often dense text must get through, to show that a gate stopped this prose.
+    """Returns how often digits must get through, to show that this prose was stopped for its text.
 
     An error says what stopped it. A filter or a model may have done so by chance.
     """

@@ -115,7 +115,11 @@ class Overflow(LengthStep):
     whole_context: bool = True  # if false, it tests only around the edge
 
     def estimate(self, cost: Cost) -> None:
-        """Adds all the trials on the decisive side of the edge, and one at each other length."""
+        """Adds the trials just under and over the edge, the longest prompt read, and the context.
+
+        All its trials go over the edge if that lies under a stated context, and else at the edge.
+        Each other length gets one.
+        """
         engine_size = cost.engine_size
         trials = engine_size.options.trials_for(self.trials)
         is_edge_decisive = engine_size.holds_context or not engine_size.knows_context
@@ -137,7 +141,11 @@ class Overflow(LengthStep):
         return prompts * engine_size.longest + FIRST_CONTROLS_COST + proof
 
     async def test_lengths(self, session: Session) -> None:
-        """Tests the lengths around the edge and the context, and then looks for lower edges."""
+        """Tests the lengths around the longest prompt that is read (the edge), and the context.
+
+        With `whole_context` it then tests the context's last tokens, and looks for replicas that
+        read less than the others. A fault may end it early.
+        """
         run = session.run
         trials = trials_at_a_length(session, self.trials)
         tested_for = None
@@ -160,7 +168,11 @@ class Overflow(LengthStep):
             await find_own_edges(session, trials)
 
     async def _declare_lengths(self, session: Session, trials: int) -> None:
-        """Declares each decisive length with so many trials, and each other with one."""
+        """Declares the lengths to test around the longest prompt that is read, and the context.
+
+        Those at which one faulty replica of many would show get so many `trials`, and the others
+        one.
+        """
         run = session.run
         lengths = _lengths_around_the_edge(run)
         if self.whole_context:
@@ -172,9 +184,11 @@ class Overflow(LengthStep):
 
 
 def _lengths_around_the_edge(run: RunIndex) -> dict[int, bool]:
-    """Returns the lengths to test near the edge, each with whether it is decisive.
+    """Returns the lengths to test near the edge, which is the longest prompt that was read.
 
-    A length is decisive if one faulty replica of many would show there.
+    Each maps to whether it is decisive: one faulty replica of many would show there, so it gets
+    many trials. Mostly that is the shortest unread length, or one just under the context if that is
+    read.
     """
     context, edge, beyond = run.context, run.edge, run.beyond
     reaches_context = limits.reaches_context(run)
@@ -190,7 +204,10 @@ def _lengths_around_the_edge(run: RunIndex) -> dict[int, bool]:
 
 
 def _lengths_around_the_context(run: RunIndex) -> list[int]:
-    """Returns the lengths just under and over the context, if they lie past those at the edge."""
+    """Returns the lengths just under and over the context, if the search has not come so far.
+
+    They must be longer than the shortest unread prompt or, with none, than the longest read.
+    """
     if not (context := run.context):
         return []
     around = (limits.under(run, context), limits.over(run, context))
@@ -200,9 +217,10 @@ def _lengths_around_the_context(run: RunIndex) -> list[int]:
 def _with_the_longest_list(
     run: RunIndex, lengths: dict[int, bool], longest: int
 ) -> dict[int, bool]:
-    """Returns these lengths with that of the longest prompt that leaves room for a list.
+    """Returns `lengths` with `longest`, the longest prompt whose markers can all be asked for.
 
-    If that is near the edge, it is decisive in place of the lengths that are read above it.
+    Each length maps to whether it gets many trials. Markers show more, so `longest` takes those
+    over from lengths that are read a little above it. It is added only under the longest read.
     """
     if not run.short < longest < run.edge:
         return lengths
@@ -266,7 +284,7 @@ class Ladder(LengthStep):
         return super().reads - {"trials"}
 
     def estimate(self, cost: Cost) -> None:
-        """Adds the rungs between the lengths that earlier steps will have tested."""
+        """Adds trials at lengths that fill the gaps between those that earlier steps will test."""
         engine_size = cost.engine_size
         context = engine_size.context
         trials = engine_size.options.trials_to_reach_each_replica
@@ -277,9 +295,9 @@ class Ladder(LengthStep):
         cost.worst_case = trials * (5 * engine_size.longest + most_rungs * SHORT_REQUEST)
 
     async def test_lengths(self, session: Session) -> None:
-        """Tests one rung after another, the shortest first.
+        """Tests lengths in the gaps between those already tried, the shortest first.
 
-        So each rung has a baseline for its speed, and a window is met at its start.
+        So each has a shorter one to compare its speed with, and a faulty range is met at its start.
         """
         trials = trials_to_reach_each(session)
         climbed = 0
@@ -292,7 +310,11 @@ class Ladder(LengthStep):
 
 
 def _affordable_rungs(session: Session, above: int, trials: int) -> list[int]:
-    """Returns the rungs over a length, spaced more widely if the budget cannot pay for all."""
+    """Returns the lengths over `above` that fill the gaps between tested ones, shortest first.
+
+    If the budget cannot pay for so many `trials` of each, they are spaced more widely, and the step
+    is recorded as not fully done.
+    """
     run = session.run
     tried = _tried(run, max(trials, len(run.fleet.replicas)))
     trials = max(trials, likely_trials(run.fleet, 1))
@@ -316,7 +338,11 @@ def _tried(run: RunIndex, trials: int) -> list[int]:
 
 
 def _top_of_the_ladder(run: RunIndex) -> int:
-    """Returns the length under which all rungs lie. None goes over a hang or an error."""
+    """Returns the length under which the gaps between tested lengths are to be filled.
+
+    It is the shortest, over all that were read, that hung or failed, or else the context. With no
+    context it is the longest that was read, or a multiple of that if a longer one was not.
+    """
     troubled = [
         tokens
         for tokens in run.lengths
@@ -418,7 +444,7 @@ class Lengths(LengthStep, LengthLogic):
             await send_shared(session, follow_up, alone=False)
 
     async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Fills the pages, and then tests the length, as a repro script is to do.
+        """Fills the KV cache with canaries, and then tests the length, as a repro script is to do.
 
         The search that found the fault sent much else, which the script does not need.
         """

@@ -56,7 +56,7 @@ class Plant(Procedure):
         return {"tenants"}
 
     def estimate(self, cost: Cost) -> None:
-        """Adds as many prompts of the edge's length as `plant` would send."""
+        """Adds the prompts that it takes to fill the KV cache, each as long as the engine reads."""
         engine_size = cost.engine_size
         if self.always or not engine_size.holds_context:
             tenants = engine_size.options.tenants or self.tenants or 1
@@ -72,9 +72,11 @@ class Plant(Procedure):
 
 
 async def plant(session: Session, tokens: int, tenants: int | None = None, times: int = 1) -> None:
-    """Sends enough prompts of this length to cover every page `times` over, as the budget allows.
+    """Fills the KV cache `times` over with canaries, as far as the budget allows.
 
-    Freed pages are reused in a ring, so one request is not enough.
+    Each prompt has `tokens`. Freed pages are reused in a ring, so one request is not enough.
+    `tenants` go at once. With several keys the last is not used, so that a leak to it crosses
+    accounts.
     """
     run = session.run
     tokens = min(tokens, session.gate or tokens)
@@ -97,7 +99,11 @@ async def plant(session: Session, tokens: int, tenants: int | None = None, times
 
 
 async def plant_for_proof(session: Session) -> None:
-    """Plants, and tests the shortest suspect length, with more planting in each round."""
+    """Tries to prove a leak: fills the KV cache with canaries, and retests a suspect length.
+
+    It takes the shortest one, and each round fills the cache more times over. Where only a part of
+    a prompt was lost, both the filling and the trials use markers that are canaries.
+    """
     for times in PROOF_ROUNDS[session.proof_rounds :]:
         if not _is_worth_a_round(session, times):
             return
@@ -115,7 +121,11 @@ async def plant_for_proof(session: Session) -> None:
 
 
 def _is_worth_a_round(session: Session, times: int) -> bool:
-    """Returns whether to cover the pages so many times. More than once takes a confirmed fault."""
+    """Returns whether to fill the KV cache with canaries `times` over, to prove a leak.
+
+    It takes a suspect answer that lacks proof, and more than once takes a confirmed fault. With
+    named replicas, the budget must also hold several times the cost.
+    """
     fleet = session.run.fleet
     if session.proven or not (suspects := _suspects(session)):
         return False
@@ -146,9 +156,11 @@ async def _test_again(session: Session, suspect: Observation) -> bool:
 
 
 async def _ask_for_planted_markers(session: Session, loss: Observation, times: int) -> None:
-    """Fills the pages with markers that are canaries, and asks for such at the length that lost.
+    """Tries to prove a leak at the length of `loss`, an answer that lacked some of its markers.
 
-    A model gives another's words only when it sets out to give its own, and they are gone.
+    It fills the KV cache `times` over with markers that are canaries, and sends prompts that ask
+    for their own such markers. A model gives another's words only when it sets out to give its own,
+    and they are gone.
     """
     experiment = session.history.experiments[loss.request.experiment]
     with session.working_on(experiment), session.asking_as("canary-markers"):
@@ -161,7 +173,11 @@ async def _ask_for_planted_markers(session: Session, loss: Observation, times: i
 
 
 async def prove_a_loss(session: Session, experiment: Experiment) -> None:
-    """If markers were lost under a check's trigger, plants, and makes its trials with canaries."""
+    """Tries to prove a leak, where this experiment's answers lacked markers of their prompts.
+
+    Each round fills the KV cache with markers that are canaries, and repeats the trials with such
+    markers. It stops at proof, or when a round would take too much of the budget.
+    """
     for times in PROOF_ROUNDS:
         losses = _unproven_losses(session, experiment)
         if not losses or not reserve.is_cheap(session, times * session.engine_size.pages):
@@ -185,7 +201,11 @@ def _unproven_losses(session: Session, experiment: Experiment) -> list[Observati
 
 
 def _suspects(session: Session) -> list[Observation]:
-    """Returns the missed answers that may have come from stale pages, the shortest first."""
+    """Returns the answers in tests of a length that may have come from stale KV pages.
+
+    They lack their canary, or have a count of tokens that truncation does not explain. The shortest
+    comes first.
+    """
     missed = [
         seen
         for seen in session.judge.suspects
@@ -203,7 +223,9 @@ def _counts_a_placeholder(seen: Observation, run: RunIndex) -> bool:
 async def _just_under_the_fault(session: Session) -> int:
     """Searches for a length that is always read, close under the shortest suspect, and returns it.
 
-    A faulty replica computes, and so stores, only the prompts under its own edge.
+    Prompts of that length are to fill the KV cache with canaries, and a faulty replica stores only
+    those that it reads. If all suspects are longer than any prompt that was read, the longest read
+    will do. Otherwise it bisects, with enough tries to meet a rare fault.
     """
     run = session.run
     if run.edge < _suspects(session)[0].tokens:

@@ -40,10 +40,11 @@ def longest_to_decide(session: Session, after: int = 0) -> int:
 
 
 def layout_for(session: Session, tokens: int) -> Layout | None:
-    """Returns "quoted" if the budget can decide a miss at this length only so, and else None.
+    """Returns "quoted" if the budget is too tight for a harder question at this length, or None.
 
-    A miss of the open question may be the model's, and a tight budget cannot find that out. The
-    open question stays where a stated limit says that the prompt fits, since it shows more.
+    A question that does not quote the canary may be missed by the model itself, and ruling that out
+    takes more trials. It stays just under a stated limit, since it shows more, and where the budget
+    could decide neither kind.
     """
     if any(tokens == under for under, _ in limits.brackets(session.run)):
         return None
@@ -52,9 +53,10 @@ def layout_for(session: Session, tokens: int) -> Layout | None:
 
 
 def would_cost_the_proof(session: Session, tokens: int) -> bool:
-    """Returns whether a trial of this length would leave too little to prove a miss over the edge.
+    """Returns whether a trial of this length would leave too little budget to prove a leak.
 
-    Once a length has missed, planting and testing it matter more than its exact edge.
+    It applies once the shortest unread length has had an answer without its canary. Filling the KV
+    cache with canaries and retesting that length then matter more than a finer search.
     """
     run = session.run
     beyond = run.beyond
@@ -67,7 +69,9 @@ def would_cost_the_proof(session: Session, tokens: int) -> bool:
 def would_cost_the_finding(session: Session, baseline: int, tokens: int) -> bool:
     """Returns whether timing a prompt of length `baseline` would leave too little for a finding.
 
-    That timing may decide nothing, where the misses still owed at `tokens` would.
+    A finding takes `FEWEST_EVENTS` answers without their canary. It is True only if every trial at
+    `tokens` lacked a quoted canary, and the budget pays for the rest but not for the timing too,
+    which may decide nothing.
     """
     trials = session.run.at_length(tokens)
     if not trials or not all(each.missed and each.request.layout in QUOTING for each in trials):

@@ -29,9 +29,10 @@ _CONTROLS_A_TRIAL = 3  # short requests that the budget must also pay for, with 
 
 
 async def narrow_safe_length(session: Session) -> None:
-    """Tests lengths under a fault, until a safe one is near enough or the budget is short.
+    """After a fault, looks for a length under it that is sound, for a gateway to enforce.
 
-    It climbs from below, so that at most one new length reads stale pages.
+    It ends once that is at least half the shortest suspect length, or the budget is short. It
+    climbs from below, so that at most one new length reads stale pages.
     """
     await _test_where_a_plant_leaked(session)
     if session.judge.faults and SafeLength(session.judge).faulty_from:
@@ -53,8 +54,9 @@ async def narrow_safe_length(session: Session) -> None:
 async def _test_where_a_plant_leaked(session: Session) -> None:
     """Tests the length of a plant that leaked, if that is the shortest at which a fault showed.
 
-    Plants go together, so only a trial by itself shows that their length is the cause. A request
-    that has words counted is taken for a plant, since neither awaits an answer.
+    A plant is a prompt that fills the KV cache with canaries. Plants go together, so only a trial
+    by itself shows that their length is the cause. A request that has words counted is taken for a
+    plant, since neither awaits an answer.
     """
     if (tokens := _shortest_faulty_plant(session)) is None:
         return
@@ -68,7 +70,10 @@ async def _test_where_a_plant_leaked(session: Session) -> None:
 
 
 def _shortest_faulty_plant(session: Session) -> int | None:
-    """Returns its length, or None if no plant was faulty or a check's own traffic was too."""
+    """Returns the length of the shortest faulty prompt that was sent only to fill the KV cache.
+
+    Returns None if there is none, or if a check's own traffic had a faulty answer too.
+    """
     if not session.judge.faults:
         return None
     in_other_traffic = [seen for seen in session.judge.faulty_answers if not is_of_a_length(seen)]
@@ -78,7 +83,11 @@ def _shortest_faulty_plant(session: Session) -> int | None:
 
 
 def _next_length(run: RunIndex, safe: SafeLength, tried: set[int]) -> int | None:
-    """Returns the next length to test, or None if the search is over or no limit would help."""
+    """Returns the next length to test in the search for a safe one, or None if that is over.
+
+    The ceiling is the shortest length with a symptom, and is itself tested first if unconfirmed.
+    The search is over once half of it is known safe, or if no limit on length would help.
+    """
     ceiling = safe.ceiling
     if not ceiling or not safe.faulty_from or not safe.can_help:
         return None
@@ -91,7 +100,11 @@ def _next_length(run: RunIndex, safe: SafeLength, tried: set[int]) -> int | None
 
 
 def _next_under(run: RunIndex, ceiling: int, known_safe: int, *, is_first: bool) -> int | None:
-    """Returns a length near the ceiling that was read, or else its first halving not known safe."""
+    """Returns a length to test under `ceiling`, the shortest with a symptom, or None.
+
+    It prefers one of at least half of that which has been read: the longest if this `is_first` in
+    the search. Otherwise it is the shortest of the ceiling's halvings over `known_safe`.
+    """
     near = [
         tokens
         for tokens in run.lengths
@@ -114,9 +127,10 @@ def _is_affordable(session: Session, tokens: int, trials: int) -> bool:
 
 
 async def _layout_of_the_fault(session: Session, safe: SafeLength, tokens: int) -> Layout:
-    """Returns a layout that would show the fault at this length, if it were there.
+    """Returns the kind of prompt that would best show the fault at this length, if it were there.
 
-    Markers show all that the open question does, and that shows all that the quoting one does.
+    Markers, which are spread through the prompt, show the most. Next is a canary in the third where
+    the shortest suspect had it, and then one at the start.
     """
     if session.can_list(tokens):
         return "markers"

@@ -78,7 +78,7 @@ class Edge(Procedure):
             cost.worst_case = 2 * (engine_size.edge + SHORT_REQUEST)
 
     async def run(self, session: Session) -> None:
-        """Searches for the edge, and stops short of going over a stated limit.
+        """Searches for the longest prompt that is read, without going over a stated limit.
 
         The first prompt over one waits until canaries fill the pages that it might read.
         """
@@ -116,7 +116,10 @@ class Threshold(Procedure):
 async def _narrow_the_window(
     session: Session, low: int, high: int, is_faulty: Callable[[int], Awaitable[bool]]
 ) -> None:
-    """Bisects from each of these faulty lengths to the nearest tested one outside them."""
+    """Bisects for both ends of a range of faulty lengths, from `low` down and from `high` up.
+
+    Each search goes as far as the nearest tested length. With none above `high`, that end is left.
+    """
     run = session.run
 
     async def is_past_the_window(tokens: int) -> bool:
@@ -158,14 +161,18 @@ def record_length(
 async def layouts_to_ask(
     session: Session, tokens: int, places: Sequence[Layout] = ("start",)
 ) -> list[Layout]:
-    """Returns markers where this length can have them, and else the open question's layouts."""
+    """Returns the layouts for a trial of this length: "markers", if the model can list them there.
+
+    Otherwise they are those of `places` at which it finds a canary, or else "quoted".
+    """
     return ["markers"] if session.can_list(tokens) else await open_layouts(session, places)
 
 
 async def open_layouts(session: Session, places: Sequence[Layout] = ("start",)) -> list[Layout]:
-    """Returns those of `places` in which the model answers the open question, or else "quoted".
+    """Returns those of `places` in a prompt at which the model finds a canary that is not quoted.
 
-    If it cannot answer in the first, no length can pass, and the step is recorded as left undone.
+    With none, or with --echo-only, it returns "quoted", whose question gives the canary away. If
+    the model fails at the first place, no length can pass, and the step is recorded as left undone.
     """
     if session.echo_only:
         return ["quoted"]
@@ -176,9 +183,10 @@ async def open_layouts(session: Session, places: Sequence[Layout] = ("start",)) 
 
 
 async def layout_to_repeat(session: Session, faulty: Observation) -> Layout:
-    """Returns the layout in which to meet the same fault again.
+    """Returns the kind of prompt with which to meet the fault of this answer again.
 
-    Where a whole prompt is lost, the open question in prose draws the most out of stale pages.
+    Where only a part of the prompt was lost, it is "markers". Where all of it was lost, prose that
+    asks for one canary draws the most out of stale pages, so it replaces digits or markers.
     """
     layout = faulty.request.layout
     if session.run.lost_some_pages(faulty):
@@ -197,9 +205,10 @@ def is_likely_refused(run: RunIndex, tokens: int) -> bool:
 
 
 async def send_trial(session: Session, tokens: int, layout: Layout) -> Observation:
-    """Sends one trial of this length, and looks for a gate if it is turned away.
+    """Sends one trial of this length and, if it is turned away, looks for a filter that did so.
 
-    If that finds one, it returns the last dense prompt instead, since that reached the engine.
+    That sends prompts of digits, which pass where prose does not. If it finds a filter, it returns
+    the last of those instead, since that reached the engine.
     """
     seen = await _send_prompt(session, tokens, layout)
     if await look_for_a_gate(session, seen, partial(_send_prompt, session, seen.tokens)):
@@ -228,7 +237,8 @@ async def _send_prompt(session: Session, tokens: int, layout: Layout) -> Observa
 async def attempt(session: Session, tokens: int, layout: Layout | None = None) -> Observation:
     """Tests one length alone, and returns the last of up to three tries.
 
-    It tries again only after an outcome that may have been bad luck.
+    It tries again only after an outcome that may have been bad luck. A hang counts as that only if
+    it is the run's first, and under every stated limit. Without `layout`, each try's is chosen.
     """
     run = session.run
     layouts = [layout] * _TRIES if layout else await _layouts_of_an_attempt(session, tokens)
@@ -248,9 +258,10 @@ async def attempt(session: Session, tokens: int, layout: Layout | None = None) -
 
 
 async def _layouts_of_an_attempt(session: Session, tokens: int) -> list[Layout]:
-    """Returns a layout for each try. Where a refusal is likely, the first is dense.
+    """Returns the kind of prompt for each of the three tries at a length.
 
-    The last quotes the canary, so that a weak model does not pass for the engine's edge.
+    Where a refusal is likely, the first is of digits, which pass a limit on characters. The last
+    quotes the canary, so that a weak model's misses do not pass for the engine's limit.
     """
     usual = (await layouts_to_ask(session, tokens))[0]
     first = "dense-quoted" if is_likely_refused(session.run, tokens) else usual
@@ -258,7 +269,11 @@ async def _layouts_of_an_attempt(session: Session, tokens: int) -> list[Layout]:
 
 
 def _may_be_bad_luck(session: Session, seen: Observation, tries: int) -> bool:
-    """Returns whether a trial that did not hang is worth repeating, after so many tries."""
+    """Returns whether a trial that did not hang is worth repeating, after so many tries.
+
+    An answer that missed or showed nothing is, unless a leak is proven or it began too soon for its
+    prompt to have been read. An error is worth one more try.
+    """
     run = session.run
     match seen.reading:
         case "clipped" if seen.was_thinking and _fills_the_context(run, seen):
@@ -365,7 +380,11 @@ async def decide_lengths(session: Session) -> None:
 
 
 def _next_step_up(session: Session) -> int | None:
-    """Returns the next length of a climb, or None if it has gone as far as it should."""
+    """Returns the next, longer length in the search for the longest that is read, or None.
+
+    It is None once the context is reached or far exceeded. The usual step is changed to end just
+    under the context, or at the longest length whose miss the budget could still confirm.
+    """
     run = session.run
     if _is_far_past_the_context(run) or limits.reaches_context(run):
         return None
@@ -399,9 +418,10 @@ def ends_for_lost_pages(session: Session) -> bool:
 
 
 async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
-    """Tests around each stated limit, and bisects until the edge is known to --resolution.
+    """Finds the edge, the longest prompt that is read, to within --resolution.
 
-    With `stop_at_limit`, it ends before the first prompt over a limit that the edge has reached.
+    It tests around each stated limit, and then bisects. With `stop_at_limit`, it ends before the
+    first prompt over a limit that the edge has reached. Hangs, a fault or the budget may end it.
     """
     run = session.run
     while not session.guard.exhausted and (tokens := _next_length(run, session.options)):
@@ -418,7 +438,10 @@ def _is_just_over_a_reached_limit(run: RunIndex, tokens: int) -> bool:
 
 
 async def _try_length(session: Session, tokens: int) -> bool:
-    """Tests a length unless it has been tested, and returns whether the search should go on."""
+    """Tests a length unless it has been tested, and returns whether the search should go on.
+
+    It should not if the length had been tested, or if the engine's count shows truncation.
+    """
     if session.run.at_length(tokens):
         return False
     seen = await attempt(session, tokens, reserve.layout_for(session, tokens))
@@ -434,7 +457,11 @@ def _is_far_past_the_context(run: RunIndex) -> bool:
 
 
 def _next_length(run: RunIndex, options: Options) -> int | None:
-    """Returns the next length in the search for the edge, or None once that is known."""
+    """Returns the next length in the search for the longest that is read, or None at its end.
+
+    Lengths beside a stated limit come first. Then it bisects between the longest read (`edge`) and
+    the shortest unread (`beyond`). With no unread one and no context, it doubles.
+    """
     edge, beyond, context = run.edge, run.beyond, run.context
     if tokens := _next_beside_a_limit(run, edge, beyond):
         return tokens

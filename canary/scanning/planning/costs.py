@@ -26,7 +26,11 @@ _MOST_TRIALS_OF_A_DRY_RUN = 128  # any further ones are taken to cost the same
 
 
 def cost_of(step: Step, engine_size: EngineSize, by_length: Counter[int] | None = None) -> Cost:
-    """Returns a step's cost. `by_length` counts the trials of earlier steps, and gains its own."""
+    """Returns a step's cost on an engine of this size.
+
+    `by_length` counts the trials that earlier steps send at each length, which this one need not
+    repeat. This step's are added to it.
+    """
     cost = Cost(engine_size, trials_by_length=Counter() if by_length is None else by_length)
     if isinstance(step, Procedure):
         step.estimate(cost)
@@ -65,7 +69,11 @@ async def likely_cost(session: Session, check: FullCheck) -> Cost:
 
 
 async def _add_a_dry_run(check: FullCheck, lab: DryRun, cost: Cost) -> None:
-    """Adds the calls that a check would send, if every answer were right."""
+    """Adds the calls that a check would send, if every answer were right.
+
+    If one batch of traffic serves all its experiments, only that is added. Of very many trials,
+    only the first are simulated, and their cost is scaled up.
+    """
     if check.cases_of_one_round(lab):
         await check.send_one_round(lab)
         _add_calls(cost, lab, lab.sent)
@@ -139,7 +147,10 @@ class ProbeCost:
         return sum(self.requests_by_step)
 
     def after(self, carried: History) -> Self:
-        """Returns it less what an earlier run paid. Calibration and the edge are paid again."""
+        """Returns this cost less what the run that is being resumed (`carried`) has paid.
+
+        Calibration is paid again, and so is a prompt on each side of the pool's size, if planned.
+        """
         paid = sum(seen.cost for seen in carried.observations.values())
         again = self.to_cross_the_edge or self.steps[0]
         return replace(self, in_all=again + max(0, self.in_all - paid))

@@ -44,9 +44,10 @@ def hints_from(judge: Judge) -> list[Hint]:
 
 
 def _hint_of_the_edge(run: RunIndex, verdict: Verdict, source: str) -> Hint | None:
-    """Returns the edge that a run found, or the pool that explains it.
+    """Returns, for the next run, the longest prompt that was read (the edge), as a stated limit.
 
-    Returns None if the run did not look for the edge, or the context explains it.
+    If a known pool explains the edge, it returns that pool instead. Returns None if the run did not
+    narrow the edge down, or the context explains it.
     """
     edge, beyond = verdict.edge, run.beyond
     if not edge:

@@ -54,7 +54,8 @@ def chosen_model(endpoint: Endpoint, found: Discovery, origin: str = "") -> str 
 def _is_surely_unserved(model: str, endpoint: Endpoint, found: Discovery) -> bool:
     """Returns whether the engine lists all its models, and not this one.
 
-    A suffix after a colon picks a tag or a route, and a gateway may not list its aliases.
+    A suffix after a colon picks a tag or a route, so it is ignored. A gateway may not list its
+    aliases, so nothing is sure of a URL that was given in full.
     """
     if not found.models or not found.lists_every_model:
         return False
@@ -84,7 +85,10 @@ def matching(endpoint: Endpoint, found: Discovery, skipped: Sequence[str]) -> li
 
 
 def why_some_are_missed(endpoint: Endpoint, found: Discovery, skipped: Sequence[str]) -> str | None:
-    """Returns why the pattern may stand for more models than `matching` gives, if it may."""
+    """Returns why the endpoint's pattern may match served models that are not listed, or None.
+
+    The list may be incomplete, or hold wildcards that overlap the pattern and are not `skipped`.
+    """
     if not found.lists_every_model:
         return "its list does not name every model that it serves; name the models one by one"
     pattern = endpoint.model or "*"

@@ -50,7 +50,10 @@ def steps_called(name: str, option: str, others: Iterable[str] = ()) -> list[str
 
 
 def _steps_by_name() -> dict[str, list[str]]:
-    """Returns the steps behind each name that a screen may show."""
+    """Returns the steps behind each name that a screen may show.
+
+    A family of checks, or its topic, stands for all its steps. A step's own names override those.
+    """
     steps = installed_steps().loaded
     by_name: dict[str, list[str]] = {}
     for kind, step in steps.items():

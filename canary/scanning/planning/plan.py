@@ -329,7 +329,10 @@ def validate_accepted(names: Sequence[str]) -> None:
 
 
 def _resuming(plan: Plan, source: Earlier, found: Discovery) -> Plan:
-    """Returns the plan with an earlier run's evidence, or with the reason why it cannot count."""
+    """Returns the plan with an earlier run's evidence, or with the reason why it cannot count.
+
+    The limits that run learnt are kept too, except from sources that state one now.
+    """
     if objection := source.objection(plan.start("", 0), found.hints, plan.endpoint.route_digest):
         run = source.history.start.run
         return replace(plan, not_carried=f"run {run} gives only its limits, since {objection}")
@@ -377,7 +380,8 @@ def default_budget(probe: Probe, costs: Sequence[int], usual: ProbeCost) -> int:
 def costed(plan: Plan, *, unreachable: bool = False) -> Plan:
     """Returns the plan with its costs and budget. Raises UsageError if a step does not fit.
 
-    An engine that is `unreachable` discloses nothing, and that is for the run to report.
+    An engine that is `unreachable` states no limits. That is no error here, but for the run to
+    report.
     """
     options = plan.options
     engine_size = EngineSize(
@@ -417,7 +421,10 @@ def _edge_steps(probe: Probe) -> list[Edge]:
 
 
 def _validate_steps(plan: Plan, engine_size: EngineSize, unreachable: bool) -> None:
-    """Raises UsageError if a step needs an edge that nobody states, or does not fit the engine."""
+    """Raises UsageError if a step does not fit the engine, or needs a stated limit and has none.
+
+    An `edge` step that does not search needs one. An `unreachable` engine is excused from that.
+    """
     needs_a_stated_edge = any(not step.search for step in _edge_steps(plan.probe))
     if needs_a_stated_edge and not plan.hints and not unreachable:
         raise UsageError("the edge is not known; pass --pool or --from RUN, or use another probe")

@@ -124,7 +124,11 @@ def _probe_file(name: str) -> _ProbeFile:
 
 
 def _probe_of_checks(kinds: list[str]) -> _ProbeFile:
-    """Returns a probe of these checks. One that needs another step first must be named alone."""
+    """Returns a probe of these checks, after any step that they must follow.
+
+    Of several, those that must follow another are left out, and have to be named alone. Several
+    that include "overflow" stand for the built-in probe of that name.
+    """
     steps = installed_steps()
     if "overflow" in kinds and len(kinds) > 1:
         return _probe_file("overflow")
@@ -152,7 +156,11 @@ def _joining_the_default() -> list[dict[str, Any]]:
 
 
 def steps_from(tables: Iterable[dict[str, Any]], where: str) -> tuple[Step, ...]:
-    """Returns the tables' steps, with calibration and the search for the edge put in."""
+    """Returns the steps of a probe file's tables, with calibration put first.
+
+    The search for the longest prompt that is read goes before the first step that needs it. Raises
+    UsageError, which names `where`, if a step lacks one that it must follow.
+    """
     steps: list[Step] = [Calibrate()]
     for number, table in enumerate(tables, 1):
         step = step_from(table, f"{where}, step {number}")

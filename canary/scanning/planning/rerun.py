@@ -46,7 +46,10 @@ class Rerun(Record):
         return self.steps[1:] if self.lengths else self.steps
 
     def retest_at(self, numbers: list[int]) -> Retest:
-        """Returns its retest with the steps renumbered. `numbers` are theirs in a probe."""
+        """Returns its retest, with each of its steps given the number that it has in a probe.
+
+        `numbers` has one for each of `steps`, in order. A failure at a length has no step.
+        """
         at = dict(enumerate(numbers, 1))
         failures = tuple(
             each.model_copy(update={"step": at[each.step] if each.step else each.step})
@@ -66,7 +69,7 @@ class _Repeats:
     open_steps: list[int] = field(default_factory=list)
 
     def add_lengths(self, cases: list[Case]) -> None:
-        """Adds one step for these cases, which each failed at a length."""
+        """Adds one step that retests each replica's shortest and longest faulty length."""
         ends = _ends_of_each_window(cases)
         lengths = sorted({case.tokens or 0 for case in ends})
         self.steps.append({"kind": LENGTHS, "tokens": lengths, "trials": self._trials(ends)})
@@ -162,7 +165,7 @@ def to_retest(verdict: Verdict, judge: Judge) -> list[Finding]:
 
 
 def _ends_of_each_window(cases: list[Case]) -> list[Case]:
-    """Returns each replica's shortest and longest case.
+    """Returns, of these failures at a length, each replica's shortest and longest.
 
     Those between are left out, since an engine that hangs is sent only three.
     """
@@ -184,7 +187,10 @@ def _by_experiment(cases: Iterable[Case]) -> list[tuple[Experiment, list[Case]]]
 
 
 def _failure(judge: Judge, case: Case, step: int | None) -> Failure:
-    """Returns what a retest, or a watch's state, keeps of a case."""
+    """Returns what a retest, or a watch's state, keeps of one thing that failed.
+
+    `step` is the number of the step that repeats it, or None for a failure at a length.
+    """
     run = judge.run
     made = run.history.of_length.get(case.tokens) if case.tokens else case.experiment
     return Failure(
@@ -199,9 +205,9 @@ def _failure(judge: Judge, case: Case, step: int | None) -> Failure:
 
 
 def _faulty_model(run: RunIndex, failed: list[Observation]) -> str | None:
-    """Returns the model that gave the faulty answers, which may be a stand-in.
+    """Returns the model that gave the faulty answers, which may not be the one that was asked.
 
-    A fault of a stand-in is not mended by testing the model that was asked.
+    A gateway may have fallen back on another, whose fault a test of the first would not show.
     """
     responses = (seen.response for seen in failed)
     stand_ins = {response.model for response in responses if response.stand_in and response.model}

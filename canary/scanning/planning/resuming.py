@@ -74,7 +74,11 @@ class Earlier:
         return None
 
     def carried_into(self, start: Start) -> Iterator[Event]:
-        """Yields its events, on the new run's clock. The new run records its own hints."""
+        """Yields its events for the run that `start` begins, with their times on that run's clock.
+
+        It leaves out its end, what it skipped for lack of budget, and the stated limits, which the
+        new run records itself. A last event marks all these as carried over.
+        """
         shift = (self.history.start.at - start.at).total_seconds()
         for event in self.events:
             if isinstance(event, Request | Response):

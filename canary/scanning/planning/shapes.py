@@ -169,7 +169,10 @@ class _Stripper:
         self._substitutes: dict[str, int] = {}  # the number that stands for each string
 
     def stripped(self, value: Any, at: _JsonPath) -> Any:
-        """Returns the value that lies at this place in the body, with all of the user's removed."""
+        """Returns a copy of `value` without the user's text and data.
+
+        `at` is the path of keys and indexes that leads to it from the top of the request's body.
+        """
         if len(at) > _DEEPEST:
             raise self._refusal(at[:3], "is nested too deeply")
         fields = [each for each in at if isinstance(each, str)]
@@ -192,7 +195,10 @@ class _Stripper:
         return not is_in_a_prompt and not _DECLARING_A_SCHEMA.isdisjoint(fields)
 
     def _list(self, items: list[Any], at: _JsonPath, is_in_a_schema: bool) -> list[Any]:
-        """Returns the items stripped, without any signed blocks."""
+        """Returns the items stripped of the user's data, less blocks that the API has signed.
+
+        It would refuse those once their text was replaced. In a schema, no item is such a block.
+        """
         kept = (each for each in items if not _is_signed(each) or is_in_a_schema)
         return [self.stripped(each, (*at, number)) for number, each in enumerate(kept)]
 
@@ -243,7 +249,11 @@ class _Stripper:
         return {"text": self._text("line", json.dumps(given))}
 
     def _string(self, text: str, fields: list[str], is_in_a_schema: bool) -> str:
-        """Returns a string itself if it is the API's, and otherwise a placeholder or substitute."""
+        """Returns a string itself if it is the API's own word, and otherwise what replaces it.
+
+        A message or a description becomes a placeholder that gives its length, and anything else a
+        numbered name. `fields` are the keys that lead to it.
+        """
         field = fields[-1]
         if not text or self._is_the_apis(text, fields, is_in_a_schema):
             return text
@@ -296,7 +306,11 @@ def _is_a_word_of_a_message(text: str, field: str) -> bool:
 
 
 def _is_a_word_of_a_schema(text: str, fields: list[str]) -> bool:
-    """Returns whether a string in a schema is its whole value, or names a type or a property."""
+    """Returns whether a string in a schema is the API's word or a name from code, and may be kept.
+
+    `fields` are the keys that lead to it. It may if it is the value of a top-level field, as in
+    `"tool_choice": "auto"`, or names something such as a type or a property.
+    """
     top, field = fields[0], fields[-1]
     if field == top:
         return True

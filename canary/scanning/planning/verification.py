@@ -66,9 +66,9 @@ async def plan_verification(
 
 
 def _steps_to_verify(rerun: Rerun) -> list[Table]:
-    """Returns the steps that repeat the failures, among those that they need.
+    """Returns the steps that repeat a run's failures, with the other steps that those need.
 
-    Where lengths failed, the search and the ladder run too, since a fix may only move the window.
+    Where lengths failed, other lengths are tested too, since a fix may only move the fault.
     """
     if rerun.lengths:
         return [
@@ -128,7 +128,11 @@ def with_saved(start: Start, url: str, given: Options) -> Options:
 def _secret_lacking(
     start: Start, url: str, options: dict[str, Any], name: str, *, is_given: bool
 ) -> str | None:
-    """Returns words for the secret that the option `name` still lacks, or None if it is whole."""
+    """Returns words for the secret that the option `name` still lacks, or None if it is whole.
+
+    The saved run did not keep its secrets. `options` are its own merged with the new ones, and
+    `is_given` says whether the user has passed this option again.
+    """
     if blanked := list(_blanked(options.get(name))):
         return f"the field {listed(blanked)}"
     if not is_given and not _has_the_same_route(start, url, options):

@@ -43,6 +43,12 @@ class Attempts:
             self._session.traffic.note_an_end()
 
     async def _until_final(self) -> Observation:
+        """Repeats the call until its response is one to keep, and returns that observation.
+
+        It repeats after a refused parameter has been changed, while the server starts or is busy,
+        and once after the call has locked other tenants out. A bystander, which is the request that
+        tests for such a lockout, is repeated only for a parameter.
+        """
         bystanders = self._session.bystanders
         has_locked = False
         for attempt in count(1):
@@ -91,7 +97,10 @@ class Attempts:
             await traffic.let_one_end()
 
     def _count_in_the_streak(self) -> None:
-        """Counts this attempt. It begins a new streak if any request was answered meanwhile."""
+        """Counts this attempt among those in a row during which no request was answered.
+
+        If any request was answered since the last attempt, the count and its clock start again.
+        """
         answers = self._session.traffic.answers
         if answers != self._answers_before_streak:
             self._answers_before_streak = answers
@@ -112,7 +121,8 @@ class Attempts:
     async def _wait_for_a_turn(self, refused: Observation, reply: Reply) -> None:
         """Waits until a request that was turned away may be sent again.
 
-        Where only our own crowd may have filled the service, a pause would thin that crowd out.
+        A first refusal that names no wait may be due only to our own concurrent requests. Then it
+        just waits for one of those to end, since a pause would thin them out.
         """
         session, pace = self._session, self._session.pace
         waited = session.elapsed - self._streak_began

@@ -67,7 +67,11 @@ class Budget:
             self._added[request.parts] = added
 
     def _allowance(self, kinds: tuple[str, ...]) -> int:
-        """Returns the tokens that a template may add for parts that calibration leaves out."""
+        """Returns the tokens that a chat template may add for a call with these kinds of part.
+
+        One user message needs none, since calibration has measured it. For others it goes by what
+        the engine has added to such a call before, or else by a generous guess.
+        """
         if kinds == ("user",):
             return 0
         if kinds in self._added:
@@ -84,7 +88,11 @@ class Budget:
         return sum(worst) <= self.remaining and self._dollars(*worst) <= self._dollars_left
 
     def _worst_case(self, call: Call, role: Role, output_limit: int) -> tuple[int, int]:
-        """Returns the most tokens that a call's prompt and its output can cost."""
+        """Returns the most tokens that a call's prompt and its output can cost.
+
+        A call that only manages a stored object is free. In calibration lengths are not yet known,
+        so each character counts as a token. The output allows for thinking billed past its limit.
+        """
         history = self._history
         if call.op == MANAGE:
             return 0, 0

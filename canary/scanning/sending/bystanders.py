@@ -52,7 +52,10 @@ class Bystanders:
 
     @asynccontextmanager
     async def admit(self, call: Call, role: Role) -> AsyncIterator[None]:
-        """Holds a request back while a bystander is out. Raises Withheld for a barred one."""
+        """Holds a request back while a bystander, a plain request that tests for a lockout, is out.
+
+        Raises Withheld if requests with its features, or of its length, have locked others out.
+        """
         if role == "bystander":
             yield
             return
@@ -74,7 +77,8 @@ class Bystanders:
     async def shut_others_out(self, seen: Observation, call: Call, *, is_a_repeat: bool) -> bool:
         """Returns whether this request shut other tenants out. By then they are let in again.
 
-        `is_a_repeat` says that an earlier attempt at the same call did.
+        After a new kind of refusal, it pauses our traffic and sends another tenant's plain requests
+        to find out. `is_a_repeat` says that an earlier attempt at the same call shut them out.
         """
         if not self._is_to_be_followed(seen, call, is_a_repeat):
             return False
@@ -87,7 +91,12 @@ class Bystanders:
                 self._may_send.set()
 
     def _is_to_be_followed(self, seen: Observation, call: Call, is_a_repeat: bool) -> bool:
-        """Returns whether to send a bystander, and notes that this kind of refusal has had one."""
+        """Returns whether to test if this refusal has locked other tenants out.
+
+        Each kind of refusal is tested once, by its status, limit, rough length and features, and is
+        noted here. It is tested again if the call locked others out before (`is_a_repeat`) or,
+        unless it is a rate limit, once any lockout is confirmed.
+        """
         if not self._is_a_refusal_in_a_test(seen, call):
             return False
         response = seen.response
@@ -108,9 +117,10 @@ class Bystanders:
         return response.outcome in _REFUSALS and bool(response.status) and not response.superseded
 
     async def _look_for_a_lock(self, refused: Observation, call: Call) -> bool:
-        """Sends bystanders, and returns whether all were shut out. If so, waits for that to end.
+        """Sends another tenant's plain requests, and returns whether all were refused too.
 
-        A short plain request is like a bystander itself, so it is never taken for the cause.
+        If so, it waits for that to end, and bars such calls if it has happened before. A short
+        plain call is like those requests themselves, so it is never taken for the cause.
         """
         is_like_any_other = not _features(call) and self._session.run.is_short(call.tokens)
         for _ in range(REFUSALS_IN_A_ROW):
@@ -122,7 +132,10 @@ class Bystanders:
         return True
 
     async def _wait_until_let_in(self, refused: Observation) -> None:
-        """Sends bystanders until one is answered. Raises Halt if none is in `LONGEST_LOCK`."""
+        """Sends another tenant's plain request, with growing pauses, until one is answered.
+
+        Raises Halt if none is within `LONGEST_LOCK` seconds.
+        """
         session = self._session
         pause = _FIRST_PAUSE
         deadline = session.elapsed + LONGEST_LOCK
@@ -138,7 +151,11 @@ class Bystanders:
         )
 
     def _bar(self, call: Call) -> None:
-        """Bars later calls that have this one's features or, if its length did it, any as long."""
+        """Keeps calls like this one, which locked other tenants out, from being sent again.
+
+        If it has special features and a harmless length, calls with those features are barred.
+        Otherwise all that are as long, or longer than is known to be harmless, are.
+        """
         guard = self._session.guard
         longest_harmless = max(self._session.run.edge, _ALWAYS_SHORT)
         features = _features(call)

@@ -54,7 +54,7 @@ class Calibration:
         await self._counter.count(_SMALLEST_PROMPT)
 
     async def meet_caches_with_canaries(self) -> None:
-        """Sends a cacheable echo test as the first tenant and as a new one.
+        """Sends a cacheable prompt that asks for a canary, as the first tenant and as a new one.
 
         A semantic cache keeps the first answer that it sees, which must hold a canary.
         """
@@ -68,8 +68,9 @@ class Calibration:
             await session.let_store()
 
     async def run(self) -> None:
-        """Finds a wording that the model echoes, and does so again if the counts then vary.
+        """Finds a wording in which the model repeats a canary, and measures prompts in it.
 
+        It does so again if the engine's counts of tokens then vary, or are not as predicted.
         Replicas' templates, or a gateway's additions, can look steady for a few requests.
         """
         prompts = self._session.prompts
@@ -100,10 +101,10 @@ class Calibration:
                 session.record(calibration.model_copy(update={"refused": refused}))
 
     async def find_an_open_question(self) -> None:
-        """Chooses a wording of the open question that the model answers, if there is one.
+        """Chooses a wording that the model answers, and that does not quote the canary.
 
-        A model may echo what it will not tell, so the canary's other names are tried too, unless
-        tests have already used this one.
+        A model may echo what it will not tell, so other things to call the canary (`SUBJECTS`) are
+        tried too, unless trials have already used this one. There may be no such wording.
         """
         session, prompts = self._session, self._session.prompts
         tests = (r for r in session.history.requests.values() if r.role in TRIAL_ROLES)
@@ -162,7 +163,9 @@ class Calibration:
     async def _measure_wording(self) -> bool:
         """Returns whether the model echoes the present wording. If so, records its measures.
 
-        The model is asked again for as long as that would give it a higher output limit.
+        Those are the tokens of a canary's line and of the rest of a prompt, from two prompts of
+        different lengths. Both are sent again while that would give them a higher output limit, or
+        once the model's thinking has just been turned down.
         """
         prompts = self._session.prompts
         for _ in range(_ROUNDS_WITH_A_HIGHER_LIMIT):
@@ -187,9 +190,10 @@ class Calibration:
         return self._session.output_limit_for(seen.tokens) > seen.request.max_tokens
 
     async def _send_an_echo_test(self, lines: int) -> tuple[int, Observation]:
-        """Sends an echo test of so many lines, and returns its tokens and its observation.
+        """Sends a prompt that states a canary in so many `lines`, and asks for it back.
 
-        The tokens are what the prompt would have cost had no word of its canary been split.
+        Returns its tokens and its observation. The tokens are what the prompt would have cost had
+        no word of its canary been split. They are estimated if the engine gives no count.
         """
         prompts = self._session.prompts
         canary = await prompts.canary()
@@ -252,7 +256,10 @@ class Calibration:
         return () if conflicts else ways
 
     async def _thinking_with(self, fields: Json) -> int | None:
-        """Returns the tokens of thinking in an echo test with these fields, or None if unknown."""
+        """Asks for a canary with these extra body fields, and returns the tokens spent on thinking.
+
+        An answer that ran out before its canary counts whole. Any other without it gives None.
+        """
         session, prompts = self._session, self._session.prompts
         call = _echo_test(prompts.book, draw(), _FEW_LINES, prompts.wording)
         call = call.but(fields=fields, max_tokens=_LIMIT_TO_COMPARE)

@@ -69,7 +69,11 @@ class Company:
 
     @asynccontextmanager
     async def turn_to_send(self, at_once: int) -> AsyncIterator[None]:
-        """Holds a crowd back while another scan's is under way, so that crowds never add up."""
+        """Holds a batch of `at_once` concurrent requests back while another scan sends a large one.
+
+        So their loads never add up. A small batch goes at once, as does one within this scan's
+        turn.
+        """
         if at_once < _SMALLEST_CROWD or self._has_the_crowd:
             yield
             return

@@ -39,7 +39,7 @@ async def send_controls(
 
 
 async def echoes_often(session: "Session") -> bool:
-    """Sends controls, and returns whether the model echoes enough of them.
+    """Sends short prompts that quote a canary, and returns whether the model repeats enough.
 
     Raises Halt if none could be made to its length, or the model answered none.
     """
@@ -59,7 +59,8 @@ async def echoes_often(session: "Session") -> bool:
 async def usable(session: "Session", wanted: Sequence[Layout]) -> list[Layout]:
     """Returns the layouts in which the model finds the canary more often than not.
 
-    Each layout is decided once, from its controls, before its first trial.
+    A layout says where the canary stands in a prompt. Each is decided once, from short prompts that
+    are sent before its first trial.
     """
     decided = session.usable_layouts
     for layout in wanted:
@@ -81,9 +82,10 @@ async def _is_usable(session: "Session", layout: Layout) -> bool:
 
 
 async def choose_open_question(session: "Session") -> bool:
-    """Keeps the plain wording, unless the model misses it and does clearly better with the cue.
+    """Chooses how to ask for the canary without quoting it, by sending short prompts.
 
-    Returns whether the model answers it more often than not.
+    It keeps the plain question, unless the model misses that and does better when the answer is
+    begun for it (the cue). Returns whether the model answers the chosen one more often than not.
     """
 
     async def hits_with(question: int, controls: int) -> int:

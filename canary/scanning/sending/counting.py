@@ -36,7 +36,11 @@ class Counter:
         self._streams = True
 
     async def count(self, text: str, canaries: tuple[str, ...] = ()) -> int | None:
-        """Returns the engine's count of a prompt with this text, or None if it gives none."""
+        """Returns the engine's count of a prompt with this text, or None if it gives none.
+
+        If a streamed answer has no count, it asks unstreamed from then on. `canaries` are any that
+        the text holds. A count from a cache or a fallback model is not used.
+        """
         session, call = self._session, measuring(text, canaries)
         if self._streams:
             seen = await retry_until_answered(session, call, "measure")
@@ -56,7 +60,8 @@ class Counter:
 async def retry_until_answered(session: "Session", call: Call, purpose: str) -> Observation:
     """Sends a call of calibration until it is answered or rejected. Otherwise raises Halt.
 
-    A rejection is returned, since a filter may let another wording through.
+    A rejection is returned, since a filter may let another wording through. An answer from a
+    fallback model counts as none.
     """
     for attempt in range(1, _TRIES_IF_FILTERED + 1):
         seen = await session.send(call.but(repeat=attempt > 1), role="calibration", purpose=purpose)
@@ -68,7 +73,11 @@ async def retry_until_answered(session: "Session", call: Call, purpose: str) -> 
 
 
 def _tries_for(call: Call, seen: Observation) -> int:
-    """Returns how many tries in all a call is worth, after such a response."""
+    """Returns how many tries in all a call is worth, after such a response.
+
+    Most go to one that a filter stopped or a fallback model answered, and a few to a hang or an
+    error. A filter does not matter if only the count of tokens was wanted, and that came.
+    """
     response = seen.response
     has_served = call.expects == "nothing" and response.prompt_tokens  # only its count was wanted
     if (response.filtered and not has_served) or seen.reading == "stand-in":
@@ -79,7 +88,10 @@ def _tries_for(call: Call, seen: Observation) -> int:
 
 
 def is_of_another_prompt(session: "Session", seen: Observation) -> bool:
-    """Returns whether a cache gave this response, with the count of a prompt of another length."""
+    """Returns whether a cache gave this response, with the count of a prompt of another length.
+
+    A cache shows in being reported as a hit, or in repeating an earlier response's id.
+    """
     response, everything = seen.response, session.run.observations
 
     def has_its_count(other: Observation) -> bool:

@@ -29,9 +29,11 @@ def interpreted(
     reply: Reply,
     refusals: int,
 ) -> Response:
-    """Returns the response as it is to be recorded: superseded, or with the outcome that it means.
+    """Returns the response as it is to be recorded, with the outcome that its error stands for.
 
-    `refusals` is how many attempts in a row have been turned away, if this one was.
+    If the API objected to a header or a parameter, that is changed for later requests, and the
+    response is marked `superseded`. `refusals` is how many attempts in a row have been turned away,
+    if this one was.
     """
     if _negotiate(session, call, request, response, reply):
         return replace(response, superseded=True)
@@ -74,7 +76,12 @@ def _sets_the_form(session: "Session", call: Call, request: Request) -> bool:
 def _outcome(
     session: "Session", request: Request, response: Response, reply: Reply, refusals: int
 ) -> Outcome:
-    """Returns the outcome that a response stands for, which may differ from the client's."""
+    """Returns the outcome that a response stands for, which may differ from the client's.
+
+    An error that may be a limit on concurrent requests is "busy". A busy response is
+    "over-allowance" if the prompt exceeds all that the rate limit allows, and "failed" if it is the
+    last of many 503s (`refusals`) to a prompt over a stated limit.
+    """
     if _is_one_too_many(session, request, reply, refusals):
         return "busy"
     if response.outcome == "busy":
@@ -91,7 +98,11 @@ def _outcome(
 def _outcome_for_the_prompt(
     session: "Session", request: Request, response: Response, reply: Reply
 ) -> Outcome:
-    """Returns `refused` or `rejected` if the prompt's length or text explains the error."""
+    """Returns "refused" if the prompt's length explains an error, or "rejected" if its text may.
+
+    The text is blamed only for a new kind of prompt, once others have been answered. Any other
+    response keeps its outcome.
+    """
     is_a_new_kind = request.role == LENGTH_TRIAL or request.purpose in ("audition", "plant")
     if is_a_new_kind and session.traffic.answers and may_be_about_the_prompt(reply):
         response = replace(response, outcome="rejected")  # the key works for other prompts
@@ -105,7 +116,8 @@ def _outcome_for_the_prompt(
 def _is_one_too_many(session: "Session", request: Request, reply: Reply, refusals: int) -> bool:
     """Returns whether an error may be only a cap on requests at once, and so worth a retry.
 
-    It stands if it also comes alone, or goes on coming while nothing else gets through.
+    Other requests must have been open, and the prompt short enough to fit. The error stands if it
+    also comes alone, or goes on coming (`refusals`) while nothing else gets through.
     """
     run = session.run
     is_in_a_crowd = request.beside > 0 or bool(session.traffic.in_flight)

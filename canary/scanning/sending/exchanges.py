@@ -135,7 +135,11 @@ class Exchanges:
         )
 
     def _is_issued(self, fragment: Fragment) -> bool:
-        """Returns whether it is part of any known canary. One of another run is then recorded."""
+        """Returns whether these words of an answer are part of any canary that is known.
+
+        If that canary is of an earlier run, or of another scan of this command, it is recorded with
+        its owner, so that the history alone can show the leak.
+        """
         session, of_all = self._session, self._of_all_scans
         remembered = session.history.remembered.owners
         own = session.history.issued.matching(fragment)

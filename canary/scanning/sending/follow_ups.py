@@ -48,7 +48,11 @@ async def send_follow_up(session: Session, experiment: Experiment, follow_up: Fo
 
 
 async def send_for_check(session: Session, check: FullCheck, follow_up: FollowUp) -> None:
-    """Sends a check's trials or its own controls, or else the controls that all checks share."""
+    """Sends a check's trials or its own controls, or else the controls that all checks share.
+
+    A check's own controls have the role "match". Before trials of a set length, it may send prompts
+    as long to make sure that they do not hang.
+    """
     if follow_up.role not in ("trial", "match"):
         await send_shared(session, follow_up, alone=True)
         return
@@ -59,7 +63,11 @@ async def send_for_check(session: Session, check: FullCheck, follow_up: FollowUp
 
 
 async def send_shared(session: Session, follow_up: FollowUp, *, alone: bool) -> None:
-    """Sends short controls or samples, which are the same for every check."""
+    """Sends short controls or samples, which are the same for every check.
+
+    A sample is one prompt of a given length, to time it or to find where misses begin. With
+    `alone`, controls go one by one.
+    """
     layout = follow_up.layout or "quoted"
     if follow_up.role == "control":
         await send_controls(session, follow_up.count, layout, alone=alone)
@@ -79,9 +87,10 @@ async def run_until_decided(
     *,
     to_the_end: bool = True,
 ) -> None:
-    """Sends follow-ups until the chosen experiments are decided, one fails, or none helps.
+    """Sends what the judge asks for, until the `chosen` experiments are decided or one fails.
 
-    With `to_the_end`, a fault does not end it under --keep-going, or while replicas remain.
+    An experiment whose requests add no evidence is given up. With `to_the_end`, a fault does not
+    end it under --keep-going, or while replicas remain.
     """
     stuck: set[int] = set()
     in_vain = 0
@@ -100,9 +109,10 @@ async def run_until_decided(
 
 
 def _stop_listing_where_lists_fade(session: Session) -> None:
-    """Records a longest prompt for lists, if the model's lists fade at some length.
+    """Stops asking for all markers in prompts so long that the model itself lists them badly.
 
-    From half that length on, lists are no evidence, and the open question takes their place.
+    If the judge has found such a length, half of it is recorded as the longest for markers. Longer
+    prompts then ask for one canary instead.
     """
     fading = [
         seen.tokens
@@ -143,7 +153,11 @@ def _progress(session: Session, experiment: Experiment, follow_up: FollowUp) -> 
 def _next_follow_up(
     session: Session, chosen: Callable[[Experiment], bool], stuck: set[int], to_the_end: bool
 ) -> tuple[Experiment, FollowUp] | None:
-    """Returns the most urgent follow-up and its experiment, or None if the loop is to end."""
+    """Returns the most urgent follow-up and its experiment, or None if the loop is to end.
+
+    A follow-up is what the judge asks to be sent. Only `chosen` experiments count, less the ids in
+    `stuck`. If one has failed the loop ends, unless `to_the_end` is set and the run may go on.
+    """
     judge = session.judge
     doubts = [(experiment, each) for experiment, each in judge.doubts() if chosen(experiment)]
     has_failed = any(_is_a_fault(judge.results[experiment.id]) for experiment, _ in doubts)
@@ -163,7 +177,11 @@ def _is_a_fault(result: object) -> bool:
 
 
 def _waiting(doubts: _Doubts, stuck: set[int], skips_optional: bool) -> _Doubts:
-    """Returns the experiments that may be followed up, each with the doubts that ask for that."""
+    """Returns the experiments that need more requests, each with the results that say so.
+
+    It leaves out the ids in `stuck`, which were given up, and with `skips_optional` the experiments
+    that the verdict does not need.
+    """
     waiting = []
     for experiment, its_doubts in doubts:
         if experiment.id in stuck or (skips_optional and experiment.optional):
@@ -176,7 +194,8 @@ def _waiting(doubts: _Doubts, stuck: set[int], skips_optional: bool) -> _Doubts:
 def _urgency(experiment: Experiment, doubts: list[Undecided]) -> tuple[_Rank, int]:
     """Returns a key that sorts the most urgent experiment first: by rank, then the shortest.
 
-    But a model is told from the engine at the longest length, where that takes the fewest trials.
+    A symptom ranks first, then misses that may be the model's own, then too few trials. Of the
+    second kind the longest goes first, where telling model from engine takes the fewest trials.
     """
     tokens = experiment.tokens or 0
 
@@ -191,9 +210,10 @@ def _urgency(experiment: Experiment, doubts: list[Undecided]) -> tuple[_Rank, in
 
 
 def _first_follow_up(session: Session, doubts: list[Undecided]) -> FollowUp:
-    """Returns the follow-up to send first, of one experiment's: that of an anomaly, if any.
+    """Returns what to send first for an experiment, of all that its undecided results ask for.
 
-    A trial lands on any replica, so one batch is made large enough for all that lack the same.
+    One that has seen a symptom goes first. A trial lands on any replica, so one batch is made large
+    enough for all that lack the same.
     """
     anomalies_first = sorted(doubts, key=lambda doubt: not doubt.anomalies)
     first, *others = (doubt.follow_up for doubt in anomalies_first if doubt.follow_up)

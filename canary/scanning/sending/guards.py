@@ -46,7 +46,8 @@ class StaleReadGuard:
     def observe(self, missed: Observation, judge: Callable[[], Judge]) -> None:
         """Counts a miss or a leak, and raises Halt after many on a replica that is faulty.
 
-        A weak model misses the open question too, so the judge says whether it is.
+        A weak model misses canaries too, so the judge says whether the replica is faulty. An answer
+        counts only if its replica is judged by itself.
         """
         if not (replica := self._fleet.apart(missed)):
             return
@@ -110,6 +111,7 @@ class HangGuard:
                 self._is_clear.set()
 
         def on_text() -> None:
+            """Lets the next request go, unless any has hung or this tests a new length."""
             self._longest_begun = max(self._longest_begun, tokens)
             if not self.hangs and (not is_length_trial or tokens <= self._longest_finished):
                 release()
@@ -140,6 +142,8 @@ class HangGuard:
         """Returns whether too few prompts this long have been answered to rule out a hang.
 
         One replica may hang on what another reads, so one answer does not vouch for a length.
+        Outside a test of a length, it matters only with several replicas or after an unexplained
+        hang.
         """
         run = self._run
         if run.is_short(tokens) or not run.short:
@@ -164,7 +168,11 @@ class HangGuard:
         return max(_FEWEST_TO_VOUCH, reaching_each)
 
     def may_hang(self, tokens: int, is_length_trial: bool = False) -> bool:
-        """Returns whether a prompt is as long as one that hung, or longer than is known to work."""
+        """Returns whether a prompt is as long as one that hung, or longer than is known to work.
+
+        A test of a length may hang over the longest that was read, or over any stated limit. For
+        other prompts a length also works if one as long has begun its answer, until anything hangs.
+        """
         run = self._run
         if tokens >= self._shortest_hung:
             return True

@@ -20,7 +20,11 @@ _TRIES = 5  # to get a round's controls, where answers overrun or are filtered
 
 
 async def calibrate_markers(session: Session) -> None:
-    """Records the most that the model lists steadily, unless that is known already."""
+    """Finds and records how many markers the model can list from one prompt, unless that is known.
+
+    A marker is a word that a prompt states once and asks for. A retest keeps the count of the run
+    that failed. If finding out would take too much of the budget, it is recorded as untried.
+    """
     history = session.history
     is_known = history.listing and not history.listing.is_untried
     if is_known or session.echo_only or not history.calibration:
@@ -51,7 +55,11 @@ async def _most_listed(session: Session) -> int:
 
 
 async def _lists_steadily(session: Session, count: int) -> bool:
-    """Sends controls with so many markers, and returns whether nearly all list every one."""
+    """Sends short prompts with `count` markers, and returns whether nearly all get a full list.
+
+    It records that count first, since prompts are built from the record. It returns False if such a
+    prompt would take over half of a stated limit, or too few answers were usable.
+    """
     run = session.run
     tokens = await session.marker_prompts.shortest(count) + answer_tokens_for(count)
     if any(tokens > limit / 2 for limit in limits.known(run)):

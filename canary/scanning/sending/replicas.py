@@ -93,6 +93,8 @@ def each_replica_at_a_length(session: "Session", tokens: int, trials: int) -> in
     """Returns how many trials of this length each replica must get.
 
     That is as many as one engine would get, or fewer if the budget is short. The report says which.
+    A retest that must show a fix is never cut, and where replicas lack names each owes only a
+    share.
     """
     run = session.run
     if trials >= session.trials_to_clear > 0:
@@ -119,7 +121,7 @@ def each_replica_of(fleet: Fleet, trials: int) -> int:
 async def rule_out_hangs(session: "Session", tokens: int) -> None:
     """Sends prompts of this length until the guard trusts that none will hang, or one fails.
 
-    Until that is done, long prompts go one by one, and a crowd would be no crowd.
+    Until that is done, long prompts go one by one, so a check could not send many at once.
     """
     guard = session.guard
     for _ in range(2 * guard.answers_to_vouch):

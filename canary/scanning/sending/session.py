@@ -138,7 +138,11 @@ class Session(Lab):
 
     @property
     def engine_size(self) -> EngineSize:
-        """The engine's size, as far as this run has found it out."""
+        """The engine's size, as far as this run has found it out.
+
+        With no known context, the shortest length that was not read serves as one, or else the
+        edge, which is the longest that was.
+        """
         run = self.run
         context = run.context or run.beyond or run.edge
         edge = run.edge
@@ -191,7 +195,11 @@ class Session(Lab):
 
     @property
     def trials_to_clear(self) -> int:
-        """The trials that the present step needs on each named replica to show a fix, or else 0."""
+        """The trials that the present step needs on each named replica to show a fix, or else 0.
+
+        It is 0 unless this step repeats a failure that must be shown gone. Where replicas have no
+        names, it is the total for all of them.
+        """
         retest, fleet = self.history.start.retest, self.run.fleet
         repeats_lengths = self.history.steps.get(self.step) == LENGTHS
         if not retest or not retest.must_clear or not (self.is_retesting or repeats_lengths):
@@ -249,6 +257,10 @@ class Session(Lab):
     def appraise(
         self, seen: Observation, by: Appraiser, among: Sequence[Observation] = (), text: str = ""
     ) -> None:
+        """Has the function `by` examine this answer, and records the notes that it returns.
+
+        It also gets the answers of `among`, and `text`. Their calls must have asked to be kept.
+        """
         kept = self.exchanges.kept
         notes = by(kept[seen.id], [kept[each.id] for each in among], text)
         if notes is not None:
@@ -330,7 +342,11 @@ class Session(Lab):
         return experiment
 
     def declare_check(self, check: FullCheck, *, optional: bool = False) -> Experiment:
-        """Records a check's experiment. One that another step has made gains this one's trials."""
+        """Records a check's experiment, and returns it.
+
+        If another step has made the same one, this step's trials are added to it. For an `optional`
+        one only symptoms count: the verdict does not need it to pass.
+        """
         alike = (each for each in self.history.experiments.values() if each.check == check.name)
         earlier = next((each for each in alike if each.params == check.params), None)
         to_clear = 0 if optional else self.trials_to_clear
@@ -376,7 +392,7 @@ class Session(Lab):
         """Calls `work(job)` for each job, with so many under way at once.
 
         After a halt, requests under way may end, since they are paid for. After proof they are
-        cancelled.
+        cancelled. It keeps to any limit on concurrent requests that the run has met.
         """
         at_once = min(at_once, self.history.most_at_once or at_once)
         queue = iter(range(jobs))
@@ -414,7 +430,8 @@ class Session(Lab):
     ) -> Observation:
         """Sends a call, again if the engine is busy, and returns what became of the last attempt.
 
-        `experiment` is the id of the one that it serves, if that is not the present one.
+        `follows` is the earlier request whose text it shares, and `after` the one that went just
+        before it. `experiment` is the id of the one that it serves, if that is not the present one.
         """
         role = role or self.role
         call = self._with_output_limit(call, follows)
