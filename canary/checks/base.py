@@ -65,7 +65,10 @@ class Check(Settings):
 
     @classmethod
     def completed(cls) -> type["Check"]:
-        """Returns this class with the defaults of all that the runner and the judge also ask."""
+        """Returns this class with `FullCheck` mixed in, unless it already derives from that.
+
+        A plugin's check so gets defaults for the further hooks that the runner and the judge call.
+        """
         from canary.checks.full_check import FullCheck
 
         if issubclass(cls, FullCheck):

@@ -75,7 +75,10 @@ class Burst(FullCheck):
         return Overlap(tenants, tenants // 2)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        """Yields an assorted burst, if one is wanted and possible, and one for each other arm."""
+        """Yields one burst for each kind of request in `arms`.
+
+        With `assorted`, the kinds that can share a burst are yielded first, as a single one.
+        """
         sized = self.where(tenants=self._tenants_served_in_time(lab))
         together = await sized._assortment(lab)
         if together:
@@ -85,21 +88,25 @@ class Burst(FullCheck):
                 yield sized.where(arms=[arm])
 
     def _tenants_served_in_time(self, lab: Lab) -> int:
-        """Returns the burst's size: as stated, or else no more than can be served one by one."""
+        """Returns how many requests a burst has: as the probe or --tenants says, or the default.
+
+        The default is lowered, though not under two, until an engine that serves them one by one
+        would finish well within the timeout.
+        """
         tenants = self.tenant_count(lab)
         if self.tenants or lab.options.tenants or not lab.usual_seconds:
             return tenants
         return max(2, min(tenants, int(lab.options.timeout / _TIMEOUT_MARGIN / lab.usual_seconds)))
 
     async def _assortment(self, lab: Lab) -> list[Arm]:
-        """Returns the arms that are to share one burst: several, or none."""
+        """Returns the kinds of request (`arms`) that are to share one burst: several, or none."""
         if self._case != "assorted" or self._burst.why_impossible(lab, lab.prompts.short):
             return []
         working = [arm for arm in dict.fromkeys(self.arms) if await _can_share_a_burst(lab, arm)]
         return working if len(working) > 1 else []
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
-        """Returns why no burst can be sent, or why the API or the model cannot do its arm."""
+        """Returns why no burst can be sent, or why its kind of request does not work, or None."""
         if impossible := self._burst.why_impossible(lab, lab.prompts.short):
             return impossible
         arm = self._case
@@ -112,7 +119,11 @@ class Burst(FullCheck):
         return await self.why_controls_fail(lab, f"requests {_LABELS[arm]}")
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends trials as a burst, and controls one at a time."""
+        """Sends trials as a burst, and controls one at a time.
+
+        The case is the kind of request: several kinds in turn ("assorted"), repeats of earlier
+        prompts ("again"), or requests with and without a schema ("mixed").
+        """
         is_a_burst = follow_up.role == "trial"
         count = self._burst.round_for(follow_up.count) if is_a_burst else follow_up.count
         at_once = self._burst.tenants if is_a_burst else 1
@@ -128,7 +139,11 @@ class Burst(FullCheck):
                 await lab.together(at_once, count, lambda job: self._send_one(lab, job))
 
     async def _send_assorted(self, lab: Lab, count: int, at_once: int) -> None:
-        """Sends requests of each arm in turn. A control for a repeat is a prompt by itself."""
+        """Sends `count` requests, `at_once` at a time, of each kind in `arms` in turn.
+
+        A trial of the kind "again" repeats one of a few prompts that are first sent alone. Its
+        control is a new prompt, sent once.
+        """
         firsts = []
         if "again" in self.arms and lab.role == "trial":
             firsts = [await _send_alone(lab) for _ in range(_SENT_BEFORE_AN_ASSORTMENT)]
@@ -152,9 +167,10 @@ class Burst(FullCheck):
             await lab.together(self._burst.tenants, count, lambda job: _repeat_one_of(lab, firsts))
 
     async def _send_waves(self, lab: Lab, trials: int) -> None:
-        """Sends bursts, each after a lone request with a schema and one without, in either order.
+        """Sends enough bursts for so many trials, each after two controls that go one by one.
 
-        A batch forms in slots that others left, so the waves follow each kind of request in turn.
+        One control has a schema and one has none. A batch forms in slots that earlier requests
+        left, so their order alternates from burst to burst.
         """
         tenants, warm_up = self._burst
         earlier = sum(seen.request.role == "trial" for seen in lab.seen) // tenants
@@ -165,7 +181,11 @@ class Burst(FullCheck):
             await lab.together(tenants, tenants, lambda job: self._send_one(lab, job))
 
     async def _send_one(self, lab: Lab, number: int) -> None:
-        """Sends one request of an experiment that has one arm."""
+        """Sends request `number` of an experiment that has a single kind of request.
+
+        In a "mixed" one, every other request has a schema. In a burst with tools or a schema, one
+        in four stays plain, since the others may spoil its answer.
+        """
         call = await _prompt(lab)
         if self._case == "mixed":
             call = _with_a_schema(call, lab.turn())
@@ -208,7 +228,11 @@ def _for_arm(call: Call, arm: Arm) -> Call:
 
 
 async def _can_share_a_burst(lab: Lab, arm: Arm) -> bool:
-    """Returns whether an arm can join an assorted burst. One that adds a part is tried first."""
+    """Returns whether this kind of request can go into one burst with other kinds.
+
+    "mixed" never can. One that adds a tool or a schema can if the API has a place for that, and the
+    answer to one such request, sent here, holds its canary.
+    """
     if arm not in _ADDED:
         return True
     if arm == "mixed" or _ADDED[arm].kind not in lab.dialect.kinds:

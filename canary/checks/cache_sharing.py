@@ -65,7 +65,11 @@ class CacheSharing(Sized):
         return 1  # the evidence may be in their timing
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        """Yields one experiment, at a length at which the first key's own repeat is cached."""
+        """Yields one experiment, at a length at which the first key's own repeat is cached.
+
+        With one key, or if no such length is found, it keeps the configured length. Prompts end in
+        a block that asks for caching if the API answers a test request with one.
+        """
         sized = self.sized(lab)
         if lab.accounts < 2:
             yield sized
@@ -95,7 +99,7 @@ class CacheSharing(Sized):
         await self.send(lab, follow_up)
 
     def adjust_cost(self, cost: Cost) -> None:
-        """Allows for the longest prompts, which are tried where shorter ones show no cache."""
+        """Raises the worst case, for the longer prompts that are tried if no cache shows."""
         if cost.requests:
             longer = max(0, min(STEPS[-1], cost.engine_size.edge) - cost.longest)
             cost.worst_case += round(2 * (cost.requests + REPEATS) * longer)
@@ -106,9 +110,10 @@ class CacheSharing(Sized):
             yield f"a cache of longer prompts: up to {tokens:,} tokens, none showed for one key"
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """Sends an unseen prompt under the second key and, for a trial, one that the first sent.
+        """Sends a new prompt under the second key and, for a trial, one that the first key sent.
 
-        The trial and its control are measured against the same unseen prompts.
+        The new prompt is the control. Both are compared with the latest earlier control, to tell
+        whether they came from a cache; if there is none yet, one is sent first.
         """
         tokens = self.length(lab)
         snooper = lab.tenant(1)

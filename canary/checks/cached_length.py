@@ -39,7 +39,11 @@ async def cached_length(lab: Lab, shortest: int, send: Sender) -> int | None:
 
 
 def _longest(lab: Lab) -> int:
-    """Returns a length that has been read, or else that the stated limits allow."""
+    """Returns the longest prompt at which to look for a cache, in tokens.
+
+    Once some length has been refused, that is the edge: the longest prompt that is read. Until then
+    it is at least 90% of the lowest stated limit or, with none stated, the last of `STEPS`.
+    """
     limits = [hint.tokens for hint in lab.engine_size.hints]
     stated = round(_UNDER_A_LIMIT * min(limits, default=STEPS[-1] / _UNDER_A_LIMIT))
     return lab.engine_size.edge if lab.refused_lengths else max(lab.engine_size.edge, stated)
@@ -74,7 +78,11 @@ async def _repeat_that_hit(lab: Lab, tokens: int, send: Sender) -> Observation |
 
 
 def gap_without_a_cache(index: Index, experiment: Experiment) -> int | None:
-    """Returns the longest length tried, if its step's own repeats did not show a cache."""
+    """Returns the longest length at which a cache was looked for in vain, or None.
+
+    It reads the repeats that `cached_length` sent in this experiment's step. None means that there
+    were none, or that they showed a cache.
+    """
     own = (s for s in index.observations.values() if s.request.step == experiment.step)
     repeats = [seen for seen in own if seen.request.purpose == OWN_REPEAT]
     if not repeats or _show_a_cache(repeats):

@@ -59,7 +59,11 @@ class Cancel(Sized):
         return None
 
     async def _answers_come_in_pieces(self, lab: Lab) -> bool:
-        """Sends a few requests, and returns whether an answer can be left while it is decoded."""
+        """Returns whether answers stream in several pieces, so that one can be hung up on midway.
+
+        Two of a few test requests must be hung up on in decoding. One more is then read to its end,
+        and must not have been generated whole before its first text arrived.
+        """
         if not lab.streams:
             return False
         hang_ups = 0
@@ -74,7 +78,11 @@ class Cancel(Sized):
         return False
 
     async def _hang_up(self, lab: Lab, tokens: int, number: int) -> Observation:
-        """Sends a prompt as a tenant that sends no trials, and hangs up in the check's phase."""
+        """Sends a prompt as a tenant that sends no trials, and hangs up in the check's phase.
+
+        `number` is the trial's, and picks the tenant and the stream mode. While trials look for
+        proof of a leak, the prompt is filled with markers that are canaries, for them to find.
+        """
         phase = self.phases[0]
         tenants = self.tenant_count(lab)
         quitter = lab.tenant(tenants + (number + 1) % tenants)

@@ -61,9 +61,11 @@ _QUESTIONS = {
 
 
 async def carrying(lab: Lab, carrier: Carrier, nonce: str, filler: int | None = None) -> Call:
-    """Returns a request whose canary is in this part. Two with one nonce differ only there.
+    """Returns a request with a new canary in the part that `carrier` names, such as a tool.
 
-    The canary is a marker if the model can list, unless so many lines of `filler` are to follow it.
+    Two with the same `nonce`, a line that no cache has seen, differ only in that part. The canary
+    is a marker (a fact that the question asks to list) if the model can list those, the part is no
+    image or schema, and `filler` is None. Otherwise it is in a sentence, before `filler` lines.
     """
     canary = await lab.prompts.canary()
     can_be_a_marker = filler is None and carrier not in _QUESTIONS
@@ -82,9 +84,10 @@ async def carrying(lab: Lab, carrier: Carrier, nonce: str, filler: int | None = 
 def _parts_with(
     carrier: Carrier, canary: str, held: str, nonce: str, question: str
 ) -> tuple[Part, ...]:
-    """Returns a request's parts, with the text `held` in this carrier and the question last.
+    """Returns a request's parts, with the text `held` in the one that `carrier` names.
 
-    A schema or an image holds the bare canary instead.
+    A schema or an image holds the bare canary instead. The last message opens with `nonce`, a line
+    that no cache has seen, and ends in the question.
     """
     ask = Part.of("user", _LOOK_IT_UP)
     tell = Part.of("user", _TELL_ME)
@@ -121,9 +124,10 @@ def _parts_with(
 
 
 async def with_a_marker_in_each(lab: Lab, messages: Sequence[Message], *, control: bool) -> Call:
-    """Returns a request with a marker in each of these parts, and the canary in its last message.
+    """Returns a request with a marker, a fact to be listed, in each of these parts.
 
-    A control has the same markers in one plain message.
+    The last message always has one, whose words are the canary, and asks for them all. A control
+    has the same markers in one plain message.
     """
     canary = await lab.prompts.canary()
     marked = [name for name in _IN_ORDER if name in messages and name != "last-part"]
@@ -143,7 +147,11 @@ async def with_a_marker_in_each(lab: Lab, messages: Sequence[Message], *, contro
 
 
 def _parts_holding(lines: dict[Message, str]) -> list[Part]:
-    """Returns the parts that come before the question, each with its line."""
+    """Returns the messages before the question, with each line in the part that its key names.
+
+    It adds what those parts need around them: a tool for a tool's result, a user's turn before a
+    reply, and later turns to make a conversation long.
+    """
 
     def message(kind: str, whole: Message, piece: Message) -> list[Part]:
         """Returns a message with the line of `whole`, after a part with any line of `piece`."""

@@ -83,9 +83,10 @@ class ChangePoint:
 
 
 def investigate(comparison: Comparison, usual: FollowUp) -> Finding | Undecided:
-    """Lays the trials' misses on the engine, or says what it takes to tell whose they are.
+    """Returns a finding if the engine causes the trials' misses, or else an undecided result.
 
-    `usual` is what the judge would ask for next of any other symptom.
+    A miss is an answer without its canary, and may be the model's own. An undecided result asks for
+    any requests that could tell. `usual` is what the judge would ask for next of any other symptom.
     """
     return _Inquiry(comparison, usual).decide()
 
@@ -105,7 +106,12 @@ class _Inquiry:
         self.quoted = self._quoted_trials()
 
     def _quoted_trials(self) -> int:
-        """Returns how many trials quoted their canary. Where none is owed, it is all planned."""
+        """Returns how many trials had a question that quotes the canary, the easiest to answer.
+
+        Where no more are needed, it returns at least the planned number, so that none is asked for:
+        if the misses show that only some pages were lost, or if the experiment takes no more
+        trials.
+        """
         missed = self.missed
         is_partly_read = any(seen.is_partly_read for seen in missed)
         if is_partly_read and all(map(self.index.lost_some_pages, missed)):
@@ -116,7 +122,12 @@ class _Inquiry:
         return quoted.total
 
     def decide(self) -> Finding | Undecided:
-        """Returns the outcome of the first question that is open, or that shows a fault."""
+        """Returns a finding if the misses are the engine's, or else what is needed to tell.
+
+        It first wants a trial that quotes its canary for each miss. It then asks whether this
+        replica misses far more than the others, and whether the misses begin at one length. If
+        neither holds and no further request could help, the cause is left open.
+        """
         needs_controls = self.usual.role == "control"
         if needs_controls and len(self.missed) < 2:
             return self._undecided(self.usual)
@@ -134,7 +145,11 @@ class _Inquiry:
         return self._left_open()
 
     def _against_other_replicas(self) -> Finding | Undecided | None:
-        """Returns a finding, or asks for more trials, if this replica misses far more often."""
+        """Compares this replica's misses with the other replicas', on prompts of the same layout.
+
+        Returns None unless it misses at least half the time, and three times as often as they do.
+        It then returns a finding or, while that could still be chance, asks for another trial.
+        """
         worst = self.worst
         others = self.index.peers_of(self.comparison.experiment)
         peers = misses(seen for seen in others if seen.request.layout == worst.layout)
@@ -152,7 +167,11 @@ class _Inquiry:
         return trials.events >= _STANDS_OUT and is_clear
 
     def _by_length(self) -> Finding | Undecided | None:
-        """Returns a finding if the misses begin at one length, or what that search still needs."""
+        """Returns a finding if the misses begin at one length, or what that search still needs.
+
+        None means that it found no such length. The search waits for enough trials that quote their
+        canary, since a fault that spoils whole prompts would show in those.
+        """
         worst = self.worst
         owed = stats.trials_to_see(_NEARLY_AS_OFTEN * worst.trials.rate, unseen=_QUOTED_UNSEEN)
         if self.quoted < min(self.planned, owed):
@@ -169,7 +188,12 @@ class _Inquiry:
         return None
 
     def _before_giving_up(self, *, has_searched: bool) -> FollowUp | None:
-        """Returns the requests that may yet clear the misses or explain them, if any are left."""
+        """Returns the requests that may yet clear the misses or explain them, or None.
+
+        More trials come first, up to a multiple of the planned number: lowest if the controls
+        clearly miss less, highest if the model misses anyway. None are sent in the first case if
+        `has_searched` for a length where the misses begin. Then come controls, and quoted canaries.
+        """
         comparison, worst = self.comparison, self.worst
         is_unshared = stats.chance_at_one_look(worst.trials, worst.controls) <= _UNSHARED
         declines = misses(self.index.shared_controls("quoted")).events > 1
@@ -188,7 +212,11 @@ class _Inquiry:
         return _A_QUOTED_TRIAL if self.quoted < self.planned else None
 
     def _undecided(self, follow_up: FollowUp, *, is_sure_to_tell: bool = False) -> Undecided:
-        """Returns the result that asks for these further requests."""
+        """Returns the undecided result that asks for these further requests.
+
+        It notes that a weak model may be the cause, unless the prompts asked for a list of markers,
+        or `is_sure_to_tell` says that these requests will settle the question.
+        """
         cause = f"{self.comparison}; that is too much to pass, and too little to be sure of"
         return Undecided(
             Reason(cause, MORE_TRIALS),
@@ -199,7 +227,11 @@ class _Inquiry:
         )
 
     def _left_open(self) -> Undecided:
-        """Returns the last result, where no further request could tell whose the misses are."""
+        """Returns the undecided result for misses that no further request could explain.
+
+        If some were of prompts that asked for a list of markers, it says that lists fade with
+        length. Otherwise it says that the model may be the cause.
+        """
         reason = Reason(
             f"{self.comparison}. The cause may be a model that fades with length, or an engine "
             "that spoils some of its pages",
@@ -220,8 +252,8 @@ def _finding(
 ) -> Finding:
     """Returns the finding that a part of long prompts is lost.
 
-    `tally` counts the misses among the answers `where`, and `against` words what they were compared
-    with.
+    It cites the requests `missed`. `tally` counts the misses among the answers `where`, whose
+    lengths it names (by default those of `missed`). `against` words what they were compared with.
     """
     place = "start" if comparison.worst.layout == "dense" else comparison.worst.layout
     part = "A part" if place in LISTS else f"The {place}"
@@ -236,10 +268,11 @@ def _finding(
 def find(
     index: Index, worst: Stratum, trials: list[Observation], planned: int
 ) -> ChangePoint | FollowUp | None:
-    """Returns where the misses begin, or the samples that the search needs next, or None.
+    """Searches for the prompt length at which answers begin to miss their canary.
 
-    `trials` are of one length and of `worst`'s layout. None means that the misses grow slowly, or
-    that the search has cost all that it may.
+    Returns the answers on both sides of it, or the requests that the search needs next. `trials`
+    are of one length and of the layout that misses most, which `worst` tallies. None means no sharp
+    rise, or that the search has spent its allowance, a multiple of the `planned` trials' tokens.
     """
     if worst.trials.rate <= _JUMP * worst.controls.rate:
         return None
@@ -263,7 +296,11 @@ class _Search:
         self.under: list[Observation] = []  # the samples that were found to lie under the onset
 
     def run(self) -> ChangePoint | FollowUp | None:
-        """Narrows the bracket as far as the samples go, and then compares its two ends."""
+        """Bisects, on a log scale, for the length at which answers begin to miss their canary.
+
+        It uses the recorded answers, and asks for more at the first length where they do not
+        decide. Once `low` and `high` are close, it compares the answers at those two lengths.
+        """
         enough = math.ceil(_MISSES_TO_COMPARE / self.worst.trials.rate)
         while self.high > _NARROW * self.low:
             middle = round(math.sqrt(self.low * self.high))
@@ -280,9 +317,11 @@ class _Search:
         return self._compare_the_ends(enough)
 
     def _compare_the_ends(self, enough: int) -> ChangePoint | FollowUp | None:
-        """Returns a change point if the misses jump within the bracket, or asks for more samples.
+        """Returns a change point if misses are surely far commoner at length `high` than at `low`.
 
-        It returns None once each end has `enough` samples, and they show a slow growth.
+        Otherwise it asks for more controls, or for more answers at the length with fewer. It
+        returns None once each has `enough` and they show slow growth, or the search has cost too
+        much.
         """
         worst, low, high = self.worst, self.low, self.high
         below, above = misses(self._at(low)), misses(self._at(high))
@@ -304,7 +343,11 @@ class _Search:
         return self.trials if tokens == self.top else self.index.samples(tokens, self.worst.layout)
 
     def _more(self, tokens: int, count: int) -> FollowUp | None:
-        """Asks for so many more answers at this length, unless the search has cost all it may."""
+        """Asks for `count` more answers at this length, or returns None if that costs too much.
+
+        The search may cost far more while the misses seem to begin sharply. At the trials' own
+        length it asks for trials. Prompts with markers are asked for several at a time.
+        """
         layout = self.worst.layout
         spent = self.spent + (len(self.trials) - self.planned) * self.top
         times = _WHILE_SHARP if self._looks_sharp() else _OTHERWISE
@@ -317,10 +360,10 @@ class _Search:
         return FollowUp("sample", count, layout, tokens, BISECTING)
 
     def _looks_sharp(self) -> bool:
-        """Returns whether the misses so far look like a step, and not like a slope.
+        """Returns whether the misses so far look like a step at one length, and not like a slope.
 
-        They are common at the top, at least half as common at the bracket's upper end, and under
-        the bracket no commoner than in the controls.
+        They must be common at the trials' length, at least half as common at length `high`, and at
+        the lengths found to lie under the step not clearly commoner than in the controls.
         """
         top_rate = self.worst.trials.rate
         return (
@@ -347,7 +390,11 @@ def _misses_like_the_top(samples: list[Observation], worst: Stratum, most: int) 
 
 
 def _grows_slowly(below: stats.Tally, above: stats.Tally, top: stats.Tally) -> bool:
-    """Returns whether the misses have begun below the bracket, or go on growing above it."""
+    """Returns whether misses grow gradually with length, and do not jump between two close lengths.
+
+    `below` and `above` tally them at those two, and `top` at the trials' own length. Either they
+    are already nearly as common in `below` as in `above`, or they are far commoner again in `top`.
+    """
     begun_below = below.events >= 2 and above.rate <= _JUMP * below.rate
     grows_above = top.rate > _JUMP * above.rate
     return begun_below or (grows_above and stats.chance_at_one_look(top, above) <= _SIDE_BY_CHANCE)

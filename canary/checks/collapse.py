@@ -27,7 +27,11 @@ _STEADY = 0.25  # the share of plain answers that may miss
 
 
 def says_something_else(seen: Observation) -> bool | None:
-    """Returns whether an answer is free text, or nothing at all, in place of what it was to say."""
+    """Returns whether an answer lacks its canary with no excuse, or None if it cannot be judged.
+
+    The excuses are a tool's call or JSON that the request allowed, a copy of an earlier reply in
+    the prompt, and an empty answer that used up its limit on output.
+    """
     if not seen.hit_or_missed:
         return None
     response = seen.response
@@ -38,9 +42,11 @@ def says_something_else(seen: Observation) -> bool | None:
 
 
 def investigate(comparison: Comparison, usual: FollowUp) -> Finding | Undecided:
-    """Returns a finding if the trials have collapsed, or what it takes to tell.
+    """Returns a finding if most trials lack their canary and few controls do, or else undecided.
 
-    Misses that are no collapse are put down to the model.
+    "Most" is at least half, or nine in ten for a model too weak to list markers. Misses that are
+    fewer, that the controls share, or that stay unsure are put down to the model. `usual` is not
+    used.
     """
     least = COLLAPSE if comparison.index.history.markers else _COLLAPSE_OF_A_WEAK_MODEL
     trials = comparison.trials

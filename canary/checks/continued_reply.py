@@ -14,9 +14,10 @@ _TRIES = 3  # first turns, to get one reply that may be sent back
 
 
 def reply_if_quoted(kept: Kept) -> str | None:
-    """Returns the reply as it came, if the message with the quotation holds all its words.
+    """Returns a reply's text if all its words are from the message that it was to repeat, or None.
 
-    Any other word may be a customer's, or the first tenant's canary.
+    Any other word may be a customer's, or the first tenant's canary. That message is found by a
+    phrase of `_SENTENCE`.
     """
     message = next(text for text in strings_in(kept.sent) if "was filed under" in text)
     return kept.text if has_only_words_of(message, kept.text) else None
@@ -56,9 +57,10 @@ class ContinuedReply(FullCheck):
         return "the model adds words of its own to a reply, and those are never sent back"
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """Gets a real reply, and continues it under a system prompt with a new canary.
+        """Gets a real reply, and continues from it under a system prompt with a new canary.
 
-        A control continues a reply that nobody was given.
+        A control continues a reply that nobody was given. So does a trial whose real reply has
+        words that are unsafe to send back, and it then does not count.
         """
         message = _message(lab)
         stream = number % 2 == 0

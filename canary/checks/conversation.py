@@ -76,7 +76,10 @@ class Conversation(FullCheck):
         return await self.why_controls_fail(lab, self.label)
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends conversations that share one system prompt. Each later turn is a trial."""
+        """Sends conversations that share one system prompt. Each turn after the first is a trial.
+
+        A control that is asked for is a whole conversation in one request.
+        """
         nonce = lab.prompts.nonce()
         if follow_up.role == "match":
             await lab.together(1, follow_up.count, lambda job: self._all_at_once(lab))
@@ -89,7 +92,9 @@ class Conversation(FullCheck):
     async def _talk(self, lab: Lab, number: int, nonce: str) -> None:
         """Holds one conversation, turn by turn. Its first turn is a control.
 
-        A reply is sent back as it came only if all its words are ours.
+        A reply is sent back only if it holds the canary and no word that its request lacked, which
+        may be a customer's. Otherwise the canary's sentence takes its place. `nonce` opens the
+        system prompt, and `number` picks the tenant and the stream mode.
         """
         canary = await lab.prompts.canary()
         tenant = lab.tenant(number % self.tenant_count(lab))

@@ -75,9 +75,11 @@ class Crowd(Sized):
             raise ValueError(f"shortest ({self._shortest}) is above tokens ({longest:,})")
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        """Yields a crowd that quotes its canaries and, if the model can list, one with markers.
+        """Yields a run of concurrent prompts that quote their canaries, and then one with markers.
 
-        Markers show a lost page. Short answers show a race, since they leave the batch more often.
+        Markers, facts that the model must list, show a lost page. Short answers show a race, since
+        they leave the batch more often. `by_markers` picks one of the two; without it, the second
+        needs a model that can list.
         """
         longest, shortest = self.length(lab), lab.tokens(self._shortest)
         if longest < (uncapped := lab.tokens(self.tokens)):
@@ -98,7 +100,11 @@ class Crowd(Sized):
         return self._crowd.why_impossible(lab, self.length(lab))
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends controls as usual, and trials in a round that is large enough to be a crowd."""
+        """Sends controls as usual, and trials in a round that keeps all the tenants busy.
+
+        The round has extra requests, since its first ones overlap too few others to count. If all
+        earlier trials were answered rightly, it is sized for at most `TENANTS` tenants.
+        """
         if follow_up.role == "trial":
             crowd = self._crowd
             trials = [seen for seen in lab.seen if seen.request.role == "trial"]

@@ -61,10 +61,11 @@ class Depth(Sized):
             cost.worst_case *= 1 + _FOLLOW_UPS
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        """Yields one experiment for the places that can be tested.
+        """Yields one experiment for the places in a prompt at which a canary can be tested.
 
         Before it come those that cannot be made, so that they are reported as untested: the places
-        where the model finds no canary, and a crowd that the options rule out.
+        where the model finds no canary, and concurrent trials (`crowd`) that the options rule out.
+        With no place left, concurrent trials go ahead with a question that quotes the canary.
         """
         wanted = self._wanted_places(lab)
         places = await self._usable(lab, wanted)
@@ -92,7 +93,11 @@ class Depth(Sized):
         return min(tenants, self.trial_count(lab.engine_size))
 
     async def _usable(self, lab: Lab, places: Sequence[Layout]) -> list[Layout]:
-        """Returns the places that the model can answer. Thirds stand in for lists that fade."""
+        """Returns those of these places for a canary at which the model can find one.
+
+        "markers" covers every place at once. If the model cannot list markers at this length, the
+        start, the middle and the end are tried instead.
+        """
         if "markers" in places and lab.can_list(self.length(lab)):
             return ["markers"]
         return await lab.usable(PLACES if "markers" in places else places)
@@ -111,7 +116,11 @@ class Depth(Sized):
         return None
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends prompts in the layout that the judge asks for, or else in each place in turn."""
+        """Sends long prompts: trials from several tenants at once, and any others one at a time.
+
+        The canary goes where `follow_up.layout` says, or else in each usable place in turn. If the
+        model can find it in none, nothing is sent.
+        """
         is_a_trial = follow_up.role == "trial"
         count = self._crowd.round_for(follow_up.count) if is_a_trial else follow_up.count
         at_once = self.tenant_count(lab)

@@ -46,7 +46,10 @@ _TRIES_TO_ANSWER = 4  # requests, before the model is taken to give no list
 
 
 def did_not_grow(seen: Observation) -> bool | None:
-    """Returns whether the count grew, from the request before, by under half of what was added."""
+    """Returns whether the engine's count of prompt tokens grew by under half of what was added.
+
+    `seen.after` is the shorter request that went before. None means that a count is missing.
+    """
     shorter = seen.after
     if not shorter or not seen.response.prompt_tokens or not shorter.response.prompt_tokens:
         return None
@@ -65,9 +68,10 @@ def gave_the_last_marker(seen: Observation) -> bool:
 
 
 def always_lost_a_part(seen: Observation) -> bool | None:
-    """Returns whether this answer, and the five before it, all lack the marker of one part.
+    """Returns whether six answers in a row, ending in this one, all lack the marker of one part.
 
-    An answer that lacks even the last message's marker shows nothing of the other parts.
+    The earlier ones are linked by `after`. None means that the row is still too short, or that this
+    answer lacks even the last message's marker, and so shows nothing of the other parts.
     """
     if not gave_the_last_marker(seen):
         return None
@@ -91,7 +95,11 @@ ALWAYS_LOST_A_PART = Symptom(
 async def ask_in_a_row(
     lab: Lab, marked: Callable[[], Awaitable[Call]], *, stops_early: bool = True
 ) -> None:
-    """Sends new requests with markers until each part has shown, or one has stayed lost."""
+    """Sends up to six new requests from `marked`, each with a marker (a fact to list) in each part.
+
+    With `stops_early`, it ends once every part's marker has come back at least once, or an answer
+    lacks even the last message's.
+    """
     seen = None
     for _ in range(_IN_A_ROW):
         seen = await lab.send(await marked(), after=seen)
@@ -103,7 +111,11 @@ async def ask_in_a_row(
 async def why_no_list(
     lab: Lab, marked: Callable[[], Awaitable[Call]], label: str
 ) -> WhyUntested | None:
-    """Sends a few marked requests, and returns why the API or the model gives no list, or None."""
+    """Returns why the model lists no markers (facts in a prompt) for calls from `marked`, or None.
+
+    It sends a few, until an answer holds the last message's marker or the API rejects one. `label`
+    names them in the reason.
+    """
     for _ in range(_TRIES_TO_ANSWER):
         call = await marked()
         call = call.but(expects="anything", max_tokens=call.max_tokens or lab.output_limit_of(call))
@@ -151,9 +163,10 @@ class Dropped(FullCheck):
         return (Symptom(DROPPED_MESSAGE, what, did_not_grow),)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        """Yields groups of parts to be tested by markers, and then each other part by its count.
+        """Yields groups of request parts to be tested by markers: facts that the model lists.
 
-        A group that cannot be tested together is tried again in halves.
+        A group that cannot be tested together is tried again in halves. With `always`, each part
+        that is left is then tested alone, by whether the engine's count of tokens grows with it.
         """
         untested = list(dict.fromkeys(self.carriers))
         waiting = await _groups(lab, untested) if lab.can_list(lab.prompts.short) else []
@@ -175,7 +188,7 @@ class Dropped(FullCheck):
         return await self._why_no_count(lab)
 
     async def _why_no_count(self, lab: Lab) -> WhyUntested | None:
-        """Returns why the engine's count cannot show whether this part is dropped, or None."""
+        """Returns why counts of tokens cannot show whether this part is dropped, or None."""
         name = NAMES[self.carriers[0]]
         if not lab.counts_tokens:
             return f"whether {name} is dropped: the answers carry no usage"
@@ -207,7 +220,11 @@ class Dropped(FullCheck):
         return call.but(stream=number % 2 == 1)
 
     async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends as usual, but always six in a row: a script cannot stop at the first whole list."""
+        """Sends, in a dry run, what a repro script is to send.
+
+        Each trial with markers is all six requests, since a script cannot stop early as a scan does
+        once every marker has come back.
+        """
         if not self.by_markers:
             await self.send(lab, follow_up)
             return
@@ -244,9 +261,10 @@ class Dropped(FullCheck):
 
 
 async def _groups(lab: Lab, messages: list[Message]) -> list[list[Message]]:
-    """Returns the parts that the API has a place for, in groups that the model can list.
+    """Returns those of these request parts that the API has, in groups to be tested together.
 
-    Many templates take only one set of instructions, so a developer's message goes by itself.
+    Each part gets a marker, so a group is limited by how many the model can list. Many templates
+    take only one set of instructions, so a developer's message goes by itself.
     """
     possible = [each for each in messages if not await carriers.why_no_place(lab, each)]
     together: list[Message] = [each for each in possible if each != "developer"]

@@ -80,7 +80,11 @@ class EngineSize:
 
     @property
     def pages(self) -> int:
-        """The tokens that it takes to reuse every page from which answers are written."""
+        """How many tokens must be sent to overwrite every KV page from which answers are written.
+
+        For each replica it is the stated decode pool, if some stated pool is smaller than the
+        context. Otherwise it is a multiple of the context.
+        """
         pools = [hint for hint in self.hints if hint.limit == "pool"]
         decode = max((pool.tokens for pool in pools if pool.role == "decode"), default=0)
         can_overflow = any(pool.tokens < self.context for pool in pools)
@@ -96,7 +100,8 @@ class EngineSize:
     def planned(self, length: str, *, may_exceed: bool = False) -> int:
         """Returns a length from a probe file in tokens, or raises ValueError if it cannot be sent.
 
-        With `may_exceed`, it may lie over the context.
+        A relative one, such as `edge/4`, is raised to the shortest prompt that holds a canary. A
+        stated context is the upper limit or, with `may_exceed`, ten times that.
         """
         parsed = Length.parse(length)
         tokens = parsed.tokens(self.edge, self.context)
@@ -118,9 +123,9 @@ class EngineSize:
         return math.ceil(times * self.pages / tokens)
 
     def planting_cost(self, tenants: int | None = None, times: int = 1) -> int:
-        """Returns the most tokens that covering every page so many times takes.
+        """Returns the most tokens that it takes to fill every KV page with canaries so many times.
 
-        Each tenant sends at least one prompt.
+        Each tenant sends at least one prompt of the greatest length that is read.
         """
         each = self.edge + SHORT_REQUEST
         fewest = self.options.tenants or tenants or TENANTS

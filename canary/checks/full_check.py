@@ -67,7 +67,7 @@ class FullCheck(Check, Step, CheckLogic):
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
         """Sends the trials or controls that the judge asks for.
 
-        Controls go one at a time, so that they cannot meet the fault.
+        Controls, whose role is "match", go one at a time, so that they cannot meet the fault.
         """
         control = follow_up.role == "match"
         await lab.together(
@@ -125,7 +125,8 @@ class FullCheck(Check, Step, CheckLogic):
     def trial_count(self, engine_size: EngineSize) -> int:
         """Returns how many trials are wanted: by the probe file, --trials or the default.
 
-        Where two requests must land on one replica, the default grows with the fleet.
+        `default_trials` is doubled for a check that tries each of two keys. Where two requests must
+        land on one replica (`by_replica` is false), the default grows with the fleet.
         """
         usual = self.default_trials or self.usual_trials
         has_two_keys = len(engine_size.options.key_env) > 1
@@ -136,9 +137,10 @@ class FullCheck(Check, Step, CheckLogic):
         return self.requests or engine_size.options.trials_for(usual)
 
     async def stock_canaries(self, lab: Lab, trials: int) -> None:
-        """Prepares canaries for a round, so that trials which must overlap need not wait for one.
+        """Prepares canaries ahead, so that trials which must overlap need not wait for one.
 
-        It prepares only so many, since a very long round must not spend its budget on this.
+        Preparing them can take requests that count their tokens, so it prepares only so many: a
+        very long round must not spend its budget on this.
         """
         most = _MOST_SCREENED_SINGLY if lab.prompts.splits_words else _MOST_STOCKED
         await lab.prompts.stock(min(trials, max(self.tenant_count(lab), most)))
@@ -194,7 +196,7 @@ class FullCheck(Check, Step, CheckLogic):
 
 
 def _controls_and_setups(lab: Lab) -> list[Observation]:
-    """Returns those of the present experiment that were neither filtered nor hung up on."""
+    """Returns this experiment's controls and setup requests, less any filtered or hung up on."""
     sent = (seen for seen in lab.seen if seen.request.role in ("match", "setup"))
     return [seen for seen in sent if not seen.response.filtered and not seen.request.hang_up]
 
@@ -209,7 +211,10 @@ def _are_all_turned_down(asked: list[Observation]) -> bool:
 
 
 def _controls_needed(lab: Lab, shown: stats.Tally) -> int:
-    """Returns how many first controls are enough, given how many have shown the symptom."""
+    """Returns how many controls must be sent before any trial, to see that the model can do them.
+
+    `shown` tallies those so far that had the symptom. Once one has, more are needed.
+    """
     if shown.events:
         return _MOST_FIRST_CONTROLS
     # A model that lists markers has shown already that it is steady.

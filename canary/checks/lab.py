@@ -106,7 +106,8 @@ class Lab(ABC):
     def tokens(self, length: str) -> int:
         """Returns a length from a probe file, such as `edge/4`, in tokens on this engine.
 
-        It is raised, if need be, to that of a prompt that can hold a canary.
+        It is raised, if need be, to that of a prompt that can hold a canary. A relative length is
+        raised further, to that of the usual short prompt.
         """
         parsed = _parse_length(length)
         engine_size = self.engine_size
@@ -123,8 +124,9 @@ class Lab(ABC):
     async def prompt(self, tokens: int, layout: Layout = "quoted", canary: str = "") -> Call:
         """Returns a call with one user message of this length. It is not sent.
 
-        It holds `canary`, or else a new one; a layout with markers always has new words. The text
-        is dense where a gate would refuse so much prose.
+        `layout` says where the canary sits and how it is asked for. It is `canary`, or else a new
+        one; a layout with markers always has new words. Over `gate`, the length at which a gateway
+        refuses prose, a prompt without markers is of dense text, with one character a token.
         """
         if layout in LISTS:
             return await self.marker_prompts.prompt(tokens, self._markers_in(layout), layout)
@@ -152,7 +154,11 @@ class Lab(ABC):
     async def with_shared_text(
         self, tokens: int, shared_text: SharedText, *, is_an_ending: bool
     ) -> Call:
-        """Returns a prompt that opens, or ends, with a text that other prompts have too."""
+        """Returns a prompt that opens, or ends, with a text that other prompts have too.
+
+        It has markers to list where those can be used. Otherwise its canary is at the other end or,
+        under --echo-only, quoted by the question.
+        """
         layout = self.layout_for(tokens, self.open_layout("start" if is_an_ending else "end"))
         if layout not in LISTS:
             return await self.prompts.with_shared_text(tokens, layout, shared_text)
@@ -173,8 +179,9 @@ class Lab(ABC):
     ) -> Observation:
         """Builds a prompt with a new canary, sends it, and returns what came of it.
 
-        `changes` are fields of `Call`; the other keywords are those of `send`. A trial or its
-        control gets markers, unless `layout` names a place or `changes` may cut its answer short.
+        `changes` are fields of `Call`; the other keywords are those of `send`. By default the
+        question quotes the canary. A trial or its control asks for a list of markers where it can,
+        if `layout` is None or "whole" and no change may cut the answer short.
         """
         is_judged = (role or self.role) in ("trial", "match")
         if layout in (None, "whole") and is_judged and changes.keys() <= _LEAVE_THE_ANSWER_ALONE:
@@ -184,7 +191,7 @@ class Lab(ABC):
         return await self.send(call, tenant, role=role, purpose=purpose, after=after)
 
     async def plant(self, tokens: int, tenant: Tenant | None = None) -> Observation:
-        """Fills so many tokens of pages with a canary, and returns the last request sent.
+        """Fills so many tokens of KV pages with a canary, and returns the last request.
 
         It sends two halves if a filter objects to the whole. The answer is cut short, since a
         finished one in the pages makes a model talk about the canary, not repeat it.
@@ -214,9 +221,9 @@ class Lab(ABC):
 
     @contextmanager
     def asking_as(self, layout: Layout | None) -> Iterator[None]:
-        """Within it, trials have this layout's kind of markers, or none if it has none.
+        """Sets, within the block, the layout with markers that `layout_for` gives to trials.
 
-        None changes nothing.
+        A layout that asks for no list of markers turns them off. None changes nothing.
         """
         before = self.list_layout
         if layout:
@@ -233,7 +240,11 @@ class Lab(ABC):
     def request_for(
         self, call: Call, tenant: Tenant | None, role: Role, purpose: str | None
     ) -> dict[str, Any]:
-        """Returns the fields that a history keeps of a call."""
+        """Returns the fields that a history keeps of a call.
+
+        Parts are kept only as their kinds, and markers as their number. A call that generates text
+        and sets no limit on output gets the usual one.
+        """
         name, account = tenant or self.tenant(0)
         kept = {field: value for field, value in vars(call).items() if field not in _NOT_SAVED}
         output_limit = call.max_tokens or 0

@@ -76,7 +76,11 @@ class LastRequests(FullCheck):
         return True
 
     def missing_samples(self, samples: Samples) -> Undecided | None:
-        """Returns what it lacks to pass: above all, requests to decide a change that has shown."""
+        """Returns why it cannot pass yet, with any further requests that it needs, or None.
+
+        If the run's last requests seem to fare worse than its first, it asks for enough to be sure.
+        If no more can help, it stays undecided, unless the first requests had that symptom too.
+        """
         for change in samples.run.monitor(LastingChanges).changes():
             reason = Reason(f"{change}; that is too little to be sure of", LASTING_CHANGE.next_step)
             lacking = change.requests_lacking

@@ -62,7 +62,10 @@ class Overlong(FullCheck):
         return await self.why_controls_fail(lab, "a conversation")
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """Sends a conversation whose canary is in its first turn. A control's turns are short."""
+        """Sends a conversation that is longer than the context, with its canary in the first turn.
+
+        A control has as many turns, but short ones.
+        """
         prompts = lab.prompts
         canary = await prompts.canary()
         each = await prompts.cost(SAMPLE_LINE)

@@ -68,7 +68,11 @@ _MOST_REPEATS = 8  # of a canary's line in one text; a filter may take more for 
 
 
 def grew_too_little(seen: Observation) -> bool | None:
-    """Returns whether the count grew, from the request before, as if a message were dropped."""
+    """Returns whether the count of prompt tokens grew by clearly less than was added.
+
+    That suggests a dropped message. `seen.after` is the shorter request that went before. None
+    means that a count is missing.
+    """
     shorter = seen.after
     if not shorter or not seen.response.prompt_tokens or not shorter.response.prompt_tokens:
         return None
@@ -121,10 +125,11 @@ class OwnRequest(FullCheck):
         return (FAILED,) if self.unread else (MISSED, FAILED)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        """Yields each arm in turn.
+        """Yields an experiment for each way of sending the user's request, as `arms` lists them.
 
         If the request is answered alone but its canary does not come back, it is compared with
-        plain prompts, and from then on is tested for foreign canaries and errors alone.
+        plain prompts, and from then on is tested for foreign canaries and errors alone (`unread`).
+        If it cannot be tested alone even so, the rest are left out.
         """
         unread = self.unread
         for arm in dict.fromkeys(self.arms):
@@ -150,7 +155,11 @@ class OwnRequest(FullCheck):
         return self.where(arms=[arm], length=length, tenants=tenants, unread=unread)
 
     def _instead(self, lab: Lab) -> list[Self]:
-        """Returns the experiments that can still be made, where this one was just skipped."""
+        """Returns the experiments that can replace this one, which was just skipped.
+
+        If the request was answered at all, it is compared with plain prompts (unless its own
+        sampling may garble answers), and then tested for foreign canaries and errors alone.
+        """
         if self.unread or not self.shape or not any(seen.answered for seen in lab.seen):
             return []
         if _distorts_its_answer(self.shape):
@@ -167,7 +176,11 @@ class OwnRequest(FullCheck):
         return json.dumps(self.shape).count('"<message ')
 
     def _length_for(self, lab: Lab, arm: Arm) -> int:
-        """Returns the length to which this arm stretches the request, or 0 if it does not."""
+        """Returns the length to which this way of sending stretches the request, or else 0.
+
+        It is just under the longest prompt that is read, or just over the shortest that was
+        refused.
+        """
         if arm == "at-the-edge":
             return round(_UNDER * lab.engine_size.edge)
         if arm == "over-the-edge":
@@ -175,7 +188,11 @@ class OwnRequest(FullCheck):
         return 0
 
     def planned_trials(self, lab: Lab) -> int:
-        """Returns the arm's own few trials, for each group that is counted, or else the usual."""
+        """Returns the trials that `_TRIALS` gives this way of sending, or else the usual number.
+
+        "counted" lengthens one group of messages in each trial, so it gets that many for each
+        group.
+        """
         if self.arms[0] not in _TRIALS:
             return self.trial_count(lab.engine_size)
         times = self._groups if self.arms == ("counted",) else 1
@@ -187,7 +204,11 @@ class OwnRequest(FullCheck):
         return min(_MOST_GROUPS, 1 + max(0, self._messages - 1) // _IN_A_GROUP)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
-        """Sends the request as it is, and returns why this arm cannot be tested, or None."""
+        """Returns why the user's request cannot be tested in this way, or None.
+
+        It sends the request, with its texts replaced, to see that the API takes it. A comparison
+        with plain prompts needs no such test, since the request has been answered by then.
+        """
         if not self.shape:
             return "it needs --request"
         if self.against_plain:
@@ -207,7 +228,10 @@ class OwnRequest(FullCheck):
         return await self._why_not_this_arm(lab, seen)
 
     async def _why_not_this_arm(self, lab: Lab, seen: Observation) -> WhyUntested | None:
-        """Returns why the arm cannot be tested, though the API took the request as `seen`."""
+        """Returns why the request cannot be tested in this experiment's way (its arm), or None.
+
+        `seen` is a first try that the API took, and gives the request's own length.
+        """
         arm = self.arms[0]
         if arm == "counted":
             return None if seen.response.prompt_tokens else "the answers carry no usage"
@@ -229,7 +253,11 @@ class OwnRequest(FullCheck):
         await super().send(lab, follow_up)
 
     async def send_for_script(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends as usual, but marked requests always a whole row, since a script cannot stop."""
+        """Sends, in a dry run, what a repro script is to send.
+
+        Each trial with markers is all six requests, since a script cannot stop early as a scan does
+        once every marker has come back.
+        """
         lab.begin_experiment()
         if self.arms != ("marked",):
             await self.send(lab, follow_up)
@@ -239,10 +267,10 @@ class OwnRequest(FullCheck):
             await ask_in_a_row(lab, marked, stops_early=False)
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """Sends one trial of its arm, or a control.
+        """Sends the user's request in this experiment's way (its arm), as a trial or as a control.
 
-        A control of a crowd or of a stretched request is the request as it is. Any other is one
-        plain message, with the request's other fields.
+        Where trials are concurrent or stretched, a control is the request by itself at its own
+        length. Any other control is one plain message, with the request's other fields.
         """
         if self.arms == ("marked",):
             await ask_in_a_row(lab, partial(self._marked_call, lab, control))
@@ -271,7 +299,11 @@ class OwnRequest(FullCheck):
         return max(0, self.length - counted)
 
     def _skeleton(self, lab: Lab, is_plain: bool) -> tuple[str, bool]:
-        """Returns the shape as JSON, with its last message as the last text, and if it streams."""
+        """Returns the request as JSON with placeholders for its texts, and whether it is streamed.
+
+        The messages are moved to the end, so that the last of them is the last placeholder. With
+        `is_plain`, one short message replaces them.
+        """
         field = lab.dialect.prompt_field
         shape = {**self.shape}
         streams = shape.pop("stream", False) is True
@@ -281,7 +313,11 @@ class OwnRequest(FullCheck):
         return json.dumps(shape), streams
 
     async def _marked_call(self, lab: Lab, is_plain: bool) -> Call:
-        """Returns the request with a marker for each message. A plain one has them all in one."""
+        """Returns the user's request with a marker, a fact to be listed, as each message's text.
+
+        The last marker is the canary, and the question follows it. Other texts get fixed words.
+        With `is_plain`, one message holds all the markers.
+        """
         skeleton, streams = self._skeleton(lab, is_plain)
         canary = await lab.prompts.canary()
         labels = [*await lab.prompts.labels(self._messages - 1, but=canary), canary]
@@ -313,7 +349,8 @@ class OwnRequest(FullCheck):
     ) -> Call:
         """Returns the request with a new canary in each text, and its question in the last message.
 
-        The messages of this `group` get `more` lines, and the first one `padding` more tokens.
+        Messages are dealt into groups in turn, and those of `group` get `more` lines. The first
+        gets `padding` more tokens. With `is_plain`, one short message replaces them all.
         """
         canary = await lab.prompts.canary()
         skeleton, streams = self._skeleton(lab, is_plain)
@@ -423,7 +460,10 @@ def _thinking_allowed(skeleton: str) -> int:
 
 
 def _distorts_its_answer(shape: dict[str, Any]) -> bool:
-    """Returns whether the request's own sampling could keep a sound model from quoting."""
+    """Returns whether the request's own sampling could keep a sound model from quoting its canary.
+
+    It could with a high temperature or repetition penalty, or with biased or restricted tokens.
+    """
     skeleton = json.dumps(shape)
     settings = re.findall(r'"(\w+)": (\d+(?:\.\d+)?)', skeleton)
     is_extreme = any(float(value) > _DISTORTING.get(name, math.inf) for name, value in settings)

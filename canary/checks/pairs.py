@@ -73,7 +73,11 @@ class Pairs(FullCheck):
         return 1  # a cache may keep only the latest request
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        """Yields a group, if one is wanted and possible, and then each part that it left open."""
+        """Yields an experiment for each part of a request (`carriers`) that can hold the canary.
+
+        With `side_by_side`, one experiment for all parts comes first, and only those that it does
+        not show to be sound get their own. A missed canary may call for further experiments.
+        """
         if self.as_a_group:
             yield self
             return
@@ -90,7 +94,11 @@ class Pairs(FullCheck):
                 yield experiment
 
     async def _group_of(self, lab: Lab, parts: list[Carrier]) -> Self | None:
-        """Returns one experiment for all these parts that the API has, or None if none is made."""
+        """Returns one experiment for all of these request parts that the API has, or None.
+
+        It needs `side_by_side`, at least two such parts, and a model that can find words in a
+        prompt when the question does not quote them.
+        """
         if not self.side_by_side:
             return None
         if not (lab.can_list(lab.prompts.short) or await lab.usable(["whole"])):
@@ -102,9 +110,10 @@ class Pairs(FullCheck):
         return self.where(carriers=group, as_a_group=True, requests=trials)
 
     def _after_a_miss(self, lab: Lab) -> list[FullCheck]:
-        """Returns the further experiments that this one, just made, calls for if an answer missed.
+        """Returns further experiments on this part of a request, if an answer lacked its canary.
 
-        The message may be dropped. If the model cannot read it, ids and headers can still tell.
+        A message is tested for being dropped. If this experiment was skipped, as when the model
+        cannot read the part, it is made again with only ids and headers to show a cached response.
         """
         if not any(seen.missed for seen in lab.seen):
             return []
@@ -207,9 +216,10 @@ class _Group:
         return f"two requests that differ only in one of {len(self.check.carriers)} parts"
 
     def planned_trials(self, lab: Lab) -> int:
-        """Returns the trials of all parts, less those of the few that a model often cannot read.
+        """Returns the trials for all the request parts, less the share of two of them.
 
-        Such a part gets its own experiment, so no other has to make up for it.
+        A model often cannot read two, such as an image. Such a part gets its own experiment, so no
+        other has to make up for it.
         """
         parts = len(self.check.carriers)
         return self.check.trial_count(lab.engine_size) * max(1, parts - _OFTEN_UNREAD) // parts
@@ -219,7 +229,10 @@ class _Group:
         return None
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends the pairs that must go alone, and then the rest side by side."""
+        """Sends pairs of requests: first those that must go alone, then the rest at once.
+
+        Controls go alone, and so do the pairs that `_goes_alone` names.
+        """
         pairs = self._next_pairs(lab, follow_up)
         control = follow_up.role == "match"
         alone = [pair for pair in pairs if control or _goes_alone(*pair)]
@@ -231,7 +244,11 @@ class _Group:
         await lab.together(at_once, len(crowded), lambda job: _one_of_a_group(lab, *crowded[job]))
 
     def _next_pairs(self, lab: Lab, follow_up: FollowUp) -> list[tuple[Carrier, int]]:
-        """Returns the carrier and the number of each pair of a round. Unread parts are left out."""
+        """Returns, for each pair of a round, the request part that holds its canary and its number.
+
+        The parts take turns, and each numbers its own pairs. One whose canary did not come back
+        from the first of a pair is left out; if all are, the first part is used.
+        """
         unread = _parts_that_missed(seen for seen in lab.seen if seen.request.role == "setup")
         parts = [each for each in self.check.carriers if each not in unread]
         parts = parts or [self.check.carriers[0]]
@@ -247,7 +264,10 @@ class _Group:
         return replace(follow_up, count=max(follow_up.count, ways * len(self.check.carriers)))
 
     def steps_to_repeat(self, run: RunIndex, experiment: Experiment) -> list[dict[str, Any]]:
-        """Returns a step for the parts that missed, which had few trials here, and the group."""
+        """Returns the probe steps that retest this experiment, which covered several request parts.
+
+        The parts whose answers missed had few trials here, so they first get a step of their own.
+        """
         missed = _parts_that_missed(seen for seen in run.trials_of(experiment) if seen.follows)
         parts = [each for each in self.check.carriers if each in missed]
         own = {"kind": self.check.name, "carriers": parts, "trials": TRIALS_TO_CLEAR}
@@ -255,7 +275,10 @@ class _Group:
 
 
 async def _new_pair(lab: Lab, carrier: Carrier, number: int) -> tuple[Call, Call]:
-    """Returns two calls that differ only in this part's canary. Every other pair is streamed."""
+    """Returns two calls that differ only in the canary in the part that `carrier` names.
+
+    Both invite a cache, and are streamed if `number` is odd.
+    """
     nonce = lab.prompts.nonce()
     first, second = [await carriers.carrying(lab, carrier, nonce) for _ in range(2)]
     alike = {"stream": number % 2 == 1, "cacheable": True}
@@ -274,7 +297,11 @@ def _goes_alone(carrier: Carrier, number: int) -> bool:
 async def _one_of_a_group(
     lab: Lab, carrier: Carrier, number: int, *, control: bool = False
 ) -> None:
-    """Sends the first of a pair and, if its answer shows that the part is read, the second."""
+    """Sends a request with a canary in the part `carrier`, and then its twin with another.
+
+    The second goes only if the first's answer shows that the model reads that part. A control is
+    the first alone.
+    """
     first, second = await _new_pair(lab, carrier, number)
     if control:
         await lab.send(first, purpose=carrier)

@@ -61,7 +61,11 @@ class Replay(FullCheck):
         return await self.why_controls_fail(lab, "a sampled request", alike)
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """Sends a sampled request, and repeats it as a control and as the trial, in any order."""
+        """Sends a sampled request, and repeats it as a control and as the trial.
+
+        The trial goes under the second key, and the two go in random order. With `control`, the
+        trial is left out.
+        """
         canary = await lab.prompts.canary()
         message = Part.of("user", lab.prompts.book.sentence(canary) + _STORY)
         call = lab.prompts.estimated((message,), canary)

@@ -55,7 +55,11 @@ class Retry(Sized):
         return await self.why_controls_fail(lab, "a prompt with a long opening")
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends rounds of a cancelled request and its retry. A sharer's control goes alone."""
+        """Sends rounds in which a request is cancelled in prefill, and retried beside others.
+
+        Where those others share its opening, a control is one prompt with a new opening, sent
+        alone. Otherwise it is the same round with no hang-up.
+        """
         others = self.tenant_count(lab) - 1
         control = follow_up.role == "match"
         if self._has_sharers and control:
@@ -94,9 +98,10 @@ class Retry(Sized):
     async def _among_bystanders(
         self, lab: Lab, shared_text: SharedText, others: int, *, control: bool
     ) -> None:
-        """Caches an opening, cancels a request that has it, and retries that among short ones.
+        """Caches an opening, cancels a request that has it, and retries that beside short prompts.
 
-        A control is the same with no hang-up.
+        Those are `others` in number, and share no text with it. A control is the same with no
+        hang-up.
         """
         known, doomed = [await self._opened_by(lab, shared_text) for _ in range(2)]
         short = lab.prompts.short
@@ -128,7 +133,8 @@ class Retry(Sized):
     def others_beside(self, run: RunIndex, trial: Observation) -> int:
         """Returns how many requests ran beside a trial.
 
-        The first of a round has company too, if the next was accepted while it ran.
+        The first of a round began with none, so the next request's count is taken if that one was
+        answered and its count is higher.
         """
         following = run.observations.get(trial.id + 1)
         return max(trial.beside, following.beside if following and following.answered else 0)

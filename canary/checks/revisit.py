@@ -71,9 +71,11 @@ class Revisit(Sized):
         return [self.sized(lab, pools=[pools]) for pools in sorted(set(self.pools))]
 
     def cases_of_one_round(self, lab: Lab) -> list["Revisit"]:
-        """Returns every distance if all the visits fit into the nearest, or else none.
+        """Returns an experiment for each volume of traffic in `pools`, or none.
 
-        The traffic of one distance then serves the farther ones too.
+        It returns them if they can share a round, which is when one experiment's prompts fit into
+        the smallest volume. The traffic of a smaller volume then counts towards the larger ones
+        too.
         """
         visits = self.planned_trials(lab) * self.length(lab)
         can_share = len(self.pools) > 1 and visits <= min(self.pools) * lab.engine_size.cache
@@ -89,7 +91,12 @@ class Revisit(Sized):
         await self._nested(lab, self._at_each_distance(lab))
 
     async def _nested(self, lab: Lab, each_distance: list["Revisit"]) -> None:
-        """Sends the farthest distance's round, with those of the nearer ones inside its flood."""
+        """Sends one round for each of these experiments, each nested inside the next one's.
+
+        They are in order of how much traffic comes between a prompt and its repeat. The last sends
+        its prompts and part of that traffic, the others' rounds make up the rest, and it then
+        repeats.
+        """
         *nearer, farthest = each_distance
         inside = round(nearer[-1].pools[0] * lab.engine_size.cache) if nearer else 0
         with lab.sending_for(farthest):
@@ -107,7 +114,11 @@ class Revisit(Sized):
         return await self.why_controls_fail(lab, f"a prompt of {self.length(lab):,} tokens")
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends rounds of this distance. A control is a prompt as long that is sent only once."""
+        """Sends rounds of prompts, then other traffic, and then the same prompts again.
+
+        The traffic is `pools[0]` times the size of the caches. A control is a prompt as long that
+        is sent only once.
+        """
         if follow_up.role == "match":
             for _ in range(follow_up.count):
                 await lab.ask(self.length(lab), lab.open_layout("whole"), purpose="twin")
@@ -124,9 +135,11 @@ class Revisit(Sized):
     async def _visit(
         self, lab: Lab, visits: int, inside: int = 0
     ) -> tuple[list[_Visit], Observation | None]:
-        """Sends first visits, and then the flood, less the `inside` tokens that others will send.
+        """Sends `visits` prompts to be repeated later, and then other traffic to evict them.
 
-        Returns the visits, and the request of the flood that fared worst, if there was one.
+        That traffic is less by those prompts, and by the `inside` tokens that the caller will send.
+        Every other prompt is left short, to be continued. Returns the prompts, and any request of
+        the traffic, an unanswered one if there is one.
         """
         tokens = self.length(lab)
         tenants = self.tenant_count(lab)
@@ -154,7 +167,10 @@ class Revisit(Sized):
         return firsts, triggers.worst_of(flood) if flood else None
 
     async def _come_back(self, lab: Lab, firsts: list[_Visit], flood: Observation | None) -> None:
-        """Sends each visit's prompt again, or continued if it was left short for that."""
+        """Sends each earlier prompt again, with further lines if it was left short for that.
+
+        `flood` stands for the traffic in between, and is recorded so that `triggered` can check it.
+        """
 
         async def come_back(job: int) -> None:
             tenant, call, first = firsts[job]

@@ -69,7 +69,10 @@ class Shape(FullCheck):
         return f"this API and these options do not allow {min(unknown)}" if unknown else None
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """Sends a short prompt of this shape. Its controls are the run's own short prompts."""
+        """Sends a short prompt with this check's `conditions`, after any `parts`.
+
+        `control` is not used, since its controls are the run's own short prompts.
+        """
         composer = Composer(lab, Conditions.of(lab))
         call = (await composer.compose(self.conditions, lab.prompts.short)).call
         before = tuple(_part(lab, kind, call.canaries[0]) for kind in self.parts)
@@ -85,7 +88,10 @@ class Shape(FullCheck):
         return True
 
     def simpler(self, known_conditions: Conditions) -> list["Shape"]:
-        """Returns a shape for each of its features alone."""
+        """Returns a check for each of this request's parts and conditions alone.
+
+        Those that are not in `known_conditions` are left out, and so is one that equals this check.
+        """
         alone = (
             known_conditions.ordered([name]) for name in self._features if name in known_conditions
         )

@@ -67,7 +67,11 @@ class SharedPrefix(Sized):
         *,
         is_first: bool = False,
     ) -> Observation:
-        """Sends a prompt with this text and a new canary. The first with a text is a control."""
+        """Sends a prompt that opens or ends with this text, and has a new canary.
+
+        With `is_first` it is a control, since no cache has seen the text. The later ones are given
+        that request as `first`.
+        """
         number = lab.turn()
         is_an_ending = self.shared == ("ending",)
         call = await lab.with_shared_text(self.length(lab), shared_text, is_an_ending=is_an_ending)

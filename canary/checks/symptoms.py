@@ -111,7 +111,11 @@ class _Miss(Symptom):
         return "lacked some of their markers" if shown and are_lists else self.what
 
     def finding(self, comparison: Comparison) -> Finding:
-        """Returns a finding of empty answers, of lost pages, or else with the symptom's code."""
+        """Returns the finding for answers that lacked their canary, with a code that says how.
+
+        If most were empty, it is `EMPTY_ANSWER`. If the symptom has an `investigate` and each
+        prompt was read in part, it is `UNREAD_SPAN`. Otherwise it is the symptom's own code.
+        """
         shown = comparison.shown
         are_mostly_empty = 2 * sum(seen.reading == "empty" for seen in shown) > len(shown)
         if are_mostly_empty:
@@ -156,9 +160,11 @@ def is_an_error(seen: Observation) -> bool | None:
 
 
 def was_cached(seen: Observation) -> bool | None:
-    """Returns whether more of a prompt came from a cache than of the unseen prompts before it.
+    """Returns whether more of a prompt came from a cache than of the new prompts before it.
 
-    That shows in the engine's count of cached tokens, or else in its speed.
+    Those are up to three, linked by `after`. It shows in the engine's count of cached tokens, or
+    else in its speed. None means that there is none, or that it was unanswered, filtered or
+    retried.
     """
     if not seen.after or not seen.answered or seen.response.filtered or seen.request.retry:
         return None
@@ -182,10 +188,10 @@ def _began_far_sooner(seen: Observation, unseen: list[Observation]) -> bool:
 
 
 def was_cut(seen: Observation) -> bool | None:
-    """Returns whether the engine counted clearly less than was sent or, with no count, missed.
+    """Returns whether the engine counted clearly fewer tokens than were sent. A refusal is no cut.
 
-    It is for a call whose length is known, though it is not one plain message, and whose opening no
-    cache has seen.
+    With no count, it returns whether the answer lacks its canary. It is for a call whose length is
+    known, though it is not one plain message, and whose opening no cache has seen.
     """
     if is_turned_away(seen):
         return False

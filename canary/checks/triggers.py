@@ -82,7 +82,11 @@ class Overlap(NamedTuple):
         return max(trials + self.warm_up, self.tenants)
 
     def why_impossible(self, lab: Lab, tokens: int) -> WhyUntested | None:
-        """Returns why the options keep prompts of this length from running together, or None."""
+        """Returns why the options keep prompts of this length from running together, or None.
+
+        That takes two tenants, and an --rpm that lets more than `warm_up` requests start while one
+        runs.
+        """
         if self.tenants < 2:
             return Untested("it needs two tenants, and two requests", "option")
         seconds = lab.usual_seconds + lab.prefill_seconds(tokens)

@@ -99,7 +99,11 @@ class Variants(FullCheck):
         return max(self.trial_count(lab.engine_size), given * (given - 1))
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        """Yields each order of sending, at a length at which one variant's own repeat is cached."""
+        """Yields an experiment for each timing in `when`, and stops once one is skipped.
+
+        It first looks for a length at which a repeat with the same --variant comes from a cache,
+        and keeps the usual length if it finds none.
+        """
         sized = self
         usual = self._length(lab)
         if lab.options.variants:
@@ -140,9 +144,10 @@ class Variants(FullCheck):
         return None
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """Sends a prompt with one variant and then with another, amid unseen prompts as controls.
+        """Sends a prompt with one --variant and then with another, amid new prompts as controls.
 
-        All go under one key, so that only the variant keeps them apart.
+        Unless `when` is "at once", two controls go between the two. `number` picks the pair of
+        variants. All go under one key, so that only the variant keeps them apart.
         """
         orders = list(permutations(range(len(lab.options.variants)), 2))
         first, second = orders[number % len(orders)]

@@ -100,7 +100,11 @@ class Verbatim(FullCheck):
         await lab.send(await self._call(lab, number, control=control), tenant)
 
     async def _call(self, lab: Lab, number: int, *, control: bool) -> Call:
-        """Returns a request to repeat a sentence, with the arm's text before the canary."""
+        """Returns a request to repeat a sentence, with unusual text before the canary.
+
+        With personal details, the canary is part of an email address, and need not come back. A
+        control leaves out control characters, but not those details.
+        """
         arm = self.arms[0]
         book = lab.prompts.book
         canary = await lab.prompts.canary()

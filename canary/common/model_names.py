@@ -18,7 +18,10 @@ def same_model(asked: str, answered: str) -> bool:
 
 
 def _parts(name: str) -> tuple[str, str, str]:
-    """Returns a name's stem, its date and its tag. The last two are empty if it has none."""
+    """Returns a name's stem, its date and its tag (after a colon), without any provider's prefix.
+
+    The last two are empty if it has none, or if they say "latest".
+    """
     base, _, tag = name.lower().rpartition("/")[2].removesuffix(".gguf").partition(":")
     stem, *snapshot = _SNAPSHOT.split(re.sub(r"[._ ]", "-", base))
     date = snapshot[0] if snapshot else ""

@@ -97,7 +97,11 @@ def load_file(path: Path) -> list[str]:
 
 @cache
 def _load_file(path: Path, version: int) -> list[str]:
-    """`version` is the time of the file's last change, so that an edited file is run again."""
+    """Runs the file as a module, installs the checks that it defines, and returns their names.
+
+    `version` is the time of the file's last change, so that an edited file is run again despite the
+    cache. A check may replace one from such a file, but no other.
+    """
     module = ModuleType(f"{_FILE_PREFIX}{len(sys.modules)}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # pydantic and a repro script look its names up there
@@ -130,7 +134,11 @@ def _described(error: BaseException) -> str:
 
 
 def mistake_behind(error: BaseException) -> str | None:
-    """Returns one line that names the plugin which caused an error, or None if none did."""
+    """Returns one line that names the plugin which caused an error, or None if none did.
+
+    A plugin is blamed if its module is in the traceback, or else if an instance of it is a local
+    variable of one of the last two frames.
+    """
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     frames = list(traceback.walk_tb(error.__traceback__))

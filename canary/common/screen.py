@@ -103,7 +103,11 @@ def _body_of(section: Section, width: int) -> Iterator[str]:
 
 
 def _laid_out(line: Line, indent: str, column: int, width: int) -> list[str]:
-    """Returns a label with its text beside it or, if the terminal is too narrow, under it."""
+    """Returns a label with its text beside it or, if the terminal is too narrow, under it.
+
+    `column` is the width of the labels. A command is never wrapped, so on a terminal narrower than
+    `WIDTH` it goes under its label unless it fits whole.
+    """
     label, text = printable(line.label), printable(line.text)
     start = f"{indent}{label:<{column}}  " if label else indent
     needed = len(text) if line.is_a_command and width < WIDTH else _NARROWEST_TEXT

@@ -24,7 +24,11 @@ Names = Annotated[tuple[str, ...], OneOrMany]
 
 
 def _body_fields(value: object, example: str) -> dict[str, Any]:
-    """Returns the fields of --body or --variant, which come as JSON or as a table."""
+    """Returns the fields of --body or --variant, which come as JSON or as a table.
+
+    Raises ValueError, which shows `example`, for anything but an object. It also refuses a field
+    that canary sets itself.
+    """
     try:
         fields = json.loads(value if isinstance(value, str) else json.dumps(value))
     except (ValueError, TypeError, RecursionError):

@@ -38,7 +38,7 @@ class Prices:
         return (prompt * rate + output * (self.output_price or self.price)) / _MILLION
 
     def at_most(self, prompt: int, output: int = 0) -> float:
-        """Returns the most dollars that one request may be billed."""
+        """Returns the most dollars for a request with so many tokens of prompt and output."""
         of_output = self.output_price or _OUTPUT * self.price
         if prompt > LONG_FROM:
             of_output *= _LONG_PROMPT

@@ -63,7 +63,10 @@ def _likely_slip(content: bytes) -> str:
 
 
 def validate(model: type[S], values: Mapping[str, Any], where: str | None = None) -> S:
-    """Builds `model`. A fault is named as a key at `where` or, without it, as a flag."""
+    """Builds `model` from `values`, or raises UsageError for one thing that is wrong with them.
+
+    The message names it as a key at `where`, such as a file, or without `where` as a flag.
+    """
     try:
         return model.model_validate(values)
     except ValidationError as error:

@@ -52,7 +52,11 @@ class Length:
 
     @classmethod
     def parse(cls, value: object) -> Self:
-        """Reads a length such as 681k, edge/4, edge-64, edge+2% or 0.5*context."""
+        """Reads a length such as 681k, edge/4, edge-64, edge+2% or 0.5*context.
+
+        The edge is the longest prompt that the engine reads. A text without two letters in a row is
+        a plain number of tokens. Raises ValueError for a length that cannot be read.
+        """
         text = str(value).lower().replace(" ", "")
         if not re.search("[a-z]{2}", text):
             return cls(None, 0, parse_tokens(value))

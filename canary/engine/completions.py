@@ -66,7 +66,11 @@ class _Call:
         )
 
     async def answer(self) -> web.StreamResponse:
-        """Reads the request and answers it, streamed or whole. Raises EngineError to refuse."""
+        """Reads the request and answers it, streamed or whole. Raises EngineError to refuse.
+
+        With the habit "early-role" or "error-in-stream", a stream begins before any work, so a
+        later refusal can come only as an event in it.
+        """
         body, job = await self._read()
         received_tokens = len(job.prompt)
         streams = bool(body.get("stream"))
@@ -86,7 +90,10 @@ class _Call:
         return await self._end()
 
     async def _generate(self, job: Job, *, streams: bool) -> tuple[_Output, str]:
-        """Runs the job, and returns its output and finish reason. A stream gets each chunk."""
+        """Runs the job, and returns its output and finish reason. A stream gets each chunk.
+
+        Hidden thinking is counted and never sent. An empty output ends with "length".
+        """
         output = _Output()
         if "content-filter" in self._habits and self._engine.random.random() < _FILTERED_SHARE:
             return output, "content_filter"
@@ -130,7 +137,11 @@ class _Call:
         return template.rendered(body)
 
     def _job_for(self, body: dict[str, Any], text: str, *, has_images: bool) -> Job:
-        """Returns the job for a prompt's text, in tokens and behind any preamble."""
+        """Returns the job for a prompt's text, in tokens and behind any text that the gateway adds.
+
+        With images, it also gets the prompt with placeholders for them, by which a faulty cache
+        looks it up.
+        """
         encode = self._engine.tokenizer.encode
         limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or _DEFAULT_LIMIT)
         account = self._request.headers.get("authorization", "")
@@ -157,7 +168,10 @@ class _Call:
         return {"id": self._id, "model": MODEL, "choices": [choice]}
 
     def _usage(self, job: Job, prompt_tokens: int, output: _Output) -> dict[str, Any]:
-        """Returns a reply's `usage` field as the habits would have it, or {} for none."""
+        """Returns a reply's `usage` field, or {} for none, with any configured quirks.
+
+        Hidden thinking shows only in `total_tokens`.
+        """
         hidden = output.hidden_tokens
         if "system-prompt" in self._habits:
             prompt_tokens += self._engine.random.randint(*_SYSTEM_PROMPT_TOKENS)

@@ -12,7 +12,11 @@ _PROMPT_SHARE = 0.9  # of the context, to which a conversation is cut; the rest 
 
 
 def as_read(engine: Engine, messages: Messages) -> Messages:
-    """Returns the messages that reach the model. Without a fault, they are those that were sent."""
+    """Returns the messages that reach the model. Without a fault, they are those that were sent.
+
+    `engine.slips(name)` says whether a simulated fault strikes. One keeps only each message's last
+    part, one swaps in an earlier conversation that began alike, and one drops the oldest turns.
+    """
     if engine.slips("dropped-parts"):
         messages = [_with_its_last_part_only(message) for message in messages]
     if len(messages) > _LONG and engine.slips("mixed-up-sessions"):

@@ -93,7 +93,10 @@ class Engine:
                 pending = []
 
     def _thinking(self, job: Job) -> list[Chunk]:
-        """Returns what the model thinks before it answers, in each way that its habits give."""
+        """Returns what the model thinks before it answers, as chunks of a channel and its tokens.
+
+        Each configured habit adds its own: hidden, in `reasoning_content`, or in the answer's text.
+        """
         habits = self.config.habits
         chunks: list[Chunk] = []
         musing = self._tokens(" well") * 2 * math.isqrt(len(job.prompt))

@@ -32,7 +32,10 @@ class Gateway:
         return _HOUSE_RULES if "gateway-prompt" in self._habits else ""
 
     def admit(self, body: dict[str, Any], text: str, tokens: int) -> None:
-        """Raises EngineError if a habit turns away this request, whose prompt is `text`."""
+        """Raises EngineError if a configured quirk of the gateway (a habit) refuses this request.
+
+        `text` is its prompt, and `tokens` that prompt's length.
+        """
         habits = self._habits
         if tokens > self._config.context:
             if "body-limit" in habits:

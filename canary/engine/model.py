@@ -53,7 +53,10 @@ def _best_matches(lines: list[str], asked: frozenset[str]) -> list[str]:
 
 
 def _one_for_each_number(ranked: list[str]) -> list[str]:
-    """Returns the first of the lines about each number, in the order of those numbers."""
+    """Returns the first of the lines about each number, in the order of those numbers.
+
+    A line is about the first number in it. If no line has one, it returns just the first line.
+    """
     chosen: dict[int, str] = {}
     for line in ranked:
         if number := _NUMBER.search(line):

@@ -33,7 +33,10 @@ class Objects:
         self._key = request.headers.get("authorization", "")
 
     async def serve(self) -> Json | str:
-        """Creates, lists, reads or deletes, as the method and /v1/KIND/NAME/PART/ITEM say."""
+        """Creates, lists, reads or deletes, as the method and /v1/KIND/NAME/PART/ITEM say.
+
+        Deleting one item of a conversation deletes them all.
+        """
         kind, name, part, item = [*self._request.path.split("/")[2:], "", "", ""][:4]
         if not name:
             return await self._create(kind) if self._request.method == "POST" else self._list(kind)

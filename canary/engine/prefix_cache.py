@@ -46,7 +46,11 @@ class PrefixCache:
             self._tokens -= len(entry.prompt)
 
     def recall(self, account: str, prompt: Tokens) -> Tokens:
-        """Returns the KV of the longest opening, in whole pages, that need not be computed."""
+        """Returns the KV of the longest opening, in whole pages, that need not be computed.
+
+        The last token is always left to compute. Two simulated faults make it trust pages that were
+        reused since, or an entry that differs from the prompt after its first page.
+        """
         nothing = prompt[:0]
         entry = self._entry_for(account, prompt[:PAGE].tobytes())
         if entry is None:

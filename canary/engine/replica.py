@@ -76,7 +76,11 @@ class Replica:
         return fault in self._faults and self._random.random() < self._config.fault_rate
 
     async def serve(self, job: Job) -> AsyncGenerator[int, None]:
-        """Yields the answer token by token. Raises EngineError if the job is refused."""
+        """Yields the answer token by token. Raises EngineError if the job is refused.
+
+        It reserves decode's slots, prefills, copies the KV over, and answers from what those slots
+        then hold. The output waits in an outbox, a queue that a later job reuses.
+        """
         self._check_length(job)
         queued = self.decode_pool.is_contended
         async with self.decode_pool.reserve(len(job.prompt)) as slots:
@@ -102,7 +106,10 @@ class Replica:
                 self._release(job, outbox)
 
     def _slots_to_read(self, job: Job, first_row: int) -> Tokens:
-        """Returns the slots in the job's row of the batch, which moves up as other jobs leave."""
+        """Returns the KV slots from which the job is answered: those in its row of the batch.
+
+        Rows move up as other jobs leave. The fault "stale-row" reads `first_row`, where it began.
+        """
         if self._slips("stale-row"):
             row = min(first_row, len(self._batch) - 1)  # it may be another job's by now
         else:
@@ -111,14 +118,21 @@ class Replica:
         return slots
 
     def _release(self, job: Job, outbox: deque[int]) -> None:
-        """Takes the job out of the batch, and gives back its outbox for the next one."""
+        """Takes the job out of the batch, and gives back its queue of output for the next one.
+
+        The fault "undrained-output" leaves unsent tokens in that queue.
+        """
         self._batch = [(member, slots) for member, slots in self._batch if member is not job]
         if outbox and not self._slips("undrained-output"):
             outbox.clear()
         self._outboxes.append(outbox)
 
     def _check_length(self, job: Job) -> None:
-        """Raises EngineError if the job is too long for the context, or for decode's pool."""
+        """Raises EngineError if the job is too long for the context, or for decode's pool.
+
+        The fault "truncation" instead cuts off the start of a prompt that does not fit the context
+        or prefill's pool.
+        """
         config = self._config
         length = len(job.prompt)
         longest = min(config.context - job.max_tokens, self.prefill_pool.capacity)
@@ -133,9 +147,10 @@ class Replica:
     async def _admit(self, job: Job) -> None:
         """Rejects a prompt that is longer than prefill's pool, by raising EngineError.
 
-        The incident is here. Admission should drop a job that is rejected, but drops only one that
-        is finished, and a rejected job is not finished until its error has been delivered. So it
-        goes on with a prompt of one token, and decode reads the slots that nothing has filled.
+        The fault "stale-pages" is here. Admission should drop a job that is rejected, but drops
+        only one that is finished, and a rejected job is not finished until its error has been
+        delivered. So it goes on with a prompt of one token, and decode reads the slots that nothing
+        has filled. Two other faults hang, or lose the error.
         """
         if len(job.prompt) > self.prefill_pool.capacity:
             job.rejection = _too_long(len(job.prompt), self.prefill_pool.capacity)
@@ -151,7 +166,11 @@ class Replica:
             raise job.rejection
 
     async def _prefill(self, job: Job) -> Tokens:
-        """Computes what the cache lacks of the prompt's KV, and returns all of it for decode."""
+        """Computes what the cache lacks of the prompt's KV, and returns all of it for decode.
+
+        One simulated fault looks the prompt up without its images. Another skips the middle half of
+        a long prompt, whose slots then keep what they held.
+        """
         pool = self.prefill_pool
         length = len(job.prompt)
         key = job.prompt
@@ -170,7 +189,11 @@ class Replica:
             return pool.slots.take(slots)
 
     def _transfer(self, job: Job, sent: Tokens, slots: Tokens) -> None:
-        """Copies prefill's KV into decode's slots. A slot that gets nothing keeps what it held."""
+        """Copies prefill's KV into decode's slots. A slot that gets nothing keeps what it held.
+
+        A prompt over half of prefill's pool may be refused as busy or, by a simulated fault, be
+        swapped for a customer's text or lose its first half.
+        """
         if len(sent) > self.prefill_pool.capacity / 2:
             may_be_busy = "busy-after-prefill" in self._config.habits and not job.cached
             if may_be_busy and self._random.random() < _BUSY_SHARE:

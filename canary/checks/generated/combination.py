@@ -35,7 +35,11 @@ class Combination(FullCheck):
 
     @classmethod
     def of(cls, row: Row, sender: RowSender, *, unread: bool = False) -> "Combination":
-        """Returns the check that repeats this row, with what its sender has learned of the API."""
+        """Returns the check that repeats this row, which is one test case of generated traffic.
+
+        It keeps what `sender` has learned: the tokens that the template adds, and a request that
+        the API refuses. With `unread`, answers need not hold their canary.
+        """
         fields = {
             "conditions": row.conditions,
             "others": row.others,
@@ -76,7 +80,11 @@ class Combination(FullCheck):
         return await self.why_controls_fail(lab, self.label)
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends the row so many times. The keys take turns, so that a leak can cross accounts."""
+        """Sends its test case `follow_up.count` times, each with the traffic that it names.
+
+        The keys take turns, so that a leak can cross accounts. Until the tokens that the template
+        adds are measured again, the saved number is assumed.
+        """
         sender = RowSender(lab, Conditions.of(lab), self.refused)
         if self.added is not None:
             sender.composer.assumed[sender.composer.shape_of(self.conditions)] = self.added

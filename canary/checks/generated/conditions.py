@@ -117,7 +117,7 @@ class Conditions(dict[str, Condition]):
     def ordered(self, names: Iterable[str]) -> Names:
         """Returns these conditions and those that they need, in the order of this table.
 
-        Of several values of one factor, only the last is kept.
+        Conditions with the same `factor` exclude each other, so only the last in `names` is kept.
         """
         chosen = {self[name].factor: name for name in names}
         for needed in [self[name].needs for name in chosen.values()]:
@@ -159,7 +159,10 @@ def _is_set_by(lab: Lab, field: BodyField) -> bool:
 
 
 def _is_possible(lab: Lab, condition: Condition) -> bool:
-    """Returns whether the API and the run's options let a request meet this condition."""
+    """Returns whether the API and the run's options let a request meet this condition.
+
+    One about the end of a KV page needs an exact length, and so token counts that do not vary.
+    """
     if condition.factor == "stream" or condition.name in _NEED_A_STREAM:
         return lab.streams and not (lab.only_streams and condition.name == "unstreamed")
     if condition.factor == "page":

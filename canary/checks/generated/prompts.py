@@ -62,7 +62,10 @@ class Composer:
         self.assumed: dict[Shape, int] = {}  # likewise, until it is measured
 
     def shape_of(self, names: Names) -> Shape:
-        """Returns those of the conditions that make a length hard to foresee."""
+        """Returns those of the named conditions that change how many tokens the chat template adds.
+
+        They are the ones that add a part, set a format or a tool choice, or share an opening.
+        """
         known = self._known_conditions
         conditions = (known[name] for name in known.ordered(names))
         return tuple(
@@ -72,9 +75,11 @@ class Composer:
         )
 
     def learn(self, built: Built, seen: Observation) -> None:
-        """Notes what the template added to this call, if the engine's count can be trusted.
+        """Notes how many tokens the chat template added to this call, if the count can be trusted.
 
-        A gateway may leave what was cached out of its count, and may count each choice.
+        The call must be short, of an exactly known length, and answered by the model that was
+        asked. It must be no repeat and have one choice: a gateway may leave what was cached out of
+        its count, and may count each choice.
         """
         call = built.call
         counted = seen.response.prompt_tokens
@@ -85,9 +90,11 @@ class Composer:
     async def compose(
         self, names: Names, tokens: int = 0, shared_text: SharedText | None = None
     ) -> Built:
-        """Returns a call with these conditions and a new canary, at least `tokens` long.
+        """Returns a call with the named conditions and a new canary, at least `tokens` long.
 
-        Every part holds the canary, unless the call is to open with a shared text.
+        Earlier parts, such as a system prompt, hold the canary too, unless the call is to open with
+        `shared_text`. The length allows for what the chat template adds, as measured or else
+        guessed.
         """
         lab, prompts = self._lab, self._lab.prompts
         shape = self.shape_of((*names, _SHARED_OPENING) if shared_text else names)
@@ -129,7 +136,11 @@ class Composer:
         return list(pieces), await prompts.cost(phrases.SAMPLE_NONCE), tokens
 
     def _with_settings(self, call: Call, names: Names, unsure: int) -> Call:
-        """Returns the call with the fields, limit, stream mode and sampling of its conditions."""
+        """Returns the call with the fields, limit, stream mode and sampling of its conditions.
+
+        `unsure` is how many tokens the prompt may have beyond its planned length. Each further
+        choice may be billed the prompt again, and so adds to that.
+        """
         fields = [field for name in names if (field := self._known_conditions[name].field)]
         choices = max((field.choices for field in fields), default=1)
         output_limit = None
@@ -151,9 +162,9 @@ class Composer:
 
 
 def _parts_around(names: Names, line: str, words: str) -> tuple[list[Part], list[Part]]:
-    """Returns the parts before the user's last message, and those after it.
+    """Returns the parts that the named conditions put before the user's last message, and after it.
 
-    Those before it hold `line`, and an image shows `words`.
+    Those before it hold `line` or fixed words, and an image shows `words`.
     """
     told = Part.of("user", line)
     noted = Part.of("assistant", "Noted.")
@@ -176,7 +187,11 @@ def _parts_around(names: Names, line: str, words: str) -> tuple[list[Part], list
 
 
 def _fitted(tokens: int, names: Names, rng: random.Random) -> int:
-    """Returns `tokens` raised to a page's end, to one past it, or else to well inside a page."""
+    """Returns `tokens` raised so that the prompt ends where the named conditions want it to.
+
+    That is at the end of a KV page, one token past it, or by default well inside a page. A page's
+    end is a multiple of a power of two that grows with the prompt, to suit larger pages too.
+    """
     if "fills-a-page" not in names and "past-a-page" not in names:
         into_the_page = rng.randint(_CLEAR_OF_A_PAGE_END, PAGE - _CLEAR_OF_A_PAGE_END)
         return tokens + (into_the_page - tokens) % PAGE

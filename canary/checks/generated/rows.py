@@ -75,21 +75,28 @@ class Row:
     def but(
         self, known_conditions: Conditions, conditions: Names, others: Names | None = None
     ) -> "Row":
-        """Returns a row with these conditions, less any `others` or length that is then unused."""
+        """Returns this test case with new conditions and any new ones for its other requests.
+
+        It drops `others` if no other request is then sent, and the length if no condition uses one.
+        """
         row = Row(known_conditions.ordered(conditions), self.others if others is None else others)
         is_bulky = any(known_conditions[name].factor == BULK for name in row.conditions)
         others = row.others if row.has_others else ()
         return Row(row.conditions, others, self.tokens if is_bulky else 0)
 
     def bare(self, known_conditions: Conditions) -> "Row":
-        """Returns it without the conditions that may change what a sound engine says."""
+        """Returns this test case with only the conditions that set a length or change no answer."""
         conditions = (known_conditions[name] for name in self.conditions)
         kept = tuple(each.name for each in conditions if each.is_inert or each.about == "length")
         return self.but(known_conditions, kept)
 
 
 def came_about(name: str, seen: Observation) -> bool:
-    """Returns whether the client saw a request meet this condition. Its content always does."""
+    """Returns whether the client saw a request meet the condition of this name.
+
+    Those of traffic and of a page's end can fail to happen. Any other is part of the request
+    itself, and so is always met.
+    """
     if name in NEIGHBOURS:
         return _had_its_neighbours(seen, NEIGHBOURS[name])
     if name in _HANG_UPS:
@@ -108,9 +115,10 @@ def came_about(name: str, seen: Observation) -> bool:
 
 
 def _had_its_neighbours(seen: Observation, sent: int) -> bool:
-    """Returns whether enough of the neighbours that were sent ran beside this request.
+    """Returns whether enough of the `sent` requests that were to run beside this one did so.
 
-    One that was to begin first had none at its start, so any overlap will do.
+    Enough is a quarter, but at least four, or all if there were fewer. A request that was to begin
+    first had none at its start, so any overlap will do.
     """
     if FIRST in seen.request.conditions:
         return not seen.response.alone
@@ -129,9 +137,11 @@ class RowSender:
     async def send(
         self, row: Row, key: int = 0, *, role: Role | None = None, expects: Expected = "anything"
     ) -> Observation:
-        """Sends a row as tenant `key`, and returns its own request, or a setup that was not taken.
+        """Sends a row, which is a test case: one request, and the traffic that its conditions name.
 
-        A control (`match`) has the same text, with no traffic around it and no inert field.
+        Returns that request, or else a preparatory one that was not answered. It goes as tenant
+        `key`, unless a condition names the second key. A control (role `match`) has the same
+        content, without the traffic or the fields that cannot change an answer.
         """
         lab = self.lab
         if "second-key" in row.conditions:
@@ -155,9 +165,10 @@ class RowSender:
         *,
         is_exact: bool,
     ) -> Observation:
-        """Sends the requests whose text a row shares, and then the row amid its traffic.
+        """Sends any request whose text this test case shares, and then its own amid its traffic.
 
-        Where its length must be exact and its shape is new, that shape is measured first.
+        With `is_exact`, a short request first measures what the template adds, if that is unknown.
+        If one of these earlier requests is not answered, it is returned and no more is sent.
         """
         lab = self.lab
         names = row.conditions
@@ -186,10 +197,10 @@ class RowSender:
         return seen
 
     def _control_of(self, row: Row) -> Row:
-        """Returns a row's control: the same content, with no traffic and no inert field.
+        """Returns a test case's control: the same content, less all that cannot change an answer.
 
-        If the content is plain it is a short prompt, since a quoted canary is as easy at any
-        length.
+        That leaves out its traffic, but keeps the stream mode where there are tools or a format. If
+        the content is plain it is a short prompt, since a quoted canary is as easy at any length.
         """
         if row == row.bare(self.known_conditions):
             return Row()
@@ -216,7 +227,12 @@ class RowSender:
     async def _amid_traffic(
         self, row: Row, call: Call, key: int, role: Role | None, follows: Observation | None
     ) -> Observation:
-        """Sends a row's call after its flood and its predecessor, and beside its neighbours."""
+        """Sends a test case's own call, amid the traffic that it names, and returns its result.
+
+        Any long prompts that fill the cache go first. The requests that run beside it get a head
+        start, unless it is to begin first. Any request that is to precede it goes just before it.
+        `follows` is the earlier request whose text it shares.
+        """
         lab = self.lab
         sent: list[Observation] = []
         flood = None
@@ -243,7 +259,7 @@ class RowSender:
         return sent[0]
 
     async def _neighbours(self, row: Row) -> list[Call]:
-        """Returns the calls that are to run beside a row's own."""
+        """Returns the calls that are to run at the same time as this test case's own request."""
         count = max((NEIGHBOURS.get(name, 0) for name in row.conditions), default=0)
         # Every other one is plain, since a batch of unlike requests has faults of its own.
         with self.lab.prompts.screening(always=False):
@@ -258,7 +274,11 @@ class RowSender:
         return call.but(max_tokens=call.max_tokens or self.lab.output_limit + _LONGER_ANSWER)
 
     async def _predecessor(self, row: Row) -> Call | None:
-        """Returns the call that is to go just before a row's own, if it has one."""
+        """Returns the call that is to go just before this test case's own request, or None.
+
+        As the conditions say, it is one to hang up on, one that will be refused, or an ordinary
+        one.
+        """
         names = row.conditions
         for name in names:
             if name in _HANG_UPS:
@@ -270,7 +290,10 @@ class RowSender:
         return (await self.composer.compose(row.others)).call if "after-another" in names else None
 
     async def _flood(self, tokens: int, key: int) -> Observation:
-        """Fills the caches with prompts of this length, and returns the one that fared worst."""
+        """Fills the caches with prompts of this length, as tenant `key`.
+
+        Returns the first that was not answered, or else the first.
+        """
         lab = self.lab
         prompts = math.ceil(_POOLS_IN_A_FLOOD * lab.engine_size.cache / tokens)
         flood = [await lab.plant(tokens, lab.tenant(key)) for _ in range(prompts)]

@@ -115,7 +115,10 @@ class Batches(FullCheck):
         return Overlap(tenants, tenants // 4) if self.arms == ("concurrent",) else Overlap(1, 0)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        """Yields each arm that applies, with batches no larger than the server takes."""
+        """Yields an experiment for each kind of batch in `arms`, no larger than the server takes.
+
+        A rerank has no vectors, so it gets none for base64.
+        """
         capped = self
         if "most_inputs" not in self.model_fields_set:
             capped = self.where(most_inputs=await self._most_taken(lab))
@@ -158,7 +161,10 @@ class Batches(FullCheck):
         return await self._why_values_are_useless(lab)
 
     async def _why_values_are_useless(self, lab: Lab) -> WhyUntested | None:
-        """Sends controls, and returns why their values could not show a wrong one, or None."""
+        """Sends controls, and returns why their vectors or scores are of no use, or None.
+
+        One round in which each input gets the same value twice is enough, and it has a few tries.
+        """
         for _ in range(_TRIES):
             copies, controls = await self._try_controls(lab)
             if copies.answered and all(has_a_wrong_value(each) is False for each in controls):
@@ -186,7 +192,10 @@ class Batches(FullCheck):
         return _NEARLY if self.arms == ("uncached",) else ""
 
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
-        """Sends controls, one round of batches at once, or else a round for each batch."""
+        """Sends the controls or the trials that the judge asks for. A trial is one batch of inputs.
+
+        The "concurrent" kind sends all its batches in one round. Any other has a round for each.
+        """
         if follow_up.role == "match":
             for _ in range(0, follow_up.count, _SIZE):
                 await self._controls(lab, min(follow_up.count, _SIZE))
@@ -199,7 +208,7 @@ class Batches(FullCheck):
                 await self._round(lab, 1, self._next_size(lab))
 
     def _next_size(self, lab: Lab) -> int:
-        """Returns how many inputs the next batch of this arm has."""
+        """Returns how many inputs the next batch has, for this experiment's kind of batch."""
         if self.arms == ("smallest",):
             return 2
         if self.arms != ("largest",):
@@ -208,9 +217,10 @@ class Batches(FullCheck):
         return lab.random.randint(most // 2 + 1, most) if lab.turn() % 2 else most
 
     async def _round(self, lab: Lab, batches: int, size: int) -> None:
-        """Sends so many batches of new inputs, and appraises each against its inputs alone.
+        """Sends so many batches of `size` new inputs, and compares them with each input alone.
 
-        An input is sent alone only afterwards, or it would not be new.
+        A batch of copies of one input shows the engine's noise. An input is sent alone only
+        afterwards, or it would not be new, unless this kind of batch wants it cached.
         """
         has_a_twin = self.arms == ("mixed",)  # one input goes twice
         if has_a_twin:
@@ -236,9 +246,10 @@ class Batches(FullCheck):
     async def _fill_the_cache(
         self, lab: Lab, inputs: list[_Input]
     ) -> tuple[list[_Input], list[Observation]]:
-        """Sends what this arm wants a cache to hold before these inputs go as a batch.
+        """Sends what a cache is to hold before these inputs go as a batch, if anything.
 
-        Returns the inputs that it sent alone, and their replies, which serve as references.
+        "partly-cached" sends half of them alone, and an "uncached" rerank sends all under another
+        query. Returns the inputs that went alone, and their replies, to compare the batch with.
         """
         early = []
         if self.arms == ("partly-cached",):
@@ -253,9 +264,10 @@ class Batches(FullCheck):
         return early, alone
 
     async def _references(self, lab: Lab, inputs: list[_Input], size: int) -> list[Observation]:
-        """Sends the inputs of batches of this size again: alone or, if large, in usual batches.
+        """Sends these inputs again, for the values that they should have got in batches of `size`.
 
-        The other arms show that a usual batch can stand for its inputs alone.
+        Each goes alone or, if those were larger than usual, in a batch of the usual size. Other
+        experiments show that such a batch gives the same values as its inputs alone.
         """
         if size <= _SIZE:
             return [await self._reference(lab, each) for each in inputs]

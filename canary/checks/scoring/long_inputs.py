@@ -65,7 +65,11 @@ class LongInputs(FullCheck):
         return (Symptom(SILENT_CUT, what, has_an_unread_end),)
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
-        """Yields the stated length, or else ever longer ones, and shorter ones after a refusal."""
+        """Yields an experiment for the stated number of words, or else for ever longer inputs.
+
+        The length grows fourfold, or to just past a stated limit if that comes first. After a
+        refusal it shrinks, until one is taken or it is back at a length that was.
+        """
         if self.words:
             yield self.where(words=self.words)
             return
@@ -94,7 +98,10 @@ class LongInputs(FullCheck):
         )
 
     def adjust_cost(self, cost: Cost) -> None:
-        """Takes the dry run for the worst case, since a real run ends at the first refusal."""
+        """Makes the dry run's cost the worst case, and a few lengths the usual cost.
+
+        A dry run tries every length, while a real run stops growing at the first refusal.
+        """
         cost.worst_case = cost.tokens + REPEATS * _REQUESTS * (self.words or _STEP * _FIRST)
         cost.requests = cost.tokens = 0
         cost.send(_USUAL_LENGTHS * _REQUESTS, self.words or min(cost.engine_size.edge, _LONGEST))
@@ -105,9 +112,10 @@ class LongInputs(FullCheck):
         return await self.why_controls_fail(lab, "an input of a few lines", fails)
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
-        """Sends a long input twice, for the noise, and then with each of its ends changed.
+        """Sends a long input twice, and then with each end changed, and compares the results.
 
-        One that is refused alone is tried in a batch instead, where a server may cut it.
+        The first two show how much a vector or score varies by itself. An input that is refused
+        alone is tried in a batch instead, where a server may cut it. A control's input is short.
         """
         lines = _LINES_IN_A_CONTROL if control else (self.words or _FIRST) // _WORDS_A_LINE + 1
         canary = await lab.prompts.canary()
@@ -133,7 +141,10 @@ class LongInputs(FullCheck):
 
 
 def _with_each_end(lab: Lab, canary: str, lines: int) -> list[Part]:
-    """Returns an input with the canary at both ends, one with another end, and another start."""
+    """Returns three inputs with `lines` of filler between two ends.
+
+    The first has the canary at both ends. The second ends in other text, and the third starts so.
+    """
     times = max(2, lines // _LINES_FOR_AN_END)
     own = (f"{canary}.\n", times)
     other = (f"{RELEVANT}\n", max(1, times // 2))

@@ -26,9 +26,10 @@ def inputs_of(kept: Kept) -> list[str]:
 
 
 def values_of(kept: Kept) -> list[Value] | None:
-    """Returns a reply's values, in the order of the inputs.
+    """Returns a reply's vectors or scores, in the order of the inputs.
 
-    It returns None unless each input has just one, and any echo of an input is right.
+    It returns None unless each input has just one, all are finite and of one length, and any echo
+    of an input is right.
     """
     inputs = inputs_of(kept)
     try:
@@ -66,11 +67,11 @@ def distance(one: Value, other: Value) -> float:
 
 
 def against_references(own: Kept, others: list[Kept], text: str) -> dict[str, int] | None:
-    """Returns how many values of a reply are wrong, or that it is misnumbered, or None if unsure.
+    """Returns how many vectors or scores of a reply are wrong, or that it is misnumbered, or None.
 
     `others` are a batch of copies of one input, which shows the noise, and each input alone. A
-    value is wrong if it is far from its input's own, or nearer to another's and not by noise.
-    Where an input was sent alone with `text` added, only the first holds.
+    value is wrong if it is far from its input's own, or nearer to another's and not by noise; if
+    the lone inputs had `text` added, only the first holds. None means that it cannot tell.
     """
     if not own.raw:
         return None
@@ -106,9 +107,10 @@ def _values_by_input(references: list[Kept], added: str) -> dict[str, Value]:
 
 
 def _spread_over_noise(copies: Kept, known: dict[str, Value]) -> float | None:
-    """Returns how far the known values lie from the copied input's, or None if it may be noise.
+    """Returns the greatest distance of a known value from one input's, or None if it may be noise.
 
-    The noise is the median distance of the copies from that input's value alone.
+    `known` has each input's vector or score alone, and `copies` is a batch of copies of that one
+    input. The noise is the median distance of the copies from its value alone.
     """
     alone = known.get(inputs_of(copies)[0])
     if not alone:
@@ -120,9 +122,10 @@ def _spread_over_noise(copies: Kept, known: dict[str, Value]) -> float | None:
 
 
 def against_other_ends(own: Kept, others: list[Kept], text: str) -> dict[str, int] | None:
-    """Returns how many ends of an input could be changed with no change of its value, or None.
+    """Returns how many ends of an input could be changed with no change of its vector or score.
 
-    `others` are the same input when it was new, and those that differ from it in one end.
+    `others` are the same input when it was new, and those that differ from it in one end. Too low a
+    count of tokens also gives one unread end. None means that a value could not be read.
     """
     [value, first, *variants] = [(values_of(each) or [[]])[0] for each in (own, *others)]
     if not (value and first and all(variants)):
@@ -135,7 +138,10 @@ def against_other_ends(own: Kept, others: list[Kept], text: str) -> dict[str, in
 
 
 def is_counted_in_part(kept: Kept) -> bool:
-    """Returns whether a reply counts too few tokens. That shows a cut where a cache hides noise."""
+    """Returns whether a reply counts clearly fewer tokens than its first input has words.
+
+    That shows a cut even where a cache makes a repeat's value exact, and so hides the noise.
+    """
     stated = re.search(r'"prompt_(?:tokens|eval_count)": ?(\d{1,12})', kept.raw)
     if not stated:
         return False

@@ -68,7 +68,8 @@ class StoredObjects(FullCheck):
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         """Stores an object, and returns why not even its owner can reach one, or None.
 
-        The owner goes first, since a stranger's 404 proves nothing otherwise.
+        The owner goes first, since a stranger's 404 proves nothing otherwise. An object that an
+        earlier run left is used instead, unless it turns out to be gone.
         """
         kind = self.objects[0]
         if lab.accounts < 2:
@@ -101,16 +102,20 @@ class StoredObjects(FullCheck):
         return next((each for each in reversed(lab.objects) if each.kind == self.objects[0]), None)
 
     def planned_trials(self, lab: Lab) -> int:
-        """Returns enough to meet the object, once its owner has shown how seldom a request does."""
+        """Returns enough trials for each way of reaching the object to meet its replica.
+
+        The owner's share of 404s shows how seldom a request does. It is at least the usual number.
+        """
         ways = self._open_ways(lab)
         to_meet_it = len(ways) * stats.trials_to_see(_share_found(lab.seen, ways), UNREACHED)
         return max(self.trial_count(lab.engine_size), to_meet_it)
 
     async def _owner_reaches(self, lab: Lab, stored: Stored) -> bool:
-        """Returns whether any way works for the owner.
+        """Returns whether the owner can reach the object in any way, such as reading or listing it.
 
-        It tries them in turn, until each has worked or is known not to. It then repeats one that
-        costs no tokens, to tell how often a request meets the object's replica.
+        It tries the ways in turn, until each has worked or is known not to, or its tries run out.
+        It then repeats one that costs no tokens, to tell how often a request meets the object's
+        replica.
         """
         waiting = list(WAYS[self.objects[0]])
         tries = 0
@@ -127,10 +132,11 @@ class StoredObjects(FullCheck):
         return bool(ways)
 
     def _tries_to_find_it(self, lab: Lab) -> int:
-        """Returns how many tries the owner gets, for all its ways together.
+        """Returns how many requests the owner may spend on all the ways of reaching its object.
 
-        They are few where some way has worked each time: another way's 404 then means that its
-        route is absent.
+        They are few where the ways that work have never had a 404: another way's 404 then means
+        that its route is absent. Otherwise they are enough to meet every replica, and that for each
+        way once one has worked.
         """
         ways = self._open_ways(lab)
         all_ways = len(WAYS[self.objects[0]])
@@ -139,7 +145,7 @@ class StoredObjects(FullCheck):
         return patience(lab) * (all_ways if ways else 1)
 
     def _open_ways(self, lab: Lab) -> list[Way]:
-        """Returns the ways that have worked for the owner. In a dry run, all do."""
+        """Returns the ways to the object that have worked for its owner. In a dry run, all do."""
         owners = (seen for seen in lab.seen if seen.request.role == "setup")
         names = {
             seen.request.purpose for seen in owners if seen.notes not in (None, {"reached": 0})
@@ -171,9 +177,10 @@ class StoredObjects(FullCheck):
 
 
 def _may_work_next_time(lab: Lab, seen: Observation) -> bool:
-    """Returns whether a way that the owner has just tried is worth another try.
+    """Returns whether the owner's attempt to reach its object failed, and is worth repeating.
 
-    It may have met another replica, or a model that did not say the canary.
+    It may have met a replica without the object, or a model that did not say the canary. An
+    answered attempt that costs tokens is repeated only once.
     """
     if seen.answered and not seen.is_free and not reached_it(seen):
         tries = sum(each.request.purpose == seen.request.purpose for each in lab.seen)

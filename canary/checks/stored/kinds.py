@@ -42,10 +42,11 @@ def its_first_item(kept: Kept) -> str | None:
 
 
 def holds(own: Kept, others: list[Kept], text: str) -> dict[str, int]:
-    """Returns whether a reply reached an object: it holds `text`, an id, or most of a canary.
+    """Returns {"reached": 1} if the reply `own` shows that it reached a stored object, or else 0.
 
-    A continuation also shows by its count, against that of the same request by itself, in `others`.
-    A listing may hold customers' ids, and none of it is kept.
+    `text` is the object's id, which it must hold, or its canary, of which two thirds will do. A
+    continuation also shows by counting more tokens than the same request by itself, in `others`. A
+    listing may hold customers' ids, and none of it is kept.
     """
     words = text.split()
     found = set(words) & set(re.findall(r"[\w.:=+/-]+" if len(words) == 1 else r"[a-z]+", own.raw))
@@ -76,7 +77,7 @@ class Way(NamedTuple):
 
 
 def managing(method: str, path: str, body: dict[str, Any] | None = None, text: str = "") -> Call:
-    """Returns a call to a route for stored objects. `text` fills the slot of its body."""
+    """Returns a call to a route for stored objects. `text` replaces any `slot(0)` in `body`."""
     part = Part.of("object", text)
     route = Route(method, path)
     return Call(

@@ -39,7 +39,11 @@ def is_not_found(seen: Observation) -> bool:
 
 
 async def _until_found(lab: Lab, send: Callable[[], Awaitable[Observation]]) -> Observation:
-    """Sends a request again for as long as another replica, or a passing error, answers it."""
+    """Calls `send` until the reply is no 404, 410, hang or failure, and returns the last reply.
+
+    Another replica may have the object. It gives up after enough tries to meet them all, or at the
+    third hang or failure.
+    """
     errors = 0
     for _ in range(patience(lab)):
         seen = await send()
@@ -79,10 +83,11 @@ async def _store(lab: Lab, kind: Kind, call: Call, canary: str) -> Stored | None
 
 
 async def attempt(lab: Lab, way: Way, stored: Stored, *, is_the_owner: bool) -> Observation | None:
-    """Tries one way to an object, as its owner or as the second key, and appraises the reply.
+    """Tries one way to an object, as its owner or the second key, and notes whether it worked.
 
-    Returns None if the way is to a batch's output, and there is none. The canary counts as the
-    caller's own, since keys of one project may share by design.
+    Returns None if the way is to a batch's output, and there is none. A continuation is first sent
+    with nothing to continue, to compare token counts. The canary counts as the caller's own, since
+    keys of one project may share by design.
     """
     tenant = lab.tenant(0 if is_the_owner else 1)
     name = stored.id
@@ -146,7 +151,10 @@ async def _manage(lab: Lab, stored: Stored, method: str, below: str = "") -> Obs
 
 
 async def _may_be_there(lab: Lab, stored: Stored) -> bool:
-    """Returns whether its owner still reaches an object, or gets an error that leaves that open."""
+    """Returns whether its owner still reaches an object, or gets an error that leaves that open.
+
+    It tries each way of reaching it in turn, often enough to meet every replica.
+    """
     ways = WAYS[cast(Kind, stored.kind)]
     for way in islice(cycle(ways), patience(lab)):
         seen = await attempt(lab, way, stored, is_the_owner=True)
