@@ -45,7 +45,8 @@ class Case:
         """Returns how many trials it takes to show that the fault is gone.
 
         They must meet the usual standard, and see the fault 99 times in 100 even if a fix has only
-        made it half as frequent.
+        made it half as frequent. Short prompts are cheap, so they get a higher minimum, and many
+        tenants get a trial each.
         """
         made = [t for t in run.trials_of(self.experiment) if t.request.role != "setup"]
         to_see_again = self._trials_to_see_again(made)
@@ -63,7 +64,10 @@ class Case:
         return stats.trials_to_see(events / len(made) / 2, _UNSEEN) if events else 0
 
     def beside(self, run: RunIndex) -> int:
-        """Returns the least overlap, of accepted requests, in which the fault has struck."""
+        """Returns the fewest other requests that the engine was running when the fault struck.
+
+        Each failed request is counted at its busiest. It is 0 if length alone explains the fault.
+        """
         if self.tokens:
             return 0
         trials = run.trials_of(self.experiment)
@@ -76,7 +80,11 @@ class Case:
         return min(map(most_while_it_ran, self.failed[:_MOST_TRIALS]))
 
     def markers(self, run: RunIndex) -> int:
-        """Returns how many markers the run used, if they may be all that can show this fault."""
+        """Returns how many markers a retest's prompts need, or 0 if one canary shows this fault.
+
+        Markers are facts spread through a prompt, which asks for them all. They are needed if only
+        a part of a prompt was lost, or if every failed request had them and none tested a length.
+        """
         are_all_lists = all(seen.request.markers for seen in self.failed)
         is_in_part = any(map(run.lost_some_pages, self.failed))
         is_in_traffic = not any(map(is_of_a_length, self.failed))
@@ -110,7 +118,10 @@ def _grouped_into_cases(judge: Judge, requests: set[int]) -> list[Case]:
 
 
 def clearest_case(judge: Judge, finding: Finding) -> Case | None:
-    """Returns the case with the best example of a finding, unless that names no request."""
+    """Returns the case whose failed request best shows a finding, or None if it has none.
+
+    A case that was only the starting point for a smaller one is passed over.
+    """
     cases = (case for case in cases_of(judge, [finding]) if not case.is_only_the_origin)
 
     def rank(case: Case) -> tuple[object, ...]:
@@ -128,7 +139,8 @@ def clearest_case(judge: Judge, finding: Finding) -> Case | None:
 def _rank(seen: Observation, experiment: Experiment) -> tuple[bool, bool, int, int]:
     """Returns a key by which the best example of a fault sorts first.
 
-    Length trials come first, then the experiment's own requests, the shortest and the earliest.
+    Requests that tested a length come first. Then the experiment's own come before those that it
+    was cut down from, shorter before longer, and earlier before later.
     """
     return seen.request.role != LENGTH_TRIAL, seen.id in experiment.explains, seen.tokens, seen.id
 
@@ -136,8 +148,9 @@ def _rank(seen: Observation, experiment: Experiment) -> tuple[bool, bool, int, i
 def _experiment_behind(run: RunIndex, seen: Observation) -> Experiment | None:
     """Returns the experiment that would repeat a failed request, if the history has one.
 
-    That is its check's, if a trigger bore on it. Otherwise it is that of its length or, for a short
-    prompt, that of plain prompts.
+    For a pattern of traffic, that is its own or one cut down from it. Any other request gets one
+    that sends just its length and layout or, if it is short and tested no length, that of plain
+    prompts.
     """
     history = run.history
     cause = seen.after if seen.request.role == "bystander" and seen.after else seen
@@ -153,7 +166,11 @@ def _experiment_behind(run: RunIndex, seen: Observation) -> Experiment | None:
 
 
 def _replica_to_blame(judge: Judge, seen: Observation, experiment: Experiment) -> Replica | None:
-    """Returns the replica on which to test this failure again, or None for the whole engine."""
+    """Returns the replica on which to test this failure again, or None for the whole engine.
+
+    A failure at a length goes to the replica that answered, unless that was a fallback or another
+    model. Any other goes to whoever answered, if that one was found faulty by itself.
+    """
     replica = judge.run.fleet.apart(seen)
     if replica and experiment.tokens:
         return None if replica.stands_in else replica
@@ -161,7 +178,11 @@ def _replica_to_blame(judge: Judge, seen: Observation, experiment: Experiment) -
 
 
 def _origins(run: RunIndex, shrunk: Case) -> Iterator[Case]:
-    """Yields the cases from which this one was cut down, unless it surely has the trigger."""
+    """Yields a case for each experiment that failed first, and was cut down to `shrunk`.
+
+    It yields none if the smaller experiment failed too, since that surely has the trigger, unless
+    plain requests were failing by then as well.
+    """
     experiment = shrunk.experiment
     numbers = {seen.request.experiment for seen in shrunk.failed}
     if experiment.explains and (experiment.outlasts_its_trigger or experiment.id not in numbers):

@@ -72,9 +72,10 @@ class Stratum:
 
     @property
     def is_explained(self) -> bool:
-        """Whether the controls' rate accounts for the symptoms, or there is only one.
+        """Whether the symptom came at most once, or no more than the controls' rate may give.
 
-        One trial must be free of the symptom: no rate shows that a prompt was read.
+        One trial must be free of it: no rate shows that a prompt was read. Controls that show it
+        two times in three, or more, explain nothing.
         """
         events = self.trials.events
         total = self.trials.total
@@ -90,6 +91,11 @@ class Comparison:
     def __init__(
         self, index: Index, experiment: Experiment, symptom: Symptom, trials: list[Observation]
     ) -> None:
+        """Counts the symptom in each group of trials (a stratum), and in that group's controls.
+
+        Trials are grouped by their prompt's layout, and requests that only set a trigger up are
+        counted apart.
+        """
         self.index = index
         self.experiment = experiment
         self.symptom = symptom
@@ -116,7 +122,11 @@ class Comparison:
         )
 
     def controls_of(self, layout: Layout) -> list[Observation]:
-        """Returns the controls of a layout: an experiment's matches, or else the short ones."""
+        """Returns the controls with which the trials of this prompt layout are compared.
+
+        They are the experiment's own (its trials without the trigger) if the symptom asks for that,
+        and else the run's short prompts. An older history may name which to use.
+        """
         owner = self.experiment.design.controls_of
         if owner is None and self.symptom.matched:
             owner = self.experiment.id
@@ -165,14 +175,17 @@ class Comparison:
 
     @property
     def lone_anomaly(self) -> Observation | None:
-        """One symptom that the controls' rate does not explain, but many trials never repeat."""
+        """The only trial with the symptom, if enough others lack it to dismiss it; else None.
+
+        It is None too if the controls' rate explains that one trial anyway.
+        """
         is_lone = self.trials.events == 1 and self.worst.is_explained and not self.is_explained
         since = max(self._without_setups, self.worst.trials.total) if is_lone else 0
         return self.shown[0] if since >= trials_to_clear_a_lone_anomaly(self.experiment) else None
 
     @property
     def is_accounted_for(self) -> bool:
-        """Whether the symptom is absent, is explained, or came once and did not recur."""
+        """Whether the symptom is absent, is within the controls' rate, or was a one-off."""
         return not self.shown or self.is_explained or self.lone_anomaly is not None
 
     @property
@@ -182,7 +195,11 @@ class Comparison:
         return controls.total >= _TO_KNOW_THEM_WEAK and controls.rate >= TOO_WEAK
 
     def follow_up(self, evidence: int) -> FollowUp | None:
-        """Returns what must still be sent, if anything. `evidence` is how many trials gave some."""
+        """Returns the requests to send before this symptom is decided, or None if there are none.
+
+        Controls come first, then trials. `evidence` is how many trials gave a usable answer. An
+        experiment from an older release (`closed`) owes nothing once the symptom is accounted for.
+        """
         planned = self.experiment.trials
         accounted_for = self.is_accounted_for
         if not self.shown or (accounted_for and self.experiment.design.closed):
@@ -198,7 +215,8 @@ class Comparison:
     def controls_lacking(self, *, in_doubt: bool) -> FollowUp | None:
         """Returns the controls to send next, or None if there are enough.
 
-        It takes enough to know their rate and, `in_doubt`, enough not to limit the test.
+        It takes enough to know how often they show the symptom. `in_doubt` says that the symptom is
+        still unexplained, and then they must also grow with the number of trials.
         """
         cost_ratio = self._cost_ratio()
         to_know_a_low_rate = min(
@@ -218,7 +236,10 @@ class Comparison:
         return None
 
     def _cost_ratio(self) -> int:
-        """Returns how many controls cost as much as the longest trial that shows the symptom."""
+        """Returns how many controls cost as much as the longest trial that shows the symptom.
+
+        It is 1 where the controls are the experiment's own, since those are like its trials.
+        """
         longest = max(trial.tokens for trial in self.shown)
         each_control = max(1, self.index.short)
         if self.worst.layout in LISTS:

@@ -36,7 +36,7 @@ class Coverage(Record):
 
 
 def rows(judge: Judge) -> list[Coverage]:
-    """Returns a row for each experiment: lengths first, from the shortest."""
+    """Returns each experiment's line in the table of what was tested, lengths first, rising."""
     covered = []
     for experiment, result in _judged(judge):
         trials = (t for t in judge.run.trials_of(experiment) if t.request.role != "setup")
@@ -57,7 +57,10 @@ def rows(judge: Judge) -> list[Coverage]:
 
 
 def _judged(judge: Judge) -> Iterator[tuple[Experiment, Result]]:
-    """Yields each experiment that the verdict reports on, with its result."""
+    """Yields each experiment that the verdict reports on, with its result.
+
+    It leaves out optional ones with no trial, and those that the scan added itself and that passed.
+    """
     for number, result in judge.results.items():
         experiment = judge.experiments[number]
         if isinstance(result, Passed) and is_a_follow_up(judge, experiment):
@@ -116,7 +119,11 @@ def not_covered(judge: Judge) -> Iterator[str]:
 
 
 def _gaps_of(run: RunIndex, experiment: Experiment, result: Result) -> Iterator[str]:
-    """Yields why an experiment is undecided, or what its pass leaves open."""
+    """Yields a phrase on why an experiment is undecided, or on what its pass leaves untested.
+
+    An optional one is mentioned only if it is undecided, with symptoms that are unexplained or may
+    be the model's own.
+    """
     if isinstance(result, Undecided):
         if not experiment.optional or result.anomalies or result.is_put_down_to_the_model:
             yield f"{name_of(experiment)}: {result.reason.cause}"
@@ -136,9 +143,10 @@ def _skipped_steps(history: History) -> Iterator[str]:
 
 
 def caps_met(judge: Judge) -> list[str]:
-    """Returns what was not tested because the service took only so many requests at once.
+    """Returns a phrase for what went untested as the service took too few requests at once.
 
-    If no experiment met such a cap, it names any errors that were taken for one and sent again.
+    If no experiment met such a cap, it names any errors that were taken for one and sent again. The
+    list is empty if there were none.
     """
     caps = [r.cap for r in judge.results.values() if isinstance(r, Passed | Undecided) and r.cap]
     if not caps:
@@ -149,7 +157,10 @@ def caps_met(judge: Judge) -> list[str]:
 
 
 def _errors_taken_for_a_cap(run: RunIndex) -> list[str]:
-    """Returns a phrase for errors that were taken for a cap and sent again, if there were any."""
+    """Returns a phrase for errors that were read as "busy" and sent again, or an empty list.
+
+    They came with HTTP 200, 502 or 504 and named no rate limit, so their cause is not known.
+    """
     busy = (seen.response for seen in run.observations.values() if seen.response.outcome == "busy")
     if not (errors := [each for each in busy if each.status in (200, 502, 504) and not each.limit]):
         return []
@@ -174,7 +185,11 @@ def _families_for(op: str) -> list[str]:
 
 
 def _untested_lengths(judge: Judge) -> Iterator[str]:
-    """Yields the ranges of length with no decided trial: under the edge, at it and over it."""
+    """Yields a phrase for each range of prompt lengths that the run did not decide.
+
+    They lie between the lengths that were tried, between the longest that was read (`edge`) and the
+    next that was not (`beyond`), and over the longest sent, unless that all but fills the context.
+    """
     run = judge.run
     if not (edge := run.edge):
         return
@@ -201,7 +216,10 @@ def _gaps_between_lengths(judge: Judge) -> list[tuple[int, int]]:
 
 
 def _widest_gaps(gaps: list[tuple[int, int]], edge: int) -> Iterator[str]:
-    """Yields a phrase for the widest gap under the edge, and one for the widest over it."""
+    """Yields a phrase for the widest range of untried lengths on each side of `edge`.
+
+    `edge` is the longest prompt that was read, and each gap is a pair of lengths that were tried.
+    """
     by_side = {
         "under": [(low, high) for low, high in gaps if high <= edge],
         "over": [(low, high) for low, high in gaps if low > edge],
@@ -216,7 +234,10 @@ def _widest_gaps(gaps: list[tuple[int, int]], edge: int) -> Iterator[str]:
 
 
 def _traffic_at_longer_lengths(run: RunIndex) -> Iterator[str]:
-    """Yields a phrase for the checks with a choice of length that stayed well under the edge."""
+    """Yields a phrase for the checks of traffic whose prompts could have been much longer.
+
+    They take a length as a parameter, and stayed under 80% of the longest prompt that was read.
+    """
     longest: dict[str, int] = {}
     for experiment in run.history.experiments.values():
         if "tokens" in experiment.params and not experiment.tokens:
@@ -227,7 +248,11 @@ def _traffic_at_longer_lengths(run: RunIndex) -> Iterator[str]:
 
 
 def _unread_parts(judge: Judge) -> Iterator[str]:
-    """Yields the parts of a prompt that were not shown to be read, and losses too small to see."""
+    """Yields the parts of a prompt that were not shown to be read, and losses too small to see.
+
+    Prompts with markers (facts spread through them, all asked for) show a small loss. Longer ones
+    than those show only the loss of a whole third.
+    """
     sensitivity = losses.sensitivity(judge)
     listed = sensitivity.up_to if sensitivity else 0
     longest = _longest_read_by_place(judge.run, listed)
@@ -243,10 +268,10 @@ def _unread_parts(judge: Judge) -> Iterator[str]:
 
 
 def _longest_read_by_place(run: RunIndex, listed: int) -> dict[Layout, int]:
-    """Returns the longest prompt whose start was shown to be read, and so for its middle and end.
+    """Returns, for the start, middle and end, the longest prompt shown to be read there.
 
-    Markers show all three, up to the length `listed`. Otherwise it takes a canary that sat in one
-    place, and was not quoted.
+    Up to the length `listed`, markers spread through the prompt showed all three. Beyond that, it
+    takes an answer with a canary that sat in that place alone, and that the question did not quote.
     """
     longest: dict[Layout, int] = dict.fromkeys(PLACES, listed)
     for seen in run.observations.values():
@@ -257,7 +282,11 @@ def _longest_read_by_place(run: RunIndex, listed: int) -> dict[Layout, int]:
 
 
 def _unread_places(longest: dict[Layout, int], edge: int) -> Iterator[str]:
-    """Yields the places whose reading was not shown in the longest prompts."""
+    """Yields a phrase for the parts of long prompts that no answer showed to be read.
+
+    `longest` has the longest prompt whose start, middle or end was read. The start is compared with
+    `edge`, the longest prompt that was read at all, and the other two with the start.
+    """
     if longest["start"] < edge:
         over = f" beyond {longest['start']:,} tokens" if longest["start"] else ""
         yield f"the reading of the start of a prompt{over}: no answer showed it"

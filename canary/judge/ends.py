@@ -50,7 +50,11 @@ def _was_cut_short(history: History) -> bool:
 
 
 def _end_of(judge: Judge, step: int, name: str) -> CheckEnd:
-    """Returns how the check with this step's number ended. One that found a fault was made."""
+    """Returns whether the check with this step's number was made, left undone, or neither.
+
+    One that found a fault was made, finished or not. A step that never began, in a run that ended
+    normally with no finding, is one that a watch put off.
+    """
     history = judge.run.history
     if step not in history.steps:
         if _was_cut_short(history) or judge.findings:
@@ -74,7 +78,11 @@ def _required_results(judge: Judge, step: int) -> list[Result]:
 def _what_was_left_undone(
     history: History, step: int, skips: list[Skipped], results: list[Result]
 ) -> list[str]:
-    """Returns each reason why a step that began, with these skips and results, is unfinished."""
+    """Returns each reason why a step that began, with these skips and results, is unfinished.
+
+    A skip counts if it has a remedy, which the user could apply. An undecided result counts unless
+    the run only lists it as not tested.
+    """
     reasons = [skip.reason for skip in skips if skip.remedy]
     reasons += [r.reason.cause for r in results if isinstance(r, Undecided) and not r.not_tested]
     if _was_cut_short(history) and step == next(reversed(history.steps)):
@@ -83,7 +91,10 @@ def _what_was_left_undone(
 
 
 def _made_or_excused(name: str, skips: list[Skipped], results: list[Result]) -> CheckEnd:
-    """Returns the end of a finished check: it was made, unless all its experiments were excused."""
+    """Returns the end of a finished check: "made", unless all its experiments went untested.
+
+    It is then "skipped" if an option ruled it out, and otherwise "not applicable".
+    """
     excused = [result for result in results if isinstance(result, Undecided)]
     if not excused or len(excused) < len(results):
         return CheckEnd(name=name, end="made")

@@ -35,7 +35,11 @@ class Replica(Index):
         return self._run.matches(experiment, layout)
 
     def shared_controls(self, layout: Layout) -> list[Observation]:
-        """Returns the controls that `_choose` picks. It picks again when the run has a new one."""
+        """Returns the short controls with which this replica's trials are compared.
+
+        `_choose` picks them, and its choice is cached until the run has a new control of this
+        layout.
+        """
         if not (everyones := self._run.short_controls(layout)):
             return everyones
         latest, chosen = self._chosen_controls.get(layout, (None, []))
@@ -45,10 +49,11 @@ class Replica(Index):
         return chosen
 
     def _choose(self, own: list[Observation], everyones: list[Observation]) -> list[Observation]:
-        """Returns the controls for this replica: everyone's, unless its own miss more often.
+        """Returns this replica's controls: everyone's, or its own if they miss more often.
 
-        Replicas share a model, and so their controls. If its own miss too often to explain
-        anything, it is compared with the other replicas'.
+        Replicas share a model, and so their controls. If its own lack their canary half the time,
+        they would excuse anything, so it gets the other replicas'. Another model that stood in
+        keeps its own.
         """
         own_rate = misses(own).rate
         if own_rate <= misses(everyones).rate:
@@ -84,7 +89,10 @@ class Fleet:
         self.since_new_name = 0  # named answers since the latest replica was first seen
 
     def add(self, seen: Observation) -> None:
-        """Files an observation under the replica or stand-in that it names, which may be new."""
+        """Files an observation under the replica that gave it, which may be new.
+
+        An answer from a fallback or another model (a stand-in) is filed under that one instead.
+        """
         response = seen.response
         if response.stand_in:
             name = self._name_of_stand_in(seen)
@@ -96,7 +104,11 @@ class Fleet:
             member.add(seen)
 
     def _note_name(self, name: str) -> None:
-        """Counts an answer with this name, and forgets all names if they prove too many."""
+        """Counts an answer from the replica of this name, and adds that replica if it is new.
+
+        If there are more names than --replicas claims, and nearly one for each answer or hundreds
+        in all, the header names no replica, and all the names are dropped.
+        """
         self.named_answers += 1
         self.since_new_name += 1
         if name not in self.replicas:
@@ -151,7 +163,8 @@ class Fleet:
     def share_of(self, replica: Replica) -> float:
         """Returns the share of requests that can be counted on to reach a replica.
 
-        It is measured, since balancers have weights, and is never over an even share.
+        It is measured, since balancers have weights, and is never over an even share. It goes by
+        the short controls or, if the replica answered none, by all requests.
         """
         controls = len(replica.short_controls("quoted"))
         if controls:  # unlike long prompts, they are not routed by length or refused

@@ -55,7 +55,11 @@ class Index(ABC):
         self._tallies: dict[tuple[int, Shows, int], tuple[list[Observation], int, Tally]] = {}
 
     def add(self, seen: Observation) -> None:
-        """Files an observation under its role, and updates the errors and the edge."""
+        """Files an observation under its role, and counts it towards its experiment's errors.
+
+        A plain trial or control that was read, if only in part, may also raise `edge`, the longest
+        prompt that was read.
+        """
         request = seen.request
         self.observations[request.id] = seen
         if self._says_nothing(seen):
@@ -68,14 +72,22 @@ class Index(ABC):
             self.edge = max(self.edge, seen.tokens)
 
     def _says_nothing(self, seen: Observation) -> bool:
-        """Returns whether a request is to be sent again, or its run ended before it did."""
+        """Returns whether to ignore a request: it is sent again, or an earlier run cut it off.
+
+        The earlier run is one that was stopped, and that this one resumes.
+        """
         if seen.response.outcome == "busy" or seen.response.superseded:
             return True
         was_cut_off = seen.reading == "abandoned" and not seen.request.hang_up
         return was_cut_off and self.history.is_carried(seen.id)
 
     def _file_by_role(self, seen: Observation) -> None:
-        """Adds an observation to the trials, controls or samples that it counts among, if any."""
+        """Adds an observation to the trials, controls or samples that it counts among, if any.
+
+        A setup that should give its canary counts as a trial, as does another tenant's request that
+        was answered. A control counts only if it is of the latest calibration, and is short or has
+        markers.
+        """
         request = seen.request
         match request.role:
             case role if role == LENGTH_TRIAL:
@@ -111,7 +123,12 @@ class Index(ABC):
         return [seen.tokens for seen in named if seen]
 
     def at_length(self, tokens: int) -> list[Observation]:
-        """Returns the trials of this length that reached the engine, as far as is known."""
+        """Returns the trials of this length that reached the engine, as far as is known.
+
+        Where something in front of the engine stops long prose (`gate`), it leaves out prose that
+        was turned away. It also leaves out prompts with markers that are too long for the model to
+        list.
+        """
         trials = self._without_faded_lists(self._by_length.get(tokens, []))
         gate = self.history.gate
         if gate and tokens > gate:
@@ -132,19 +149,22 @@ class Index(ABC):
         return self._without_faded_lists(self._trials[experiment.id])
 
     def _without_faded_lists(self, trials: list[Observation]) -> list[Observation]:
-        """Returns the trials, less the lists at lengths at which the model loses markers.
+        """Returns the trials, less those that asked for markers in too long a prompt.
 
-        There, not even its whole lists are evidence.
+        Past `listing.longest` the model itself forgets markers (facts spread through a prompt), so
+        not even a complete answer counts. Requests that got no answer are kept.
         """
         if not (listing := self.history.listing) or not (longest := listing.longest):
             return trials
         return [t for t in trials if not (t.request.markers and t.answered and t.tokens > longest)]
 
     def lost_some_pages(self, seen: Observation) -> bool:
-        """Returns whether this list shows a loss within a prompt whose last line is read.
+        """Returns whether an answer shows that only a part of its prompt was lost or replaced.
 
-        A few foreign pages can make a model give no marker at all. A quoted canary tells that from
-        the loss of a whole prompt.
+        It does if it gave several of its markers (facts spread through the prompt) but not all, or
+        was sent to prove such a loss. A few foreign KV-cache pages can make a model give no marker
+        at all, so such an answer counts too if prompts as long always gave back their last line's
+        canary.
         """
         if seen.is_partly_read or seen.request.layout == "canary-markers":
             return True
@@ -172,16 +192,20 @@ class Index(ABC):
         return self._groups["match", experiment, layout]
 
     def short_controls(self, layout: Layout) -> list[Observation]:
-        """Returns the short controls of a layout that ask the question which trials ask."""
+        """Returns the short control prompts of a layout that ask what trials now ask.
+
+        That is for the same number of markers, or else in the same wording of the question.
+        """
         if layout in LISTS:
             return self._short_controls(layout, self.history.markers)
         measured = self.history.measured
         return self._short_controls(layout, measured.question if measured else 0)
 
     def _short_controls(self, layout: Layout, kind: int) -> list[Observation]:
-        """Returns the list that holds such controls of the latest calibration.
+        """Returns the index's own list of the latest calibration's controls of this layout.
 
-        `kind` is the number of markers, or else the wording of the open question.
+        `kind` is the number of markers, or else the wording of the question. It is ignored for
+        layouts whose question quotes the canary. `_file_by_role` appends to the list.
         """
         asked = 0 if layout in QUOTING else kind
         return self._groups["control", self.history.controls_from, layout, asked]

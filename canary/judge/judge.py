@@ -58,9 +58,10 @@ def _undecided_among(results: Results) -> dict[int, Undecided]:
 
 
 def _unless_untestable(result: Undecided, pooled: Result, is_out_of_reach: bool) -> Undecided:
-    """Returns the result, without its follow-up if it is of no use to send one.
+    """Returns a result, without its request for more traffic if that would be of no use.
 
-    That is so if the run as a whole does not test the experiment, or cannot reach the replica.
+    That is so if `pooled`, the result of all replicas together, leaves the experiment untested,
+    which this one then does too. It is also so if requests no longer reach the replica.
     """
     if isinstance(pooled, Undecided) and pooled.not_tested:
         return replace(result, follow_up=None, not_tested=pooled.not_tested)
@@ -110,7 +111,8 @@ class Judge:
     ) -> Result | None:
         """Returns an experiment's result, or None where this replica has no part in it.
 
-        `elsewhere` holds, by code, what the other experiments of its check have found.
+        `elsewhere` holds, by code, what the other experiments of its check have found. A skipped
+        experiment is undecided, and so is one whose check is not installed, or crashes.
         """
         if skip := self._skipped.get(experiment.id):
             return Undecided(Reason(skip.reason, ""), not_tested="excused")
@@ -130,7 +132,12 @@ class Judge:
     def _evaluate_replica(
         self, replica: Replica, experiment: Experiment, elsewhere: dict[str, Finding]
     ) -> Result | None:
-        """Returns one replica's result for its share of the trials, or None if it owes none."""
+        """Returns one replica's result for its share of the trials, or None if it owes none.
+
+        It owes none if the check is not judged by replica, or the experiment is optional and it got
+        no trial. A fallback or another model gets an undecided result only if it is plainly
+        failing.
+        """
         logic = installed.logic_of(experiment)
         trials = replica.trials_of(experiment)
         optional = experiment.optional or replica.stands_in  # a stand-in owes no evidence
@@ -196,9 +203,11 @@ class Judge:
     def _cancel_follow_ups_in(
         self, results: Results, replica: Replica | None, has_given_up: bool
     ) -> None:
-        """Cancels the needless follow-ups in one replica's results, or in the pooled ones.
+        """Drops the requests for more traffic that cannot help, changing `results` in place.
 
-        `has_given_up` says that a search has failed to tell a weak model from a faulty engine.
+        `results` are those of `replica` or, with None, of all replicas together. `has_given_up`
+        says that a search has failed to tell a weak model from a faulty engine, so no other is
+        made.
         """
         undecided = _undecided_among(results)
         is_out_of_reach = any(result.out_of_reach for result in undecided.values())
@@ -270,7 +279,7 @@ class Judge:
 
     @property
     def suspects(self) -> list[Observation]:
-        """The answers that are faulty, or that nothing has accounted for."""
+        """The answers that are faulty, or show a symptom that is neither confirmed nor cleared."""
         named = set(ids(self.faulty_answers))
         for _, undecided in self.doubts():
             named.update(request for result in undecided for request in ids(result.anomalies))
@@ -278,7 +287,7 @@ class Judge:
 
     @property
     def has_replicas_to_clear(self) -> bool:
-        """Whether every fault can be laid on named replicas, and other replicas remain."""
+        """Whether all faulty answers came from named replicas, and another may yet be sound."""
         fleet = self.run.fleet
         seen = self.run.observations
         return (

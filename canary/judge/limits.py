@@ -28,7 +28,8 @@ def under(run: RunIndex, limit: int) -> int:
 def _output_limit_under(run: RunIndex, limit: int) -> int:
     """Returns the tokens to leave under a limit for the answer.
 
-    They hold a list where that is a negligible share of the limit, and else one canary.
+    That is enough to list all of a prompt's markers if it takes at most 2% of the limit, and
+    otherwise enough for one canary.
     """
     for_a_list = _output_limit_for_a_list(run, limit)
     return for_a_list if for_a_list <= _NEGLIGIBLE_SHARE * limit else run.output_limit_at(limit)
@@ -40,7 +41,11 @@ def _output_limit_for_a_list(run: RunIndex, tokens: int) -> int:
 
 
 def longest_list(run: RunIndex) -> int:
-    """Returns the longest prompt that a list can follow, and in which lists do not fade."""
+    """Returns the longest prompt that can ask the model to list all its markers.
+
+    It leaves room for that answer under each limit that may bind. It is also no longer than the
+    prose that gets through to the engine, or than the prompts whose markers the model can recall.
+    """
     listing = run.history.listing
     edge = run.edge
     limits = [limit for limit in known(run) if limit >= edge]
@@ -90,8 +95,9 @@ def is_a_refusal_for_length(
 ) -> bool:
     """Returns whether a prompt was turned down for being over a known limit.
 
-    The wording does not matter, if prompts just under the limit fare better. `by_its_finish` says
-    that the way in which the answer ended counts as turning it down, whatever its status.
+    The error's wording does not matter, if a prompt just under the limit was answered, or was
+    plainly refused for its length. `by_its_finish` says that the way in which the answer ended
+    counts as turning it down, whatever its status.
     """
     is_turned_down = response.outcome in ("rejected", "capped") and response.status in _REFUSALS
     if not (is_turned_down or by_its_finish) or response.filtered or not request.is_plain:
@@ -103,8 +109,9 @@ def is_a_refusal_for_length(
 def _explains_a_refusal(run: RunIndex, limit: int, tokens: int) -> bool:
     """Returns whether a limit can be why a prompt of `tokens` was turned down.
 
-    A trial just under it must have got further. If the engine has read past the limit, a prompt
-    well over it is explained only where a trial just over it was refused too.
+    A trial just under it must have been answered, or plainly refused for its length. If the engine
+    has read past the limit, a prompt well over it is explained only where a trial just over it was
+    refused too.
     """
     if not any(trial.answered or trial.reading == "refused" for trial in _just_under(run, limit)):
         return False
@@ -126,7 +133,7 @@ def reaches_context(run: RunIndex) -> bool:
 
 
 def failures(run: RunIndex) -> list[Observation]:
-    """Returns the length trials over the edge that hung or met a server's error."""
+    """Returns the length trials that hung or failed, and are longer than any that was read."""
     return [
         trial for trial in run.length_trials if trial.tokens > run.edge and trial.hung_or_failed
     ]
@@ -152,9 +159,10 @@ def explaining_failures(run: RunIndex) -> int | None:
 
 
 def was_truncated(run: RunIndex, seen: Observation) -> bool:
-    """Returns whether the count shows that the prompt was cut to what fits.
+    """Returns whether the engine's `prompt_tokens` shows that it cut the prompt to fit.
 
-    A count of a quarter of the edge or less is too small for that, and is a placeholder's.
+    A count of at most a quarter of the longest prompt that was read (`edge`) is too small for that,
+    and is taken for a placeholder.
     """
     counted = seen.response.prompt_tokens or 0
     return seen.reading == "miscounted" and run.edge / 4 < counted < seen.tokens

@@ -70,6 +70,11 @@ class Samples:
         experiment: Experiment,
         observations: list[Observation],
     ) -> None:
+        """Sorts the trials into those with a usable answer (`evidence`) and the rest (`lost`).
+
+        `triggered` are the usable ones that met the check's trigger. Requests that only set the
+        trigger up are left out.
+        """
         self.run = run
         self.experiment = experiment
         self.trials = [seen for seen in observations if seen.request.role != "setup"]
@@ -90,9 +95,10 @@ class Samples:
         self.overran = sum(map(self._overran, self.lost))
 
     def _keep_the_crowded(self, logic: "CheckLogic", least: int) -> None:
-        """Keeps as triggered the trials with so many accepted requests beside them.
+        """Narrows `triggered` to the trials that ran beside at least `least` other requests.
 
-        Where the service goes on turning the crowd away, half of the most that it took will do.
+        If too few did, and the service limits how many run at once, it notes that limit as `cap`.
+        Half of the limit will then do.
         """
         crowded = sum(logic.others_beside(self.run, trial) >= least for trial in self.triggered)
         if crowded < self.experiment.trials:
@@ -102,7 +108,11 @@ class Samples:
         self.triggered = [t for t in self.triggered if logic.others_beside(self.run, t) >= least]
 
     def _apparent_cap(self, least: int) -> int | None:
-        """Returns how many requests the service took at once, if it often turned more away."""
+        """Returns how many requests the service took at once, or None if no limit showed.
+
+        A limit shows if two full batches were sent, and a fifth of the trials had to be sent again.
+        `least` is how many other requests a trial needs beside it.
+        """
         crowd = 2 * least  # a trial needs half of its crowd beside it
         has_pressed = len(self.evidence) >= _CROWDS_TO_SHOW_A_CAP * crowd
         sent_again = sum(trial.request.retry for trial in self.evidence)
@@ -119,7 +129,11 @@ class Samples:
         return 1 + counts[int(_AT_ONCE_QUANTILE * len(counts))]
 
     def _broke_off(self, seen: Observation) -> bool:
-        """Returns whether an answer ended early, was stopped by a filter, or overran."""
+        """Returns whether an answer ended before it could give its canary.
+
+        It was cut short, or a filter stopped it midway, or thinking used up an adequate output
+        limit.
+        """
         response = seen.response
         if seen.reading == "filtered":
             return response.filtered and response.answer_chars > 0 and not response.own_words
@@ -128,7 +142,10 @@ class Samples:
         return self._overran(seen)
 
     def _overran(self, seen: Observation) -> bool:
-        """Returns whether it thought to the end of a limit that is enough for most answers."""
+        """Returns whether the model's thinking used up an output limit that is usually enough.
+
+        Only thinking that the API reports as such counts.
+        """
         request = seen.request
         if not seen.was_thinking or not seen.response.marked_thinking:
             return False
@@ -136,11 +153,11 @@ class Samples:
         return request.max_tokens >= self.run.history.least_output_limit(seen.tokens, answer)
 
     def often_break_off(self, fewest: int) -> bool:
-        """Returns whether at least `fewest` answers broke off, and that is too many to ignore.
+        """Returns whether at least `fewest` answers ended early, and that is too many to ignore.
 
-        It is if they number a quarter of the trials with evidence, or more than the controls
-        explain. The second test leaves out overruns: a real model's thinking runs on now and then,
-        and more often in longer prompts.
+        It is if they number a quarter of the usable answers, or more than the controls' rate
+        explains. The second test leaves out answers whose thinking used up the limit: a real
+        model's thinking runs on now and then, and more often in longer prompts.
         """
         if self.broken_off < fewest:
             return False
@@ -153,7 +170,11 @@ class Samples:
 
     @property
     def have_tried_enough(self) -> bool:
-        """Whether so many trials were sent that more would not meet the trigger more often."""
+        """Whether so many trials were sent that more would not meet the trigger more often.
+
+        It allows more if some have met it. Those that had to be sent again count only towards a
+        higher bound. An experiment from an older release (`closed`) always has enough.
+        """
         patience = _PATIENCE_WITH_SOME_MET if self.triggered else _PATIENCE
         tried = sum(not trial.request.retry for trial in self.evidence)
         most = patience * (self.experiment.trials + _SPARE_TRIALS)
@@ -162,7 +183,10 @@ class Samples:
 
 
 def trials_to_clear_a_lone_anomaly(experiment: Experiment) -> int:
-    """Returns in how many trials an anomaly must stay the only one, for a pass."""
+    """Returns how many trials it takes to dismiss a symptom that showed in only one.
+
+    An experiment from an older release (`closed`) needs only the minimum, whatever it planned.
+    """
     if experiment.design.closed:
         return _FEWEST_TO_CLEAR_AN_ANOMALY
     return max(_FEWEST_TO_CLEAR_AN_ANOMALY, _TIMES_THE_PLAN_TO_CLEAR_AN_ANOMALY * experiment.trials)
@@ -236,7 +260,12 @@ class CheckLogic:
         return seen.hit_or_missed
 
     def missing_samples(self, samples: Samples) -> Undecided | None:
-        """Returns what an experiment with no symptom lacks to pass, or None if it lacks nothing."""
+        """Returns what an experiment with no symptom lacks to pass, or None if it lacks nothing.
+
+        It needs its planned number of trials that met the trigger, with at most one hang and not
+        too many unusable answers. It is excused if it needs requests to overlap, and the service
+        took only one at a time.
+        """
         if samples.have_tried_enough and samples.evidence and not samples.triggered:
             cause = f"none of {len(samples.evidence):,} trials met {self.trigger}"
             return Undecided(Reason(cause, _FROM_NEARER_BY))
@@ -250,7 +279,11 @@ class CheckLogic:
         return self._undecided_for_lack(samples, counted, lacking) if lacking > 0 else None
 
     def _undecided_for_lack(self, samples: Samples, counted: int, lacking: int) -> Undecided:
-        """Returns the result for too few trials, with a follow-up unless more cannot help."""
+        """Returns the result for an experiment with `counted` good trials, and `lacking` more.
+
+        It asks for those, unless more cannot help. An optional experiment is only marked as not
+        tested.
+        """
         reason = _why_too_few(samples, counted, self.trigger)
         if samples.experiment.optional:
             return Undecided(reason, not_tested="excused")

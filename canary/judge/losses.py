@@ -24,7 +24,10 @@ class Sensitivity(Record):
 
 
 def whole_lists(judge: Judge, experiment: Experiment) -> list[Observation]:
-    """Returns the trials that gave all their evenly spaced markers, if the experiment passed."""
+    """Returns a passed experiment's trials whose answer gave every marker, or else nothing.
+
+    Markers are facts that a prompt holds and asks for. Only evenly spaced ones count here.
+    """
     if not isinstance(judge.results[experiment.id], Passed):
         return []
     trials = judge.run.trials_of(experiment)
@@ -32,7 +35,11 @@ def whole_lists(judge: Judge, experiment: Experiment) -> list[Observation]:
 
 
 def sensitivity(judge: Judge) -> Sensitivity | None:
-    """Returns the claim for the longest prompts that passed with markers, if any did."""
+    """Returns how short a lost stretch of a prompt the run would have seen, and up to what length.
+
+    Only passed prompts with markers (facts spread through them) show that. It is None if there are
+    none, if the run found a fault, or if such a prompt's answer is still in doubt.
+    """
     if judge.faulty_answers or any(seen.request.markers for seen in judge.suspects):
         return None
     lists = [seen for each in judge.experiments.values() for seen in whole_lists(judge, each)]
@@ -46,7 +53,11 @@ def sensitivity(judge: Judge) -> Sensitivity | None:
 
 
 def with_losses(judge: Judge, finding: Finding) -> Finding:
-    """Returns the finding, with what its answers lacked of their markers."""
+    """Returns the finding, extended with which parts of their prompts its answers lost.
+
+    Their missing markers (facts spread through a prompt) show that. The finding is unchanged if no
+    answer lacks just some of them.
+    """
     named = (judge.run.history.observations[request] for request in finding.requests)
     partial = [seen for seen in named if _has_lost_a_part(seen)]
     if finding.leaks and not partial:  # proof can end a run before its losses become a finding
@@ -66,7 +77,10 @@ def described(losses: Sequence[Loss]) -> str:
 
 
 def _a_share_of_each_shape(losses: list[Loss], answers: list[Observation]) -> list[Loss]:
-    """Returns the losses with each shape of request taking turns, so that none is left out."""
+    """Returns the losses reordered, so that the first few cover every shape of request.
+
+    A shape is the parts of the request that hold its markers. `answers` has each loss's answer.
+    """
     by_shape: defaultdict[tuple[str, ...], list[Loss]] = defaultdict(list)
     for loss, seen in zip(losses, answers, strict=True):
         by_shape[seen.request.marker_parts].append(loss)
@@ -79,7 +93,10 @@ def _has_lost_a_part(seen: Observation) -> bool:
 
 
 def _loss_of(seen: Observation) -> Loss:
-    """Returns what an answer lost: the parts of its request, or else a stretch of its tokens."""
+    """Returns where in its request an answer's missing markers were.
+
+    That is the names of the parts, if each marker had its own, and else a rough range of tokens.
+    """
     request = seen.request
     lost = seen.response.lost_markers
     loss = Loss(request=seen.id, tokens=seen.tokens, markers=request.markers, missing=lost)

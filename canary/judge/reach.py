@@ -34,9 +34,10 @@ def patience(fleet: Fleet, replica: Replica) -> int:
 
 
 def is_plainly_failing(stand_in: Replica, experiment: Experiment) -> bool:
-    """Returns whether a stand-in misses in half its trials or more, but not in its controls.
+    """Returns whether a fallback or other model lacks its canary in half its trials or more.
 
-    It is not under test, so only such gross symptoms are followed up.
+    Its short controls must not do so too. It is not under test, so only such gross symptoms are
+    followed up.
     """
     trials = stand_in.trials_of(experiment)
     layouts = {trial.request.layout for trial in trials}
@@ -47,7 +48,11 @@ def is_plainly_failing(stand_in: Replica, experiment: Experiment) -> bool:
 def adjusted(
     run: RunIndex, replica: Replica, experiment: Experiment, logic: CheckLogic, result: Undecided
 ) -> Result:
-    """Returns a replica's result, amended for the fact that no request can be aimed at it."""
+    """Returns a replica's undecided result, amended since no request can be aimed at it.
+
+    It passes if enough prompts were refused, with no replica named, that some must have been its
+    own. Otherwise its reason names the replica, and it asks only for requests that can help.
+    """
     if not result.anomalies and (trials := _nameless_refusals(run, replica, experiment)):
         if assumed := _assumed_to_refuse(run.fleet, replica, experiment, trials):
             return assumed
@@ -65,7 +70,11 @@ def _called(replica: Replica) -> str:
 def _unless_futile(
     run: RunIndex, replica: Replica, experiment: Experiment, logic: CheckLogic, result: Undecided
 ) -> Undecided:
-    """Returns the result, without its follow-up if that would not reach the replica, or help."""
+    """Returns the result, without its request for more traffic if that would be in vain.
+
+    It would if too many requests in a row have gone to other replicas, which marks this one as out
+    of reach, or if the run's trials give too few usable answers. Controls are always let through.
+    """
     follow_up = result.follow_up
     if not follow_up or follow_up.role not in ("trial", "sample"):
         return result
@@ -96,7 +105,10 @@ def _trials_are_futile(
     logic: CheckLogic,
     trials: list[Observation],
 ) -> bool:
-    """Returns whether the whole run's trials, less a stand-in's own, show that more cannot help."""
+    """Returns whether the run's trials hang or give no usable answer too often to send more.
+
+    If `replica` is a fallback or another model, its own trials are left out of that count.
+    """
     if replica.stands_in:
         trials = [seen for seen in trials if seen.id not in replica.observations]
     return logic.cannot_go_on(Samples(logic, run, experiment, trials))
@@ -117,9 +129,10 @@ def _nameless_refusals(run: RunIndex, replica: Replica, experiment: Experiment) 
 def _assumed_to_refuse(
     fleet: Fleet, replica: Replica, experiment: Experiment, trials: int
 ) -> Passed | None:
-    """Returns a pass if there were so many trials that this replica surely got its share.
+    """Returns a pass if so many trials were refused that some surely reached this replica.
 
-    Gateways often leave the name off a refusal. Enough of those stand for every replica.
+    Gateways often leave the name off a refusal, so enough of those stand for every replica.
+    `trials` counts those of the whole run. With too few, it returns None.
     """
     share = min(fleet.share_of(replica), 1 / fleet.size)
     if trials < max(experiment.each_replica / share, stats.trials_to_see(share, UNREACHED)):

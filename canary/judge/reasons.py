@@ -37,7 +37,11 @@ def is_turned_down(seen: Observation) -> bool:
 
 
 def why_not_taken(seen: Observation, what: str) -> str | Untested:
-    """Says why a request with `what` got no answer. Only a refusal makes that not applicable."""
+    """Returns why a request that used a feature, which `what` names, got no answer.
+
+    If the API refused it, that is a plain text, and the test is not applicable. Any other failure
+    is an `Untested` with a remedy, which keeps the run from being clean.
+    """
     if is_turned_down(seen):
         return f"the API does not take {what} ({said(seen.response)})"
     cause = f"no answer came to {what} ({said(seen.response)})"
@@ -45,7 +49,7 @@ def why_not_taken(seen: Observation, what: str) -> str | Untested:
 
 
 def reason_for(seen: Observation) -> Reason:
-    """Returns why a request gave no evidence, and what the user can do about it."""
+    """Returns why a request showed nothing of the engine, and what the user can do about it."""
     prompt = f"a prompt of {seen.tokens:,} tokens"
     is_calibration = seen.request.role == "calibration"
     if seen.reading == "filtered":

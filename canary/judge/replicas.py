@@ -54,7 +54,10 @@ def faulty_replicas(judge: Judge) -> dict[Replica, int]:
 
 
 def _row(judge: Judge, replica: Replica, faulty_from: int | None, is_clean: bool) -> ReplicaRow:
-    """Returns one replica's row. `is_clean` is about the whole run."""
+    """Returns what the verdict says of one replica: its status, and how far it was tested.
+
+    `faulty_from` is its shortest faulty length, if it has one. `is_clean` is about the whole run.
+    """
     status: ReplicaStatus = "undecided"
     if faulty_from:
         status = "faulty"
@@ -75,9 +78,10 @@ def _row(judge: Judge, replica: Replica, faulty_from: int | None, is_clean: bool
 
 
 def _detectable_rate(judge: Judge, replica: Replica) -> float | None:
-    """Returns a replica's worst detectable rate, of the passes that planned the most trials.
+    """Returns the rarest fault that a replica's main passed experiment would have shown.
 
-    Experiments of a length come before all others.
+    That is one of a length if there is any, with the most planned trials; in a tie, the highest
+    rate stands. It is None if nothing passed.
     """
     passed = []
     for number, result in judge.by_replica.get(replica, judge.results).items():
@@ -92,7 +96,11 @@ def _detectable_rate(judge: Judge, replica: Replica) -> float | None:
 
 
 def _is_cleared(judge: Judge, replica: Replica) -> bool:
-    """Returns whether a replica passed the whole probe, although the run is not clean."""
+    """Returns whether a replica can be called sound, although the run is not clean.
+
+    The whole probe must have run, and every fault must lie with a named replica. This one must have
+    passed a required experiment, and have none left open.
+    """
     if not _ran_the_whole_probe(judge.run.history):
         return False
     if judge.faults and not judge.has_replicas_to_clear:
@@ -112,9 +120,10 @@ def _ran_the_whole_probe(history: History) -> bool:
 
 
 def _is_open(history: History, experiment: Experiment, result: Result) -> bool:
-    """Returns whether a result is undecided in a way that keeps its replica from being cleared.
+    """Returns whether a result is undecided in a way that keeps its replica from being sound.
 
-    A search that follows the probe's own steps is about the fault, and may stop at any point.
+    It is if it has unexplained symptoms, or if the probe planned its step. A search that the run
+    added afterwards is about the fault, and may stop at any point.
     """
     if not isinstance(result, Undecided) or result.not_tested:
         return False
@@ -159,7 +168,10 @@ def _who_answered(history: History, blamed: list[Replica]) -> Iterator[str]:
 
 
 def _what_it_takes(judge: Judge, shrunk: Experiment, finding: Finding) -> str:
-    """Returns a sentence on the trigger to which a finding was cut down, and how it recurred."""
+    """Returns a sentence on the traffic that brings a finding about, and how it recurred.
+
+    `shrunk` is the smaller experiment to which the traffic that first failed was cut down.
+    """
     history = judge.run.history
     tries = sum(seen.request.role == "trial" for seen in judge.run.trials_of(shrunk))
     shown = sum(history.requests[request].experiment == shrunk.id for request in finding.requests)
@@ -187,7 +199,10 @@ def not_covered(judge: Judge) -> Iterator[str]:
 
 
 def _assumed_reach(fleet: Fleet) -> Iterator[str]:
-    """Yields why replicas may have gone unreached, unless the user's own header names them."""
+    """Yields a phrase on why the run can only assume that it reached every replica.
+
+    It yields nothing if answers named their replica in the header that the user gave.
+    """
     if fleet.replicas and fleet.given_header:
         return
     if fleet.replicas:

@@ -67,9 +67,10 @@ def _failures(judge: Judge) -> tuple[Failure, ...]:
 
 
 def _outcome_now(judge: Judge, failure: Failure) -> str:
-    """Returns the worst outcome of the experiments that repeat a failure.
+    """Returns the worst outcome, in this run, of the experiments that repeat a failure.
 
-    It is "not tested" where they were served, but without the crowd or the markers that showed it.
+    "served" becomes "not tested" if the test was weaker than the one that failed: a limit let fewer
+    requests run at once, or its prompts lacked the markers that showed the fault.
     """
     again = _made_again(judge, failure)
     outcomes = (outcome_of(judge, experiment, index) for experiment, index in again)
@@ -113,7 +114,11 @@ def _where_to_judge(run: RunIndex, failure: Failure) -> list[Index]:
 
 
 def _held_back_at(judge: Judge, failure: Failure) -> int:
-    """Returns how many ran at once, if a limit kept that under the overlap that failed; or 0."""
+    """Returns how many requests the retest ran at once if a limit kept that too low, else 0.
+
+    Too low is under 90% of those that were running when the fault struck. A trial that was sent
+    again, or got no answer, is the sign of a limit.
+    """
     again = {experiment.id: experiment for experiment, _ in _made_again(judge, failure)}
     trials = [trial for each in again.values() for trial in judge.run.trials_of(each)]
     most = max((trial.beside for trial in trials if trial.answered), default=0)
@@ -122,9 +127,10 @@ def _held_back_at(judge: Judge, failure: Failure) -> int:
 
 
 def trials_passed(judge: Judge) -> float:
-    """Returns the fewest trials that met their trigger in any case, on the replica that failed.
+    """Returns how many trials the least tested of the earlier failures has now passed.
 
-    Where replicas have no names, each had only its share of them.
+    They are counted on the replica that failed. Where replicas have no names, each had only its
+    share of them. An experiment that did not pass counts the length trials that hung or failed.
     """
     fleet = judge.run.fleet
     counts = []
@@ -149,7 +155,10 @@ def _result_of(judge: Judge, experiment: Experiment, index: Index) -> Result:
 
 
 def outcome_of(judge: Judge, experiment: Experiment, index: Index) -> str:
-    """Returns an experiment's result in a word of `_WORST_FIRST`, on one replica or on all."""
+    """Returns one word for how an experiment went, such as "leaked", "faulty" or "served".
+
+    `index` is one replica or the whole run. An unexplained symptom counts as "faulty" too.
+    """
     result = _result_of(judge, experiment, index)
     alarms = _alarms_about(judge, experiment, index)
     if any(finding.leaks for finding in alarms):
@@ -188,7 +197,11 @@ def why_not_mended(judge: Judge) -> Reason | None:
 
 
 def _why_not_the_same_test(judge: Judge, retest: Retest) -> Reason | None:
-    """Returns a reason if the retest met another model, too few replicas or too small a crowd."""
+    """Returns why a retest is no repeat of the test that failed, or None if it is one.
+
+    Another model answered, or a faulty replica is gone with none in its place, or the service took
+    fewer requests at once than when the fault struck.
+    """
     if others := other_models(judge.run):
         return Reason(
             f"{min(others)!r} answered, but the fault was seen on {retest.model!r}",

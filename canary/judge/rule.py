@@ -40,6 +40,7 @@ class Alarms:
     """What the monitors have to say of a run, as it now stands."""
 
     def __init__(self, run: RunIndex) -> None:
+        """Collects the monitors' findings, and the requests that they only suspect so far."""
         self.run = run
         self.accepted: list[str] = run.history.start.options.get("accept", [])
         self.findings = [finding for monitor in run.monitors for finding in monitor.alarms()]
@@ -88,9 +89,11 @@ class Evaluation:
         return result
 
     def _unless_it_keeps_failing(self, result: Undecided, follow_up: FollowUp) -> Undecided:
-        """Returns the result, without its follow-up if the experiment's requests often fail.
+        """Returns the result, without its request for more traffic if too much of that fails.
 
-        Controls may go on for as long as they work.
+        That takes 48 errors, in at least a quarter of the experiment's requests. A request for
+        anything but trials still stands while fewer than 8 of the experiment's own controls went
+        unanswered.
         """
         run = self._alarms.run
         number = self._experiment.id
@@ -107,9 +110,10 @@ class Evaluation:
         return replace(result, reason=reason, follow_up=None)
 
     def _result(self, elsewhere: Mapping[str, Finding]) -> Result:
-        """Applies the rule: findings come first, then anomalies, and then any lack of evidence.
+        """Returns a failure if there is a finding, else what is still in doubt, else a pass.
 
-        An accepted finding does not end the search, since it could hide another.
+        A finding that --accept names does not end the search, since it could hide another.
+        `elsewhere` holds, by code, what the other experiments of its check have found.
         """
         findings = [*self._monitors_findings(), *self._symptoms_findings(elsewhere)]
         codes = {finding.code for finding in findings}
@@ -133,7 +137,12 @@ class Evaluation:
         return list({alarm.code: alarm for alarm in alarms}.values())
 
     def _symptoms_findings(self, elsewhere: Mapping[str, Finding]) -> Iterator[Finding]:
-        """Yields a finding for each symptom that is clearly a fault, or belongs to a known one."""
+        """Yields a finding for each symptom that is clearly a fault, or belongs to a known one.
+
+        A known one was found by an earlier symptom with the same code, or by another experiment of
+        the check (`elsewhere`). Only the first symptom gets the statistical test that the design
+        names.
+        """
         found: dict[str, Finding] = {}  # by code
         for position, comparison in enumerate(self._comparisons):
             code = comparison.symptom.code.name
@@ -172,9 +181,10 @@ class Evaluation:
         return finding
 
     def _unaccounted_for(self, but: set[str]) -> Iterator[Undecided | Finding | None]:
-        """Yields what comes of the monitors' anomalies, and then of each symptom not in `but`.
+        """Yields what comes of the trials that monitors suspect, and then of each symptom.
 
-        None stands for one that is accounted for.
+        Each is a finding, an undecided result, or None if nothing stands in the way of a pass. It
+        skips the codes in `but`, and those that an older release did not follow up.
         """
         yield self._weigh_anomalies()
         for comparison in self._comparisons:
@@ -182,7 +192,12 @@ class Evaluation:
                 yield self._weigh_symptom(comparison)
 
     def _weigh_anomalies(self) -> Undecided | None:
-        """Returns what the monitors' anomalies still need, or None if they need nothing."""
+        """Returns what to send about trials that a monitor suspects, or None if nothing is owed.
+
+        It asks first for controls that may confirm a symptom, then for what the monitor wants, and
+        then for trials. A single suspect trial is dismissed once enough others have not repeated
+        it.
+        """
         if not (anomalies := self._anomalies):
             return None
         monitor, what = self._alarms.anomalies[anomalies[0].id]
@@ -223,9 +238,10 @@ class Evaluation:
         anomalies: list[Observation],
         comparison: Comparison | None = None,
     ) -> Undecided:
-        """Returns the result for anomalies too many to pass and too few to fail.
+        """Returns the result for symptoms that are too many to pass and too few to fail.
 
-        `seen` describes them.
+        `anomalies` are the answers that show them, and `seen` says so in words. The result asks for
+        `follow_up`, unless too many like it have been sent in vain.
         """
         cause = f"{seen}; that is too much to pass, and too little to be sure of"
         return Undecided(
@@ -236,7 +252,11 @@ class Evaluation:
         )
 
     def _unless_futile(self, follow_up: FollowUp, comparison: Comparison | None) -> FollowUp | None:
-        """Returns the follow-up, or None if too many like it were sent, or too few were of use."""
+        """Returns the follow-up, or None if too many like it were sent, or too few were of use.
+
+        A control is of use if it can show `comparison`'s symptom or its absence. With no
+        comparison, anything but trials is a monitor's own request, and always stands.
+        """
         if follow_up.role == "trial":
             most = max(_FEWEST_TO_GIVE_UP, _TIMES_THE_PLAN_TO_GIVE_UP * self._experiment.trials)
             is_futile = len(self._samples.trials) >= most or self._logic.cannot_go_on(self._samples)
@@ -253,9 +273,11 @@ class Evaluation:
         return None if is_futile else follow_up
 
     def _missing_controls(self) -> Undecided | None:
-        """Returns a request for short controls, if too few were sent to state a pass's power.
+        """Returns a request for short controls if a pass needs more of them, and else None.
 
-        Even with no symptom, that power depends on how often the model shows one.
+        A pass states the rarest fault that it would have seen. Even with no symptom, that depends
+        on how often the model shows one by itself. An older release's experiment (`closed`) owes
+        none.
         """
         if self._experiment.design.closed:
             return None
@@ -271,7 +293,10 @@ class Evaluation:
         return None
 
     def _passed(self) -> Passed:
-        """Returns a pass, with the power of the symptom that would be the hardest to see."""
+        """Returns a pass, with the rarest fault that it would have seen by every symptom.
+
+        Answers that ended early, or one that a monitor suspected, weaken that claim.
+        """
         samples = self._samples
         count = len(samples.triggered)
         rates = [comparison.detectable_rate(count) for comparison in self._comparisons]

@@ -55,9 +55,9 @@ class RunIndex(Index):
 
     @property
     def context(self) -> int | None:
-        """The most trusted stated context that no answer has disproved.
+        """The engine's context: the first stated one that no longer prompt has disproved.
 
-        Stated limits are recorded in the order of their trust.
+        Stated limits are recorded in the order of their trust. Estimated lengths get some slack.
         """
         slack = 1 + INEXACT_TOLERANCE if self.inexact else 1
         claims = (hint.tokens for hint in self.history.hints if hint.limit == "context")
@@ -65,9 +65,10 @@ class RunIndex(Index):
 
     @property
     def beyond(self) -> int | None:
-        """The first unread length: the shortest over the edge at which a trial had a fair chance.
+        """The shortest length that was fairly tried, above the longest prompt that was read.
 
-        An answer under too low an output limit shows nothing, unless it is a miss.
+        An answer under too low an output limit is no fair try, unless it counts as lacking its
+        canary.
         """
 
         def had_a_fair_chance(trial: Observation) -> bool:

@@ -50,9 +50,10 @@ class SafeLength:
 
     @cached_property
     def limit(self) -> int | None:
-        """The length to give the gateway: `tokens`, or less if that prompt may have been cut.
+        """The length to give the gateway: `tokens`, or two thirds of it if it may have been cut.
 
-        Only the engine's count, or a leak that explains the fault, shows that it was not.
+        After a fault at some length, only the engine's `prompt_tokens`, or a leak that explains the
+        fault, shows that prompts of the safe length were not silently truncated.
         """
         if not (tokens := self.tokens) or not self.struck:
             return tokens
@@ -62,7 +63,11 @@ class SafeLength:
 
     @property
     def tokens(self) -> int | None:
-        """The longest safe length, if any. Only a tested length counts, and never a control's."""
+        """The longest tested length that passed enough trials, with no doubt at or under it.
+
+        It is None if there is none, if a limit on length would not stop the fault, or if a required
+        step was left undone. The length of a short control does not count.
+        """
         if not self.can_help or self._lacks_a_required_step:
             return None
         safe = None
@@ -81,7 +86,12 @@ class SafeLength:
         return any(skip.remedy and not skip.obstacle for skip in self._run.history.skipped)
 
     def _may_be_safe(self, tokens: int, experiment: Experiment) -> bool:
-        """Returns whether nothing speaks against this length, and so against all longer ones."""
+        """Returns whether this length leaves it open that it, and longer ones, are safe.
+
+        It is ruled out by a symptom at or under it, by being longer than any prompt that was read,
+        or by being undecided. The last is forgiven if the run makes no claim about the length, or
+        if it found a fault and no trial of this length hung or failed.
+        """
         if tokens >= (self.ceiling or math.inf) or tokens > self._run.edge:
             return False
         result = self._judge.results[experiment.id]
@@ -92,7 +102,11 @@ class SafeLength:
         return bool(self._faulty_answers) and not has_failed
 
     def _is_tested_enough(self, tokens: int) -> bool:
-        """Returns whether a length had the trials it needs, and passed on each named replica."""
+        """Returns whether a length had the trials it needs, and passed on each named replica.
+
+        The trials are counted on each faulty replica. They are counted over the whole run if
+        replicas have no names, or if a faulty answer cannot be laid on one.
+        """
         run = self._run
         experiment = run.history.of_length[tokens]
         needed = self.trials_needed(tokens)
@@ -119,7 +133,8 @@ class SafeLength:
     def trials_needed(self, tokens: int) -> int:
         """Returns how many trials at this length would have met the fault 99 times in 100.
 
-        In a named fleet, that many are needed on each faulty replica.
+        The fault's rate is as it was seen, but lower where only a few replicas, or a fallback, may
+        have it. Where replicas are named, that many are needed on each faulty one.
         """
         fleet = self._run.fleet
         if not self._faulty_answers:
@@ -137,9 +152,9 @@ class SafeLength:
         return stats.trials_to_see(min(rate, 1 / unnamed, *self._stand_in_shares()), UNREACHED)
 
     def _stand_in_shares(self) -> list[float]:
-        """Returns the share of requests of each faulty stand-in that answers short prompts too.
+        """Returns the share of all requests that went to each faulty fallback or other model.
 
-        Such a one may answer at any length.
+        Only those that answered short prompts too count, since they may answer at any length.
         """
         return [
             self._run.fleet.share_of(member)
@@ -154,7 +169,10 @@ class SafeLength:
 
     @cached_property
     def _strikes(self) -> tuple[int, int]:
-        """How many trials were faulty, and of how many at those lengths, layouts and replicas."""
+        """How many answers were faulty for their length, and how many had the chance to be.
+
+        The second adds the sound trials with the same length, layout and replica as a faulty one.
+        """
         places = {(s.tokens, s.request.layout, self._own_replica(s)) for s in self.struck}
         struck = set(ids(self.struck))
         spared = sum(

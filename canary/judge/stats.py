@@ -72,7 +72,9 @@ def chance_at_one_look(trials: Tally, controls: Tally) -> float:
 def chance(trials: Tally, controls: Tally, test: str = "any-look") -> float:
     """Returns the chance that a sound engine's trials look this much worse than its controls.
 
-    `test` names the one that suits how the trials were sampled; see `Design.test`.
+    `test` suits how they were sampled: "any-look" if the counts were checked as they grew,
+    "one-look" for a fixed sample, or "certain" if one event that no control shows is proof.
+    Otherwise fewer than three events never count.
     """
     if test == "certain" and trials.events and not controls.events:
         return 0

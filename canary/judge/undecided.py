@@ -36,9 +36,9 @@ def why_not_clean(judge: Judge) -> Reason | None:
 
 
 def _pending(judge: Judge) -> _Pending:
-    """Returns the experiments that are owed a decision.
+    """Returns the undecided experiments that keep a run from being clean, with their results.
 
-    Those with anomalies come first, and then those that were begun.
+    Those with unexplained symptoms come first, and then those that were begun.
     """
     pending = [
         (judge.experiments[number], result)
@@ -158,9 +158,10 @@ def _reason_of(run: RunIndex, experiment: Experiment, result: Undecided) -> Reas
 
 
 def _names_its_subject(run: RunIndex, experiment: Experiment, result: Undecided) -> bool:
-    """Returns whether a result's reason already says what it is about.
+    """Returns whether a result's reason is clear without the experiment's name before it.
 
-    One about a lost trial does. So does one about anomalies, unless errors ended the experiment.
+    It is if it tells of a length's trial that gave no usable answer, or of unexplained symptoms,
+    unless errors ended the experiment. It is not if a replica was out of reach.
     """
     if result.out_of_reach:
         return False
@@ -171,7 +172,11 @@ def _names_its_subject(run: RunIndex, experiment: Experiment, result: Undecided)
 
 
 def _out_of_budget(run: RunIndex, cause: str, pending: _Pending) -> Reason:
-    """Returns the reason of a run that the budget cut short. It leads with any open anomaly."""
+    """Returns the reason of a run that the budget cut short, with advice on how to finish.
+
+    `pending` are its undecided experiments. If the first has unexplained symptoms, they are told
+    before `cause`.
+    """
     if pending:
         _, first = pending[0]
         if first.anomalies:
@@ -209,7 +214,7 @@ def _advice_on_the_budget(run: RunIndex, more: int) -> Iterator[str]:
 
 
 def why_not_resumable(run: RunIndex) -> str | None:
-    """Returns why no later run can count this one's evidence, whatever its options, if so."""
+    """Returns why no later scan can carry on from this run's results, or None if one can."""
     start = run.history.start
     checks = installed.checks().loaded
     known = (step for step in start.steps if step.get("kind") in checks)

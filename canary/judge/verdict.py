@@ -144,7 +144,10 @@ def _findings_and_warnings(judge: Judge) -> tuple[list[Finding], list[Finding]]:
 
 
 def canaries_of(runs: Sequence[History]) -> Registry[Party]:
-    """Returns the canaries of all these runs, so that each is judged knowing the others'."""
+    """Returns the canaries of all these runs, so that each is judged knowing the others'.
+
+    For a single run, the registry is empty, since its own history has them.
+    """
     shared: Registry[Party] = Registry()
     if len(runs) <= 1:
         return shared
@@ -185,7 +188,10 @@ def _strict_warnings(judge: Judge, warnings: list[Finding]) -> list[Finding]:
 
 
 def _what_clean_claims(history: History) -> str:
-    """Returns the reason of a clean verdict, as a sentence with no full stop."""
+    """Returns the reason of a clean verdict, as a sentence with no full stop.
+
+    If generated traffic went on to triples of conditions, it adds how many of them were covered.
+    """
     reason = "No fault was found in what this probe covers"
     if history.start.options.get("echo_only"):
         reason += ", which shows only that each prompt's last line was read (--echo-only)"
@@ -195,7 +201,11 @@ def _what_clean_claims(history: History) -> str:
 
 
 def _next_step_when_clean(run: RunIndex) -> str:
-    """Returns the advice after a clean run, which is to test over a small pool if it did not."""
+    """Returns the advice after a clean run.
+
+    If the KV cache (the pool) is smaller than the context, and no longer prompt than it holds was
+    tested, the advice is to test that.
+    """
     pool = min(limits.known(run), default=0)
     if 0 < pool < (run.context or 0) and all(trial.tokens <= pool for trial in run.length_trials):
         return f"Run the default probe: nothing was sent over the pool of {pool:,}."
@@ -224,7 +234,8 @@ def _what_to_block(safe: SafeLength, fleet: list[replicas.ReplicaRow]) -> Iterat
 def _edge(judge: Judge, window: tuple[int, int] | None) -> int | None:
     """Returns the longest prompt that was read, under any faulty or doubtful length.
 
-    A length that is read does not vouch for a faulty one below it.
+    A length that is read does not vouch for a faulty one below it. `window` is the shortest and
+    longest faulty lengths, or None if there are none.
     """
     run = judge.run
     if not window:
@@ -236,7 +247,10 @@ def _edge(judge: Judge, window: tuple[int, int] | None) -> int | None:
 
 
 def _limit(run: RunIndex, hint: Hint) -> Limit:
-    """Returns a stated limit, confirmed if the engine read up to it and no further."""
+    """Returns the verdict's entry for a limit that was stated (`hint`), such as the context.
+
+    It is confirmed if a prompt just under it was read, and one at most just over it was not.
+    """
     low = limits.under(run, hint.tokens)
     high = limits.over(run, hint.tokens)
     beyond = run.beyond

@@ -78,9 +78,10 @@ def words_of(text: str) -> list[str]:
 
 
 def candidate_words(*texts: str) -> list[str]:
-    """Returns the words of each different stretch of the texts that may hold a fragment.
+    """Returns the words of those stretches of the texts that may hold part of a canary.
 
-    Such a stretch has three list words in a row. Two gaps part it from the next.
+    Such a stretch has three words in a row from the canaries' word list. Each is given once, and is
+    followed by two `GAP`s, so that no match spans two of them.
     """
     words = words_of(" x x ".join(texts))
     mask = bytes(map(_LISTED.__contains__, words))
@@ -90,7 +91,11 @@ def candidate_words(*texts: str) -> list[str]:
 
 
 def fragments(words: Iterable[str]) -> Iterator[Fragment]:
-    """Yields every stretch of `words` that could be a shape of some canary."""
+    """Yields every stretch of `words` that could be some canary, whole, in part or garbled.
+
+    That is four to six words in a row from the canaries' word list, or six of which one inner word
+    is replaced by `GAP`, since a model may have changed it.
+    """
     window: deque[str] = deque(maxlen=LENGTH)
     in_a_row = 0  # list words, up to the present one
     for word in words:
@@ -112,9 +117,9 @@ def fragments(words: Iterable[str]) -> Iterator[Fragment]:
 
 
 def fragments_near(words: list[str], issued: Iterable[str]) -> Iterator[Fragment]:
-    """Yields the fragments that lie around three words in a row of an issued canary.
+    """Yields what `fragments` would, but only around three words in a row of a known canary.
 
-    On a long text, this is far quicker than `fragments`.
+    `issued` are those canaries. On a long text, this is far quicker than `fragments`.
     """
     # Every shape keeps at least one of these three runs of three words intact.
     marks = {tuple(canary.split()[at : at + 3]) for canary in issued for at in (0, 1, 3)}
@@ -125,7 +130,10 @@ def fragments_near(words: list[str], issued: Iterable[str]) -> Iterator[Fragment
 
 
 def most_fragments(words: list[str]) -> int:
-    """Returns an upper bound on how many different fragments `fragments` yields."""
+    """Returns an upper bound on how many different fragments `fragments` yields.
+
+    It counts the different runs of six words that end in a word of the canaries' list.
+    """
     windows = zip(*(islice(words, at, None) for at in range(LENGTH)), strict=False)
     ending_in_a_list_word = {hash(window) for window in windows if window[-1] in _LISTED}
     return _FRAGMENTS_A_WORD * (len(ending_in_a_list_word) + LENGTH)
@@ -187,7 +195,7 @@ class Registry(Generic[Owner]):
             self._buckets.setdefault(hash(pair) % _BUCKETS, []).append(canary)
 
     def matching(self, fragment: Fragment) -> set[str]:
-        """Returns the canaries of which this fragment is a shape."""
+        """Returns the canaries that these words are, whole, in part or with one word changed."""
         candidates = {
             canary
             for pair in pairwise(fragment)

@@ -13,7 +13,11 @@ _VALUES_SHARED = 2**14  # the latest so many; it bounds the memory that sharing 
 
 
 def compact(event: Recorded) -> Recorded:
-    """Returns an equal event that leaves its defaults to its class, and shares its other values."""
+    """Returns an equal copy of an event that takes less memory.
+
+    A field at its default is not stored, so it is read from the class. Other values are shared with
+    recent events that have equal ones.
+    """
     kind = type(event)
     copy = object.__new__(kind)
     default_of = vars(kind).get

@@ -137,7 +137,10 @@ class History:
                 self.listing = event
 
     def _add_calibration(self, new: Calibrated) -> None:
-        """Reads later responses by this calibration. Earlier controls count only if it agrees."""
+        """Reads later responses by this calibration.
+
+        If it changes anything that a control depends on, the controls sent so far no longer count.
+        """
         if not self.calibration or new.controls != self.calibration.controls:
             self.controls_from = len(self.requests)
         self.reader = Reader(new, inexact=new.estimated or new.jitter > 0)
@@ -182,7 +185,11 @@ class History:
             self.remembered_among[remembered.canary] = remembered.among
 
     def _observe(self, request: Request, response: Response) -> None:
-        """Makes a response's observation, charges its real cost, and learns from it."""
+        """Joins a response to its request as an observation, and charges its real cost.
+
+        It also learns from it: how the engine counts, whether earlier answers only lacked room to
+        think, and how long a prompt that fills the cache with canaries (a plant) may be.
+        """
         self._learn_counting(request, response)
         seen = self.observations[request.id] = Observation(
             request,
@@ -206,7 +213,10 @@ class History:
             self._note_addition(response.prompt_tokens - request.tokens)
 
     def _take_out_of_overlaps(self, turned_away: Request) -> None:
-        """Takes a request out of the overlap of all that were sent while it was open."""
+        """Stops counting a request that was turned away as having run beside later ones.
+
+        Those that have ended are corrected now. For those still open, it is noted until they end.
+        """
         for later in range(turned_away.id + 1, len(self.requests) + 1):
             if seen := self.observations.get(later):
                 seen.beside = max(0, seen.beside - 1)
@@ -214,7 +224,11 @@ class History:
                 self._turned_away[later] += 1
 
     def _is_stopped_for_its_text(self, plant: Observation) -> bool:
-        """Returns whether a filter turned it away. In a fleet, a smaller pool may refuse it."""
+        """Returns whether a filter seems to have stopped a prompt sent to fill the cache.
+
+        A refusal for length counts too, unless there may be several replicas: one with a smaller
+        cache may rightly refuse it.
+        """
         is_a_fleet = plant.response.replica or self.start.options.get("replicas", 1) > 1
         if plant.reading == "refused":
             return not is_a_fleet
@@ -271,9 +285,9 @@ class History:
         )
 
     def _note_addition(self, added: int) -> None:
-        """Notes the tokens that the engine added to a prompt of calibration.
+        """Notes how many tokens the engine added to a prompt of calibration, as its template.
 
-        The requests before the first count are charged for the template that it reveals.
+        The first time, it also charges the budget for that addition to the earlier requests.
         """
         if self.added is None:
             for earlier in list(self.observations.values())[:-1]:
@@ -303,7 +317,11 @@ class History:
         return bool(self.start.options.get("stream", True) and not is_refused)
 
     def experiment_of(self, request_id: int) -> Experiment | None:
-        """Returns the experiment that best repeats a request: its own, or one cut down from it."""
+        """Returns the experiment that best repeats a request, or None if the history lacks it.
+
+        That is a smaller one that was made to isolate its failure, or else its own. Another
+        tenant's request after a refusal (a bystander) gets the experiment of the refused request.
+        """
         request = self.requests[request_id]
         if request.role == "bystander" and request.after:
             return self.experiment_of(request.after)  # the refusal before it was the cause
@@ -311,7 +329,7 @@ class History:
         return self.experiments.get(self._explained.get(request_id, own))
 
     def party(self, request_id: int) -> Party:
-        """Returns a request as one end of a leak."""
+        """Returns who sent a request and when, to name it as a leak's source or receiver."""
         request, seen = self.requests[request_id], self.observations.get(request_id)
         return Party(
             run=self.start.run,

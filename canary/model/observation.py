@@ -126,7 +126,7 @@ class Observation:
 
     @property
     def cost(self) -> int:
-        """Tokens charged to the budget: where the engine did not count, the most it could be."""
+        """The tokens charged to the budget: if the engine gave no count, the most it could be."""
         if self.is_free:
             return 0
         if self.is_rejected and self.request.role != "calibration":
@@ -171,7 +171,8 @@ def used_up_its_limit(request: Request, response: Response) -> bool:
 def lacks_its_words(seen: Observation) -> bool | None:
     """Returns whether an answer that was free to say anything lacks its canary.
 
-    Returns None if it tells nothing: the model did not give it, or the output limit cut it short.
+    Returns None if it tells nothing: the model did not give it, or the output limit ended it during
+    thinking, within a sentence, or where a short answer was asked for.
     """
     response = seen.response
     if not seen.answered or response.filtered or response.stand_in:
@@ -220,7 +221,11 @@ class Reader:
                 return "failed"
 
     def _read_an_answer(self, request: Request, response: Response) -> Reading:
-        """Returns the reading of an answer: first by its count, and then by its words."""
+        """Returns what an answer shows: first by its `prompt_tokens`, and then by its words.
+
+        One whose limit was too low for any answer is "clipped", and one that owed no canary
+        "answered". A length trial with its canary is "uncounted" if no count rules out truncation.
+        """
         if self._lacks_more_than_a_template(request, response):
             return "miscounted"
         if request.expects == "nothing":
@@ -256,7 +261,10 @@ class Reader:
         return request.is_plain and not response.stand_in
 
     def _difference(self, request: Request, response: Response) -> int:
-        """Returns `prompt_tokens` less what was sent, or 0 if that is tolerable or unknown."""
+        """Returns `prompt_tokens` less what was sent, or 0 if that is tolerable or unknown.
+
+        A count that fits once the cached tokens are added to it is tolerable too.
+        """
         counted = response.prompt_tokens
         if not counted or not self._has_a_known_length(request, response):
             return 0
@@ -279,7 +287,11 @@ class Reader:
         return self.count_error(request, response) < -(max(0, template) + COUNT_SLACK)
 
     def _lacks_a_count(self, request: Request, response: Response) -> bool:
-        """Returns whether the count that would rule out truncation is missing."""
+        """Returns whether the count that would rule out truncation is missing.
+
+        No count at all matters only if the engine usually gives one, or we hung up before it came.
+        A low count for a prompt that a cache may know is as good as none.
+        """
         if not self._has_a_known_length(request, response):
             return False
         if not response.prompt_tokens:
@@ -287,7 +299,12 @@ class Reader:
         return request.repeat and self._difference(request, response) < 0
 
     def _left_too_little_for_its_list(self, request: Request, response: Response) -> bool:
-        """Returns whether thinking, or the context, took the tokens that a list needed."""
+        """Returns whether an answer hit its output limit with too little room to list its markers.
+
+        Markers are the facts that its prompt asks for. Too little is under three quarters of the
+        usual room, after thinking. Hidden thinking that was billed on top of the limit took none of
+        it.
+        """
         if not request.markers or not used_up_its_limit(request, response):
             return False
         billed_beyond = max(0, response.answer_tokens - request.max_tokens)
@@ -296,7 +313,11 @@ class Reader:
         return left < _MOST_OF_A_LIMIT * answer_tokens_for(request.markers, request.layout)
 
     def _kind_of_miss(self, request: Request, response: Response) -> Reading:
-        """Returns the reading of an answer that lacks its words: `clipped` if it had no chance."""
+        """Returns why an answer lacks its canary or markers: "clipped", "empty" or "unread".
+
+        "clipped" means that it had no fair chance, since its limit was too low or it was cut short.
+        Otherwise it is "empty" if it has no text, and "unread" if it has.
+        """
         usual_limit = self.calibration.answer_tokens if self.calibration else 0
         spent_on_reasoning = response.only_reasoning and response.answer_tokens > 0
         if not response.answer_chars and not spent_on_reasoning:

@@ -39,7 +39,9 @@ class Signs:
     def observe(self, request: Request, response: Response, *, is_raised: bool) -> None:
         """Notes the signs of thinking in one answer.
 
-        `is_raised` says that the limit was raised, to see if the answer comes late.
+        They are a field or a count of thinking, a closing tag, a canary that comes late, and no
+        text for a limit of one token. `is_raised` says that the limit was raised, to see if it
+        comes late.
         """
         is_silent = response.at_limit and not response.answer_chars
         if is_silent and request.role == "calibration" and request.max_tokens == 1:
@@ -88,7 +90,11 @@ class OutputLimits:
         return min(GREATEST_OUTPUT_LIMIT, answer + thinking)
 
     def observe(self, seen: Observation) -> list[Observation]:
-        """Learns from an answer. Returns the misses that are now known to have been overruns."""
+        """Learns from an answer how long the model thinks.
+
+        Returns the answers, this or earlier ones, that are now known to lack their canary only
+        because thinking used up their output limit.
+        """
         request, response = seen.request, seen.response
         if not seen.answered or response.stand_in:
             return []
@@ -108,7 +114,12 @@ class OutputLimits:
         return is_marked or self._thought_in_silence(seen)
 
     def _observe_an_unclear_end(self, seen: Observation) -> list[Observation]:
-        """As `observe`, for an answer that ran on, or whose thinking ended within its limit."""
+        """Learns from an answer that is not known to have spent its whole limit on thinking.
+
+        If it reached the limit without its canary, it may have been thinking unmarked. Otherwise
+        its thinking ended, and the length is noted. Returns the answers that only lacked room to
+        think.
+        """
         request, response = seen.request, seen.response
         is_at_limit = used_up_its_limit(request, response)
         never_began = is_at_limit and not _holds_ours(seen)
@@ -137,7 +148,8 @@ class OutputLimits:
     def _note_that_it_ran_on(self, seen: Observation) -> None:
         """Notes an answer that reached its limit without its canary, and may raise the limit.
 
-        It stays a miss, unless the model turns out to need a higher limit than it had.
+        It stays a miss, unless the model turns out to need a higher limit than it had. The limit
+        may rise far if no prompt this long was answered yet, and otherwise only a little.
         """
         request, thinking = seen.request, self.thinking
         if seen.reading == "miscounted" or seen.response.sightings:
@@ -157,7 +169,10 @@ class OutputLimits:
         return hidden + response.thinking_tokens + aloud
 
     def _crowded_out_its_list(self, seen: Observation) -> bool:
-        """Returns whether it missed because thinking aloud left too few tokens for its list."""
+        """Returns whether an answer lacks markers since thinking in its text left too few tokens.
+
+        Markers are the facts that its prompt asks it to list.
+        """
         request = seen.request
         left = request.max_tokens - seen.response.tokens_to_canary
         needed = answer_tokens_for(request.markers, request.layout) - ANSWER_TOKENS

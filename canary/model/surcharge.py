@@ -16,7 +16,10 @@ class ThinkingSurcharge:
         self._longest = _SHORT  # of the prompts that were answered in full
 
     def observe(self, request: Request, response: Response) -> None:
-        """Notes how much thinking an answer was billed beyond its limit, if that is a new peak."""
+        """Notes how much thinking an answer was billed beyond its limit, if that is a new peak.
+
+        It also keeps the length of the longest prompt that was to be answered in full.
+        """
         excess = min(response.marked_thinking, response.answer_tokens - request.max_tokens)
         if excess > max(COUNT_SLACK, self.known(request.tokens)):
             self._peaks.append((request.tokens, excess))
@@ -41,7 +44,11 @@ class ThinkingSurcharge:
         return round(2 * max(self.expected(tokens), self._extrapolated(tokens)))
 
     def _extrapolated(self, tokens: int) -> float:
-        """Returns where the line through the first and last peaks leads. Up to the last, 0."""
+        """Returns the thinking that a prompt this long would be billed, if it grows as so far.
+
+        It extends the line through the peaks at the shortest and the longest prompt. Up to that
+        longest one, it returns 0.
+        """
         first_length, first_peak = min(self._peaks)
         last_length, last_peak = max(self._peaks)
         if tokens <= last_length:

@@ -51,7 +51,11 @@ class _Usual:
         self._bands: defaultdict[int, _Ended] = defaultdict(_Ended)
 
     def note(self, tokens: int, thought: int) -> None:
-        """Notes that the model thought so many tokens about a prompt of this length."""
+        """Notes that the model thought so many tokens about a prompt of this length.
+
+        Prompts within a doubling of length share one rate of thinking per token of the prompt: the
+        highest median that their latest answers have had.
+        """
         band = self._bands[_band(tokens)]
         band.latest.append(thought / max(tokens, _SHORT))
         band.rate = max(band.rate, median_low(band.latest))
@@ -117,7 +121,11 @@ class Thinking:
         return tokens <= max(self._plain.longest, self._lists.longest)
 
     def ended(self, request: Request, thought: int | None) -> None:
-        """Notes an answer whose limit sufficed. `thought` is None where it cannot be measured."""
+        """Notes an answer whose output limit sufficed, after `thought` tokens of thinking.
+
+        With None, which is for thinking that cannot be measured, it notes as much as keeps the
+        limit where it is. After three such answers, a raised limit for that length is dropped.
+        """
         tokens = request.tokens
         is_a_list = bool(request.markers)
         overruns = self._overruns[_band(tokens)]
@@ -132,7 +140,11 @@ class Thinking:
             overruns.raised_limit = 0
 
     def overran(self, request: Request, greatest: int = GREATEST_OUTPUT_LIMIT) -> None:
-        """Notes an answer whose thinking used up its limit."""
+        """Notes an answer whose thinking used up its limit.
+
+        After two in a row at about this length, the limit there is tripled, to at least 512 tokens
+        and at most `greatest`.
+        """
         overruns = self._overruns[_band(request.tokens)]
         overruns.in_a_row += 1
         if overruns.in_a_row >= _OVERRUNS_TO_RAISE:
@@ -144,7 +156,9 @@ class Thinking:
     def ran_on(self, request: Request, greatest: int) -> None:
         """Notes an answer that used up its limit with text that may or may not be thinking.
 
-        It may be a customer's, so a raised limit gets one try, and `greatest` one more.
+        The limit is raised as for thinking, and then once more, to `greatest`. If text still runs
+        on, it is not raised again at that length, since the text may be a customer's that is
+        leaking.
         """
         overruns = self._overruns[_band(request.tokens)]
         if overruns.was_raised_in_vain:

@@ -69,7 +69,10 @@ class Change(NamedTuple):
 
     @property
     def requests_lacking(self) -> int:
-        """How many more last requests may make it sure."""
+        """How many more plain requests to send at the run's end, to reach the next test.
+
+        The test is made at 24 answers, and if that leaves a doubt, up to 40 are sent.
+        """
         is_early = self.last.total < _FEWEST_FOR_A_FINDING
         wanted = _FEWEST_FOR_A_FINDING if is_early else _MOST_LAST_REQUESTS
         return wanted - self.last.total
@@ -87,7 +90,10 @@ class LastingChanges(Monitor):
         self._first_were_sound = False
 
     def observe(self, seen: Observation) -> None:
-        """Keeps the run's first and last plain requests, and ignores all others."""
+        """Keeps the plain requests that open and close the run, and ignores all others.
+
+        The opening ones are the controls, and so have the role "match".
+        """
         experiment = self.run.history.experiments.get(seen.request.experiment)
         if experiment and experiment.check == CHECK:
             self._first_were_sound |= experiment.params.get("first_were_sound", False)
@@ -97,7 +103,11 @@ class LastingChanges(Monitor):
                 self._last.append(seen)
 
     def changes(self) -> Iterator[Change]:
-        """Yields each symptom that most of the last answers show, and at most one of the first."""
+        """Yields each symptom that most of the last answers show, and at most one of the first.
+
+        The first answers must include three without it. A retest takes them all to be without it,
+        as in the run that failed, since the engine may not have been restarted.
+        """
         for what, shows in _SYMPTOMS.items():
             first = Tally.of(map(shows, self._first))
             last = Tally.of(map(shows, self._last))

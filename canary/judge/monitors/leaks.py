@@ -73,7 +73,11 @@ class Leaks(Monitor):
         self._pairs = _Pairs()
 
     def observe(self, seen: Observation) -> None:
-        """Files each foreign canary in a response as proof, or as a fragment to be pooled."""
+        """Files each canary of another request in this response, as proof or as a weak match.
+
+        A match is proof if its chance of being an accident is under one in a billion. Weaker ones
+        are counted, and their number is weighed against how many chance would have made so far.
+        """
         issued = seen.issued + self._history.start.remembered
         self._accidents += canaries.chance_of_any(seen.response.fragments, issued)
         self._pairs.observe(seen)
@@ -97,7 +101,11 @@ class Leaks(Monitor):
         return {canaries.digest(canary, run): canary for canary in self.run.other_runs.owners}
 
     def _is_counted(self, canary: str) -> bool:
-        """Returns whether a canary is among those that the sum of expected accidents covers."""
+        """Returns whether a canary is among those that the sum of expected accidents covers.
+
+        This run's are, and those remembered from earlier runs. Those of a run beside this one are
+        not.
+        """
         history = self._history
         is_an_earlier = canary in history.remembered.owners
         return canary in history.issued.owners or (
@@ -111,7 +119,11 @@ class Leaks(Monitor):
         return self._history.remembered_among.get(canary) or len(self.run.other_runs.owners)
 
     def _matches(self, seen: Observation, sightings: list[str], issued: int) -> Iterator[Leak]:
-        """Yields a leak for each foreign canary that the sightings match, by its longest match."""
+        """Yields a leak for each other request's canary in a response, by its longest match.
+
+        `sightings` are the runs of canary words that the response held. `issued` is how many
+        canaries were being looked for, which raises the chance of an accident.
+        """
         own = canaries.shapes_of_all(seen.request.canaries)
         found = set()
         fragments = (tuple(sighting.split()) for sighting in sightings)
@@ -162,7 +174,11 @@ class Leaks(Monitor):
         return all(leak.scope == "same-account" for leak in (*proven, *self._fragments.values()))
 
     def alarms(self) -> Iterator[Finding]:
-        """Yields the strongest finding that the matches support: proof, fragments or pairs."""
+        """Yields at most one finding, the strongest that the matches support.
+
+        Proof comes first, then parts of canaries that are too many for chance, and last mere pairs
+        of their words.
+        """
         leaks = [leak for received in self.proven.values() for leak in received]
         if self._pooled_chance < ACCIDENT:
             pooled = {"chance": self._pooled_chance}
@@ -203,7 +219,10 @@ class _Pairs:
         self._chance = 1.0  # the lowest that their number has ever had
 
     def observe(self, seen: Observation) -> None:
-        """Adds a response's pairs, and updates the chance that all so far are accidents."""
+        """Notes the pairs of words that a response shares with other requests' canaries.
+
+        It then updates the chance that all such pairs so far are accidents.
+        """
         response = seen.response
         self._accidents += canaries.chance_of_a_pair(response.pairs_tried, seen.issued)
         for source in response.borrowed_from:

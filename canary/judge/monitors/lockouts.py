@@ -46,7 +46,11 @@ class Lockouts(Monitor):
         self.has_recurred = False  # one of them was sent again, with the same effect
 
     def observe(self, seen: Observation) -> None:
-        """Counts a bystander that was shut out, and blames the request before enough of them."""
+        """Counts another tenant's request that was turned away just after a refused one.
+
+        At four of those, the refused request is blamed. It has recurred if one with the same
+        canaries was blamed before.
+        """
         if seen.request.role != "bystander" or not seen.after or not was_shut_out(seen):
             return
         self._shut_out[seen.after.id] += 1

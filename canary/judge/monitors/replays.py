@@ -12,9 +12,11 @@ _REPEATS = 2  # replayed responses for a finding; one alone is an anomaly
 
 
 def was_replayed(seen: Observation) -> bool | None:
-    """Returns whether a request got the response of the earlier one that it follows.
+    """Returns whether a request got the stored response of the earlier one that it follows.
 
-    An exact repeat under the same key may rightly do so. None stands for nothing to compare.
+    A cache header or the same response id shows that. It is False for an exact repeat under the
+    same API key, which may rightly do so, and for an answer that is plainly its own. None stands
+    for nothing to compare.
     """
     first = seen.follows
     request = seen.request

@@ -59,7 +59,10 @@ class Expectation(Monitor):
     codes = (UNEXPECTED_OUTCOME,)
 
     def review(self, judge: Judge) -> Iterator[Finding]:
-        """Yields a finding for each length whose outcome is not the one that was required."""
+        """Yields a finding for each retested length that did not end as `--expect` requires.
+
+        It yields none if another model answered than the one that showed the fault.
+        """
         asked = self.run.history.start.retest
         if not asked or not asked.expect or retest.other_models(self.run):
             return

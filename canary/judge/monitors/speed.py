@@ -46,7 +46,10 @@ def _noise_among(honest: list[Observation]) -> float:
 
 
 def _spread_of_overhead(observations: Iterable[Observation]) -> float:
-    """Returns how far the wait varies with next to nothing to read, to its upper quartile."""
+    """Returns how many seconds the wait for a first token varies among the tiniest prompts.
+
+    That is from the quickest request of calibration to the upper quartile, or infinity with none.
+    """
     waits = sorted(
         seen.response.first_token
         for seen in observations
@@ -60,7 +63,9 @@ def work_of_reading(
 ) -> float:
     """Returns the seconds that reading so many tokens surely takes, beyond the overhead.
 
-    `baseline` is a shorter prompt's length and its quickest honest first token.
+    `baseline` is a shorter prompt's length and its quickest honest first token. `overhead` is the
+    wait that any request has, and `spread` how much that varies. The rest is scaled up by the
+    lengths, at most fourfold.
     """
     length, seconds_taken = baseline
     sure = seconds_taken - overhead - _SPREADS_OF_DOUBT * spread
@@ -72,8 +77,9 @@ def began_too_soon(
 ) -> bool:
     """Returns whether a wait for the first token leaves too little time for the work.
 
-    All figures are in seconds. `honest` is the baseline's wait, and `noise` is how much the waits
-    of honest answers vary.
+    All figures are in seconds. `honest` is the quickest wait of a prompt no longer that was read,
+    `overhead` the wait of any request, `work` what reading this prompt adds, and `noise` how much
+    honest waits vary. The test is looser for an answer that also lacks its canary.
     """
     if seen.missed and not seen.is_partly_read:
         share = TOO_FAST_FOR_A_MISS
@@ -162,9 +168,10 @@ class Speed(Monitor):
         return {request: "began too soon" for each in self.timings for request in each.too_fast}
 
     def follow_up(self, anomaly: Observation) -> FollowUp | None:
-        """Returns a sample that times the beaten baseline again, until that can be trusted.
+        """Returns a request to time again the length that a too fast answer was compared with.
 
-        A baseline from a few slow moments makes honest answers look fast.
+        A baseline from a few slow moments makes honest answers look fast. It is None once that
+        length was timed often enough, and since the fast answer, or after too many attempts.
         """
         timing = self.timing_of(anomaly.id)
         baseline = timing.too_fast[anomaly.id]
@@ -177,7 +184,11 @@ class Speed(Monitor):
         return FollowUp("sample", tokens=baseline.tokens, purpose=REMEASURING)
 
     def alarms(self) -> Iterator[Finding]:
-        """Yields a finding where a fast answer also leaked or missed, or several are no luck."""
+        """Yields a finding for each replica or run whose answers surely began too soon.
+
+        One such answer is enough if it also leaked, or lacked its canary. Otherwise it takes three,
+        and more than luck in a queue explains.
+        """
         proven = self.run.monitor(Leaks).proven
         for timing in self.timings:
             convincing = [n for n in timing.too_fast if n in proven or timing.is_also_a_miss(n)]
@@ -190,6 +201,11 @@ class Timing:
     """The baselines of one replica, or of all the answers that name none."""
 
     def __init__(self, observations: dict[int, Observation]) -> None:
+        """Finds the baselines, and then the trials that began too soon against them.
+
+        A baseline is the quickest first token among the prompts of one length that were really
+        read.
+        """
         self.observations = observations
         self.baselines: list[Baseline] = []  # shortest first
         self._lengths: list[int] = []  # those of the baselines, to search in
@@ -212,7 +228,11 @@ class Timing:
         }
 
     def _add_baseline(self, tokens: int, candidates: list[Observation]) -> None:
-        """Adds the quickest of these answers that is not too fast, if any such was sent alone."""
+        """Adds the baseline of this length: the quickest first token among these answers.
+
+        It leaves out those that are too fast for a shorter length's baseline. It adds nothing
+        unless one of the rest ran with no other request open.
+        """
         honest = [seen for seen in candidates if not self._beaten(seen)]
         if not (alone := [seen.id for seen in honest if seen.response.alone]):
             return
@@ -241,7 +261,10 @@ class Timing:
         return self.baselines[at - 1] if at else None
 
     def _beaten(self, seen: Observation) -> Baseline | None:
-        """Returns the answer's baseline if it began too soon against that, and else None."""
+        """Returns the baseline against which this answer began too soon, or None if it did not.
+
+        A baseline is the quickest honest first token of a prompt that is no longer than this one.
+        """
         response = seen.response
         if response.first_token is None or not (baseline := self.baseline_for(seen)):
             return None
@@ -277,7 +300,10 @@ class Timing:
         return baseline.samples >= _REPEATS and chance <= _LUCK
 
     def steadily_fast(self) -> list[int]:
-        """Returns the fast requests that are no luck, by a baseline timed since the first."""
+        """Returns the ids of the too fast requests that luck in a queue does not explain.
+
+        Each one's baseline must have been timed again since the first too fast request.
+        """
         first = min(self.too_fast, default=0)
         return [
             request
@@ -286,16 +312,22 @@ class Timing:
         ]
 
     def samples_wanted(self, anomaly: Observation) -> int:
-        """Returns how often its baseline should be timed. Each time, it may meet no queue."""
+        """Returns how often to time the length that this too fast answer was compared with.
+
+        Three times will do, unless several answers were fast and may only have met no queue. It
+        then takes twice as many as were compared, within a bound, so that a timing may meet no
+        queue too.
+        """
         fast = self._fast_among_its_like(anomaly.id)
         if anomaly.missed or fast.events < _REPEATS or self.is_no_luck(anomaly.id):
             return _REPEATS
         return min(_MOST_SAMPLES, 2 * fast.total)
 
     def is_also_a_miss(self, request: int) -> bool:
-        """Returns whether a fast answer also missed, and its baseline was timed often enough.
+        """Returns whether a too fast answer also lacks its canary, and so needs no repeat.
 
-        Such an answer needs no repeat.
+        It must not have read its prompt in part, and the length that it was compared with must have
+        been timed three times, or twice if once was after it.
         """
         baseline = self.too_fast[request]
         samples_needed = _REPEATS_IF_TIMED_AGAIN if baseline.latest > request else _REPEATS
@@ -317,7 +349,7 @@ class Timing:
 
 
 def _is_rightly_fast(seen: Observation) -> bool:
-    """Returns whether an error, a filter or a cache may have stood in for the prefill.
+    """Returns whether an error, a filter or a cache may explain why an answer came so soon.
 
     A gateway's own retry can hit the cache, so the count of cached tokens excuses a right answer.
     """

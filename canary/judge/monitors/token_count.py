@@ -58,7 +58,12 @@ class TokenCount(Monitor):
         return [s for s in self._unexplained if s.request.role != "control" or s.id > first]
 
     def observe(self, seen: Observation) -> None:
-        """Notes a wrong count. If it shows a constant, drops all those that this explains."""
+        """Notes an answer whose `prompt_tokens` is wrong, unless a known constant explains it.
+
+        If its error reveals a new constant, such as a template's, the answers that this explains
+        are dropped. A count so low that our own text must be missing ("miscounted") is never
+        explained.
+        """
         if seen.reading == "miscounted":
             self._unexplained.append(seen)
         elif seen.count_error and seen.answered and not self._is_explained(seen):
@@ -96,7 +101,12 @@ class TokenCount(Monitor):
         return FollowUp("control", min(lacking, _FEWEST_CONTROLS), "quoted")
 
     def _controls_lacking(self) -> int:
-        """Returns how many more controls it takes to meet a padding that is as frequent as this."""
+        """Returns how many more controls to send before wrong counts are blamed on the engine.
+
+        A gateway may add tokens to only some requests, so there must be enough controls to meet
+        that at the rate seen. The result is 0 or less if none is needed, as when text is surely
+        missing.
+        """
         wrong = self._wrong
         if not wrong or any(seen.reading == "miscounted" for seen in wrong):
             return 0

@@ -43,16 +43,22 @@ class Format1:
                 yield event
 
     def _declare(self, step: int, fields: Json, *, again: bool = False) -> Iterator[Json]:
-        """Yields an experiment with these fields, unless it is declared and not wanted `again`."""
+        """Yields the event that declares an experiment with these fields, the first time only.
+
+        An experiment is known by its length, or else by its step and purpose. `again` yields it
+        anyway.
+        """
         key = fields.get("tokens") or (step, fields["purpose"])
         if again or key not in self._declared:
             self._declared.add(key)
             yield fields | {"event": "experiment", "step": step}
 
     def _request(self, request: Json) -> Iterator[Json]:
-        """Yields a request with its layout and links, after its experiment if that is new.
+        """Yields a request in format 2, after the event of its experiment if that is new.
 
-        Format 1 left a goal out when its answers were poor. Those trials are judged too.
+        It adds what the purpose implied: the layout, a hang-up, or the request that it repeats.
+        Format 1 left a goal (its word for an experiment) out when its answers were poor. Those
+        trials are judged too.
         """
         self._requests[request["id"]] = request
         step = request["step"]
@@ -75,9 +81,9 @@ class Format1:
         yield request
 
     def _own_words(self, response: Json) -> int:
-        """Returns all the words of a canary if a response showed each of its own, and else 0.
+        """Returns a response's `own_words`: 6 if it showed every canary of its request, else 0.
 
-        It also tallies the controls of a `depth` step.
+        It also notes whether a control of a `depth` step missed, for `_weak_spans`.
         """
         request = self._requests[response["id"]]
         sighted = {tuple(sighting.split()) for sighting in response.get("sightings", [])}

@@ -130,7 +130,11 @@ class Format2:
         return event | {"template": self._template, "refused": refused}
 
     def _measured(self, event: Json) -> Json:
-        """Returns the event with its two measures filed under the text of their lines."""
+        """Returns the event with `lines`, the tokens of each measured line by its text.
+
+        Format 2 saved only two numbers: for the question with its template, and for an opening
+        line.
+        """
         question = _OPEN_QUESTIONS[event.get("question", 0)]
         lines = {
             question: max(1, event["overhead"] - self._template),
@@ -144,7 +148,11 @@ class Format2:
         return _OF_CALIBRATION + len(self._experiments) + 1
 
     def _declare(self, key: object, fields: Json, **design: Any) -> Json:
-        """Returns the event of an experiment, which keeps its id if its key is known."""
+        """Records an experiment under `key`, and returns its event. A known key keeps its id.
+
+        `key` is a length, or a step and its arm (one case of it). `design` overrides the usual
+        account of how it was sampled.
+        """
         earlier = self._experiments.get(key)
         test = "one-look" if self._was_one_look else "any-look"
         self._experiments[key] = fields | {
@@ -155,7 +163,11 @@ class Format2:
         return self._experiments[key]
 
     def _length(self, event: Json) -> Iterator[Json]:
-        """Yields the experiment of one length, and a skip if it never asked the open question."""
+        """Yields the experiment of one length, and a skip if it could not show a full read.
+
+        That is so if none of its prompts had the canary at the start alone. Optional lengths, very
+        short ones, the search for a safe length and histories from format 1 get no skip.
+        """
         tokens, step = event["tokens"], event["step"]
         layouts = event.get("layouts", ["quoted"])
         params = {"tokens": [str(tokens)], "layouts": layouts}
@@ -169,7 +181,11 @@ class Format2:
             yield {"event": "skipped", "step": step} | _ONLY_QUOTED
 
     def _traffic(self, event: Json) -> Iterator[Json]:
-        """Yields the experiment of one arm of a step, and a skip if a part could not be tested."""
+        """Yields the experiment for one arm (one case) of a step that tests no single length.
+
+        It yields nothing for requests that only served another experiment. A `cancel` step with no
+        streaming also gets a skip, since it could not hang up during an answer.
+        """
         step = event["step"]
         kind = self._kinds[step]
         purpose = event.get("purpose", "trial")
@@ -184,7 +200,11 @@ class Format2:
             yield {"event": "skipped", "step": step, "reason": reason}
 
     def _design(self, step: int, kind: str, controls: str) -> Json:
-        """Returns how an experiment of traffic was sampled. `controls` is the purpose of those."""
+        """Returns the fields of `Design` that say how format 2 sampled a step of this kind.
+
+        They say whose controls it had (0 for the run's short ones), and which statistical test
+        suits it. `controls` is the `purpose` that its control requests bore.
+        """
         design: Json = {"unsought": ["errors-under-load"]}
         if controls == "span-control":
             design |= {"code": "unread-span", "controls_of": self._next_id}
@@ -205,7 +225,11 @@ class Format2:
         return None
 
     def _params(self, event: Json, kind: str, arm: str) -> Json:
-        """Returns the keys of a step that would run just this experiment."""
+        """Returns the parameters of a step that would run just this experiment.
+
+        They are the original step's, less its counts of trials, narrowed to `arm`, one of its
+        cases.
+        """
         from_its_step_on = self.start["steps"][event["step"] - 1 :]
         table = from_its_step_on[0] if from_its_step_on else {}
         if table.get("kind") != kind:
@@ -246,7 +270,11 @@ class Format2:
         yield request
 
     def _assign(self, request: Json, kind: str) -> Iterator[Json]:
-        """Gives a request its experiment, and yields that if it was never declared."""
+        """Sets a request's `experiment`, and yields that experiment if it was never declared.
+
+        A test of one length (a "probe") belongs to that length's. Shared controls, and all else
+        that tests no pattern of traffic, belong to calibration's.
+        """
         is_shared = request["role"] in ("calibration", "control", "sample")
         if request["purpose"] == "probe":
             request["experiment"] = self._experiments[request["tokens"]]["id"]
@@ -256,7 +284,11 @@ class Format2:
             yield from self._assign_to_an_arm(request, kind)
 
     def _assign_to_an_arm(self, request: Json, kind: str) -> Iterator[Json]:
-        """As `_assign`, for traffic. A twin, or one with no arm, serves its step's first."""
+        """Sets a request's `experiment` to that of its arm, which is one case of its step.
+
+        An arm that was never declared is yielded as an optional experiment. A "twin" (a control),
+        or a request with no arm, goes to its step's first experiment.
+        """
         step, purpose = request["step"], request["purpose"]
         arm = _arm_of(request, kind)
         serves_the_first = not arm and self._first_of(step)
@@ -267,9 +299,10 @@ class Format2:
         request["experiment"] = own["id"] if own and purpose != "twin" else self._first_of(step)
 
     def _link(self, request: Json, kind: str) -> Iterator[Json]:
-        """Links a request to the one that made its trigger, which their order shows.
+        """Sets a request's `after` or `follows` to the earlier one that made its trigger.
 
-        Yields the experiment of the donors again, if the request adds a length to it.
+        Only their order shows which that is. Some requests also get another role. In a `donors`
+        step, it yields the experiment again, with this request's length added.
         """
         step, purpose, number = request["step"], request["purpose"], request["id"]
         match kind, purpose:
@@ -293,7 +326,12 @@ class Format2:
             self._latest["hang-up"] = number
 
     def _link_in_a_cache_test(self, request: Json, kind: str) -> None:
-        """Links a request to the latest like it that no cache had seen. Such a one is a control."""
+        """Sets `after`, in a test of a cache, to the request that this one is measured against.
+
+        That is the latest like it that no cache had seen, or else the one that it repeats, or the
+        one that filled the cache. An unseen request itself becomes a control or, with no experiment
+        of its own, a setup.
+        """
         step, purpose = request["step"], request["purpose"]
         unseen = step, request.get("variant"), request["account"], request["tokens"]
         request["after"] = (
@@ -307,7 +345,11 @@ class Format2:
                 request["role"] = "setup"
 
     def _link_to_a_donor(self, trial: Json) -> Iterator[Json]:
-        """Links a trial to an unused donor before it, and yields their experiment, grown by it."""
+        """Links a trial to its donor, the long answer that was asked for just before it.
+
+        The trial joins the donors' experiment, which is yielded again with the trial's length
+        added. It does nothing if there is no donor that no trial has used.
+        """
         step = trial["step"]
         donor = self._latest.pop((step, "prime"), None)
         if not donor:
@@ -319,7 +361,11 @@ class Format2:
         trial |= {"after": donor, "experiment": donors["id"]}
 
     def _response(self, response: Json) -> Iterator[Json]:
-        """Yields a response, and then its experiment again if it shows how that was judged."""
+        """Yields a response in format 3, with the phase of any hang-up.
+
+        In a `replay` or `cache-sharing` step, responses decided which test format 2 applied, so the
+        experiment may follow again, updated.
+        """
         request = self._open.pop(response["id"])
         if phase := request.get("hang_up"):
             self._latest["ended hang-up"] = request["id"]
@@ -333,9 +379,10 @@ class Format2:
             yield self._sharing_after(request)
 
     def _replay_after(self, control: Json, response: Json) -> Json:
-        """Tallies a control, and returns the experiment with whether it went by the answers' text.
+        """Returns a `replay` step's experiment, updated for one more control's response.
 
-        Where sampled answers did not vary, it went by ids and headers alone.
+        Its `by_text` says that equal text counted as a replay, which it did if most controls'
+        answers varied. Otherwise it went by ids and headers alone.
         """
         step = control["step"]
         self._same_texts[step, response["same_text"]] += 1
@@ -344,9 +391,10 @@ class Format2:
         return replay | {"params": replay["params"] | {"by_text": varies}}
 
     def _sharing_after(self, hit: Json) -> Json:
-        """Tallies a declared cache hit, and returns the experiment with the test that then held.
+        """Returns a `cache-sharing` experiment, updated for a request that reported a cache hit.
 
-        It stopped at the first hit, if the engine had declared none for an unseen prompt.
+        Format 2 took one hit on a repeated ("warm") prompt as certain, if the engine had reported
+        none for an unseen ("cold") one. Otherwise it used Fisher's test.
         """
         step = hit["step"]
         self._cached[step, hit["purpose"]] += 1
@@ -357,7 +405,7 @@ class Format2:
 
 
 def _params_of_an_arm(event: Json, kind: str, arm: str) -> Json:
-    """Returns the keys that narrow a step of this kind to one experiment."""
+    """Returns the parameters that narrow a step of this kind to one of its cases, `arm`."""
     match kind:
         case "depth" if event.get("controls") == "span-control":  # from format 1
             return {"places": ["start", "middle", "end", "quoted"]}
@@ -383,7 +431,10 @@ def _parts(request: Json) -> list[str]:
 
 
 def _arm_of(request: Json, kind: str) -> str:
-    """Returns the arm that a request served. Two purposes did not name theirs."""
+    """Returns the name of the case of its step (the arm) that a request served, or "".
+
+    Requests of two purposes did not record theirs, so it is supplied here.
+    """
     if request["purpose"] == "recall":
         return "ending"
     if (kind, request["purpose"]) == ("burst", "prime"):
@@ -402,7 +453,11 @@ def _with_hang_up(response: Json, planned: str) -> Json:
 
 
 def _start(header: Json) -> Json:
-    """Returns the first event, with the options that lost a secret named, and its retest recast."""
+    """Returns the first event of a history, as format 3 has it.
+
+    It lists in `withheld` the options from which a secret was left out, and turns a retest's
+    earlier outcomes by length into `failures`.
+    """
     options = dict(header["options"])
     withheld = []
     if header["probe"] == "overflow":

@@ -42,7 +42,11 @@ class Format3:
         return event
 
     def _request(self, request: Json) -> Json:
-        """Returns a request that counts only open ones beside it, and expects no exact text."""
+        """Returns a request in format 4, and counts it as open.
+
+        Its `beside` is capped at the requests that were really open, and one that expected an
+        earlier answer's exact text now expects its canary.
+        """
         if self._has_ordered_events:
             request = request | {"beside": min(request.get("beside", 0), self._open_requests)}
         self._open_requests += 1
