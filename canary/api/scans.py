@@ -44,7 +44,11 @@ def verify(
     yes: bool = False,
     **options: Any,
 ) -> Run:
-    """Repeats against `url` what failed in `run`. `expect` is `refused`, `hung` or `served`."""
+    """Repeats against `url` what failed in `run`, to check a fix.
+
+    `expect` is what must now become of the prompts that failed: `refused`, `hung` or `served`.
+    `out` is the folder for the new run, and `yes` consents to a costly one.
+    """
     return _unless_interrupted(wait_for(verified(run, url, expect, out, yes, options)))
 
 
@@ -54,9 +58,10 @@ def load(path: Location) -> Run:
 
 
 def read_for_its_checks(run: Path) -> History:
-    """Returns a saved run's history. Raises UsageError if it needs a file that was not loaded.
+    """Returns a saved run's history, provided that the checks which it ran are loaded.
 
-    A run may come from anyone, so the file that it names is never run unasked.
+    Raises UsageError if some came from a Python file that was not loaded. A run may come from
+    anyone, so the file that it names is never run unasked.
     """
     history = store.read(run)
     files = check_files(history.start.probe)
@@ -67,7 +72,7 @@ def read_for_its_checks(run: Path) -> History:
 
 
 def judge_saved(paths: Iterable[Path]) -> list[Judged]:
-    """Judges saved runs again, each with the canaries of all."""
+    """Judges saved runs again. A canary that one run sent and another got back is a leak too."""
     opened = [(path, store.read(path)) for path in paths]
     # A run that is named twice would seem to hold another run's canaries.
     distinct = list({history.start.run: (path, history) for path, history in opened}.values())
@@ -89,7 +94,10 @@ async def verified(
     yes: bool,
     options: dict[str, Any],
 ) -> Judged:
-    """Plans and carries out `verify`, with nobody to ask."""
+    """Plans and carries out `verify`, with nobody to ask.
+
+    The option `probe` serves only to name Python files of checks, which are loaded first.
+    """
     for file in check_files(str(options.pop("probe", ""))):
         plugins.load_file(Path(file))
     failed = read_for_its_checks(run.path if isinstance(run, Run) else Path(run))

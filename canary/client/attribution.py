@@ -53,9 +53,9 @@ class Attribution:
             self._headers = (given,)
 
     def of(self, reply: Reply, own_model: object = None) -> Answerer:
-        """Returns who gave this reply.
+        """Returns which replica gave this reply, its address, and whether another model stood in.
 
-        `own_model` is the one that this request asked for, if it differs from the run's.
+        `own_model` is the model that this request asked for, if it differs from the run's.
         """
         provider = reply.labels.get("provider", "") if self._names_providers else ""
         replica = self.replica_in(reply.headers) or self._label(provider)
@@ -70,7 +70,11 @@ class Attribution:
         return self._label(next(filter(None, map(headers.get, names)), ""))
 
     def _stand_in(self, reply: Reply, own_model: object) -> StandIn | None:
-        """Returns what answered in place of the model that was asked for, if anything did."""
+        """Returns "fallback" or "other-model" if the model asked for did not answer, else None.
+
+        "fallback" is a gateway's own word, in a header. "other-model" goes by the model's name in
+        the reply, which is not checked if the request named a model of its own (`own_model`).
+        """
         if any(re.match("0*[1-9]", reply.headers.get(name, "")) for name in _FALLBACK_COUNTS):
             return "fallback"
         if own_model or not (answered := reply.labels.get("model", "")[:_MODEL_CHARS_READ]):

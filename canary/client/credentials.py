@@ -47,7 +47,10 @@ class Credentials:
         self.make_public("")
 
     def make_public(self, text: str) -> None:
-        """Stops hiding what a credential shares with this text, such as "https://"."""
+        """Stops hiding what a credential shares with this text, such as "https://".
+
+        It then rebuilds the patterns that `scrub` looks for. A whole key or password stays hidden.
+        """
         self._public += f" {text}"
         secrets = self._certain | {each for each in self._possible if each not in self._public}
         spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
@@ -130,7 +133,11 @@ def parts_of_header(name: str, value: str) -> list[str]:
 
 
 def _is_secret(value: Any, path: tuple[str, ...]) -> bool:
-    """Returns whether a body's value may be a secret. `path` names the fields that lead to it."""
+    """Returns whether a body's value may be a secret. `path` names the fields that lead to it.
+
+    It may be if its field is named like one, or if it is free text, a large number other than a
+    seed, or a nested object with a key that does not look like a field's name.
+    """
     if path and _SECRET_FIELD.search(path[-1]):
         return True
     if isinstance(value, dict) and path:
@@ -156,7 +163,11 @@ def without_secrets(value: Any, path: tuple[str, ...] = ()) -> Any:
 
 
 def secret_values(value: Any, path: tuple[str, ...] = (), *, secret: bool = False) -> Iterator[str]:
-    """Yields, as text, each value in body fields that is a secret or lies within one."""
+    """Yields, as text, each value in body fields that is a secret or lies within one.
+
+    `path` and `secret` are for the recursion: the fields that lead here, and whether one of them
+    was a secret.
+    """
     secret = secret or _is_secret(value, path)
     if isinstance(value, dict):
         for name, each in value.items():

@@ -23,7 +23,11 @@ Scrub = Callable[[str], str]
 
 
 def merged(pages: dict[str, Any], model: str | None, scrub: Scrub) -> list[Node]:
-    """Returns the model's nodes for which the pages state a pool, a context or a version."""
+    """Returns the model's servers for which a KV pool, a context or a version is stated.
+
+    `pages` holds the engine's replies to GET requests, by route. What several say of one server is
+    joined. Where a request may use the pools of several ranks, the pool is scaled up to that.
+    """
     nodes: list[Node] = []
     for route, read in READERS.items():
         for seen in read(pages.get(route), model):
@@ -42,7 +46,7 @@ def merged(pages: dict[str, Any], model: str | None, scrub: Scrub) -> list[Node]
 
 
 def _add_statement(nodes: list[Node], said: Node) -> None:
-    """Joins a statement to every node that it fits, or else appends it as a new node."""
+    """Merges what a page `said` of a server into each node that it may be about, or appends it."""
     fits = [at for at, node in enumerate(nodes) if _describes(said, node)]
     for at in fits:
         nodes[at] = _joined(nodes[at], said)
@@ -51,9 +55,10 @@ def _add_statement(nodes: list[Node], said: Node) -> None:
 
 
 def unseen_workers(pages: dict[str, Any], model: str | None, scrub: Scrub) -> list[Node]:
-    """Returns a router's workers whose pool no page states.
+    """Returns a router's workers whose KV pool is stated in none of `pages`, its replies by route.
 
-    A router silently leaves out a worker whose metrics it cannot fetch.
+    A router silently leaves out a worker whose metrics it cannot fetch. If it lists no workers, the
+    missing ones are inferred.
     """
     seen = [node for node in merged(pages, None, scrub) if node.pool]
     if listed := list(_workers(pages, model, scrub)):
@@ -62,9 +67,10 @@ def unseen_workers(pages: dict[str, Any], model: str | None, scrub: Scrub) -> li
 
 
 def _implied_workers(pages: dict[str, Any], seen: list[Node]) -> list[Node]:
-    """Returns one node that stands for all the missing workers, where a router lists none.
+    """Returns one node that stands for all the workers missing from `seen`, or [] if none is.
 
-    They show in its count of workers, or as prefill without decode, or the reverse.
+    It is for a router that does not list its workers. That some are missing then shows in its count
+    of workers, or as prefill servers without decode servers, or the reverse.
     """
     counts = (as_dict(pages.get(route)).get("workers_count") for route in READERS)
     lacking = max(as_count(count) or 0 for count in counts) - len(seen)
@@ -89,7 +95,10 @@ def _shows(node: Node, worker: Node) -> bool:
 
 
 def _workers(pages: dict[str, Any], model: str | None, scrub: Scrub) -> Iterator[Node]:
-    """Yields the workers that a router lists for the model, or all if it lists none for it."""
+    """Yields the workers that a router lists for the model, or all if it lists none for it.
+
+    One whose URL names a single data-parallel rank counts as one rank, whatever its `dp_size`.
+    """
     listed = [as_dict(worker) for worker in as_list(as_dict(pages.get(WORKERS)).get("workers"))]
     for worker in [each for each in listed if each.get("model_id") == model] or listed:
         url = str(worker.get("url") or "a worker")
@@ -121,7 +130,10 @@ def _describes(said: Node, node: Node) -> bool:
 
 
 def _joined(node: Node, said: Node) -> Node:
-    """Returns the node with its gaps filled from a statement, and the smaller of their pools."""
+    """Returns the node with its unknown fields filled from `said`, another page's account of it.
+
+    Of two KV pools it keeps the smaller, and of two counts of ranks the larger.
+    """
     # Each rank has a figure, on one page or on several, and the smallest binds.
     if said.pool and (not node.pool or said.pool < node.pool):
         node = replace(node, pool=said.pool, pool_source=said.pool_source)

@@ -64,7 +64,7 @@ class Discovery:
 
     @property
     def hints(self) -> list[Hint]:
-        """The stated limits: contexts, the largest first, and then pools."""
+        """The limits that the servers state: contexts, the largest first, and then KV pools."""
         contexts = [
             Hint(limit="context", tokens=node.context, source=node.context_source)
             for node in self.nodes
@@ -83,7 +83,10 @@ class Discovery:
 async def discover(
     endpoint: Endpoint, timeout: float = _PAGE_SECONDS, routes: Sequence[str] = ROUTES
 ) -> Discovery:
-    """Fetches the pages at `routes`, and returns what they say. A missing page is no error."""
+    """Returns what the engine says of its models and limits, in reply to a GET of each route.
+
+    A missing route is no error. If the API's servers publish no limits, nothing is asked.
+    """
     found = Discovery()
     dialect = endpoint.dialect
     root = re.sub("/v1(beta)?$", "", endpoint.base)
@@ -115,7 +118,11 @@ async def discover(
 
 
 def _note_models(found: Discovery, pages: dict[str, Any]) -> None:
-    """Fills in what the pages say of the models that are served."""
+    """Fills in `found` with the models that are served, from the engine's replies by route.
+
+    It also notes whether that list is complete, and takes an empty one for a server that is
+    starting.
+    """
     listing = as_dict(pages.get(_MODELS))
     entries = [as_dict(entry) for entry in as_list(listing.get("data"))]
     names = list(dict.fromkeys(e["id"] for e in entries if isinstance(e.get("id"), str)))

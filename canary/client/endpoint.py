@@ -90,7 +90,11 @@ class Endpoint:
             )
 
     def _set_account_headers(self, url: httpx.URL, keys: list[str], extra: dict[str, str]) -> None:
-        """Makes one account for each key. With no key, the only one has the URL's login, if any."""
+        """Sets the headers of each account: one for each key, with those of --header (`extra`).
+
+        With no key, the only account has the URL's login, if any. Where a key goes in several
+        headers, they are noted for `try_another_key_header`.
+        """
         url_login = {"authorization": f"Basic {basic_login(url)}"} if url.userinfo else {}
         logins = [self.dialect.auth(key) for key in keys] or [url_login]
         self._headers = [{**self.dialect.headers, **login, **extra} for login in logins]

@@ -88,7 +88,8 @@ class Wire:
     def _note_its_finish(self, reply: Reply) -> None:
         """Sets `reply.odd_finish` if its finish reason is neither usual nor this engine's own.
 
-        An engine may have a word of its own for a normal end, which its first answers show.
+        An engine may have a word of its own for a normal end. So the finish reasons of the run's
+        first few answers are remembered, and count as normal.
         """
         finish = reply.labels.get("finish_reason", "")
         if reply.chars and self._answers < _ANSWERS_TO_LEARN_FROM:
@@ -161,7 +162,7 @@ class _Exchange:
             self._finish()
 
     def _note_timeout(self, waited: float) -> None:
-        """Marks the reply as hung or, if its call was to hang up anyway, as abandoned."""
+        """Marks the reply as hung or, if we meant to disconnect early anyway, as abandoned."""
         reply = self._reply
         if self._order.call.hang_up is None:
             state = "the reply had not ended" if reply.chars else "no answer"
@@ -172,7 +173,7 @@ class _Exchange:
             reply.hung_up = "prefill" if self._has_uploaded else "upload"
 
     async def _converse(self) -> None:
-        """Sends the request, and reads the reply until it ends or has said enough."""
+        """Sends the request, and reads the reply until it ends or is too long to be worth more."""
         order, reply, parameters = self._order, self._reply, self._wire.parameters
         url, signature, size, pieces = parameters.request(order.call, order.max_tokens)
         route = order.call.route
@@ -232,7 +233,10 @@ class _Exchange:
         self._allow(self._order.deadline)
 
     def _first_text(self, arrived: float) -> None:
-        """Notes when the first token came. Then it hangs up, or allows a second for each token."""
+        """Notes when the first token came, and disconnects if the call is meant to hang up.
+
+        Otherwise it moves the timeout, to allow a second more for each token that may follow.
+        """
         self._reply.first_token = arrived - self._uploaded
         self._wire.stalls.stop(self._reply)
         self._on_text()
@@ -241,7 +245,12 @@ class _Exchange:
         self._allow(self._order.deadline + self._order.max_tokens + self._order.thinking_beyond)
 
     def _said_enough(self) -> bool:
-        """Returns whether to stop reading. It notes a defect if the reply ran past its limit."""
+        """Returns whether to stop reading an unfinished answer, which may be someone else's text.
+
+        It stops one that is far past its token limit, and notes that as a defect. It also stops one
+        that is long enough to judge, unless the model may still be thinking or the token count at
+        the stream's end is needed.
+        """
         reply, max_tokens = self._reply, self._order.max_tokens
         if reply.chars <= _SPARE_TOKENS * _CHARS_PER_TOKEN or reply.is_finished:
             return False

@@ -52,9 +52,11 @@ class Fingerprints:
                 del self._by_pair[pair]
 
     def of(self, request: Request, reply: Reply, labels: Sequence[str]) -> Matches:
-        """Returns what the reply shares with other requests.
+        """Returns what the reply shares with other requests: an id, an opening, or canary words.
 
-        Pairs of words from its own canaries, or from its markers' `labels`, do not count.
+        It looks for two words in a row of a recent request's canary. Pairs from the request's own
+        canaries do not count, nor those from `labels`, the words that its prompt asks to have
+        listed.
         """
         answer = reply.answer[:_COMPARED_CHARS]
         proper = reply.proper[:_COMPARED_CHARS]  # thinking may vary where this does not
@@ -77,9 +79,10 @@ class Fingerprints:
         return first if first != request.id else None
 
     def _has_same_text(self, request: Request, answer: str) -> bool | None:
-        """Returns whether the answer opens like that of the request it follows; None if unknown.
+        """Returns whether the answer opens like that of the request which this one follows up.
 
-        It remembers the opening, unless the request is a trial.
+        It is None if either answer is unknown or blank. The opening is remembered for later
+        requests, unless this one is a trial, which is a request under test.
         """
         if not answer.strip():
             return None

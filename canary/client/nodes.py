@@ -93,7 +93,11 @@ def _sglang_info(page: Any, model: str | None) -> Iterator[Node]:
 
 
 def _sglang_node(dump: dict[str, Any], role: Any, address: str | None, first_pool: int) -> Node:
-    """Returns the node that one server's dump describes, with the smallest pool of its ranks."""
+    """Returns the node that one SGLang server's info (`dump`) describes.
+
+    Its KV pool is the smallest of `first_pool`, the figure at the top of the info, and those of its
+    data-parallel ranks.
+    """
     states = map(as_dict, as_list(dump.get("internal_states")))
     stated = (as_dict(state.get("memory_usage")).get("token_capacity") for state in states)
     pools = [pool for pool in map(_tokens, stated) if pool]
@@ -111,9 +115,10 @@ def _sglang_node(dump: dict[str, Any], role: Any, address: str | None, first_poo
 
 
 def _shared_by(dump: dict[str, Any], pool: int) -> float:
-    """Returns how many times the stated pool one request may use.
+    """Returns how many times its stated KV pool one request may use on an SGLang server.
 
-    Under --dcp-size, some releases state one rank's pool and admit that of all the ranks.
+    It is 1 unless the server admits prompts longer than the pool. Under --dcp-size, some releases
+    state one rank's pool and admit that of all the ranks.
     """
     admitted = _tokens(dump.get("max_req_input_len")) or 0
     ranks = _tokens(dump.get("dcp_size")) or 1
@@ -146,7 +151,7 @@ def _metrics(page: Any, model: str | None) -> Iterator[Node]:
 
 
 def _node_of_sample(sample: "Sample") -> Node:
-    """Returns the pool or the context that one sample of SGLang or vLLM states."""
+    """Returns a node with the KV pool or the context that one metric of SGLang or vLLM states."""
     name, labels, value, *_ = sample
     role = labels.get("engine_type")
     node = Node(role if role in _ROLES else "unified", labels.get("worker_addr"), "SGLang")

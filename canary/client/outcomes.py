@@ -68,7 +68,11 @@ def _kind_of_empty_reply(reply: Reply, error: str) -> Outcome | None:
 
 
 def _kind_of_finish(finish: str) -> Outcome:
-    """Returns what an unusual finish reason means, where it comes in place of an answer."""
+    """Returns the outcome of a reply that has an unusual finish reason and no text.
+
+    It is "refused" if the reason names the context's length, "busy" if it tells of load, and else
+    "failed".
+    """
     if FINISH_FOR_THE_CONTEXT.search(finish):
         return "refused"
     return "busy" if _BUSY.search(finish) else "failed"
@@ -86,7 +90,11 @@ def error_status(reply: Reply) -> int:
 
 
 def _kind_of_error(reply: Reply, status: int, error: str) -> Outcome:
-    """Returns the outcome that an error's status, words and Retry-After header stand for."""
+    """Returns the outcome that an error's status, words and Retry-After header stand for.
+
+    "refused" means that the prompt was too long, and "rejected" that the request was turned down
+    for another reason.
+    """
     says_when = "retry-after" in reply.headers
     if status == 403 and _FILTER.search(error):
         return "rejected"  # this prompt, not the key
@@ -101,7 +109,11 @@ def _kind_of_error(reply: Reply, status: int, error: str) -> Outcome:
 
 
 def _kind_of_account_error(status: int, error: str, *, says_when: bool) -> Outcome | None:
-    """Returns the outcome of an error about the key, its credit or its rate, or else None."""
+    """Returns the outcome of an error about the key, its credit or its rate, or else None.
+
+    `says_when` is whether a Retry-After header came. "over-allowance" is a request that alone
+    exceeds the account's rate limit, so that waiting cannot help.
+    """
     if status == 402 and says_when and not OUT_OF_CREDIT.search(error):
         return "busy"  # credit is reserved for requests under way, and comes back
     if status in (401, 402, 407) or OUT_OF_CREDIT.search(error):
@@ -114,7 +126,11 @@ def _kind_of_account_error(status: int, error: str, *, says_when: bool) -> Outco
 
 
 def _kind_of_other_error(status: int, error: str, *, says_when: bool) -> Outcome:
-    """Returns the outcome of an error that names neither the account nor the prompt's length."""
+    """Returns the outcome of an error that names neither the account nor the prompt's length.
+
+    `says_when` is whether a Retry-After header came. "denied" is a refusal of the key, "capped" one
+    of the body's size, and "rejected" any other of the request.
+    """
     if status == 403 and not says_when:
         return "denied"
     if status == 413:
@@ -138,9 +154,10 @@ def is_out_of_credit(reply: Reply) -> bool:
 
 
 def may_be_a_cap(reply: Reply) -> bool:
-    """Returns whether this is how some services turn away a request that is one too many.
+    """Returns whether this error may only mean that too many requests were open at once.
 
-    A 500 is not: it says that the engine took the request, and broke.
+    Some services say so with a 402, 502 or 504, or with an unusual finish reason and no text. A 500
+    does not count: it says that the engine took the request, and broke.
     """
     if reply.chars or OUT_OF_CREDIT.search(reply.words_of_error) or was_filtered(reply):
         return False
@@ -156,7 +173,7 @@ def was_filtered(reply: Reply) -> bool:
 
 
 def limits_named(reply: Reply) -> Iterator[Hint]:
-    """Yields the context and the pool that a refusal states, where it does."""
+    """Yields the context length and the KV pool's size that an error states, where it does."""
     error = reply.words_of_error
     source = "an error message"
     if (match := _CONTEXT.search(error)) and (tokens := _number(match)):

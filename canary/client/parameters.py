@@ -74,7 +74,12 @@ class Parameters:
         return max(self.fewest_tokens, min(self._most_tokens, max_tokens))
 
     def lower_the_limit(self, reply: Reply, asked: int) -> bool:
-        """Lowers the largest output limit to one that the error states. Returns whether it did."""
+        """Caps later output limits at a figure that the error states. Returns whether it did.
+
+        The error must be about the output limit. The figure is its largest number under `asked`,
+        the limit that was refused, other than the status and those too small to be a provider's
+        cap.
+        """
         error = reply.error_text[:_ERROR_CHARS_READ]
         figures = map(int, re.findall(r"\b[0-9]{3,6}\b", str(reply.error_details.get("message"))))
         lower = [n for n in figures if _USUAL_LIMIT <= n < asked and n != reply.status]
@@ -84,7 +89,10 @@ class Parameters:
         return True
 
     def halve_the_limit(self, asked: int) -> bool:
-        """Caps the output limit at half of `asked`, if that is large. Returns whether it was."""
+        """Caps later output limits at half of `asked`, the limit that was refused.
+
+        Returns False, and changes nothing, if `asked` is already small.
+        """
         if asked <= 2 * _USUAL_LIMIT:
             return False
         self._most_tokens = min(self._most_tokens, asked // 2)
@@ -105,14 +113,20 @@ class Parameters:
         )
 
     def _try_another_path(self, status: int | None, error: str) -> bool:
-        """Moves to the next path if this one does not exist. Returns whether it did."""
+        """Moves to the next path if this one does not exist. Returns whether it did.
+
+        An error that mentions a model is taken to be about the model, and not the path.
+        """
         if status in (404, 405) and self._other_paths and "model" not in error.lower():
             self._path = self._other_paths.pop(0)
             return True
         return False
 
     def _try_the_other_prompt_field(self, error: str) -> bool:
-        """Moves the prompt to its other field if the error names that. Returns whether it did."""
+        """Moves the prompt to the API's other body field for it, if the error names that field.
+
+        Returns whether it did. Some rerank servers, for one, want `texts` in place of `documents`.
+        """
         dialect = self.encoder.dialect
         usual, other = dialect.prompt_field, dialect.other_prompt_field
         if other and other in error and usual not in self.encoder.refused:
@@ -121,7 +135,11 @@ class Parameters:
         return False
 
     def _try_another_limit(self, error: str) -> bool:
-        """Raises or renames an output limit that the error names. Returns whether it did."""
+        """Answers an error about the output limit. Returns whether there was anything to change.
+
+        If the error says that the limit is too low, the lowest that is sent is raised. Otherwise
+        the next name for its field is tried, such as `max_completion_tokens`.
+        """
         if not _NAMES_THE_LIMIT.search(error):
             return False
         too_few = re.search(r">=|at least|minimum|was reached|greater than", error)
@@ -137,7 +155,7 @@ class Parameters:
         """Stops sending the first optional field that the error names. Returns whether it did.
 
         A strict server need not say which field it does not know. So with `may_be_unknown`, an
-        error that names none costs one of the dialect's wishes.
+        error that names none drops one of the dialect's `wishes`, extra fields such as `store`.
         """
         optional = self.encoder.optional
         suspects = [n for n in optional if re.search(rf"\b{n}(ing)?\b", error, re.IGNORECASE)]

@@ -12,7 +12,11 @@ _CHARS_OF_EACH_END = 4000  # an error that quotes a long prompt gives its start 
 
 
 def without_quotations(error: str, call: Call) -> str:
-    """Returns the error without any run of words that this call, or any prompt of ours, has."""
+    """Returns the error with spaces in place of what it quotes of our own prompt.
+
+    A quotation is `_RUN` words in a row, from either end of this call's text or from a phrase that
+    every scan uses. It must not be read as the server's own words.
+    """
     text = "".join(piece * min(times, 2) for part in call.parts for piece, times in part.pieces)
     ours = [text[:_CHARS_OF_EACH_END], text[-_CHARS_OF_EACH_END:], *_IN_EVERY_SCAN]
     known = {run for each in ours for run in _runs(_WORD.findall(each))}

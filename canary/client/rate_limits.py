@@ -26,7 +26,10 @@ _TOKEN_LIMIT_HEADERS = ("x-ratelimit-limit-tokens", "anthropic-ratelimit-input-t
 
 
 def limit_met(reply: Reply) -> AccountLimit | None:
-    """Returns the limit that a busy reply names, or None if it is about no limit."""
+    """Returns which rate limit an error names, or None if it is not about one.
+
+    The limit is on requests unless the error mentions tokens.
+    """
     error = reply.words_of_error
     if error_status(reply) not in (403, 429) and not RATE.search(error):
         return None
@@ -39,7 +42,10 @@ def limit_met(reply: Reply) -> AccountLimit | None:
 
 
 def stated_allowance(reply: Reply) -> int | None:
-    """Returns the most tokens that one request may have, where an error's own words state it."""
+    """Returns the account's rate limit in tokens, if the error states it; 0 if it has no quota.
+
+    No single request can be larger than that.
+    """
     if _NO_QUOTA.search(reply.words_of_error):
         return 0
     matches = (pattern.search(reply.words_of_error) for pattern in _STATED_TOKEN_LIMITS)

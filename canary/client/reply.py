@@ -98,7 +98,10 @@ class Reply:
         self._take_fields(event if self.chars == before else event | {"response": None}, 0)
 
     def _take_fields(self, part: dict[str, Any], choice: int) -> None:
-        """Adds the text, reasoning, tool calls and labels of an event, a choice or a delta."""
+        """Adds the text, reasoning, tool calls and metadata of an event, a choice or a delta.
+
+        `choice` is the index of the completion that they belong to.
+        """
         for name, value in part.items():
             if not value:
                 continue
@@ -124,7 +127,10 @@ class Reply:
         self._add(choice, channel, json.dumps(arguments) if as_dict(arguments) else arguments)
 
     def _add(self, choice: int, channel: str, text: object) -> None:
-        """Appends text to a channel and counts it. Anything but a non-empty string is ignored."""
+        """Appends text to one stream of a choice, such as its content or reasoning, and counts it.
+
+        `channel` names that stream. Anything but a non-empty string is ignored.
+        """
         if isinstance(text, str) and text:
             self.channels.setdefault((choice, channel), []).append(text)
             self.chars += len(text)
@@ -134,9 +140,10 @@ class Reply:
                 self._look_for_a_closing_tag(text)
 
     def _look_for_a_closing_tag(self, latest: str) -> None:
-        """Counts the first choice's latest piece, and sets `thought_ends` if it ends the thinking.
+        """Counts the first choice's latest text, and looks for a tag such as `</think>`.
 
-        The opening tag may be in the template, so only the closing one is sure to come.
+        It sets `thought_ends` to the offset after the first one. The opening tag may be in the chat
+        template, so only the closing one is sure to come.
         """
         self._first_choice_chars += len(latest)
         if not self.thought_ends and (">" in latest or "]" in latest):
@@ -146,7 +153,7 @@ class Reply:
 
     @property
     def _thought_aloud(self) -> int:
-        """How many characters of the content tags mark as thinking."""
+        """How many characters at the content's start are thinking, by tags such as `<think>`."""
         is_open = _THOUGHT_BEGINS.match("".join(self.content[:_LONGEST_TAG]))
         return self.thought_ends or (self._first_choice_chars if is_open else 0)
 

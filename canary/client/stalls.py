@@ -33,7 +33,10 @@ class StallWatch:
         self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
 
     def _tick(self) -> None:
-        """Notes its own lateness in each waiting reply, and goes on while there is one."""
+        """Notes in each waiting reply how late this timer fired, and sets it again if any waits.
+
+        A late timer means that our own event loop stood still.
+        """
         late = time.perf_counter() - self._due
         for reply in self._waiting.values():
             reply.stall = max(reply.stall, late)

@@ -12,7 +12,7 @@ Strands = dict[tuple[object, ...], list[str]]
 
 
 def gather(event: Any, strands: Strands) -> None:
-    """Adds each string to those that came before it at the same place.
+    """Adds each string in a JSON event to `strands`, the strings so far at each JSON path.
 
     Things with an `index`, such as choices, are kept apart. The items of any other list are joined
     both along the list, as tokens are, and by their position in it, as alternatives are.
@@ -39,9 +39,9 @@ def gather(event: Any, strands: Strands) -> None:
 
 
 def texts_of(strands: Strands) -> list[str]:
-    """Returns each strand joined both with and without spaces, and no text twice.
+    """Returns the strings of each JSON path joined, both with and without spaces; no text twice.
 
-    Its pieces may be parts of words, or whole words with no space between them.
+    They may be parts of words, or whole words with no space between them.
     """
     joined = (glue.join(pieces) for pieces in strands.values() for glue in ("", " "))
     return list(dict.fromkeys(joined))

@@ -62,7 +62,11 @@ class StreamReader:
         yield from _parse_together(self._plain)
 
     def _line(self) -> Iterator[Item]:
-        """Takes the line in the buffer, and yields the items that it completes."""
+        """Takes the line in the buffer, and yields the items that it completes.
+
+        A `data:` line that is not JSON by itself is held, to be parsed with the rest of its event.
+        It also notes invalid UTF-8, which a U+FFFD that the server really sent is not.
+        """
         line = self._partial.decode(errors="replace").rstrip("\r\n").removeprefix("\ufeff")
         if "\ufffd" in line:
             self.invalid_utf8 |= line.count("\ufffd") > self._partial.count("\ufffd".encode())

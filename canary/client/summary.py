@@ -59,11 +59,12 @@ def summarise(
     keep_text: bool,
     keep_error: bool,
 ) -> Response:
-    """Returns the event that the history keeps of a reply.
+    """Returns the event that the history keeps of a reply: counts, timings and canaries seen.
 
-    `labels` are the words of the request's markers. `issued` are the known canaries, and
-    `is_issued` says whether a fragment is of one. The answer's text is kept only with `keep_text`,
-    and the opening of an error only with `keep_error`; both are scrubbed.
+    `labels` are the words that the prompt asked to have listed. `alone` says that no other request
+    was open meanwhile. `issued` are the known canaries, and `is_issued` says whether some words are
+    of one. The answer's text is kept only with `keep_text`, and the opening of an error only with
+    `keep_error`; both are scrubbed.
     """
     outcome = outcome_of(reply)
     is_answered = outcome == "answered"
@@ -141,10 +142,11 @@ def _sightings(
     is_issued: Callable[[Fragment], bool],
     issued: Iterable[str],
 ) -> tuple[tuple[str, ...], list[str], int]:
-    """Searches every byte of a reply for canaries that are not its request's own.
+    """Searches every byte of a reply for canaries, or fragments, that are not its request's own.
 
-    Returns what matches an issued canary, what looks like a whole canary but matches none, and how
-    many fragments were tried.
+    Returns what matches a canary that was sent (`issued`), what looks like a whole canary but
+    matches none, and how many fragments were tried. `labels` are words that the prompt asked to
+    have listed, so a fragment made only of them is ignored.
     """
     own = canaries.shapes_of_all(request.canaries)
     own_list = {canaries.GAP, *" ".join(labels).split()}  # in any order, these are its own list
@@ -212,9 +214,10 @@ def _limit(reply: Reply, outcome: Outcome) -> AccountLimit | None:
 
 
 def _own_words(reply: Reply, request: Request) -> int:
-    """Returns how many words of its own canary the reply holds, in the choice with the fewest.
+    """Returns how many words of its request's canary the answer holds.
 
-    Only generated text counts: an echo of the request elsewhere shows no reading.
+    Of several canaries the best-repeated counts, and of several choices the worst. Only generated
+    text counts: an echo of the request elsewhere does not show that the model read it.
     """
     held = (
         max((canaries.words_held(own, choice) for own in request.canaries), default=0)
@@ -231,7 +234,11 @@ def _error_code(reply: Reply, scrub: Callable[[str], str]) -> str | None:
 
 
 def _message(reply: Reply, scrub: Callable[[str], str]) -> str | None:
-    """Returns the opening of the error's message, as far as it is in an API's usual words."""
+    """Returns the error's message, up to its first word that is not usual in an API's errors.
+
+    The rest could quote a key or a customer's text. With no message field, a plain-text body
+    serves.
+    """
     is_plain_text = (reply.status or 0) >= 400 and "<" not in reply.error_text  # not a web page
     plain = reply.error_text if is_plain_text else ""
     details = reply.error_details

@@ -30,7 +30,11 @@ def detail(reply: Reply, group: str, name: str) -> int | None:
 
 
 def generated(reply: Reply, request: Request, labels: Sequence[str]) -> Generated:
-    """Returns the billed output, split into hidden thinking, shown thinking and the rest."""
+    """Returns the billed output tokens, split into hidden thinking, shown thinking and the rest.
+
+    It also estimates how many came before any text was seen (`lead_tokens`), and before the words
+    that the prompt asked for (`tokens_to_canary`): its `labels`, or else its canaries.
+    """
     declared = detail(reply, "completion_tokens_details", "reasoning_tokens") or 0
     apart = _billed_apart(reply, declared)
     billed = _completion_tokens(reply, request) + apart
@@ -64,7 +68,8 @@ def _completion_tokens(reply: Reply, request: Request) -> int:
 def _billed_apart(reply: Reply, declared: int) -> int:
     """Returns the tokens of thinking that `completion_tokens` leaves out.
 
-    They may show only in the total. `declared` is the thinking that the usage states.
+    They are what the total has beyond the prompt and the completion. Where those figures are
+    missing, `declared`, the usage's count of thinking, is taken if it exceeds the completion.
     """
     prompt = as_count(reply.usage.get("prompt_tokens"))
     total = as_count(reply.usage.get("total_tokens"))
@@ -81,9 +86,10 @@ def _billed_apart(reply: Reply, declared: int) -> int:
 
 
 def _tokens_until(reply: Reply, own_texts: Sequence[str], billed: int) -> int:
-    """Returns about how many tokens were billed until the answer held our words, or else 0.
+    """Returns about how many of the `billed` tokens came until the answer repeated our words.
 
-    Those that cannot be seen in the text are taken to have come first.
+    That is once it holds `WORDS_FOR_A_HIT` words of `own_texts`; if it never does, the result is 0.
+    Tokens that cannot be seen in the text are taken to have come first.
     """
     text = reply.answer.lower()
     words = (word for own in own_texts for word in own.split())

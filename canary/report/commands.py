@@ -40,7 +40,11 @@ def _after_a_finding(run: Judged) -> dict[str, str]:
 
 
 def _with_more_budget(run: Judged) -> str | None:
-    """Returns the command that finishes a scan which ran out of budget, or None for any other."""
+    """Returns the command that finishes a scan which ran out of budget, or None for any other.
+
+    If the scan has read more than a short prompt, and its evidence can be reused, the command
+    carries on from it with --from.
+    """
     start, index = run.history.start, run.judge.run
     if not run.history.ran_out_of_budget or not start.worst_case or start.retest:
         return None
@@ -71,7 +75,10 @@ def _check_file_flags(start: Start) -> list[str]:
 
 
 def _connection_flags(start: Start) -> list[str]:
-    """Returns the run's flags for keys, headers and TLS, which `verify` never takes from a run."""
+    """Returns the run's flags for keys, headers and TLS, which `verify` never takes from a run.
+
+    Secret values were not saved, so VALUE and JSON stand where the reader must fill them in.
+    """
     words = []
     for name in start.options.get("key_env", []):
         words += ["--key-env", name]

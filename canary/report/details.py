@@ -66,7 +66,10 @@ def engine(run: Judged) -> str:
 
 
 def extent(run: Judged) -> str:
-    """Returns the lengths that were safe, read and faulty, and the context. It may be empty."""
+    """Returns sentences on the prompt lengths that were safe, read and faulty, and the context.
+
+    It is empty if no length was proved to be read.
+    """
     verdict = run.verdict
     if not verdict.edge:
         return ""
@@ -79,7 +82,11 @@ def extent(run: Judged) -> str:
 
 
 def _safe_and_read(run: Judged) -> list[str]:
-    """Returns the safe length, if any answer was faulty, and the longest read, if that differs."""
+    """Returns sentences on the safe prompt length and on the longest prompt that was read.
+
+    The first is given only if some answer was faulty, and the second only if it differs. "Under the
+    fault" is added where a still longer prompt was read above a faulty length.
+    """
     edge, safe_tokens = run.verdict.edge or 0, run.verdict.safe_tokens
     under = " under the fault" if edge < run.judge.run.edge else ""
     longest = f"Longest prompt read{under}: {edge:,} tokens."
@@ -92,7 +99,10 @@ def _safe_and_read(run: Judged) -> list[str]:
 
 
 def limits(run: Judged) -> list[str]:
-    """Returns each limit that was stated, with its source and whether the run confirmed it."""
+    """Returns a line for each stated context or KV pool, with its source.
+
+    It is called "a hint" unless the run's own prompts confirmed it.
+    """
     lines = []
     for stated, limit in zip(run.history.hints, run.verdict.limits, strict=True):
         standing = "confirmed" if limit.confirmed else "a hint"
@@ -108,7 +118,11 @@ def replicas(run: Judged) -> list[ReplicaCells]:
 
 
 def _seen_of(replica: ReplicaRow) -> str:
-    """Returns what a replica failed at and read, how many requests it got, and their power."""
+    """Returns in words what the run saw of a replica, for its row in the table.
+
+    That is the length at which it failed, the longest prompt that it read, its count of requests,
+    and how rare a fault they could have missed.
+    """
     parts = []
     if replica.faulty_from:
         parts.append(f"faulty at {replica.faulty_from:,}")
@@ -145,7 +159,7 @@ def party(who: Party, run: str) -> str:
 
 
 def speed(run: Judged, leak: Leak) -> str:
-    """Returns how soon the answer with a leak began, beside the time of an honest prefill."""
+    """Returns how soon the answer with a leak began, beside how long reading a prompt takes."""
     seen = run.judge.run.observations[leak.receiver.request]
     waited = seen.response.first_token
     baseline = run.baseline_for(seen)
@@ -158,7 +172,11 @@ def speed(run: Judged, leak: Leak) -> str:
 
 
 def condensed(rows: list[Coverage]) -> Iterator[tuple[Coverage, str]]:
-    """Yields each row with its lengths in words. Lengths of one label and result share a row."""
+    """Yields each experiment's row with its prompt lengths in words, or "" if it tests none.
+
+    Lengths with the same label that all passed, or all failed, are merged into one row. A length
+    that the user asked for keeps its own.
+    """
     groups: dict[object, list[Coverage]] = {}
     for number, row in enumerate(rows):
         is_routine = row.tokens and row.status in ("sound", "faulty") and row.label != _GIVEN
@@ -173,7 +191,10 @@ def condensed(rows: list[Coverage]) -> Iterator[tuple[Coverage, str]]:
 
 
 def by_family(rows: list[Coverage]) -> list[Coverage]:
-    """Returns the rows, with the sound experiments of each check in one. Lengths keep their own."""
+    """Returns the experiments' rows, with those that passed merged into one per family of checks.
+
+    An experiment on a prompt length keeps its own row.
+    """
     groups: dict[object, list[Coverage]] = {}
     for number, row in enumerate(rows):
         is_routine = row.status == "sound" and not row.tokens
@@ -185,7 +206,10 @@ def by_family(rows: list[Coverage]) -> list[Coverage]:
 
 
 def _merged(rows: list[Coverage], label: str) -> Coverage:
-    """Returns one row with the outcomes of all these, and the power of the weakest."""
+    """Returns one row, with this label, that adds up the outcomes of these experiments' rows.
+
+    Its `sees`, the rarest fault that the trials would show, is that of the least sensitive row.
+    """
     totals = dict(sum((Counter(row.outcomes) for row in rows), Counter()))
     sees = rows[0].sees
     if sees:

@@ -22,7 +22,11 @@ class Finder(NamedTuple):
 
 
 def diagnose(run: Judged) -> Diagnosis:
-    """Returns the first finding's likely cause and fix: its check's own, or else its code's."""
+    """Returns the likely cause and the fix of the run's first finding.
+
+    The check that found it is asked first. What that leaves open comes from the general description
+    of the finding's code.
+    """
     if not run.verdict.findings:
         return Diagnosis()
     try:
@@ -40,7 +44,10 @@ def likely_cause(run: Judged) -> str | None:
 
 
 def finder_of(run: Judged) -> Finder | None:
-    """Returns the check behind a leak or a suspect, or None if no request showed the fault."""
+    """Returns the check that found the run's fault, and what it sent.
+
+    It is None unless the verdict is `leak` or `suspect`, and some request showed the fault.
+    """
     finding = _deciding_finding(run)
     case = clearest_case(run.judge, finding) if finding else None
     if not case:
@@ -51,9 +58,10 @@ def finder_of(run: Judged) -> Finder | None:
 
 
 def _name_for_probe(run: Judged, experiment: Experiment) -> str:
-    """Returns the name with which --probe would come upon this experiment again.
+    """Returns the name to give --probe in order to run this experiment again.
 
-    That is its check's, unless another step of its family made it to narrow a fault down.
+    That is the name of the step that made it, if the step is a check of the experiment's family,
+    and otherwise that of the experiment's own check.
     """
     step = installed.checks().loaded.get(run.history.steps.get(experiment.step, ""))
     return step.name if step and step.family() == experiment.family else experiment.check

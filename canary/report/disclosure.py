@@ -44,7 +44,10 @@ class Disclosure:
 
 
 def disclosure_of(summary: Summary) -> Disclosure | None:
-    """Returns the disclosure of a run's first finding, or None if that cannot be replayed."""
+    """Returns what a vendor is told of a run's first finding: its steps, a sample and so on.
+
+    It is None if the requests behind the finding cannot be built again.
+    """
     run = summary.run
     try:
         if not (replay := Replay.of(run)):
@@ -72,7 +75,10 @@ def disclosure_of(summary: Summary) -> Disclosure | None:
 
 
 def _occasion(replay: Replay) -> str:
-    """Returns the end of the title: the check and its case, or the shortest faulty length."""
+    """Returns the end of a disclosure's title, which says when the fault shows.
+
+    That is the shortest faulty length for a test of prompt length, and else the experiment's name.
+    """
     experiment, window = replay.experiment, replay.run.verdict.window
     if not experiment.tokens:
         return f" ({installed.topic_of(experiment.family)}: {experiment.label})"
@@ -106,7 +112,11 @@ def _severity(finding: Finding) -> str:
 
 
 def _measured(run: Judged, failed: Observation) -> Iterator[str]:
-    """Yields where the fault begins on the replica that failed, or else only which that was."""
+    """Yields a line on the longest prompt that was read and the shortest that failed.
+
+    The figures are those of the replica that answered `failed`, where that is known. Without such
+    lengths, the line only names the replica, and with no replica either there is none.
+    """
     replica = _replica_of(run, failed)
     who = f"replica {replica.name}" if replica else "it"
     edge = replica.edge if replica else run.verdict.edge
@@ -127,9 +137,10 @@ def _replica_of(run: Judged, seen: Observation) -> ReplicaRow | None:
 
 
 def _stated_limits(run: Judged) -> Iterator[str]:
-    """Yields the stated limits that can be trusted: the context, and those that the run confirmed.
+    """Yields a line for each limit that the engine stated and that can be trusted.
 
-    Others are given only for a single engine, since a fleet's may come from any one replica.
+    Those are the context, and any KV pool that the run confirmed. Another pool is given only if no
+    failure contradicts it and there is one replica, since among several it may be any one's.
     """
     is_alone = run.judge.run.fleet.size == 1
     for stated, limit in zip(run.history.hints, run.verdict.limits, strict=True):
@@ -145,7 +156,10 @@ def _is_contradicted(stated: Hint, window: tuple[int, int] | None) -> bool:
 
 
 def _like_the_failed(replay: Replay) -> Sent:
-    """Returns the trial of a dry run that is most like the request that failed."""
+    """Builds a few of the check's test requests, unsent, and returns the most like the failed one.
+
+    Likeness is by purpose, and then by whether it is streamed.
+    """
     request = replay.failed.request
     sent = replay.send_for_script(FollowUp("trial", _TRIALS_TO_CHOOSE_FROM, request.layout)).sent
 
@@ -156,7 +170,7 @@ def _like_the_failed(replay: Replay) -> Sent:
 
 
 def _sample(replay: Replay, like: Sent) -> str:
-    """Returns the body of `like` for a person to read.
+    """Returns the body of `like`, a rebuilt copy of the failed request, for a person to read.
 
     Long and repeated parts are described in brackets. Its first canary is the failed request's own,
     and the other placeholders get made-up values.

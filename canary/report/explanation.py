@@ -60,7 +60,10 @@ def _plain(name: str) -> str:
 
 
 def _screens_by_name() -> dict[str, Screen]:
-    """Returns all explanations. Of two with one name, a code wins, then a word, then a step."""
+    """Returns the screen of `canary explain` for each finding's code, term, step and probe.
+
+    Where two have the same name, the earlier in that list wins.
+    """
     screens = {name: _of_a_probe(name) for name in built_in()}
     for name, step in installed_steps().loaded.items():
         of_the_step = _of_a_step(step)

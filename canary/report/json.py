@@ -31,7 +31,10 @@ def render_all(runs: Sequence[Judged]) -> str:
 
 
 def _combined(verdicts: list[dict[str, Any]]) -> dict[str, Any]:
-    """Returns the findings and warnings of all these verdicts, and a length that is safe in all."""
+    """Returns the findings and warnings of all these verdicts, and a prompt length safe in all.
+
+    That length is None if any verdict lacks one.
+    """
     safe = [verdict["safe_tokens"] for verdict in verdicts]
     return {
         "findings": [finding for verdict in verdicts for finding in verdict["findings"]],

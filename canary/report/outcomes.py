@@ -53,7 +53,11 @@ def by_length(run: Judged) -> ByLength | None:
 
 
 def _marks_by_replica(run: Judged, x: Axis) -> dict[str, Marks]:
-    """Returns the marks in each replica's row. Like outcomes in one pixel share a mark."""
+    """Returns the marks to draw for the tests of prompt length, in a row for each replica.
+
+    Like outcomes in one pixel of the axis `x` share a mark, which counts them by length. The worst
+    come last, so that they are drawn on top.
+    """
     leaked, flagged = run.leaked_requests, run.flagged_requests
     trials = run.judge.run.length_trials
     kinds = {s.id: kind_of(s, leaked, flagged, has_an_answer=s.answered) for s in trials}
@@ -97,7 +101,10 @@ def checks(run: Judged) -> list[Cell]:
 
 
 def _states_by_family(run: Judged) -> dict[str, Counter[str]]:
-    """Counts each family's experiments by state. A family that was skipped or absent has none."""
+    """Counts the experiments of each family of checks as failed, passed or not tested.
+
+    A family that was skipped, or was not in the run, is listed with no counts.
+    """
     states: dict[str, Counter[str]] = {}
     for row in run.verdict.coverage:
         states.setdefault(row.family, Counter())[_STATES.get(row.status, "not tested")] += 1

@@ -119,7 +119,7 @@ class Overview:
 
     @property
     def _outcome(self) -> str:
-        """The fix in words, or else a count of the results."""
+        """What was fixed, if the headline is "fixed", or else a count of the runs by result."""
         if self.headline == "fixed":
             leader = self.rows[0].summary
             return " ".join([f"{leader.subject}.", *leader.before_and_after])
@@ -137,7 +137,11 @@ def _label(run: Judged) -> str:
 
 
 def _fixes_among(runs: Sequence[Judged]) -> list[Judged]:
-    """Returns the runs of `verify` that showed a fix, and that no later one has contradicted."""
+    """Returns the runs of `verify` that showed a fix, and that no later one has contradicted.
+
+    Such a run is clean, passed enough trials, and heard from every replica that was faulty, if it
+    names replicas. An inconclusive run contradicts nothing.
+    """
     latest: dict[str, Judged] = {}
     for run in sorted(runs, key=lambda each: each.verdict.started):
         if (retest := run.history.start.retest) and run.verdict.verdict != "inconclusive":
@@ -151,7 +155,10 @@ def _fixes_among(runs: Sequence[Judged]) -> list[Judged]:
 
 
 def _fixed_by(fix: Judged, runs: Sequence[Judged]) -> list[Judged]:
-    """Returns the run with the finding, and each earlier `verify` in which it still showed."""
+    """Returns the runs whose fault is shown to be gone by `fix`, a clean run of `verify`.
+
+    They are the run with the finding, and each earlier `verify` in which it still showed.
+    """
     assert fix.history.start.retest
     found_by = fix.history.start.retest.run
 

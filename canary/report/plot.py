@@ -65,7 +65,7 @@ class Plot:
 
 
 def plot(run: Judged) -> Plot | None:
-    """Returns the layout of a run's plot, or None if no answer was timed."""
+    """Lays out a run's time to first token against prompt length; None if no answer was timed."""
     flagged = run.flagged_requests
     observations = run.judge.run.observations.values()
     plotted = [seen for seen in observations if _is_plotted(seen, seen.id in flagged)]
@@ -106,7 +106,11 @@ def _points(
 
 
 def kind_of(seen: Observation, leaked: set[int], flagged: set[int], *, has_an_answer: bool) -> str:
-    """Returns the kind of mark that a request gets. `marks.html` has the symbol of each."""
+    """Returns the kind of mark that a request gets. `marks.html` has the symbol of each.
+
+    `leaked` has the ids of requests that got another's canary, and `flagged` those that any finding
+    names. "read" is an answer that shows its prompt was read.
+    """
     if seen.id in leaked:
         return "leak"
     if seen.id in flagged:
@@ -117,7 +121,10 @@ def kind_of(seen: Observation, leaked: set[int], flagged: set[int], *, has_an_an
 
 
 def _baseline(timing: Timing, x: Axis, y: Axis) -> str:
-    """Returns the line through the fastest honest prefills, carried level to the right edge."""
+    """Returns the SVG points of a line through the fastest times in which prompts were read.
+
+    It is carried level from the longest of them to the plot's right side.
+    """
     corners = [(x.at(each.tokens), y.at(each.seconds)) for each in timing.baselines]
     if corners:
         _, last_height = corners[-1]
@@ -126,10 +133,11 @@ def _baseline(timing: Timing, x: Axis, y: Axis) -> str:
 
 
 def _is_plotted(seen: Observation, is_flagged: bool) -> bool:
-    """Returns whether a request belongs in the plot.
+    """Returns whether a request belongs in the plot of time to first token.
 
-    The baseline is that of plain prompts which no cache knows, so others are shown only if a
-    finding names them.
+    Times compare only between plain prompts that no cache knows, so others need `is_flagged`: that
+    a finding names them. Never shown are setups, a check's own controls ("match"), requests with
+    too low a limit for an answer, and those that we hung up on before any token.
     """
     request = seen.request
     if not is_flagged and (request.repeat or not request.is_plain):

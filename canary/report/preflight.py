@@ -38,7 +38,10 @@ def screen(result: Preflight, *, verbose: bool) -> Screen:
 
 
 def _action(result: Preflight) -> str | None:
-    """Returns what to do about the result, if anything."""
+    """Returns what to do about the result of `canary preflight`, if anything.
+
+    Where a node's KV pool is smaller than its context, it advises blocking prompts near that size.
+    """
     if result.status == "ok":
         return _ONLY_ONE if result.replicas_seen == 1 else None
     if result.status == "unknown":

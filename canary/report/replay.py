@@ -29,9 +29,9 @@ class Replay:
 
     @classmethod
     def of(cls, run: Judged) -> Self | None:
-        """Returns the replay of the run's first finding, or None if no request showed one.
+        """Returns what is needed to rebuild the requests behind the run's first finding.
 
-        Raises UsageError if the finding's check is not installed.
+        It is None if no request showed one. Raises UsageError if its check is not installed.
         """
         findings = run.verdict.findings
         case = clearest_case(run.judge, findings[0]) if findings else None
@@ -46,7 +46,11 @@ class Replay:
 
     @property
     def failed(self) -> Observation:
-        """The request to repeat. After a bystander's, that is the refused one before it."""
+        """The request to repeat, which is the best example of the fault.
+
+        If that is a bystander, another tenant's request sent just after a refusal, it is the
+        refused request that is repeated.
+        """
         seen = self.case.example
         return seen.after if seen.request.role == "bystander" and seen.after else seen
 
@@ -88,7 +92,11 @@ class Replay:
         return Options.model_construct(**{name: saved[name] for name in kept if name in saved})
 
     def new_dry_run(self) -> DryRun:
-        """Returns an empty dry run on an engine of the size that the run found."""
+        """Returns an empty dry run, which notes a check's requests and sends none.
+
+        It assumes the limits that the run found. If the longest readable prompt (`edge`) or the
+        context is unknown, a length that the run did send stands in for it.
+        """
         run, history = self.run.judge.run, self.run.history
         edge = self.run.verdict.edge or run.short or self.failed.tokens
         context = run.context or max(edge, self.failed.tokens)
@@ -97,12 +105,20 @@ class Replay:
 
     @property
     def _list_layout(self) -> Layout:
-        """The layout of prompts with markers: the failed request's, or else another trial's."""
+        """The form of prompts that ask for a list of facts (markers), as the experiment sent them.
+
+        It is the failed request's, or else another trial's. If none had markers it is "quoted",
+        which asks for no list.
+        """
         trials = (self.failed, *self.run.judge.run.trials_of(self.experiment))
         return next((each.request.layout for each in trials if each.request.markers), "quoted")
 
     def send_for_script(self, follow_up: FollowUp) -> DryRun:
-        """Returns a new dry run in which the check has sent these trials or controls."""
+        """Returns a new dry run that has noted, unsent, the requests that `follow_up` asks for.
+
+        Its role is "trial" for the check's test requests, "match" for the same without their
+        trigger, or "control" for one short, plain prompt.
+        """
         lab = self.new_dry_run()
         lab.role = "match" if follow_up.role == "match" else "trial"
         with lab.asking_as(self._list_layout):

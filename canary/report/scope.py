@@ -31,7 +31,10 @@ class Gap(NamedTuple):
 
 
 def tested(run: Judged) -> list[str]:
-    """Returns a paragraph on what passed and one on its power, leaving out either if empty."""
+    """Returns a paragraph on what passed, and one on how rare a fault could have been missed.
+
+    Either is left out if it is empty.
+    """
     passed = [row for row in run.verdict.coverage if row.status in ("sound", "accepted")]
     paragraphs = [" ".join(_what_passed(run, passed)), _power(passed)]
     return [paragraph for paragraph in paragraphs if paragraph]
@@ -73,7 +76,11 @@ def _lengths_with(outcome: str, rows: list[Coverage]) -> str | None:
 
 
 def _shortest_loss(run: Judged) -> str | None:
-    """Returns how small a loss the markers would have shown, or what is missed without them."""
+    """Returns a sentence on how much of a prompt the engine could have dropped unnoticed.
+
+    That rests on markers, facts spread through a prompt that the model must list. Where they could
+    not be used, it says why. It is None if there is nothing to say.
+    """
     if seen := run.verdict.sensitivity:
         return f"Any {seen.span:,} lost tokens in a row would show, up to {seen.up_to:,} tokens."
     listing = run.history.listing
@@ -136,7 +143,10 @@ def _absent_replicas(run: Judged) -> Iterator[str]:
 
 
 def _held_back(run: Judged, obstacle: Obstacle, remark: str) -> Iterator[str]:
-    """Yields one gap for all the steps in which this obstacle kept something from being tested."""
+    """Yields one "Not tested" entry for all the steps that `obstacle` cut short or kept out.
+
+    `remark` follows their topics, in brackets.
+    """
     history = run.history
     steps = [history.steps[skip.step] for skip in history.skipped if skip.obstacle == obstacle]
     return _topics(steps, remark)
@@ -149,7 +159,10 @@ def _topics(steps: Sequence[str], remark: str) -> Iterator[str]:
 
 
 def _put_down_to_the_model(run: Judged) -> list[str]:
-    """Returns a gap for each of the first experiments whose wrong answers may be the model's."""
+    """Returns "Not tested" entries for experiments whose wrong answers may be the model's own.
+
+    Only the first few are given, so that the screen stays short.
+    """
     gaps = [
         f"whether the model or the engine spoilt some answers to {experiment.label} (-v)"
         for experiment, undecided in run.judge.doubts()
@@ -164,7 +177,10 @@ def _has_lengths(run: Judged) -> bool:
 
 
 def _never_asked_for(run: Judged) -> Iterator[str]:
-    """Yields long prompts, a second account and other replicas, where the run had none."""
+    """Yields "Not tested" entries for long prompts, a second account and other replicas.
+
+    Each comes only if the run had none, and names the option that would add it.
+    """
     start = run.history.start
     if start.op == GENERATE:
         if not _has_lengths(run) and "overflow" not in start.skipped:
@@ -176,7 +192,10 @@ def _never_asked_for(run: Judged) -> Iterator[str]:
 
 
 def _absent_checks(run: Judged) -> list[str]:
-    """Returns the checks that the probe lacks, in one gap for each option that would add some."""
+    """Returns "Not tested" entries for the installed checks that the run's probe does not have.
+
+    There is one entry for each option that would add some of them.
+    """
     topics_by_option: dict[str, list[str]] = {}
     by_default = families_of(DEFAULT_PROBE)
     for family in coverage.absent_families(run.history):
@@ -188,7 +207,10 @@ def _absent_checks(run: Judged) -> list[str]:
 
 
 def _other_streaming_mode(run: Judged) -> Iterator[str]:
-    """Yields streams if the run used none, or else long prompts that are not streamed."""
+    """Yields a "Not tested" entry for the mode that the run did not use: streamed, or not.
+
+    A run that streamed gets one only if it tested prompt lengths.
+    """
     if run.history.start.op != GENERATE:
         return
     if not run.history.streams:
@@ -198,7 +220,10 @@ def _other_streaming_mode(run: Judged) -> Iterator[str]:
 
 
 def _impossible(run: Judged) -> Iterator[str]:
-    """Yields what the API or the model could not do: whole checks by name, and cases by count."""
+    """Yields "Not tested" entries for what the API or the model could not do.
+
+    Whole checks are named, and single cases are only counted.
+    """
     history, verdict = run.history, run.verdict
     steps = [history.steps[skip.step] for skip in history.skipped if not skip.obstacle]
     not_applicable = {each.name for each in verdict.checks if each.end == "not applicable"}

@@ -19,7 +19,10 @@ _HANG_UPS = {
 
 
 def steps_of(replay: Replay) -> list[str]:
-    """Returns the steps of a finding's experiment up to its first trial, from a dry run of it."""
+    """Returns instructions for bringing a finding's fault about by hand, a step at a time.
+
+    They come from a dry run of its check, up to the first request that could show the fault.
+    """
     lab = replay.send_for_script(FollowUp("trial", 1, replay.failed.request.layout))
     at_once = _concurrency(lab)
     first = next((n for n, sent in enumerate(lab.sent) if is_a_trial(sent)), len(lab.sent) - 1)
@@ -54,9 +57,10 @@ def _concurrency(lab: DryRun) -> dict[int, int]:
 
 
 def _is_needed(sent: Sent, trial: Sent) -> bool:
-    """Returns whether an earlier request helps to bring the fault about.
+    """Returns whether an earlier request helps to bring about the fault that `trial` tests for.
 
-    Controls, and the owner's own use of a stored object, only help to judge.
+    For a stored object, only its creation does. Otherwise all do but the check's own controls (role
+    "match"), which only help to judge, unless `trial` repeats or continues one.
     """
     request = sent.seen.request
     if trial.call.route:
@@ -65,7 +69,10 @@ def _is_needed(sent: Sent, trial: Sent) -> bool:
 
 
 def _trial_step(replay: Replay, trial: Sent, at_once: int) -> str:
-    """Returns the step that sends the trial, while so many requests in all are under way."""
+    """Returns the instruction to send the request that shows the fault.
+
+    `at_once` is how many requests are under way then, itself included.
+    """
     step = "Send the sample request below"
     if trial.seen.request.account:
         step += ", under the second key"
@@ -77,7 +84,11 @@ def _trial_step(replay: Replay, trial: Sent, at_once: int) -> str:
 
 
 def _preparations(sent: list[Sent], trial: Sent, at_once: dict[int, int]) -> Iterator[str]:
-    """Yields a step for each series of like requests that comes before the trial."""
+    """Yields an instruction for each series of like requests that comes before `trial`.
+
+    `trial` is the request that shows the fault. `at_once` has the `id()` of each request that is
+    sent concurrently with others.
+    """
 
     def kind(each: Sent) -> tuple[object, ...]:
         """Returns what like requests share. Their lengths need agree only to a power of two."""
@@ -98,7 +109,11 @@ def _preparations(sent: list[Sent], trial: Sent, at_once: dict[int, int]) -> Ite
 
 
 def _what_to_send(alike: list[Sent], trial: Sent) -> str:
-    """Returns the opening of the step that sends these requests."""
+    """Returns the opening of the instruction to send these like requests.
+
+    If `trial`, the request that shows the fault, repeats or continues the first of them, it points
+    to the report's sample request.
+    """
     first = alike[0]
     if first.seen is trial.seen.follows:
         step = "Send the sample request below"

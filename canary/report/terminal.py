@@ -32,7 +32,10 @@ def plain(run: Judged) -> str:
 
 
 def screen(run: Judged, *, verbose: bool = False) -> Screen:
-    """Returns the fullest draft that fits, or if `verbose` the fullest of all with the details."""
+    """Returns a run's result for a terminal, in the fullest version that fits a screen.
+
+    If none fits, it is the shortest. With `verbose`, it is the fullest, and the details follow.
+    """
     summary = Summary(run)
     verdict = run.verdict.verdict
     footer = f"{summary.cost}. Details: {run.path / 'report.html'}"
@@ -86,7 +89,11 @@ def _labelled(label: str, texts: list[str]) -> list[Line]:
 
 
 def _drafts_of_a_pass(summary: Summary) -> Iterator[list[Section]]:
-    """Yields drafts, the fullest first: warnings shrink to their codes, and then gaps are cut."""
+    """Yields ever shorter versions of a clean run's screen.
+
+    First the warnings shrink to their codes. Then the list of what was not tested loses one entry
+    at a time.
+    """
     changes = summary.before_and_after
     if len(changes) > _MOST_CHANGES:
         changes = [changes[0], f"And {len(changes) - 1} more (-v)."]
@@ -115,7 +122,10 @@ def _not_tested(gaps: list[str], left_out: int) -> list[Line]:
 
 
 def _drafts_of_any_other(summary: Summary) -> Iterator[list[Section]]:
-    """Yields drafts of a run that did not pass. Each says less of what happened than the last."""
+    """Yields ever shorter versions of the screen of a run that is not clean.
+
+    The caveats go first, and then the facts of what happened, the least important first.
+    """
     if summary.nothing_was_tested:
         lines = [Line(summary.next_step, "Do now"), Line(summary.why_nothing_was_tested, "Why")]
         yield [Section("", lines)]

@@ -58,7 +58,10 @@ def subject(run: Judged) -> str:
 
 
 def _replicas(names: Sequence[str], *, with_a_noun: bool = False) -> str:
-    """Returns the names of some replicas, or only how many they are if the names are long."""
+    """Returns the names of some replicas, or only how many they are if the names are long.
+
+    `with_a_noun` puts "replica" or "replicas" before the names.
+    """
     text = listed(names, most=_MOST_NAMES)
     are_several = len(names) > 1
     if are_several and len(text) > _LONGEST_NAMES:
@@ -69,7 +72,10 @@ def _replicas(names: Sequence[str], *, with_a_noun: bool = False) -> str:
 
 
 def _outcome(run: Judged) -> str | None:
-    """Returns the clause that ends the subject of a pass, or of a run of `verify`."""
+    """Returns the clause that ends a report's headline, such as "no fault was found" or "fixed".
+
+    Only a clean run has one, or a run of `verify` in which the fault showed again.
+    """
     retest = run.history.start.retest
     is_clean = run.verdict.verdict == "clean"
     if not retest:
@@ -83,7 +89,10 @@ def _outcome(run: Judged) -> str | None:
 
 
 def _how_far_fixed(run: Judged, faulty_replicas: Sequence[str]) -> str:
-    """Returns what a clean run of `verify` has shown."""
+    """Returns what a clean run of `verify` has shown, as a clause.
+
+    It is "fixed" only if no replica that was faulty is missing, and enough trials passed.
+    """
     if absent_replicas(run.judge.run):
         return "the replicas that now answer passed"
     if not is_cleared(run.judge):

@@ -37,9 +37,10 @@ def function_tools(description: str) -> list[Json]:
 
 
 def with_their_texts(parts: Sequence[Said]) -> Iterator[tuple[str, str, list[str]]]:
-    """Yields the kind and text of each part that is no `text`, and all its message's texts.
+    """Yields `(kind, text, texts)` for each part of a call, other than those of kind "text".
 
-    Those are the `text` parts just before it, and then its own.
+    A "text" part is an extra block of the message that follows it. So `texts` holds those just
+    before this part, and then the part's own text.
     """
     texts: list[str] = []
     for kind, text in parts:
@@ -55,9 +56,10 @@ def arguments_in(parts: Sequence[Said]) -> Json:
 
 
 def as_a_string(arguments: Json) -> str:
-    """Returns a tool's arguments as a JSON string, with their slots left unescaped.
+    """Returns a tool's arguments as a JSON string, with their placeholders left unescaped.
 
-    The text that fills a slot is then escaped only once, so it may hold no quote or line break.
+    A placeholder is a number between NULs, which the encoder later replaces with a part's text.
+    That text is then escaped only once, so it may hold no quote or line break.
     """
     return json.dumps(arguments).replace("\\u0000", "\0")
 

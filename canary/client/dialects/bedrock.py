@@ -126,6 +126,11 @@ class Bedrock(Dialect):
         return {"inferenceConfig": {"temperature": generation.temperature} if is_set else {}}
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
+        """Returns the body fields that hold a call's parts, each of which is a kind and a text.
+
+        A "schema" is asked for as a forced tool call. A "tool-result" gets a made-up call before
+        it.
+        """
         said: list[tuple[str, Json]] = []
         body: Json = {}
         for kind, text, texts in with_their_texts(parts):
@@ -161,6 +166,7 @@ class Bedrock(Dialect):
         return _FrameReader()
 
     def translate(self, event: Json, reply: Reply) -> Json:
+        """Rewrites a Converse event or reply in chat's form, or as {} if it has nothing to keep."""
         if error := _error_in(event, reply):
             return {"error": error}
         if (reply.status or 0) >= 300:
@@ -178,7 +184,11 @@ class Bedrock(Dialect):
 
 
 def _error_in(event: Json, reply: Reply) -> Json | None:
-    """Returns the exception that a frame or a header names, with the status that it stands for."""
+    """Returns the AWS exception that an event or a header names, as an error, or else None.
+
+    Its `code` is the HTTP status that its type stands for. An unknown type gets the reply's own
+    error status, or 500.
+    """
     failed = event.get("exception") or reply.headers.get("x-amzn-errortype")
     kind = str(failed or "").partition(":")[0].rpartition("#")[2]
     if not kind:

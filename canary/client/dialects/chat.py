@@ -63,6 +63,11 @@ class Chat(Dialect):
     )
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
+        """Returns the body fields that hold a call's parts, each of which is a kind and a text.
+
+        An "image", a "text" or a "name" belongs to the next message. A "tool-result" gets a made-up
+        call before it.
+        """
         messages: list[Json] = []
         earlier: list[Json] = []  # parts that go into the next message
         speaker: Json = {}

@@ -24,7 +24,10 @@ class Documents(Dialect):
         return DocumentReader()
 
     def translate(self, event: Json, reply: Reply) -> Json:
-        """Returns a successful document as a finished answer with usage and no text."""
+        """Rewrites a successful JSON reply as a finished chat answer, with usage and no text.
+
+        An error, or a reply that broke off, is returned as it is.
+        """
         if event.get("error") or not 200 <= (reply.status or 0) < 300 or reply.broke_off:
             return event
         usage = as_dict(event.get("usage"))

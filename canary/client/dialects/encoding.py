@@ -53,7 +53,7 @@ class Encoder:
 
     @property
     def optional(self) -> list[str]:
-        """The parameters that are sent now, and that a scan can do without."""
+        """The parameters that are still sent, and that can be dropped if the API refuses them."""
         has_options = self.dialect.has_stream_options or "stream_options" in self.extra
         sent = {"stream_options": self.streams and has_options, "temperature": True}
         sent |= dict.fromkeys(self.dialect.wishes, True) | {"stream": True}
@@ -80,7 +80,11 @@ class Encoder:
         return headers
 
     def body(self, call: Call, max_tokens: int) -> list[Piece]:
-        """Returns the body as pieces of text, each with the number of times that it repeats."""
+        """Returns the body as pieces of text, each with the number of times that it repeats.
+
+        A long prompt is thus never put together. A call with a route of its own, such as a file's
+        upload, may have a multipart form or no body at all.
+        """
         if call.route and call.route.is_a_form:
             return [(_form(call.template or {}, call.parts[0].text), 1)]
         if call.route and call.template is None:
@@ -98,7 +102,11 @@ class Encoder:
         return [(_escaped(text), times) for text, times in pieces if text and times]
 
     def _frame(self, call: Call, max_tokens: int) -> Json:
-        """Returns the whole body, with a slot in place of each part's text."""
+        """Returns the whole body, with a numbered placeholder in place of each part's text.
+
+        A call with a route of its own gets only its template. If the API has refused the usual
+        field for the prompt, the dialect's other one is used.
+        """
         if call.route:
             return dict(call.template or {})
         said = [(part.kind, slot(at)) for at, part in enumerate(call.parts)]
@@ -109,7 +117,10 @@ class Encoder:
         return merged(self._fields(call, max_tokens), content)
 
     def _fields(self, call: Call, max_tokens: int) -> Json:
-        """Returns the body's fields, other than those that hold its parts."""
+        """Returns the body's fields other than the prompt: the model, the output limit and so on.
+
+        A field of the call whose value is `SAME_LIMIT` gets `max_tokens`.
+        """
         streams = self._streams(call)
         optional = self.optional
         generation = Generation(

@@ -18,7 +18,11 @@ def sampling_fields(spelling: Mapping[str, str], within: str | None = None) -> l
     """
 
     def field(usual: str, value: Any, remark: str = "", **more: Any) -> list[BodyField]:
-        """Returns the field under the API's name, or [] if the API lacks it."""
+        """Returns the field under the API's name, or [] if the API lacks it.
+
+        `remark` ends the name of a special case, as in "temperature below 0". By default, only a
+        field without one is taken to let the model write a normal answer.
+        """
         if usual not in spelling:
             return []
         body = {spelling[usual]: value}

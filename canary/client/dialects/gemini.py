@@ -98,6 +98,10 @@ class Gemini(Dialect):
         return {"generationConfig": {"temperature": generation.temperature} if is_set else {}}
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
+        """Returns the body fields that hold a call's parts, each of which is a kind and a text.
+
+        A "tool-result" gets a made-up function call before it.
+        """
         said: list[tuple[str, Json]] = []
         body: Json = {}
         for kind, text, texts in with_their_texts(parts):

@@ -54,6 +54,11 @@ class Messages(Dialect):
         return {"x-api-key": key} | super().auth(key)
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
+        """Returns the body fields that hold a call's parts, each of which is a kind and a text.
+
+        A "tool-result" gets a made-up call before it. With `cacheable`, a message that is the last
+        part is marked for Anthropic's prompt cache.
+        """
         messages: list[Json] = []
         blocks: list[Json] = []  # they go into the next message
         texts: list[Json] = []  # and so do these, or into a tool's result
@@ -92,6 +97,7 @@ class Messages(Dialect):
         return body
 
     def translate(self, event: Json, reply: Reply) -> Json:
+        """Rewrites a Messages event or reply in chat's form, and notes when the stream ends."""
         kind = event.get("type")
         if error := as_dict(event.get("error")):
             return event | {"error": _with_a_code(error, reply)}
@@ -115,7 +121,10 @@ class Messages(Dialect):
 
 
 def _content(earlier: list[Json], text: str, *, ends_the_cache: bool = False) -> list[Json] | str:
-    """Returns the earlier blocks and one more for the text, or the bare text where that will do."""
+    """Returns a message's content: the `earlier` blocks and one for the text, or the bare text.
+
+    `ends_the_cache` marks the text as the end of the prefix that Anthropic is to cache.
+    """
     block: Json = {"type": "text", "text": text}
     if ends_the_cache:
         block["cache_control"] = {"type": "ephemeral"}
@@ -141,7 +150,8 @@ def _said(block: Json) -> Json:
 def _usage(stated: Json, so_far: Json, *, is_final: bool) -> Json:
     """Returns the figures that this event adds to the usage `so_far`, in chat's form.
 
-    A later event leaves out, or gives as null, the figures that have not changed.
+    A later event leaves out, or gives as null, the figures that have not changed. The count of
+    output is taken only if `is_final`, which a stream's opening event is not.
     """
     parts = {name: as_count(stated.get(name)) for name in _PROMPT_PARTS}
     if not any(parts.values()):

@@ -45,6 +45,10 @@ class Ollama(Dialect):
         return {"model": generation.model, "stream": generation.stream, "options": options}
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
+        """Returns the body fields that hold a call's parts, each of which is a kind and a text.
+
+        A "tool-result" gets a made-up call before it.
+        """
         messages: list[Json] = []
         images: list[str] = []  # they go into the next message
         body: Json = {"messages": messages}

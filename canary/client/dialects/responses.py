@@ -60,6 +60,11 @@ class Responses(Dialect):
         return super().settings(generation) | {"store": False}
 
     def content(self, parts: Sequence[Said], *, cacheable: bool) -> Json:
+        """Returns the body fields that hold a call's parts, each of which is a kind and a text.
+
+        An "image" or a "text" belongs to the next message. A system prompt with neither goes in
+        `instructions`. A "tool-result" gets a made-up call before it.
+        """
         items: list[Json] = []
         earlier: list[Json] = []  # parts that go into the next message
         body: Json = {"input": items}
@@ -94,6 +99,7 @@ class Responses(Dialect):
         return body | {"input": _simplest_input(items)}
 
     def translate(self, event: Json, reply: Reply) -> Json:
+        """Rewrites a Responses event or reply in chat's form, and notes when the stream ends."""
         kind = str(event.get("type"))
         if kind == "error":
             return {"error": _error(as_dict(event.get("error")) or event)}

@@ -53,7 +53,10 @@ class Embedding:
         return twin
 
     def _write(self, value: Any, name: str) -> None:
-        """Writes the constant, the import or the definition that gives `name` this value."""
+        """Writes the constant, the import or the definition that gives `name` this value.
+
+        What belongs to the standard library is imported, and any other function or class is copied.
+        """
         home = getattr(value, "__name__" if inspect.ismodule(value) else "__module__", "")
         if isinstance(value, re.Pattern):
             self.imports.add("import re")

@@ -72,7 +72,10 @@ class _Sequences(NamedTuple):
 
 
 def script(run: Judged) -> str:
-    """Returns the script for a run's first finding. Raises UsageError if it has none to replay."""
+    """Returns the source of a standalone script that reproduces a run's first finding.
+
+    Raises UsageError if the run has no finding whose requests can be built again.
+    """
     verdict = run.verdict
     if not (replay := Replay.of(run)):
         raise UsageError(f"run {verdict.run} is {verdict.verdict}: it has no fault to reproduce")
@@ -115,9 +118,10 @@ def script(run: Judged) -> str:
 
 
 def _embed_rules(embedding: Embedding, replay: Replay, symptoms: list[Symptom]) -> _Rules:
-    """Returns the rules that judge the case, in an embedding that extends this one.
+    """Copies the functions that recognise the fault, and returns them with the extended embedding.
 
-    A plugin's symptom may need its package. The script can then judge none of the case's codes.
+    An embedding is the source gathered for the script. A plugin's function may need its package,
+    and so cannot be copied. The script can then judge none of the findings.
     """
     found = _codes_found(replay)
     to_compare = [symptom.shows for symptom in symptoms]
@@ -130,7 +134,10 @@ def _embed_rules(embedding: Embedding, replay: Replay, symptoms: list[Symptom]) 
 
 
 def _embed_functions(rules: _Rules, sequences: _Sequences) -> dict[str, str]:
-    """Embeds the functions that the actions call, and returns the plan's fields that name any."""
+    """Copies into the script the functions that read replies or draw pictures.
+
+    Returns the source of those fields of the script's `Plan` whose values are functions.
+    """
     for action in _flattened([*sequences.trials.actions, *sequences.control.actions]):
         if isinstance(action, Appraise | Recall):
             rules.embedding.add(action.by)
@@ -144,7 +151,11 @@ def _embed_functions(rules: _Rules, sequences: _Sequences) -> dict[str, str]:
 
 
 def _sequences(replay: Replay, symptoms: list[Symptom], *, shows_it_once: bool) -> _Sequences:
-    """Returns what the script sends: some short prompts, rounds of trials, and a control."""
+    """Returns what the script sends: some short prompts, rounds of trials, and a control.
+
+    A control is a request without the fault's trigger. With `shows_it_once`, which is for a fault
+    that the script cannot judge, there is one round of one trial and no short prompt.
+    """
     in_a_round, in_all = (1, 1) if shows_it_once else _trial_counts(replay)
     trials = _round_of_trials(replay, in_a_round)
     is_matched = any(symptom.matched for symptom in symptoms)
@@ -163,7 +174,11 @@ def _sequences(replay: Replay, symptoms: list[Symptom], *, shows_it_once: bool) 
 
 
 def _round_of_trials(replay: Replay, count: int) -> DryRun:
-    """Returns a dry run of so many trials, each followed by a bystander if the fault needs one."""
+    """Returns a dry run that has noted `count` trials, the requests that may show the fault.
+
+    If the fault strikes whoever comes after a refusal, each is followed by a bystander: another
+    tenant's short, plain request.
+    """
     layout = replay.failed.request.layout if len(replay.check.symptoms) > 1 else None
     lab = replay.send_for_script(FollowUp("trial", count, layout))
     if replay.needs_a_bystander:
@@ -211,7 +226,10 @@ def _settings(replay: Replay) -> dict[str, object]:
 
 
 def _needs_two_keys(sent: Sent) -> bool:
-    """Returns whether it asks for another key's object, or repeats another key's request."""
+    """Returns whether a request makes sense only with a second API key.
+
+    It does if it asks for another key's stored object, or repeats another key's request.
+    """
     request, first = sent.seen.request, sent.seen.follows
     if sent.call.route:
         return request.account > 0
@@ -221,13 +239,18 @@ def _needs_two_keys(sent: Sent) -> bool:
 
 
 def _codes_found(replay: Replay) -> list[Code]:
-    """Returns the codes of the findings that name the case's example."""
+    """Returns the kinds of finding that cite the request chosen as the fault's example."""
     example = replay.case.example
     return [each.meaning for each in replay.run.verdict.findings if example.id in each.requests]
 
 
 def _codes_unseen(replay: Replay, symptoms: list[Symptom]) -> list[Code]:
-    """Returns the case's codes that the script has no way to judge."""
+    """Returns the kinds of finding on the example request that the script has no way to judge.
+
+    It can judge leaked canaries, token counts, these `symptoms`, and any kind that brings a test of
+    its own. An answer that came too soon is listed only if it is the sole finding and cannot be
+    timed.
+    """
     found = _codes_found(replay)
     seen = {FOREIGN_CANARY, FOREIGN_FRAGMENT, TOKEN_COUNT}
     seen.update(code for symptom in symptoms for code in symptom.codes)
@@ -248,9 +271,10 @@ def _flattened(actions: list[Action]) -> Iterator[Action]:
 
 
 def _symptoms(replay: Replay) -> list[Symptom]:
-    """Returns the check's symptoms that the run found, or else those of its first code.
+    """Returns the signs of a fault that the script is to look for, out of those of the check.
 
-    The first code serves for a leak, since on a busy engine a leak shows as a missing canary.
+    They are those that the run found, or else those with the same code as the check's first. That
+    serves for a leak, since on a busy engine a leak shows as a missing canary.
     """
     found = {finding.code for finding in replay.run.verdict.findings}
     own: tuple[Symptom, ...] = replay.check.symptoms
@@ -270,7 +294,11 @@ def _with_each(embedding: Embedding, functions: list[Any]) -> tuple[Embedding, l
 
 
 def _trial_counts(replay: Replay) -> tuple[int, int]:
-    """Returns how many trials a round holds, and how many all the rounds should."""
+    """Returns how many trials, or test requests, one round holds, and how many all should.
+
+    All together are enough to call a fault fixed on every replica. For a fault that is not one of
+    prompt length, they grow with how rarely the run saw it, up to a cap.
+    """
     run, case = replay.run.judge.run, replay.case
     to_clear = TRIALS_TO_CLEAR * run.fleet.size
     if case.tokens:
@@ -349,7 +377,8 @@ class _Writer:
     def _body(self, call: Call) -> tuple[list[int | tuple[int, int]], str]:
         """Returns the `body` and the `slots` of a call's `Send`, and adds its pieces to `texts`.
 
-        Placeholders are numbered anew in each request, so that like requests share their pieces.
+        `body` lists pieces by their number in `texts`, and `slots` names what fills their
+        placeholders. Those are numbered anew in each request, so that like requests share pieces.
         """
         pieces = self._encoder.body(call, _LIMIT)
         used = _PLACEHOLDER.findall("".join(text for text, _ in pieces))

@@ -93,7 +93,11 @@ def everything_in(received: Received) -> list[str]:
 
 
 def outcome_of(received: Received, text: str, *, is_a_document: bool) -> str:
-    """Returns "answered", "refused", "busy" or "failed". `text` is the answer proper."""
+    """Returns "answered", "refused" (as too long), "busy" or "failed".
+
+    `text` is the generated answer. With `is_a_document`, the reply is data, such as a stored file
+    or embeddings, and need hold no text to count as answered.
+    """
     raw = received.raw
     has_an_error = not text and re.search(r"""["']error["'](?!: ?null)""", raw)
     finishes = [] if text else re.findall(r'"(?:finish|stop)_?[Rr]eason": ?"(\w+)"', raw)
@@ -126,7 +130,11 @@ def tells_of_a_cache_hit(headers: dict[str, str]) -> bool:
 def answer_in(
     received: Received, own: list[str], labels: list[str], *, is_a_document: bool
 ) -> Answer:
-    """Returns the facts of a reply to a prompt with these canaries and markers' labels."""
+    """Returns the facts of a reply, in any API's form: its outcome, counts and words repeated.
+
+    `own` are the prompt's canaries, and `labels` the words that it asked to have listed.
+    `is_a_document` says that the reply is data, and need hold no generated text.
+    """
     raw = received.raw
     strands = strands_in(raw)
     text = text_in(raw)

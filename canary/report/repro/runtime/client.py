@@ -46,7 +46,7 @@ class Wait:
 
 
 def timed(kind: type[http.client.HTTPConnection], wait: Wait) -> Any:
-    """Returns a kind of connection that keeps to this wait."""
+    """Returns a subclass of `kind` that starts `wait` when the upload ends, and times out by it."""
 
     def getresponse(connection: http.client.HTTPConnection) -> http.client.HTTPResponse:
         """Starts the wait, and returns the response once its headers have come."""
@@ -104,8 +104,9 @@ class Client:
     def post(self, send: Send, body: str, route: str, patience: float) -> Received | None:
         """Sends a request and returns its reply, or None if it hung up as it was meant to.
 
-        `patience` is in seconds. It ends the script if the engine cannot be reached, or does not
-        answer in time.
+        `patience` is the seconds to wait for the reply. After a 401, it tries the key in each of
+        its headers alone. A broken connection gives status 0. It ends the script if the engine
+        cannot be reached, or does not answer in time.
         """
         if send.hang_up in ("upload", "prefill"):
             patience = random.uniform(EARLIEST_HANG_UP, 1) * self.plan.seconds_in_prefill

@@ -33,7 +33,10 @@ def main(plan: Plan, description: str) -> NoReturn:
 
 
 def end_on_bad_usage(plan: Plan, given: argparse.Namespace, header_texts: list[str]) -> None:
-    """Ends the script if a header or the URL is malformed, or a secret field was not given."""
+    """Ends the script if a header or the URL is malformed, or a secret field was not given.
+
+    The secrets in the scan's --body and --variant were not saved, so the user must pass them again.
+    """
     if not all(text.isascii() and text.isprintable() for text in header_texts):
         finish(EXIT_BAD_USAGE, "A key or a header holds a character that none may have.")
     lacks_the_body = "body" in plan.withheld and not given.body

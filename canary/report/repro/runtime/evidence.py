@@ -59,8 +59,9 @@ class Canaries:
     def search(self, own: list[str], texts: list[str], answer: str) -> None:
         """Looks for others' canaries in a reply's `texts`, and ends the script on proof of a leak.
 
-        Four or five words are proof if chance cannot explain them. Pairs of words are looked for
-        only in `answer`.
+        `own` are the request's own canaries. Four or five words of another are proof if chance
+        cannot explain them, alone or with those seen before. Pairs of words are looked for only in
+        `answer`, the generated text.
         """
         issued = len(self.issued)
         found = set(fragments(candidate_words(*texts))).difference(*map(shapes, own))
@@ -82,7 +83,10 @@ class Canaries:
         self._search_for_pairs(own, answer)
 
     def _search_for_pairs(self, own: list[str], answer: str) -> None:
-        """Notes two words in a row of a recent canary. Ends the script if that is too frequent."""
+        """Notes if the answer has two words in a row of a recent canary that is not its `own`.
+
+        It ends the script, as suspect, once that has happened more often than chance explains.
+        """
         pairs = pairs_in(answer).difference(*map(pairs_in, own))
         self.pairs_by_chance += chance_of_a_pair(len(pairs), len(self.issued))
         recent = self.issued[-NEIGHBOURS:] if pairs else []
@@ -107,7 +111,11 @@ class Evidence:
         self.honest: dict[int, list[float]] = {}  # for each length, the waits for a first token
 
     def add(self, seen: Observation, *, is_a_document: bool) -> None:
-        """Counts what one answer showed. A document is judged by its notes, not by a canary."""
+        """Counts what one answer showed: signs of the fault, a wrong token count, and its speed.
+
+        With `is_a_document`, the reply is data that a check's function has taken notes on. It is
+        judged by those notes, and not by whether it repeats a canary.
+        """
         role = seen.request.role
         is_a_trial = role in TRIAL_ROLES
         self._count(seen, is_a_trial=is_a_trial, is_a_document=is_a_document)
@@ -120,9 +128,10 @@ class Evidence:
             self._note_the_wait(seen)
 
     def _count(self, seen: Observation, *, is_a_trial: bool, is_a_document: bool) -> None:
-        """Counts an answer as a symptom, as sound, or else under its reading.
+        """Counts an answer as "symptom" (a sign of the fault), as "sound", or by how else it ended.
 
-        Any request but a trial or a setup is a control, if some symptom can be judged in it.
+        Trials, the requests under test, are counted apart from controls. Any other request but a
+        setup is a control, if some symptom can be judged in it.
         """
         shown = [shows(seen) for shows in self.plan.compared]
         is_a_control = seen.request.role != "setup" and any(each is not None for each in shown)
@@ -138,16 +147,16 @@ class Evidence:
             counts[seen.reading] += 1
 
     def _note_the_wait(self, seen: Observation) -> None:
-        """Keeps the time to the first token as an honest one, unless a cache knew the prompt."""
+        """Keeps the time to the first token as a normal one, unless a cache may know the prompt."""
         waited = seen.response.first_token
         if seen.answered and waited and not seen.request.repeat:
             self.honest.setdefault(seen.request.tokens, []).append(waited)
 
     def _weigh_the_count(self, seen: Observation, is_a_trial: bool) -> None:
-        """Counts a trial's wrong count of tokens as a symptom.
+        """Counts it as a sure sign of the fault if a test request's `prompt_tokens` is wrong.
 
         It ends the script if the error may only show that this engine counts otherwise than the
-        scan's did.
+        scan's did: it is in no test request, or is an excess where the scan found no wrong count.
         """
         if not seen.count_error or not seen.answered:
             return
@@ -159,7 +168,11 @@ class Evidence:
         self.certain["came with a wrong count of tokens"] += 1
 
     def _is_too_fast(self, seen: Observation) -> bool:
-        """Returns whether an answer began too soon, going by honest prompts that were no longer."""
+        """Returns whether an answer began too soon for its prompt to have been read.
+
+        It goes by the normal waits (`honest`) for the longest earlier prompt that was no longer.
+        The shortest wait of all is taken as the engine's fixed overhead.
+        """
         shorter = [tokens for tokens in self.honest if tokens <= seen.tokens]
         if not shorter or (waited := seen.response.first_token) is None:
             return False
@@ -194,7 +207,11 @@ class Evidence:
 
     @property
     def unexplained(self) -> int:
-        """How many symptoms the controls' own rate does not account for."""
+        """How many signs of the fault cannot be put down to the model's ordinary mistakes.
+
+        Those in the trials are excused only if some trials were sound, and a full set of controls
+        erred about as often, though at a rate under `TOO_WEAK`. Signs that need no controls count.
+        """
         trials, usual = tally_of(self.trials), tally_of(self.controls)
         is_known = usual.total >= MOST_CONTROLS and usual.rate < TOO_WEAK
         most = most_by_chance(trials.total, usual.rate, EXPLAINS_ALL) if is_known else 0

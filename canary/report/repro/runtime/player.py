@@ -83,7 +83,12 @@ class Player:
         self.hang_ups_in_time = 0  # those that came before the answer had ended
 
     def run(self) -> NoReturn:
-        """Plays the whole plan, and exits with the verdict."""
+        """Plays the whole plan, and exits with the verdict.
+
+        Controls, which are requests without the fault's trigger, are sent only once the trials have
+        shown signs of it. While signs remain that decide nothing, all the rounds are played again,
+        up to `plan.attempts` times in all.
+        """
         plan, evidence = self.plan, self.evidence
         self.play(plan.opening)
         for _ in range(plan.attempts):
@@ -129,7 +134,10 @@ class Player:
         return None
 
     def play(self, actions: list[Action], state: Round | None = None) -> None:
-        """Carries out these actions in order. Without `state`, they begin a new round."""
+        """Carries out these actions in order. A number among them is a pause, in seconds.
+
+        `state` holds the canaries and replies of the current round. Without it, a new one begins.
+        """
         state = state or Round(
             {each.id for each in actions_in(actions) if isinstance(each, Appraise)}
         )
@@ -146,7 +154,10 @@ class Player:
                 time.sleep(action)
 
     def exchange(self, send: Send, state: Round) -> None:
-        """Sends one request and takes in its reply. Ends the script if the budget is too small."""
+        """Sends one request and takes in its reply. Ends the script if the budget is too small.
+
+        It is skipped if it needs text from an earlier reply (a slot such as `r3`) that never came.
+        """
         route = send.route or self.plan.route
         recalled = re.findall(r"\br\d+\b", f"{route} {send.slots}")
         if not all(map(state.drawn.get, recalled)):
@@ -170,8 +181,8 @@ class Player:
     def patience_for(self, send: Send) -> float:
         """Returns the seconds to wait for a reply.
 
-        A longer prompt than any so far may hang, and hold pages that others need, so it is given up
-        sooner.
+        A test of a longer prompt than any so far may hang, and hold KV cache that others need. So
+        it is given up sooner, at a multiple of the wait that shorter prompts predict.
         """
         with LOCK:
             longest = max(self.evidence.honest, default=0)
@@ -183,7 +194,11 @@ class Player:
     def take_in(
         self, send: Send, body: str, own: list[str], received: Received, state: Round
     ) -> None:
-        """Records a reply, prints a line about it, searches it for canaries, and counts it."""
+        """Records a reply, prints a line about it, searches it for canaries, and counts it.
+
+        `own` are the request's canaries. It ends the script if a needed setup request failed. A
+        reply that a later `Appraise` will judge, or that was to be hung up on, is not counted here.
+        """
         text = text_in(received.raw)
         labels = [state.drawn[name] for name in send.labels]
         answer = answer_in(received, own, labels, is_a_document=send.is_kept)
@@ -208,7 +223,10 @@ class Player:
     def observe(
         self, send: Send, own: list[str], answer: Answer, text: str, state: Round
     ) -> Observation:
-        """Returns what the scan would make of this answer."""
+        """Returns the request and its answer as an `Observation`, which the scan's rules can judge.
+
+        `own` are the request's canaries, and `text` is what was generated.
+        """
         self.adjust_the_count(send, answer)
         if follows := state.seen.get(send.follows or 0):
             self.compare_with_earlier(answer, text, follows, state.kept[follows.id].text)
@@ -233,7 +251,10 @@ class Player:
         )
 
     def adjust_the_count(self, send: Send, answer: Answer) -> None:
-        """Takes out of a plain prompt's count what this engine adds, as a control showed."""
+        """Takes out of `prompt_tokens` what this engine adds to each prompt beyond the plan's size.
+
+        That is learnt from the first control. Only plain prompts, of known length, are adjusted.
+        """
         if answer.prompt_tokens and send.is_plain:
             if self.added is None and send.role == "control":
                 self.added = answer.prompt_tokens - send.tokens
@@ -251,9 +272,10 @@ class Player:
             answer.same_id_as = earlier.id
 
     def is_an_obstacle(self, send: Send, seen: Observation) -> bool:
-        """Returns whether a setup failed, so that the trigger cannot be met.
+        """Returns whether a request that only sets up the fault failed, so no test can follow.
 
-        A plant does not count, since a filter may refuse it.
+        One that only fills the cache with canaries ("planted") does not count, since a filter may
+        refuse it. Nor does one that is allowed to fail, or whose failure is a sign of the fault.
         """
         is_needed = send.role == "setup" and not send.layout.startswith("planted")
         may_fail = send.is_kept or send.hang_up or send.expects == "refusal"
@@ -262,7 +284,11 @@ class Player:
         return not any(shows(seen) for shows in self.plan.compared)  # an error may be the symptom
 
     def look_again(self, action: Appraise | Recall, state: Round) -> None:
-        """Has an action's function read an earlier reply: to pick a text, or to judge it."""
+        """Has an action's function read an earlier reply.
+
+        A `Recall` picks a text from it for later requests, or else takes its fallback. An
+        `Appraise` takes notes on it, by which it is then counted.
+        """
         kept = state.kept.get(action.id)
         if isinstance(action, Recall):
             picked = action.by(kept) if kept else None
@@ -274,7 +300,10 @@ class Player:
             self.evidence.add(seen, is_a_document=True)
 
     def body_of(self, send: Send, state: Round) -> tuple[str, list[str]]:
-        """Returns the request's body, and the canaries in it."""
+        """Returns the request's body with its placeholders filled in, and the canaries in it.
+
+        A placeholder's canary, word or number is drawn at its first use in a round, and then kept.
+        """
         plan = self.plan
         names = send.slots.split()
         for name in names:
@@ -304,7 +333,11 @@ class Player:
         return random.choice(WORDS) if kind == "w" else str(random.randrange(10**7, 10**8))
 
     def written_out(self, tag: re.Match[str]) -> str:
-        """Returns what a tag in a text stands for."""
+        """Returns the content for a placeholder in a body: a picture, random digits or filler.
+
+        `<picture>` holds the words to draw, `<digits>` a count of lines, and `<filler>` the number
+        of its first line and a count.
+        """
         if tag[1] == "picture":
             return self.plan.draw_picture(tag[2]) if self.plan.draw_picture else ""
         if tag[1] == "digits":
