@@ -59,9 +59,11 @@ class _Value(NamedTuple):
 def read(
     database: Database, source: Source, table: PlainTable, options: AuditOptions, store: Path
 ) -> Bulk | None:
-    """Reads a table into `store`, and fills in `source`. Returns None to leave it all to Python.
+    """Has DuckDB copy a CSV or JSON Lines log to the Parquet file `store`, and fills in `source`.
 
-    `store` gets the audit's own columns, and so no customer's text.
+    The result says which rows are unusual, and so left to Python. None leaves it the whole file. If
+    later lines of JSON have further keys, it starts again with those. `store` gets the audit's own
+    columns, and so no customer's text.
     """
     if not _suits_duckdb(table, options):
         return None
@@ -114,7 +116,10 @@ def _suits_duckdb(table: PlainTable, options: AuditOptions) -> bool:
 
 
 def _counts(database: Database, scan: str, columns: dict[str, str]) -> tuple[int, int, bool]:
-    """Returns how many records there are, how many are unusual, and whether any lacks a name."""
+    """Returns how many records there are, how many are left to Python, and if any lacks a name.
+
+    A name is a customer, a replica or a model, where the table has a column for that.
+    """
     unnamed = " OR ".join(["FALSE", *(f"{_NAMES[f]} IS NULL" for f in _NAMES if f in columns)])
     records, unusual, lacks_a_name = one_row(
         database, f"SELECT count(*), count(*) FILTER (NOT usual), bool_or({unnamed}) FROM {scan}"
@@ -127,7 +132,8 @@ def _may_have_other_keys(
 ) -> bool:
     """Returns whether later lines of JSON may have keys that the first lines lack.
 
-    A name that a row lacks may be there under another key.
+    They may if the count of colons is off, or if some row `lacks_a_name`: a customer, a replica or
+    a model, which may be there under another key.
     """
     if table.is_csv:
         return False
@@ -192,8 +198,9 @@ def _typed(
 ) -> str:
     """Returns the query that gives each record the audit's columns, and a column `usual`.
 
-    It keeps the file's order, so that a row's place leads back to its line. `time` is the first
-    record's, as it is written.
+    `usual` says that SQL has read the row beyond doubt, so that Python need not. It keeps the
+    file's order, so that a row's place leads back to its line. `time` is the first record's, as it
+    is written.
     """
     given = {field: _column(table, name) for field, name in columns.items()}
     found = {field: _value(field, column, time, options) for field, column in given.items()}
@@ -213,9 +220,10 @@ def _typed(
 
 
 def _are_usual(found: dict[str, _Value], given: dict[str, str]) -> str:
-    """Returns the SQL test that each of a row's values is usual.
+    """Returns the SQL test that each of a row's values has a form that SQL reads beyond doubt.
 
-    One match over the plainest values together takes half as long as one for each.
+    `given` has each field's column. It first tries the simplest patterns on the values joined
+    together, since one match takes half as long as one for each.
     """
     plainest = {field: value.plainest for field, value in found.items() if value.plainest}
     joined = "concat(" + ", chr(1), ".join(given[field] for field in plainest) + ")"
@@ -258,7 +266,11 @@ def _names_without_text(options: AuditOptions) -> set[str]:
 
 
 def _nothing_is_overlooked(table: PlainTable, columns: dict[str, str]) -> Iterator[str]:
-    """Yields SQL tests that a row has the usual width, and no field only under another name."""
+    """Yields SQL tests that reading only the chosen `columns` of a row misses nothing.
+
+    A CSV's row must be as wide as its header. If a field's column is blank, any other column that
+    may hold that field must be blank too.
+    """
     if table.is_csv:
         yield f"c{len(table.names) - 1} IS NOT NULL AND c{len(table.names)} IS NULL"
     for field, chosen in columns.items():
@@ -268,7 +280,11 @@ def _nothing_is_overlooked(table: PlainTable, columns: dict[str, str]) -> Iterat
 
 
 def _value(field: str, column: str, first_time: str, options: AuditOptions) -> _Value:
-    """Returns the SQL that types a field's column, and that tests whether its value is usual."""
+    """Returns the SQL that converts a field's text, and that tests whether that can be trusted.
+
+    `first_time` is the first record's time, as it is written. Any field that is no time, figure,
+    status or user agent is an id or a name, in which a word such as "null" means none.
+    """
 
     def or_blank(pattern: str) -> str:
         return f"({_is_blank(column)} OR {_matches(column, pattern)})"
@@ -292,7 +308,11 @@ def _value(field: str, column: str, first_time: str, options: AuditOptions) -> _
 
 
 def _time(column: str, first: str, options: AuditOptions) -> _Value:
-    """Returns the SQL for a time. Only one that is written like the first record's is usual."""
+    """Returns the SQL that converts a column of text to times in UTC, and its test of trust.
+
+    Only a time that is written like `first`, the first record's, is trusted: as an epoch of the
+    same unit, or in ISO 8601 with no zone, in UTC, or with an offset.
+    """
     digits = len(first.partition(".")[0])
     if digits in _EPOCHS and first[:digits].isdigit():
         micros = f"TRY_CAST(TRY_CAST({column} AS DOUBLE) * {_EPOCHS[digits]} AS BIGINT)"

@@ -35,7 +35,10 @@ _DEEPEST = 3  # levels of nested objects; bounds the search in each record
 
 @lru_cache(maxsize=256)
 def names_beside(field: str, count: str) -> tuple[str, ...]:
-    """Returns where this field may be, in a table whose prompts the column `count` counts."""
+    """Returns the names that a field of cached tokens may have, given the prompt's column `count`.
+
+    They share its prefix: "usage.input_tokens" gives "usage.cached_tokens". Other fields have none.
+    """
     prefix = _COUNT.sub("", count) if _COUNT.search(count) else count[: count.rfind(".") + 1]
     return tuple(prefix + name for name in BESIDE_THE_COUNT.get(field, ()))
 
@@ -55,7 +58,11 @@ def may_count_a_cache(name: str) -> bool:
 def unplaced_counts(
     fields: Mapping[str, Any], known: Container[str], at: str = ""
 ) -> Iterator[str]:
-    """Yields the fields that hold a count about a cache, and whose plain names are not `known`."""
+    """Yields the dotted path of each field that seems to count cached tokens, and is not `known`.
+
+    `known` has names in lower case and without punctuation. A count of 0 is ignored. It searches
+    nested objects too, and `at` is the path so far.
+    """
     for name, value in fields.items():
         path = f"{at}{name}"
         if not value or plain(path) in known:

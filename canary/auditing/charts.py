@@ -94,7 +94,7 @@ def speeds(database: Database, window: Window | None) -> Speeds | None:
 
 
 def _bands(database: Database) -> list[_Band]:
-    """Returns each band of lengths, over all the engines."""
+    """Returns each range of prompt lengths, with its fastest and slowest sound first token."""
     query = "SELECT band, min(fastest), max(slowest) FROM bands GROUP BY band ORDER BY band"
     return [
         _Band(math.exp(band / BANDS_PER_E), math.exp((band + 1) / BANDS_PER_E), fastest, slowest)

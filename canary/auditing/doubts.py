@@ -24,7 +24,7 @@ _GAPS = (
 def doubts_of(
     database: Database, sources: Sequence[Source], fault: Fault, options: AuditOptions
 ) -> Iterator[str]:
-    """Yields each doubt, as a clause that can follow "but"."""
+    """Yields each way that the logs could hide an affected response, as a clause after "but"."""
     yield from filter(None, [missing_pages(sources), _uncovered_period(database, options)])
     yield from _unplaced_counts(sources)
     yield from _unfollowed_rejections(sources)
@@ -40,7 +40,7 @@ def doubts_of(
 
 
 def missing_pages(sources: Sequence[Source]) -> str | None:
-    """Returns a clause on the pages that an export lacks, or None if it is whole.
+    """Returns a clause on what is missing of a log that an API gave page by page, or None.
 
     The pages of one export may be spread over several files.
     """
@@ -92,7 +92,8 @@ def _uncovered_period(database: Database, options: AuditOptions) -> str | None:
 def _longest_idle_time(database: Database, longest_gaps: list[timedelta]) -> timedelta:
     """Returns how long these logs may be silent without lacking anything.
 
-    The longest gap is the one in doubt, so the second longest shows what recurs.
+    It is at least a day, and more if silences recur or the log is sparse. `longest_gaps` are the
+    two longest silences. The first is the one in doubt, so the second shows what recurs.
     """
     if len(longest_gaps) < 2:
         return _QUIET_SPELL
@@ -155,7 +156,11 @@ def _unfollowed_rejections(sources: Sequence[Source]) -> Iterator[str]:
 
 
 def _unsettled(database: Database, fault: Fault, options: AuditOptions) -> Iterator[str]:
-    """Yields a clause on failed requests, maybe of a faulty length, whose answer may have begun."""
+    """Yields a clause on failed requests, maybe of a faulty length, whose answer may have begun.
+
+    Those that a node's log shows as properly computed are left out. With no known faulty lengths,
+    or no count of tokens, any request may be of one.
+    """
     conditions = ["unsettled", "answered IS NOT TRUE", "computed IS NOT TRUE"]
     conditions += in_the_period(options)
     if window := fault.window:
@@ -172,9 +177,10 @@ def _unsettled(database: Database, fault: Fault, options: AuditOptions) -> Itera
 
 
 def _outside_the_nodes_log(database: Database, fault: Fault) -> Iterator[str]:
-    """Yields a clause on requests from outside the time of the node's log that gave the pool.
+    """Yields a clause on requests from over an hour before or after the nodes' own logs.
 
-    A node may have had another pool before its log begins, or after it ends.
+    It does so only if the faulty lengths come from the size of the KV cache that such a log states.
+    The node may have had another size at other times.
     """
     if not fault.window or not fault.window.is_from_a_node:
         return

@@ -90,9 +90,10 @@ def _decode_pool_of(nodes: list[Node]) -> int | None:
 
 
 def _over(pool: int, context: int | None, source: str) -> Window:
-    """Returns the window from just over a pool up to the context.
+    """Returns the faulty lengths for a KV cache of `pool` tokens: from just over it to the context.
 
-    An answer to a prompt over the context is as doubtful as one just under the pool.
+    The few lengths just under the pool, and all over the context, are marked as untested, so an
+    answer there is doubtful. `source` says in words where the pool's size came from.
     """
     return Window(pool - MARGIN, pool + 1, context or _NO_END, _NO_END, source)
 
@@ -127,7 +128,12 @@ def _replicas_that_are(status: str, run: "Judged") -> list[str]:
 
 
 def _window_of_run(run: "Judged", context: int | None) -> Window | None:
-    """Returns the lengths that a run found faulty, with the untested ones on each side."""
+    """Returns the lengths that a run found faulty, with the untested ones on each side.
+
+    If the fault begins over a confirmed size of the KV cache, and no longer prompt was sound, all
+    the lengths from there to the context count as faulty. It is None if the run found no faulty
+    length.
+    """
     verdict = run.verdict
     if not verdict.window:
         return None
@@ -144,7 +150,10 @@ def _window_of_run(run: "Judged", context: int | None) -> Window | None:
 
 
 def _sound_up_to(run: "Judged") -> int:
-    """Returns the length up to which the run found prompts sound, or 0."""
+    """Returns the length up to which the run found prompts sound, or 0.
+
+    With no safe length, it is the longest prompt that was read, unless there are several replicas.
+    """
     verdict = run.verdict
     if verdict.safe_tokens:
         return verdict.safe_tokens
@@ -163,7 +172,10 @@ def _first_sound_length_over(tokens: int, run: "Judged") -> int:
 
 
 def _harm_of(run: "Judged") -> Harm:
-    """Returns what the run's faulty answers did. If it had none, the worst is assumed."""
+    """Returns what the run's faulty answers did. If it had none, the worst is assumed.
+
+    That is "leak". It is "loss" if each was empty or came from a cut prompt, and else "wrong".
+    """
     from canary.judge.limits import was_truncated
 
     faulty = run.judge.faulty_answers

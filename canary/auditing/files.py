@@ -146,7 +146,11 @@ def _opened(path: Path, named: Iterable[str]) -> Iterator[_Opened]:
 
 
 def _kind_of(first: list[str], header: "_Header") -> _Kind:
-    """Returns the kind of log that begins with these lines."""
+    """Returns the kind of log that begins with these lines.
+
+    It is an SGLang node's output, JSON Lines, one JSON document, a CSV ("table"), or empty. A
+    header with enough known columns rules a node out, even if some line looks like a node's.
+    """
     if is_a_node_log(first) and len(header.known) < len(REQUIRED):
         return "node"
     if _is_json_lines(first):
@@ -183,7 +187,11 @@ def records_in(source: Source, named: Iterable[str]) -> Numbered:
 
 
 def plain_table(path: Path, named: Iterable[str]) -> PlainTable | None:
-    """Returns the layout of a CSV or of JSON Lines, or None for any other log, or a wrapped one."""
+    """Returns the columns and first record of a CSV or of JSON Lines, or None for another log.
+
+    It is None too if Docker or Kubernetes has wrapped the lines. `named` are the names from
+    --column.
+    """
     with _opened(path, named) as file:
         is_gzipped = _starts_with(path, _GZIP)
         if file.is_wrapped:
@@ -199,7 +207,10 @@ def plain_table(path: Path, named: Iterable[str]) -> PlainTable | None:
 
 
 def _plain_json_lines(first: list[str], is_gzipped: bool) -> PlainTable | None:
-    """Returns their layout, unless the first is no object or two keys have one plain name."""
+    """Returns the keys and the first record of JSON Lines that begin with the lines `first`.
+
+    It is None if the first record is no object, or two keys differ only in case or punctuation.
+    """
     records = [decoded(line) for line in first[:_LINES_SAMPLED] if line.strip()]
     names = dict.fromkeys(key for each in records if isinstance(each, dict) for key in each)
     is_plain = isinstance(records[0], dict) and len(set(map(plain, names))) == len(names)
@@ -207,9 +218,10 @@ def _plain_json_lines(first: list[str], is_gzipped: bool) -> PlainTable | None:
 
 
 def records_at(source: Source, named: Iterable[str], places: list[int], total: int) -> Numbered:
-    """Yields only the records at these places of a plain table.
+    """Yields only the records at these places, counted from 0, of a CSV or of JSON Lines.
 
-    Raises Miscounted unless it has `total` records in all.
+    Raises Miscounted unless the file has `total` records in all. `named` are the names from
+    --column.
     """
     with _opened(source.path, named) as file:
         is_csv = file.kind == "table"
@@ -368,7 +380,10 @@ def _records_of(source: Source, value: Any) -> list[Any]:
 
 
 def _page(reply: Record, rows: list[Any]) -> Page:
-    """Returns what an API's reply says of its place among the pages."""
+    """Returns what one reply of a paginated API says of the whole: its rows, pages and end.
+
+    A figure that it does not state is 0. The hash of the first row tells one page from another.
+    """
     about = [reply, *map(reply.part, ("result_info", "meta", "pagination"))]
 
     def stated(*names: str) -> Any:
@@ -392,7 +407,10 @@ class _Header(NamedTuple):
 
 
 def _header(first: list[str], named: Iterable[str]) -> _Header:
-    """Returns the row, and the delimiter, that give the most known names."""
+    """Returns the likeliest CSV header among a file's first lines, with its delimiter.
+
+    That is the one with the most column names that an audit knows, or that --column has `named`.
+    """
     known = {plain(name) for name in chain(named, *FIELDS.values())}
     candidates = [_Header(0, ",", [], [])]
     for number, line in enumerate(first[:_TITLE_ROWS], 1):
@@ -409,7 +427,10 @@ def _header(first: list[str], named: Iterable[str]) -> _Header:
 
 
 def _csv_rows(header: _Header, lines: Iterator[str]) -> Iterator[tuple[int, int, list[str]]]:
-    """Yields each row after the header, with the numbers of its first line and its last."""
+    """Yields each row after the header, with the numbers of its first line and its last.
+
+    A row that cannot be parsed is given as a single cell, so that it has the wrong width.
+    """
     csv.field_size_limit(caps.LOG_LINE_CHARS)
     body = islice(lines, header.line, None)
     ended = header.line
@@ -430,7 +451,8 @@ def _csv_rows(header: _Header, lines: Iterator[str]) -> Iterator[tuple[int, int,
 def _table(path: Path, header: _Header, rows: Iterator[tuple[int, int, list[str]]]) -> Numbered:
     """Yields a CSV's rows as records, and None for each line of a row of the wrong width.
 
-    It leaves out blank rows, and any repeat of the header.
+    It leaves out blank rows, and any repeat of the header. A header with too few columns gives one
+    empty record, so that the caller reports what is missing.
     """
     names = header.names
     if len(names) < len(REQUIRED):

@@ -102,7 +102,11 @@ FROM joined UNION ALL BY NAME SELECT {columns} FROM parts WHERE NOT ({is_repeate
 def load(
     database: Database, paths: Sequence[Path], fault: Fault, options: AuditOptions
 ) -> list[Source]:
-    """Makes the view `logged_requests`, and returns what came of reading each file."""
+    """Makes the view `logged_requests`, and returns what came of reading each file.
+
+    It has one row for each request, however many logs tell of it. A lone Parquet file that SQL can
+    read is used as it is.
+    """
     nodes: defaultdict[str, Node] = defaultdict(Node)  # only its first file says what a node is
     loader = _Loader(database, options)
     sources = [loader.read(path, nodes[node_name(path)], n) for n, path in enumerate(paths)]
@@ -161,7 +165,11 @@ class _Loader:
             self._add(source, number, parquet.records_in(source))
 
     def _read_in_bulk(self, source: Source, number: int) -> bool:
-        """Has DuckDB read a plain table, and Python its unusual rows. Returns whether it could."""
+        """Has DuckDB read a CSV or JSON Lines file, and Python the rows that SQL cannot be sure of.
+
+        Returns False, and keeps no row, if the file does not suit DuckDB or the two count its
+        records differently. `number` is the file's place among the logs.
+        """
         database = self._database
         named = self._options.column.values()
         table = files.plain_table(source.path, named)
@@ -189,7 +197,9 @@ class _Loader:
 def _join(database: Database, in_place: dict[int, str], fault: Fault, model: str | None) -> None:
     """Makes `logged_requests` from all the files' rows, with one row for each request.
 
-    Joining takes a sort, so a request whose id comes only once is spared it.
+    `in_place` has a query for each file that DuckDB reads itself. Where two logs name a request's
+    model or replica differently, the faulty one wins. Joining takes a sort, so a request whose id
+    comes only once is spared it.
     """
     database.execute(_PAIRS)
     columns = ", ".join(COLUMNS)

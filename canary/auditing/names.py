@@ -22,7 +22,10 @@ class Names:
 
 
 def names_in(database: Database, fault: Fault, options: AuditOptions) -> Names:
-    """Returns the names that the logs have for the models and replicas in doubt."""
+    """Returns how the logs spell the models and replicas that may have had the fault.
+
+    It also maps each further spelling of a model to the first.
+    """
     query = "SELECT DISTINCT model FROM logged_requests WHERE model IS NOT NULL ORDER BY 1"
     logged = [name for [name] in database.execute(query).fetchall()]
     compared = logged[:_MOST_MODELS]
@@ -32,9 +35,10 @@ def names_in(database: Database, fault: Fault, options: AuditOptions) -> Names:
 
 
 def _in_doubt(logged: list[str], fault: Fault, options: AuditOptions) -> list[str]:
-    """Returns the logs' names for the model of --model or of the run; with none, all are in doubt.
+    """Returns those of the `logged` model names that mean the model of --model or of the run.
 
-    Raises UsageError if the logs lack that model, since nothing would then be found.
+    An empty list means that any model may be faulty. Raises UsageError if the logs lack that model,
+    since nothing would then be found. The run's model is ignored if they name no model at all.
     """
     asked = options.model or fault.model
     if not asked:

@@ -59,7 +59,7 @@ class Node:
     def requests_in(self, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
         """Yields each finished request with its line's number, and notes what else the node says.
 
-        One that is broken stays a string.
+        A request whose line is cut off or malformed is yielded as a string, and not as a dict.
         """
         for number, line in enumerate(lines, 1):
             # A line may hold a whole prompt, so most patterns are tried only on its beginning.

@@ -86,7 +86,12 @@ def _needs_python(
     kinds: dict[str, str],
     options: AuditOptions,
 ) -> bool:
-    """Returns whether some value must be parsed, hashed or rid of a login."""
+    """Returns whether some value of a Parquet file is beyond SQL, so that Python must read it.
+
+    That is a figure that is no number, a nested value, text for --read-text, or a replica's URL
+    with a login. `scan` is the SQL that reads the file. `columns` and `kinds` give each field's
+    column and type.
+    """
     if not all(_is_a_number(kinds[field]) for field in _FIGURES if field in kinds):
         return True
     if any(_NESTED.search(kind) for field, kind in kinds.items() if field not in TEXTS):
@@ -174,7 +179,11 @@ def _time(column: str, kind: str, options: AuditOptions) -> str | None:
 
 
 def _answered(database: Database, scan: str, name: str, kind: str) -> str:
-    """Returns the SQL for whether a status means an answer. It gives NULL for an unknown one."""
+    """Returns the SQL for whether a status means an answer. It gives NULL for an unknown one.
+
+    `name` and `kind` are the status column and its type, and `scan` is the SQL that reads the file.
+    Statuses in words are looked up there, and the first 1,000 distinct ones are interpreted.
+    """
     column = identifier(name)
     if _is_a_number(kind):
         is_a_code = f"{column} = 0 OR {column} BETWEEN 200 AND 599"

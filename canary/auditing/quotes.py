@@ -48,7 +48,11 @@ class Fingerprints:
         self._salt = secrets.token_hex()
 
     def add(self, request_id: str, prompt: object, response: object) -> None:
-        """Adds the runs of a request's prompt and, if the log has all of that, of its response."""
+        """Stores hashes of each run of four words in a request's prompt, and in its response.
+
+        The response is used only if the log has the whole prompt, and without what echoes that
+        prompt.
+        """
         parts = list(_prompt_parts(prompt))
         turns = [(role, _words(text)) for role, text in parts]
         # An earlier answer that is sent back is the model's text, not the customer's.
@@ -82,7 +86,7 @@ def _words(text: str) -> list[str]:
 
 
 def _is_telling(run: list[str]) -> bool:
-    """Returns whether the words all differ, and at most one is very short.
+    """Returns whether these few words could prove a quote: all differ, and at most one is tiny.
 
     Any model can count, or list the alphabet.
     """
@@ -182,10 +186,11 @@ FROM graded SEMI JOIN quotes USING (request_id) ANTI JOIN affected USING (reques
 
 
 def prove(database: Database, *, has_a_window: bool) -> None:
-    """Fills `quotes`, and regrades `affected`.
+    """Fills `quotes` with the responses that quote another customer, and grades them "proven".
 
-    A model knows texts that a customer may also have sent. So a run of words, however long, is
-    proof only beside another sign.
+    A model knows texts that a customer may also have sent, so shared words need a second sign. The
+    response is already in `affected` or, if no faulty lengths are known (`has_a_window`), only the
+    longest prompts' responses share words, beyond chance.
     """
     database.execute(_MATCHES.format(runs=_RUNS_WITH_NO_OTHER_SIGN, possible=RANKS["possible"]))
     [(chance,)] = database.execute(_CHANCE_OF_THEIR_LENGTHS).fetchall()

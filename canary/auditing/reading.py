@@ -107,7 +107,11 @@ def known_names(options: AuditOptions) -> set[str]:
 
 
 def _add_cached_counts(logged: Logged, row: Record, options: AuditOptions) -> None:
-    """Fills in a table's counts of cached tokens, from wherever its prompt's count leads."""
+    """Fills in a request's counts of cached tokens from its row in a table.
+
+    The cache's reads and writes are kept, to be added to the prompt's length, only if the prompt's
+    column leaves them out. Otherwise the reads serve as the cached count, if there is no other.
+    """
     count = next((name for name in names_of("prompt_tokens", options) if row.has(name)), "")
     found = {field: row.get(*names_of(field, options)) for field in cached.BESIDE_THE_COUNT}
     logged.cached_tokens = found["cached_tokens"]
@@ -176,7 +180,11 @@ def _rows_in(
 
 
 def _add_what_the_node_says(source: Source, logged: Logged) -> None:
-    """Fills in what the rest of a node's log says of a request, and notes that it has ended."""
+    """Fills in what the rest of an SGLang node's log says of a request, and notes its end.
+
+    `rejected_tokens` is 0 if it was not rejected, or None if the log states no pool and so may not
+    show rejections. The room is the id that prefill and decode share for one request.
+    """
     node = source.node
     request_id = str(logged.request_id)
     node.unfinished.discard(request_id)

@@ -73,7 +73,10 @@ def _on_own_trials(by_caller: dict[str, int]) -> str:
 
 
 def headline_of(summary: Summary) -> str:
-    """Returns, in a clause or two, who received other people's data and whose data that was."""
+    """Returns, in a clause or two, who received other people's data and whose data that was.
+
+    The harm "loss" means only cut prompts or empty answers. With "wrong", a leak is not certain.
+    """
     if not summary.affected:
         if summary.verdict == "none":
             return "nobody received others' data"

@@ -58,7 +58,10 @@ GROUP BY ALL
 
 
 def make(database: Database, fault: Fault, names: Names, options: AuditOptions) -> None:
-    """Makes NAME_out for each name in `FILES`, once the lists and the quotes are there."""
+    """Makes the tables and views that users get: NAME_out for each name in `FILES`.
+
+    `affected`, `exposed` and `quotes` must exist. A request that was quoted is added to `exposed`.
+    """
     database.execute(
         "CREATE TABLE unjudged_out AS SELECT request_id, customer AS user, time, prompt_tokens, "
         f"replica FROM served WHERE {_on_an_unjudged_replica(fault, names, options)} "
@@ -72,7 +75,8 @@ def make(database: Database, fault: Fault, names: Names, options: AuditOptions) 
 def _on_an_unjudged_replica(fault: Fault, names: Names, options: AuditOptions) -> str:
     """Returns the SQL test for a request of a faulty length on a replica that was not judged.
 
-    The run says nothing of such a replica, so its requests are neither blamed nor cleared.
+    The scan of --run found such a replica neither faulty nor sound, so its requests are neither
+    blamed nor cleared. It is FALSE unless both faulty replicas and faulty lengths are known.
     """
     if not names.faulty_replicas or not fault.window:
         return "FALSE"

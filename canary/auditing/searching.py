@@ -25,7 +25,11 @@ FROM own GROUP BY customer HAVING total >= {fewest} ORDER BY total DESC, custome
 
 
 def callers(database: Database, fault: Fault) -> dict[str, str]:
-    """Returns each caller that stands out, with the reason. That is no proof of intent."""
+    """Returns each customer whose affected requests look like a search for the fault, and why.
+
+    Most were just over the shortest faulty length, or of one length, or many came in one hour. That
+    is no proof of intent.
+    """
     just_over = _JUST_OVER * fault.window.first if fault.window else 0
     rows = database.execute(_CALLERS.format(just_over=just_over, fewest=_FEWEST)).fetchall()
     found = [
@@ -37,7 +41,11 @@ def callers(database: Database, fault: Fault) -> dict[str, str]:
 
 
 def _signs(total: int, just_over: int, of_one_length: int, in_an_hour: int) -> Iterator[str]:
-    """Yields a clause for each way in which one caller's counts stand out."""
+    """Yields a clause for each sign that one customer was searching for the fault.
+
+    Of its `total` affected requests, the counts are those just over the shortest faulty length, the
+    most of any one length, and the most in any one hour.
+    """
     if just_over >= max(_FEWEST, total / 2):
         yield f"{just_over:,} were within 5% of the shortest faulty length"
     if of_one_length >= max(_FEWEST, total / 2):

@@ -91,7 +91,7 @@ class _Decision(NamedTuple):
 
 
 def _traffic(database: Database) -> _Traffic:
-    """Returns the totals of the table `minutes`."""
+    """Returns the totals of the requests, which the table `minutes` counts minute by minute."""
     names = ("requests", "uncounted", "computed", "placeholders", "left_out")
     figures = [f"coalesce(sum({name}), 0)" for name in names]
     figures += [f"{end}(minute) FILTER (requests > 0)" for end in ("min", "max")]
@@ -101,7 +101,11 @@ def _traffic(database: Database) -> _Traffic:
 def summary_of(
     database: Database, sources: Sequence[Source], fault: Fault, options: AuditOptions
 ) -> Summary:
-    """Returns the audit's result, from the finished lists and what came of reading each file."""
+    """Returns the audit's result, from the tables of affected and exposed requests.
+
+    `sources` say what came of reading each file. If none was affected, but the logs could have
+    hidden one, the verdict is `inconclusive`.
+    """
     traffic = _traffic(database)
     counts = "SELECT count(*), count(DISTINCT customer), min(time), max(time) FROM"
     affected, customers, first, last = one_row(database, f"{counts} affected WHERE NOT own")
@@ -150,14 +154,22 @@ def summary_of(
 
 
 def _grades(database: Database) -> dict[str, int]:
-    """Returns how many affected responses have each grade, without the run's own trials."""
+    """Returns how many affected responses have each grade of certainty, "proven" to "possible".
+
+    The requests that the scan of --run sent itself are not counted.
+    """
     query = "SELECT grade, count(*) FROM affected WHERE NOT own GROUP BY 1"
     by_rank = dict(database.execute(query).fetchall())
     return {name: by_rank.get(rank, 0) for rank, name in GRADES.items()}
 
 
 def _harm(database: Database, grades: dict[str, int], fault: Fault) -> Harm:
-    """Returns the harm that the run found, or a worse one if the logs show that."""
+    """Returns the harm that the run found, or a worse one if the logs show that.
+
+    A response that quotes another customer, or whose prompt was logged as not computed, makes it
+    "leak". One that began too soon for its length turns "loss" (cut prompts or empty answers) into
+    "wrong" (answers that may hold others' data).
+    """
     if grades["proven"] or grades["certain"]:
         return "leak"
     [reads] = one_row(database, "SELECT count(*) FROM reads")
@@ -167,7 +179,11 @@ def _harm(database: Database, grades: dict[str, int], fault: Fault) -> Harm:
 def _decide(
     grades: dict[str, int], traffic: _Traffic, sources: Sequence[Source], fault: Fault
 ) -> _Decision:
-    """Returns the verdict that the lists give. A doubt may yet overturn a `none`."""
+    """Returns the verdict from `grades`, the counts of affected responses by their certainty.
+
+    If too much of the logs is lost, anything short of proof is `inconclusive`. The caller may still
+    overturn a `none`.
+    """
     loss = _loss(traffic, sources)
     mend = f"Mend or export those logs again. {_WHAT_TO_LOG}"
     if not any(grades.values()):
@@ -217,7 +233,11 @@ def _decide_with_none_affected(traffic: _Traffic, fault: Fault) -> _Decision:
 def _doubt_of_none(
     database: Database, traffic: _Traffic, sources: Sequence[Source], options: AuditOptions
 ) -> str | None:
-    """Returns a clause on any row that could hide a victim, or None if there is no such row."""
+    """Returns a clause on why a finding of no affected response may be wrong, or None.
+
+    A file or a row could not be read, a prompt's length is missing or is 1, or a response shares a
+    long passage with another customer's recent prompt.
+    """
     if unread := _unread_files(sources):
         return unread
     if traffic.uncounted:
@@ -243,7 +263,11 @@ def _unread_files(sources: Sequence[Source]) -> str | None:
 
 
 def _loss(traffic: _Traffic, sources: Sequence[Source]) -> str | None:
-    """Returns a clause on why too much is lacking for the lists to be whole, or None."""
+    """Returns a clause on why too much of the logs is lost to list all the affected, or None.
+
+    An archive breaks off, an export lacks pages, or over 1% of a file is unreadable, or over 1% of
+    the answered requests have no count of prompt tokens.
+    """
     for source in sources:
         lost = source.unreadable.total()
         records = lost + source.requests

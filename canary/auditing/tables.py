@@ -24,7 +24,7 @@ def selection(columns: dict[str, str], time: str, answered: str, *, adds_cached:
     """Returns the SELECT of the audit's columns, from the table's `columns` for each field.
 
     `time` and `answered` are SQL. `adds_cached` is for a prompt's count that leaves out the cached
-    tokens.
+    tokens. A request that was hung up on after its first token counts as answered.
     """
     given = {field: identifier(name) for field, name in columns.items()}
     given["customer"] = given.get("user", "NULL")
@@ -49,7 +49,11 @@ def selection(columns: dict[str, str], time: str, answered: str, *, adds_cached:
 
 
 def _add_cached_counts(given: dict[str, str], adds_cached: bool) -> None:
-    """Sets the prompt's whole length and its cached part, as the Python reader does."""
+    """Sets the SQL in `given` for the prompt's whole length, and for its cached part.
+
+    `given` has the SQL for each field. `adds_cached` says that the logged count leaves out the
+    cache's reads and writes, which are then added. The Python reader does the same.
+    """
     count = given["prompt_tokens"]
     read = given.get("cache_read_tokens")
     parts = [given[name] for name in ("cached_tokens", "cache_read_tokens") if name in given]
@@ -67,7 +71,10 @@ def _add_cached_counts(given: dict[str, str], adds_cached: bool) -> None:
 
 
 def _may_have_begun(given: dict[str, str]) -> str:
-    """Returns the SQL for `values.may_have_begun`."""
+    """Returns the SQL test that a failed request may have been given some of an answer.
+
+    It mirrors `values.may_have_begun`. `given` has the SQL for each field that the table has.
+    """
     word = f"LOWER(CAST({given.get('status', 'NULL')} AS TEXT))"
     generated, waited = (
         f"CAST({given.get(name, 'NULL')} AS DOUBLE)"

@@ -60,7 +60,11 @@ def is_absent(value: object) -> bool:
 
 
 def count(value: object) -> int | None:
-    """Returns a count of tokens, or None if there is none. Raises Unreadable or Ambiguous."""
+    """Returns a count of tokens, or None if there is none. Raises Unreadable or Ambiguous.
+
+    It takes 681,280 and 681 280. It is 681.280 that is ambiguous, since the point may be a decimal
+    one.
+    """
     if type(value) is int and 0 <= value < _TOO_MANY_TOKENS:
         return value
     if is_absent(value):
@@ -115,8 +119,9 @@ def meaning_of(status: str) -> bool | None:
 def may_have_begun(status: object, waited: float | None, generated: int | None) -> bool:
     """Returns whether a request that did not succeed may have been given some of an answer.
 
-    Usage comes at a stream's end, so no output is logged for one that broke. The wait for a 4xx is
-    not that for a first token.
+    It may if it logged output, was filtered with no count of output, was hung up on, or `waited`
+    for a first token. Output alone cannot tell, since a stream that broke logs none. The wait for a
+    4xx is not that for a first token.
     """
     word = str(status).strip().lower()
     has_output = word in FILTERED if generated is None else generated > 0

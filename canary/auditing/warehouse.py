@@ -33,7 +33,7 @@ _LAST_LINES = {
 def sql(logs: Sequence[Path], dialect: str, options: AuditOptions) -> str:
     """Returns the audit's query in a warehouse's dialect.
 
-    The log is the table's name, or a sample of it in a file that is named after it.
+    `logs` must hold one path: the table's name, or a file of sample rows that is named after it.
     """
     dialect = dialect.lower().replace("postgresql", "postgres")
     if dialect not in DIALECTS:
@@ -48,7 +48,11 @@ def sql(logs: Sequence[Path], dialect: str, options: AuditOptions) -> str:
 
 
 def _query(table: str, columns: dict[str, str], options: AuditOptions) -> exp.Query:
-    """Returns the query of both lists, with a first step that reads the warehouse's table."""
+    """Returns the query for the affected and the exposed requests in a warehouse's table.
+
+    `columns` names the table's column for each field. Raises UsageError if neither faulty lengths
+    nor times to the first token are known, since it could then find nothing.
+    """
     if options.model and "model" not in columns:
         raise UsageError("--model needs a column; name it with --column model=NAME")
     fault = fault_of(options)
@@ -80,7 +84,11 @@ def _cast_times_with_a_zone(query: exp.Query) -> None:
 
 
 def _table_and_columns(log: Path, options: AuditOptions) -> tuple[str, dict[str, str]]:
-    """Returns the table's name, and its column for each field: a sample's, or the usual ones."""
+    """Returns the table's name, and its column for each field.
+
+    If `log` is a file of sample rows, its first record gives the columns. Otherwise it is the
+    table's name, and the columns are the usual ones with those of --column.
+    """
     if not log.exists() and not _FILE_ENDING.search(log.name):
         return str(log), {name: name for name in _USUAL_COLUMNS} | options.column
     source = Source(log)

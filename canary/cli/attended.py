@@ -52,7 +52,10 @@ def with_progress(plan: Plan, out: Path | None) -> Judged:
 
 
 def ask_for_consent(most: str, plan_as_text: str) -> None:
-    """Raises UsageError unless a person agrees to that cost."""
+    """Shows the plan, and raises UsageError unless a person agrees to `most`, its worst cost.
+
+    Without a terminal, nobody is asked and it always raises.
+    """
     cost = f"this run may use up to {most}"
     if not sys.stdin.isatty():
         raise UsageError(f"{cost}; pass --yes to accept that, or set --budget")

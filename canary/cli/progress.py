@@ -69,7 +69,10 @@ def _say(bars: "Progress | None", line: str) -> None:
 
 
 def _lines(heading: str, say: Callable[[str], None], *, has_a_bar: bool) -> OnEvent:
-    """Returns a function that tells of a run's steps and waits. With a bar, only of its waits."""
+    """Returns a function that takes a run's events, and has `say` print lines on its progress.
+
+    `heading` comes once calibration is over. If a progress bar is shown too, only waits follow it.
+    """
     begun, sent, said_at = 0, 0, time.monotonic()
 
     def on_event(event: Event) -> None:
@@ -97,7 +100,7 @@ def time_left(plan: Plan, steps_done: float, elapsed: float) -> str:
     """Returns the time that the rest of the plan takes, at the pace so far.
 
     Requests take most of the time on a small engine, and tokens on a large one. So each counts for
-    half, unless a rate limit sets the pace.
+    half, unless a rate limit sets the pace. It is empty while too little is known.
     """
     if not plan.usual_cost:
         return ""
@@ -136,7 +139,10 @@ def _bars() -> "Progress":
 
 @contextmanager
 def _bar(bars: "Progress", plan: Plan, prefix: str = "") -> Iterator[OnEvent]:
-    """Shows one run's bar, and gives the function that moves it."""
+    """Shows one run's progress bar, and gives the function that moves it with each event.
+
+    Within a step, it moves by the tokens sent, as a share of that step's usual cost.
+    """
     usual = plan.usual.steps
     task = bars.add_task(f"{prefix}starting", total=len(usual), sent="", covered="", left="")
     step = in_step = sent = 0

@@ -68,7 +68,10 @@ def report(
 
 
 def _format_named(given: str | None, out: Path | None) -> str | None:
-    """Returns the format that --format or the suffix of --out names, or None for plain text."""
+    """Returns the format that --format or the suffix of --out names, or None for plain text.
+
+    --format may give a suffix too, such as "md".
+    """
     if given:
         return _FORMAT_OF_SUFFIX.get(f".{given}", given)
     if out and out.suffix.lower() not in _FORMAT_OF_SUFFIX:
@@ -102,7 +105,10 @@ def _deliver(text: str, headline: str, out: Path | None) -> None:
 
 
 def _of_runs(paths: list[Path], name: str | None, out: Path | None, *, verbose: bool) -> int:
-    """Reports on saved runs, and returns the exit code."""
+    """Reports on saved runs, and returns the exit code.
+
+    `name` is the report's format, or None for plain text.
+    """
     from canary.api.scans import judge_saved
     from canary.model.store import runs_in
     from canary.report import FORMATS, terminal
@@ -127,7 +133,10 @@ def _of_runs(paths: list[Path], name: str | None, out: Path | None, *, verbose: 
 def _of_a_period(
     path: Path, since: str | None, until: str | None, name: str | None, out: Path | None
 ) -> int:
-    """Reports on a watch over a period, and returns the exit code."""
+    """Reports on a watch over a period, and returns the exit code.
+
+    `path` is its state folder or its config. `name` is the report's format, or None for plain text.
+    """
     from canary.watch.config import load_config
     from canary.watch.period import period_of
     from canary.watch.period_report import FORMATS, screen

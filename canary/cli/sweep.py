@@ -75,6 +75,7 @@ def _as_text(sweep: Sweep) -> str:
 
 
 def _row(member: Member) -> tuple[str, ...]:
+    """Returns a model's cells for the --dry-run table, with "-" where the usual cost is unknown."""
     plan = member.plan
     if not plan.usual_cost:
         return member.label, plan.probe.name, "-", "-", plan.priced(plan.worst_case)

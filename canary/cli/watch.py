@@ -69,6 +69,7 @@ def _refuse_clashes(modes: set[str], *, as_json: bool) -> None:
 
 
 def _show_the_status(config: "Config", *, as_json: bool) -> None:
+    """Prints the table of models and then a screen for each with a finding, or else JSON."""
     from canary.watch import status
 
     if as_json:
@@ -111,7 +112,10 @@ def _test_the_webhooks(config: "Config") -> int:
 
 
 def _check(config: "Config") -> None:
-    """Prints that the config is valid, and each model's plan."""
+    """Prints that the config is valid, and each model's plan.
+
+    To count replicas it must send prompts. It does so only if it gets the state folder's lock.
+    """
     import asyncio
 
     from canary.watch.forecast import forecast
@@ -128,7 +132,10 @@ def _check(config: "Config") -> None:
 
 
 def _run(config: "Config", once: bool) -> None:
-    """Runs the watch: for one pass, or until it is stopped."""
+    """Runs the watch: for one pass, or until it is stopped.
+
+    A budget that is too small for one pass is an error only if every target's is. Else it warns.
+    """
     import asyncio
 
     from canary.watch.forecast import too_small
@@ -151,7 +158,10 @@ def _run(config: "Config", once: bool) -> None:
 
 
 def _summarise(schedule: "Schedule", finished: bool) -> int:
-    """Prints a line for each model after --once, and returns the exit code of the worst."""
+    """Prints a line for each model after --once, and returns the exit code of the worst.
+
+    If it was interrupted, and so is not `finished`, the result is at best inconclusive.
+    """
     from canary.common.text import printable
     from canary.judge.verdict import EXIT_CODES, VerdictName, worst
     from canary.watch.alerts import action

@@ -66,7 +66,10 @@ class _Group:
 
     @property
     def worst_case(self) -> float:
-        """The most tokens that these models together may use."""
+        """The most tokens that these models together may use.
+
+        A cap on dollars counts as the most tokens that any one of them could be allowed.
+        """
         most = min(self.tokens, sum(each.plan.worst_case for each in self.members))
         if self.dollars == math.inf:
             return most
@@ -204,7 +207,11 @@ def _naming(source: Source, error: UsageError) -> UsageError:
 
 
 async def _members_of(source: Source, slots: asyncio.Semaphore) -> list[Member]:
-    """Returns a member for each of a source's models, or one that says why they are unknown."""
+    """Returns a planned scan, called a member, for each of a source's models.
+
+    If a pattern's models cannot all be listed, one member sends nothing and says why. The models of
+    a config's pattern get folders named TARGET+MODEL. `slots` limits the planning done at once.
+    """
     options, endpoint = source.options, Endpoint(source.url, source.options)
     if options.wait:
         await wait_for_start(endpoint, options.wait)

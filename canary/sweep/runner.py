@@ -55,7 +55,11 @@ class _Runner:
         self.histories: dict[str, History] = {}  # by each member's folder
 
     async def scan(self, member: Member) -> None:
-        """Scans a model when its turn comes, and again if it turns out not to chat."""
+        """Scans a model when its turn comes, and again if it turns out not to chat.
+
+        The second scan uses the API for embeddings or rerank. At the end, its shares of the caps on
+        tokens and dollars are given up.
+        """
         url, options = member.source.url, member.plan.options
         key = self._keys.setdefault((url, options.key_env, options.rpm, options.tpm), _Key(options))
         tokens, dollars = self._tokens[member.folder], self._dollars[member.folder]
@@ -80,7 +84,11 @@ class _Runner:
 
 
 async def run_sweep(sweep: Sweep, folder: Path, follow: Follower) -> list[Judged]:
-    """Returns a judged run for each model. Cancelling it saves what each has gathered so far."""
+    """Returns a judged run for each model. Cancelling it saves what each has gathered so far.
+
+    A model whose scan never began gets a run that only says so. `follow` shows each scan's
+    progress.
+    """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} is not empty; a run is never overwritten, name another")
     allow_connections(_CONNECTIONS * min(len(sweep.members), _MODELS_AT_ONCE))

@@ -44,7 +44,10 @@ def sources_in(
 def _source(
     target: Target, flags: dict[str, Any], skip_models: Sequence[str], where: str
 ) -> Source:
-    """Returns a target with the flags laid over its keys. A cap among them replaces its own."""
+    """Returns a config's target as a source of models, with the flags laid over its keys.
+
+    Either --budget or --max-cost replaces both of its own. `where` begins an error's message.
+    """
     keys = target.model_dump(include=target.model_fields_set & Options.model_fields.keys())
     if flags.keys() & set(CAPS):
         keys = {name: value for name, value in keys.items() if name not in CAPS}

@@ -12,7 +12,11 @@ _MOST_REPLICAS_NAMED = 16  # bounds the length of a message
 
 
 def action(state: State) -> str:
-    """Returns what an operator should do now, or an empty string."""
+    """Returns what an operator should do now, or an empty string.
+
+    If a finding spoils answers, that is to contain it or, failing that, to stop the model.
+    Otherwise it is the finding's own next step, or the remedy for an inconclusive pass.
+    """
     finding = state.gravest
     if not finding:
         return state.remedy if state.alert == "inconclusive" else ""
@@ -38,7 +42,10 @@ def _ways_to_contain(state: State) -> Iterator[str]:
 
 
 def of_state(name: str, was: Alert, state: State, remark: str) -> Message:
-    """Returns the message about a target's state. Its text begins with what to do."""
+    """Returns the message about a target's state. Its text begins with what to do.
+
+    `was` is the state that was last announced, and `remark` is a further sentence, or is empty.
+    """
     first = action(state)
     if not first and state.alert == "clean":
         first = "All clear."
@@ -132,7 +139,8 @@ def fields(name: str, state: State) -> Message:
 def _audit_commands(state: State) -> str:
     """Returns the command that audits each finding, with semicolons between them.
 
-    A run knows only the replicas that were faulty then, so each finding has its own audit.
+    Only a leak, or a fault with known lengths, has one. A run knows only the replicas that were
+    faulty then, so each finding has its own audit.
     """
     audited = (each for each in state.findings if each.verdict == "leak" or each.window)
     return "; ".join(audit_command(each.run, each.window) for each in audited if each.run)

@@ -44,7 +44,11 @@ class DailyBudget:
         return self._tokens - self.spent_today
 
     def share_of(self, state: State) -> int:
-        """Returns a model's part: one round of its long prompts, and an equal part of the rest."""
+        """Returns the tokens of the daily budget that go to the model with this state.
+
+        It gets the cost of sending its long prompts once, and an equal part of the rest. If the
+        budget cannot pay that for every model, it is split in proportion to those costs.
+        """
         if len(self.sharers) <= 1:
             return self._tokens
         rounds = sum(_cost_of_a_round(sharer.state) for sharer in self.sharers)

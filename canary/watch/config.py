@@ -103,7 +103,8 @@ class Target(Options):
     def load_probe(self) -> Probe:
         """Returns the target's probe, adapted to run unattended.
 
-        It may search for a lost edge, and seeks proof only with `escalate`.
+        Its step for the edge, the longest prompt that is read, gets the default settings, so that
+        it may search for one that has moved. Steps seek proof of a leak only with `escalate`.
         """
         probe = chosen_probe(self.scan_options)
         steps = [Edge() if isinstance(step, Edge) else step for step in probe.steps]
@@ -150,7 +151,11 @@ class Config:
         return self.state / name / "state.json"
 
     def target_of(self, name: str) -> Target | None:
-        """Returns the target under which the model of this folder's name is watched."""
+        """Returns the config's target for a state folder's name, or None if it has none.
+
+        The name TARGET+MODEL is that of one model of a target with a pattern. Such a target's own
+        name gives None.
+        """
         configured_name, plus, _ = name.partition("+")
         is_of_a_pattern = bool(plus)
         for target in self.targets:
@@ -251,7 +256,8 @@ def _defaults(table: dict[str, Any], path: Path) -> dict[str, Any]:
 def _prepared(table: dict[str, Any], path: Path, where: str) -> dict[str, Any]:
     """Returns a target's table, or the defaults, with its keys respelt and its paths resolved.
 
-    Raises UsageError for a key that belongs at the top, or that holds a secret.
+    Raises UsageError for a key that belongs at the top, or that holds a secret. A tokenizer or a
+    probe is a path only if it has a suffix. `where` begins each error's message.
     """
     table = _underscored(table)
     if misplaced := table.keys() & _File.model_fields.keys():
@@ -315,7 +321,10 @@ def _address(listen: str, path: Path) -> tuple[str, int] | None:
 
 
 def _webhooks(file: _File, path: Path) -> list[Webhook]:
-    """Returns the file's webhooks. Each has the service that is given, or that its URL suggests."""
+    """Returns the file's webhooks. Each has the service that is given, or that its URL suggests.
+
+    PagerDuty's routing key comes from the environment, or else from the URL's path.
+    """
     urls = _webhook_urls(file, path)
     formats = file.webhook_format
     if len(formats) not in (0, 1, len(urls)):

@@ -84,7 +84,10 @@ class Courier:
         return not refused
 
     def _mark_as_done(self, done: list[Unsent]) -> None:
-        """Notes that this webhook is done with these, and drops any that all are done with."""
+        """Notes that this webhook needs these messages no more, and saves the state.
+
+        A message leaves the queue once every webhook is done with it.
+        """
         state = self._watcher.state
         for unsent in done:
             unsent.reached.append(self._webhook.digest)

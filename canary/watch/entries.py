@@ -47,7 +47,10 @@ def of_an_event(
 
 
 def of_a_pass(name: str, run: Path, verdict: dict[str, Any], interval: float) -> Entry:
-    """Returns the row of a pass. `verdict` is as the run's verdict.json has it."""
+    """Returns the ledger's row for a pass. `verdict` is as the run's verdict.json has it.
+
+    Of its "coverage", a row with `tokens` is a length of prompt, and any other is a short check.
+    """
     sound = [row for row in verdict["coverage"] if row["status"] in ("sound", "accepted")]
     is_clean = verdict["verdict"] == "clean"
     return Entry(
@@ -74,7 +77,11 @@ def of_no_run(name: str, state: State, interval: float) -> Entry:
 
 
 def held_in(folder: Path, interval: float | None = None) -> list[Entry]:
-    """Returns the rows that a target's folder can still give: from its runs, and from its state."""
+    """Returns the ledger rows that can be made again from a target's kept runs and its state.
+
+    They are its passes, its alerts and, if the ledger once had its rows, a "refill" that says those
+    were lost. `interval` is the seconds between passes, if the config still gives them.
+    """
     name = folder.name
     interval = interval or _USUAL_INTERVAL
     try:
@@ -109,7 +116,8 @@ def of_trouble(name: str, state: State) -> Entry | None:
 def _as_the_watch_took_them(passes: list[Entry], state: State) -> Iterator[Entry]:
     """Yields the passes, as `inconclusive` where a clean run did not make the target clean.
 
-    A run of short checks counts only within a day of long prompts that passed.
+    That is so from the start of a present `inconclusive` state, and for a run that came more than a
+    day after the last long prompts that passed, or before any.
     """
     is_inconclusive = state.alert == "inconclusive"
     doubted_from = state.first_bad.at if is_inconclusive and state.first_bad else math.inf
@@ -135,7 +143,11 @@ def _kept_passes(folder: Path, interval: float) -> Iterator[Entry]:
 
 
 def _alerts_behind(name: str, passes: list[Entry], state: State) -> Iterator[Entry]:
-    """Yields the opening of each incident that the passes show, and its end unless it stands."""
+    """Yields ledger rows for the start and the end of each incident that these passes imply.
+
+    A pass with a finding starts one, and the next clean pass ends it. An incident that `state`
+    still has open gets no end.
+    """
     stands_since = _start_of_the_open_incident(state)
     is_open = False
     for each in passes:

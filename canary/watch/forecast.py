@@ -26,7 +26,10 @@ _MOST_FOR_COUNTING = 100_000  # tokens; bounds what `--check` spends to count a 
 
 
 def too_small(config: Config, target: Target, found: Discovery | None = None) -> str | None:
-    """Returns why a target's budget cannot pay for one pass, or None if it can."""
+    """Returns why a target's budget cannot pay for one pass, or None if it can.
+
+    `found` is what the engine has said of its limits, if it was asked.
+    """
     needed = cheapest_pass(given_hints(target) + (found.hints if found else []))
     for key, cap in (("daily_budget", target.daily_budget), ("budget", target.token_cap)):
         if cap is not None and cap < needed:
@@ -38,7 +41,10 @@ def too_small(config: Config, target: Target, found: Discovery | None = None) ->
 
 
 async def forecast(config: Config, *, may_send: bool) -> list[str]:
-    """Returns the lines that `--check` prints. Raises UsageError for a budget that is too small."""
+    """Returns the lines that `--check` prints. Raises UsageError for a budget that is too small.
+
+    `may_send` allows a few short prompts, which count a target's replicas.
+    """
     states = StateStore(config)
     slots = asyncio.Semaphore(2 * PREFLIGHTS_AT_ONCE)
 
@@ -75,7 +81,10 @@ async def _of_target(
 def _with_the_plans(
     line: str, target: Target, watchers: list[Watcher], planners: list[Planner]
 ) -> list[str]:
-    """Returns a target's line, then each model's plan, and any warnings about the budget."""
+    """Returns `line`, which heads a target, then each model's plan and any budget warnings.
+
+    The day's expected cost and the warnings are added only if every model's limits are known.
+    """
     # Each model's share depends on the others' sizes, which are all known only now.
     plans = [watcher.daily_plan for watcher in watchers]
     lines = [f"  {_described(*each)}" for each in zip(planners, plans, strict=True)]
@@ -117,7 +126,12 @@ def _watchers(
 
 
 async def _planner(watcher: Watcher, may_send: bool) -> Planner:
-    """Returns the watcher's planner, after counting its replicas if that is needed and allowed."""
+    """Returns the watcher's planner, after counting its replicas if that is needed and allowed.
+
+    It is needed if a target of one model has a `replica_header`, but no number of replicas and none
+    on record. Counting sends prompts, which `may_send` allows. Raises UsageError for a damaged
+    state.
+    """
     state, target = watcher.state, watcher.target
     if watcher.is_damaged:
         raise UsageError(state.cause)
@@ -132,7 +146,8 @@ async def _planner(watcher: Watcher, may_send: bool) -> Planner:
 async def _count_replicas(watcher: Watcher, planner: Planner) -> None:
     """Sends a few short prompts, since only answers name the replicas, and notes their names.
 
-    Raises UsageError if even those show a fault.
+    The run is charged, and then deleted. If even those prompts show a fault, the run is kept, the
+    finding is opened, and it raises UsageError.
     """
     state = watcher.state
     calibration_only = replace(planner.plan.probe, steps=planner.plan.probe.steps[:1])
@@ -171,7 +186,10 @@ def _warnings(target: Target, plans: list[DailyPlan]) -> Iterator[str]:
 def _warning_of_fewer_short_checks(
     target: Target, plans: list[DailyPlan], a_round: int
 ) -> Iterator[str]:
-    """Yields a warning if they get less than the config asks. `a_round` is for all the models."""
+    """Yields a warning if the budget gives the short checks fewer tokens than the config asks.
+
+    `a_round` is the cost of one pass with long prompts, for all the target's models together.
+    """
     of_chat = [plan for plan in plans if plan.has_short_checks]
     if any(plan.short_checks < short_checks_asked(target) for plan in of_chat):
         enough = len(of_chat) * passes_asked(target) * target.short_checks + 2 * a_round

@@ -148,7 +148,11 @@ class Ledger:
         return latest
 
     def bearing_on(self, target: str, since: float, until: float) -> list[Entry]:
-        """Returns the passes of that time, the last one before it, and all events until its end."""
+        """Returns the rows that a report on a target needs, for the time from `since` to `until`.
+
+        They are the passes of that time, the last pass before it, and all other events until its
+        end.
+        """
         passes = "WHERE target = ? AND event = 'pass'"
         events = "INDEXED BY events WHERE target = ? AND event != 'pass' AND at < ?"
         return [

@@ -92,7 +92,8 @@ class Metrics(Collector):
         """Yields the gauges of the tokens spent today, and of the daily budget.
 
         Each model has its own part, so that the series add up to each target's total. What was
-        spent under a name that is no longer shown goes to the target's own name.
+        spent under a name that is no longer shown goes to the target's own name. That is the part
+        before the "+" of TARGET+MODEL, the name of one model of a pattern.
         """
         spent: Counter[str] = Counter()
         shares: Counter[str] = Counter()

@@ -51,7 +51,11 @@ def _of_the_alert(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_the_replicas(old: dict[str, Any]) -> dict[str, Any]:
-    """Returns the fields that say which replicas have passed long prompts, and when."""
+    """Returns the fields that say which replicas have passed long prompts, and when.
+
+    `old` is a state of format 1, which kept no such times. Its sound replicas, or the whole target
+    if it was clean and names none, get the time of its last verdict.
+    """
     passed = dict.fromkeys(old.get("replicas") or [UNNAMED])
     sound = _replicas_that_were(old, "sound")
     if old["alert"] != "clean" and not sound:

@@ -36,7 +36,11 @@ class ModelList:
         )
 
     def watchers_of(self, found: Discovery) -> dict[str, Watcher]:
-        """Returns one for each listed model that matches. Raises UsageError if none does."""
+        """Returns a watcher for each model in `found` that matches the pattern, making new ones.
+
+        Those models then share the budget. One that is listed for embeddings or rerank gets that
+        API, unless the config names one or it has a finding. Raises UsageError if no model matches.
+        """
         target = self.target
         listed = matching(Endpoint(target.url, target), found, target.skip_models)
         for model in listed:
@@ -61,7 +65,11 @@ class ModelList:
         return self.own.state.models.get(model, False)
 
     async def refresh(self) -> None:
-        """Asks for the list of models again. If that fails, the last list stands."""
+        """Asks the URL for its models again, and notes which have come and gone.
+
+        If that fails, the last list stands, and the pattern's own state turns inconclusive. It
+        turns so too if the list is known to be incomplete.
+        """
         own = self.own
         endpoint = Endpoint(self.target.url, self.target)
         try:

@@ -77,7 +77,11 @@ class OpenFinding(BaseModel):
         self.is_resumed = False
 
     def covers(self, other: Self) -> bool:
-        """Returns whether the other finding tells an operator nothing that this one does not."""
+        """Returns whether the other finding tells an operator nothing that this one does not.
+
+        That is so if this one is at least as grave, and includes the other's replicas, checks and
+        faulty lengths.
+        """
         is_as_grave = self.verdict in ("leak", other.verdict)
         is_as_harmful = self.spoils_answers or not other.spoils_answers
         return (

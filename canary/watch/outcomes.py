@@ -20,7 +20,10 @@ _CALIBRATION_STEP = 1  # the number of that step in every pass
 
 
 def take_in(state: State, run: Judged, agenda: Agenda) -> None:
-    """Updates the state with all that a finished pass has shown."""
+    """Updates the state with all that a finished pass has shown.
+
+    `agenda` says what each of its steps was for. A round is the sending of its long prompts.
+    """
     verdict = run.verdict.verdict
     had_a_round = not run.history.steps.keys().isdisjoint(agenda.long_prompts)
     _note_answering_models(state, run, had_a_round)
@@ -40,9 +43,10 @@ def take_in(state: State, run: Judged, agenda: Agenda) -> None:
 
 
 def take_finding(state: State, run: Judged) -> None:
-    """Opens a finding for what the run has found, unless an open one covers it.
+    """Opens a finding for what the run has found, unless an open one already says as much.
 
-    A run may be taken twice: as its finding shows, and when it has ended.
+    If it spoils answers, the long prompts that its replicas had passed no longer count. A run may
+    be taken twice: as its finding shows, and when it has ended.
     """
     found = OpenFinding.of(run)
     with suppress(UsageError):  # it names no request
@@ -58,9 +62,10 @@ def take_finding(state: State, run: Judged) -> None:
 
 
 def _merge_finding(state: State, found: OpenFinding) -> None:
-    """Restarts the retests of the findings that cover this one, or else opens it.
+    """Adds `found` to the open findings, in place of any that say nothing more than it does.
 
-    It then takes the place of those that it covers.
+    If one from another run already says as much, it is not added, and that one's retests start
+    over.
     """
     earlier = [each for each in state.findings if each.run != found.run]
     if covering := [each for each in earlier if each.covers(found)]:
@@ -73,7 +78,10 @@ def _merge_finding(state: State, found: OpenFinding) -> None:
 
 
 def _inherit_safe_length(found: OpenFinding, earlier: OpenFinding) -> None:
-    """Gives a finding with no safe length that of an earlier one whose fault begins as low."""
+    """Copies the longest safe prompt from `earlier`, if `found` has none of its own.
+
+    It does so only if both faults begin at the same length.
+    """
     if not found.safe_tokens:
         begins_as_low = earlier.window and found.window and earlier.window[0] == found.window[0]
         found.safe_tokens = earlier.safe_tokens if begins_as_low else None
@@ -89,7 +97,10 @@ def note_inconclusive(state: State, reason: Reason, mark: Mark) -> None:
 
 
 def _note_answering_models(state: State, run: Judged, had_a_round: bool) -> None:
-    """Notes which models answered. A new one voids the long prompts, unless it just had some."""
+    """Notes which models the answers named.
+
+    A change voids the tests so far, unless this very pass sent long prompts (`had_a_round`).
+    """
     if not (models := sorted(retest.answering_models(run.judge.run))):
         return
     facts = {"answering model": models}
@@ -109,7 +120,11 @@ def _note_short_checks(state: State, run: Judged, agenda: Agenda) -> None:
 
 
 def _note_costs(state: State, run: Judged, agenda: Agenda, had_a_round: bool) -> None:
-    """Notes the overhead of a request and, unless they are known, the fixed costs of a pass."""
+    """Notes the tokens added to each request's bill, and the fixed costs if still unknown.
+
+    The cost of calibration is taken from a pass that got beyond it. That of the controls is taken
+    from a clean pass that sent long prompts (`had_a_round`) and retested nothing.
+    """
     history = run.history
     costs = state.costs
     calibration, controls = _fixed_costs(history, agenda)
@@ -144,7 +159,11 @@ def _note_the_round(state: State, run: Judged) -> None:
 
 
 def _note_replicas(state: State, run: Judged, had_a_round: bool) -> None:
-    """Notes which replicas are in rotation, and when each last passed long prompts."""
+    """Notes which replicas are in rotation, and when each last passed long prompts.
+
+    `had_a_round` says that this pass sent long prompts. A clean run whose answers name no replica
+    counts as one sound replica, `UNNAMED`.
+    """
     verdict = run.verdict
     statuses: dict[str, str] = {row.name: row.status for row in verdict.replicas}
     if not statuses and verdict.verdict == "clean":
@@ -163,7 +182,8 @@ def _note_arrivals_and_departures(
 ) -> None:
     """Makes a pass due for a new replica that had no long prompts, and forgets any that left.
 
-    Some replicas get only long prompts, so only a round shows that one has left.
+    `statuses` has the replicas that this pass met. Some get only long prompts, so one counts as
+    gone only after a pass that sent those (`had_a_round`) and found some replica sound.
     """
     known = state.passed_long_prompts
     if statuses.keys() - known.keys() - {UNNAMED}:
@@ -175,7 +195,10 @@ def _note_arrivals_and_departures(
 
 
 def _doubt_replicas_with_anomalies(state: State, run: Judged, had_a_round: bool) -> None:
-    """Voids the long prompts that a replica has passed, if it gave a suspect answer."""
+    """Forgets that a replica passed long prompts, if it gave a faulty or unexplained answer.
+
+    Unless this pass sent long prompts (`had_a_round`), they are then due again.
+    """
     in_doubt = {run.judge.run.fleet.apart(seen) for seen in run.judge.suspects}
     for replica in filter(None, in_doubt):
         if state.passed_long_prompts.get(replica.name):
@@ -185,7 +208,11 @@ def _doubt_replicas_with_anomalies(state: State, run: Judged, had_a_round: bool)
 
 
 def _weigh_the_retest(state: State, finding: OpenFinding, run: Judged) -> None:
-    """Notes on a finding what its retest has shown."""
+    """Notes on a finding what its retest has shown.
+
+    Its faulty replicas did not answer, or the fault showed again, or the run was not clean for
+    another reason. Only if none of these holds do its trials count towards closing the finding.
+    """
     verdict = run.verdict
     finding.retests += 1
     if drained := retest.drained_replicas(run.judge.run):
@@ -221,7 +248,12 @@ def _count_a_clean_retest(state: State, finding: OpenFinding, run: Judged) -> No
 
 
 def _conclude(state: State, run: Judged, agenda: Agenda, had_a_round: bool) -> None:
-    """Sets the outcome, `clean` or `inconclusive`, of all that is not under a finding."""
+    """Sets the target's outcome apart from its open findings: `clean` or `inconclusive`.
+
+    It is `inconclusive` if the run was, unless an open finding explains that, or the budget only
+    cut short long prompts that every replica has passed within a day. With no finding open, it is
+    `inconclusive` too while some replica has not passed them within a day.
+    """
     verdict = run.verdict
     mark = _mark(state, run)
     faulty = state.replicas_that_are("faulty")
@@ -280,7 +312,10 @@ def reason_of(state: State, run: Judged, agenda: Agenda) -> str:
 
 
 def _without_long_prompts(state: State, names: list[str]) -> Reason:
-    """Returns why a target is inconclusive when these replicas lack long prompts."""
+    """Returns why a target is inconclusive when these replicas lack long prompts.
+
+    They have passed none yet, or none for a day. `UNNAMED` stands for the whole target.
+    """
     verb = "have" if len(names) > 1 else "has"
     who = "It has" if names == [UNNAMED] else f"{listed(names)} {verb}"
     since = "for a day" if all(map(state.passed_long_prompts.get, names)) else "yet"

@@ -43,7 +43,10 @@ class Pass:
 
 
 def expected_round(target: Target, state: State, plan: Plan) -> int:
-    """Returns the usual cost of the target's own probe, which `plan` holds, on all its replicas."""
+    """Returns the usual tokens for sending the target's long prompts to all its replicas.
+
+    `plan` holds the target's own probe. Its first step, the calibration, is not counted.
+    """
     replicas = known_replicas(target, state)
     usual = plan.usual
     if replicas > 1:
@@ -56,7 +59,8 @@ def expected_round(target: Target, state: State, plan: Plan) -> int:
 def to_retest(state: State) -> OpenFinding | None:
     """Returns the finding that has had the fewest retests, or None for a routine pass.
 
-    Once a day, a retest gives way to long prompts for the replicas that it never reaches.
+    It is None too if a replica that is not faulty has passed no long prompts for nearly a day, and
+    none were sent in that time. A retest may never reach such a replica.
     """
     waiting = set(state.lacking_long_prompts(_NEARLY_A_DAY)) & set(state.replicas)
     waiting -= set(state.replicas_that_are("faulty"))
@@ -83,7 +87,8 @@ class Planner:
     def retest(self, finding: OpenFinding, rerun: Rerun) -> Pass:
         """Returns a pass that retests the finding. Raises UsageError if this target cannot.
 
-        It ends where the fault shows again, so all that can do without the fault comes first.
+        `rerun` has the steps that repeat what failed. The pass ends where the fault shows again, so
+        the checks that cannot meet the fault come first.
         """
         if finding.url and root_of(finding.url) != root_of(self.plan.endpoint.shown):
             raise UsageError(f"it was found at {finding.url}; watch that URL, or dismiss it")
@@ -105,7 +110,11 @@ class Planner:
         return replace(planned, plan=plan, agenda=agenda)
 
     def _turns_beside(self, finding: OpenFinding, rerun: Rerun) -> list[rotation.Turn]:
-        """Returns the short checks that go with a retest: none if they could meet its fault."""
+        """Returns the short checks for the same pass as a retest, less those that had failed.
+
+        There are none if the fault spoils answers and is not only one of length, since any could
+        meet it.
+        """
         if rerun.of_traffic and finding.spoils_answers:
             return []
         return [
@@ -134,9 +143,11 @@ class Planner:
 
     @property
     def _sends_long_prompts(self) -> bool:
-        """Whether this pass has a round of long prompts.
+        """Whether this pass sends long prompts.
 
-        A planned round gives way only where something has taken the budget that it needs.
+        If they are overdue, or belong in every pass, today's tokens need only cover the least of
+        them. Otherwise the daily plan must have them due, and they must leave enough for the later
+        passes.
         """
         day = self.day
         is_every_pass = not day.has_short_checks or day.long_prompts <= CHEAPEST_CHECK
@@ -174,7 +185,11 @@ class Planner:
         return rotation.fitting(line, self._short_allowance)
 
     def _retest_steps(self, finding: OpenFinding, rerun: Rerun) -> list[Step]:
-        """Returns the rerun's steps, with the trials that the finding still lacks."""
+        """Returns the steps that repeat what failed, with the trials still needed to clear it.
+
+        If proof of a leak is sought at some lengths, a first step fills the KV cache with canaries.
+        Where answers name no replicas, the trials are multiplied by the config's number of them.
+        """
         replicas = len(rerun.retest.fleet)
         unnamed_replicas = self.target.replicas if replicas < 2 else 1
         lacking = finding.trials_lacking * unnamed_replicas
@@ -193,7 +208,10 @@ class Planner:
         return steps
 
     def _affordable_trials(self, wanted: int, rerun: Rerun) -> int:
-        """Returns the trials for each replica and length, cut by eighths until they fit."""
+        """Returns the trials for each replica and length: `wanted`, or fewer to fit the budget.
+
+        They are cut by an eighth at a time, but not below one.
+        """
         affordable = _FOR_THE_RETEST * (self._budget - self.day.calibration) / sum(rerun.lengths)
         trials = wanted
         while trials > 1 and trials_for_each(len(rerun.retest.fleet), trials) > affordable:
@@ -204,7 +222,9 @@ class Planner:
     def _budget(self) -> int:
         """The most tokens that this pass may spend.
 
-        It may take a round, or half of what is left, even from the later passes.
+        That is what today's later passes can spare. It may take more from them: up to a calibration
+        and twice the cost of its long prompts, or half of what is left. The target's own cap still
+        holds.
         """
         a_round = self.day.calibration + 2 * self.day.long_prompts
         budget = min(self.left, max(self._spare, a_round, self.left // 2))
@@ -218,10 +238,11 @@ class Planner:
         retest: list[Step] | None = None,
         is_of_lengths: bool = False,
     ) -> Pass:
-        """Returns the pass that has these steps. Raises UsageError if it could send nothing.
+        """Returns a pass of these long prompts, short checks (`turns`) and steps of a retest.
 
-        Long prompts come first, so that the short checks know the edge. In a retest of lengths
-        they come last, since they may meet the fault.
+        Raises UsageError if it could send nothing. Long prompts come first, so that the short
+        checks know the longest prompt that is read. With `is_of_lengths`, the retested fault is one
+        of prompt length, so they come last, since they may meet it.
         """
         if not long and (self.left < self.day.cheapest_pass or not (turns or retest)):
             raise UsageError(f"only {max(0, self.left):,} tokens of the daily budget are left")
@@ -258,10 +279,11 @@ class Planner:
         return costed(replace(self.plan, probe=probe)), numbers
 
     def _routine_budget(self, plan: Plan, *, has_long: bool) -> int:
-        """Returns the budget of a pass that retests nothing.
+        """Returns the budget of a pass that retests nothing. `has_long` says it has long prompts.
 
-        An anomaly that cannot be decided must not take the rest of the day's budget. Nor may a
-        further round, where some replica is long in getting its turn.
+        Only overdue long prompts get all that a pass may spend. Otherwise an odd answer that cannot
+        be decided, or a replica that the balancer is slow to reach, could take the rest of the
+        day's budget.
         """
         if self._is_overdue:
             return self._budget
@@ -272,7 +294,12 @@ class Planner:
 
     @property
     def _edge(self) -> int:
-        """A length that is known to be read, or that any engine should read."""
+        """The longest prompt for a short check, in a pass that does not find that out itself.
+
+        It is a little under the stated limits and the longest prompt known to be read, or to be
+        safe from an open fault. If that is not known, a length that any engine should read takes
+        its place.
+        """
         state = self.state
         known = state.safe_tokens if state.window else state.edge
         limits = [known or _SHORT_PROMPT, *(hint.tokens for hint in self.plan.hints)]

@@ -99,7 +99,12 @@ def _timelines(folder: Path, ledger: Ledger | None, span: Span) -> list[Timeline
 
 
 def _rows_outside(state_file: Path, latest: Entry | None, span: Span) -> list[Entry]:
-    """Returns the rows that a target's folder holds. `latest` is its newest in the ledger."""
+    """Returns the rows that a target's folder can give, and that the ledger lacks.
+
+    They are those that wait in its state, and one for a present `inconclusive` that is newer than
+    any row. `latest` is its newest row in the ledger. With none, rows are made from its kept runs
+    too.
+    """
     state = load_state(state_file)
     rows = list(state.unrecorded)
     if not latest:
@@ -113,7 +118,10 @@ def _rows_outside(state_file: Path, latest: Entry | None, span: Span) -> list[En
 
 
 def _to_be_kept(folder: Path, timeline: Timeline) -> Iterator[Entry]:
-    """Yields the passes whose runs are there, and those with a finding, which are never pruned."""
+    """Yields the passes whose runs are to be checked against the ledger's hash of them.
+
+    Those are the runs still on disk, and those with a finding, which the watch never deletes.
+    """
     kept = {path.name for path in (folder / timeline.name).glob("runs/*")}
     for entry in timeline.passes:
         if entry.sha256 and (entry.run in kept or entry.verdict in ALARMS):
@@ -121,7 +129,10 @@ def _to_be_kept(folder: Path, timeline: Timeline) -> Iterator[Entry]:
 
 
 def _altered(folder: Path, entry: Entry) -> AlteredRun | None:
-    """Returns what is wrong with a pass's run, or None if it matches its row."""
+    """Returns how a pass's run differs from the hash in its ledger row, or None if it matches.
+
+    A run that is gone counts only if it had a finding, since the watch deletes the others.
+    """
     assert entry.run
     run = folder / entry.target / "runs" / entry.run
     if entries.digest_of(run) == entry.sha256:

@@ -30,7 +30,11 @@ _RESERVE = 1 / 4  # share of a budget that cannot last the day, which is spread 
 
 
 def cheapest_pass(hints: Iterable[Hint], surcharge: int = 0) -> int:
-    """Returns the tokens for the least of long prompts: one on each side of the edge."""
+    """Returns the tokens for the cheapest pass that has long prompts.
+
+    It calibrates, and sends one prompt on each side of the smallest of the stated limits, `hints`.
+    `surcharge` is the tokens that a gateway adds to the bill of each request.
+    """
     edge = min((hint.tokens for hint in hints), default=_SMALLEST_EDGE)
     overhead = _REQUESTS * max(0, surcharge - _USUAL_TEMPLATE)
     return round(_AROUND_THE_EDGE * edge) + CALIBRATION + _FOR_THE_REST + overhead
@@ -56,7 +60,8 @@ class DailyPlan:
     def of(cls, target: Target, state: State, budget: int) -> Self:
         """Returns the plan that fits a daily budget.
 
-        It pays for one round of long prompts a day, then the short checks, then further rounds.
+        It pays first for one round a day, which is long prompts to every replica. Then come the
+        short checks, and then further rounds.
         """
         replicas = known_replicas(target, state)
         finding_them = _TO_FIND_A_REPLICA * replicas if replicas > 1 else 0
@@ -110,7 +115,7 @@ class DailyPlan:
         return not state.last_round or state.passes - state.last_round[0] >= self.long_every
 
     def kept_for_later_passes(self, state: State) -> int:
-        """Returns the tokens without which today's later passes would test nothing.
+        """Returns the tokens to hold back, so that each of today's later passes can test something.
 
         Passes may be made by hand, so the clock alone cannot tell how many are still to come.
         """
@@ -121,7 +126,9 @@ class DailyPlan:
     def wait(self, target: Target, left: int) -> float:
         """Returns the seconds between passes: the interval, if the budget can keep that up.
 
-        If it cannot, its last quarter is spread over the rest of the day.
+        `left` is the tokens left today. Once they are under a quarter of the budget, the passes
+        that they can pay for are spread over the rest of the day. If they pay for none, it is the
+        interval.
         """
         affordable = left // max(1, self.cheapest_pass)
         if not affordable or left > _RESERVE * target.daily_budget:

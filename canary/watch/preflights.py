@@ -27,7 +27,11 @@ class Preflights:
         self.status: Status = "unknown"
 
     async def take(self, state: State) -> bool:
-        """Makes a preflight. Returns whether that was a survey, which may have changed `state`."""
+        """Reads the limits that the engine publishes. Returns whether `state` may have changed.
+
+        Only a survey changes it, which asks repeatedly so as to meet every replica. There is one in
+        each interval. In between it asks once, and surveys only if that shows something new.
+        """
         target = self._target
         seen = len(state.replicas)
         options = (

@@ -48,7 +48,11 @@ class Recorder:
             self._ledger.add(rows)
 
     def _catching_up(self) -> list[Entry]:
-        """Returns the rows of the targets that the ledger lacks, and of those that have left."""
+        """Returns the rows that bring the ledger up to date with the state folder and the config.
+
+        A target that the ledger lacks gets the rows that can be made from its folder. One that has
+        left the config gets a "removal".
+        """
         latest = {entry.target: entry for entry in self._ledger.latest_of_each_target()}
         rows: list[Entry] = []
         configured = {target.name for target in self._config.targets}

@@ -32,7 +32,10 @@ class Turn:
 
 @cache
 def _cycle(accounts: int) -> list[Turn]:
-    """Returns all the turns, in the order in which they come round."""
+    """Returns the experiments of the default probe's short checks, in the order of their turns.
+
+    `accounts` is the number of API keys, since some checks need two.
+    """
     options = Options(key_env=tuple(map(str, range(accounts))))
     engine_size = EngineSize(options, [], _ANY_CONTEXT)
     steps = load_probe(DEFAULT_PROBE).steps
@@ -47,9 +50,10 @@ def _cycle(accounts: int) -> list[Turn]:
 
 
 async def _turns_of(check: FullCheck, engine_size: EngineSize) -> list[Turn]:
-    """Returns a turn for each experiment of a check.
+    """Returns each experiment of a check as a small check of its own, which is called a turn.
 
-    The number of tenants and the length are left for the engine to decide.
+    Each has half the usual trials, but at least `_FEWEST_TRIALS`. One that would send nothing is
+    left out. The number of tenants and the length are left for the engine to decide.
     """
     trials = max(_FEWEST_TRIALS, check.trial_count(engine_size) // 2)
     turns = []
@@ -77,7 +81,7 @@ def plainest() -> Turn:
 
 
 def fitting(line: list[Turn], tokens: int) -> list[Turn]:
-    """Returns the turns in the line that `tokens` can pay for.
+    """Returns those of the queued short checks, taken in order, that `tokens` can pay for.
 
     The first is taken whatever it costs, so that none waits for ever.
     """

@@ -64,7 +64,11 @@ class Slots:
 
 
 def _open_files(target: Target) -> int:
-    """Returns the most that a pass holds open: its history, and a socket a page or tenant."""
+    """Returns the most files that one pass holds open: its history, and its sockets.
+
+    It needs a socket for each status page of the engine that it reads, or for each simulated
+    tenant.
+    """
     tenants = (step.most_tenants for step in target.load_probe().steps)
     return 1 + max(len(ROUTES), target.tenants or Burst.usual_tenants, *tenants)
 
@@ -111,7 +115,11 @@ class Schedule:
         await asyncio.gather(self._one_pass(models.own, is_listed=False), *passes)
 
     async def _one_pass(self, watcher: Watcher, *, is_listed: bool = True) -> None:
-        """Scans a target, and again while that makes a pass due. Then delivers its messages."""
+        """Scans a target, and again while that makes a pass due. Then delivers its messages.
+
+        Without `is_listed` nothing is scanned, and only the state is kept up. That is for a model
+        that the URL no longer lists, and for a pattern's own watcher.
+        """
         async with asyncio.TaskGroup() as group:
             ended = asyncio.Event()
             self._start_couriers(watcher, group, ended)
@@ -172,7 +180,7 @@ class Schedule:
             await asyncio.sleep(models.target.between_preflights)
 
     async def _refresh(self, models: ModelList) -> None:
-        """Does the upkeep of a list's own state, and asks for its models again."""
+        """Brings a pattern's own state up to date, and asks its URL again which models match."""
         await self._attend(models.own, preflight=False, pass_after=0, is_listed=False)
         try:
             async with self._slots.preflights:
@@ -197,10 +205,10 @@ class Schedule:
     async def _attend(
         self, watcher: Watcher, *, preflight: bool, pass_after: float, is_listed: bool
     ) -> None:
-        """Does the upkeep of a watcher's state and, if its model is listed, tests it.
+        """Brings a watcher's state up to date and, if its model `is_listed` at the URL, tests it.
 
-        It scans if the last pass began at least `pass_after` seconds ago. An error is reported,
-        and not raised.
+        It makes a preflight if told to, and scans if the last pass began at least `pass_after`
+        seconds ago. An error is reported, and not raised.
         """
         try:
             if watcher.is_damaged:
@@ -223,7 +231,10 @@ class Schedule:
     def _start_couriers(
         self, watcher: Watcher, group: asyncio.TaskGroup, passes_ended: asyncio.Event
     ) -> None:
-        """Starts a courier for each webhook, so that a dead one delays no other."""
+        """Starts a task for each webhook to deliver the watcher's alerts, so none delays another.
+
+        The tasks end after `passes_ended` is set.
+        """
         webhooks = self._config.webhooks
         for webhook in webhooks:
             courier = Courier(watcher, webhook, webhooks, self._slots.deliveries[webhook.digest])

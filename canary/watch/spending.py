@@ -35,7 +35,11 @@ class DailySpending(BaseModel):
         return sum(charge.passes for charge in self._counting_on(today()))
 
     def charge(self, tokens: int, passes: int = 0) -> None:
-        """Adds to today's spending, and ties to today each earlier charge that still counts."""
+        """Adds tokens and passes to today's spending.
+
+        An earlier charge that counts today only because the clock has jumped is given today's date
+        too, so that it goes on counting.
+        """
         day = today()
         for charge in self._counting_on(day):
             if day not in charge.days:
@@ -62,7 +66,12 @@ class DailySpending(BaseModel):
         ]
 
     def _follows_naturally(self, day: date, last: date) -> bool:
-        """Returns whether time has simply passed since `last`, the day of the last charge."""
+        """Returns whether time has simply passed since `last`, the day of the last charge.
+
+        It has if no charge has the date `day`, and that is either the day after `last` or later
+        than all the charges' dates, of which `last` is the latest. Anything else is taken for a
+        jump of the clock.
+        """
         known = {each for charge in self.charges for each in charge.days}
         is_the_next = day == last + timedelta(days=1)
         return day not in known and (is_the_next or (day > last and last == max(known)))

@@ -170,9 +170,9 @@ class State(BaseModel):
 
     @property
     def gravest(self) -> OpenFinding | None:
-        """The gravest open finding: a leak, then a fault, then a weakness.
+        """The gravest open finding, and of equals the newest.
 
-        Of equals, the newest.
+        A leak comes first, then a fault that spoils answers, then a weakness, which spoils none.
         """
         newest_first = reversed(self.findings)
         return max(
@@ -207,7 +207,11 @@ class State(BaseModel):
 
     @property
     def safe_tokens(self) -> int | None:
-        """The longest prompt that is safe from every open fault, or None if that is not known."""
+        """The longest prompt that is safe from every open fault, or None if that is not known.
+
+        With no finding that spoils answers, it is what the last long prompts showed, if all is
+        `clean`.
+        """
         limits = [each.safe_tokens or 0 for each in self.findings if each.spoils_answers]
         if limits:
             return min(limits) or None
@@ -215,9 +219,10 @@ class State(BaseModel):
 
     @property
     def replicas(self) -> dict[str, ReplicaStatus]:
-        """The status of each named replica.
+        """Whether each named replica is "faulty", "sound" or "undecided".
 
-        One is sound while it has passed long prompts within a day, and nothing is in doubt.
+        It is faulty if an open finding names it. It is sound if it passed long prompts within a
+        day, the latest outcome is `clean`, and no open fault is of unknown replicas.
         """
         is_in_doubt = self.outcome != "clean" or any(
             each.spoils_answers and not each.replicas for each in self.findings
@@ -240,7 +245,10 @@ class State(BaseModel):
 
     @property
     def long_prompts_passed(self) -> float | None:
-        """The last time by which every replica had passed them."""
+        """The last time by which every replica had passed long prompts.
+
+        If some replica has no such time, it is that of the last clean pass that had them, or None.
+        """
         times = list(self.passed_long_prompts.values())
         if times and all(times):
             return min(filter(None, times))
@@ -276,7 +284,10 @@ class State(BaseModel):
         self.spending.charge(tokens, passes)
 
     def news_among(self, facts: Facts) -> list[str]:
-        """Returns the names of the known facts that have a value which was not seen before."""
+        """Returns the names of those `facts`, such as "version", that have a value not seen before.
+
+        A fact that had no known value at all does not count.
+        """
         return [
             name
             for name, values in facts.items()
@@ -284,9 +295,11 @@ class State(BaseModel):
         ]
 
     def note_facts(self, facts: Facts) -> list[str]:
-        """Remembers the facts, and returns the names of those that have changed.
+        """Remembers what was seen of the deployment, and returns the names of what has changed.
 
-        After a change, all that was tested is void.
+        A fact, such as "version", has changed if it has a new value, or none of its last ones.
+        Earlier values are otherwise kept, since a replica may have been missed. A change voids all
+        tests so far.
         """
         news = self.news_among(facts)
         for name, values in facts.items():
@@ -324,7 +337,11 @@ class State(BaseModel):
         self.canaries = dict(long[-_LONG_REMEMBERED:] + short[-_SHORT_REMEMBERED:])
 
     def queue(self, message: Message) -> None:
-        """Adds a message for the webhooks. If too many wait, the oldest goes, a finding last."""
+        """Adds a message for the webhooks.
+
+        If too many wait, the oldest that is neither `suspect` nor `leak` is dropped, or else the
+        oldest.
+        """
         self.unsent.append(Unsent(message=message))
         if len(self.unsent) > _MOST_UNSENT:
             earlier = self.unsent[:-1]

@@ -29,7 +29,11 @@ _WORST_FIRST = ("leak", "suspect", "inconclusive", "unknown", "clean")
 
 
 def state_of(config: Config, target: Target, states: StateStore | None = None) -> State:
-    """Returns a target's state as the watch will have it, even if the config was edited since."""
+    """Returns a target's state as the watch will have it, even if the config was edited since.
+
+    It includes findings that were left under a former name. An unreadable state gives an
+    `inconclusive` one. Nothing is saved.
+    """
     states = states or StateStore(config)
     try:
         url = load_state(config.state_file(target.name)).url or ""
@@ -92,7 +96,8 @@ def rows_of(config: Config, watched: list[tuple[Target, State]], states: StateSt
 def is_itself_shown(listing: State) -> bool:
     """Returns whether a target with a pattern has a row beside those of its models.
 
-    Its models speak for a target, unless it has trouble of its own.
+    `listing` is that target's own state. It has a row only if it knows no model, or has trouble of
+    its own.
     """
     return not listing.models or listing.alert not in ("clean", "unknown")
 
@@ -126,7 +131,10 @@ def stored_rows(config: Config) -> list[Row]:
 
 
 def _row(config: Config, name: str, state: State, target: Target | None) -> Row:
-    """Returns one state's row. `target` is None if it has left the config."""
+    """Returns the status table's row for one state. `target` is None if it has left the config.
+
+    A `clean` whose last pass is several intervals old is shown as `unknown`.
+    """
     since = state.since if state.recorded == state.alert else None
     if not since and state.first_bad:  # an earlier release kept only this
         since = state.first_bad.at
@@ -241,7 +249,7 @@ def as_json(config: Config) -> str:
 
 
 def _where_it_differs(row: Row) -> dict[str, str]:
-    """Returns the fields in which a stale row differs from what the webhooks were last told."""
+    """Returns the JSON fields to override if a row shows an old `clean` as `unknown`, else none."""
     if row.state == row.whole.alert:
         return {}
     return {"state": row.state, "reason": row.reason, "action": " ".join(row.actions)}
@@ -276,7 +284,11 @@ def _screen(config: Config, row: Row) -> Screen:
 
 
 def _commands_for_later(config: Config, row: Row, finding: OpenFinding, audit: str) -> list[Line]:
-    """Returns the commands that audit a finding, check its fix, and resume the watch."""
+    """Returns the commands that audit a finding, check its fix, and resume the watch.
+
+    `audit` is the first of these, ready made, or is empty. A command that does not apply is left
+    out.
+    """
     commands = {"Who was affected": audit}
     if finding.run:
         start = finding.rerun.start if finding.rerun else None

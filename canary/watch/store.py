@@ -39,9 +39,9 @@ def save_state(path: Path, state: State) -> None:
 
 
 def damaged(error: UsageError) -> State:
-    """Returns a stand-in for a state that cannot be read.
+    """Returns an `inconclusive` state to use in place of one that cannot be read.
 
-    It is saved beside it, for its messages.
+    The watcher saves it beside the unreadable file, to keep its messages for the webhooks.
     """
     return State(
         outcome="inconclusive",
@@ -58,7 +58,11 @@ class StateStore:
         self._unreadable: set[str] = set()
 
     def open(self, target: Target, url: str) -> State:
-        """Returns a target's state, without what was learnt of another URL, model or size."""
+        """Returns a target's saved state, less what an edit of the config has made out of date.
+
+        Another URL or model drops what was learnt of the engine. Either, or a change to a key in
+        `Target.DEPLOYMENT`, also voids the tests so far. Findings and spending always stay.
+        """
         state = load_state(self._config.state_file(target.name))
         state.recorded = state.recorded or state.alert
         settings = target.model_dump_json(include=Target.DEPLOYMENT)
@@ -95,7 +99,11 @@ class StateStore:
         return states
 
     def _folders_of(self, targets: list[Target]) -> set[str]:
-        """Returns the targets' names as their folders spell them, which may be in another case."""
+        """Returns the targets' names as their folders spell them, which may be in another case.
+
+        That can happen only if the file system ignores case, which the state folder's own name
+        tests.
+        """
         root = self._config.state
         ignores_case = (root.parent / root.name.swapcase()).exists()
         folders = {path.name.lower(): path.name for path in root.glob("*")} if ignores_case else {}
@@ -111,13 +119,21 @@ class StateStore:
                 yield name, state
 
     def spenders_before(self, target: Target, url: str) -> Iterator[State]:
-        """Yields the states of former names that spent from what is now this target's budget."""
+        """Yields the states of former names that spent from what is now this target's budget.
+
+        Those are saved under names that the config no longer has. They are of this URL and model,
+        or are named TARGET+MODEL, from when the target had a pattern of models.
+        """
         for name, state in self._former.items():
             if name.partition("+")[0] == target.name or _is_of(state, target, url):
                 yield state
 
     def findings_left(self, target: Target, url: str) -> Iterator[tuple[str, State]]:
-        """Yields the former names whose states hold a finding or a message on this model."""
+        """Yields each name gone from the config that has findings or unsent alerts on this model.
+
+        Each comes with its state. A target with a pattern gets none, since each of its models asks
+        for itself. The name TARGET+MODEL is that of one model of a pattern.
+        """
         if target.has_many_models:
             return
         for name, state in self._former.items():
@@ -141,7 +157,10 @@ def _forget_the_deployment(state: State) -> None:
 
 
 def hand_over(former: State, heir: State) -> None:
-    """Moves the findings and unsent messages of a former name to its heir, with the canaries."""
+    """Moves the findings and unsent messages of one state to `heir`, and copies its canaries.
+
+    With the findings go the last clean pass, the first bad one, and when long prompts last passed.
+    """
     runs = {finding.run for finding in heir.findings}
     heir.findings += [finding for finding in former.findings if finding.run not in runs]
     if former.findings:

@@ -31,7 +31,11 @@ _UNLIKELY = 0.05  # misses with no more chance than this show that a finding sti
 
 
 def _to_be_sure(session: Session, usual: float) -> float:
-    """Returns the budget that will surely finish a check of this usual cost."""
+    """Returns the tokens that will surely finish a check whose usual cost is `usual`.
+
+    It allows far more if the model has declined to repeat its canary, or missed it in a control,
+    since each chance miss takes further requests to decide.
+    """
     run = session.run
     declines = any(seen.missed and seen.response.declined for seen in run.observations.values())
     if declines or misses(run.short_controls("quoted")).events:
@@ -41,7 +45,11 @@ def _to_be_sure(session: Session, usual: float) -> float:
 
 
 def _cost_of_lacking_controls(session: Session, check: FullCheck) -> int:
-    """Returns the tokens for the shared controls that the check needs, and the run lacks."""
+    """Returns the tokens for the shared controls that the check needs, and the run lacks.
+
+    Those are short prompts with no trigger. A check needs none if each of its symptoms is
+    `matched`, which means compared with the check's own trials without their trigger.
+    """
     if all(symptom.matched for symptom in check.symptoms):
         return 0
     run = session.run
@@ -74,10 +82,11 @@ class PassSupervisor(Supervisor):
         self._told_of_proof = False
 
     async def admits(self, session: Session, number: int, step: Step) -> bool:
-        """Returns whether to run a step.
+        """Returns whether to run the step of this number.
 
-        A retest is left out if its faulty replicas have not answered, and a short check if it does
-        not fit.
+        A short check is left out if the pass cannot afford it. A retest is left out if short
+        prompts should have reached the faulty replicas by now, and those seem to be out of
+        rotation.
         """
         if number in self._agenda.retest:
             would_have_met_them = self._rerun and self._rerun.takes_short_prompts
@@ -89,7 +98,9 @@ class PassSupervisor(Supervisor):
     async def _can_afford(self, session: Session, check: FullCheck) -> bool:
         """Returns whether this pass is to make the check, or leave it to a later one.
 
-        If the budget can finish it, one check is made whatever it costs, so none waits for ever.
+        If the pass has anything else to show, the budget must be sure to finish the check. Once one
+        short check has passed, the rest must also fit the pass's allowance for them. The first need
+        not, so that none waits for ever.
         """
         spent = session.history.spent
         self._spent_before_short = self._spent_before_short or spent
@@ -115,7 +126,11 @@ class PassSupervisor(Supervisor):
             raise Proof
 
     def _look_for_a_finding(self, session: Session) -> None:
-        """Tells of proof at once, and of any other finding that two looks in a row have seen."""
+        """Calls `on_finding` at once for a proven leak, and for any other finding once it lasts.
+
+        It looks at most every `_WAIT_BEFORE_PAGING` seconds. A finding lasts if two looks in a row
+        see one.
+        """
         is_new_proof = session.leaks.any_proven and not self._told_of_proof
         if not is_new_proof and session.elapsed < self._looked_at + _WAIT_BEFORE_PAGING:
             return
@@ -126,9 +141,11 @@ class PassSupervisor(Supervisor):
             self._on_finding(Judged(self._folder, session.judge, verdict_of(session.judge)))
 
     def _still_stands(self, session: Session, missed: Observation) -> bool:
-        """Returns whether this miss shows that the retested fault is still there.
+        """Returns whether this answer, which lacks its canary, shows the retested fault again.
 
-        The first run's controls count, so that one faulty answer is usually enough.
+        It does if the experiment's trials miss clearly more often than the first run's controls
+        did, so one faulty answer is usually enough. A miss on a replica that was not faulty never
+        does.
         """
         experiment = session.history.experiment_of(missed.id)
         if not self._rerun or not experiment or session.step not in self._agenda.retest:

@@ -103,7 +103,10 @@ class _Wait:
 
     @classmethod
     def after(cls, entry: Entry, since: float) -> Self:
-        """Returns the wait that follows a verdict or a removal, from `since` at the earliest."""
+        """Returns the wait for the next verdict, after a row with a verdict or a removal.
+
+        It starts no earlier than `since`, and is late `_LATE` intervals after that pass has ended.
+        """
         is_stopped = entry.verdict == "leak"
         return cls(
             start=max(since, entry.at),
@@ -113,7 +116,10 @@ class _Wait:
         )
 
     def gap_before(self, entry: Entry) -> Gap | None:
-        """Returns the gap that ends with this verdict or removal, or None if it came in time."""
+        """Returns the gap that ends with this verdict or removal, or None if it came in time.
+
+        After a removal, the whole time until the next verdict is a gap in which it was not watched.
+        """
         if self.has_left:
             is_back = entry.event == "pass" and entry.at > self.start
             return Gap(self.start, entry.at, _NOT_WATCHED) if is_back else None
@@ -150,7 +156,11 @@ class Timeline:
 
     @property
     def state(self) -> VerdictName:
-        """Its state at the span's end or, if it left, when it did."""
+        """The target's state at the span's end.
+
+        That is the verdict of an incident that is still open. Otherwise it is `clean` only if the
+        last pass was, and no verdict was overdue at the end.
+        """
         if self.incidents and self.incidents[-1].closed is None:
             return self.incidents[-1].verdict
         ends_in_a_gap = bool(self.gaps) and self.gaps[-1].until == self.span.until
@@ -239,7 +249,11 @@ class Timeline:
 
     @cached_property
     def days(self) -> list[Day]:
-        """The span's days or, of a long span, the last ones."""
+        """Each day of the span, or the last ones of a long span, with its state and its verdicts.
+
+        A day is `leak` or `suspect` if such an incident was open. Otherwise it is "none" if no pass
+        reached a verdict, "partial" if a verdict was overdue for some of it, and else `clean`.
+        """
         last = int((self.span.until - 0.001) // DAY)  # a span that ends at midnight lacks that day
         first = max(int(self.span.since // DAY), last - _MOST_DAYS_DRAWN + 1)
         drawn = range(first, last + 1)
@@ -279,7 +293,10 @@ def _opened_by(alarm: Entry) -> Incident:
 
 
 def _after(incident: Incident, event: Entry) -> Incident:
-    """Returns an open incident as this row leaves it: graver, closed, or as it was."""
+    """Returns an open incident as a later ledger row leaves it: graver, closed, or as it was.
+
+    A `clean` alert with no all-clear or dismissal before it means that the watch lost its state.
+    """
     if _is_an_alarm(event) and event.verdict == "leak" and incident.verdict != "leak":
         return replace(_opened_by(event), opened=incident.opened)
     if event.verdict in ALARMS:

@@ -74,10 +74,11 @@ class Watcher:
         self.open()
 
     def open(self) -> None:
-        """Loads the state.
+        """Loads the target's saved state.
 
-        One that cannot be read is left as it is, and its target is not scanned. A stand-in then
-        keeps what the webhooks were told, until the state can be read again.
+        A file that cannot be read is left as it is, and its target is not scanned. A second file,
+        the stand-in, then keeps what the webhooks were told. Once the state can be read again, the
+        stand-in is merged into it and deleted.
         """
         stand_in = State()
         with suppress(UsageError):
@@ -104,12 +105,16 @@ class Watcher:
                 self._stand_in_file.unlink()
 
     def inherit(self) -> None:
-        """Takes over all that was left of this model under names that the config has lost."""
+        """Takes over this model's findings and unsent alerts from names no longer in the config."""
         for name, former in self._states.findings_left(self.target, self._url):
             self.take_over(name, former)
 
     def take_over(self, name: str, former: State) -> None:
-        """Takes the findings that were kept under another name."""
+        """Moves the findings and unsent alerts of `former`, the state saved as `name`, to this one.
+
+        The former state is saved only after this one, so that a crash between the two loses
+        nothing.
+        """
         if self.is_damaged:
             return
         was = former.alert
@@ -184,7 +189,10 @@ class Watcher:
 
     @property
     def wait(self) -> float:
-        """Seconds between passes."""
+        """The seconds between passes: as the budget allows, or fewer if the engine did not answer.
+
+        The quicker retries end once `blind_probes` passes in a row have been inconclusive.
+        """
         if self._was_unanswered and self.state.blind_probes < self.target.blind_probes:
             return min(self.target.interval, _AFTER_AN_OUTAGE)
         return self.daily_plan.wait(self.target, self.budget.left)
@@ -195,7 +203,11 @@ class Watcher:
         return may_scan and not is_recent(self.state.last_started, after)
 
     async def recover(self) -> None:
-        """Finishes a run that a crash cut short. Its history says what was sent and what came."""
+        """Finishes a run that a crash cut short. Its history says what was sent and what came.
+
+        If the history cannot be read, a new pass is made due. The run is then charged all that it
+        had reserved, or nothing if it never made its folder.
+        """
         if not (pending := self.state.pending):
             return
         for leftover in self.runs.glob(".*.partial"):
@@ -210,7 +222,12 @@ class Watcher:
             await self._finish_run(history, folder, pending)
 
     def apply_operator_notes(self) -> None:
-        """Applies `--resume`, `--dismiss` and the config's `accept`. Each makes a pass due."""
+        """Applies `--resume`, `--dismiss` and the config's `accept`. Each makes a pass due.
+
+        The two flags arrive as files, called notes. Resuming lets a leak be retested, and the other
+        two close findings. The remembered limits and per-request overhead are dropped, to be learnt
+        anew.
+        """
         if self.is_damaged:
             return
         state, name = self.state, self.target.name
@@ -256,7 +273,7 @@ class Watcher:
                 notes.remove(self._config, self.target.name, kind)
 
     async def preflight(self) -> None:
-        """Makes a preflight, which costs no tokens, and tells of what has changed.
+        """Checks the limits that the engine publishes, at no cost in tokens, and tells of changes.
 
         A change in the deployment makes the next pass due at once.
         """
@@ -274,14 +291,16 @@ class Watcher:
         self.save()
 
     def _record_changes(self, before: Facts) -> None:
-        """Records a new version, limit or answering model."""
+        """Records each version, limit or answering model that differs from those in `before`."""
         if changes := self.state.changes_since(before):
             self.record("change", "; ".join(changes))
 
     async def make_pass(self) -> None:
-        """Plans a pass, runs it, and takes in its result.
+        """Plans one scan of the target, runs it, and updates the state with its result.
 
-        Its whole budget is reserved in the saved state first, so that a crash frees none of it.
+        Its whole budget is reserved in the saved state first, so that a crash frees none of it. A
+        pass that cannot be made counts as inconclusive. An interrupted one is saved, and then
+        raises CancelledError.
         """
         state = self.state
         name = new_run_name()
@@ -331,7 +350,11 @@ class Watcher:
         return Planner(target, state, plan, self.daily_plan, self.budget.left)
 
     async def _plan(self) -> tuple[Pass, Rerun | None]:
-        """Returns the next pass and, if that retests a finding, the finding's rerun."""
+        """Returns the next pass and, if it retests a finding, the steps that repeat what failed.
+
+        If the finding cannot be retested, the reason is noted on it, and a routine pass is
+        returned.
+        """
         self._check_the_overhead()
         if finding := to_retest(self.state):
             if not finding.rerun:
@@ -348,7 +371,8 @@ class Watcher:
     def _check_the_overhead(self) -> None:
         """Raises UsageError if only each request's overhead keeps a pass from fitting.
 
-        The day's first pass may spend what there is, since the gateway may have changed.
+        The overhead, or surcharge, is the tokens that a gateway or a model adds to each bill. The
+        day's first pass need afford it only once, since the gateway may have changed.
         """
         left = self.budget.left
         surcharge = self.state.costs.surcharge
@@ -367,7 +391,11 @@ class Watcher:
         self.save()
 
     async def _finish_run(self, history: History, folder: Path, pending: Pending) -> None:
-        """Judges a run, writes its reports, charges it, and takes in what it has shown."""
+        """Judges a run, writes its reports, charges it to the budget, and updates the state.
+
+        Its result is not used, and another pass is due at once, if the model turned out to serve
+        another API, or if the run was cut short and is inconclusive.
+        """
         # In a thread, so that other targets' timings do not stall. If this is cancelled, the
         # run stays pending, and the next start finishes it.
         run = await asyncio.to_thread(conclude, history, folder)
@@ -395,7 +423,11 @@ class Watcher:
         self.save()
 
     def _take_in(self, run: Judged, agenda: Agenda, row: Entry) -> None:
-        """Takes a pass's result into the state, the ledger and the log, and announces any news."""
+        """Applies a pass's result to the state, the ledger and the log, and announces any news.
+
+        `agenda` says what each step was for, and `row` is the pass's row for the ledger. A resumed
+        leak that has stopped the scans again is announced, though the state is as before.
+        """
         state = self.state
         had_findings = bool(state.findings)
         facts = dict(state.known_facts)
@@ -424,7 +456,10 @@ class Watcher:
         self.save()
 
     def note_listing(self, cause: str) -> None:
-        """Makes a target with a pattern `clean`, since its models could be listed."""
+        """Makes a target whose model is a pattern `clean`, since its models could be listed.
+
+        `cause` is the sentence that is shown as the reason.
+        """
         state = self.state
         state.outcome = "clean"
         state.cause = cause
@@ -435,9 +470,11 @@ class Watcher:
         self.save()
 
     def _announce(self, *, is_news: bool = False) -> None:
-        """Tells of a new state or a new action, but not of the first `clean` or a short outage.
+        """Tells the log and the webhooks if the state, or what an operator should do, has changed.
 
-        `is_news` tells of the state even if it is as before, or is a short outage.
+        It says nothing of the first `clean`. Nor does it of fewer than `blind_probes` inconclusive
+        passes in a row, unless they follow a finding. `is_news` tells even of those passes, or of a
+        state that is as before.
         """
         state = self.state
         was = state.announced or "unknown"
@@ -453,7 +490,10 @@ class Watcher:
             self._log_and_queue(was, action)
 
     def _log_and_queue(self, was: Alert, action: str) -> None:
-        """Logs the present state, and queues its message for the webhooks."""
+        """Logs the present state, and queues its message for the webhooks.
+
+        `was` is the state that was last announced, and `action` is what an operator should do now.
+        """
         state, name = self.state, self.target.name
         remark = ""
         if state.is_stopped:
@@ -467,7 +507,10 @@ class Watcher:
             state.queue(alerts.of_state(name, was, state, remark))
 
     def _prune(self) -> None:
-        """Deletes the oldest runs with no finding, but not the two that an alert compares."""
+        """Deletes the runs that had no finding, except for the newest `keep_runs` of them.
+
+        The last clean run and the first bad one stay too, since an alert compares them.
+        """
         state = self.state
         marks = (state.last_clean, state.first_bad)
         kept = {Path(mark.run).name for mark in marks if mark and mark.run}

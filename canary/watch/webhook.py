@@ -119,7 +119,7 @@ def _teams(webhook: Webhook, message: Message) -> list[Body]:
 
 
 def _pagerduty(webhook: Webhook, message: Message) -> list[Body]:
-    """Returns the events that open the new state's incident, and resolve that of the last.
+    """Returns PagerDuty's events: open an incident if the state is bad, and resolve the previous.
 
     Each bad state is an incident of its own, so that a leak pages even during a warning.
     """
