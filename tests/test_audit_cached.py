@@ -108,7 +108,10 @@ def test_a_lack_of_memory_is_told_from_a_lack_of_disk(monkeypatch, error, says):
         canary.audit(as_csv([request(0)]), pool=1000)
 
 
-def test_ctrl_c_in_a_query_is_an_interruption(monkeypatch):
+@pytest.mark.parametrize("attempt", range(4))
+def test_ctrl_c_in_a_query_is_an_interruption(monkeypatch, attempt):
+    """The query has one endless task, which DuckDB gives to the main thread or to another."""
+
     def load(database, *arguments):
         threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
         database.execute("SELECT count(*) FROM range(10000000000000) WHERE hash(range) = 1")

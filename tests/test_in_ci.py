@@ -58,10 +58,10 @@ def test_waiting_does_not_excuse_a_server_that_has_answered(mock):
 
 
 @pytest.mark.parametrize("stage", ["waiting", "discovery", "a prompt"])
-def test_the_time_limit_ends_a_run_at_any_stage(mock, sender):
-    pages = {} if sender == "a prompt" else {"/v1/models": lambda call: call.hang()}
+def test_the_time_limit_ends_a_run_at_any_stage(mock, stage):
+    pages = {} if stage == "a prompt" else {"/v1/models": lambda call: call.hang()}
     server = mock(lambda call: call.hang(), pages)
-    run = canary.scan(server.url, time_limit=0.5, **({"wait": "1h"} if sender == "waiting" else {}))
+    run = canary.scan(server.url, time_limit=0.5, **({"wait": "1h"} if stage == "waiting" else {}))
     assert run.verdict == "inconclusive"
     assert "time limit of 0.500 s" in str(run)
     assert set(run.requests().outcome) <= {"abandoned"}

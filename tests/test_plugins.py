@@ -167,4 +167,5 @@ def test_a_plugins_mistake_gives_one_line_that_names_it(mock, right, wrong, said
 def test_a_check_that_crashes_as_it_is_judged_has_passed_nothing(mock):
     Path("mine.py").write_text(HEADER_CHECK.replace("return True", "return seen.nothing"))
     result = cli("scan", mock().url, "--probe", "mine.py")
-    assert (result.returncode, "traced failed with AttributeError" in result.stdout) == (5, True)
+    said = " ".join(result.stdout.split())
+    assert (result.returncode, "traced failed with AttributeError" in said) == (5, True)

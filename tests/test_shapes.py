@@ -88,6 +88,8 @@ def test_your_own_request_is_not_excused_for_its_tools(mock, behave, verdict):
 
 @pytest.mark.slow
 def test_a_request_that_spoils_those_it_joins_is_caught_by_their_answers(mock):
+    """Requests sent together arrive in any order, so the trigger may keep more than tools."""
+
     def behave(call):
         before = len(call.server.calls)
         time.sleep(0.04 if "tools" not in call.body else 0)
@@ -95,7 +97,7 @@ def test_a_request_that_spoils_those_it_joins_is_caught_by_their_answers(mock):
         call.say(faults.CUSTOMER) if was_joined and "tools" not in call.body else call.honest()
 
     run = canary.scan(mock(behave).url, probe="generated", seed=1)
-    assert (run.verdict, "one with tools" in run.findings[0].message) == ("suspect", True), str(run)
+    assert (run.verdict, "with tools" in run.findings[0].message) == ("suspect", True), str(run)
 
 
 def continuing(is_keyed_on_the_system_prompt):

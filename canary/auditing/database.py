@@ -1,10 +1,13 @@
 """DuckDB, set up to work offline, in bounded memory, and in a folder that is removed."""
 
 import os
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import duckdb
@@ -33,9 +36,29 @@ def scratch_database() -> Iterator[Database]:
     ):
         database.execute("SET enable_progress_bar = false")
         try:
-            yield database
+            with _interrupted_by_ctrl_c(database):
+                yield database
         except (duckdb.Error, MemoryError, RuntimeError) as error:
             raise _explained(error, Path(folder).parent) from None
+
+
+@contextmanager
+def _interrupted_by_ctrl_c(database: Database) -> Iterator[None]:
+    """Has Ctrl-C stop the query at once. By itself, DuckDB waits for its threads' tasks."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield  # no Ctrl-C reaches this code
+        return
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        database.interrupt()
+        usual(number, frame)
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def _explained(error: Exception, folder: Path) -> BaseException:
