@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import threading
 import time
 
@@ -12,6 +13,7 @@ from support.story import Story
 
 import canary
 from canary.common.model_names import same_model
+from canary.model import store
 
 LETTER = "Dear customer, your invoice is overdue."
 SIZES = {"context": 4096, "replica_header": "x-node", "yes": True}
@@ -320,6 +322,26 @@ def test_words_are_counted_in_short_requests_once_a_fault_has_shown(mock):
     counts = sent[(sent.step == "safe-length") & (sent.purpose == "measure")]
     assert "safe-length" in set(sent.step)
     assert not (counts.tokens > 256).any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_a_gate", [False, True])
+def test_only_many_nameless_refusals_beside_a_faulty_replica_show_a_gate(mock, has_a_gate):
+    def refuse_without_a_name(call):
+        call.extra_headers = {}
+        refuse(call)
+
+    balancer = fleet(
+        **dict.fromkeys("abc", over(1024, refuse_without_a_name)), d=garbles_over(1024)
+    )
+
+    def behave(call):
+        is_prose = not re.search(r"(\d,){8}", call.prompt)
+        refuse(call) if has_a_gate and is_prose and call.tokens > 1024 else balancer(call)
+
+    run = scan_overflow(mock(behave).url, pool=1024, **SIZES)
+    assert (run.verdict, statuses(run, "faulty")) == ("suspect", {"d"})
+    assert bool(store.read(run.path).gate) == has_a_gate
 
 
 def test_a_pool_that_one_unnamed_replica_published_is_not_the_whole_fleets(mock):

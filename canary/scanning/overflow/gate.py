@@ -6,6 +6,9 @@ turned away at a length at which dense text gets through, the search goes on in 
 
 from collections.abc import Awaitable, Callable
 
+from canary.judge import stats
+from canary.judge.fleet import Fleet
+from canary.judge.reach import UNREACHED
 from canary.judge.run_index import RunIndex
 from canary.model.events import DENSE, Gate, Layout
 from canary.model.observation import Observation, ids
@@ -34,7 +37,7 @@ async def look_for_a_gate(session: Session, latest: Observation, send_trial: Sen
         await _compare(session, latest, send_trial)
     dense = [each for each in run.at_length(tokens) if _is_dense(each)]
     prose = [each for each in run.at_length(tokens) if not _is_dense(each)]
-    if not _only_dense_got_through(dense, prose):
+    if not _only_dense_got_through(run.fleet, dense, prose):
         return False
     session.record(_gate_under(run, tokens, prose))
     return True
@@ -44,14 +47,16 @@ def _is_dense(seen: Observation) -> bool:
     return seen.request.layout in DENSE
 
 
-def _only_dense_got_through(dense: list[Observation], prose: list[Observation]) -> bool:
+def _only_dense_got_through(
+    fleet: Fleet, dense: list[Observation], prose: list[Observation]
+) -> bool:
     """Returns whether all the prose was stopped, and prompts of digits got through often enough.
 
     Both are trials of one length. Digits do not count if only other replicas refused the prose.
     """
     if not prose or not all(map(_was_stopped, prose)):
         return False
-    comparable = [each for each in dense if not _met_another_replica(each, prose)]
+    comparable = [each for each in dense if not _may_have_met_another_replica(fleet, each, prose)]
     return sum(_got_through(each, prose) for each in comparable) >= max(map(_rounds, prose))
 
 
@@ -113,15 +118,24 @@ def _was_stopped(seen: Observation) -> bool:
     return seen.reading in ("refused", "capped", "filtered") or seen.response.outcome == "rejected"
 
 
-def _met_another_replica(dense: Observation, prose: list[Observation]) -> bool:
-    """Returns whether all the `prose` was refused by other replicas than the one that got `dense`.
+def _may_have_met_another_replica(
+    fleet: Fleet, dense: Observation, prose: list[Observation]
+) -> bool:
+    """Returns whether all the `prose` may have been refused by other replicas than `dense`'s.
 
-    Their limits may simply differ, so the comparison shows nothing.
+    Their limits may simply differ, so the comparison shows nothing. Refusals often bear no name.
+    Against an answer that may be a faulty replica's, it takes so many that one must be its own.
     """
-    return all(
-        each.reading == "refused" and each.response.replica not in (None, dense.response.replica)
-        for each in prose
-    )
+    replica = dense.response.replica
+    if any(each.reading != "refused" for each in prose):
+        return False
+    names = [each.response.replica for each in prose]
+    if replica is not None and replica in names:
+        return False
+    if None not in names:
+        return True
+    is_odd_one_of_many = fleet.size > 1 and dense.reading != "read"
+    return is_odd_one_of_many and names.count(None) < stats.trials_to_see(1 / fleet.size, UNREACHED)
 
 
 def _got_through(dense: Observation, prose: list[Observation]) -> bool:
