@@ -17,7 +17,7 @@ tallies = st.integers(1, 300).flatmap(lambda n: st.builds(Tally, st.integers(0, 
 def test_fishers_test(trials, controls):
     table = [[each.events, each.total - each.events] for each in (trials, controls)]
     expected = scipy.stats.fisher_exact(table, alternative="greater").pvalue
-    assert stats.chance_at_one_look(trials, controls) == pytest.approx(expected)
+    assert stats.fisher_chance(trials, controls) == pytest.approx(expected)
 
 
 @given(tallies)
@@ -53,4 +53,4 @@ def test_looking_after_every_pair_keeps_false_alarms_under_the_stated_chance(rat
         return alarms
 
     assert false_alarms(stats.chance_at_any_look) <= 0.01
-    assert rate < 0.1 or false_alarms(stats.chance_at_one_look) > 0.01
+    assert rate < 0.1 or false_alarms(stats.fisher_chance) > 0.01

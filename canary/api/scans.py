@@ -57,7 +57,7 @@ def load(path: Location) -> Run:
     return Run(judge_saved([Path(path)])[0])
 
 
-def read_for_its_checks(run: Path) -> History:
+def read_if_checks_are_loaded(run: Path) -> History:
     """Returns a saved run's history, provided that the checks which it ran are loaded.
 
     Raises UsageError if some came from a Python file that was not loaded. A run may come from
@@ -100,7 +100,7 @@ async def verified(
     """
     for file in check_files(str(options.pop("probe", ""))):
         plugins.load_file(Path(file))
-    failed = read_for_its_checks(run.path if isinstance(run, Run) else Path(run))
+    failed = read_if_checks_are_loaded(run.path if isinstance(run, Run) else Path(run))
     plan = await plan_verification(failed, url, validate(Options, options, "verify"), expect)
     return await _run_unattended(plan, out, yes)
 

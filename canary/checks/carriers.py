@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from canary.checks.lab import Lab
 from canary.model.call import Call, Part
-from canary.model.events import LISTS
+from canary.model.events import MARKER_LAYOUTS
 from canary.prompts import phrases
 from canary.prompts.filler import filler_line
 from canary.prompts.markers import marker_line
@@ -69,7 +69,9 @@ async def carrying(lab: Lab, carrier: Carrier, nonce: str, filler: int | None = 
     """
     canary = await lab.prompts.canary()
     can_be_a_marker = filler is None and carrier not in _QUESTIONS
-    is_a_marker = can_be_a_marker and lab.layout_for(lab.prompts.short, otherwise="whole") in LISTS
+    is_a_marker = (
+        can_be_a_marker and lab.layout_for(lab.prompts.short, otherwise="whole") in MARKER_LAYOUTS
+    )
     if is_a_marker:
         held = marker_line(0, canary)
         question = phrases.LIST_QUESTION

@@ -21,7 +21,7 @@ from canary.judge.comparison import CONTROLS_TO_DECIDE, Comparison, Stratum
 from canary.judge.index import Index, misses
 from canary.judge.reasons import MORE_TRIALS, Reason
 from canary.judge.results import FollowUp, Undecided
-from canary.model.events import LISTS, QUOTING
+from canary.model.events import MARKER_LAYOUTS, QUOTING
 from canary.model.finding import Code, Finding
 from canary.model.observation import Observation, ids, lengths_of
 
@@ -195,7 +195,7 @@ class _Inquiry:
         `has_searched` for a length where the misses begin. Then come controls, and quoted canaries.
         """
         comparison, worst = self.comparison, self.worst
-        is_unshared = stats.chance_at_one_look(worst.trials, worst.controls) <= _UNSHARED
+        is_unshared = stats.fisher_chance(worst.trials, worst.controls) <= _UNSHARED
         declines = misses(self.index.shared_controls("quoted")).events > 1
         misses_anyway = declines or comparison.controls.events >= _STANDS_OUT
         if is_unshared:
@@ -223,7 +223,7 @@ class _Inquiry:
             follow_up,
             max(_FEWEST_LACKING, len(self.comparison.observations)),
             tuple(self.missed),
-            may_be_the_model=not is_sure_to_tell and self.worst.layout not in LISTS,
+            may_be_the_model=not is_sure_to_tell and self.worst.layout not in MARKER_LAYOUTS,
         )
 
     def _left_open(self) -> Undecided:
@@ -255,9 +255,11 @@ def _finding(
     It cites the requests `missed`. `tally` counts the misses among the answers `where`, whose
     lengths it names (by default those of `missed`). `against` words what they were compared with.
     """
-    place = "start" if comparison.worst.layout == "dense" else comparison.worst.layout
-    part = "A part" if place in LISTS else f"The {place}"
-    lacked = "some of their markers" if place in LISTS else "the canary placed there"
+    layout = comparison.worst.layout
+    place = "start" if layout == "dense" else layout  # a prompt of digits has its canary first
+    # With markers, facts stand all through a prompt, so the loss has no one place.
+    part = "A part" if place in MARKER_LAYOUTS else f"The {place}"
+    lacked = "some of their markers" if place in MARKER_LAYOUTS else "the canary placed there"
     return UNREAD_SPAN.finding(
         f"{part} of long prompts is not read: {tally} answers at "
         f"{lengths_of(where or missed)} lacked {lacked}, against {against}.",
@@ -326,7 +328,7 @@ class _Search:
         worst, low, high = self.worst, self.low, self.high
         below, above = misses(self._at(low)), misses(self._at(high))
         jumps = above.rate > _JUMP * below.rate
-        if jumps and stats.chance_at_one_look(above, below) <= _CHANGE_BY_CHANCE:
+        if jumps and stats.fisher_chance(above, below) <= _CHANGE_BY_CHANCE:
             if stats.chance_at_any_look(above, worst.controls) <= stats.SURE:
                 return ChangePoint(self._at(low), self._at(high))
             if worst.controls.total < _CONTROLS_FOR_A_SAMPLE * above.total:
@@ -355,7 +357,7 @@ class _Search:
             return None
         if tokens == self.top:
             return FollowUp("trial", count, layout)
-        if layout in LISTS:
+        if layout in MARKER_LAYOUTS:
             count = max(count, _LISTS_AT_ONCE)
         return FollowUp("sample", count, layout, tokens, BISECTING)
 
@@ -369,7 +371,7 @@ class _Search:
         return (
             top_rate >= _SHARP_RATE
             and 2 * misses(self._at(self.high)).rate >= top_rate
-            and stats.chance_at_one_look(misses(self.under), self.worst.controls) > stats.UNSEEN
+            and stats.fisher_chance(misses(self.under), self.worst.controls) > stats.UNSEEN
         )
 
 
@@ -397,4 +399,4 @@ def _grows_slowly(below: stats.Tally, above: stats.Tally, top: stats.Tally) -> b
     """
     begun_below = below.events >= 2 and above.rate <= _JUMP * below.rate
     grows_above = top.rate > _JUMP * above.rate
-    return begun_below or (grows_above and stats.chance_at_one_look(top, above) <= _SIDE_BY_CHANCE)
+    return begun_below or (grows_above and stats.fisher_chance(top, above) <= _SIDE_BY_CHANCE)

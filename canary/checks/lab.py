@@ -18,7 +18,7 @@ from canary.client.dialects.base import Dialect
 from canary.config.options import Options
 from canary.config.units import Length
 from canary.model.call import Call, Kept
-from canary.model.events import GENERATE, LISTS, QUOTING, Layout, Role, Stored
+from canary.model.events import GENERATE, MARKER_LAYOUTS, QUOTING, Layout, Role, Stored
 from canary.model.observation import ANSWER_TOKENS, Observation, answer_tokens_for
 from canary.prompts.builder import PromptBuilder, SharedText
 from canary.prompts.markers import FEWEST, MarkerPrompts
@@ -128,7 +128,7 @@ class Lab(ABC):
         one; a layout with markers always has new words. Over `gate`, the length at which a gateway
         refuses prose, a prompt without markers is of dense text, with one character a token.
         """
-        if layout in LISTS:
+        if layout in MARKER_LAYOUTS:
             return await self.marker_prompts.prompt(tokens, self._markers_in(layout), layout)
         if layout == "planted-markers":
             return await self.marker_prompts.planted(tokens, self._markers_in(layout))
@@ -160,7 +160,7 @@ class Lab(ABC):
         under --echo-only, quoted by the question.
         """
         layout = self.layout_for(tokens, self.open_layout("start" if is_an_ending else "end"))
-        if layout not in LISTS:
+        if layout not in MARKER_LAYOUTS:
             return await self.prompts.with_shared_text(tokens, layout, shared_text)
         return await self.marker_prompts.with_shared_text(
             tokens, self.markers, layout, shared_text, is_an_ending=is_an_ending
@@ -227,7 +227,7 @@ class Lab(ABC):
         """
         before = self.list_layout
         if layout:
-            self.list_layout = layout if layout in LISTS else None
+            self.list_layout = layout if layout in MARKER_LAYOUTS else None
         try:
             yield
         finally:

@@ -16,11 +16,11 @@ def repro(
     probe: CheckFiles = None,
 ) -> None:
     """Print a script that reproduces a fault."""
-    from canary.api.scans import judge_saved, read_for_its_checks
+    from canary.api.scans import judge_saved, read_if_checks_are_loaded
     from canary.report.repro import script
 
     load_checks(probe)
-    read_for_its_checks(run)
+    read_if_checks_are_loaded(run)  # for its error, which names a check's file that is lacking
     emit_script(script(judge_saved([run])[0]))
 
 

@@ -99,13 +99,15 @@ def verify(
     Repeats what failed, then finds the new edge and tests over it.
     """
     with _importing():
-        from canary.api.scans import read_for_its_checks
+        from canary.api.scans import read_if_checks_are_loaded
         from canary.cli.attended import run_attended
         from canary.common.loops import wait_for
         from canary.scanning.planning.verification import plan_verification
 
     load_checks(probe)
-    plan = wait_for(plan_verification(read_for_its_checks(run), url, to_options(flags), expect))
+    plan = wait_for(
+        plan_verification(read_if_checks_are_loaded(run), url, to_options(flags), expect)
+    )
     run_attended(plan, out, yes=yes, dry_run=dry_run, as_json=as_json, verbose=verbose)
 
 

@@ -79,6 +79,7 @@ def _load(entry: EntryPoint, group: str) -> Any:
         raise TypeError(f"it is not a subclass of {_BASE_CLASSES[group]}")
     if getattr(plugin, "name", None) != entry.name:
         raise ValueError("its `name` is not that of its entry point")
+    # A plugin's check has only the documented hooks, and gets defaults for the others here.
     complete = getattr(plugin, "completed", None)
     return complete() if complete else plugin
 

@@ -171,7 +171,7 @@ def _replica_to_blame(judge: Judge, seen: Observation, experiment: Experiment) -
     A failure at a length goes to the replica that answered, unless that was a fallback or another
     model. Any other goes to whoever answered, if that one was found faulty by itself.
     """
-    replica = judge.run.fleet.apart(seen)
+    replica = judge.run.fleet.separate_replica_of(seen)
     if replica and experiment.tokens:
         return None if replica.stands_in else replica
     return replica if replica in judge.faulty_from else None

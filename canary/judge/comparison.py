@@ -12,15 +12,15 @@ from dataclasses import dataclass
 
 from canary.judge import installed, stats
 from canary.judge.index import TOO_WEAK, Index
-from canary.judge.logic import EXPLAINS_ALL, Symptom, trials_to_clear_a_lone_anomaly
+from canary.judge.logic import RARE_BY_CHANCE, Symptom, trials_to_clear_a_lone_anomaly
 from canary.judge.results import FollowUp
 from canary.judge.stats import Tally
-from canary.model.events import LISTS, Experiment, Layout
+from canary.model.events import MARKER_LAYOUTS, Experiment, Layout
 from canary.model.observation import Observation, lengths_of
 
 CONTROLS_TO_DECIDE = 200  # the most that are sent, as long as they seldom show the symptom
 
-_EXPLAINS_A_STRATUM = 0.01  # as `EXPLAINS_ALL`, of one stratum
+_EXPLAINS_A_STRATUM = 0.01  # as `RARE_BY_CHANCE`, of one stratum
 _MOST_EXTRA_TRIALS = 8  # sent beyond the plan after any symptom
 _BATCH_DIVISOR = 8  # trials grow by an eighth between looks, which bounds those sent in vain
 _KNOWN_RATE = 4  # so many events among the controls give a usable rate
@@ -171,7 +171,7 @@ class Comparison:
         )
         expected = sum(total * rate for total, rate in rates)
         rate = min(1, expected / self.trials.total) if expected else 0
-        return _most_by_chance(trials, rate, self.controls, EXPLAINS_ALL)
+        return _most_by_chance(trials, rate, self.controls, RARE_BY_CHANCE)
 
     @property
     def lone_anomaly(self) -> Observation | None:
@@ -242,7 +242,7 @@ class Comparison:
         """
         longest = max(trial.tokens for trial in self.shown)
         each_control = max(1, self.index.short)
-        if self.worst.layout in LISTS:
+        if self.worst.layout in MARKER_LAYOUTS:
             each_control *= _COST_OF_A_LIST
         return 1 if self.symptom.matched else max(1, longest // each_control)
 

@@ -131,7 +131,7 @@ class Fleet:
             return self.stand_ins.get(self._name_of_stand_in(seen))
         return self.replicas.get(seen.response.replica or "")
 
-    def apart(self, seen: Observation) -> Replica | None:
+    def separate_replica_of(self, seen: Observation) -> Replica | None:
         """Returns who gave this answer, if that one is judged by itself."""
         return self.member_of(seen) if self.is_named or seen.response.stand_in else None
 

@@ -8,8 +8,8 @@ from canary.judge.stats import Tally
 from canary.model.events import (
     DENSE,
     LENGTH_TRIAL,
-    LISTS,
     MANAGE,
+    MARKER_LAYOUTS,
     QUOTING,
     TRIAL_ROLES,
     Experiment,
@@ -196,7 +196,7 @@ class Index(ABC):
 
         That is for the same number of markers, or else in the same wording of the question.
         """
-        if layout in LISTS:
+        if layout in MARKER_LAYOUTS:
             return self._short_controls(layout, self.history.markers)
         measured = self.history.measured
         return self._short_controls(layout, measured.question if measured else 0)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from canary.judge.run_index import RunIndex
 
 # Controls explain a number of symptoms if their own rate reaches it with at least this chance.
-EXPLAINS_ALL = 0.025
+RARE_BY_CHANCE = 0.025
 # Times the planned trials, that are sent to meet a trigger: while none has, and once some have.
 _PATIENCE = 4
 _PATIENCE_WITH_SOME_MET = 16
@@ -163,10 +163,11 @@ class Samples:
             return False
         controls = self.run.short_controls("quoted")
         rate = (sum(map(self._broke_off, controls)) + 0.5) / (len(controls) + 1)
-        trials = self.broken_off + len(self.evidence)
-        explained = stats.most_by_chance(trials, rate, EXPLAINS_ALL)
-        is_unexplained = self.broken_off - self.overran > explained
-        return is_unexplained or self.broken_off >= len(self.evidence) / 4
+        usable = len(self.evidence)
+        trials = self.broken_off + usable
+        explained = stats.most_by_chance(trials, rate, RARE_BY_CHANCE)
+        not_for_thinking = self.broken_off - self.overran
+        return not_for_thinking > explained or self.broken_off >= usable / 4
 
     @property
     def have_tried_enough(self) -> bool:

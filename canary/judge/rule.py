@@ -295,7 +295,9 @@ class Evaluation:
     def _passed(self) -> Passed:
         """Returns a pass, with the rarest fault that it would have seen by every symptom.
 
-        Answers that ended early, or one that a monitor suspected, weaken that claim.
+        It rests on the trials that met the trigger. Answers that ended early weaken the claim.
+        After an answer that a monitor suspected, only the planned trials count, since the further
+        ones were sent to clear it. The pass names one such odd answer, and any cap on concurrency.
         """
         samples = self._samples
         count = len(samples.triggered)

@@ -59,7 +59,7 @@ def _log_mean_likelihood(tally: Tally) -> float:
     return halves - math.lgamma(tally.total + 1) - math.log(math.pi)
 
 
-def chance_at_one_look(trials: Tally, controls: Tally) -> float:
+def fisher_chance(trials: Tally, controls: Tally) -> float:
     """Returns the chance that trials look this much worse, by Fisher's exact test, one-sided."""
     both = trials + controls
     splits = (
@@ -81,7 +81,7 @@ def chance(trials: Tally, controls: Tally, test: str = "any-look") -> float:
     if trials.events < FEWEST_EVENTS:
         return 1
     if test == "one-look":
-        return chance_at_one_look(trials, controls)
+        return fisher_chance(trials, controls)
     return chance_at_any_look(trials, controls)
 
 

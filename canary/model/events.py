@@ -68,7 +68,7 @@ Place = Literal["start", "middle", "end"]
 PLACES: tuple[Place, ...] = get_args(Place)
 QUOTING: tuple[Layout, ...] = ("quoted", "leading", "planted", "dense-quoted")
 DENSE: tuple[Layout, ...] = ("dense", "dense-quoted")
-LISTS: tuple[Layout, ...] = ("markers", "canary-markers")
+MARKER_LAYOUTS: tuple[Layout, ...] = ("markers", "canary-markers")
 
 # How far a request has come: it is being sent, awaits its first token, or is being answered.
 Phase = Literal["upload", "prefill", "decode"]

@@ -9,7 +9,7 @@ from typing import Any
 from canary.model.canaries import Registry
 from canary.model.compact import compact, shared
 from canary.model.events import (
-    LISTS,
+    MARKER_LAYOUTS,
     Appraised,
     Calibrated,
     Carried,
@@ -270,7 +270,7 @@ class History:
         # The length of a leading prompt is a few tokens off, and so may be that of a list.
         if request.role not in ("calibration", "control") or request.layout == "leading":
             self._is_calibrating = False
-        if request.layout in LISTS:
+        if request.layout in MARKER_LAYOUTS:
             return
         is_the_models = response.outcome == "answered" and not response.stand_in
         if self._is_calibrating and request.role == "control" and is_the_models:

@@ -244,11 +244,15 @@ class Reader:
         return 0 if error < 0 and request.repeat else error
 
     def count_tolerance(self, tokens: int) -> float:
-        """Returns how far the count of a prompt of this length may be from what was sent."""
+        """Returns how far the count of a prompt of this length may be from what was sent.
+
+        It is wider where we can only estimate lengths, or a gateway adds a varying amount (jitter).
+        """
         share = INEXACT_TOLERANCE if self.inexact else COUNT_TOLERANCE
         tolerance = max(COUNT_SLACK, share * tokens)
         if self.calibration and self.calibration.jitter:
-            # The jitter also blurred the measure of a line, and that error grows with the prompt.
+            # A prompt is built from lines whose cost was measured under that jitter too, on a
+            # sample of so many tokens. So the error grows with the prompt.
             growth = tokens / TOKENS_MEASURED_IN_JITTER
             tolerance += _JITTER_SLACK + self.calibration.jitter * (1 + growth)
         return tolerance

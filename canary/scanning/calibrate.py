@@ -91,7 +91,9 @@ async def _pointing_to_its_api(session: Session, halt: Halt) -> Halt:
     It tries those only if every chat so far was turned down.
     """
     statuses = {seen.response.status for seen in session.history.observations.values()}
-    if halt.stopped_by or not session.dialect.stores_objects or not statuses.issubset(_TURNED_DOWN):
+    has_openais_routes = session.dialect.stores_objects  # the same dialects have both
+    was_stopped_by_us = bool(halt.stopped_by)  # as by the budget, and not by the engine
+    if was_stopped_by_us or not has_openais_routes or not statuses.issubset(_TURNED_DOWN):
         return halt
     for api, body in _OTHER_APIS.items():
         named = {"model": session.model} if session.model else {}

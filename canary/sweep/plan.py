@@ -161,7 +161,7 @@ class Sweep:
         return shares
 
     def shares_of_dollars(self) -> dict[str, Share]:
-        """Returns each member's share of its cap on dollars, by its folder."""
+        """Returns each model's share of the dollars that its group may spend, by its folder."""
         shares: dict[str, Share] = {}
         for group in self._groups:
             shares |= group.split(group.dollars, _usual_dollars)

@@ -199,7 +199,7 @@ def _doubt_replicas_with_anomalies(state: State, run: Judged, had_a_round: bool)
 
     Unless this pass sent long prompts (`had_a_round`), they are then due again.
     """
-    in_doubt = {run.judge.run.fleet.apart(seen) for seen in run.judge.suspects}
+    in_doubt = {run.judge.run.fleet.separate_replica_of(seen) for seen in run.judge.suspects}
     for replica in filter(None, in_doubt):
         if state.passed_long_prompts.get(replica.name):
             state.passed_long_prompts[replica.name] = None

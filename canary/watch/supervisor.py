@@ -150,9 +150,9 @@ class PassSupervisor(Supervisor):
         experiment = session.history.experiment_of(missed.id)
         if not self._rerun or not experiment or session.step not in self._agenda.retest:
             return False
-        replica = session.run.fleet.apart(missed)
+        replica = session.run.fleet.separate_replica_of(missed)
         faulty = self._rerun.retest.replicas
         if replica and faulty and replica.name not in faulty:
             return False
         trials = misses((replica or session.run).trials_of(experiment))
-        return stats.chance_at_one_look(trials, self._rerun.missed_controls) <= _UNLIKELY
+        return stats.fisher_chance(trials, self._rerun.missed_controls) <= _UNLIKELY

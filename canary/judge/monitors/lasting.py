@@ -65,7 +65,7 @@ class Change(NamedTuple):
     def is_sure(self) -> bool:
         """Whether enough last answers show it, too often for chance."""
         has_enough = self.last.total >= _FEWEST_FOR_A_FINDING
-        return has_enough and stats.chance_at_one_look(self.last, self.first) <= _SURE
+        return has_enough and stats.fisher_chance(self.last, self.first) <= _SURE
 
     @property
     def requests_lacking(self) -> int:

@@ -154,7 +154,7 @@ class Speed(Monitor):
         groups: defaultdict[object, dict[int, Observation]] = defaultdict(dict)
         if borders or fleet.judged_apart:
             for number, seen in self.run.history.observations.items():
-                groups[fleet.apart(seen), bisect_left(borders, number)][number] = seen
+                groups[fleet.separate_replica_of(seen), bisect_left(borders, number)][number] = seen
         return list(groups.values()) or [self.run.observations]
 
     def timing_of(self, request: int) -> "Timing":
@@ -296,7 +296,7 @@ class Timing:
         """
         baseline = self.too_fast[request]
         samples = Tally(baseline.too_soon, baseline.too_soon + baseline.samples)
-        chance = stats.chance_at_one_look(self._fast_among_its_like(request), samples)
+        chance = stats.fisher_chance(self._fast_among_its_like(request), samples)
         return baseline.samples >= _REPEATS and chance <= _LUCK
 
     def steadily_fast(self) -> list[int]:

@@ -273,8 +273,8 @@ def _flattened(actions: list[Action]) -> Iterator[Action]:
 def _symptoms(replay: Replay) -> list[Symptom]:
     """Returns the signs of a fault that the script is to look for, out of those of the check.
 
-    They are those that the run found, or else those with the same code as the check's first. That
-    serves for a leak, since on a busy engine a leak shows as a missing canary.
+    They are those whose finding the run made. A run that only proved a leak made none of them. It
+    gets the check's main symptom, its first, since on a busy engine a leak shows only as that.
     """
     found = {finding.code for finding in replay.run.verdict.findings}
     own: tuple[Symptom, ...] = replay.check.symptoms

@@ -224,14 +224,18 @@ class Exploration:
         return bool(was_asked and lacks_its_words(seen) and self._was_free_text(seen))
 
     def _was_free_text(self, seen: Observation) -> bool:
-        """Returns False for JSON or a tool's call that the request may have asked for."""
+        """Returns whether the answer can be judged as text: it is no structure that was asked for.
+
+        JSON or a tool's call may be asked for by the request's shape, or by a field of its body.
+        """
         known = (
             self.known_conditions[name]
             for name in seen.request.conditions
             if name in self.known_conditions
         )
         may_be_bound = any(each.field and not each.leaves_free_text for each in known)
-        return not (seen.is_rightly_structured or (may_be_bound and seen.response.is_structured))
+        is_bound_by_a_field = may_be_bound and seen.response.is_structured
+        return not seen.is_rightly_structured and not is_bound_by_a_field
 
     def _row_of_a_neighbour(self, neighbour: Observation, row: Row, own: Observation) -> Row:
         """Returns a test case that puts its main request in the place that `neighbour` had.

@@ -227,7 +227,7 @@ def _controls_after_a_rerun(trials: Tally) -> int:
 def _is_clearly_worse(trials: Tally, controls: Tally, level: float) -> bool:
     """Returns whether the trials showed it often enough, with a chance of at most `level`."""
     is_often_enough = trials.events >= stats.FEWEST_EVENTS
-    return is_often_enough and stats.chance_at_one_look(trials, controls) <= level
+    return is_often_enough and stats.fisher_chance(trials, controls) <= level
 
 
 class _Shrinker:

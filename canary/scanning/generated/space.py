@@ -93,10 +93,11 @@ class Space:
         return names
 
     def note(self, intended: Names, unmet: Iterable[str]) -> None:
-        """Counts one request, which had the intended conditions and was otherwise plain.
+        """Records which conditions one request had, so that their pairs can be counted later.
 
-        `unmet` are the intended conditions that did not come about. Their factors count with no
-        value at all, not even the plain one.
+        A factor is a set of conditions that exclude each other, and its first is the plain one.
+        The request had the `intended` ones, and the plain one of each other factor. Those that are
+        `unmet` did not come about, and do not count. Each condition keeps a bit for each request.
         """
         had = {factor: values[0] for factor, values in self._values.items()}
         had |= {self._factor_of[name]: name for name in intended if name in self._factor_of}

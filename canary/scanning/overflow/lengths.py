@@ -45,8 +45,8 @@ from canary.scanning.overflow.reserve import would_cost_the_finding
 from canary.scanning.overflow.search import (
     FAMILY,
     decide_lengths,
-    ends_for_lost_pages,
     find_edge,
+    must_end_for_a_partial_loss,
     send_trial,
 )
 from canary.scanning.procedure import Procedure
@@ -154,7 +154,7 @@ class Overflow(LengthStep):
             await find_edge(session)
             await explain_failures(session)
             await decide_lengths(session)
-            if ends_for_lost_pages(session):
+            if must_end_for_a_partial_loss(session):
                 return
             tested_for = (run.edge, session.gate)
             await self._declare_lengths(session, trials)

@@ -19,10 +19,10 @@ from canary.model.observation import Observation
 from canary.scanning.overflow import reserve
 from canary.scanning.overflow.search import (
     any_not_read,
-    ends_for_lost_pages,
     find_edge,
     layout_to_repeat,
     longest_always_read,
+    must_end_for_a_partial_loss,
     narrow,
     send_to_replica,
 )
@@ -65,7 +65,7 @@ class Plant(Procedure):
         cost.worst_case = engine_size.planting_cost(self.tenants)
 
     async def run(self, session: Session) -> None:
-        if ends_for_lost_pages(session):
+        if must_end_for_a_partial_loss(session):
             return  # its proof takes another kind of planting
         if self.always or not limits.reaches_context(session.run):
             await plant(session, session.run.edge, self.tenants)
@@ -144,7 +144,7 @@ async def _test_again(session: Session, suspect: Observation) -> bool:
 
     They go one by one, since the first may be proof. Proof, a hang or a guard ends the rounds.
     """
-    replica = session.run.fleet.apart(suspect)
+    replica = session.run.fleet.separate_replica_of(suspect)
     layout = await layout_to_repeat(session, suspect)
     for _ in range(trials_at_a_length(session, TENANTS)):
         if session.proven or session.guard.forbids(suspect.tokens):
@@ -234,7 +234,7 @@ async def _just_under_the_fault(session: Session) -> int:
     if not suspects or run.edge < suspects[0].tokens:
         return run.edge
     lowest, layout = suspects[0].tokens, suspects[0].request.layout
-    replica = run.fleet.apart(suspects[0])
+    replica = run.fleet.separate_replica_of(suspects[0])
     index = replica or run
     missed = misses(each for each in index.at_length(lowest) if each.request.layout == layout)
     share = max(1, missed.events) / (missed.total + 1)

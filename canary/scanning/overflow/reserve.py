@@ -52,7 +52,7 @@ def layout_for(session: Session, tokens: int) -> Layout | None:
     return "quoted" if is_tight and tokens <= longest_to_decide(session) else None
 
 
-def would_cost_the_proof(session: Session, tokens: int) -> bool:
+def leaves_too_little_to_prove_a_leak(session: Session, tokens: int) -> bool:
     """Returns whether a trial of this length would leave too little budget to prove a leak.
 
     It applies once the shortest unread length has had an answer without its canary. Filling the KV

@@ -166,6 +166,6 @@ def _is_likely_faulty(session: Session, experiment: Experiment) -> bool:
         for layout in {trial.request.layout for trial in trials if trial.missed}:
             missed = misses(trial for trial in trials if trial.request.layout == layout)
             controls = misses(index.shared_controls(layout))
-            if stats.chance_at_one_look(missed, controls) <= _LIKELY_FAULTY:
+            if stats.fisher_chance(missed, controls) <= _LIKELY_FAULTY:
                 return True
     return False

@@ -21,7 +21,7 @@ from canary.judge.index import Index
 from canary.judge.monitors.speed import Speed
 from canary.judge.reasons import Reason
 from canary.judge.run_index import RunIndex
-from canary.model.events import DENSE, LENGTH_TRIAL, LENGTHS, LISTS, Experiment, Layout
+from canary.model.events import DENSE, LENGTH_TRIAL, LENGTHS, MARKER_LAYOUTS, Experiment, Layout
 from canary.model.observation import Observation
 from canary.scanning.overflow import reserve
 from canary.scanning.overflow.gate import look_for_a_gate
@@ -108,7 +108,9 @@ class Threshold(Procedure):
         if not faulty or not session.judge.faulty_answers:
             return
         layout = await layout_to_repeat(session, faulty[0])
-        is_faulty = partial(_shows_the_fault, session, layout, run.fleet.apart(faulty[0]))
+        is_faulty = partial(
+            _shows_the_fault, session, layout, run.fleet.separate_replica_of(faulty[0])
+        )
         lengths = [seen.tokens for seen in faulty]
         await _narrow_the_window(session, min(lengths), max(lengths), is_faulty)
 
@@ -191,7 +193,7 @@ async def layout_to_repeat(session: Session, faulty: Observation) -> Layout:
     layout = faulty.request.layout
     if session.run.lost_some_pages(faulty):
         return "markers"
-    if layout in (*DENSE, *LISTS):
+    if layout in (*DENSE, *MARKER_LAYOUTS):
         return (await open_layouts(session))[0]
     return layout
 
@@ -410,7 +412,7 @@ def _usual_step_up(session: Session) -> int:
     return max(FIRST_GUESS, 2 * edge)
 
 
-def ends_for_lost_pages(session: Session) -> bool:
+def must_end_for_a_partial_loss(session: Session) -> bool:
     """Returns whether the run is to end for a fault that loses only a part of each prompt."""
     return not session.may_go_on and any(
         map(session.run.lost_some_pages, session.judge.faulty_answers)
@@ -420,16 +422,19 @@ def ends_for_lost_pages(session: Session) -> bool:
 async def find_edge(session: Session, *, stop_at_limit: bool = False) -> None:
     """Finds the edge, the longest prompt that is read, to within --resolution.
 
-    It tests around each stated limit, and then bisects. With `stop_at_limit`, it ends before the
-    first prompt over a limit that the edge has reached. Hangs, a fault or the budget may end it.
+    It tests around each stated limit, and then bisects. With `stop_at_limit`, it ends once a
+    prompt just under a stated limit was read, and sends none over it. Too many hung requests, a
+    fault or a short budget may end it too.
     """
     run = session.run
     while not session.guard.exhausted and (tokens := _next_length(run, session.options)):
-        if ends_for_lost_pages(session):
+        if must_end_for_a_partial_loss(session):
             return  # the fault lies under the edge, so longer prompts would only draw more of it
         if stop_at_limit and _is_just_over_a_reached_limit(run, tokens):
             return
-        if reserve.would_cost_the_proof(session, tokens) or not await _try_length(session, tokens):
+        if reserve.leaves_too_little_to_prove_a_leak(session, tokens) or not await _try_length(
+            session, tokens
+        ):
             return
 
 

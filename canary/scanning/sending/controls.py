@@ -7,7 +7,7 @@ from canary.checks.engine_size import CONTROLS_AT_ONCE
 from canary.common.errors import Halt
 from canary.judge.index import misses
 from canary.judge.reasons import reason_for
-from canary.model.events import LISTS, QUOTING, Layout
+from canary.model.events import MARKER_LAYOUTS, QUOTING, Layout
 
 if TYPE_CHECKING:
     from canary.scanning.sending.session import Session
@@ -26,10 +26,14 @@ _QUESTION_WITH_A_CUE = 1
 async def send_controls(
     session: "Session", count: int, layout: Layout, *, alone: bool = False
 ) -> None:
-    """Sends so many short controls of one layout: a few at once, or one by one if `alone`."""
+    """Sends so many short prompts as a baseline: a few at once, or one by one if `alone`.
+
+    `layout` is the kind of prompt. One that asks for facts spread through it (markers) is made long
+    enough to hold as many as a long prompt does.
+    """
     at_once = 1 if alone else min(session.options.tenants or CONTROLS_AT_ONCE, CONTROLS_AT_ONCE)
     tokens = session.prompts.short
-    if layout in LISTS:  # a control has all the markers that any trial has
+    if layout in MARKER_LAYOUTS:  # a control has all the markers that any trial has
         tokens = max(tokens, await session.marker_prompts.shortest(session.markers))
 
     async def control(job: int) -> None:
@@ -95,7 +99,10 @@ async def choose_open_question(session: "Session") -> bool:
         await _top_up(session, controls, "start")
         return _hits(session, "start")
 
-    if any(trial.request.layout not in (*QUOTING, *LISTS) for trial in session.run.length_trials):
+    if any(
+        trial.request.layout not in (*QUOTING, *MARKER_LAYOUTS)
+        for trial in session.run.length_trials
+    ):
         return True  # the run that this one resumes has chosen
     if await hits_with(_PLAIN_QUESTION, _FIRST_OPEN) < _FIRST_OPEN:
         plain = await hits_with(_PLAIN_QUESTION, _IN_DOUBT)

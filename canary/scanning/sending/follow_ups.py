@@ -14,7 +14,7 @@ from canary.checks.full_check import FullCheck
 from canary.checks.sized import Sized
 from canary.judge import installed
 from canary.judge.results import Failed, FollowUp, Undecided
-from canary.model.events import LISTS, Experiment, Listing, Role
+from canary.model.events import MARKER_LAYOUTS, Experiment, Listing, Role
 from canary.scanning.procedure import Procedure
 from canary.scanning.sending.controls import send_controls
 from canary.scanning.sending.replicas import rule_out_hangs
@@ -77,7 +77,9 @@ async def send_shared(session: Session, follow_up: FollowUp, *, alone: bool) -> 
         await session.ask(follow_up.tokens, layout, role="sample", purpose=follow_up.purpose)
 
     # Lists take long to write. A sample that is to be timed is never one.
-    await session.together(CONTROLS_AT_ONCE if layout in LISTS else 1, follow_up.count, sample)
+    await session.together(
+        CONTROLS_AT_ONCE if layout in MARKER_LAYOUTS else 1, follow_up.count, sample
+    )
 
 
 async def run_until_decided(

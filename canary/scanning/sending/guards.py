@@ -49,7 +49,7 @@ class StaleReadGuard:
         A weak model misses canaries too, so the judge says whether the replica is faulty. An answer
         counts only if its replica is judged by itself.
         """
-        if not (replica := self._fleet.apart(missed)):
+        if not (replica := self._fleet.separate_replica_of(missed)):
             return
         self._misses[replica] += 1
         if self._misses[replica] % _MOST_STALE_READS == 0 and replica in judge().faulty_from:

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from canary.judge.index import TOO_WEAK
-from canary.judge.logic import EXPLAINS_ALL
+from canary.judge.logic import RARE_BY_CHANCE
 from canary.judge.monitors.leaks import ACCIDENT, PAIRS_BY_CHANCE
 from canary.judge.monitors.speed import NOISE, began_too_soon, work_of_reading
 from canary.judge.stats import (
@@ -214,7 +214,7 @@ class Evidence:
         """
         trials, usual = tally_of(self.trials), tally_of(self.controls)
         is_known = usual.total >= MOST_CONTROLS and usual.rate < TOO_WEAK
-        most = most_by_chance(trials.total, usual.rate, EXPLAINS_ALL) if is_known else 0
+        most = most_by_chance(trials.total, usual.rate, RARE_BY_CHANCE) if is_known else 0
         is_too_many = trials.events > most or trials.events == trials.total
         symptoms = trials.events if is_too_many else 0
         return symptoms + self.certain.total()
