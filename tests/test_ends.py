@@ -13,10 +13,10 @@ from support.story import Story
 
 import canary
 from canary.checks.step import installed_steps
+from canary.client.endpoint import root_of
 from canary.judge import installed
 from canary.scanning.planning.names import steps_called
 from canary.scanning.planning.probe import load_probe
-from canary.watch.store import root_of
 
 
 def ends(run):

@@ -8,7 +8,7 @@ import ssl
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import httpx
 
@@ -263,3 +263,12 @@ def tls_context(ca_cert: Path | None) -> ssl.SSLContext:
     except OSError:
         source = ca_cert or "SSL_CERT_FILE"
         raise UsageError(f"cannot load certificates from {source}; name a PEM file") from None
+
+
+def root_of(url: str) -> str:
+    """Returns a URL's host, port and base path, the same for each usual spelling of it."""
+    parts = urlsplit(url)
+    host = "localhost" if parts.hostname in ("127.0.0.1", "::1") else parts.hostname or ""
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    base = split_endpoint(parts.path.rstrip("/"))[1]
+    return f"{host.rstrip('.')}:{port}{base.removesuffix('/v1')}"

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from canary.client.endpoint import root_of
 from canary.common.text import counted, listed
 from canary.judge.retest import absent_replicas, is_cleared
 from canary.judge.verdict import RANK, VerdictName
 from canary.report.judged import Judged
 from canary.report.summary import Summary
-from canary.watch.store import root_of
 
 
 class Row(NamedTuple):

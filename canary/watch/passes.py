@@ -8,6 +8,7 @@ but overdue long prompts and a retest need not.
 from dataclasses import dataclass, replace
 
 from canary.checks.step import Step
+from canary.client.endpoint import root_of
 from canary.common.errors import UsageError
 from canary.scanning.overflow.lengths import Lengths
 from canary.scanning.overflow.planting import Plant
@@ -22,7 +23,6 @@ from canary.watch.config import Target
 from canary.watch.open_finding import OpenFinding
 from canary.watch.plan import CHEAPEST_CHECK, MARGIN, DailyPlan, cheapest_pass, known_replicas
 from canary.watch.state import DAY, Agenda, State
-from canary.watch.store import root_of
 
 _UNDER_THE_EDGE = 0.9  # share of a known length that a short check may use, so that it is read
 _WORTH_TRYING = 0.6  # share of a round's usual cost, with less than which none is begun

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from canary.client.endpoint import split_endpoint
+from canary.client.endpoint import root_of
 from canary.common.errors import UsageError
 from canary.common.files import write_atomically
 from canary.watch.config import Config, Target
@@ -177,12 +176,3 @@ def _is_of(state: State, target: Target, url: str) -> bool:
     """Returns whether a state is of this URL, and of a model that the target names or matches."""
     is_there = root_of(state.url or "") == root_of(url)
     return is_there and (not state.model or fnmatchcase(state.model, target.model or "*"))
-
-
-def root_of(url: str) -> str:
-    """Returns a URL's host, port and base path, the same for each usual spelling of it."""
-    parts = urlsplit(url)
-    host = "localhost" if parts.hostname in ("127.0.0.1", "::1") else parts.hostname or ""
-    port = parts.port or (443 if parts.scheme == "https" else 80)
-    base = split_endpoint(parts.path.rstrip("/"))[1]
-    return f"{host.rstrip('.')}:{port}{base.removesuffix('/v1')}"
