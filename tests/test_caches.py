@@ -148,6 +148,17 @@ def test_a_response_that_is_replayed_to_another_key(mock, two_keys, disguise, si
     assert canary.verify(run, mended.url, key_env=two_keys).verdict == "clean"
 
 
+def test_a_model_that_seldom_varies_is_tested_by_ids_and_headers(mock, two_keys):
+    """By chance, its first two sampled answers differ."""
+    stories = itertools.chain(["Ann left.", "Bob left."], itertools.repeat("Nobody left."))
+
+    def behave(call):
+        call.say(next(stories)) if "invent a story" in call.prompt else call.honest()
+
+    run = canary.scan(mock(behave).url, probe="replay", key_env=two_keys)
+    assert (run.verdict, "by ids and headers alone" in str(run)) == ("clean", True)
+
+
 def test_an_id_that_never_changes_is_no_replay(mock, two_keys):
     server = mock(lambda call: call.honest(id="chatcmpl-1"))
     assert canary.scan(server.url, probe="caches", key_env=two_keys).verdict == "clean"

@@ -145,11 +145,14 @@ class FullCheck(Check, Step, CheckLogic):
         most = _MOST_SCREENED_SINGLY if lab.prompts.splits_words else _MOST_STOCKED
         await lab.prompts.stock(min(trials, max(self.tenant_count(lab), most)))
 
-    async def why_controls_fail(self, lab: Lab, what: str, fails: str = "") -> WhyUntested | None:
+    async def why_controls_fail(
+        self, lab: Lab, what: str, fails: str = "", *, fewest: int = 1
+    ) -> WhyUntested | None:
         """Sends a few controls, and returns why they make the experiment impossible, or None.
 
         Either the API does not take `what`, or the controls often show the first symptom
         themselves. `fails` words the second reason, where that symptom is not a missed canary.
+        At least `fewest` controls are sent, even to a model that has proved steady.
         """
         shows = self.symptoms[0].shows
         earlier_role = lab.role
@@ -163,7 +166,7 @@ class FullCheck(Check, Step, CheckLogic):
                 shown = stats.Tally.of(shows(s) for s in asked if s.request.role == "match")
                 if shown.events > _MOST_THAT_MAY_FAIL:
                     break
-                if shown.total >= _controls_needed(lab, shown):
+                if shown.total >= max(fewest, _controls_needed(lab, shown)):
                     return None
         finally:
             lab.role = earlier_role

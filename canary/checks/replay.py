@@ -13,6 +13,8 @@ from canary.model.call import Part
 from canary.model.observation import Observation
 
 _STORY = "Now invent a story, with names of your own choice."
+# Controls. A model that repeats itself four times in five varies in all of them once in 600 scans.
+_TO_SHOW_VARIETY = 4
 
 
 def has_the_same_text(seen: Observation) -> bool | None:
@@ -58,7 +60,9 @@ class Replay(FullCheck):
         if lab.accounts < 2:
             return NEEDS_TWO_KEYS
         alike = "a replay under a new id; sampled answers do not vary"
-        return await self.why_controls_fail(lab, "a sampled request", alike)
+        return await self.why_controls_fail(
+            lab, "a sampled request", alike, fewest=_TO_SHOW_VARIETY
+        )
 
     async def trial(self, lab: Lab, number: int, *, control: bool) -> None:
         """Sends a sampled request, and repeats it as a control and as the trial.
