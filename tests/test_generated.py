@@ -252,8 +252,9 @@ def test_an_unknown_condition_is_not_clean(mock):
 
 @pytest.mark.slow
 def test_a_fault_that_outlasts_its_trigger_is_not_cut_down_to_nothing(engine):
+    """The seed's first hang-up is outside a crowd. docs/soak.md gives the limit for one inside."""
     pace = {"token_seconds": 0.004}  # or an answer may be over before the hang-up arrives
-    run = canary.scan(engine("undrained-output", **pace).url, probe="generated")
+    run = canary.scan(engine("undrained-output", **pace).url, probe="generated", seed=1)
     assert "From then on, plain requests showed it too." in run.findings[0].message
     restarted = engine("undrained-output", **pace), engine(**pace)
     assert [canary.verify(run, each.url, yes=True).verdict for each in restarted] == [
