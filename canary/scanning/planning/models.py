@@ -76,7 +76,7 @@ def matching(endpoint: Endpoint, found: Discovery, skipped: Sequence[str]) -> li
     if not models:
         names = named(shown_names(endpoint, served))
         raise UsageError(f"it lists no model that matches {pattern!r}, only {names}")
-    kept = [model for model in models if not any(fnmatchcase(model, each) for each in skipped)]
+    kept = [model for model in models if not _is_skipped(model, skipped)]
     if not kept:
         raise UsageError(f"every model that matches {pattern!r} is among those to skip")
     if len(kept) > _MOST_MODELS:
@@ -96,7 +96,7 @@ def why_some_are_missed(endpoint: Endpoint, found: Discovery, skipped: Sequence[
         route
         for route in filter(is_a_pattern, found.models)
         if fnmatchcase(route, pattern) or fnmatchcase(pattern, route)
-        if not any(fnmatchcase(route, each) for each in skipped)
+        if not _is_skipped(route, skipped)
     ]
     if not wildcards:
         return None
@@ -104,6 +104,11 @@ def why_some_are_missed(endpoint: Endpoint, found: Discovery, skipped: Sequence[
         f"it also serves {named(shown_names(endpoint, wildcards))}, which cannot be listed; name "
         "those models one by one, or skip the pattern '*[*]*'"
     )
+
+
+def _is_skipped(model: str, skipped: Sequence[str]) -> bool:
+    """Returns whether one of the patterns to skip matches this name."""
+    return any(fnmatchcase(model, pattern) for pattern in skipped)
 
 
 def _scannable(endpoint: Endpoint, found: Discovery) -> list[str]:
