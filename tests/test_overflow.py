@@ -10,6 +10,7 @@ from support.mock import event, over
 import canary
 from canary.client import exchange
 from canary.engine.config import HABITS, Config
+from canary.model import canaries
 
 INCIDENT = Config(prefill_seconds=0.3, token_seconds=0, seed=1)
 
@@ -104,6 +105,22 @@ def test_prompts_hit_their_length_to_the_token(engine, habits):
     assert [n for n in server.engine.prompt_lengths if n > 500] == [501, 777, 900] + [501] * 5 + [
         777
     ] * 5 + [900] * 5
+
+
+def test_a_canary_of_many_tokens_has_the_room_to_be_said(engine, monkeypatch):
+    server = engine(habits=["split-words"])
+    usual_canary = canaries.draw
+    spelt_out = ["greenhouse", "restaurant", "trajectory"]  # 33 tokens, under that habit
+
+    def draw():
+        words = usual_canary().split()
+        if server.engine.prompt_lengths.count(777) > 1:
+            words[:3] = spelt_out
+        return " ".join(words)
+
+    monkeypatch.setattr(canaries, "draw", draw)
+    run = canary.scan(server.url, lengths=[777], trials=6)
+    assert list(run.requests().query("tokens == 777").reading) == ["read"] * 6
 
 
 def test_an_engine_that_counts_loosely_is_clean_with_estimated_lengths(mock):

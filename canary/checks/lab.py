@@ -26,6 +26,7 @@ from canary.prompts.markers import FEWEST, MarkerPrompts
 STORING_SECONDS = 0.2  # a gateway stores a response after it has sent it
 
 _PLANT_ANSWER = 2  # tokens; SGLang's prefill node may answer a request for one by itself
+_ROOM_FOR_SPLIT_WORDS = 20  # tokens that `ANSWER_TOKENS` leaves, beside a sentence of twelve
 _FEWEST_LINES = 3  # of the shortest prompt that a probe file can ask for in tokens
 # Fields of a call that a history does not keep.
 _NOT_SAVED = (
@@ -335,8 +336,14 @@ class Lab(ABC):
         """Returns the limit on output for a prompt of this length: `answer`, plus any thinking."""
 
     def output_limit_of(self, call: Call) -> int:
-        """Returns the limit on output for this call, with enough for a list of its markers."""
-        return self.output_limit_for(call.tokens, answer_tokens_for(len(call.labels), call.layout))
+        """Returns the limit on output for this call, with enough for a list of its markers.
+
+        A canary whose words the tokenizer cuts into unusually many pieces gets more.
+        """
+        answer = answer_tokens_for(len(call.labels), call.layout)
+        extra_tokens = map(self.prompts.extra, call.canaries)
+        lacking = sum(max(0, extra - _ROOM_FOR_SPLIT_WORDS) for extra in extra_tokens)
+        return self.output_limit_for(call.tokens, answer) + lacking
 
     @property
     def output_limit(self) -> int:
