@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SKIP := $(if $(SLOW),,--skip-slow)
+DRAWS ?= 1
 
 .PHONY: install demo test lint docs benchmark
 
@@ -9,9 +10,10 @@ install: .venv/installed
 demo: .venv/installed-demo
 	$(BIN)/canary demo
 
-# Many tests wait, so there are more workers than cores. The variables make a process start sooner.
+# Many tests wait, so there are more workers than cores. Two variables make a process start sooner.
 test: .venv/installed-dev
-	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist worksteal $(SKIP)
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 PYTHONHASHSEED=$(DRAWS) \
+		$(BIN)/pytest -n 4 --dist worksteal --draws $(DRAWS) $(SKIP)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 import gc
 import os
-import random
 import subprocess
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,6 +7,7 @@ from multiprocessing import forkserver
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import draws
 from support.engines import SMALL
 from support.mock import mocking
 
@@ -28,6 +28,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--skip-slow", action="store_true", help="Skip the tests marked as slow.")
+    parser.addoption("--draws", default="1", help="Seed the scans' random draws with this.")
 
 
 def pytest_collection_finish():
@@ -41,6 +42,13 @@ def pytest_runtest_setup(item):
         pytest.skip("a long scenario; `make test SLOW=1` runs it, and so does .ci/run")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef, request):
+    """Seeds a fixture that tests share by its own name, whichever test is the first to need it."""
+    if fixturedef.scope != "function":
+        draws.seed(f"{request.config.getoption('--draws')} {fixturedef.argname}")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _fork_server():
     """Started before any test can change the environment or the temporary folder."""
@@ -48,10 +56,10 @@ def _fork_server():
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("canary.scanning.sending.bystanders.LONGEST_LOCK", 3)
-    random.seed(1)  # for the steps' choices; canaries come from `secrets`, and stay random
+    draws.seed(f"{request.config.getoption('--draws')} {request.node.nodeid}")
     for name in list(os.environ):
         is_a_login = name == "CANARY_API_KEY" or name.startswith("AWS_")
         if is_a_login or name == "SSL_CERT_FILE" or name.lower().endswith("_proxy"):

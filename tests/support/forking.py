@@ -8,6 +8,7 @@ from pathlib import Path
 from subprocess import CompletedProcess
 
 from canary.cli import main
+from support import draws
 
 _FORKING = multiprocessing.get_context("forkserver")
 _FORKING.set_forkserver_preload(
@@ -18,7 +19,8 @@ _FORKING.set_forkserver_preload(
 def run_forked(arguments, timeout):
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
-        process = _FORKING.Process(target=_main, args=(arguments, dict(os.environ), outputs))
+        seed = draws.seed_for_another_process()
+        process = _FORKING.Process(target=_main, args=(arguments, dict(os.environ), outputs, seed))
         process.start()
         process.join(timeout)
         if process.is_alive():
@@ -27,7 +29,8 @@ def run_forked(arguments, timeout):
         return CompletedProcess(arguments, process.exitcode, *map(Path.read_text, outputs))
 
 
-def _main(arguments, environment, outputs):
+def _main(arguments, environment, outputs, seed):
+    draws.seed(seed)
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None  # so that TMPDIR is read afresh
