@@ -251,16 +251,51 @@ def test_an_unknown_condition_is_not_clean(mock):
 
 
 @pytest.mark.slow
-def test_a_fault_that_outlasts_its_trigger_is_not_cut_down_to_nothing(engine):
-    """The seed's first hang-up is outside a crowd. docs/soak.md gives the limit for one inside."""
+@pytest.mark.parametrize("seed", range(4))
+def test_a_fault_that_outlasts_its_trigger_is_found_again_after_a_restart(engine, seed):
     pace = {"token_seconds": 0.004}  # or an answer may be over before the hang-up arrives
-    run = canary.scan(engine("undrained-output", **pace).url, probe="generated", seed=1)
-    assert "From then on, plain requests showed it too." in run.findings[0].message
+    run = canary.scan(engine("undrained-output", **pace).url, probe="generated", seed=seed)
     restarted = engine("undrained-output", **pace), engine(**pace)
-    assert [canary.verify(run, each.url, yes=True).verdict for each in restarted] == [
-        "leak",
-        "clean",
-    ]
+    verdicts = [canary.verify(run, each.url, yes=True).verdict for each in restarted]
+    assert (run.verdict, verdicts) == ("leak", ["leak", "clean"])
+
+
+def damaged_by_a_refusal(meets_the_damage):
+    """Returns a server's behaviour: after its first refusal, it leaks to certain requests."""
+
+    def has_refused(call):
+        return any("top_p" in each.body for each in call.server.calls)
+
+    def behave(call):
+        if "top_p" in call.body:
+            return call.reply(400, "No.")
+        return leak(call) if has_refused(call) and meets_the_damage(call) else call.honest()
+
+    return behave
+
+
+@pytest.mark.slow
+def test_damage_that_every_request_meets_is_not_cut_down_to_nothing(mock):
+    run = canary.scan(mock(damaged_by_a_refusal(lambda call: True)).url, probe="generated")
+    assert "From then on, plain requests showed it too." in run.findings[0].message
+    restarted = mock(damaged_by_a_refusal(lambda call: True))
+    assert canary.verify(run, restarted.url, yes=True).verdict == "leak"
+
+
+@pytest.mark.slow
+def test_damage_that_only_some_requests_meet_is_done_again_by_verify_and_the_script(mock):
+    def is_met(call):
+        return call.body.get("stop") == ["@@@"] and "system" in roles(call)
+
+    run = canary.scan(mock(damaged_by_a_refusal(is_met)).url, probe="generated")
+    [experiment] = run.findings[0].experiments
+    assert experiment["conditions"] == ["system", "stop"]
+    assert "after-an-error" in experiment["interruptions"]
+    restarted = [mock(damaged_by_a_refusal(is_met)).url for _ in range(2)]
+    mended = mock(damaged_by_a_refusal(lambda call: False)).url
+    verdicts = [canary.verify(run, url, yes=True).verdict for url in (restarted[0], mended)]
+    assert verdicts == ["leak", "clean"]
+    assert [exit_of_its_script(run, url) for url in (restarted[1], mended)] == [3, 0]
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ whether each condition was really met.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from canary.checks import triggers
@@ -14,7 +15,7 @@ from canary.checks.generated.conditions import BULK, FIRST, Conditions, Names, d
 from canary.checks.generated.prompts import Composer
 from canary.checks.lab import Lab, Tenant
 from canary.model.call import Call
-from canary.model.events import Expected, Phase, Role
+from canary.model.events import Expected, Phase, Request, Role
 from canary.model.observation import Observation
 from canary.prompts.builder import SharedText
 
@@ -84,6 +85,10 @@ class Row:
         others = row.others if row.has_others else ()
         return Row(row.conditions, others, self.tokens if is_bulky else 0)
 
+    def follows_a_request(self, known_conditions: Conditions) -> bool:
+        """Returns whether one of its conditions names what goes just before its own request."""
+        return any(known_conditions[name].factor == "before" for name in self.conditions)
+
     def bare(self, known_conditions: Conditions) -> "Row":
         """Returns this test case with only the conditions that set a length or change no answer."""
         conditions = (known_conditions[name] for name in self.conditions)
@@ -133,6 +138,14 @@ class RowSender:
         self.known_conditions = known_conditions
         self.refused = refused  # the conditions of a request that the API turns down
         self.composer = Composer(lab, known_conditions)
+
+    def interruptions_among(self, requests: Iterable[Request]) -> Names:
+        """Returns the conditions that repeat these requests' hang-ups, and any known refusal."""
+        phases = {request.hang_up for request in requests}
+        names = [name for name, phase in _HANG_UPS.items() if phase in phases]
+        if self.refused:
+            names.append("after-an-error")
+        return tuple(name for name in names if name in self.known_conditions)
 
     async def send(
         self, row: Row, key: int = 0, *, role: Role | None = None, expects: Expected = "anything"
