@@ -11,6 +11,8 @@ from support.mock import over
 from support.watching import configure, once, runs, states_sent, status, switchable, table
 
 import canary
+from canary.api.scans import judge_saved
+from canary.judge.retest import trials_passed
 
 MODELS = {"/v1/models": {"data": [{"id": name, "max_model_len": 4096} for name in "ab"]}}
 
@@ -55,6 +57,21 @@ def test_retests_add_up_where_a_budget_cannot_pay_for_one(suspect):
     assert once().alert == "clean"
     assert len(runs()) > 3
     assert sum(call.tokens == long_calls(server)[0].tokens for call in server.calls) >= 29
+
+
+def test_unclean_refusals_count_only_towards_clearing_their_own_length(engine):
+    run = canary.scan(engine("stale-pages").url, lengths=[1100])
+    mended = engine("stale-pages", repairs=["check-transfer"])  # HTTP 500, over 1,024 tokens
+    judge = judge_saved([canary.verify(run, mended.url, yes=True).path])[0].judge
+    sent = mended.engine.prompt_lengths
+    assert (1032 in sent, trials_passed(judge)) == (True, sent.count(1100))
+
+
+def test_a_length_that_unclean_refusals_keep_from_being_retested_is_named(engine):
+    run = canary.scan(engine("stale-pages").url, lengths=[1100, 2000], keep_going=True)
+    again = canary.verify(run, engine("stale-pages", repairs=["check-transfer"]).url, yes=True)
+    assert again.verdict == "inconclusive"
+    assert "hung or failed, so those of 2,000 tokens were not tested" in str(again)
 
 
 def test_a_new_version_clears_nothing(suspect):

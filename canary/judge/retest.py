@@ -130,7 +130,7 @@ def trials_passed(judge: Judge) -> float:
     """Returns how many trials the least tested of the earlier failures has now passed.
 
     They are counted on the replica that failed. Where replicas have no names, each had only its
-    share of them. An experiment that did not pass counts the length trials that hung or failed.
+    share of them. An experiment that did not pass counts its own trials that hung or failed.
     """
     fleet = judge.run.fleet
     counts = []
@@ -138,7 +138,7 @@ def trials_passed(judge: Judge) -> float:
         for experiment, index in _made_again(judge, failure):
             result = _result_of(judge, experiment, index)
             # An engine that turns long prompts away uncleanly gets only a few of them.
-            unclean = sum(trial.hung_or_failed for trial in index.length_trials)
+            unclean = sum(trial.hung_or_failed for trial in index.trials_of(experiment))
             counts.append(result.trials if isinstance(result, Passed) else unclean)
     return min(counts, default=0) / (1 if fleet.is_named else fleet.size)
 
@@ -226,13 +226,18 @@ def _why_not_the_same_test(judge: Judge, retest: Retest) -> Reason | None:
 def _why_too_little_evidence(judge: Judge, retest: Retest) -> Reason | None:
     """Returns a reason if a case is still in doubt, or passed too few trials to be called fixed."""
     rows = comparisons(judge)
+    is_unclean = any(row.after in ("hung", "failed") for row in rows)
     for row in rows:
+        if row.after == "not tested" and row.tokens and is_unclean:
+            return Reason(
+                f"prompts hung or failed, so those of {row.subject} were not tested",
+                "Make the engine or its gateway refuse such prompts with a 4xx, and verify again.",
+            )
         if row.after in ("faulty", "not tested"):
             return Reason(
                 f"the answers do not show that the fault is gone ({row.subject})",
                 "Verify again, with more --trials.",
             )
-    is_unclean = any(row.after in ("hung", "failed") for row in rows)
     if retest.must_clear and not is_unclean and not is_cleared(judge):
         return Reason(
             f"{trials_passed(judge):.0f} trials passed, and it takes {TRIALS_TO_CLEAR} to call a "
