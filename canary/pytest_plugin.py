@@ -16,6 +16,7 @@ def canary_scan(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., "Run"
     """Scans as `canary.scan` does, and fails the test, with the evidence, unless it is clean."""
 
     def scan(url: str, **options: Any) -> "Run":
+        """Scans the URL and returns the run. The test fails unless that is clean."""
         result: Run | str
         try:
             result = canary.scan(url, **{"out": tmp_path_factory.mktemp("canary"), **options})
@@ -31,6 +32,7 @@ def canary_scan_async(tmp_path_factory: pytest.TempPathFactory) -> Callable[...,
     """As `canary_scan`, to be awaited. The engine may run on the test's own event loop."""
 
     async def scan(url: str, **options: Any) -> "Run":
+        """Scans the URL and returns the run. The test fails unless that is clean."""
         result: Run | str
         options = {"out": tmp_path_factory.mktemp("canary"), **options}
         try:

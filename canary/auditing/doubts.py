@@ -164,7 +164,7 @@ def _unsettled(database: Database, fault: Fault, options: AuditOptions) -> Itera
     conditions = ["unsettled", "answered IS NOT TRUE", "computed IS NOT TRUE"]
     conditions += in_the_period(options)
     if window := fault.window:
-        faulty = f"prompt_tokens BETWEEN {window.gap_from} AND {window.gap_to}"
+        faulty = f"prompt_tokens BETWEEN {window.maybe_from} AND {window.maybe_to}"
         conditions.append(f"({faulty}) IS NOT FALSE")
     [count] = one_row(
         database, f"SELECT count(*) FROM logged_requests WHERE {' AND '.join(conditions)}"

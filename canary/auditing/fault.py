@@ -20,12 +20,15 @@ _NO_END = 10**4 * caps.PROMPT_TOKENS  # tokens; longer than any prompt, for a wi
 
 @dataclass(frozen=True)
 class Window:
-    """Every length from `first` to `last` is faulty. The gaps beside them were not tested."""
+    """Every length from `first` to `last` is faulty.
 
-    gap_from: int
+    The others from `maybe_from` to `maybe_to` were not tested, and so may be faulty too.
+    """
+
+    maybe_from: int
     first: int
     last: int
-    gap_to: int
+    maybe_to: int
     source: str  # in words
     is_from_a_node: bool = False  # only a node's log gave the pool
 

@@ -288,6 +288,7 @@ class _Lines:
         self.broke_off = False
 
     def __iter__(self) -> Iterator[str]:
+        """Yields the file's lines. If it cannot be read to its end, that sets `broke_off`."""
         try:
             while not self.broke_off and (line := self._next()):
                 if len(line) == caps.LOG_LINE_CHARS:

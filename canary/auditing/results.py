@@ -81,8 +81,12 @@ def _on_an_unjudged_replica(fault: Fault, names: Names, options: AuditOptions) -
     if not names.faulty_replicas or not fault.window:
         return "FALSE"
     judged = (*names.faulty_replicas, *fault.sound_replicas)
-    conditions = [f"replica NOT IN {literal(judged)}", "computed IS NOT TRUE", "NOT own"]
-    conditions.append(f"prompt_tokens BETWEEN {fault.window.gap_from} AND {fault.window.gap_to}")
+    conditions = [
+        f"replica NOT IN {literal(judged)}",
+        "computed IS NOT TRUE",  # no node's log shows that its prompt was computed
+        "NOT own",  # it is not one of canary's own requests
+        f"prompt_tokens BETWEEN {fault.window.maybe_from} AND {fault.window.maybe_to}",
+    ]
     if names.models:
         conditions.append(f"(model IN {literal(tuple(names.models))}) IS NOT FALSE")
     return " AND ".join([*conditions, *in_the_period(options)])

@@ -150,6 +150,7 @@ class Burst(FullCheck):
         await self.stock_canaries(lab, count)
 
         async def take_part(job: int) -> None:
+            """Sends one request of the burst, of the kind (`arm`) whose turn it is."""
             arm = self.arms[lab.turn() % len(self.arms)]
             if arm != "again":
                 await self._send_varied(lab, _for_arm(await _prompt(lab), arm), job)

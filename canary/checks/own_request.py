@@ -113,6 +113,7 @@ class OwnRequest(FullCheck):
 
     @property
     def symptoms(self) -> tuple[Symptom, ...]:
+        """The signs of a fault in this form of the user's request."""
         if self.against_plain:
             return (COLLAPSED,)
         if self.arms == ("marked",):

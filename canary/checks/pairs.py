@@ -189,6 +189,7 @@ class _OnePart:
         expects = "anything" if self.check.unread else "canary"
 
         async def send_a_pair(job: int) -> None:
+            """Sends two requests that differ in one part, or for a control only the first."""
             number = lab.turn()
             first, second = await _new_pair(lab, self._carrier, number)
             followed = await lab.send(first.but(expects=expects), role="match")

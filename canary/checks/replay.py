@@ -57,6 +57,7 @@ class Replay(FullCheck):
             yield self.where(by_text=False)
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
+        """Returns why a replay could not show: one key, or sampled answers that never vary."""
         if lab.accounts < 2:
             return NEEDS_TWO_KEYS
         alike = "a replay under a new id; sampled answers do not vary"

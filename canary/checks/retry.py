@@ -47,6 +47,7 @@ class Retry(Sized):
             yield self.sized(lab, beside=[beside])
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
+        """Returns why no other tenant could run beside a retry, or why controls fail, or None."""
         if self.tenant_count(lab) < 2:
             return Untested("it needs two tenants", "option")
         rpm = lab.options.rpm
@@ -81,6 +82,7 @@ class Retry(Sized):
         doomed, early, *later = [await self._opened_by(lab, shared_text) for _ in range(others + 2)]
 
         async def take_part(job: int) -> None:
+            """Job 1 sends the early prompt. Job 0 hangs up, then sends the retry and the rest."""
             if job == 1:
                 await lab.send(early, _tenant(lab, others + 1), role="setup", purpose="prime")
                 return
@@ -111,6 +113,7 @@ class Retry(Sized):
         cancelled = None if control else await triggers.hang_up(lab, doomed, "prefill")
 
         async def take_part(job: int) -> None:
+            """Job 0 sends the cancelled prompt again, and each other job one tenant's prompt."""
             if job == 0:
                 await lab.send(doomed, purpose="retried", after=cancelled)
                 return

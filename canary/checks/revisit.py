@@ -82,6 +82,7 @@ class Revisit(Sized):
         return self._at_each_distance(lab) if can_share else []
 
     async def experiments(self, lab: Lab) -> AsyncIterator[FullCheck]:
+        """Yields a check for each distance, and stops once one of them could not be made."""
         for revisit in self._at_each_distance(lab):
             yield revisit
             if lab.was_skipped:
@@ -173,6 +174,7 @@ class Revisit(Sized):
         """
 
         async def come_back(job: int) -> None:
+            """Sends one of the first prompts again, with more lines if it was a short one."""
             tenant, call, first = firsts[job]
             if call.tokens < self.length(lab):
                 call = await lab.prompts.continued(call, lines=_FURTHER_LINES)

@@ -17,6 +17,7 @@ class _ForgivingFile(io.FileIO):
     failure: OSError | None = None
 
     def write(self, data: Any) -> int:
+        """Writes the bytes. An error is kept in `failure`, and not raised."""
         try:
             return os.write(self.fileno(), data)
         except OSError as error:

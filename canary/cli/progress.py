@@ -50,6 +50,7 @@ def progress_of_many(
 
         @contextmanager
         def follow(label: str, plan: Plan) -> Iterator[OnEvent]:
+            """Shows one model's progress while its scan lasts, and then says that it is done."""
             if bars:
                 with _bar(bars, plan, f"{printable(label)[:_LONGEST_LABEL]}: ") as on_event:
                     yield on_event
@@ -76,6 +77,7 @@ def _lines(heading: str, say: Callable[[str], None], *, has_a_bar: bool) -> OnEv
     begun, sent, said_at = 0, 0, time.monotonic()
 
     def on_event(event: Event) -> None:
+        """Prints a line, where one is due, for a step's start, a wait or the coverage."""
         nonlocal begun, sent, said_at
         match event:
             case Request():
@@ -149,6 +151,7 @@ def _bar(bars: "Progress", plan: Plan, prefix: str = "") -> Iterator[OnEvent]:
     began = time.monotonic()
 
     def move(event: Event) -> None:
+        """Updates the bar with the current step, the tokens sent and the time left."""
         nonlocal step, in_step, sent
         match event:
             case StepStart():

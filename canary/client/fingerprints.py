@@ -45,6 +45,7 @@ class Fingerprints:
             self._forget(*self._neighbours.popleft())
 
     def _forget(self, canary: str, pairs: set[canaries.Pair]) -> None:
+        """Drops a canary, and its entry under each of these pairs of its words."""
         del self._senders[canary]
         for pair in pairs:
             self._by_pair[pair].discard(canary)

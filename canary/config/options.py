@@ -94,6 +94,7 @@ class Options(Settings):
     @field_validator("skip")
     @classmethod
     def _split_names(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        """Returns the names one by one, where some were given with commas between them."""
         names = tuple(filter(None, (name.strip() for each in given for name in each.split(","))))
         if given and not names:
             raise ValueError("name a check, as in burst")

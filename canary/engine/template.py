@@ -25,6 +25,7 @@ def _rendered(body: dict[str, Any], see: Callable[[str], str]) -> str:
     """Returns the tools and messages under their roles. `see` turns an image's URL into text."""
 
     def text_of(content: Any) -> str:
+        """Returns a message's content as text, with each image as the words that it shows."""
         if not isinstance(content, list):
             return content or ""
         return "\n".join(

@@ -23,13 +23,13 @@ CONTROLS_TO_DECIDE = 200  # the most that are sent, as long as they seldom show 
 _EXPLAINS_A_STRATUM = 0.01  # as `RARE_BY_CHANCE`, of one stratum
 _MOST_EXTRA_TRIALS = 8  # sent beyond the plan after any symptom
 _BATCH_DIVISOR = 8  # trials grow by an eighth between looks, which bounds those sent in vain
-_KNOWN_RATE = 4  # so many events among the controls give a usable rate
+_EVENTS_FOR_A_RATE = 4  # so many events among the controls give a usable rate
 _FEWEST_CONTROLS_AT_A_TIME = 4  # in one follow-up; beyond that, each at most doubles them
 _FEWEST_CONTROLS_IN_DOUBT = 16  # for a symptom that is not accounted for
 _TO_KNOW_THEM_WEAK = 64  # controls, before a rate over `TOO_WEAK` ends the experiment
 # Controls that seldom show it are sent until they have cost as much as 16 trials, and number 32,
 # but no more than 32 for each trial.
-_TRIALS_WORTH = 16
+_COST_OF_CONTROLS_IN_TRIALS = 16
 _FEWEST_WITHOUT_AN_EVENT = 32
 _MOST_CONTROLS_FOR_A_TRIAL = 32
 _COST_OF_A_LIST = 4  # times another control: it is longer, and its output is the dearer part
@@ -51,7 +51,7 @@ def _most_by_chance(trials: int, rate: float, controls: Tally, level: float) -> 
     much as that of the trials.
     """
     most = stats.most_by_chance(trials, rate, level)
-    if trials < _OUTGROWS_ITS_CONTROLS or controls.events < 2 * _KNOWN_RATE:
+    if trials < _OUTGROWS_ITS_CONTROLS or controls.events < 2 * _EVENTS_FOR_A_RATE:
         return most
     spread = math.sqrt(1 + trials / controls.total)
     return math.floor(trials * rate + (most - trials * rate) * spread)
@@ -216,26 +216,29 @@ class Comparison:
         """Returns the controls to send next, or None if there are enough.
 
         It takes enough to know how often they show the symptom. `in_doubt` says that the symptom is
-        still unexplained, and then they must also grow with the number of trials.
+        still unexplained, and then they must also grow with the number of trials. A `matched`
+        symptom needs the experiment's own controls (role "match"), and any other the shared ones.
         """
-        cost_ratio = self._cost_ratio()
+        controls_per_trial = self._controls_for_a_trials_cost()
         to_know_a_low_rate = min(
             _MOST_CONTROLS_FOR_A_TRIAL * self.trials.total,
-            max(_TRIALS_WORTH * cost_ratio, _FEWEST_WITHOUT_AN_EVENT),
+            max(_COST_OF_CONTROLS_IN_TRIALS * controls_per_trial, _FEWEST_WITHOUT_AN_EVENT),
             CONTROLS_TO_DECIDE,
         )
         strata = [self.worst] if in_doubt and self.trials.total < _MANY_TRIALS else self.strata
         for each in strata:
             sent = each.controls.total
-            wanted = self._controls_in_doubt(each.trials.total, cost_ratio) if in_doubt else 0
-            if each.controls.events < _KNOWN_RATE:
+            wanted = (
+                self._controls_in_doubt(each.trials.total, controls_per_trial) if in_doubt else 0
+            )
+            if each.controls.events < _EVENTS_FOR_A_RATE:
                 wanted = max(wanted, to_know_a_low_rate)
             if each.trials.events and sent < wanted:
                 count = max(_FEWEST_CONTROLS_AT_A_TIME, min(wanted - sent, sent))
                 return FollowUp("match" if self.symptom.matched else "control", count, each.layout)
         return None
 
-    def _cost_ratio(self) -> int:
+    def _controls_for_a_trials_cost(self) -> int:
         """Returns how many controls cost as much as the longest trial that shows the symptom.
 
         It is 1 where the controls are the experiment's own, since those are like its trials.
@@ -246,14 +249,14 @@ class Comparison:
             each_control *= _COST_OF_A_LIST
         return 1 if self.symptom.matched else max(1, longest // each_control)
 
-    def _controls_in_doubt(self, trials: int, cost_ratio: int) -> int:
+    def _controls_in_doubt(self, trials: int, controls_per_trial: int) -> int:
         """Returns how many controls so many trials need, while a symptom is unexplained.
 
         They must keep up with a long experiment. If their rate is low by chance, more trials only
         confirm a difference that is not there.
         """
         # The cheapest split between two groups follows the square root of their costs' ratio.
-        cheapest_split = min(max(1, math.isqrt(cost_ratio)) * trials, _PLENTY_OF_CONTROLS)
+        cheapest_split = min(max(1, math.isqrt(controls_per_trial)) * trials, _PLENTY_OF_CONTROLS)
         times = 1 if self.symptom.matched else 2
         keeping_up = times * trials if trials >= _LONG_EXPERIMENT else 0
         return max(_FEWEST_CONTROLS_IN_DOUBT, cheapest_split, keeping_up)

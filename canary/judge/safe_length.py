@@ -116,6 +116,7 @@ class SafeLength:
             return sum(t.hit_or_missed or t.reading == "refused" for t in trials) >= needed
 
         def has_passed(replica: Replica) -> bool:
+            """Returns whether it passed on this replica. A faulty one needs enough trials."""
             result = self._judge.by_replica[replica].get(experiment.id)
             if not isinstance(result, Passed):
                 return False

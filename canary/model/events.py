@@ -21,6 +21,7 @@ from canary.common.text import counted, listed
 FORMAT = 4  # of the histories that this release writes
 CONTROL_LINES = 8  # lines of a short control
 LENGTHS = "lengths"  # the check of every experiment that has `tokens`
+GIVEN_LENGTH = "a given length"  # the label of such an experiment, if the user chose its length
 OF_PLAIN_PROMPTS = 1  # the experiment that calibration declares, for what belongs to no other
 
 # What a call does: its `op`.

@@ -8,11 +8,10 @@ from typing import NamedTuple
 from canary.common.text import counted, percent, seconds
 from canary.judge.coverage import Coverage
 from canary.judge.replicas import ReplicaRow
-from canary.model.events import Party
+from canary.model.events import GIVEN_LENGTH, Party
 from canary.model.finding import Leak
 from canary.report.judged import Judged
 
-_GIVEN = "a given length"  # the label of a length that the user asked for
 _SCOPES = {
     "cross-account": "between two keys",
     "same-account": "between requests of one key",
@@ -179,7 +178,7 @@ def condensed(rows: list[Coverage]) -> Iterator[tuple[Coverage, str]]:
     """
     groups: dict[object, list[Coverage]] = {}
     for number, row in enumerate(rows):
-        is_routine = row.tokens and row.status in ("sound", "faulty") and row.label != _GIVEN
+        is_routine = row.tokens and row.status in ("sound", "faulty") and row.label != GIVEN_LENGTH
         groups.setdefault((row.label, row.status) if is_routine else number, []).append(row)
     for group in groups.values():
         first, last = group[0], group[-1]

@@ -88,6 +88,7 @@ def _of_a_code(code: Code) -> Screen:
 
 
 def _of_a_step(step: type[Step]) -> Screen:
+    """Returns the screen that explains a step and, for a check, its fault and usual fix."""
     sections = []
     if issubclass(step, FullCheck):
         sections = [

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from canary.client.discovery import Discovery, discover, wait_for_start
@@ -12,6 +13,7 @@ from canary.common.errors import Halt, UsageError
 from canary.common.text import priced
 from canary.config.options import Options
 from canary.scanning.planning.models import (
+    folder_in_target,
     folder_of,
     for_scoring,
     is_a_pattern,
@@ -227,10 +229,10 @@ async def _members_of(source: Source, slots: asyncio.Semaphore) -> list[Member]:
         models = matching(endpoint, found, source.skip_models)
     except UsageError as error:
         raise _naming(source, error) from None
-    prefix = f"{source.target}+" if source.target else ""
+    folder_for = partial(folder_in_target, source.target) if source.target else folder_of
     members = await asyncio.gather(
         *(
-            _member(source, prefix + folder_of(model), _with_model(options, model), found, slots)
+            _member(source, folder_for(model), _with_model(options, model), found, slots)
             for model in models
         )
     )

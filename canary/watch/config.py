@@ -25,7 +25,7 @@ from canary.config.units import Duration, OneOrMany, Size, parse_size
 from canary.prompts import tokenizer
 from canary.scanning.overflow.search import Edge
 from canary.scanning.planning.hints import given_hints
-from canary.scanning.planning.models import folder_of, is_a_pattern
+from canary.scanning.planning.models import folder_in_target, is_a_pattern
 from canary.scanning.planning.names import split
 from canary.scanning.planning.plan import chosen_probe, validate_accepted
 from canary.scanning.planning.probe import Probe
@@ -79,11 +79,8 @@ class Target(Options):
         return is_a_pattern(self.model)
 
     def for_model(self, model: str) -> Self:
-        """Returns the target for one model of this one's pattern.
-
-        Its name, which becomes a folder, has a plus sign. No configured name can have one.
-        """
-        return self.model_copy(update={"name": f"{self.name}+{folder_of(model)}", "model": model})
+        """Returns the target for one model of this one's pattern. Its name becomes a folder."""
+        return self.model_copy(update={"name": folder_in_target(self.name, model), "model": model})
 
     @property
     def between_preflights(self) -> float:

@@ -10,12 +10,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from canary.common.errors import UsageError
 from canary.common.text import printable
 from canary.model import store
 from canary.watch.ledger import Entry, Event
 from canary.watch.state import ALARMS, DAY, State
-from canary.watch.store import load_state
 
 _LONGEST_TEXT = 300  # characters; bounds the size of a row
 _USUAL_INTERVAL = 3600  # seconds; an older state does not hold its own
@@ -76,7 +74,7 @@ def of_no_run(name: str, state: State, interval: float) -> Entry:
     return entry._replace(verdict="inconclusive", interval=interval)
 
 
-def held_in(folder: Path, interval: float | None = None) -> list[Entry]:
+def held_in(folder: Path, state: State, interval: float | None = None) -> list[Entry]:
     """Returns the ledger rows that can be made again from a target's kept runs and its state.
 
     They are its passes, its alerts and, if the ledger once had its rows, a "refill" that says those
@@ -84,10 +82,6 @@ def held_in(folder: Path, interval: float | None = None) -> list[Entry]:
     """
     name = folder.name
     interval = interval or _USUAL_INTERVAL
-    try:
-        state = load_state(folder / "state.json")
-    except UsageError:
-        state = State()
     if state.models:
         return []  # it only lists the models of a pattern
     passes = {each.run: each for each in _kept_passes(folder, interval)}

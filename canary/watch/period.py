@@ -109,7 +109,8 @@ def _rows_outside(state_file: Path, latest: Entry | None, span: Span) -> list[En
     rows = list(state.unrecorded)
     if not latest:
         # A digest that is taken now would only compare a run with itself.
-        rows = [*(row._replace(sha256=None) for row in entries.held_in(state_file.parent)), *rows]
+        held = entries.held_in(state_file.parent, state)
+        rows = [*(row._replace(sha256=None) for row in held), *rows]
     trouble = entries.of_trouble(state_file.parent.name, state)
     newest = max((row.at for row in (*rows, latest) if row), default=0)
     if trouble and newest < trouble.at < span.until:

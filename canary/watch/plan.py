@@ -53,15 +53,16 @@ class DailyPlan:
     calibration: int  # of each pass
     short_checks: int  # the allowance of each pass; with 0, it sends only a few plain prompts
     long_prompts: int  # the cost of one round, to every replica
-    long_every: int  # passes
+    long_every: int  # one pass in so many sends a round
     has_short_checks: bool = True  # embeddings and rerank have one probe, which every pass makes
 
     @classmethod
     def of(cls, target: Target, state: State, budget: int) -> Self:
         """Returns the plan that fits a daily budget.
 
-        It pays first for one round a day, which is long prompts to every replica. Then come the
-        short checks, and then further rounds.
+        A pass is one scheduled scan, and a round is long prompts to every replica, which only some
+        passes send. It pays first for one round a day, then for the short checks of each pass, and
+        then for further rounds.
         """
         replicas = known_replicas(target, state)
         finding_them = _TO_FIND_A_REPLICA * replicas if replicas > 1 else 0
@@ -80,10 +81,12 @@ class DailyPlan:
         if short < CHEAPEST_CHECK:
             short = 0
 
-        if state.costs.of_a_round <= CHEAPEST_CHECK or for_each_pass - short >= a_round:
-            return cls(passes, calibration, short, state.costs.of_a_round, 1)
+        is_too_cheap_to_ration = state.costs.of_a_round <= CHEAPEST_CHECK
+        if is_too_cheap_to_ration or for_each_pass - short >= a_round:
+            return cls(passes, calibration, short, state.costs.of_a_round, long_every=1)
         rounds = max(1, passes * (for_each_pass - max(short, CHEAPEST_CHECK)) / a_round)
-        return cls(passes, calibration, short, state.costs.of_a_round, math.ceil(passes / rounds))
+        long_every = math.ceil(passes / rounds)
+        return cls(passes, calibration, short, state.costs.of_a_round, long_every)
 
     @classmethod
     def of_whole_probes(cls, target: Target, state: State) -> Self:

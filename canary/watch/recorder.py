@@ -1,7 +1,6 @@
 """Keeps a running watch's ledger. No trouble with it stops the watch."""
 
 import logging
-from contextlib import suppress
 from pathlib import Path
 
 from canary.common.errors import UsageError
@@ -59,10 +58,12 @@ class Recorder:
         for path in self._config.state.glob("*/state.json"):
             if (name := path.parent.name) not in latest:
                 target = self._config.target_of(name)
-                if held := entries.held_in(path.parent, target.interval if target else None):
+                state = _state_if_readable(path)
+                has_left = not target and name not in configured
+                if held := entries.held_in(path.parent, state, target.interval if target else None):
                     rows += held
                     latest[name] = held[-1]
-                elif not target and name not in configured and (trouble := _trouble_in(path)):
+                elif has_left and (trouble := entries.of_trouble(name, state)):
                     latest[name] = trouble  # so that it gets its removal, and leaves the reports
         for name, entry in latest.items():
             if not self._config.target_of(name) and entry.event != "removal":
@@ -71,8 +72,9 @@ class Recorder:
         return rows
 
 
-def _trouble_in(state_file: Path) -> Entry | None:
-    """Returns the row for a saved state that is `inconclusive`, or else None."""
-    with suppress(UsageError):
-        return entries.of_trouble(state_file.parent.name, load_state(state_file))
-    return None
+def _state_if_readable(state_file: Path) -> State:
+    """Returns a saved state, or an empty one if it is damaged, so that the runs still give rows."""
+    try:
+        return load_state(state_file)
+    except UsageError:
+        return State()

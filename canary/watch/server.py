@@ -41,6 +41,7 @@ def start_server(host: str, port: int, registry: CollectorRegistry, page: Callab
     one_page_at_a_time = threading.Lock()  # so that a room full of browsers cannot starve a pass
 
     def app(request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        """Serves the status page to a browser, and the metrics to any other client."""
         is_a_browser = "text/html" in request.get("HTTP_ACCEPT", "")
         if not is_a_browser or request["PATH_INFO"].rstrip("/").endswith("/metrics"):
             return metrics(request, start_response)

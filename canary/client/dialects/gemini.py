@@ -132,6 +132,7 @@ class Gemini(Dialect):
         return body | {"contents": in_turns(said, "parts")}
 
     def translate(self, event: Json, reply: Reply) -> Json:
+        """Returns one of Gemini's events in the form of OpenAI's chat API."""
         if "API_KEY_INVALID" in str(event.get("error")):
             return {"error": as_dict(event["error"]) | {"code": 401}}  # it comes as a 400
         if "error" in event or not {"candidates", "usageMetadata", "promptFeedback"} & set(event):

@@ -74,6 +74,7 @@ class Ollama(Dialect):
         return LineReader()
 
     def translate(self, event: Json, reply: Reply) -> Json:
+        """Returns one of Ollama's events in the form of OpenAI's chat API."""
         if "error" in event or "done" not in event:
             return event
         reply.ended = event["done"] is True

@@ -45,6 +45,7 @@ class ReplicaNames(Monitor):
     codes = (NOT_A_REPLICA,)
 
     def review(self, judge: Judge) -> Iterator[Finding]:
+        """Yields a warning if the header that was to name replicas differs on every request."""
         if self.run.fleet.header_varies:
             header = self.run.fleet.given_header or "that the gateway names replicas with"
             yield NOT_A_REPLICA.finding(

@@ -20,8 +20,10 @@ class Format1:
     def __init__(self) -> None:
         self._requests: dict[int, Json] = {}
         self._first_with: dict[str, int] = {}  # the id of the first request with each canary
-        self._declared: set[object] = set()  # experiments, by length, or by step and purpose
-        self._span_controls: dict[int, list[bool]] = {}  # by step: whether each missed
+        # The experiments that were yielded so far: each is a length, or a (step, purpose) pair.
+        self._declared: set[object] = set()
+        # By step, for each short prompt that asked for three canaries: if the answer lacked one.
+        self._span_controls: dict[int, list[bool]] = {}
 
     def of(self, event: Json) -> Iterator[Json]:
         """Yields the events of format 2 that this one stands for."""

@@ -81,7 +81,7 @@ class Format2:
         self._latest: dict[object, int] = {}  # the request that a later one is linked to
         self._same_texts: Counter[tuple[int, bool]] = Counter()  # controls, by step and `same_text`
         self._cached: Counter[tuple[int, str]] = Counter()  # declared hits, by step and purpose
-        self._short = 0  # tokens of a short control
+        self._control_tokens = 0  # tokens of a short control
         self._template = 0  # tokens
         self._streams = True
 
@@ -117,7 +117,7 @@ class Format2:
         """
         taken = event["fields"]
         self._streams = "stream" in taken
-        self._short = event["overhead"] + _CONTROL_LINES * event["line"]
+        self._control_tokens = event["overhead"] + _CONTROL_LINES * event["line"]
         question = event["wording"].replace("{canary}", "a b c d e f")
         self._template = event["overhead"] - len(re.findall(r"\w+|\S", question))
         wanted = ["temperature"]
@@ -176,7 +176,7 @@ class Format2:
             tokens, event | {"check": "lengths", "family": "overflow", "params": params}
         )
         is_planned = not event.get("optional") and self._kinds[step] != "safe-length"
-        lacks_the_open_question = tokens >= self._short and "start" not in layouts
+        lacks_the_open_question = tokens >= self._control_tokens and "start" not in layouts
         if is_planned and lacks_the_open_question and not self._was_one_look:
             yield {"event": "skipped", "step": step} | _ONLY_QUOTED
 
@@ -254,11 +254,15 @@ class Format2:
         return event.get("trials") or table.get("requests") or options.get("trials") or _TRIALS
 
     def _request(self, old: Json) -> Iterator[Json]:
-        """Yields a request with its role, parts and links, after any experiment that it changes."""
+        """Yields a request in format 3, after any experiment that it changes.
+
+        It gets its role, its parts, how many others were open (`beside`), and the ids of earlier
+        requests that made its trigger. Format 2 nested how it was sent under "manner".
+        """
         kind = self._kinds[old["step"]]
         role = _ROLES[old["purpose"]]
-        if role == "control" and old["tokens"] > _LONGEST_CONTROL * self._short:
-            role = "sample"
+        if role == "control" and old["tokens"] > _LONGEST_CONTROL * self._control_tokens:
+            role = "sample"  # format 3 calls only short prompts controls
         request: Json = old | old.get("manner", {})
         request |= {"role": role, "parts": _parts(old), "beside": len(self._open)}
         if old["purpose"] in ("plant", "measure"):

@@ -389,6 +389,7 @@ async def find_lowest_edge(session: Session) -> None:
     tries = max(tries, session.options.trials_to_reach_each_replica)
 
     async def is_bad(length: int) -> bool:
+        """Returns whether a prompt of this length was not read, or could not be tested."""
         is_affordable = session.remaining > 2 * tries * most_tokens(run, length)
         if not is_affordable:
             session.skip(OVER_BUDGET)

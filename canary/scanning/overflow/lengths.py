@@ -30,7 +30,7 @@ from canary.judge.monitors.speed import REMEASURING, Speed
 from canary.judge.reasons import OVER_BUDGET, Reason
 from canary.judge.results import FollowUp
 from canary.judge.run_index import RunIndex
-from canary.model.events import LENGTH_TRIAL, Experiment, Layout
+from canary.model.events import GIVEN_LENGTH, LENGTH_TRIAL, Experiment, Layout
 from canary.model.observation import Observation
 from canary.scanning.overflow.experiments import (
     LengthLogic,
@@ -95,6 +95,7 @@ class LengthStep(Procedure):
         return {*OF_THE_EDGE, "tenants", "trials"}
 
     async def run(self, session: Session) -> None:
+        """Learns whether the model can list markers, tests the lengths, and may seek proof."""
         await calibrate_markers(session)
         await self.test_lengths(session)
         if self.prove:
@@ -424,7 +425,7 @@ class Lengths(LengthStep, LengthLogic):
         in_all = max(trials_at_a_length(session, self.trials), session.trials_to_clear)
         for trials in (1, in_all):
             for tokens in lengths:
-                await declare(session, tokens, trials, "a given length", self.layouts)
+                await declare(session, tokens, trials, GIVEN_LENGTH, self.layouts)
             if session.may_go_on:
                 await decide_lengths(session)
 

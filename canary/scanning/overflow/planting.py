@@ -65,8 +65,14 @@ class Plant(Procedure):
         cost.worst_case = engine_size.planting_cost(self.tenants)
 
     async def run(self, session: Session) -> None:
+        """Fills the KV cache with canaries, so that a later leak would show one of them.
+
+        Unless `always` is set, it sends nothing if the whole context is read, since no prompt can
+        then overflow the pool. Nor does it after prompts that lost only some of their pages: that
+        fault is proved by planting markers.
+        """
         if must_end_for_a_partial_loss(session):
-            return  # its proof takes another kind of planting
+            return
         if self.always or not limits.reaches_context(session.run):
             await plant(session, session.run.edge, self.tenants)
 

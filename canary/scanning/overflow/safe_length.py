@@ -148,6 +148,7 @@ async def _test(session: Session, tokens: int, trials: int, layout: Layout) -> N
     record_length(session, tokens, label, [layout], trials=trials, each_replica=each_replica)
 
     async def send_one(session: Session, experiment: Experiment, follow_up: FollowUp) -> None:
+        """Sends a follow-up, but no trial at a length that may hang or is likely faulty."""
         if follow_up.role != "trial":
             await send_follow_up(session, experiment, follow_up)
         elif not session.guard.forbids(tokens) and not _is_likely_faulty(session, experiment):

@@ -134,6 +134,14 @@ def folder_of(model: str) -> str:
     return f"{name}-{hashlib.sha256(model.encode(errors='replace')).hexdigest()[:6]}"
 
 
+def folder_in_target(target: str, model: str) -> str:
+    """Returns the folder, TARGET+MODEL, of one of the models that a config's target matches.
+
+    No configured name can have a plus sign.
+    """
+    return f"{target}+{folder_of(model)}"
+
+
 def other_api_in(history: History) -> str | None:
     """Returns the dialect that a model answered in, if it turned this run's chat down."""
     if history.start.op != GENERATE:

@@ -52,7 +52,7 @@ class Plan:
     deadlines: Deadlines
     retest: Retest | None = None
     carried: Earlier | None = None  # the run whose evidence counts in this one
-    not_carried: str | None = None  # why the evidence of a run that was cut short does not
+    why_not_resumed: str | None = None  # why a run that was cut short gives no evidence
     notes: tuple[str, ...] = ()  # further warnings
     unfit: tuple[Reason, ...] = ()  # why these options cannot test what `verify` must
     surcharge: int = 0  # tokens that an earlier run saw added to every request
@@ -67,16 +67,17 @@ class Plan:
     def warnings(self) -> list[str]:
         """What the user should hear first: options with no effect, broken plugins, and notes."""
         options = self.options
-        if self.carried:  # then --from has an effect, whatever the steps read
+        if self.carried:  # an earlier run's evidence counts here, so --from has an effect
             options = options.model_copy(update={"from_run": None})
         warnings = [*self.probe.unread_options(options), *plugins.broken(), *self.notes]
+        # `--skip safe-length` names no step, but the search that follows a finding.
         warnings += [
             f"--skip {name} has no effect on the probe {self.probe.name}"
             for name in options.skip
             if not is_the_safe_length(name) and steps_to_skip([name]).isdisjoint(self.probe.skipped)
         ]
-        if self.not_carried:
-            warnings.append(self.not_carried)
+        if self.why_not_resumed:
+            warnings.append(self.why_not_resumed)
         return warnings
 
     @property
@@ -335,7 +336,7 @@ def _resuming(plan: Plan, source: Earlier, found: Discovery) -> Plan:
     """
     if objection := source.objection(plan.start("", 0), found.hints, plan.endpoint.route_digest):
         run = source.history.start.run
-        return replace(plan, not_carried=f"run {run} gives only its limits, since {objection}")
+        return replace(plan, why_not_resumed=f"run {run} gives only its limits, since {objection}")
     current = given_hints(plan.options) + found.hints
     given = {hint.source for hint in current}
     learnt = [hint for hint in source.history.hints if hint.source not in given]

@@ -202,6 +202,7 @@ def _urgency(experiment: Experiment, doubts: list[Undecided]) -> tuple[_Rank, in
     tokens = experiment.tokens or 0
 
     def of_one(doubt: Undecided) -> tuple[_Rank, int]:
+        """Returns a key by which the most urgent undecided result sorts first."""
         if doubt.may_be_the_model:
             return _Rank.MAY_BE_THE_MODEL, -tokens
         if doubt.anomalies:

@@ -400,6 +400,7 @@ class Session(Lab):
         is_proven = False
 
         async def tenant() -> None:
+            """Does the next job in the queue until none is left, or one has halted the run."""
             while not halts and (job := next(queue, None)) is not None:
                 try:
                     await work(job)
