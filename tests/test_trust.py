@@ -12,7 +12,8 @@ from canary.model.canaries import WORDS
 
 
 def rungs(run):
-    rows = saved_verdict(run)["coverage"]
+    """Returns the lengths that were tested on the way up, without any that were only planned."""
+    rows = [row for row in saved_verdict(run)["coverage"] if row["status"] == "sound"]
     labels = ("between other lengths", "met in a search")
     return [row["tokens"] for row in rows if row["label"] in labels]
 
