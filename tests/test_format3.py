@@ -72,7 +72,8 @@ def test_every_step_has_a_frozen_run():
         for name, step in installed_steps().loaded.items()
         if step.__module__.startswith("canary.")
     }
-    assert built_in - kinds == {"continued-reply", "last-requests", "shape", "verbatim"}  # newer
+    newer = {"continued-reply", "interruptions", "last-requests", "shape", "verbatim"}
+    assert built_in - kinds == newer
 
 
 @pytest.mark.parametrize(

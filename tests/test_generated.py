@@ -6,7 +6,7 @@ import re
 from itertools import combinations, islice
 
 import pytest
-from support.engines import exit_of_its_script, probe_file, saved_verdict
+from support.engines import cli, exit_of_its_script, history_of, probe_file, saved_verdict
 
 import canary
 from canary.checks.engine_size import EngineSize
@@ -267,7 +267,7 @@ def damaged_by_a_refusal(meets_the_damage):
         return any("top_p" in each.body for each in call.server.calls)
 
     def behave(call):
-        if "top_p" in call.body:
+        if "top_p" in call.body or call.body.get("temperature", 0) < 0:  # the second is harmless
             return call.reply(400, "No.")
         return leak(call) if has_refused(call) and meets_the_damage(call) else call.honest()
 
@@ -290,12 +290,73 @@ def test_damage_that_only_some_requests_meet_is_done_again_by_verify_and_the_scr
     run = canary.scan(mock(damaged_by_a_refusal(is_met)).url, probe="generated")
     [experiment] = run.findings[0].experiments
     assert experiment["conditions"] == ["system", "stop"]
-    assert "after-an-error" in experiment["interruptions"]
+    assert r"send a request with top\_p" in cli("report", run.path, "--format", "markdown").stdout
     restarted = [mock(damaged_by_a_refusal(is_met)).url for _ in range(2)]
     mended = mock(damaged_by_a_refusal(lambda call: False)).url
     verdicts = [canary.verify(run, url, yes=True).verdict for url in (restarted[0], mended)]
     assert verdicts == ["leak", "clean"]
     assert [exit_of_its_script(run, url) for url in (restarted[1], mended)] == [3, 0]
+
+
+@pytest.mark.slow
+def test_damage_is_done_again_although_the_scan_was_stopped_while_shrinking(mock):
+    def behaving(last_call=10**9):
+        def behave(call):
+            if len(call.server.calls) > last_call:
+                return call.reply(401, "The key was revoked.")
+            if "top_p" in call.body:
+                return call.reply(400, "No.")
+            is_damaged = any("top_p" in each.body for each in call.server.calls)
+            is_met = call.body.get("stop") == ["@@@"] and "system" in roles(call)
+            return call.say("It is a fine day. " * 4) if is_damaged and is_met else call.honest()
+
+        return behave
+
+    sent, declared_at = 0, []
+    for event in history_of(canary.scan(mock(behaving()).url, probe="generated", seed=1)):
+        sent += event["event"] == "request"
+        if event["event"] == "experiment" and event["check"] == "combination":
+            declared_at.append(sent)
+    shrinking_began = declared_at[2]  # the first is recorded again once it has failed
+    run = canary.scan(mock(behaving(shrinking_began + 20)).url, probe="generated", seed=1)
+    assert len(run.findings[0].experiments[0]["conditions"]) > 2
+    assert canary.verify(run, mock(behaving()).url, yes=True).verdict == "suspect"
+
+
+@pytest.mark.slow
+def test_the_damage_of_one_check_is_done_again_before_another_that_met_it(mock):
+    def behaving(is_faulty=True):
+        def behave(call):
+            if "image_url" in json.dumps(call.body):
+                call.server.is_damaged = is_faulty
+                return call.reply(400, "No images.")
+            is_a_repeat = [each.prompt for each in call.server.calls].count(call.prompt) > 1
+            is_damaged = getattr(call.server, "is_damaged", False)
+            return leak(call) if is_damaged and is_a_repeat else call.honest()
+
+        return behave
+
+    probe = probe_file({"kind": "pairs", "carriers": ["image"]}, {"kind": "repeat"})
+    run = canary.scan(mock(behaving()).url, probe=probe)
+    assert [each["kind"] for each in run.findings[0].experiments] == ["repeat"]
+    for is_faulty, verdict, code in ((True, "leak", 3), (False, "clean", 0)):
+        assert canary.verify(run, mock(behaving(is_faulty)).url, yes=True).verdict == verdict
+        assert exit_of_its_script(run, mock(behaving(is_faulty)).url) == code
+
+
+@pytest.mark.slow
+def test_every_trial_of_a_retest_has_just_the_conditions_that_failed(mock, two_keys):
+    def is_met(call):
+        return call.body.get("stop") == ["@@@"] and "system" in roles(call)
+
+    run = canary.scan(mock(when(is_met, leak)).url, probe="generated", key_env=two_keys, seed=1)
+    events = history_of(canary.verify(run, mock().url, yes=True, key_env=two_keys))
+    steps = {each["kind"]: each["step"] for each in events if each["event"] == "step"}
+    assert steps["interruptions"] < steps["combination"]
+    requests = (each for each in events if each["event"] == "request" and each["role"] == "trial")
+    trials = [each for each in requests if each["step"] == steps["combination"]]
+    kinds = {(*each["conditions"], each["account"]) for each in trials}
+    assert kinds == {("system", "stop", 0), ("system", "stop", 1)}
 
 
 @pytest.mark.slow

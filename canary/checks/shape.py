@@ -8,7 +8,7 @@ from typing import Annotated
 
 from canary.checks.collapse import COLLAPSED
 from canary.checks.full_check import FullCheck
-from canary.checks.generated.conditions import Conditions, Names, described
+from canary.checks.generated.conditions import CONDITION_OF_PART, Conditions, Names, described
 from canary.checks.generated.prompts import Composer
 from canary.checks.lab import Lab
 from canary.config.units import OneOrMany
@@ -18,18 +18,6 @@ from canary.model.call import Part
 from canary.model.observation import Observation
 from canary.prompts import phrases
 
-# For each kind of part, the condition of generated traffic that has the least request with one.
-_CONDITION_OF = {
-    "system": "system",
-    "developer": "developer",
-    "assistant": "turn",
-    "tool": "tools",
-    "tool-result": "tool-result",
-    "text": "parts",
-    "image": "image",
-    "schema": "schema",
-    "name": "named",
-}
 _TEXTS = {"assistant": "Noted.", "schema": "answer", "name": "tenant", "tool": phrases.PLAIN_TOOL}
 
 
@@ -56,7 +44,7 @@ class Shape(FullCheck):
     @property
     def _features(self) -> list[str]:
         """Its parts and its conditions, all named as conditions of generated traffic."""
-        of_parts = (_CONDITION_OF[kind] for kind in self.parts if kind in _CONDITION_OF)
+        of_parts = (CONDITION_OF_PART[kind] for kind in self.parts if kind in CONDITION_OF_PART)
         return list(dict.fromkeys([*of_parts, *self.conditions]))
 
     @property

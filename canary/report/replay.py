@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from canary.checks.engine_size import EngineSize
+from canary.checks.generated.interruptions import Interruptions
 from canary.client.dialects.base import installed_dialects
 from canary.client.dialects.encoding import Encoder
 from canary.common.loops import wait_for
@@ -60,6 +61,11 @@ class Replay:
         sent = self.run.history.requests.values()
         is_followed = any(r.role == "bystander" and r.after == self.failed.id for r in sent)
         return is_followed and not self.failed.answered
+
+    @property
+    def interruptions(self) -> Interruptions | None:
+        """The hang-ups and refusals that went before the fault, if any did."""
+        return Interruptions.before(self.run.judge.run, [self.case])
 
     @property
     def encoder(self) -> Encoder:

@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
+from canary.checks.generated.conditions import described
+from canary.checks.generated.interruptions import Interruptions
+from canary.common.text import listed
 from canary.judge.results import FollowUp
 from canary.model.call import Call, Route
 from canary.model.events import TRIAL_ROLES
@@ -32,7 +35,19 @@ def steps_of(replay: Replay) -> list[str]:
     steps.append(_trial_step(replay, trial, at_once.get(id(trial), 1)))
     if replay.needs_a_bystander:
         steps.append("As soon as that is refused, send a short, plain request as another tenant.")
+    if interruptions := replay.interruptions:
+        steps.append(_after_a_restart(interruptions))
     return steps
+
+
+def _after_a_restart(interruptions: Interruptions) -> str:
+    """Returns the instruction to repeat the hang-ups and refusals that went before the fault."""
+    actions = [f"hang up on a request {_HANG_UPS[phase]}" for phase in interruptions.hang_ups]
+    actions += [f"send a request {described(each)}" for each in interruptions.refused]
+    return (
+        "If a newly started engine does not show the fault, it may need damage that earlier "
+        f"requests left. Then first {listed(actions, most=len(actions))}, a few times each."
+    )
 
 
 def is_a_trial(sent: Sent) -> bool:

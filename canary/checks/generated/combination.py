@@ -12,7 +12,6 @@ from canary.config.units import OneOrMany, Tokens
 from canary.judge.logic import Symptom
 from canary.judge.reasons import Reason, WhyUntested
 from canary.judge.results import FollowUp
-from canary.model.events import Expected
 from canary.model.observation import Observation
 
 
@@ -32,27 +31,21 @@ class Combination(FullCheck):
     tokens: Tokens | None = None  # of its long prompt
     added: int | None = None  # tokens, by the engine's template, as last measured
     refused: Annotated[Names, OneOrMany] = ()  # those of a request that the API turns down
-    # Hang-ups and refusals that went before the fault, and may have left what its conditions meet.
-    interruptions: Annotated[Names, OneOrMany] = ()
     unread: bool = False  # they leave the model no way to say its canary
 
     @classmethod
-    def of(
-        cls, row: Row, sender: RowSender, *, unread: bool = False, interruptions: Names = ()
-    ) -> "Combination":
+    def of(cls, row: Row, sender: RowSender, *, unread: bool = False) -> "Combination":
         """Returns the check that repeats this row, which is one test case of generated traffic.
 
         It keeps what `sender` has learned: the tokens that the template adds, and a request that
         the API refuses. With `unread`, answers need not hold their canary.
         """
-        needs_a_refusal = "after-an-error" in (*row.conditions, *interruptions)
         fields = {
             "conditions": row.conditions,
             "others": row.others,
             "tokens": row.tokens,
             "added": sender.composer.added.get(sender.composer.shape_of(row.conditions)),
-            "refused": sender.refused if needs_a_refusal else (),
-            "interruptions": interruptions,
+            "refused": sender.refused if "after-an-error" in row.conditions else (),
             "unread": unread,
         }
         return cls.model_validate({name: value for name, value in fields.items() if value})
@@ -80,7 +73,7 @@ class Combination(FullCheck):
 
     async def why_untestable(self, lab: Lab) -> WhyUntested | None:
         """Returns why a condition is not allowed here, or its controls fail, or None."""
-        named = {*self.conditions, *self.others, *self.refused, *self.interruptions}
+        named = {*self.conditions, *self.others, *self.refused}
         if unknown := sorted(named - Conditions.of(lab).keys()):
             cause = f"this API and these options do not allow {listed(unknown)}"
             return Reason(cause, "Use the URL, the keys and the options that found the fault.")
@@ -89,21 +82,14 @@ class Combination(FullCheck):
     async def send(self, lab: Lab, follow_up: FollowUp) -> None:
         """Sends its test case `follow_up.count` times, each with the traffic that it names.
 
-        The keys take turns, so that a leak can cross accounts. So do the interruptions, so that an
-        engine which was restarted meets them again. Until the tokens that the template adds are
-        measured again, the saved number is assumed.
+        The keys take turns, so that a leak can cross accounts. Until the tokens that the template
+        adds are measured again, the saved number is assumed.
         """
-        known_conditions = Conditions.of(lab)
-        sender = RowSender(lab, known_conditions, self.refused)
-        rows = [self.row]
-        for name in self.interruptions:
-            rows.append(self.row.but(known_conditions, (*self.conditions, name)))
-        expects: Expected = "anything" if self.unread else "canary"
+        sender = RowSender(lab, Conditions.of(lab), self.refused)
         if self.added is not None:
             sender.composer.assumed[sender.composer.shape_of(self.conditions)] = self.added
         for _ in range(follow_up.count):
-            turn = lab.turn()
-            await sender.send(rows[turn % len(rows)], turn, expects=expects)
+            await sender.send(self.row, lab.turn(), expects="anything" if self.unread else "canary")
 
     def triggered(self, seen: Observation) -> bool:
         return all(came_about(name, seen) for name in self.conditions)

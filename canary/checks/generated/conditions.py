@@ -94,6 +94,26 @@ BUILT_IN = (
 )
 _BY_NAME = {each.name: each for each in BUILT_IN}
 _NEED_A_STREAM = ("after-a-hang-up",)
+# For each kind of part, the condition that has the least request with one.
+CONDITION_OF_PART = {
+    "system": "system",
+    "developer": "developer",
+    "assistant": "turn",
+    "tool": "tools",
+    "tool-result": "tool-result",
+    "text": "parts",
+    "image": "image",
+    "schema": "schema",
+    "name": "named",
+}
+
+
+def is_of_a_request(name: str) -> bool:
+    """Returns whether a condition concerns neither a request's length nor its traffic.
+
+    An unknown name is a dialect's field, and so does not.
+    """
+    return name not in _BY_NAME or _BY_NAME[name].about == "request"
 
 
 def described(names: Iterable[str]) -> str:
@@ -133,7 +153,7 @@ class Conditions(dict[str, Condition]):
 
     def of_the_request(self, names: Names) -> Names:
         """Returns those of the conditions that concern neither its length nor its traffic."""
-        return tuple(name for name in names if self[name].about == "request")
+        return tuple(filter(is_of_a_request, names))
 
 
 def _of_a_field(field: BodyField) -> Condition:

@@ -6,7 +6,6 @@ whether each condition was really met.
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from canary.checks import triggers
@@ -15,7 +14,7 @@ from canary.checks.generated.conditions import BULK, FIRST, Conditions, Names, d
 from canary.checks.generated.prompts import Composer
 from canary.checks.lab import Lab, Tenant
 from canary.model.call import Call
-from canary.model.events import Expected, Phase, Request, Role
+from canary.model.events import Expected, Phase, Role
 from canary.model.observation import Observation
 from canary.prompts.builder import SharedText
 
@@ -27,7 +26,8 @@ NEIGHBOURS = {
     "in-a-dozen": 12,
     "in-a-throng": 24,
 }
-_HANG_UPS: dict[str, Phase] = {
+# The phase in which each condition hangs up on the request before a row's own.
+HANG_UPS: dict[str, Phase] = {
     "after-a-hang-up": "decode",
     "after-a-hang-up-in-prefill": "prefill",
     "after-a-broken-upload": "upload",
@@ -58,7 +58,7 @@ class Row:
     @property
     def has_others(self) -> bool:
         """Whether its traffic has requests that `others` applies to."""
-        return any(name in (*NEIGHBOURS, *_HANG_UPS, "after-another") for name in self.conditions)
+        return any(name in (*NEIGHBOURS, *HANG_UPS, "after-another") for name in self.conditions)
 
     @property
     def own_tokens(self) -> int:
@@ -85,10 +85,6 @@ class Row:
         others = row.others if row.has_others else ()
         return Row(row.conditions, others, self.tokens if is_bulky else 0)
 
-    def follows_a_request(self, known_conditions: Conditions) -> bool:
-        """Returns whether one of its conditions names what goes just before its own request."""
-        return any(known_conditions[name].factor == "before" for name in self.conditions)
-
     def bare(self, known_conditions: Conditions) -> "Row":
         """Returns this test case with only the conditions that set a length or change no answer."""
         conditions = (known_conditions[name] for name in self.conditions)
@@ -104,8 +100,8 @@ def came_about(name: str, seen: Observation) -> bool:
     """
     if name in NEIGHBOURS:
         return _had_its_neighbours(seen, NEIGHBOURS[name])
-    if name in _HANG_UPS:
-        return triggers.comes_after_a_hang_up(seen, [_HANG_UPS[name]])
+    if name in HANG_UPS:
+        return triggers.comes_after_a_hang_up(seen, [HANG_UPS[name]])
     if name in _REFUSALS:
         return triggers.comes_after_a_refusal(seen)
     if name in ("after-another", "after-a-flood"):
@@ -138,14 +134,6 @@ class RowSender:
         self.known_conditions = known_conditions
         self.refused = refused  # the conditions of a request that the API turns down
         self.composer = Composer(lab, known_conditions)
-
-    def interruptions_among(self, requests: Iterable[Request]) -> Names:
-        """Returns the conditions that repeat these requests' hang-ups, and any known refusal."""
-        phases = {request.hang_up for request in requests}
-        names = [name for name, phase in _HANG_UPS.items() if phase in phases]
-        if self.refused:
-            names.append("after-an-error")
-        return tuple(name for name in names if name in self.known_conditions)
 
     async def send(
         self, row: Row, key: int = 0, *, role: Role | None = None, expects: Expected = "anything"
@@ -294,8 +282,8 @@ class RowSender:
         """
         names = row.conditions
         for name in names:
-            if name in _HANG_UPS:
-                return triggers.with_a_hang_up(await self._lasting(row.others), _HANG_UPS[name])
+            if name in HANG_UPS:
+                return triggers.with_a_hang_up(await self._lasting(row.others), HANG_UPS[name])
         if "after-an-error" in names:
             return (await self.composer.compose(self.refused)).call.but(expects="refusal")
         if "after-an-overlong" in names:

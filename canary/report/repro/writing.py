@@ -67,6 +67,7 @@ class _Sequences(NamedTuple):
     opening: DryRun
     trials: DryRun
     control: DryRun
+    interruptions: DryRun
     rounds: int
     attempts: int
 
@@ -106,6 +107,7 @@ def script(run: Judged) -> str:
             "opening": writer.source_of(sequences.opening),
             "sequence": writer.source_of(sequences.trials),
             "control": writer.source_of(sequences.control),
+            "interruptions": writer.source_of(sequences.interruptions),
         },
         texts=writer.texts,
         settings=settings,
@@ -145,9 +147,17 @@ def _embed_functions(rules: _Rules, sequences: _Sequences) -> dict[str, str]:
         "compared": f"[{', '.join(rules.compared)}]",
         "certain": f"[{', '.join(rules.certain)}]",
     }
-    if any("image" in sent.call.kinds for sent in sequences.trials.sent):
+    if _has_an_image(sequences.trials):
         functions["draw_picture"] = rules.embedding.add(picture_of)
+    elif _has_an_image(sequences.interruptions):
+        # One that is only to be refused can be blank, which spares the script a need for Pillow.
+        functions["draw_picture"] = f"lambda words: {picture_of('')!r}"
     return functions
+
+
+def _has_an_image(lab: DryRun) -> bool:
+    """Returns whether any request that this dry run has noted holds an image."""
+    return any("image" in sent.call.kinds for sent in lab.sent)
 
 
 def _sequences(replay: Replay, symptoms: list[Symptom], *, shows_it_once: bool) -> _Sequences:
@@ -163,14 +173,24 @@ def _sequences(replay: Replay, symptoms: list[Symptom], *, shows_it_once: bool) 
     control = replay.send_for_script(FollowUp("match" if is_matched else "control", 1, layout))
     opening = replay.new_dry_run()
     if shows_it_once:
-        return _Sequences(opening, trials, control, rounds=1, attempts=1)
+        return _Sequences(opening, trials, control, replay.new_dry_run(), rounds=1, attempts=1)
     if replay.run.history.calibration:
         for _ in range(_OPENING_CONTROLS):
             wait_for(opening.ask(opening.prompts.short, "quoted", role="control"))
     sent_in_a_round = max(1, sum(map(is_a_trial, trials.sent)))
     rounds = max(_FEWEST_ROUNDS, math.ceil(in_all / sent_in_a_round))
     attempts = 1 if replay.experiment.tokens else _ATTEMPTS_AT_TRAFFIC
-    return _Sequences(opening, trials, control, rounds, attempts)
+    return _Sequences(opening, trials, control, _interruptions(replay), rounds, attempts)
+
+
+def _interruptions(replay: Replay) -> DryRun:
+    """Returns a dry run that has noted, as setups, the hang-ups and refusals before the fault."""
+    lab = replay.new_dry_run()
+    lab.role = "setup"
+    if check := replay.interruptions:
+        count = check.times_to_send * replay.run.judge.run.fleet.size
+        wait_for(check.send(lab, FollowUp("trial", count)))
+    return lab
 
 
 def _round_of_trials(replay: Replay, count: int) -> DryRun:

@@ -18,11 +18,11 @@ from canary.judge.index import Shows
 from canary.judge.results import Failed, FollowUp
 from canary.judge.rule import Alarms
 from canary.judge.stats import Tally
-from canary.model.events import Experiment, Role
+from canary.model.events import Role
 from canary.model.observation import Observation, ids, lacks_its_words
 from canary.scanning.experiments import admit, decide
 from canary.scanning.generated.shrinking import shrink
-from canary.scanning.sending.follow_ups import decide_experiment, send_follow_up, send_for_check
+from canary.scanning.sending.follow_ups import decide_experiment, send_follow_up
 from canary.scanning.sending.session import Session
 
 _FEWEST_RERUNS = 6  # that a lead gets, before it is dropped for never recurring
@@ -122,29 +122,10 @@ class Leads:
             return None
         smaller = await _Shrinker(session, self._sender, shows, is_an_alarm=False).smallest([row])
         if smaller == row or not (again := await self._failure_of(smaller, shows)):
-            self._record_with_interruptions(
-                session.history.experiments[failure[0].request.experiment]
-            )
             return row
         experiment = session.history.experiments[again[0].request.experiment]
-        self._record_with_interruptions(experiment.model_copy(update={"explains": ids(failure)}))
+        session.record(experiment.model_copy(update={"explains": ids(failure)}))
         return smaller
-
-    def _record_with_interruptions(self, experiment: Experiment) -> None:
-        """Records a failed test case's experiment, with the hang-ups and refusals before it.
-
-        One of those may have left state behind, which the test case then merely meets. No try on
-        this engine can rule that out, since the state stays until a restart. So whoever repeats
-        the experiment sends them too, unless it names what goes before its request already.
-        """
-        session = self._session
-        check = Combination.model_validate(experiment.params)
-        if not check.row.follows_a_request(self._sender.known_conditions):
-            interruptions = self._sender.interruptions_among(session.history.requests.values())
-            check = Combination.of(
-                check.row, self._sender, unread=check.unread, interruptions=interruptions
-            )
-        session.record(experiment.model_copy(update={"params": check.params}))
 
     async def _failure_of(self, row: Row, shows: Shows) -> list[Observation]:
         """Runs a test case as an experiment, and returns the trials that its findings name.
@@ -196,7 +177,6 @@ class Leads:
         if the engine now shows it with any request.
         """
         session = self._session
-        known_conditions = self._sender.known_conditions
         is_a_leak = any(holds_foreign_words(session.run.observations[n]) for n in named())
 
         def is_flagged(seen: Observation) -> bool:
@@ -211,20 +191,24 @@ class Leads:
             # An engine that stays faulty shows it with any request, whatever brought that about.
             is_lasting = not row.conditions and any(each.conditions for each in rows)
             if is_lasting:
-                preceded = (each for each in rows if each.follows_a_request(known_conditions))
-                row = next(preceded, rows[0])
+                row = next(filter(self._comes_after_traffic, rows), rows[0])
             unread = await self._is_unread(row)
         finally:  # even after a halt, the finding gets the experiment that repeats it
             check = Combination.of(row, self._sender, unread=unread)
             known = {"explains": named(), "outlasts_its_trigger": is_lasting}
             experiment = session.declare_check(check).model_copy(update=known)
-            self._record_with_interruptions(experiment)
+            session.record(experiment)
         session.begin_experiment()
         if _can_afford(session, row, experiment.trials):
-            with session.working_on(experiment):  # `check` has no interruptions to help it
-                await send_for_check(session, check, FollowUp("trial", experiment.trials))
+            await send_follow_up(session, experiment, FollowUp("trial", experiment.trials))
             await decide(session, check, experiment)
         return Row() if is_lasting else row
+
+    def _comes_after_traffic(self, row: Row) -> bool:
+        """Returns whether one of its conditions names what goes just before its request."""
+        return any(
+            self._sender.known_conditions[name].factor == "before" for name in row.conditions
+        )
 
 
 def _can_afford(session: Session, row: Row, times: int = _ROWS_IN_RESERVE) -> bool:

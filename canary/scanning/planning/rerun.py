@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from canary.checks.generated.interruptions import Interruptions
 from canary.common.errors import UsageError
 from canary.judge import coverage, installed, retest
 from canary.judge.case import Case, cases_of
@@ -115,10 +116,15 @@ def rerun_of(judge: Judge, verdict: Verdict) -> Rerun:
 
 
 def _repeats_of(judge: Judge, cases: list[Case]) -> _Repeats:
-    """Returns one step for all the lengths that failed, and then those of each other experiment."""
+    """Returns one step for all the lengths that failed, and then those of each other experiment.
+
+    Before those go any hang-ups and refusals that may have left what the experiments met.
+    """
     repeats = _Repeats(judge)
     if of_lengths := [case for case in cases if case.tokens]:
         repeats.add_lengths(of_lengths)
+    if interruptions := Interruptions.before(judge.run, cases):
+        repeats.steps.append(interruptions.table)
     for experiment, its_cases in _by_experiment(case for case in cases if not case.tokens):
         repeats.add_experiment(experiment, its_cases)
     return repeats

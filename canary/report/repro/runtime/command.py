@@ -67,6 +67,8 @@ def arguments_for(plan: Plan, description: str) -> argparse.Namespace:
     """Returns the parsed arguments. The default budget is the most that the plan can use."""
     most = cost_of(plan.opening, plan) + MOST_CONTROLS * cost_of(plan.control, plan)
     most += plan.attempts * plan.rounds * cost_of(plan.sequence, plan)
+    if plan.interruptions:
+        most += cost_of([*plan.sequence, *plan.interruptions], plan)
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )

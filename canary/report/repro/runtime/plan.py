@@ -79,6 +79,7 @@ class Plan:
     opening: list[Action]  # short prompts, which show the engine's overhead and its template
     sequence: list[Action]  # one round of trials
     control: list[Action]  # the same without the trigger; sent only after the fault has shown
+    interruptions: list[Action]  # hang-ups and refusals, whose damage the fault may need
     texts: list[str]
     rounds: int
     attempts: int  # at all the rounds; another is made only after symptoms that decide nothing

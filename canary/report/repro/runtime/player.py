@@ -91,14 +91,13 @@ class Player:
         """
         plan, evidence = self.plan, self.evidence
         self.play(plan.opening)
+        if plan.interruptions:
+            self.play_a_round()  # most faults show without them
+            self.play(plan.interruptions)
+            self.hang_ups = self.hang_ups_in_time = 0  # these must not stand in for the trials' own
         for _ in range(plan.attempts):
             for _ in range(plan.rounds):
-                self.play(plan.sequence)
-                if self.canaries.least_chance <= SURE:
-                    finish(EXIT_SUSPECT, "SUSPECT: answers held parts of other prompts' canaries")
-                evidence.end_if_certain()
-                if evidence.is_frequent:
-                    self.compare_with_controls()
+                self.play_a_round()
             if evidence.trials["symptom"]:
                 self.compare_with_controls()
             if not evidence.unexplained and not self.canaries.pair_sources:
@@ -106,6 +105,15 @@ class Player:
         if reason := self.why_not_clean():
             finish(EXIT_INCONCLUSIVE, f"INCONCLUSIVE: {reason}")
         finish(EXIT_CLEAN, "CLEAN: the fault did not appear")
+
+    def play_a_round(self) -> None:
+        """Plays one round of trials, and ends the script if the fault is then clear."""
+        self.play(self.plan.sequence)
+        if self.canaries.least_chance <= SURE:
+            finish(EXIT_SUSPECT, "SUSPECT: answers held parts of other prompts' canaries")
+        self.evidence.end_if_certain()
+        if self.evidence.is_frequent:
+            self.compare_with_controls()
 
     def compare_with_controls(self) -> None:
         """Plays controls until the fault is clear, which ends the script, or they are used up."""
