@@ -245,6 +245,39 @@ def test_many_answers_that_break_off_are_not_passed_over():
     assert length(8, 1, **broken).result(2000).detectable_rate > 0.4
 
 
+@pytest.mark.parametrize(
+    ("filtered_earlier", "goes_on"), [(0, False), (10, True), (30, False)], ids=str
+)
+def test_bad_luck_with_a_filter_is_waited_out_but_no_more(filtered_earlier, goes_on):
+    filtered = {"echo": False, "filtered": True}
+    story = Story(controls=16)
+    story.check("repeat")
+    story.send(60, "trial", times=100 - filtered_earlier)
+    story.send(60, "trial", times=filtered_earlier, **filtered)
+    story.declare(2000, trials=8)
+    story.send(2000, times=24)
+    story.send(2000, times=8, **filtered)
+    assert bool(story.result(2000).follow_up) == goes_on
+    story.send(2000, times=32)
+    assert (kind(story) is Passed) == (filtered_earlier > 0)
+
+
+@pytest.mark.parametrize(
+    ("jitter", "start_read_at", "result"),
+    [(40, 3950, Passed), (40, 3000, Undecided), (0, 3999, Undecided)],
+)
+def test_a_length_that_is_read_only_when_quoted_is_not_tried_for_ever(
+    jitter, start_read_at, result
+):
+    story = Story(controls=8, jitter=jitter)
+    story.send(start_read_at, layout="start")
+    story.declare(4000, layouts=["start"])
+    story.send(4000, layout="dense-quoted")
+    story.send(4000, layout="start", outcome="refused", times=35)
+    assert type(story.result(4000)) is result
+    assert not getattr(story.result(4000), "follow_up", None)
+
+
 def test_quoted_hits_do_not_stand_in_for_the_open_question():
     story = Story(controls=48)
     story.declare(2000, trials=8, layouts=PLACES)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from canary.judge import stats
@@ -28,6 +29,10 @@ _FEWEST_TO_CLEAR_AN_ANOMALY = 12  # trials, however few were planned
 _TIMES_THE_PLAN_TO_CLEAR_AN_ANOMALY = 3  # times the planned trials
 _BROKEN_OFF_TO_BAR_A_PASS = 2  # answers; one is no evidence, but several could hide a fault
 _BROKEN_OFF_TO_GIVE_UP = 8  # answers, before no more trials are sent for that reason
+# Bad luck is waited out where answers usually break off well under the one in five that bars a
+# pass, and that rate gives as many with at least this chance.
+_HIGHEST_RATE_TO_WAIT_OUT = 0.15
+_TOO_RARE_FOR_BAD_LUCK = 0.001
 _AT_ONCE_QUANTILE = 0.8  # of the overlaps that trials had; the rest are taken to be overcounts
 _CROWDS_TO_SHOW_A_CAP = 2  # one may have met a passing limit
 _RETRIES_TO_SHOW_A_CAP = 0.2  # the share of a crowd that must have been turned away
@@ -155,9 +160,9 @@ class Samples:
     def often_break_off(self, fewest: int) -> bool:
         """Returns whether at least `fewest` answers ended early, and that is too many to ignore.
 
-        It is if they number a quarter of the usable answers, or more than the controls' rate
-        explains. The second test leaves out answers whose thinking used up the limit: a real
-        model's thinking runs on now and then, and more often in longer prompts.
+        It is if they number a quarter of the usable answers, or more than the rate of the controls
+        or of earlier requests explains. The second test leaves out answers whose thinking used up
+        the limit: a real model's thinking runs on now and then, and more often in longer prompts.
         """
         if self.broken_off < fewest:
             return False
@@ -165,9 +170,33 @@ class Samples:
         rate = (sum(map(self._broke_off, controls)) + 0.5) / (len(controls) + 1)
         usable = len(self.evidence)
         trials = self.broken_off + usable
-        explained = stats.most_by_chance(trials, rate, RARE_BY_CHANCE)
+        explained = stats.most_by_chance(trials, max(rate, self._usual_rate), RARE_BY_CHANCE)
         not_for_thinking = self.broken_off - self.overran
         return not_for_thinking > explained or self.broken_off >= usable / 4
+
+    @property
+    def may_break_off_by_bad_luck(self) -> bool:
+        """Whether more trials are likely to bring the share of answers that ended early down."""
+        trials = self.broken_off + len(self.evidence)
+        possible = stats.most_by_chance(trials, self._usual_rate, _TOO_RARE_FOR_BAD_LUCK)
+        return self._usual_rate <= _HIGHEST_RATE_TO_WAIT_OUT and self.broken_off <= possible
+
+    @cached_property
+    def _usual_rate(self) -> float:
+        """The share that ended early, of the answers to short, lone requests before these trials.
+
+        There are far more of those than of controls, so they tell a filter's habit better.
+        """
+        first = min(trial.id for trial in self.trials)
+        earlier = [
+            seen
+            for seen in self.run.observations.values()
+            if seen.id < first and seen.request.expects == "canary"
+            if seen.tokens <= self.run.short and seen.response.alone
+        ]
+        broken_off = sum(map(self._broke_off, earlier))
+        usable = sum(seen.hit_or_missed for seen in earlier)
+        return broken_off / max(1, broken_off + usable)
 
     @property
     def have_tried_enough(self) -> bool:
@@ -299,8 +328,10 @@ class CheckLogic:
 
     def cannot_go_on(self, samples: Samples) -> bool:
         """Returns whether more trials would only load the engine, and give no more evidence."""
-        is_futile = are_futile(len(samples.trials), len(samples.evidence))
-        return is_futile or len(samples.hung) > 1 or samples.often_break_off(_BROKEN_OFF_TO_GIVE_UP)
+        if are_futile(len(samples.trials), len(samples.evidence)) or len(samples.hung) > 1:
+            return True
+        break_off = samples.often_break_off(_BROKEN_OFF_TO_GIVE_UP)
+        return break_off and not samples.may_break_off_by_bad_luck
 
     def diagnose(self, run: "RunIndex", seen: Observation) -> Diagnosis:
         """Returns the likely cause of this faulty answer, and its fix."""
