@@ -183,3 +183,20 @@ def test_replicas_with_different_limits_are_no_gate(mock):
     run = scan_overflow(mock(behave).url, context=4096, replica_header="x-node")
     assert dense
     assert "gate" not in {each["event"] for each in history_of(run)}
+
+
+@pytest.mark.parametrize(("prose_up_to", "has_a_gate"), [(4030, False), (2000, True)])
+def test_where_lengths_are_estimates_a_gate_must_let_clearly_more_digits_through(
+    mock, prose_up_to, has_a_gate
+):
+    """Digits that come out a little shorter than prose of the same length are no sign of a gate."""
+    added = itertools.cycle([50, 90, 62, 77, 85, 54])
+
+    def behave(call):
+        is_dense = re.search(r"(\d,){8}", call.prompt)
+        limit = 4200 if is_dense else prose_up_to
+        call.honest(context=limit, counted=call.tokens + next(added))
+
+    run = scan_overflow(mock(behave).url, context=4096)
+    assert run.verdict == "clean", str(run)
+    assert ("gate" in {each["event"] for each in history_of(run)}) == has_a_gate

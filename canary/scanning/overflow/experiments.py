@@ -123,21 +123,37 @@ class LengthLogic(CheckLogic):
         A length that was read needs one with a canary at its start. One that was not may need one
         of digits, which gets past a gateway's limit on characters.
         """
-        read = {trial.request.layout for trial in samples.trials if trial.reading == "read"}
-        return self._missing_start(read) if read else self._missing_dense_trial(samples)
+        if any(trial.reading == "read" for trial in samples.trials):
+            return self._missing_start(samples)
+        return self._missing_dense_trial(samples)
 
-    def _missing_start(self, layouts_read: set[Layout]) -> Undecided | None:
+    def _missing_start(self, samples: Samples) -> Undecided | None:
         """Asks for a trial that shows the start was read, if one is planned and lacking.
 
-        `layouts_read` are those of the trials that were answered rightly. Three layouts show the
-        start, since they have words there that the question asks for and does not quote.
+        It gives up once so many trials were refused that they must have met every replica.
         """
         is_planned = not {"start", "markers"}.isdisjoint(self.planned_layouts)
-        if not is_planned or not layouts_read.isdisjoint({"start", "dense", "markers"}):
+        if not is_planned or any(map(_shows_the_start, samples.trials)):
+            return None
+        refused = sum(trial.reading == "refused" for trial in samples.trials)
+        if refused and self._is_as_good_as_read(samples.run):
             return None
         reason = Reason("no answer showed that the start of the prompt was read", MORE_TRIALS)
+        to_meet_each = stats.trials_to_see(1 / samples.run.fleet.size, _UNSEEN_REPLICA)
+        if refused >= max(_MOST_TRIES_AT_A_LENGTH, to_meet_each):
+            return Undecided(reason)
         layout: Layout | None = None if "markers" in self.planned_layouts else "start"
         return Undecided(reason, FollowUp("trial", 1, layout), 1)
+
+    def _is_as_good_as_read(self, run: RunIndex) -> bool:
+        """Returns whether the start was read of a prompt whose length cannot be told from this one.
+
+        Where lengths are estimates, a length at the engine's limit is refused in one layout and
+        read in another, so its own trials may never show the start.
+        """
+        shortest = self.length - limits.margin(run, self.length)
+        alike = (trial for trial in run.length_trials if trial.tokens >= shortest)
+        return run.inexact and run.fleet.size == 1 and any(map(_shows_the_start, alike))
 
     def _missing_dense_trial(self, samples: Samples) -> Undecided | None:
         """Asks for a trial of digits at the shortest length that was not read, if it has none.
@@ -168,6 +184,11 @@ class LengthLogic(CheckLogic):
         if hangs > hangs_to_retry or _are_turned_away(samples) or _keep_failing(samples):
             return True
         return super().cannot_go_on(samples)
+
+
+def _shows_the_start(trial: Observation) -> bool:
+    """Returns whether its answer holds words from the prompt's start, which were not quoted."""
+    return trial.reading == "read" and trial.request.layout in ("start", "dense", "markers")
 
 
 def _are_turned_away(samples: Samples) -> bool:

@@ -6,7 +6,7 @@ turned away at a length at which dense text gets through, the search goes on in 
 
 from collections.abc import Awaitable, Callable
 
-from canary.judge import stats
+from canary.judge import limits, stats
 from canary.judge.fleet import Fleet
 from canary.judge.reach import UNREACHED
 from canary.judge.run_index import RunIndex
@@ -21,14 +21,14 @@ _UNDER_A_GATE = 0.8  # of the longest prose that passed: layouts differ in chara
 _ROUNDS_IF_FILTERED = 2
 _ROUNDS_IF_DECLINED = 3
 
-SendTrial = Callable[[Layout], Awaitable[Observation]]
+SendTrial = Callable[[int, Layout], Awaitable[Observation]]
 
 
 async def look_for_a_gate(session: Session, latest: Observation, send_trial: SendTrial) -> bool:
     """Returns whether a gate, a filter in front of the engine, stops prose of `latest`'s length.
 
     It shows in that dense text, which is digits, gets through where prose does not. `send_trial`
-    sends one more of that length, to compare them. A gate is recorded, and then not sought again.
+    sends one more prompt, to compare them. A gate is recorded, and then not sought again.
     """
     run, tokens = session.run, latest.tokens
     if session.gate or tokens <= run.short:
@@ -39,8 +39,27 @@ async def look_for_a_gate(session: Session, latest: Observation, send_trial: Sen
     prose = [each for each in run.at_length(tokens) if not _is_dense(each)]
     if not _only_dense_got_through(run.fleet, dense, prose):
         return False
+    if await _may_straddle_a_limit(session, prose, send_trial):
+        return False
     session.record(_gate_under(run, tokens, prose))
     return True
+
+
+async def _may_straddle_a_limit(
+    session: Session, prose: list[Observation], send_trial: SendTrial
+) -> bool:
+    """Returns whether digits may have passed where `prose` was refused, only for being shorter.
+
+    Where lengths are estimates, two prompts of one length can lie on either side of the engine's
+    own limit. So digits are tried at a length that is surely greater, unless they have been.
+    """
+    run, tokens = session.run, prose[0].tokens
+    if not run.inexact or any(each.reading != "refused" for each in prose):
+        return False
+    longer = tokens + limits.margin(run, tokens)
+    if not any(map(_is_dense, run.at_length(longer))) and not session.guard.forbids(longer):
+        await send_trial(longer, "dense-quoted")
+    return any(_is_dense(each) and each.reading == "refused" for each in run.at_length(longer))
 
 
 def _is_dense(seen: Observation) -> bool:
@@ -103,11 +122,11 @@ async def _compare(session: Session, first: Observation, send_trial: SendTrial) 
     """
     for rounds_done in range(_rounds(first)):
         needs_prose = rounds_done > 0 or (first.missed and first.request.layout != "quoted")
-        if needs_prose and not _was_stopped(await send_trial("quoted")):
+        if needs_prose and not _was_stopped(await send_trial(first.tokens, "quoted")):
             return
         if session.guard.forbids(first.tokens):
             return
-        if not _got_through(await send_trial("dense-quoted"), [first]):
+        if not _got_through(await send_trial(first.tokens, "dense-quoted"), [first]):
             return
 
 

@@ -213,7 +213,7 @@ async def send_trial(session: Session, tokens: int, layout: Layout) -> Observati
     the last of those instead, since that reached the engine.
     """
     seen = await _send_prompt(session, tokens, layout)
-    if await look_for_a_gate(session, seen, partial(_send_prompt, session, seen.tokens)):
+    if await look_for_a_gate(session, seen, partial(_send_prompt, session)):
         await open_layouts(session, ["dense"])
         return session.run.at_length(seen.tokens)[-1]
     return seen
