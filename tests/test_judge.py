@@ -246,7 +246,10 @@ def test_many_answers_that_break_off_are_not_passed_over():
 
 
 @pytest.mark.parametrize(
-    ("filtered_earlier", "goes_on"), [(0, False), (10, True), (30, False)], ids=str
+    ("filtered_earlier", "goes_on"),
+    # A filter of one in ten stops 6 or 17 of 100 by chance, now and then.
+    [(0, False), (6, True), (10, True), (17, True), (30, False)],
+    ids=str,
 )
 def test_bad_luck_with_a_filter_is_waited_out_but_no_more(filtered_earlier, goes_on):
     filtered = {"echo": False, "filtered": True}

@@ -29,10 +29,8 @@ _FEWEST_TO_CLEAR_AN_ANOMALY = 12  # trials, however few were planned
 _TIMES_THE_PLAN_TO_CLEAR_AN_ANOMALY = 3  # times the planned trials
 _BROKEN_OFF_TO_BAR_A_PASS = 2  # answers; one is no evidence, but several could hide a fault
 _BROKEN_OFF_TO_GIVE_UP = 8  # answers, before no more trials are sent for that reason
-# Bad luck is waited out where answers usually break off well under the one in five that bars a
-# pass, and that rate gives as many with at least this chance.
+# Bad luck is waited out if answers usually break off well under the one in five that bars a pass.
 _HIGHEST_RATE_TO_WAIT_OUT = 0.15
-_TOO_RARE_FOR_BAD_LUCK = 0.001
 _AT_ONCE_QUANTILE = 0.8  # of the overlaps that trials had; the rest are taken to be overcounts
 _CROWDS_TO_SHOW_A_CAP = 2  # one may have met a passing limit
 _RETRIES_TO_SHOW_A_CAP = 0.2  # the share of a crowd that must have been turned away
@@ -166,11 +164,9 @@ class Samples:
         """
         if self.broken_off < fewest:
             return False
-        controls = self.run.short_controls("quoted")
-        rate = (sum(map(self._broke_off, controls)) + 0.5) / (len(controls) + 1)
         usable = len(self.evidence)
         trials = self.broken_off + usable
-        explained = stats.most_by_chance(trials, max(rate, self._usual_rate), RARE_BY_CHANCE)
+        explained = stats.most_by_chance(trials, self._highest_usual_rate, RARE_BY_CHANCE)
         not_for_thinking = self.broken_off - self.overran
         return not_for_thinking > explained or self.broken_off >= usable / 4
 
@@ -178,12 +174,23 @@ class Samples:
     def may_break_off_by_bad_luck(self) -> bool:
         """Whether more trials are likely to bring the share of answers that ended early down."""
         trials = self.broken_off + len(self.evidence)
-        possible = stats.most_by_chance(trials, self._usual_rate, _TOO_RARE_FOR_BAD_LUCK)
-        return self._usual_rate <= _HIGHEST_RATE_TO_WAIT_OUT and self.broken_off <= possible
+        possible = stats.most_by_chance(trials, self._highest_usual_rate, stats.SURE)
+        lowest_usual_rate = self._usual.rate - self._usual.standard_error
+        return lowest_usual_rate <= _HIGHEST_RATE_TO_WAIT_OUT and self.broken_off <= possible
+
+    @property
+    def _highest_usual_rate(self) -> float:
+        """How often answers may usually end early, by the controls or by earlier requests.
+
+        Both rates are rounded up, since those requests may have had good luck.
+        """
+        controls = self.run.short_controls("quoted")
+        of_controls = (sum(map(self._broke_off, controls)) + 0.5) / (len(controls) + 1)
+        return max(of_controls, self._usual.rate + self._usual.standard_error)
 
     @cached_property
-    def _usual_rate(self) -> float:
-        """The share that ended early, of the answers to short, lone requests before these trials.
+    def _usual(self) -> stats.Tally:
+        """How many ended early, of the answers to short, lone requests before these trials.
 
         There are far more of those than of controls, so they tell a filter's habit better.
         """
@@ -196,7 +203,7 @@ class Samples:
         ]
         broken_off = sum(map(self._broke_off, earlier))
         usable = sum(seen.hit_or_missed for seen in earlier)
-        return broken_off / max(1, broken_off + usable)
+        return stats.Tally(broken_off, broken_off + usable)
 
     @property
     def have_tried_enough(self) -> bool:

@@ -32,6 +32,11 @@ class Tally:
     def rate(self) -> float:
         return self.events / self.total if self.total else 0
 
+    @property
+    def standard_error(self) -> float:
+        """How far `rate` usually lies from the true rate, by chance."""
+        return math.sqrt(self.rate * (1 - self.rate) / self.total) if self.total else 0
+
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(self.events + other.events, self.total + other.total)
 
