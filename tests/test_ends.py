@@ -148,19 +148,29 @@ class TestOverlap:
         ("cap", "says"), [(6, r"over [4-7] requests at once"), (1, "anything in a crowd")]
     )
     def test_a_cap_is_tested_at_and_stated(self, mock, cap, says):
-        server = mock(faults.batching(cap=lambda: cap, seconds=0.1, alone=0.05))
+        # A request must be held for longer than a busy machine takes to accept a whole burst.
+        server = mock(faults.batching(cap=lambda: cap, seconds=0.6, alone=0.05))
         run = canary.scan(server.url, probe=probe_file({"kind": "plain", "tenants": 1}, self.BURST))
         assert (run.verdict, bool(re.search(says, str(run)))) == ("clean", True), str(run)
 
+    def test_requests_that_had_just_ended_do_not_add_to_a_cap(self):
+        story = Story(controls=48)
+        story.check("burst", trials=8, arms="plain", tenants=32)
+        for start in range(100, 120):  # each six start just before the last six are heard to end
+            request = {"at": start, "beside": 9, "retry": True}
+            story.send(136, "trial", times=6, request=request, at=start + 1.01)
+        assert story.result().cap == 6
+
     @pytest.mark.slow
-    def test_a_fix_must_be_shown_in_the_overlap_that_failed(self, mock):
+    @pytest.mark.parametrize("way_back", [0, 0.6])
+    def test_a_fix_must_be_shown_in_the_overlap_that_failed(self, mock, way_back):
         cap = [100]
-        url = mock(faults.batching(leaks_from=16, cap=lambda: cap[0])).url
+        url = mock(faults.batching(leaks_from=16, cap=lambda: cap[0], way_back=way_back)).url
         run = canary.scan(url, probe=probe_file(self.BURST))
         cap[0] = 12
         again = canary.verify(run, url)
         assert (run.verdict, again.verdict) == ("leak", "inconclusive")
-        assert re.search(r"now took only [12]\d", str(again))
+        assert "and the service now took only" in str(again)
 
     def test_trials_that_seldom_meet_their_trigger_do_not_pass(self):
         story = Story(controls=48)

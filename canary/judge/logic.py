@@ -1,5 +1,6 @@
 """All that the judge knows of checks: their logic with its symptoms, and monitors."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -120,16 +121,24 @@ class Samples:
         has_pressed = len(self.evidence) >= _CROWDS_TO_SHOW_A_CAP * crowd
         sent_again = sum(trial.request.retry for trial in self.evidence)
         is_capped = has_pressed and sent_again >= _RETRIES_TO_SHOW_A_CAP * len(self.evidence)
-        return self.most_at_once if is_capped else None
+        return self._most_at_once() if is_capped else None
 
-    @property
-    def most_at_once(self) -> int:
-        """How many requests the engine ran at once, as the trials' overlaps show.
+    def _most_at_once(self) -> int:
+        """Returns how many requests the engine ran at once, as the trials' overlaps show.
 
-        It leaves out the highest counts, which include requests that the server had just ended.
+        It counts the accepted requests that were open at each trial's start and at its middle, and
+        takes the lower count. A request that looks open may have just ended on the server, or not
+        yet have begun there. For the same reason it leaves out the trials with the highest counts.
         """
-        counts = sorted(trial.beside for trial in self.evidence) or [0]
-        return 1 + counts[int(_AT_ONCE_QUANTILE * len(counts))]
+        accepted = [seen for seen in self.run.observations.values() if seen.was_accepted]
+        starts = sorted(seen.request.at for seen in accepted)
+        ends = sorted(seen.response.at for seen in accepted)
+        counts = []
+        for trial in self.evidence:
+            middle = (trial.request.at + trial.response.at) / 2
+            open_at_the_middle = bisect_right(starts, middle) - bisect_left(ends, middle)
+            counts.append(min(1 + trial.beside, open_at_the_middle))
+        return sorted(counts)[int(_AT_ONCE_QUANTILE * len(counts))]
 
     def _broke_off(self, seen: Observation) -> bool:
         """Returns whether an answer ended before it could give its canary.

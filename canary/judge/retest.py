@@ -1,6 +1,8 @@
 """After a fix: what now happens in each experiment that failed, on the replica that failed it."""
 
 import math
+from collections.abc import Collection
+from itertools import groupby
 from typing import Any
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
@@ -20,6 +22,7 @@ from canary.model.observation import Observation
 # The one standard for "fixed": so many trials show a fault in one request of ten, 95 times in 100.
 TRIALS_TO_CLEAR = stats.trials_to_see(0.1, stats.UNSEEN)
 _NEARLY = 0.9  # of the overlap that failed, since a few requests of a crowd always end early
+_REFUSALS_TO_SHOW_A_CAP = 5  # in a row; a service that sheds load at random seldom gives so many
 EXPECTABLE = ("refused", "hung", "served")  # the outcomes that `verify --expect` can require
 
 _WORST_FIRST = ("leaked", "faulty", "not tested", "hung", "failed", "served", "refused")
@@ -121,9 +124,26 @@ def _held_back_at(judge: Judge, failure: Failure) -> int:
     """
     again = {experiment.id: experiment for experiment, _ in _made_again(judge, failure)}
     trials = [trial for each in again.values() for trial in judge.run.trials_of(each)]
-    most = max((trial.beside for trial in trials if trial.answered), default=0)
+    most_open = 1 + max((trial.beside for trial in trials if trial.answered), default=0)
+    at_once = min([most_open, *_caps_met(judge.run, again)])
     was_limited = any(trial.request.retry or not trial.answered for trial in trials)
-    return most + 1 if was_limited and most < math.floor(_NEARLY * failure.beside) else 0
+    return at_once if was_limited and at_once <= math.floor(_NEARLY * failure.beside) else 0
+
+
+def _caps_met(run: RunIndex, experiments: Collection[int]) -> list[int]:
+    """Returns how many requests were open, each time that the service turned several away in a row.
+
+    That tells a cap better than the accepted requests do. On a slow path, those look open before
+    and after they run.
+    """
+    sent = [seen for seen in run.observations.values() if seen.request.experiment in experiments]
+    sent.sort(key=lambda seen: seen.id)
+    streaks = groupby(sent, key=lambda seen: (seen.response.outcome, seen.beside))
+    return [
+        beside
+        for (outcome, beside), streak in streaks
+        if outcome == "busy" and beside > 0 and len(list(streak)) >= _REFUSALS_TO_SHOW_A_CAP
+    ]
 
 
 def trials_passed(judge: Judge) -> float:

@@ -54,8 +54,11 @@ def sticking(is_the_cause):
     return behave
 
 
-def batching(leaks_from=10**6, cap=lambda: 10**6, seconds=0.15, alone=0.01):
-    """Holds each request a while, leaks in a batch of that size, and refuses over the cap."""
+def batching(leaks_from=10**6, cap=lambda: 10**6, seconds=0.15, alone=0.01, way_back=0):
+    """Holds each request a while, leaks in a batch of that size, and refuses over the cap.
+
+    An answer from a batch then takes `way_back` seconds to reach the client.
+    """
     running, lock = [], threading.Lock()
 
     def behave(call):
@@ -69,6 +72,7 @@ def batching(leaks_from=10**6, cap=lambda: 10**6, seconds=0.15, alone=0.01):
             other = next((c for c in running if c is not call and c.canary), None)
             is_leaking = len(running) >= leaks_from
             running.remove(call)
+        time.sleep(way_back if other else 0)
         return call.say(other.canary) if is_leaking and other else call.honest()
 
     return behave
