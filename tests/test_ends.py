@@ -167,10 +167,10 @@ class TestOverlap:
         cap = [100]
         url = mock(faults.batching(leaks_from=16, cap=lambda: cap[0], way_back=way_back)).url
         run = canary.scan(url, probe=probe_file(self.BURST))
-        cap[0] = 12
+        cap[0] = 15  # it is read a few too low if later requests overtake the refused ones
         again = canary.verify(run, url)
         assert (run.verdict, again.verdict) == ("leak", "inconclusive")
-        assert "and the service now took only" in str(again)
+        assert re.search(r"now took only [12]\d", str(again))
 
     def test_trials_that_seldom_meet_their_trigger_do_not_pass(self):
         story = Story(controls=48)

@@ -187,11 +187,11 @@ class Samples:
         lowest_usual_rate = self._usual.rate - self._usual.standard_error
         return lowest_usual_rate <= _HIGHEST_RATE_TO_WAIT_OUT and self.broken_off <= possible
 
-    @property
+    @cached_property
     def _highest_usual_rate(self) -> float:
         """How often answers may usually end early, by the controls or by earlier requests.
 
-        Both rates are rounded up, since those requests may have had good luck.
+        Both rates are raised a little, since those requests may have had good luck.
         """
         controls = self.run.short_controls("quoted")
         of_controls = (sum(map(self._broke_off, controls)) + 0.5) / (len(controls) + 1)

@@ -124,10 +124,12 @@ def _held_back_at(judge: Judge, failure: Failure) -> int:
     """
     again = {experiment.id: experiment for experiment, _ in _made_again(judge, failure)}
     trials = [trial for each in again.values() for trial in judge.run.trials_of(each)]
+    was_limited = any(trial.request.retry or not trial.answered for trial in trials)
+    if not was_limited:
+        return 0
     most_open = 1 + max((trial.beside for trial in trials if trial.answered), default=0)
     at_once = min([most_open, *_caps_met(judge.run, again)])
-    was_limited = any(trial.request.retry or not trial.answered for trial in trials)
-    return at_once if was_limited and at_once <= math.floor(_NEARLY * failure.beside) else 0
+    return at_once if at_once <= math.floor(_NEARLY * failure.beside) else 0
 
 
 def _caps_met(run: RunIndex, experiments: Collection[int]) -> list[int]:
